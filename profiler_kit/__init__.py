@@ -1,0 +1,34 @@
+"""profkit: where a training step's time goes, and which settings make it faster."""
+
+import importlib
+from typing import TYPE_CHECKING, Any
+
+if TYPE_CHECKING:
+    from profiler_kit.api import compare, load_run, run
+    from profiler_kit.errors import ProfkitError
+    from profiler_kit.records import Result, Run
+    from profiler_kit.workload import Workload
+
+__version__ = "0.1.0"
+__all__ = ["ProfkitError", "Result", "Run", "Workload", "__version__", "compare", "load_run", "run"]
+
+# Loaded on first use, so that `profkit --help` and a user's model file pay only for what they touch.
+_HOMES = {
+    "ProfkitError": "errors",
+    "Result": "records",
+    "Run": "records",
+    "Workload": "workload",
+    "compare": "api",
+    "load_run": "api",
+    "run": "api",
+}
+
+
+def __getattr__(name: str) -> Any:
+    if name not in _HOMES:
+        raise AttributeError(f"module {__name__!r} has no attribute {name!r}")
+    return getattr(importlib.import_module(f"{__name__}.{_HOMES[name]}"), name)
+
+
+def __dir__() -> list[str]:
+    return list(__all__)

@@ -1,0 +1,1 @@
+"""Pure functions from raw timings to summaries, verdicts and findings."""

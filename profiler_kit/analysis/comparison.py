@@ -1,0 +1,128 @@
+"""Compare configs that were measured in the same rounds."""
+
+import math
+import statistics
+
+from msgspec import structs
+
+from profiler_kit.analysis import intervals
+from profiler_kit.analysis.intervals import Interval
+from profiler_kit.analysis.summary import counted_steps
+from profiler_kit.config import MIN_ROUNDS
+from profiler_kit.records import Best, Block, Comparison, Result, Trial
+
+
+def log_step_ms(result: Result, blocks: list[Block]) -> float | None:
+    steps = counted_steps(result, blocks)
+    return math.log(statistics.median(map(sum, steps))) if steps else None
+
+
+def log_batch_ratio(baseline: Result, candidate: Result) -> float:
+    """Speed-ups are of throughput, so that batch sizes can be compared."""
+    if baseline.samples_per_step and candidate.samples_per_step:
+        return math.log(candidate.samples_per_step / baseline.samples_per_step)
+    return 0.0
+
+
+def round_ratios(baseline: Result, candidate: Result) -> dict[int, float]:
+    """The log speed-up in each round that the two shared."""
+    sittings = {trial.sitting: trial for trial in baseline.trials}
+    ratios = {}
+    for trial in candidate.trials:
+        if trial.sitting in sittings and (gains := _gains(baseline, sittings[trial.sitting], candidate, trial)):
+            ratios[trial.round] = intervals.trimmed_mean(gains) + log_batch_ratio(baseline, candidate)
+    return ratios
+
+
+def _gains(baseline: Result, theirs: Trial, candidate: Result, ours: Trial) -> list[float]:
+    """Each turn against the baseline's turn beside it: what slowed the machine then slowed both."""
+    if ours.took_turns:
+        pairs = [([a], [b]) for a, b in zip(theirs.blocks, ours.blocks, strict=False)]
+        pairs = [(a, b) for a, b in pairs if not a[0].compilations and not b[0].compilations] or pairs
+    else:
+        pairs = [(theirs.blocks, ours.blocks)]
+    logs = [(log_step_ms(baseline, a), log_step_ms(candidate, b)) for a, b in pairs]
+    return [a - b for a, b in logs if a is not None and b is not None]
+
+
+def to_comparison(interval: Interval, rounds: int, tolerance: float, fail_slower: float | None) -> Comparison:
+    bounded = math.isfinite(interval.half_width)
+    return Comparison(
+        speedup=interval.ratio,
+        low=interval.low if bounded else None,
+        high=interval.high if bounded else None,
+        verdict=intervals.verdict(interval, tolerance),
+        rounds=rounds,
+        regression=fail_slower is not None and intervals.shows_slowdown(interval, fail_slower),
+    )
+
+
+def compare_paired(
+    baseline: Result, candidate: Result, candidates: int, tolerance: float, fail_slower: float | None
+) -> Comparison | None:
+    ratios = list(round_ratios(baseline, candidate).values())
+    if not ratios:
+        return None
+    interval = intervals.paired(ratios, candidates)
+    comparison = to_comparison(interval, len(ratios), tolerance, fail_slower)
+    if comparison.verdict == "unclear":
+        comparison.note = _what_is_known(interval, len(ratios), candidates, tolerance)
+    return comparison
+
+
+def _what_is_known(interval: Interval, rounds: int, candidates: int, tolerance: float) -> str:
+    if rounds < MIN_ROUNDS:
+        return f"{rounds} round(s) carry no verdict; it takes {MIN_ROUNDS}."
+    bound = math.expm1(min(abs(interval.centre) + interval.half_width, 20))
+    shrink = intervals.t_critical(4 * rounds - 1, candidates) / intervals.t_critical(rounds - 1, candidates) / 2
+    return (
+        f"No difference beyond {math.ceil(bound * 100)}%, and none shown beyond {tolerance * 100:g}%. "
+        f"--rounds {4 * rounds} with four times the --time would narrow "
+        f"±{interval.half_width:.1%} to about ±{interval.half_width * shrink:.1%}."
+    )
+
+
+def compare_group(results: list[Result], members: list[int]) -> Best | None:
+    """Fill in the comparisons of a baseline (the first member that has figures) and its candidates."""
+    for index in members:
+        results[index].comparison = results[index].break_even_steps = None
+    measured = [index for index in members if results[index].step_ms]
+    first = measured[0] if measured else members[0]
+    for index in members:
+        results[index].baseline = None if index == first else first
+    if len(measured) < 2:
+        return None
+    baseline, plan = results[first], results[first].plan
+    for result in (results[index] for index in measured[1:]):
+        result.comparison = compare_paired(baseline, result, len(measured) - 1, plan.tolerance, plan.fail_slower)
+    ratios = {index: round_ratios(baseline, results[index]) for index in measured}
+
+    def versus(index: int, other: int) -> Interval:
+        # Through the baseline, which every config met, even where memory kept these two apart.
+        gaps = [ratio - ratios[other][round_] for round_, ratio in ratios[index].items() if round_ in ratios[other]]
+        return intervals.paired(gaps, len(measured) - 1) if gaps else Interval(0.0, math.inf)
+
+    for index in measured:
+        result = results[index]
+        eager = structs.replace(result.config, compile="off")
+        twin = next((other for other in measured if other != index and results[other].config == eager), None)
+        if twin is not None and result.compile_s and result.step_ms:
+            gain = versus(index, twin)
+            if intervals.verdict(gain, plan.tolerance) == "faster":
+                saved_ms = result.step_ms.median * (gain.ratio - 1)
+                result.break_even_steps = math.ceil(result.compile_s * 1000 / saved_ms)
+
+    sound = [index for index in measured if ratios[index] and not is_wrong(results[index])]
+    if not sound or any(result.status != "ok" for result in (results[index] for index in measured)):
+        return None
+    speed = {index: statistics.fmean(ratios[index].values()) for index in sound}
+    top = max(sound, key=speed.__getitem__)
+    leaders = [index for index in sound if intervals.verdict(versus(index, top), plan.tolerance) != "slower"]
+    # A change is worth recommending only when it is shown to beat the baseline.
+    proven = [index for index in leaders if (found := results[index].comparison) and found.verdict == "faster"]
+    best = max(proven, key=speed.__getitem__, default=first if first in leaders else top)
+    return Best(baseline=first, best=best, ties=[index for index in leaders if index != best])
+
+
+def is_wrong(result: Result) -> bool:
+    return result.numerics is not None and result.numerics.ok is False

@@ -1,0 +1,126 @@
+"""What in a config's timings makes its numbers untrustworthy."""
+
+import statistics
+from collections.abc import Iterator
+
+from profiler_kit.analysis.summary import blocks_of, counted_steps
+from profiler_kit.records import Finding, Result
+
+DRIFT = 0.15
+SPREAD = 0.25
+
+
+def diagnose(result: Result, cores: int) -> list[Finding]:
+    """`cores` is how many logical CPUs the trial could run on."""
+    return [
+        *_numerics(result),
+        *_loss(result),
+        *_updates(result),
+        *result.observed,
+        *_recompiles(result),
+        *_load(result, cores),
+        *_settling(result),
+        *_throttling(result),
+        *_flops(result),
+    ]
+
+
+def _numerics(result: Result) -> Iterator[Finding]:
+    if result.numerics is None or result.numerics.ok:
+        return
+    if result.numerics.ok is None:
+        yield Finding("numerics_unchecked", f"The numerical check cannot tell. {result.numerics.message}")
+    else:
+        yield Finding(
+            "numerics_differ",
+            f"This config computes something else than fp32 eager: {result.numerics.message} "
+            "Try its settings one at a time to find the cause.",
+        )
+
+
+def _loss(result: Result) -> Iterator[Finding]:
+    if all(block.finite for block in blocks_of(result)):
+        return
+    if result.config.inference:
+        message = "The outputs are not finite, and such values can change the speed. Try bf16 or fp32."
+    else:
+        message = (
+            "The loss became NaN or infinite, and the steps from there on are not counted. "
+            "Lower the workload's learning rate, or try bf16 or fp32."
+        )
+    yield Finding("loss_not_finite", message)
+
+
+def _updates(result: Result) -> Iterator[Finding]:
+    blocks = blocks_of(result)
+    if skipped := sum(len(block.skipped) for block in blocks):
+        total = sum(len(block.step_ms()) for block in blocks)
+        yield Finding(
+            "updates_skipped",
+            f"The gradient scaler skipped {skipped} of {total} updates after an overflow. Such a step looks "
+            "fast, so it is not counted. Try bf16, or a longer --warmup.",
+        )
+
+
+def _recompiles(result: Result) -> Iterator[Finding]:
+    advice = "Add --env TORCH_LOGS=recompiles and read the worker's log."
+    if any(finding.code == "recompiled" for finding in result.observed):
+        return
+    if count := sum(block.compilations for block in blocks_of(result)):
+        yield Finding("recompiled", f"{count} graph(s) were compiled during the timed steps. {advice}")
+    elif result.trials and (count := result.trials[0].warm_up.compilations):
+        yield Finding(
+            "recompiled", f"{count} graph(s) were compiled in warm-up, which the compile time leaves out. {advice}"
+        )
+
+
+def _load(result: Result, cores: int) -> Iterator[Finding]:
+    blocks = blocks_of(result)
+    wall_s = sum(block.wall_s for block in blocks)
+    if wall_s < 0.2:  # The kernel counts CPU time in ticks of 10 ms.
+        return
+    others = sum(block.other_cpu_s for block in blocks) / wall_s
+    needed = min(cores, result.config.threads if result.config.device == "cpu" else 2)
+    if others > min(cores - needed + 0.15 * needed, 0.4 * cores):
+        yield Finding(
+            "noisy_machine",
+            f"Other work used {others:.1f} of {cores} cores during the timed steps, so the times are too high. "
+            "Stop it, or lower --threads.",
+        )
+
+
+def _settling(result: Result) -> Iterator[Finding]:
+    if result.step_ms is None:
+        return
+    trials = [[sum(step) for step in counted_steps(result, trial.blocks)] for trial in result.trials]
+    drifts = [
+        statistics.median(steps[-(len(steps) // 3) :]) / statistics.median(steps[: len(steps) // 3]) - 1
+        for steps in trials
+        if len(steps) >= 6
+    ]
+    everything = [step for steps in trials for step in steps]
+    if 2 * sum(trial.warm_up.settled is False for trial in result.trials) > len(result.trials):
+        yield Finding("unsettled", "Warm-up ended before the step time settled. Give a longer --warmup.")
+    elif drifts and abs(drift := statistics.median(drifts)) > DRIFT:
+        advice = "Give a longer --warmup" if drift < 0 else "Look for heat, other load or state that grows"
+        yield Finding("unsettled", f"The step time moved by {drift:+.0%} while it was timed. {advice}.")
+    elif len(everything) >= 8:
+        low, middle, high = statistics.quantiles(everything, n=4)
+        if high - low > SPREAD * middle:
+            yield Finding(
+                "unsettled",
+                f"Step times scatter: their middle half spans {(high - low) / middle:.0%} of the median. "
+                "Give more --time, or use a quieter machine.",
+            )
+
+
+def _throttling(result: Result) -> Iterator[Finding]:
+    # Sustained training runs at the power cap as a matter of course.
+    if result.gpu and (reasons := [reason for reason in result.gpu.throttle_reasons if reason != "power cap"]):
+        yield Finding("throttled", f"The GPU slowed itself ({', '.join(reasons)}). Check its cooling and power.")
+
+
+def _flops(result: Result) -> Iterator[Finding]:
+    if result.flops_left_out:
+        names = ", ".join(result.flops_left_out)
+        yield Finding("flops_incomplete", f"The FLOP count is a lower bound: there is no formula for {names}.")

@@ -1,0 +1,87 @@
+"""Intervals, verdicts and the stopping rule. The unit of evidence is one round's log ratio."""
+
+import math
+import statistics
+from collections.abc import Mapping, Sequence
+from dataclasses import dataclass
+from typing import TypeVar
+
+from profiler_kit.config import MIN_ROUNDS
+from profiler_kit.records import Verdict
+
+ALPHA = 0.05
+
+Key = TypeVar("Key")
+
+
+@dataclass(frozen=True, slots=True)
+class Interval:
+    """A log ratio and the half-width of its interval."""
+
+    centre: float
+    half_width: float
+
+    @property
+    def ratio(self) -> float:
+        return math.exp(self.centre)
+
+    @property
+    def low(self) -> float:
+        return math.exp(self.centre - self.half_width)
+
+    @property
+    def high(self) -> float:
+        return math.exp(min(self.centre + self.half_width, 700))
+
+
+def t_critical(degrees: float, candidates: int) -> float:
+    """Bonferroni's correction: the intervals of all the candidates hold together 95% of the time."""
+    from scipy.special import stdtrit  # Slow to import, and a single config never needs it.
+
+    return float(stdtrit(degrees, 1 - ALPHA / 2 / candidates))
+
+
+def paired(log_ratios: Sequence[float], candidates: int = 1) -> Interval:
+    count = len(log_ratios)
+    if count < MIN_ROUNDS:
+        return Interval(statistics.fmean(log_ratios), math.inf)
+    error = statistics.stdev(log_ratios) / math.sqrt(count)
+    return Interval(statistics.fmean(log_ratios), t_critical(count - 1, candidates) * error)
+
+
+def unpaired(baseline: Sequence[float], candidate: Sequence[float], candidates: int = 1) -> Interval:
+    """From each side's log throughput per round, with the smaller side's degrees of freedom."""
+    centre, count = statistics.fmean(candidate) - statistics.fmean(baseline), min(len(baseline), len(candidate))
+    if count < MIN_ROUNDS:
+        return Interval(centre, math.inf)
+    error = math.sqrt(sum(statistics.variance(side) / len(side) for side in (baseline, candidate)))
+    return Interval(centre, t_critical(count - 1, candidates) * error)
+
+
+def verdict(interval: Interval, tolerance: float) -> Verdict:
+    size, margin = abs(interval.centre), math.log1p(tolerance)
+    if size + interval.half_width <= margin:
+        return "same"
+    if size > interval.half_width and size > margin:
+        return "faster" if interval.centre > 0 else "slower"
+    return "unclear"
+
+
+def shows_slowdown(interval: Interval, threshold: float) -> bool:
+    """Whether the whole interval says that a sample takes more than `threshold` longer."""
+    return interval.centre + interval.half_width < -math.log1p(threshold)
+
+
+def widest(intervals: Mapping[Key, Interval], tolerance: float) -> list[Key]:
+    """Who gets another round. Only widths count: stopping when a verdict appears would triple the false ones."""
+    enough = math.log1p(tolerance) / 4
+    most = max((interval.half_width for interval in intervals.values()), default=0.0)
+    return [
+        key for key, interval in intervals.items() if interval.half_width > enough and interval.half_width >= most / 2
+    ]
+
+
+def trimmed_mean(values: Sequence[float]) -> float:
+    """The mean of the middle half: nearly as steady as the median under spikes, and sharper without them."""
+    cut = (len(values) + 1) // 4
+    return statistics.fmean(sorted(values)[cut : len(values) - cut])

@@ -1,0 +1,115 @@
+"""Compare results from different runs. They never took turns, so they carry less."""
+
+import math
+from typing import Any
+
+from msgspec import structs
+
+from profiler_kit.analysis import intervals
+from profiler_kit.analysis.comparison import compare_paired, log_batch_ratio, log_step_ms, to_comparison
+from profiler_kit.config import MIN_ROUNDS, labels, spell
+from profiler_kit.errors import ProfkitError
+from profiler_kit.records import Comparison, Difference, Result, Run
+
+DRIFT = 0.25
+"""What a machine may drift between two runs. Neither run's own rounds can show it, so it is added."""
+
+_HARDWARE = ("device_name", "cpu", "cores")
+
+
+def compare_runs(runs: list[Run], tolerance: float, fail_slower: float | None) -> Run:
+    """The first run holds the baselines: for each later result, its own config, or else the first."""
+    origins = [run for run in runs for _ in run.results]
+    results = [
+        structs.replace(
+            result,
+            baseline=None,
+            comparison=None,
+            break_even_steps=None,
+            study=None,
+            run_id=run.id,
+            plan=structs.replace(result.plan, tolerance=tolerance, fail_slower=fail_slower),
+        )
+        for run in runs
+        for result in run.results
+    ]
+    baselines = [index for index, result in enumerate(runs[0].results) if result.step_ms]
+    if not baselines:
+        raise ProfkitError(f"Run {runs[0].id} measured nothing, so it cannot be the baseline.", "Name another first.")
+    later = range(len(runs[0].results), len(results))
+    notes: list[str] = []
+    for index in later:
+        result = results[index]
+        result.baseline = first = next((i for i in baselines if results[i].config == result.config), baselines[0])
+        if not result.step_ms:
+            continue
+        if origins[index].id == origins[first].id and result.folder != results[first].folder:
+            result.comparison = compare_paired(results[first], result, len(later), tolerance, fail_slower)
+        if result.comparison is None:
+            facts = [_facts(origins[i], results[i]) for i in (first, index)]
+            unlike = [f"{facts[0][key]} against {facts[1][key]}" for key in _HARDWARE if facts[0][key] != facts[1][key]]
+            if unlike:
+                notes.append(f"The hardware differs ({unlike[0]}): that ratio compares machines, not settings.")
+            result.comparison = _unpaired(results[first], result, len(later), bool(unlike))
+    if any(result.comparison and not result.comparison.paired for result in results):
+        notes.append(
+            f"Stored runs are unpaired: they did not take turns, so intervals are widened by {DRIFT:.0%} for the "
+            "machine's drift. To resolve less, give both configs to one `profkit run`, or use --against."
+        )
+
+    names = [run.name or run.id for run in origins]
+    for result, label in zip(results, labels([result.config for result in results], [*names]), strict=True):
+        result.label = label
+    return Run(
+        id=" vs ".join(run.id for run in runs),
+        created_utc=runs[-1].created_utc,
+        environment=runs[0].environment,
+        results=results,
+        notes=list(dict.fromkeys(notes)),
+        differences=_differences([_facts(run, result) for run, result in zip(origins, results, strict=True)]),
+    )
+
+
+def _unpaired(baseline: Result, candidate: Result, candidates: int, unlike: bool) -> Comparison | None:
+    sides = [_log_throughputs(baseline), _log_throughputs(candidate)]
+    if not all(sides):
+        return None
+    rounds = min(map(len, sides))
+    doubt = None
+    if unlike:
+        doubt = "No verdict across unlike hardware."
+    elif rounds < MIN_ROUNDS:
+        doubt = f"No verdict from {rounds} round(s): store both runs with --rounds {MIN_ROUNDS}."
+    elif any(finding.code == "noisy_machine" for finding in baseline.findings + candidate.findings):
+        doubt = "No verdict: other work kept the machine busy during one of the runs."
+    within = intervals.unpaired(sides[0], sides[1], candidates)
+    interval = intervals.Interval(
+        within.centre + log_batch_ratio(baseline, candidate),
+        math.inf if doubt else within.half_width + math.log1p(DRIFT),
+    )
+    comparison = to_comparison(interval, rounds, candidate.plan.tolerance, candidate.plan.fail_slower)
+    comparison.paired, comparison.note = False, doubt
+    return comparison
+
+
+def _log_throughputs(result: Result) -> list[float]:
+    # A baseline may sit several times in one round; its first trial stands for the round.
+    trials = {trial.round: trial for trial in reversed(result.trials)}
+    logs = (log_step_ms(result, trial.blocks) for trial in trials.values())
+    return [-log for log in logs if log is not None]
+
+
+def _facts(run: Run, result: Result) -> dict[str, Any]:
+    facts = dict.fromkeys(_HARDWARE) | result.config.settings() | run.environment
+    for gpu in facts.pop("gpus", None) or []:
+        if gpu.get("name") == result.device_name:
+            facts |= {f"gpu_{key}": value for key, value in gpu.items() if key not in ("device", "name")}
+    code = structs.asdict(result.code) if result.code else {}
+    short = {key: value[:12] if isinstance(value, str) else value for key, value in code.items() if key != "file"}
+    return facts | short | {"device_name": result.device_name, "parameters": result.parameters}
+
+
+def _differences(facts: list[dict[str, Any]]) -> list[Difference]:
+    names = dict.fromkeys(name for row in facts for name in row)
+    rows = [Difference(name, [spell(name, row.get(name)) for row in facts]) for name in names]
+    return [row for row in rows if len(set(row.values)) > 1]

@@ -1,0 +1,81 @@
+"""What the worker needs from a framework. Each backend is a package that fits `Backend`."""
+
+import importlib
+from collections.abc import Callable
+from dataclasses import dataclass
+from typing import Any, Protocol
+
+from profiler_kit.config import Config
+from profiler_kit.messages import Effects, Machine
+from profiler_kit.records import Numerics, Status
+from profiler_kit.workload import Workload
+
+Mark = Callable[[], object]
+
+_PACKAGES = {"torch": "pytorch"}
+
+
+class Clock(Protocol):
+    def start(self, marks: int) -> Mark:
+        """Wait for the device, and give the function that takes each of the next `marks` readings."""
+
+    def stop(self) -> tuple[list[float], list[float] | None]:
+        """The milliseconds between readings; on an accelerator, the host's too."""
+
+
+@dataclass(frozen=True, slots=True)
+class Health:
+    """What happened in the steps since it was last asked for."""
+
+    skipped: list[int]
+    finite: bool
+    compilations: int
+
+
+class Step(Protocol):
+    """A workload that is ready to run under one config."""
+
+    phases: tuple[str, ...]
+    clock: Clock
+    min_warmup_steps: int
+    gpu_ids: list[str]
+    """Names under which the driver may know the GPU, best first."""
+
+    @property
+    def run(self) -> Callable[[Mark], None]:
+        """Takes one step, and calls the mark at the end of each phase."""
+
+    def health(self) -> Health: ...
+    def parameters(self) -> int: ...
+    def input_shapes(self) -> list[list[int]]: ...
+    def samples_per_step(self) -> int | None: ...
+    def recipe(self) -> list[str]: ...
+    def reset_peak_memory(self) -> None: ...
+
+    def peak_memory(self) -> tuple[int | None, int | None]:
+        """Allocated and reserved bytes on an accelerator."""
+
+    def read_back(self) -> Effects: ...
+    def trace(self, path: str, steps: int, with_stack: bool, alive: Mark) -> None: ...
+
+
+class Backend(Protocol):
+    """Importing a backend starts no device and no thread pool, so that workers can be forked from it."""
+
+    def describe(self) -> Machine: ...
+    def validate(self, config: Config) -> None: ...
+
+    def configure(self, config: Config, memory_limit_bytes: int | None) -> None:
+        """Set what must be set before the model is built."""
+
+    def as_workload(self, built: Any, config: Config) -> Workload: ...
+    def prepare(self, workload: Workload, config: Config) -> Step: ...
+    def check_numerics(self, workload: Workload, config: Config, alive: Mark) -> Numerics: ...
+
+    def explain(self, error: BaseException, config: Config) -> tuple[Status, str] | None:
+        """The status and message for an error that the framework is known to raise."""
+
+
+def load(framework: str) -> Backend:
+    backend: Any = importlib.import_module(f"{__name__}.{_PACKAGES[framework]}")
+    return backend

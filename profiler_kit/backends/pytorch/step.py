@@ -1,0 +1,175 @@
+"""One PyTorch step, with phase marks in it."""
+
+from collections.abc import Callable
+from typing import Any
+
+import torch
+from torch import Tensor
+from torch._dynamo.utils import counters
+
+from profiler_kit.backends import Clock, Health, Mark
+from profiler_kit.backends.clock import HostClock
+from profiler_kit.backends.pytorch import convert, effects, knobs, nest, recipe, tracing
+from profiler_kit.backends.pytorch.counting import Census
+from profiler_kit.backends.pytorch.cuda_clock import CudaClock
+from profiler_kit.backends.pytorch.machine import gpu_ids
+from profiler_kit.backends.pytorch.workloads import forward_of, optimizer_of
+from profiler_kit.config import Config
+from profiler_kit.errors import NothingTrained, ProfkitError
+from profiler_kit.messages import Effects
+from profiler_kit.workload import Workload
+
+
+class TorchStep:
+    phases: tuple[str, ...]
+    run: Callable[[Mark], None]
+
+    def __init__(self, workload: Workload, config: Config) -> None:
+        convert.check_supported(config)
+        # After the build, so that the config wins over whatever the model's own code set.
+        knobs.apply(knobs.wanted(config))
+        torch.set_num_threads(config.threads)
+        self.config = config
+        self.device = torch.device(config.device)
+        self.clock = _clock_for(self.device)
+        self.gpu_ids = gpu_ids(self.device)
+        self.cuda_graphs = convert.uses_cuda_graphs(config)
+        self.min_warmup_steps = 3 if self.cuda_graphs else 0  # They warm up, record, then replay.
+
+        model, batch = convert.place(workload, config)
+        self._parameters = sum(parameter.numel() for parameter in model.parameters())
+        self.eager, self.batch = convert.convert(model, batch, config)
+        self.model = convert.compiled(self.eager, config)
+        self.forward = forward_of(workload, inference=config.inference)
+        self.autocast = convert.autocast(config)
+        self._last: Any = None
+        self._updates: list[Tensor | bool] = []
+        self._graphs = counters["stats"]["unique_graphs"]
+        self.optimizer: Any = None
+        self.scaler: Any = None
+        if config.inference:
+            self.phases, self.run = ("forward",), self._infer
+            return
+
+        self.phases, self.run = ("forward", "backward", "update"), self._train_first
+        self.optimizer = optimizer_of(workload, self.eager, config.optimizer)
+        self.trained = [parameter for group in self.optimizer.param_groups for parameter in group["params"]]
+        self.clip = workload.clip_grad_norm
+        if convert.uses_scaler(config):
+            self.scaler = torch.amp.GradScaler(self.device.type)
+            self.optimizer.register_step_post_hook(self._note_update)
+
+    def _train(self, mark: Mark) -> None:
+        optimizer, scaler = self.optimizer, self.scaler
+        if self.cuda_graphs:
+            torch.compiler.cudagraph_mark_step_begin()
+        with self.autocast:
+            loss = self.forward(self.model, self.batch)
+        mark()
+        (scaler.scale(loss) if scaler else loss).backward()
+        mark()
+        if self.clip is not None:
+            if scaler:
+                scaler.unscale_(optimizer)
+            torch.nn.utils.clip_grad_norm_(self.trained, self.clip)
+        if scaler:
+            self._updates.append(True)  # Skipped, unless the optimizer's hook says otherwise.
+            scaler.step(optimizer)
+            scaler.update()
+        else:
+            optimizer.step()
+        optimizer.zero_grad()
+        self._last = loss
+        mark()
+
+    def _infer(self, mark: Mark) -> None:
+        self._last = None  # Holding the last outputs through this step would raise its peak memory.
+        if self.cuda_graphs:
+            torch.compiler.cudagraph_mark_step_begin()
+        with torch.no_grad(), self.autocast:
+            self._last = self.forward(self.model, self.batch)
+        mark()
+
+    def _train_first(self, mark: Mark) -> None:
+        """An ordinary step that also makes sure that there is something to train."""
+        forward = self.forward
+        phases = iter(self.phases)
+
+        def checking_mark() -> None:
+            if next(phases) == "backward" and all(parameter.grad is None for parameter in self.trained):
+                raise NothingTrained("No parameter of the optimizer got a gradient. Look for a detach().")
+            mark()
+
+        self.forward = lambda model, batch: _checked_loss(forward(model, batch))
+        self._train(checking_mark)
+        self.forward, self.run = forward, self._train
+
+    def _note_update(self, optimizer: Any, *_: Any) -> None:
+        # A fused optimizer is always called, and skips on the device. Its flag is read after the block.
+        found_inf = getattr(optimizer, "found_inf", None)
+        self._updates[-1] = False if found_inf is None else found_inf
+
+    def health(self) -> Health:
+        skipped = [index for index, flag in enumerate(self._updates) if bool(flag)]
+        finite = all(bool(tensor.isfinite().all()) for tensor in nest.floating(self._last))
+        graphs = counters["stats"]["unique_graphs"]
+        health = Health(skipped, finite, graphs - self._graphs)
+        self._updates, self._graphs, self._last = [], graphs, None
+        return health
+
+    def parameters(self) -> int:
+        return self._parameters
+
+    def input_shapes(self) -> list[list[int]]:
+        return [list(tensor.shape) for tensor in nest.tensors(self.batch)]
+
+    def samples_per_step(self) -> int | None:
+        """The batch size, unless the batch plainly has another."""
+        size, shapes = self.config.batch_size, self.input_shapes()
+        lengths = [len(part) for part in nest.parts(self.batch) if isinstance(part, list)]
+        # Time-major batches have their samples second.
+        seen = not shapes or size in lengths or any(size in shape[:2] for shape in shapes)
+        return size if seen else None
+
+    def recipe(self) -> list[str]:
+        return recipe.lines(self.config, self.eager)
+
+    def reset_peak_memory(self) -> None:
+        # A replayed CUDA graph allocates nothing: what it uses shows only while it is recorded.
+        if self.device.type == "cuda" and not self.cuda_graphs:
+            torch.cuda.reset_peak_memory_stats(self.device)
+
+    def peak_memory(self) -> tuple[int | None, int | None]:
+        if self.device.type == "cuda":
+            return torch.cuda.max_memory_allocated(self.device), torch.cuda.max_memory_reserved(self.device)
+        return None, torch.mps.driver_allocated_memory() if self.device.type == "mps" else None
+
+    def read_back(self) -> Effects:
+        # Taken first: the census runs the model again, which may move the compiler's counters.
+        compiler = effects.compiler_state()
+        census = Census()
+        with census:
+            with torch.set_grad_enabled(not self.config.inference), self.autocast:
+                output = self.forward(self.eager, self.batch)
+            if not self.config.inference:
+                output.backward()
+        self.eager.zero_grad()
+        return effects.judge(self.config, census, compiler, self.optimizer, self.samples_per_step())
+
+    def trace(self, path: str, steps: int, with_stack: bool, alive: Mark) -> None:
+        tracing.capture(self.run, self.phases, self.device, path, steps, with_stack, alive)
+
+
+def _clock_for(device: torch.device) -> Clock:
+    if device.type == "cuda":
+        return CudaClock(device)
+    return HostClock(torch.mps.synchronize if device.type == "mps" else None)
+
+
+def _checked_loss(loss: Any) -> Tensor:
+    if not isinstance(loss, Tensor) or loss.numel() != 1:
+        what = f"a tensor of shape {list(loss.shape)}" if isinstance(loss, Tensor) else f"a {type(loss).__name__}"
+        raise ProfkitError(f"The workload's `loss` gave {what}.", "It must give one number, as a tensor.")
+    if not loss.requires_grad:
+        raise NothingTrained("The loss depends on no trainable parameter. Look for a detach() or no_grad().")
+    return loss

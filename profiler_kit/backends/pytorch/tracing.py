@@ -1,0 +1,53 @@
+"""Record a few steps with torch.profiler."""
+
+import os
+from collections.abc import Callable
+from contextlib import ExitStack
+
+import torch
+from torch.profiler import ProfilerActivity, profile, record_function, schedule
+
+from profiler_kit.backends import Mark
+
+
+def capture(
+    run: Callable[[Mark], None],
+    phases: tuple[str, ...],
+    device: torch.device,
+    path: str,
+    steps: int,
+    with_stack: bool,
+    alive: Mark,
+) -> None:
+    on_gpu = device.type == "cuda"
+    with profile(
+        activities=[ProfilerActivity.CPU, *([ProfilerActivity.CUDA] if on_gpu else [])],
+        # The profiler can miss kernels at its start, so its first step is not kept.
+        schedule=schedule(wait=0, warmup=1, active=steps, repeat=1),
+        record_shapes=True,
+        profile_memory=True,
+        with_stack=with_stack,
+    ) as profiler:
+        for index in range(steps + 1):
+            _run_in_ranges(run, phases)
+            if on_gpu and index in (0, steps):
+                # The trace then holds the kernels of the kept steps: all of them, and no others.
+                torch.cuda.synchronize(device)
+            profiler.step()
+            alive()
+    partial = f"{path}.partial.gz"
+    profiler.export_chrome_trace(partial)
+    os.replace(partial, path)
+
+
+def _run_in_ranges(run: Callable[[Mark], None], phases: tuple[str, ...]) -> None:
+    names = iter(phases)
+    with ExitStack() as open_range:
+
+        def mark() -> None:
+            open_range.close()
+            if name := next(names, None):
+                open_range.enter_context(record_function(name))
+
+        mark()
+        run(mark)

@@ -1,0 +1,1 @@
+"""The command line: the one place that prints and exits. Heavy imports wait until a command runs."""

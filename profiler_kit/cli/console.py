@@ -1,0 +1,73 @@
+"""Progress, warnings and errors, all on stderr."""
+
+import logging
+import re
+import shutil
+import sys
+import textwrap
+import time
+
+from profiler_kit.errors import ProfkitError
+
+_CLEAR_LINE = "\r\x1b[K"
+
+
+class _Progress(logging.Handler):
+    """Debug records are a status line that the next one replaces. Nothing here runs beside a timed step."""
+
+    def __init__(self) -> None:
+        super().__init__()
+        self._stage = ""
+        self._shown_at = 0.0
+
+    def emit(self, record: logging.LogRecord) -> None:
+        from profiler_kit.reports.document import printable
+
+        text = printable(record.getMessage())
+        if record.levelno > logging.DEBUG:
+            say(text, "warning: " if record.levelno >= logging.WARNING else "")
+            return
+        stage = re.sub(r", \d+%$", "", text)
+        if sys.stderr.isatty():
+            if stage != self._stage or time.monotonic() - self._shown_at > 0.25:
+                sys.stderr.write(_CLEAR_LINE + text[: width() - 1])
+                sys.stderr.flush()
+                self._shown_at = time.monotonic()
+        elif stage != self._stage and not re.match(r"round (?!1:)\d+: (?!timing)", stage):
+            say(stage)  # A log gets each stage once, and of later rounds only that they are timed.
+        self._stage = stage
+
+
+def show_progress() -> None:
+    logger = logging.getLogger("profiler_kit")
+    logger.handlers = [_Progress()]
+    logger.setLevel(logging.DEBUG)
+    logger.propagate = False
+
+
+def width() -> int:
+    return max(40, shutil.get_terminal_size().columns)
+
+
+def clear_status() -> None:
+    if sys.stderr.isatty():
+        sys.stderr.write(_CLEAR_LINE)
+        sys.stderr.flush()
+
+
+def say(text: str, lead: str = "") -> None:
+    from profiler_kit.reports.document import printable
+
+    clear_status()
+    text = lead + printable(text)
+    if sys.stderr.isatty() and text:
+        text = textwrap.fill(
+            text, width(), subsequent_indent=" " * len(lead), break_long_words=False, break_on_hyphens=False
+        )
+    sys.stderr.write(text + "\n")
+
+
+def fail(error: ProfkitError) -> None:
+    say(error.message, "error: ")
+    if error.hint:
+        say(error.hint, " hint: ")

@@ -1,0 +1,44 @@
+"""The commands that say what can be measured here."""
+
+import typer
+
+from profiler_kit.cli.output import FormatOption, Output, OutputOption, TrackingUriOption
+
+
+def models(format: FormatOption = None, output: OutputOption = None) -> None:
+    """List the built-in models."""
+    from profiler_kit.catalog import BUILT_IN
+    from profiler_kit.reports.document import Paragraph, Table
+
+    rows = [
+        {"name": name, "framework": "torch", "batch_size": e.batch, "cpu_batch_size": e.cpu_batch, "about": e.about}
+        for name, e in BUILT_IN.items()
+    ]
+    table = Table(
+        ["Model", "GPU batch", "CPU batch", "What it is"],
+        [[name, str(entry.batch), str(entry.cpu_batch), entry.about] for name, entry in BUILT_IN.items()],
+        "lrrw",
+    )
+    more = Paragraph(
+        "--model also takes all, any torchvision classifier, timm:NAME, hf:NAME, "
+        "and your own as file.py:function or package.module:function."
+    )
+    Output(format, output).show(lambda: [table, more], lambda: rows, lambda: rows)
+
+
+def doctor(tracking_uri: TrackingUriOption = None, format: FormatOption = None, output: OutputOption = None) -> None:
+    """Check the packages, devices, compiler, tracking and noise."""
+    import msgspec
+
+    from profiler_kit.reports.document import Table
+    from profiler_kit.running.doctor import Check, checks
+    from profiler_kit.tracking import mlflow
+
+    out = Output(format, output)
+    found = checks()
+    if any(check.name == "mlflow" and check.status == "ok" for check in found):
+        works, detail = mlflow.reachable(tracking_uri)
+        found.append(Check("tracking", "ok" if works else "problem", detail))
+    table = Table(["Check", "", "Found"], [[check.name, check.status, check.detail] for check in found], "llw")
+    out.show(lambda: [table], lambda: msgspec.to_builtins(found), lambda: found)
+    raise typer.Exit(int(any(check.status == "problem" for check in found)))

@@ -1,0 +1,98 @@
+"""`--format` and `--output`, which every command that prints results shares."""
+
+import os
+import sys
+from collections.abc import Callable
+from pathlib import Path
+from typing import TYPE_CHECKING, Annotated, Any
+
+import typer
+
+from profiler_kit.cli import console
+from profiler_kit.errors import ProfkitError
+
+if TYPE_CHECKING:
+    from profiler_kit.records import Run
+    from profiler_kit.reports.document import Part
+
+FORMATS = ("table", "json", "csv", "markdown")
+_SUFFIXES = {".json": "json", ".csv": "csv", ".md": "markdown"}
+
+
+def option(name: str, metavar: str, help: str, *short: str) -> Any:
+    return typer.Option(name, *short, metavar=metavar, help=help, show_default=False)
+
+
+FormatOption = Annotated[
+    str | None, option("--format", "FORMAT", f"{', '.join(FORMATS)}. [table, or by the file's ending]")
+]
+OutputOption = Annotated[str | None, option("--output", "FILE", "Write the results there.", "-o")]
+RunsDirOption = Annotated[str | None, option("--runs-dir", "DIR", "Where runs are stored. [profkit-runs]")]
+TrackingUriOption = Annotated[str | None, option("--tracking-uri", "URI", "The MLflow store or server. [./mlflow.db]")]
+
+
+class Output:
+    """Checked when made, so that a typing mistake shows before the measuring and not after."""
+
+    def __init__(self, format: str | None, file: str | None) -> None:
+        from profiler_kit import values
+
+        self._file = Path(file).expanduser() if file and file != "-" else None
+        format = format or _SUFFIXES.get(self._file.suffix.lower() if self._file else "", "table")
+        self.format = values.pick("markdown" if values.fold(format) == "md" else format, FORMATS, "format")
+        if self._file:
+            if self._file.is_dir():
+                raise ProfkitError(f"--output {file} is a folder.", "Give a file name.")
+            if not os.access(self._file if self._file.exists() else self._file.parent, os.W_OK):
+                raise ProfkitError(f"Cannot write {file}.", "Check that its folder exists and is writable.")
+
+    def show(
+        self, parts: "Callable[[], list[Part]]", rows: Callable[[], list[dict[str, Any]]], whole: Callable[[], object]
+    ) -> None:
+        from profiler_kit.reports import data, markdown, terminal
+
+        console.clear_status()
+        if self.format == "json":
+            text = data.to_json(whole())
+        elif self.format == "csv":
+            text = data.to_csv(rows())
+        elif self.format == "markdown":
+            text = markdown.render(parts())
+        elif self._file:
+            text = terminal.render(parts())
+        else:
+            colour = sys.stdout.isatty() and not os.environ.get("NO_COLOR")
+            text = terminal.render(parts(), console.width(), colour, "utf" in sys.stdout.encoding.lower())
+        if self._file:
+            try:
+                self._file.write_text(text, encoding="utf-8")
+                console.say(f"Wrote {self._file}")
+                return
+            except OSError as error:
+                console.say(f"Cannot write {self._file}: {error.strerror}. The results follow.", "warning: ")
+        encoding = sys.stdout.encoding if self.format == "table" else "utf-8"
+        sys.stdout.buffer.write(text.encode(encoding, errors="replace"))
+        sys.stdout.flush()
+
+    def show_run(self, run: "Run") -> None:
+        from profiler_kit.reports import data, runs
+
+        self.show(lambda: runs.describe(run), lambda: data.run_rows(run), lambda: data.run_data(run))
+
+
+def exit_code(run: "Run") -> int:
+    """The gravest thing that happened."""
+    results = run.results
+    gated = [result for result in results if result.plan.fail_slower is not None]
+    if run.interrupted:
+        return 130
+    if any(result.comparison and result.comparison.regression for result in results):
+        return 3
+    # Under the gate, a config that did not run or carries no interval is never a pass.
+    unjudged = [r for r in gated if r.baseline is not None and not (r.comparison and r.comparison.low)]
+    if unjudged or any(result.status != "ok" for result in gated):
+        return 1
+    statuses = {result.status for result in results}
+    if "ok" not in statuses or statuses & {"error", "crashed", "timeout"}:
+        return 1
+    return 4 if run.mlflow and run.mlflow.error else 0

@@ -1,0 +1,132 @@
+"""`profkit run`."""
+
+import shlex
+from typing import TYPE_CHECKING, Annotated, Any
+
+import typer
+
+from profiler_kit.cli import console
+from profiler_kit.cli.output import (
+    FormatOption,
+    Output,
+    OutputOption,
+    RunsDirOption,
+    TrackingUriOption,
+    exit_code,
+    option,
+)
+from profiler_kit.errors import Interrupted
+
+if TYPE_CHECKING:
+    from profiler_kit.records import Run
+
+# Everything arrives as text and is checked in one place, the same as from Python or a file.
+Many = list[str] | None
+One = str | None
+
+
+def flag(name: str, help: str) -> Any:
+    return typer.Option(name, help=help)
+
+
+def run(
+    model: Annotated[Many, option("--model", "LIST", "A name from `profkit models`, all, any torchvision classifier, timm:NAME, hf:NAME, file.py:function or package.module:function.", "-m")] = None,
+    batch_size: Annotated[Many, option("--batch-size", "LIST", "A number, reference (the model's GPU batch) or max.", "-b")] = None,
+    precision: Annotated[Many, option("--precision", "LIST", "fp32, fp32-strict, tf32, bf16, fp16, bf16-true, fp16-true. [fp32]")] = None,
+    memory_format: Annotated[Many, option("--memory-format", "LIST", "channels_first, channels_last, mkldnn.")] = None,
+    channels_last: Annotated[bool, flag("--channels-last", "Short for --memory-format channels_last.")] = False,
+    compile: Annotated[Many, option("--compile", "LIST", "off, on, reduce-overhead, max-autotune. [off]")] = None,
+    device: Annotated[Many, option("--device", "LIST", "cpu, cuda, cuda:N, mps. [the best present]")] = None,
+    framework: Annotated[Many, option("--framework", "LIST", "torch.")] = None,
+    optimizer: Annotated[Many, option("--optimizer", "LIST", "sgd, adam, adamw, each also with -fused. [the workload's own]")] = None,
+    threads: Annotated[Many, option("--threads", "LIST", "CPU threads. [the usable cores]")] = None,
+    arg: Annotated[Many, option("--arg", "KEY=LIST", "A keyword argument for the model's builder.")] = None,
+    set: Annotated[Many, option("--set", "KEY=LIST", "A framework setting, such as cudnn.benchmark or matmul_precision.")] = None,
+    env: Annotated[Many, option("--env", "KEY=LIST", "An environment variable for the worker.")] = None,
+    inference: Annotated[bool, flag("--inference", "Forward only, in eval mode, without gradients.")] = False,
+    input_shape: Annotated[One, option("--input-shape", "C,H,W", "One sample's shape, channels first.")] = None,
+    no_loss_scaling: Annotated[bool, flag("--no-loss-scaling", "fp16 without a gradient scaler.")] = False,
+    seed: Annotated[One, option("--seed", "N", "For weights and data. [42]")] = None,
+    time: Annotated[One, option("--time", "SECONDS", "Budget of timed steps per config. [10]")] = None,
+    steps: Annotated[One, option("--steps", "N", "Timed steps per trial. [automatic]")] = None,
+    warmup: Annotated[One, option("--warmup", "N", "Warm-up steps after the first step. [automatic]")] = None,
+    rounds: Annotated[One, option("--rounds", "N", "Fresh processes per config. [1, or 5 and more to compare]")] = None,
+    timeout: Annotated[One, option("--timeout", "SECONDS", "Give up on a trial that makes no progress. [600; 3600 if compiled]")] = None,
+    memory_limit: Annotated[One, option("--memory-limit", "SIZE", "The memory that the trials may use together, such as 8GB.")] = None,
+    spawn: Annotated[bool, flag("--spawn", "Start each trial as a new interpreter instead of a fork.")] = False,
+    no_trace: Annotated[bool, flag("--no-trace", "Capture no trace.")] = False,
+    trace_steps: Annotated[One, option("--trace-steps", "N", "Steps in the trace. [3]")] = None,
+    with_stack: Annotated[bool, flag("--with-stack", "Record Python stacks in the trace.")] = False,
+    baseline: Annotated[Many, option("--baseline", "KEY=VALUE", "What the others are compared with. [the first config]")] = None,
+    tolerance: Annotated[One, option("--tolerance", "PERCENT", "What counts as the same speed. [2%]")] = None,
+    no_numerics: Annotated[bool, flag("--no-numerics", "Do not check the variants against fp32 eager.")] = False,
+    fail_slower: Annotated[One, option("--fail-slower", "PERCENT", "Exit 3 if a config is shown to be this much slower.")] = None,
+    against: Annotated[One, option("--against", "GIT_REF", "Measure that commit of your code as the baseline.")] = None,
+    config: Annotated[One, option("--config", "FILE", "TOML with these options and named studies.")] = None,
+    study: Annotated[Many, option("--study", "LIST", "Run only these studies of the file.")] = None,
+    name: Annotated[One, option("--name", "TEXT", "A name for the run.")] = None,
+    tag: Annotated[Many, option("--tag", "KEY=VALUE", "A tag for the run.")] = None,
+    experiment: Annotated[One, option("--experiment", "TEXT", "The MLflow experiment. [profkit]")] = None,
+    tracking_uri: TrackingUriOption = None,
+    no_mlflow: Annotated[bool, flag("--no-mlflow", "Keep the run only in its folder.")] = False,
+    runs_dir: RunsDirOption = None,
+    format: FormatOption = None,
+    output: OutputOption = None,
+    dry_run: Annotated[bool, flag("--dry-run", "List the configs and stop.")] = False,
+) -> None:  # fmt: skip
+    """Measure one config, or many side by side.
+
+    A LIST takes commas or repeats, and the run is the product of all lists:
+
+    \b
+      profkit run -m resnet50 --precision fp32,bf16 --compile off,on
+    """
+    given = {key: value for key, value in locals().items() if value not in (None, False, [])}
+    for key in ("config", "study", "dry_run"):
+        given.pop(key, None)
+
+    from profiler_kit import api
+    from profiler_kit.studies import read_request
+
+    request = read_request(given, config, study)
+    out = Output(request.format, request.output)
+    try:
+        measured = api.execute(request, dry_run=dry_run)
+    except Interrupted as interrupt:
+        measured = api.load_run(interrupt.folder)
+        measured.interrupted = True
+    if dry_run:
+        _show_plan(measured, out)
+        return
+    if out.format == "table":
+        console.say("")
+    out.show_run(measured)
+    _say_where(measured)
+    raise typer.Exit(exit_code(measured))
+
+
+def _show_plan(plan: "Run", out: Output) -> None:
+    from profiler_kit.records import SCHEMA_VERSION
+    from profiler_kit.reports.runs import describe_plan
+
+    configs = [result.config for result in plan.results]
+    out.show(
+        lambda: describe_plan(plan),
+        lambda: [config.settings() for config in configs],
+        lambda: {"schema_version": SCHEMA_VERSION, "configs": configs},
+    )
+
+
+def _say_where(run: "Run") -> None:
+    from profiler_kit.reports.runs import shown_path
+    from profiler_kit.tracking import mlflow
+
+    folder = shown_path(run.folder or "")
+    console.say("")
+    console.say(folder, "Saved  ")
+    if run.mlflow and mlflow.is_server(run.mlflow.uri) and (link := mlflow.link(run, run.mlflow.uri)):
+        console.say(link, "MLflow ")
+    if any(result.step_ms for result in run.results) and not run.interrupted:
+        viewers = "MLflow and TensorBoard" if run.mlflow and not run.mlflow.error else "TensorBoard"
+        target = run.id if folder.startswith("profkit-runs/") else shlex.quote(folder)
+        console.say(f"profkit ui {target}   ({viewers})", "Open   ")

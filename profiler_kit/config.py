@@ -1,0 +1,117 @@
+"""A config (one way to run a workload) and a plan (how to measure configs)."""
+
+from typing import Any
+
+from msgspec import Struct, structs
+
+from profiler_kit.values import hide_secrets
+
+FRAMEWORKS = ("torch",)
+PRECISIONS = ("fp32", "fp32-strict", "tf32", "bf16", "fp16", "bf16-true", "fp16-true")
+MEMORY_FORMATS = ("channels_first", "channels_last", "mkldnn")
+COMPILE_MODES = ("off", "on", "reduce-overhead", "max-autotune", "xla")
+OPTIMIZERS = ("sgd", "adam", "adamw", "sgd-fused", "adam-fused", "adamw-fused")
+
+MIN_ROUNDS = 5
+"""Fewer rounds than this carry no verdict."""
+
+
+class Config(Struct, frozen=True, kw_only=True):
+    """One way to run a workload. Equal configs measure the same thing."""
+
+    model: str
+    framework: str = "torch"
+    device: str = "cpu"
+    batch_size: int = 4
+    precision: str = "fp32"
+    """`bf16` and `fp16` keep fp32 weights; the `-true` forms cast them."""
+
+    memory_format: str = "channels_first"
+    compile: str = "off"
+    inference: bool = False
+    optimizer: str | None = None
+    """None is the workload's own."""
+
+    threads: int = 1
+    input_shape: tuple[int, ...] | None = None
+    loss_scaling: bool = True
+    seed: int = 42
+    args: dict[str, Any] = {}
+    set: dict[str, Any] = {}
+    env: dict[str, str] = {}
+    revision: str | None = None
+    """The git ref that the model's code comes from. None is the working tree."""
+
+    def settings(self) -> dict[str, Any]:
+        """Every setting under a flat name, such as `precision` or `arg.depth`."""
+        flat = structs.asdict(self)
+        for field, prefix in (("args", "arg"), ("set", "set"), ("env", "env")):
+            flat |= {f"{prefix}.{key}": value for key, value in flat.pop(field).items()}
+        return flat
+
+    def without_secrets(self) -> "Config":
+        return structs.replace(self, args=hide_secrets(self.args), env=hide_secrets(self.env))
+
+    @property
+    def is_reference(self) -> bool:
+        """Whether this is plain fp32 eager, which the numerical check compares the others with."""
+        return (self.precision, self.memory_format, self.compile, self.set) == (
+            "fp32", "channels_first", "off", {},
+        )  # fmt: skip
+
+
+class Plan(Struct, frozen=True, kw_only=True):
+    """How long and how to measure. A count of None is chosen automatically."""
+
+    time_s: float = 10.0
+    steps: int | None = None
+    warmup: int | None = None
+    rounds: int | None = None
+    timeout_s: float | None = None
+    trace: bool = True
+    trace_steps: int = 3
+    with_stack: bool = False
+    numerics: bool = True
+    tolerance: float = 0.02
+    fail_slower: float | None = None
+    memory_limit_bytes: int | None = None
+    spawn: bool = False
+
+
+def varying(configs: list[Config]) -> list[str]:
+    """The names of the settings that tell these configs apart."""
+    flat = [config.settings() for config in configs]
+    names = dict.fromkeys(name for settings in flat for name in settings)
+    return [name for name in names if len({repr(settings.get(name)) for settings in flat}) > 1]
+
+
+def spell(name: str, value: Any) -> str:
+    """A setting's value as a user would type it."""
+    if value is None:
+        return {"revision": "working tree", "optimizer": "own"}.get(name, "-")
+    if isinstance(value, bool):
+        return str(value).lower()
+    if isinstance(value, tuple):
+        return "x".join(map(str, value))
+    if isinstance(value, list):
+        return f"[{','.join(spell('', item) for item in value)}]"
+    return str(value)
+
+
+def labels(configs: list[Config], studies: list[str | None] | None = None) -> list[str]:
+    """A distinct name for each config, made of its model and what tells it apart."""
+    speaks_for_itself = ("model", "framework", "device", "precision", "memory_format", "revision")
+    names = dict.fromkeys(["model", *varying(configs)])
+    seen: dict[str, int] = {}
+    result = []
+    for config, study in zip(configs, studies or [None] * len(configs), strict=True):
+        settings = config.settings()
+        words = [f"{study}:"] if study else []
+        for name in (name for name in names if name in settings):
+            value = spell(name, settings[name])
+            short = "batch" if name == "batch_size" else name.split(".", 1)[-1]
+            words.append(value if name in speaks_for_itself else f"{short}={value}")
+        label = " ".join(words)
+        seen[label] = seen.get(label, 0) + 1
+        result.append(label if seen[label] == 1 else f"{label} #{seen[label]}")
+    return result

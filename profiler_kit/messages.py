@@ -1,0 +1,159 @@
+"""What the parent and its workers say to each other, on a private socket."""
+
+import socket
+from typing import Any
+
+from msgspec import Struct, msgpack
+
+from profiler_kit.catalog import Source
+from profiler_kit.config import Config
+from profiler_kit.records import Block, Code, Finding, Memory, Numerics, Status, WarmUp
+
+
+class Message(Struct, tag=True):
+    pass
+
+
+class Launch(Message):
+    """To a launcher: start a worker. The worker's socket follows this message."""
+
+    log: str
+
+
+class Launched(Message):
+    pid: int
+
+
+class Reap(Message):
+    """To a launcher: end a worker and all that it started."""
+
+    pid: int
+
+
+class Reaped(Message):
+    exit_code: int
+    """Negative for a signal."""
+
+
+class Describe(Message):
+    """To a worker: what does this machine offer?"""
+
+
+class Machine(Message):
+    devices: dict[str, str]
+    """Each device's name, best first."""
+
+    classifiers: list[str]
+    environment: dict[str, Any]
+    advice: dict[str, str] = {}
+    """For each kind of device that is absent, why it may be."""
+
+
+class Validate(Message):
+    """To a worker: find the builder and check the configs against it, without building."""
+
+    source: Source
+    configs: list[Config]
+
+
+class Valid(Message):
+    code: Code
+
+
+class Start(Message):
+    """To a worker: build the workload, take the first step and warm up."""
+
+    source: Source
+    config: Config
+    warmup: int | None
+    memory_limit_bytes: int | None = None
+
+
+class Ready(Message):
+    warm_up: WarmUp
+    memory: Memory
+    built_at: float
+    build_s: float
+    parameters: int
+    input_shapes: list[list[int]]
+    samples_per_step: int | None
+    tokens_per_step: int | None
+    recipe: list[str]
+
+
+class Time(Message):
+    steps: int
+    lead_steps: int = 0
+
+
+class Timed(Message):
+    block: Block
+    memory: Memory
+
+
+class ReadBack(Message):
+    """To a worker, after timing: what really ran?"""
+
+
+class Effects(Message):
+    applied: dict[str, Any]
+    findings: list[Finding]
+    flops_per_step: int | None = None
+    flops_left_out: list[str] = []
+
+
+class Trace(Message):
+    path: str
+    steps: int
+    with_stack: bool
+
+
+class Traced(Message):
+    pass
+
+
+class CheckNumerics(Message):
+    source: Source
+    config: Config
+
+
+class Checked(Message):
+    numerics: Numerics
+
+
+class Alive(Message):
+    """A sign of progress during a long request."""
+
+
+class Failed(Message):
+    status: Status
+    message: str
+    traceback: str | None = None
+    bad_usage: bool = False
+    hint: str | None = None
+
+
+_decoder = msgpack.Decoder(
+    Launch | Launched | Reap | Reaped | Describe | Machine | Validate | Valid | Start | Ready | Time | Timed
+    | ReadBack | Effects | Trace | Traced | CheckNumerics | Checked | Alive | Failed
+)  # fmt: skip
+
+
+def send(channel: socket.socket, message: Message) -> None:
+    body = msgpack.encode(message)
+    channel.sendall(len(body).to_bytes(8) + body)
+
+
+def receive(channel: socket.socket) -> Message:
+    """Block for the next message. Raises EOFError once the other side is gone."""
+    size = int.from_bytes(_read(channel, 8))
+    return _decoder.decode(_read(channel, size))
+
+
+def _read(channel: socket.socket, size: int) -> bytearray:
+    data = bytearray()
+    while len(data) < size:
+        if not (chunk := channel.recv(min(size - len(data), 1 << 20))):
+            raise EOFError
+        data += chunk
+    return data

@@ -1,0 +1,80 @@
+"""Results for programs: JSON and CSV."""
+
+import csv
+import io
+from collections.abc import Iterable
+from typing import Any
+
+import msgspec
+
+from profiler_kit.config import spell
+from profiler_kit.records import Result, Run
+from profiler_kit.reports.document import printable
+
+
+def to_json(value: object) -> str:
+    return msgspec.json.format(msgspec.json.encode(value)).decode() + "\n"
+
+
+def run_data(run: Run) -> dict[str, Any]:
+    """The run without its raw timings, which stay in run.json."""
+    results = [msgspec.structs.replace(result, trials=[], solo_blocks=[]) for result in run.results]
+    data: dict[str, Any] = msgspec.to_builtins(msgspec.structs.replace(run, results=results))
+    for result in data["results"]:
+        del result["trials"], result["solo_blocks"], result["observed"]
+    return data
+
+
+def metrics(result: Result) -> dict[str, float | None]:
+    """A result's figures under the flat names that CSV, MLflow and TensorBoard share."""
+
+    def fields(record: object, *names: str, form: str = "{}") -> dict[str, float | None]:
+        return {form.format(name): getattr(record, name, None) for name in names}
+
+    phases = result.phase_ms or {}
+    return {
+        **fields(result.step_ms, "median", "mean", "p95", form="step_ms_{}"),
+        **{f"{phase}_ms": phases.get(phase) for phase in ("forward", "backward", "update", *phases)},
+        **fields(result, "samples_per_s", "tokens_per_s", "first_step_ms", "compile_s", "break_even_steps"),
+        **fields(result, "peak_memory_bytes", "peak_reserved_bytes", "parameters", "flops_per_step", "flops_per_s"),
+        **fields(result, "skipped_updates", "timed_steps", "cpu_cores_used"),
+        **fields(result.gpu, "utilization_percent", "power_w", "sm_clock_mhz", "energy_j_per_sample", form="gpu_{}"),
+        **fields(result.comparison, "speedup"),
+        **fields(result.comparison, "low", "high", form="speedup_{}"),
+    }
+
+
+def run_rows(run: Run) -> list[dict[str, Any]]:
+    return [
+        {
+            "run_id": result.run_id or run.id,
+            "study": result.study,
+            **result.config.settings(),
+            "status": result.status,
+            **metrics(result),
+            "verdict": result.comparison and result.comparison.verdict,
+            "numerics_ok": result.numerics and result.numerics.ok,
+            "findings": " ".join(dict.fromkeys(finding.code for finding in result.findings)),
+            "message": result.message,
+        }
+        for result in run.results
+    ]
+
+
+def to_csv(rows: Iterable[dict[str, Any]]) -> str:
+    rows = list(rows)
+    columns = list(dict.fromkeys(name for row in rows for name in row))
+    buffer = io.StringIO()
+    writer = csv.writer(buffer, lineterminator="\n")
+    if columns:
+        writer.writerow(map(_cell, columns))
+    writer.writerows([_cell(row.get(name)) for name in columns] for row in rows)
+    return buffer.getvalue()
+
+
+def _cell(value: Any) -> str:
+    if value is None:
+        return ""
+    text = printable(spell("", value))
+    # A spreadsheet would run such text as a formula.
+    return f"'{text}" if isinstance(value, str) and text.lstrip().startswith(("=", "+", "-", "@")) else text

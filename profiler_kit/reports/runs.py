@@ -1,0 +1,98 @@
+"""What to say about a whole run."""
+
+import os
+from pathlib import Path
+
+from profiler_kit import store
+from profiler_kit.records import Run
+from profiler_kit.reports import side_by_side, single
+from profiler_kit.reports.document import Bar, Heading, Items, Listing, Paragraph, Part, Table, joined
+
+TRACEBACK_LINES = 30
+
+
+def describe(run: Run) -> list[Part]:
+    parts: list[Part] = []
+    for members in side_by_side.groups_of(run):
+        if len(members) == 1:
+            result = run.results[members[0]]
+            parts += [side_by_side.heading([result]), *single.figures(result)]
+        else:
+            parts += side_by_side.group(run, members)
+    if run.differences:
+        rows: list[list[str | Bar]] = [[row.name, _by_value(row.values)] for row in run.differences]
+        parts.append(Table(["What differs", ""], rows, "lw"))
+    parts += _failures(run) + _findings(run)
+    notes = ["The run was interrupted; these are the steps timed until then."] * run.interrupted + run.notes
+    parts += [Paragraph(note) for note in notes]
+    if not run.differences and any(result.step_ms for result in run.results):
+        devices = dict.fromkeys(result.device_name for result in run.results)
+        versions = [f"{name} {run.environment.get(name)}" for name in {r.config.framework for r in run.results}]
+        scope = "Timed on one batch that is already on the device; data loading is not included."
+        parts.append(Paragraph(f"{joined([*devices, *versions])}. {scope}", quiet=True))
+    return parts
+
+
+def describe_plan(run: Run) -> list[Part]:
+    parts: list[Part] = []
+    baselines = {result.baseline for result in run.results}
+    for members in side_by_side.groups_of(run):
+        results = [run.results[index] for index in members]
+        rows: list[list[str | Bar]] = [
+            [str(index + 1), name, "baseline" if index in baselines else ""]
+            for index, name in zip(members, side_by_side.short_labels(results), strict=True)
+        ]
+        parts += [side_by_side.heading(results), Table(["#", "Config", ""], rows, "rwl")]
+    return [*parts, *map(Paragraph, run.notes)]
+
+
+def shown_path(path: str | Path) -> str:
+    path = Path(path)
+    return str(path.relative_to(os.getcwd()) if path.is_relative_to(os.getcwd()) else path)
+
+
+def _by_value(values: list[str]) -> str:
+    return "\n".join(
+        f"{rows} {value}" for rows, value in side_by_side.merged([(str(i + 1), v) for i, v in enumerate(values)])
+    )
+
+
+def _failures(run: Run) -> list[Part]:
+    parts: list[Part] = []
+    failed = [(index, result) for index, result in enumerate(run.results) if result.message]
+    if failed:
+        lines = side_by_side.merged(
+            [(str(index + 1), f"{result.status}: {result.message}") for index, result in failed]
+        )
+        parts += [Heading("Not measured"), Items(lines if len(run.results) > 1 else [("", lines[0][1])])]
+    shown = set()
+    for index, result in failed:
+        if result.status in ("error", "crashed", "timeout") and run.folder and result.message not in shown:
+            shown.add(result.message)
+            log = shown_path(Path(run.folder, result.folder, store.LOG_FILE))
+            lines_ = (result.traceback or "").splitlines()
+            if len(lines_) > TRACEBACK_LINES:
+                half = TRACEBACK_LINES // 2
+                lines_ = [*lines_[:half], "  ...", *lines_[-half:]]
+            which = f" of #{index + 1}" if len(run.results) > 1 else ""
+            parts += [Paragraph(f"The {'traceback and ' * bool(lines_)}worker's log{which}:"), Listing([*lines_, log])]
+    return parts
+
+
+def _findings(run: Run) -> list[Part]:
+    found = [(str(index + 1), finding) for index, result in enumerate(run.results) for finding in result.findings]
+    if not found:
+        return []
+    if len(run.results) == 1:
+        return [Heading("Findings"), Items([(finding.code, finding.message) for _, finding in found])]
+    # These are about the machine, and differ from row to row only in their figures.
+    first: dict[str, str] = {}
+    for number, finding in found:
+        if finding.code in ("noisy_machine", "unsettled"):
+            alone = sum(other.code == finding.code for _, other in found) == 1
+            first.setdefault(finding.code, finding.message if alone else f"For #{number}: {finding.message}")
+    lines = side_by_side.merged([(n, f"{f.code}\n{first.get(f.code, f.message)}") for n, f in found])
+    return [
+        Heading("Findings"),
+        Items([(f"{text.split()[0]} ({rows})", text.partition("\n")[2]) for rows, text in lines]),
+    ]

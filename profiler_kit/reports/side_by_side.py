@@ -1,0 +1,166 @@
+"""What to say about several configs."""
+
+from profiler_kit.analysis.comparison import is_wrong
+from profiler_kit.config import labels, varying
+from profiler_kit.records import Best, Result, Run
+from profiler_kit.reports.document import (
+    DASH,
+    Bar,
+    Heading,
+    Items,
+    Listing,
+    Paragraph,
+    Part,
+    Table,
+    figure,
+    joined,
+    scaled,
+)
+from profiler_kit.reports.single import compile_time, settings_line
+
+
+def groups_of(run: Run) -> list[list[int]]:
+    """The indexes to show together: a baseline with its candidates, and configs that stand alone as one survey."""
+    if any(result.run_id for result in run.results):
+        return [list(range(len(run.results)))]
+    baselines = {result.baseline for result in run.results}
+    groups: dict[object, list[int]] = {}
+    for index, result in enumerate(run.results):
+        key = result.baseline if result.baseline is not None else index if index in baselines else result.study
+        groups.setdefault(key, []).append(index)
+    return list(groups.values())
+
+
+def short_labels(results: list[Result]) -> list[str]:
+    """Only what varies among these."""
+    if results[0].run_id:
+        return [
+            result.label.replace(f": {result.config.model}", "") if _one_model(results) else result.label
+            for result in results
+        ]
+    names = labels([result.config for result in results])
+    if _one_model(results) and varying([result.config for result in results]):
+        return [name.removeprefix(f"{results[0].config.model} ") for name in names]
+    return names
+
+
+def _one_model(results: list[Result]) -> bool:
+    return len({result.config.model for result in results}) == 1
+
+
+def heading(results: list[Result]) -> Heading:
+    first = results[0]
+    common = settings_line(first.config, varying([result.config for result in results]))
+    return Heading(joined([first.study, first.config.model if _one_model(results) else None, common], ": "))
+
+
+def group(run: Run, members: list[int]) -> list[Part]:
+    results = [run.results[index] for index in members]
+    names = dict(zip(members, short_labels(results), strict=True))
+    compared = any(result.baseline is not None for result in results)
+    baselines = {result.baseline for result in results}
+    rows: list[list[str | Bar]] = []
+    for index, result in zip(members, results, strict=True):
+        row: list[str | Bar] = [str(index + 1), names[index], figure(result.step_ms and result.step_ms.median)]
+        rows.append(row + (_against_baseline(result, index in baselines) if compared else [result.status]))
+    columns = ["#", "Config", "Step ms", *(["Speed-up", "95% interval", "Verdict"] if compared else ["Status"])]
+    parts: list[Part] = [heading(results), Table(columns, rows, "rwrrrl" if compared else "rwrl")]
+    if measured := [index for index in members if run.results[index].step_ms]:
+        parts.append(_details(run, measured))
+    for best in run.best:
+        if best.baseline in members:
+            parts += _recommend(run, best, names)
+    remarks = [(str(index + 1), text) for index in members for text in _remarks(run, run.results[index])]
+    return [*parts, Items(merged(remarks))] if remarks else parts
+
+
+def merged(remarks: list[tuple[str, str]]) -> list[tuple[str, str]]:
+    """Say each thing once, after the numbers of all the rows that it is true of."""
+    numbers: dict[str, list[str]] = {}
+    for number, text in remarks:
+        numbers.setdefault(text, []).append(f"#{number}")
+    return [(joined(rows), text) for text, rows in numbers.items()]
+
+
+def _against_baseline(result: Result, is_baseline: bool) -> list[str | Bar]:
+    found = result.comparison
+    if found is None:
+        role = "baseline" if is_baseline else DASH
+        word = result.status if result.status != "ok" else "differs" if is_wrong(result) else role
+        return ["1.00x" if is_baseline and result.step_ms else DASH, DASH, word]
+    # Two decimals would round a narrow interval onto 1.00, against its verdict.
+    near = any(bound and abs(bound - 1) < 0.005 for bound in (found.low, found.high))
+    digits = 3 if near or found.speedup < 0.1 else 2
+    interval = f"{found.low:.{digits}f}-{found.high:.{digits}f}" if found.low and found.high else DASH
+    word = "differs" if is_wrong(result) else found.verdict if result.status == "ok" else result.status
+    return [f"{found.speedup:.{3 if found.speedup < 0.1 else 2}f}x", interval, word]
+
+
+def _details(run: Run, members: list[int]) -> Table:
+    def cells(result: Result) -> dict[str, str]:
+        checked = result.numerics
+        return {
+            **{f"{name.capitalize()} ms": figure(ms) for name, ms in (result.phase_ms or {}).items()},
+            "Samples/s": figure(result.samples_per_s),
+            "Tokens/s": figure(result.tokens_per_s),
+            "Memory": scaled(result.peak_memory_bytes, "B"),
+            "J/sample": figure(result.gpu and result.gpu.energy_j_per_sample),
+            "Numerics": {True: "ok", False: "differs", None: "unknown"}[checked.ok] if checked else DASH,
+        }
+
+    rows = [cells(run.results[index]) for index in members]
+    shown = [name for name in rows[0] if any(row.get(name, DASH) != DASH for row in rows)]
+    # Without their unit the phases leave room for the rest in 80 columns.
+    titles = [name.removesuffix(" ms") if len(shown) > 6 else name for name in shown]
+    body: list[list[str | Bar]] = [
+        [str(index + 1), *(row.get(name, DASH) for name in shown)] for index, row in zip(members, rows, strict=True)
+    ]
+    return Table(["#", *titles], body, "r" * (1 + len(shown)))
+
+
+def _recommend(run: Run, best: Best, names: dict[int, str]) -> list[Part]:
+    result = run.results[best.best]
+    if any(run.results[index].config.revision for index in names):
+        return []  # Two commits are no settings to choose between.
+    text = f"Best: #{best.best + 1}, {names[best.best]}"
+    if result.comparison:
+        text += f", at {result.comparison.speedup:.2f}x the baseline's throughput."
+    else:
+        text += ", the baseline: nothing sound is shown to be faster."
+    if best.ties:
+        text += f" Tied with {joined(f'#{index + 1}' for index in best.ties)}: the data do not separate them."
+    if result.numerics and result.numerics.ok is None:
+        text += " Its numerics could not be checked."
+    baseline = run.results[best.baseline].config
+    lines = list(result.recipe)
+    for name in varying([baseline, result.config]):
+        value = result.config.settings().get(name)
+        if name == "threads":
+            lines.insert(0, f"torch.set_num_threads({value})")
+        elif name.startswith("env."):
+            lines.insert(0, f"# start Python with {name.removeprefix('env.')}={value!r}")
+        elif name == "batch_size" or name.startswith("arg."):
+            lines.insert(0, f"{name.removeprefix('arg.')} = {value!r}")
+    if not lines or not result.comparison:
+        return [Paragraph(text)]
+    return [Paragraph(f"{text} To apply it:"), Listing(lines, "python")]
+
+
+def _remarks(run: Run, result: Result) -> list[str]:
+    remarks = []
+    found = result.comparison
+    if found and found.regression:
+        remarks.append(f"Regression: slower than the baseline by more than {100 * (result.plan.fail_slower or 0):g}%.")
+    elif found and result.plan.fail_slower is not None and (found.low or 0) < 1 / (1 + result.plan.fail_slower):
+        remarks.append(f"A slow-down of over {100 * result.plan.fail_slower:g}% is neither shown nor ruled out.")
+    if found and found.note:
+        remarks.append(found.note)
+    if found and result.run_id and len({other.baseline for other in run.results} - {None}) > 1:
+        remarks.append(f"Compared with #{(result.baseline or 0) + 1}.")
+    if result.compile_s is not None:
+        text = f"Compiling took {compile_time(result)}"
+        if result.break_even_steps:
+            remarks.append(f"{text}, and pays off after {result.break_even_steps:,} steps.")
+        else:
+            remarks.append(f"{text}; no gain over the same config uncompiled is shown.")
+    return remarks

@@ -1,0 +1,120 @@
+"""What to say about one config."""
+
+from profiler_kit.config import Config, spell
+from profiler_kit.records import Result
+from profiler_kit.reports.document import (
+    DASH,
+    Bar,
+    Facts,
+    Part,
+    Table,
+    duration,
+    figure,
+    joined,
+    percent,
+    scaled,
+)
+
+TOP_OPERATORS = 6
+
+
+def settings_line(config: Config, leave_out: list[str]) -> str:
+    """The settings in words, less those named."""
+    plural = "s" if config.threads > 1 else ""
+    words = {
+        "inference": "inference" if config.inference else "training",
+        "device": f"on {config.device}",
+        "batch_size": f"batch {config.batch_size}",
+        "input_shape": config.input_shape and f"input {spell('', config.input_shape)}",
+        "precision": config.precision,
+        "loss_scaling": not config.loss_scaling and "no loss scaling",
+        "memory_format": config.memory_format,
+        "compile": config.compile != "off" and f"compile {config.compile}",
+        "optimizer": config.optimizer,
+        "threads": f"{config.threads} thread{plural}",
+    }
+    keyed = {name: value for name, value in config.settings().items() if "." in name}
+    words |= {name: f"{name.split('.', 1)[1]}={spell(name, value)}" for name, value in keyed.items()}
+    text = joined(word for name, word in words.items() if name not in leave_out)
+    return text.replace(", on ", " on ", 1)
+
+
+def figures(result: Result) -> list[Part]:
+    step = result.step_ms
+    if step is None:
+        return []
+    rows: list[list[str | Bar]] = [
+        [name, duration(ms), percent(ms / step.median), Bar(ms / step.median)]
+        for name, ms in (result.phase_ms or {}).items()
+        if ms is not None
+    ]
+    p95 = duration(step.p95) if step.p95 else f"{DASH} (needs 20 steps)"
+    headline = f"{duration(step.median)} median of {result.timed_steps:,}, mean {duration(step.mean)}, p95 {p95}"
+    return [
+        Facts([("Step time", headline)]),
+        Table(["Phase", "Time", "Share", ""], rows, "lrrl"),
+        Facts([(name, text) for name, text in _facts(result) if text]),
+        *operators(result),
+    ]
+
+
+def _facts(result: Result) -> list[tuple[str, str]]:
+    throughput = [
+        result.samples_per_s and f"{figure(result.samples_per_s)} samples/s",
+        result.tokens_per_s and f"{figure(result.tokens_per_s)} tokens/s",
+    ]
+    kind = "resident, whole process" if result.config.device == "cpu" else "allocated"
+    memory = [
+        result.peak_memory_bytes and f"{scaled(result.peak_memory_bytes, 'B')} {kind}",
+        result.peak_reserved_bytes and f"{scaled(result.peak_reserved_bytes, 'B')} reserved",
+    ]
+    compute = [
+        result.flops_per_s and f"{'at least ' * bool(result.flops_left_out)}{scaled(result.flops_per_s, 'FLOP/s')}",
+        result.flops_per_step and f"{scaled(result.flops_per_step, 'FLOP')} a step",
+        result.parameters and f"{scaled(result.parameters, '')} parameters",
+    ]
+    first = [duration(result.first_step_ms), result.compile_s and f"of which {compile_time(result)} compiling"]
+    host = [f"{name} {duration(ms)}" for name, ms in (result.host_phase_ms or {}).items()]
+    return [
+        ("Throughput", joined(throughput)),
+        ("Peak memory", joined(memory)),
+        ("Compute", joined(compute)),
+        ("First step", joined(first)),
+        ("Host time", joined(host)),
+        ("CPU", f"{result.cpu_cores_used:.1f} cores busy" if result.cpu_cores_used else ""),
+        ("GPU", gpu_line(result)),
+    ]
+
+
+def compile_time(result: Result) -> str:
+    if result.compile_s is None:
+        return DASH
+    return f"{figure(result.compile_s)} s{' (cached)' if result.applied.get('compile_cache_hits') else ''}"
+
+
+def gpu_line(result: Result) -> str:
+    if not (gpu := result.gpu):
+        return ""
+    return joined(
+        [
+            gpu.utilization_percent is not None and f"{gpu.utilization_percent:.0f}% busy",
+            gpu.power_w and f"{gpu.power_w:.0f} W",
+            gpu.sm_clock_mhz
+            and f"{gpu.sm_clock_mhz:.0f} MHz{' at the power cap' * ('power cap' in gpu.throttle_reasons)}",
+            gpu.energy_j_per_sample and f"{figure(gpu.energy_j_per_sample)} J a sample",
+        ]
+    )
+
+
+def operators(result: Result) -> list[Part]:
+    if not result.operators or not result.traced_steps:
+        return []
+    on_device = result.operators[0].device_ms is not None
+    times = [(operator.device_ms or 0.0) if on_device else operator.self_ms for operator in result.operators]
+    steps, total = result.traced_steps, sum(times) or 1.0
+    rows: list[list[str | Bar]] = [
+        [operator.name, f"{round(operator.calls / steps, 1):g}", duration(ms / steps), percent(ms / total)]
+        for operator, ms in zip(result.operators[:TOP_OPERATORS], times, strict=False)
+    ]
+    columns = ["Top operators, per traced step", "Calls", "Device time" if on_device else "Self time", "Share"]
+    return [Table(columns, rows, "wrrr")]

@@ -1,0 +1,1 @@
+"""What runs in the parent: it starts workers and gives them turns, and imports no framework or user code."""

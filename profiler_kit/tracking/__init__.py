@@ -1,0 +1,1 @@
+"""Export stored runs to MLflow and TensorBoard. Either can fail without costing a measurement."""

@@ -1,0 +1,60 @@
+"""Write each config's folder as a TensorBoard run: scalars, HParams, text and the timeline."""
+
+import time
+from pathlib import Path
+from typing import Any
+
+from profiler_kit import store
+from profiler_kit.config import spell
+from profiler_kit.records import Result, Run
+from profiler_kit.reports import markdown
+from profiler_kit.reports.data import metrics
+from profiler_kit.reports.runs import describe
+from profiler_kit.tracking import series
+
+PROFILE_SESSION = "trace"
+
+
+def write_events(run: Run) -> None:
+    # TensorBoard's own writers import TensorFlow where it is installed; these parts do not.
+    from tensorboard.compat.proto.event_pb2 import Event
+    from tensorboard.compat.proto.summary_pb2 import Summary
+    from tensorboard.plugins.hparams.summary_v2 import hparams_pb
+    from tensorboard.plugins.text.summary_v2 import text_pb
+    from tensorboard.summary.writer.record_writer import RecordWriter
+
+    report, now = markdown.render(describe(run)), time.time()
+    for result in run.results:
+        if not result.step_ms:
+            continue
+        events = [
+            Event(wall_time=now, file_version="brain.Event:2"),
+            Event(wall_time=now, summary=hparams_pb(_hparams(result), trial_id=f"{run.id}/{result.folder}")),
+            Event(wall_time=now, summary=text_pb("report", report)),
+        ]
+        figures = [series.Point(f"summary/{k}", v, 0, now) for k, v in metrics(result).items() if v is not None]
+        for point in (*figures, *series.per_step(result), *series.system(result, run.environment["logical_cores"])):
+            summary = Summary(value=[Summary.Value(tag=point.name, simple_value=point.value)])
+            events.append(Event(wall_time=point.unix_time, step=point.step, summary=summary))
+        with (store.folder_of(run) / result.folder / f"events.out.tfevents.{int(now)}.profkit").open("wb") as file:
+            writer = RecordWriter(file)
+            for event in events:
+                writer.write(event.SerializeToString())
+
+
+def write_profile(folder: Path, xspace: bytes) -> None:
+    session = folder / "plugins" / "profile" / PROFILE_SESSION
+    session.mkdir(parents=True, exist_ok=True)
+    store.write_atomically(session / "host.xplane.pb", xspace)
+
+
+def _hparams(result: Result) -> dict[str, Any]:
+    """The same keys in every run, or the HParams table shows only one run's columns."""
+    settings = result.config.settings()
+    plain = {
+        name: value if isinstance(value, int) else spell(name, value)
+        for name, value in settings.items()
+        if "." not in name
+    }
+    keyed = " ".join(f"{name}={spell(name, value)}" for name, value in settings.items() if "." in name)
+    return plain | {"other": keyed, "verdict": result.comparison.verdict if result.comparison else "-"}

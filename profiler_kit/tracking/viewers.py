@@ -1,0 +1,134 @@
+"""Start MLflow's and TensorBoard's web interfaces on loopback, and stop them."""
+
+import ctypes
+import http.client
+import os
+import signal
+import socket
+import subprocess
+import sys
+import tempfile
+import time
+from collections.abc import Callable, Iterator
+from contextlib import ExitStack, closing, contextmanager, suppress
+from dataclasses import dataclass
+from pathlib import Path
+from typing import IO
+from urllib.parse import quote, unquote
+
+from profiler_kit import store
+from profiler_kit.errors import ProfkitError
+from profiler_kit.records import Run
+from profiler_kit.tracking import mlflow
+from profiler_kit.tracking.tensorboard import PROFILE_SESSION
+from profiler_kit.values import hide_logins
+
+HOST = "127.0.0.1"
+START_TIMEOUT_S = 180
+
+
+@dataclass
+class Server:
+    name: str
+    port: int
+    process: subprocess.Popen[bytes]
+    output: IO[bytes]
+
+    @property
+    def url(self) -> str:
+        return f"http://{HOST}:{self.port}"
+
+    def check(self) -> None:
+        if self.process.poll() is not None:
+            self.output.seek(0)
+            last = self.output.read().decode(errors="replace").strip().rpartition("\n")[2]
+            raise ProfkitError(f"{self.name} stopped: {hide_logins(last)}", "`profkit doctor` checks the installation.")
+
+    def wait_until_up(self, path: str) -> None:
+        deadline = time.monotonic() + START_TIMEOUT_S
+        while time.monotonic() < deadline:
+            self.check()
+            with suppress(OSError), closing(http.client.HTTPConnection(HOST, self.port, timeout=5)) as connection:
+                connection.request("GET", path)
+                if connection.getresponse().status == 200:
+                    return
+            time.sleep(0.2)
+        raise ProfkitError(f"{self.name} did not answer within {START_TIMEOUT_S} s.")
+
+
+@contextmanager
+def viewing(run: Run, uri: str | None) -> Iterator[tuple[list[tuple[str, str]], Callable[[], None]]]:
+    """Gives named links into the run, and a function that returns only if a server fails."""
+    folder = store.folder_of(run)
+    uri = _store_of(run, uri)
+    with ExitStack() as stack:
+        command = ["tensorboard.main", "--logdir", str(folder.parent), "--load_fast=false"]
+        servers = [stack.enter_context(_serving("TensorBoard", command, dict(os.environ)))]
+        links = []
+        if uri:
+            base = uri
+            if not mlflow.is_server(uri):
+                mlflow.require()
+                # MLflow's defaults start 16 processes and take gigabytes.
+                env = mlflow.environment() | {
+                    "MLFLOW_SERVER_ENABLE_JOB_EXECUTION": "false",
+                    "MLFLOW_BACKEND_STORE_URI": uri,
+                }
+                servers.append(stack.enter_context(_serving("MLflow", ["mlflow", "server", "--workers", "1"], env)))
+                servers[1].wait_until_up("/health")
+                base = servers[1].url
+            links.append(("MLflow, all runs", mlflow.table_link(run, base)))
+            if page := mlflow.link(run, base):
+                links.append(("MLflow, this run", page))
+        servers[0].wait_until_up("/")
+        if traced := next((result for result in run.results if result.trace), None):
+            session = quote(f"{folder.name}/{traced.folder}/{PROFILE_SESSION}")
+            links.append(("TensorBoard, timeline", f"{servers[0].url}/?run={session}&tag=trace_viewer@#profile"))
+        links.append(("TensorBoard, configs side by side", f"{servers[0].url}/#hparams"))
+
+        def wait() -> None:
+            while True:
+                time.sleep(1)
+                for server in servers:
+                    server.check()
+
+        yield links, wait
+
+
+def _store_of(run: Run, given: str | None) -> str | None:
+    """Where this run was logged, unless the user says otherwise. None if there is no store to show."""
+    if given or os.environ.get("MLFLOW_TRACKING_URI"):
+        return mlflow.tracking_uri(given)
+    for uri in (run.mlflow.uri if run.mlflow else "", mlflow.tracking_uri(None)):
+        if mlflow.is_server(uri) or (uri.startswith("sqlite:///") and Path(unquote(uri[10:])).is_file()):
+            return uri
+    return None
+
+
+@contextmanager
+def _serving(name: str, module: list[str], env: dict[str, str]) -> Iterator[Server]:
+    with socket.create_server((HOST, 0)) as probe:
+        port = probe.getsockname()[1]
+    with tempfile.TemporaryFile() as output:
+        process = subprocess.Popen(
+            [sys.executable, "-P", "-m", *module, "--host", HOST, "--port", str(port)],
+            env=env,
+            stdin=subprocess.DEVNULL,
+            stdout=output,
+            stderr=output,
+            start_new_session=True,
+            preexec_fn=_end_with_parent,
+        )
+        try:
+            yield Server(name, port, process, output)
+        finally:
+            for signal_ in (signal.SIGTERM, signal.SIGKILL):
+                with suppress(ProcessLookupError, PermissionError, subprocess.TimeoutExpired):
+                    os.killpg(process.pid, signal_)
+                    process.wait(5)
+
+
+def _end_with_parent() -> None:
+    if sys.platform == "linux":
+        set_parent_death_signal = 1
+        ctypes.CDLL(None).prctl(set_parent_death_signal, signal.SIGTERM)

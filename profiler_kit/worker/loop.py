@@ -1,0 +1,115 @@
+"""The one measuring loop. It knows no framework."""
+
+import statistics
+import time
+
+from profiler_kit.backends import Mark, Step
+from profiler_kit.errors import OutOfMemory
+from profiler_kit.messages import Timed
+from profiler_kit.records import Block, Memory, WarmUp
+from profiler_kit.worker import host
+from profiler_kit.worker.nvml import Card
+
+WINDOW_S = 0.05
+"""Warm-up looks at windows of about this length, or of one step if that is longer."""
+
+STILL_FALLING = 0.95
+SETTLE_CAP_S = 5.0
+MIN_WINDOWS = 2
+
+# A scaler that starts at 65536 needs up to 16 halvings, and torch gives up after 8 recompilations.
+TROUBLE_CAP_STEPS = 24
+TROUBLE_CAP_S = 60.0
+
+
+class Loop:
+    def __init__(self, step: Step, rss_limit_bytes: int | None = None) -> None:
+        self.step = step
+        self._rss_limit_bytes = rss_limit_bytes
+        self._host = host.Host()
+        self._card = Card.find(step.gpu_ids)
+
+    def time(self, steps: int, lead_steps: int = 0) -> Timed:
+        """Time consecutive steps. One mark ends a phase and starts the next, so no time falls between them."""
+        step, count = self.step, lead_steps + steps
+        width = len(step.phases)
+        mark, run = step.clock.start(1 + count * width), step.run
+        before = self._host.usage()
+        mark()
+        for _ in range(count):
+            run(mark)
+        device_ms, host_ms = step.clock.stop()
+        used = self._host.usage().since(before)
+
+        gpu = self._card.sample() if self._card else None
+        health = step.health()
+        kept = {phase: slice(lead_steps * width + index, None, width) for index, phase in enumerate(step.phases)}
+        block = Block(
+            phase_ms={phase: device_ms[part] for phase, part in kept.items()},
+            host_ms={phase: sum(host_ms[part]) for phase, part in kept.items()} if host_ms else {},
+            lead_steps=lead_steps,
+            skipped=[index - lead_steps for index in health.skipped if index >= lead_steps],
+            finite=health.finite,
+            compilations=health.compilations,
+            ended_at=time.time(),
+            wall_s=round(used.wall_s, 6),
+            cpu_s=round(used.own_s, 6),
+            other_cpu_s=round(used.busy_s - used.own_s, 6),
+            rss_bytes=self._host.rss_bytes(),
+            gpu=gpu,
+        )
+        return Timed(block, self._memory())
+
+    def warm_up(self, steps: int | None, alive: Mark) -> WarmUp:
+        """The first step, then `steps` more, or else as many as it takes for the time to stop falling."""
+        first_step_ms = latest_ms = self.time(1).block.step_ms()[0]
+        started = time.perf_counter()
+        done = skipped = compilations = 0
+        windows: list[float] = []
+        settled = None
+        while steps is None or done < steps:
+            alive()
+            # Windows start small, because the first step says little about the next.
+            size = max(1, min(round(WINDOW_S * 1000 / latest_ms), 4 * done, (steps or 1 << 30) - done))
+            block = self.time(size).block
+            done += size
+            skipped += len(block.skipped)
+            compilations += block.compilations
+            latest_ms = max(statistics.median(block.step_ms()), 1e-4)
+            if steps is not None:
+                continue
+            elapsed_s = time.perf_counter() - started
+            if block.skipped or block.compilations:
+                windows.clear()
+                settled = False
+                if done >= TROUBLE_CAP_STEPS or elapsed_s > TROUBLE_CAP_S:
+                    break
+                continue
+            if size * latest_ms >= WINDOW_S * 1000 / 2:
+                windows.append(latest_ms)
+            if len(windows) >= MIN_WINDOWS and done >= self.step.min_warmup_steps:
+                settled = windows[-1] > STILL_FALLING * min(windows[:-1])
+                if settled or (elapsed_s > SETTLE_CAP_S and len(windows) > MIN_WINDOWS):
+                    break
+        return WarmUp(
+            first_step_ms=first_step_ms,
+            steps=done,
+            step_ms=latest_ms,
+            settled=settled,
+            skipped_updates=skipped,
+            compilations=compilations,
+        )
+
+    def reset_memory(self) -> Memory:
+        """The peaks so far. From here on they leave out compilation and the search for kernels."""
+        memory = self._memory()
+        self._host.reset_peak_rss()
+        self.step.reset_peak_memory()
+        return memory
+
+    def _memory(self) -> Memory:
+        allocated, reserved = self.step.peak_memory()
+        rss, limit = self._host.peak_rss_bytes(), self._rss_limit_bytes
+        if limit and rss > limit:
+            raise OutOfMemory(f"It took {rss / 1e6:,.0f} MB, and --memory-limit is {limit / 1e6:,.0f} MB")
+        return Memory(rss_bytes=rss, allocated_bytes=allocated, reserved_bytes=reserved)
