@@ -95,7 +95,7 @@ def source_of(model: str) -> Source:
     if is_users(model):
         where, _, function = model.rpartition(":")
         if not (where.endswith(".py") or os.sep in where):
-            return Source(target=model)
+            return Source(target=model, cwd=os.getcwd())
         path = Path(where).expanduser()
         if not path.is_file():
             others = [str(path.with_name(other.name)) for other in path.parent.glob("*.py")]
@@ -103,7 +103,7 @@ def source_of(model: str) -> Source:
             raise ProfkitError(f"There is no file {where}.", hint)
         if path.suffix != ".py":
             raise ProfkitError(f"{where} is not a Python file.", "Give a model as file.py:function.")
-        return Source(target=f"{path.absolute()}:{function}")
+        return Source(target=f"{path.absolute()}:{function}", cwd=os.getcwd())
     prefix, colon, name = model.partition(":")
     if colon:
         target, args = LIBRARIES[prefix][0], {"name": name}

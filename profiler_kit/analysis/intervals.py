@@ -76,8 +76,9 @@ def widest(intervals: Mapping[Key, Interval], tolerance: float) -> list[Key]:
     """Who gets another round. Only widths count: stopping when a verdict appears would triple the false ones."""
     enough = math.log1p(tolerance) / 4
     most = max((interval.half_width for interval in intervals.values()), default=0.0)
+    # A stricter cut would drop the intervals that are narrow by luck, which are the ones that miss.
     return [
-        key for key, interval in intervals.items() if interval.half_width > enough and interval.half_width >= most / 2
+        key for key, interval in intervals.items() if interval.half_width > enough and interval.half_width >= most / 4
     ]
 
 

@@ -1,6 +1,7 @@
 """`profkit run`."""
 
 import shlex
+import sys
 from typing import TYPE_CHECKING, Annotated, Any
 
 import typer
@@ -98,7 +99,7 @@ def run(
     if dry_run:
         _show_plan(measured, out)
         return
-    if out.format == "table":
+    if out.format == "table" and sys.stdout.isatty():
         console.say("")
     out.show_run(measured)
     _say_where(measured)

@@ -61,7 +61,7 @@ def group(run: Run, members: list[int]) -> list[Part]:
     baselines = {result.baseline for result in results}
     rows: list[list[str | Bar]] = []
     for index, result in zip(members, results, strict=True):
-        row: list[str | Bar] = [str(index + 1), names[index], figure(result.step_ms and result.step_ms.median)]
+        row: list[str | Bar] = [str(index + 1), names[index], figure(result.step_ms.median if result.step_ms else None)]
         rows.append(row + (_against_baseline(result, index in baselines) if compared else [result.status]))
     columns = ["#", "Config", "Step ms", *(["Speed-up", "95% interval", "Verdict"] if compared else ["Status"])]
     parts: list[Part] = [heading(results), Table(columns, rows, "rwrrrl" if compared else "rwrl")]
@@ -104,7 +104,7 @@ def _details(run: Run, members: list[int]) -> Table:
             "Samples/s": figure(result.samples_per_s),
             "Tokens/s": figure(result.tokens_per_s),
             "Memory": scaled(result.peak_memory_bytes, "B"),
-            "J/sample": figure(result.gpu and result.gpu.energy_j_per_sample),
+            "J/sample": figure(result.gpu.energy_j_per_sample if result.gpu else None),
             "Numerics": {True: "ok", False: "differs", None: "unknown"}[checked.ok] if checked else DASH,
         }
 

@@ -82,8 +82,6 @@ class Planner:
             source = catalog.source_of(name)
         else:
             name, source = getattr(model, "__name__", type(model).__name__), _pickled(model)
-        if source.pickled or catalog.is_users(name):
-            source = structs.replace(source, paths=[path for path in sys.path[:1] if path] + source.paths)
 
         size = choice.get("batch_size")
         if size == "max" and device == "cpu" and not study.plan.memory_limit_bytes:
@@ -91,20 +89,18 @@ class Planner:
                 "--batch-size max needs an accelerator: on a CPU the search would exhaust the machine's memory.",
                 "Give a number, or add a limit such as --memory-limit 4GB.",
             )
-        if not isinstance(size, int):
-            batch = catalog.default_batch(name, accelerator=device != "cpu" or size == "reference")
+        usual_batch = catalog.default_batch(name, accelerator=device != "cpu" or size == "reference")
         config = Config(
-            **{key: value for key, value in choice.items() if "." not in key}
-            | study.fixed
-            | {
-                "model": name,
-                "device": device,
-                "batch_size": size if isinstance(size, int) else batch,
-                "threads": choice.get("threads") or machine.default_threads(env),
-                "args": keyed("arg"),
-                "set": keyed("set"),
-                "env": env,
-            }
+            model=name,
+            framework=framework,
+            device=device,
+            batch_size=size if isinstance(size, int) else usual_batch,
+            threads=choice.get("threads") or machine.default_threads(env),
+            args=keyed("arg"),
+            set=keyed("set"),
+            env=env,
+            **{axis: choice[axis] for axis in ("precision", "memory_format", "compile", "optimizer") if axis in choice},
+            **study.fixed,
         )
         result = Result(
             config=config.without_secrets(),

@@ -56,7 +56,7 @@ def twin(job: Job, ref: str, scratch: Path) -> Job:
     result = structs.replace(
         job.result,
         config=structs.replace(job.result.config, revision=ref),
-        code=Code(file=file and str(file), git_commit=commit, git_clean=True),
+        code=Code(file=str(file) if file else None, git_commit=commit, git_clean=True),
         trials=[],
         observed=[],
         solo_blocks=[],

@@ -12,8 +12,8 @@ MAX_STEPS = 20_000
 TURN_S = 0.04
 SOLO_BLOCK_S = 0.25
 GPU_BLOCK_S = 0.25
-LEAD_UNDER_MS = 20.0
-"""A shorter step is still slowed by the caches that the last turn left cold, so a turn's first is dropped."""
+LEAD_UNDER_MS = 40.0
+"""A turn's first step finds the caches cold, which costs up to 1 ms. Where that would show, it is dropped."""
 
 PAUSE_S = 0.01
 """OpenMP threads spin for some milliseconds before they sleep, and would take cores from the next turn."""
@@ -32,7 +32,7 @@ def sizes(step_ms: Sequence[float], on_gpu: Sequence[bool], budget_s: float) -> 
     turn_s = SOLO_BLOCK_S if alone else max(GPU_BLOCK_S if any(on_gpu) else TURN_S, max(step_ms) / 1000)
     turn_s = min(turn_s, budget_s / MIN_STEPS)
     # Like configs must be treated alike, even when they fall on either side of the threshold.
-    lead_under_ms = 0 if alone else 4 * LEAD_UNDER_MS if min(step_ms) < LEAD_UNDER_MS else 0
+    lead_under_ms = 2 * LEAD_UNDER_MS if min(step_ms) < LEAD_UNDER_MS and not alone else 0
     return [
         # A GPU's first step starts on an empty queue, which no step of a real loop does.
         (max(1, min(int(turn_s * 1000 / ms), MAX_STEPS // 100)), int(gpu or ms < lead_under_ms))

@@ -133,7 +133,8 @@ def _tags(result: Result) -> dict[str, Any]:
 
 def _log_result(client: MlflowClient, run_id: str, run: Run, result: Result) -> None:
     facts = {f"environment.{name}": value for name, value in run.environment.items() if value != []}
-    facts |= {f"applied.{name}": value for name, value in result.applied.items()}
+    # Named to sort last: the compare page plots the first parameters that differ.
+    facts |= {f"took_effect.{name}": value for name, value in result.applied.items()}
     facts["input_shapes"] = spell("", result.input_shapes)
     params = limits.texts(result.config.settings() | facts, limits.MAX_PARAM)
     now = datetime.fromisoformat(run.created_utc).timestamp()

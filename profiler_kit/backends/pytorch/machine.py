@@ -46,7 +46,7 @@ def gpu_ids(device: torch.device) -> list[str]:
     """The driver numbers cards differently from torch, so they are matched by UUID or bus id."""
     if device.type != "cuda":
         return []
-    card = torch.cuda.get_device_properties(device)
+    card: Any = torch.cuda.get_device_properties(device)
     bus = f"{card.pci_domain_id:08X}:{card.pci_bus_id:02X}:{card.pci_device_id:02X}.0"
     return [f"GPU-{card.uuid}", f"MIG-{card.uuid}", bus]
 

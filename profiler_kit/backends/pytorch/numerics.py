@@ -45,10 +45,15 @@ def check_numerics(workload: Workload, config: Config, alive: Mark) -> Numerics:
         return _measure(forward, model, batch, context, scale, training=not config.inference)
 
     knobs.apply(_STRICT)
+    # oneDNN's BatchNorm has no backward in eval mode.
+    frozen = (_DropoutNd,) if config.memory_format == "mkldnn" else (_DropoutNd, _BatchNorm)
+    for module in model.modules():
+        if isinstance(module, frozen):
+            module.eval()
     _calibrate(model, lambda: forward(model, batch))
     reference = _repeatable(model, lambda: measure(model, batch, nullcontext()))
     if reference is None:
-        return Numerics(ok=None, message="The model is random even in eval mode, so two runs cannot be compared.")
+        return Numerics(ok=None, message="The step is random even with dropout off, so no two runs agree.")
     if not all(map(_is_finite, reference.values())):
         return Numerics(ok=None, message="The fp32 model itself gives values that are not finite.")
 
@@ -118,7 +123,6 @@ def _calibrate(model: nn.Module, run: Callable[[], Any]) -> None:
             norm.running_mean.copy_(x.mean(dim=1))
             norm.running_var.copy_(x.var(dim=1))
 
-    _freeze_layers(model)
     hooks = [norm.register_forward_pre_hook(remember) for norm in norms]
     with torch.no_grad():
         run()
@@ -126,28 +130,24 @@ def _calibrate(model: nn.Module, run: Callable[[], Any]) -> None:
         hook.remove()
 
 
-def _freeze_layers(model: nn.Module) -> None:
-    for module in model.modules():
-        if isinstance(module, _BatchNorm | _DropoutNd):
-            module.eval()
-
-
 def _repeatable(model: nn.Module, measure: Callable[[], Measures]) -> Measures | None:
     """Measure with randomness off, staying in training mode if that is enough: it may take other paths."""
-    for freeze in (_freeze_layers, nn.Module.eval):
-        freeze(model)
-        try:
-            machine.seed(0)
-            first = measure()
-            machine.seed(1)
-            second = measure()
-        except Exception:
-            if freeze is _freeze_layers:
-                raise
-            return None  # Detectors, for one, give no loss in eval mode.
-        if all(not _error(first[name], second[name]) > 1e-5 for name in first if name != "gradients"):
-            return first
-    return None
+
+    def twice() -> Measures | None:
+        machine.seed(0)
+        first = measure()
+        machine.seed(1)
+        second = measure()
+        random = any(_error(first[name], second[name]) > 1e-5 for name in first if name != "gradients")
+        return None if random else first
+
+    if found := twice():
+        return found
+    model.eval()
+    try:
+        return twice()
+    except Exception:
+        return None  # Detectors, for one, give no loss in eval mode.
 
 
 def _mantissa_bits(config: Config, settings: dict[str, Any]) -> int:

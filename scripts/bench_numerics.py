@@ -1,0 +1,69 @@
+"""Does the numerical check pass every built-in model, and catch each with its first layer zeroed?"""
+
+import argparse
+from collections import Counter
+from typing import Any
+from unittest import mock
+
+import torch
+
+from profiler_kit import catalog
+from profiler_kit.backends import pytorch
+from profiler_kit.backends.pytorch import convert
+from profiler_kit.config import Config
+from profiler_kit.worker import loading
+
+VARIANTS: dict[str, dict[str, Any]] = {
+    "channels_last": {"memory_format": "channels_last"},
+    "bf16": {"precision": "bf16"},
+    "bf16-true": {"precision": "bf16-true"},
+    "fp16": {"precision": "fp16"},
+}
+SMALL: dict[str, dict[str, Any]] = {
+    "inception_v3": {"input_shape": (3, 107, 107)},
+    "unet": {"input_shape": (3, 32, 32), "batch_size": 2},
+    "unet3d": {"input_shape": (4, 16, 16, 16), "batch_size": 1},
+    "cropnet": {"input_shape": None, "batch_size": 1, "args": {"width": 16}},
+    "gpt": {"input_shape": None, "batch_size": 2, "args": {"seq_len": 32}},
+}
+WORDS = {True: "ok", False: "differs", None: "cannot tell"}
+
+
+def check(config: Config, *, broken: bool) -> Any:
+    real = convert.convert
+
+    def zero_first_layer(model: torch.nn.Module, batch: Any, config: Config) -> Any:
+        next(module for module in model.modules() if hasattr(module, "weight")).weight.data.zero_()
+        return real(model, batch, config)
+
+    pytorch.configure(config, None)
+    source = catalog.source_of(config.model)
+    workload = loading.build(loading.find_builder(source), source, config)
+    with mock.patch.object(convert, "convert", zero_first_layer if broken else real):
+        return pytorch.check_numerics(workload, config, lambda: None)
+
+
+def main() -> None:
+    parser = argparse.ArgumentParser(description=__doc__)
+    parser.add_argument("--models", nargs="+", default=list(catalog.BUILT_IN))
+    parser.add_argument("--variants", nargs="+", default=list(VARIANTS), choices=VARIANTS)
+    parser.add_argument("--inference", action="store_true")
+    parser.add_argument("--seed", type=int, default=42)
+    options = parser.parse_args()
+
+    tally: Counter[str] = Counter()
+    for model in options.models:
+        for variant in options.variants:
+            settings = {"input_shape": (3, 64, 64), **SMALL.get(model, {}), **VARIANTS[variant]}
+            config = Config(model=model, inference=options.inference, seed=options.seed, **settings)
+            sound, broken = check(config, broken=False), check(config, broken=True)
+            tally.update([f"sound: {WORDS[sound.ok]}", f"zeroed: {WORDS[broken.ok]}"])
+            used = ", ".join(
+                f"{name} {sound.errors[name] or 0:.2g}/{limit:.2g}" for name, limit in sound.limits.items()
+            )
+            print(f"{model:16}{variant:14}sound {WORDS[sound.ok]:12}zeroed {WORDS[broken.ok]:12}{used}", flush=True)
+    print(dict(sorted(tally.items())))
+
+
+if __name__ == "__main__":
+    main()

@@ -1,0 +1,39 @@
+"""The workloads that the benchmarks measure."""
+
+import torch
+from torch import nn
+from torch.nn import functional as F
+
+from profiler_kit import Workload
+
+
+def convnet(batch_size: int, width: int = 32, size: int = 32, depth: int = 4) -> Workload:
+    layers: list[nn.Module] = []
+    for index in range(depth):
+        layers += [nn.Conv2d(width if index else 3, width, 3, padding=1), nn.BatchNorm2d(width), nn.ReLU()]
+    return Workload(
+        model=nn.Sequential(*layers, nn.AdaptiveAvgPool2d(1), nn.Flatten(), nn.Linear(width, 10)),
+        batch=(torch.randn(batch_size, 3, size, size), torch.randint(10, (batch_size,))),
+        loss=lambda model, batch: F.cross_entropy(model(batch[0]), batch[1]),
+    )
+
+
+def repeated(batch_size: int, passes: int = 10) -> Workload:
+    """The same forward and backward `passes` times over, so that 11 is a tenth more work than 10."""
+    one = convnet(batch_size, width=32, size=20, depth=2)
+    assert one.loss is not None
+    return Workload(
+        model=one.model,
+        batch=one.batch,
+        loss=lambda model, batch: sum(one.loss(model, batch) for _ in range(passes)) / passes,
+    )
+
+
+STEP_SIZES = {
+    "1 ms": {"width": 4, "size": 8, "depth": 1},
+    "5 ms": {"width": 16, "size": 16, "depth": 3},
+    "20 ms": {"width": 32, "size": 32, "depth": 3},
+    "100 ms": {"width": 64, "size": 44, "depth": 4},
+    "1 s": {"width": 128, "size": 72, "depth": 5},
+}
+"""Arguments of `convnet`, by the rough length of its step on one core at batch 4."""

@@ -1,0 +1,113 @@
+import os
+
+# Before any framework is imported, here or in a worker.
+os.environ |= {"OMP_NUM_THREADS": "1", "HF_HUB_OFFLINE": "1", "MLFLOW_DISABLE_TELEMETRY": "true", "COLUMNS": "80"}
+for name in ("MLFLOW_TRACKING_URI", "MLFLOW_EXPERIMENT_NAME"):
+    os.environ.pop(name, None)
+
+import shutil
+import signal
+import sys
+from collections import namedtuple
+from contextlib import nullcontext
+
+import pytest
+from hypothesis import settings
+from support.program import TOYS, profkit
+
+import profiler_kit
+from profiler_kit.cli.main import main
+from profiler_kit.running import runner
+
+settings.register_profile("seeded", derandomize=True, deadline=None, database=None, max_examples=60)
+settings.load_profile("seeded")
+
+Done = namedtuple("Done", "code out err")
+
+
+def pytest_runtest_setup(item):
+    if item.get_closest_marker("gpu"):
+        import torch
+
+        if not torch.cuda.is_available():
+            pytest.skip("needs a CUDA device")
+
+
+@pytest.fixture(autouse=True)
+def empty_folder(tmp_path, monkeypatch):
+    monkeypatch.chdir(tmp_path)
+
+
+@pytest.fixture(scope="session")
+def session_launchers(tmp_path_factory):
+    with pytest.MonkeyPatch.context() as patch, runner.launchers_for([]) as launchers:
+        patch.chdir(tmp_path_factory.mktemp("launcher"))
+        launchers.worker("torch", {}, False, 60).close()
+        patch.undo()
+        yield launchers
+
+
+@pytest.fixture
+def shared_launcher(session_launchers, monkeypatch):
+    """Real workers, forked from one launcher that the tests share: importing torch is most of a tiny run."""
+    monkeypatch.setattr(runner, "launchers_for", lambda packages: nullcontext(session_launchers))
+
+
+@pytest.fixture
+def measure(shared_launcher):
+    """`profiler_kit.run` with short trials. `:name` is a function of toys.py."""
+
+    def measure(model, **options):
+        model = TOYS + model if isinstance(model, str) and model.startswith(":") else model
+        quick = {"device": "cpu", "steps": 3, "warmup": 1, "rounds": 1, "trace": False, "mlflow": False}
+        return profiler_kit.run(model, **quick | options)
+
+    return measure
+
+
+@pytest.fixture
+def cli(shared_launcher, monkeypatch, capsys):
+    """The command line, in this process."""
+
+    def call(*arguments):
+        monkeypatch.setattr(sys, "argv", ["profkit", *arguments])
+        monkeypatch.setattr(signal, "signal", lambda *_: None)
+        with pytest.raises(SystemExit) as ended:
+            main()
+        return Done(ended.value.code, *capsys.readouterr())
+
+    return call
+
+
+@pytest.fixture(scope="session")
+def tracked(tmp_path_factory):
+    """A comparison that the real program made in an empty folder, with MLflow and traces."""
+    folder = tmp_path_factory.mktemp("tracked")
+    done = profkit(
+        "run", "-m", f"{TOYS}:convnet", "--memory-format", "nchw,nhwc", "--device", "cpu",
+        "--steps", "6", "--tag", "team=<b>vision</b>", "--tag", "hub_token=hunter2", cwd=folder,
+    )  # fmt: skip
+    assert done.returncode == 0, done.stderr
+    return namedtuple("Tracked", "folder done run")(
+        folder, done, profiler_kit.load_run(runs_dir=folder / "profkit-runs")
+    )
+
+
+@pytest.fixture(scope="session")
+def browser():
+    from playwright.sync_api import sync_playwright
+
+    if not (path := shutil.which("chromium") or shutil.which("chromium-browser")):
+        pytest.skip("needs Chromium")
+    quiet = ["background-networking", "quic", "component-update", "sync"]
+    offline = "--host-resolver-rules=MAP * ~NOTFOUND, EXCLUDE 127.0.0.1"
+    with sync_playwright() as playwright:
+        yield playwright.chromium.launch(executable_path=path, args=[offline, *(f"--disable-{name}" for name in quiet)])
+
+
+@pytest.fixture
+def page(browser):
+    context = browser.new_context(viewport={"width": 1400, "height": 1000})
+    context.set_default_timeout(90_000)
+    yield context.new_page()
+    context.close()

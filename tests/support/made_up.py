@@ -1,0 +1,51 @@
+"""Runs with timings of our choosing, for the code that only computes or prints."""
+
+from profiler_kit.analysis.comparison import compare_group
+from profiler_kit.analysis.findings import diagnose
+from profiler_kit.analysis.summary import summarize
+from profiler_kit.config import Config, labels
+from profiler_kit.records import Block, Memory, Result, Run, Trial, WarmUp
+
+
+def block(steps, **fields):
+    shares = {"forward": 0.3, "backward": 0.6, "update": 0.1}
+    phases = {name: [share * ms for ms in steps] for name, share in shares.items()}
+    return Block(phase_ms=phases, **{"wall_s": sum(steps) / 1000, "cpu_s": sum(steps) / 1000} | fields)
+
+
+def trial(blocks, round=0, first_step_ms=50.0):
+    warm_up = WarmUp(first_step_ms=first_step_ms, steps=3, step_ms=10.0, settled=True)
+    memory = Memory(rss_bytes=400_000_000)
+    return Trial(round=round, sitting=round + 1, took_turns=True, warm_up=warm_up, memory=memory, blocks=blocks)
+
+
+def of_trials(trials, **settings):
+    config = Config(**{"model": "toy"} | settings)
+    made = Result(config=config, status="ok", trials=trials, samples_per_step=config.batch_size, device_name="A CPU")
+    summarize(made)
+    made.findings = diagnose(made, cores=2)
+    return made
+
+
+def result(rounds_ms, first_step_ms=50.0, **settings):
+    """One round for each step time given."""
+    trials = [trial([block([ms] * 2) for _ in range(3)], at, first_step_ms) for at, ms in enumerate(rounds_ms)]
+    return of_trials(trials, **settings)
+
+
+def around(ms, wobble=0.002, rounds=5):
+    return [ms * (1 + wobble * (index - (rounds - 1) / 2)) for index in range(rounds)]
+
+
+def run(*results, id="20260101-000000-aaaa", **environment):
+    results = list(results)
+    for index, (made, label) in enumerate(zip(results, labels([made.config for made in results]), strict=True)):
+        made.label, made.folder = label, f"{index + 1:02}-toy"
+    best = compare_group(results, list(range(len(results))))
+    return Run(
+        id=id,
+        created_utc="2026-01-01T00:00:00+00:00",
+        environment={"cpu": "A CPU", "cores": 2, "logical_cores": 2, "torch": "2.11.0"} | environment,
+        results=results,
+        best=[best] if best else [],
+    )

@@ -1,0 +1,65 @@
+import pytest
+from hypothesis import given
+from hypothesis import strategies as st
+
+from profiler_kit import values
+from profiler_kit.errors import ProfkitError
+from profiler_kit.options import AXES, KEYED_AXES, read_options
+
+
+@pytest.mark.parametrize(
+    ("typed", "read"),
+    [
+        ({"precision": ["FP32, bf16_True", "float16"]}, {"precision": ["fp32", "bf16-true", "fp16"]}),
+        ({"Memory-Format": "NHWC,contiguous"}, {"memory_format": ["channels_last", "channels_first"]}),
+        ({"channels_last": True}, {"memory_format": ["channels_last"]}),
+        ({"compile": "off,default,Max_Autotune"}, {"compile": ["off", "on", "max-autotune"]}),
+        ({"batch_size": "8, Reference,max"}, {"batch_size": [8, "reference", "max"]}),
+        ({"arg": ["depth=2,4", "sizes=[1,2]"]}, {"arg": {"depth": [2, 4], "sizes": [[1, 2]]}}),
+        ({"arg": ["bias=False", "rate=1e-3", "x='a,b'"]}, {"arg": {"bias": [False], "rate": [0.001], "x": ["a,b"]}}),
+        ({"env": "OMP_PLACES=cores,007"}, {"env": {"OMP_PLACES": ["cores", "007"]}}),
+        ({"input_shape": "3x64x64"}, {"input_shape": (3, 64, 64)}),
+        ({"fail_slower": "5%", "tolerance": "0.5%"}, {"fail_slower": 0.05, "tolerance": 0.005}),
+        ({"memory_limit": "1.5 GiB"}, {"memory_limit": 3 << 29}),
+        ({"no_trace": True}, {"trace": False}),
+    ],
+)
+def test_reads_what_people_type(typed, read):
+    assert read_options(typed) == read
+
+
+@pytest.mark.parametrize(
+    ("typed", "said"),
+    [
+        ({"precision": "bf61"}, "Did you mean bf16"),
+        ({"precison": "bf16"}, "Did you mean precision"),
+        ({"batch_size": 0}, "at least 1"),
+        ({"batch_size": "2.5"}, "whole number"),
+        ({"time": "nan"}, "at least"),
+        ({"arg": "depth"}, "KEY=VALUE"),
+        ({"fail_slower": 0.05}, "Write 5% or 0.05%"),
+        ({"input_shape": "3,,4"}, "must be a number"),
+    ],
+)
+def test_names_the_mistake(typed, said):
+    with pytest.raises(ProfkitError, match=said):
+        read_options(typed)
+
+
+@given(st.sampled_from([*AXES, *KEYED_AXES, "time", "input_shape", "baseline", "memory_limit"]), st.text())
+def test_any_text_is_read_or_refused(name, text):
+    try:
+        read = read_options({name: text})
+    except ProfkitError as error:
+        read = {name: error.message}
+    assert name in read
+
+
+def test_secrets_are_hidden_and_the_rest_is_kept():
+    given = {"HF_TOKEN": "hunter2", "url": "https://me:p@ss@host/x?token=abc&a=1", "max_tokens": "5", "token": 7}
+    assert values.hide_secrets(given) == {
+        "HF_TOKEN": "***",
+        "url": "https://***@host/x?token=***&a=1",
+        "max_tokens": "5",
+        "token": 7,
+    }

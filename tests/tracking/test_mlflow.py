@@ -1,0 +1,90 @@
+"""Against a real SQLite store."""
+
+import json
+import math
+import socket
+from pathlib import Path
+
+import pytest
+from mlflow import MlflowClient
+from support import made_up
+from support.program import TOYS
+
+from profiler_kit import compare, store
+from profiler_kit.tracking import mlflow
+
+
+@pytest.fixture(scope="module")
+def uri(tracked):
+    return f"sqlite:///{tracked.folder}/mlflow.db"
+
+
+@pytest.fixture(scope="module")
+def client(uri):
+    return MlflowClient(uri)
+
+
+def test_each_config_is_a_child_run_with_its_figures(tracked, client):
+    result = tracked.run.results[1]
+    child = client.get_run(result.mlflow_run_id)
+    params, metrics, tags = child.data.params, child.data.metrics, child.data.tags
+    assert (child.info.run_name.split()[-1], child.info.status) == ("channels_last", "FINISHED")
+    assert (params["memory_format"], params["environment.torch"]) == ("channels_last", tracked.run.environment["torch"])
+    assert (metrics["step_ms_median"], metrics["speedup"]) == (result.step_ms.median, result.comparison.speedup)
+    assert (tags["profkit.verdict"], tags["team"], tags["hub_token"]) == (
+        result.comparison.verdict,
+        "<b>vision</b>",
+        "***",
+    )
+    assert "system/cpu_utilization_percentage" in metrics
+    assert len(client.get_metric_history(result.mlflow_run_id, "steps/backward_ms")) == result.timed_steps == 30
+    assert {"trace.json.gz", "operators.json"} <= {item.path for item in client.list_artifacts(result.mlflow_run_id)}
+    assert child.info.artifact_uri.startswith((tracked.folder / "mlruns").as_uri())
+    assert "| Speed-up |" in client.get_run(tags["mlflow.parentRunId"]).data.tags["mlflow.note.content"]
+
+
+def test_mlflow_runs_can_be_compared_and_stay_paired(tracked, uri):
+    compared = compare([result.mlflow_run_id for result in tracked.run.results], tracking_uri=uri)
+    assert compared.results[1].comparison == tracked.run.results[1].comparison
+
+
+def test_names_and_values_beyond_mlflows_limits(client, uri):
+    args = {"a(b)": 1, "a[b]": 2, "k" * 2000: 3, "long": "x" * 7000, "../up": 4} | {f"p{n}": n for n in range(150)}
+    result = made_up.of_trials([made_up.trial([made_up.block([1.0] * 1500)])], args=args)
+    run = made_up.run(result)
+    run.folder = str(Path.cwd())
+    store.save(run)
+    mlflow.upload(run, uri, "odd / name?")
+    assert run.mlflow.error is None
+    params = client.get_run(result.mlflow_run_id).data.params
+    assert len([name for name in params if name.startswith("arg.")]) == len(args)
+    assert params["arg.long"].endswith("[cut: see run.json]")
+    assert mlflow.fetch(result.mlflow_run_id, uri).results[0].config.args == args
+
+
+def test_values_that_are_not_finite_are_left_out_with_a_note(client):
+    from profiler_kit.tracking import mlflow_client
+
+    result = made_up.result([10.0])
+    result.flops_per_s, result.tokens_per_s = math.inf, math.nan
+    run_id = client.create_run("0").info.run_id
+    mlflow_client._log_result(client, run_id, made_up.run(result), result)
+    logged = client.get_run(run_id).data
+    assert (logged.tags["profkit.not_finite"], "flops_per_s" in logged.metrics) == ("flops_per_s tokens_per_s", False)
+
+
+def test_a_dead_server_costs_no_measurement_and_leaks_no_password(cli):
+    with socket.socket() as closed:
+        closed.bind(("127.0.0.1", 0))
+        uri = f"http://me:hunter2@127.0.0.1:{closed.getsockname()[1]}"
+        done = cli("run", "-m", f"{TOYS}:mlp", "--steps", "3", "--no-trace", "--format", "json", "--tracking-uri", uri)
+    assert (done.code, json.loads(done.out)["results"][0]["status"]) == (4, "ok")
+    kept = b"".join(path.read_bytes() for path in Path().rglob("*") if path.is_file())
+    assert "hunter2" not in done.out + done.err and b"hunter2" not in kept
+
+
+def test_telemetry_is_off_unless_the_user_chose(monkeypatch):
+    monkeypatch.delenv("MLFLOW_DISABLE_TELEMETRY")
+    assert mlflow.environment()["MLFLOW_DISABLE_TELEMETRY"] == "true"
+    monkeypatch.setenv("MLFLOW_DISABLE_TELEMETRY", "false")
+    assert mlflow.environment()["MLFLOW_DISABLE_TELEMETRY"] == "false"

@@ -1,0 +1,73 @@
+"""`profkit ui`, seen through Chromium."""
+
+import re
+import signal
+import subprocess
+from ipaddress import ip_address
+
+import psutil
+import pytest
+from support.program import PROFKIT, still_running, wait_for
+from tensorboard.backend.event_processing.plugin_event_multiplexer import EventMultiplexer
+
+
+@pytest.fixture(scope="module")
+def ui(tracked):
+    with subprocess.Popen([PROFKIT, "ui"], cwd=tracked.folder, stdout=subprocess.PIPE, text=True) as process:
+        try:
+            process.links = {process.stdout.readline().strip(): process.stdout.readline().strip() for _ in range(4)}
+            family = psutil.Process(process.pid).children(recursive=True)
+            yield process
+        finally:
+            process.send_signal(signal.SIGINT)
+    assert process.returncode == 0
+    assert wait_for(lambda: not still_running(family), seconds=20)
+
+
+def test_tensorboard_reads_one_run_per_config_with_the_same_tags(tracked):
+    reader = EventMultiplexer().AddRunsFromDirectory(tracked.run.folder)
+    reader.Reload()
+    tags = {name: set(found["tensors"]) for name, found in reader.Runs().items()}
+    assert sorted(tags) == [result.folder for result in tracked.run.results]
+    for found in tags.values():
+        assert {"summary/step_ms_median", "steps/forward_ms", "report", "_hparams_/session_start_info"} <= found
+
+
+def test_the_runs_table_lists_the_run(ui, page):
+    page.goto(ui.links["MLflow, all runs"])
+    page.get_by_text("2 configs").first.wait_for()
+    assert "/runs" in page.url
+
+
+def test_the_compare_page_shows_both_configs_metrics(ui, page, tracked):
+    page.goto(ui.links["MLflow, this run"])
+    page.get_by_text("backward_ms", exact=True).last.scroll_into_view_if_needed()
+    shown = re.search(r"\nbackward_ms\s+([\d.]+)\s+([\d.]+)", page.inner_text("body")).groups()
+    expected = [result.phase_ms["backward"] for result in tracked.run.results]
+    assert list(map(float, shown)) == pytest.approx(expected, rel=0.01, abs=0.001)
+    assert "channels_last" in page.locator("tr", has_text="memory_format").last.inner_text()
+
+
+def test_the_timeline_draws_the_forward_slice(ui, page):
+    page.goto(ui.links["TensorBoard, timeline"])
+    titles = """() => [...(document.querySelector('tr-ui-timeline-view')?.model?.getDescendantEvents() ?? [])]
+        .map(event => event.title)"""
+
+    def drawn():
+        page.wait_for_timeout(300)
+        return next((found for frame in page.frames if "forward" in (found := frame.evaluate(titles))), None)
+
+    assert {"forward", "backward", "update", "aten::convolution"} <= set(wait_for(drawn, 90))
+
+
+def test_hparams_lists_the_configs_side_by_side(ui, page):
+    page.goto(ui.links["TensorBoard, configs side by side"])
+    cells = page.locator("tf-hparams-table-view").get_by_text(re.compile("channels_(first|last)"))
+    cells.nth(1).wait_for()
+    assert [text.strip() for text in cells.all_inner_texts()] == ["channels_first", "channels_last"]
+
+
+def test_every_server_listens_on_loopback_only(ui):
+    family = psutil.Process(ui.pid).children(recursive=True)
+    addresses = {c.laddr.ip for process in family for c in process.net_connections() if c.status == "LISTEN"}
+    assert addresses and all(ip_address(address.removeprefix("::ffff:")).is_loopback for address in addresses)
