@@ -1,5 +1,6 @@
 """A config (one way to run a workload) and a plan (how to measure configs)."""
 
+import os
 from typing import Any
 
 from msgspec import Struct, structs
@@ -102,10 +103,13 @@ def labels(configs: list[Config], studies: list[str | None] | None = None) -> li
     """A distinct name for each config, made of its model and what tells it apart."""
     speaks_for_itself = ("model", "framework", "device", "precision", "memory_format", "revision")
     names = dict.fromkeys(["model", *varying(configs)])
+    models = {config.model for config in configs}
+    files = {model: os.path.basename(model) if ".py:" in model else model for model in models}
+    short_models = files if len(set(files.values())) == len(models) else {}
     seen: dict[str, int] = {}
     result = []
     for config, study in zip(configs, studies or [None] * len(configs), strict=True):
-        settings = config.settings()
+        settings = config.settings() | {"model": short_models.get(config.model, config.model)}
         words = [f"{study}:"] if study else []
         for name in (name for name in names if name in settings):
             value = spell(name, settings[name])

@@ -46,7 +46,7 @@ def check(config: Config, *, broken: bool) -> Any:
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("--models", nargs="+", default=list(catalog.BUILT_IN))
-    parser.add_argument("--variants", nargs="+", default=list(VARIANTS), choices=VARIANTS)
+    parser.add_argument("--variants", nargs="+", default=["channels_last", "bf16", "bf16-true"], choices=VARIANTS)
     parser.add_argument("--inference", action="store_true")
     parser.add_argument("--seed", type=int, default=42)
     options = parser.parse_args()

@@ -1,5 +1,7 @@
 """The workloads that the benchmarks measure."""
 
+from collections.abc import Callable
+
 import torch
 from torch import nn
 from torch.nn import functional as F
@@ -37,3 +39,17 @@ STEP_SIZES = {
     "1 s": {"width": 128, "size": 72, "depth": 5},
 }
 """Arguments of `convnet`, by the rough length of its step on one core at batch 4."""
+
+
+def plain_step(workload: Workload) -> Callable[[], None]:
+    """The step as anyone would write it, with nothing of profkit's in it."""
+    model, batch, loss = workload.model, workload.batch, workload.loss
+    assert loss is not None
+    optimizer = torch.optim.SGD(model.parameters(), lr=0.01)
+
+    def step() -> None:
+        loss(model, batch).backward()
+        optimizer.step()
+        optimizer.zero_grad()
+
+    return step

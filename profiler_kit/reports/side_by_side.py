@@ -33,14 +33,12 @@ def groups_of(run: Run) -> list[list[int]]:
 
 def short_labels(results: list[Result]) -> list[str]:
     """Only what varies among these."""
+    (model,) = labels([results[0].config])
     if results[0].run_id:
-        return [
-            result.label.replace(f": {result.config.model}", "") if _one_model(results) else result.label
-            for result in results
-        ]
+        return [result.label.replace(f": {model}", "") if _one_model(results) else result.label for result in results]
     names = labels([result.config for result in results])
     if _one_model(results) and varying([result.config for result in results]):
-        return [name.removeprefix(f"{results[0].config.model} ") for name in names]
+        return [name.removeprefix(f"{model} ") for name in names]
     return names
 
 

@@ -42,7 +42,7 @@ def test_sound_variants_pass_and_a_zeroed_first_layer_does_not(name, inference, 
         next(module for module in model.modules() if hasattr(module, "weight")).weight.data.zero_()
         return real(model, batch, config)
 
-    assert verdict().ok is not False
+    assert verdict().ok is True
     monkeypatch.setattr(convert, "convert", zeroing)
     assert verdict().ok is False
 

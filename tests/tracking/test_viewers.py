@@ -41,8 +41,10 @@ def test_the_runs_table_lists_the_run(ui, page):
 
 def test_the_compare_page_shows_both_configs_metrics(ui, page, tracked):
     page.goto(ui.links["MLflow, this run"])
-    page.get_by_text("backward_ms", exact=True).last.scroll_into_view_if_needed()
-    shown = re.search(r"\nbackward_ms\s+([\d.]+)\s+([\d.]+)", page.inner_text("body")).groups()
+    page.get_by_text("Run details").wait_for()
+    # The table lists its names first, from backward_ms on, and then the values row by row.
+    first_row = r"Show diff only\s+backward_ms\s[^\n]*(?:\n[a-z][^\n]*)*\n([\d.]+)\n([\d.]+)"
+    shown = wait_for(lambda: re.search(first_row, page.inner_text("body")), 60).groups()
     expected = [result.phase_ms["backward"] for result in tracked.run.results]
     assert list(map(float, shown)) == pytest.approx(expected, rel=0.01, abs=0.001)
     assert "channels_last" in page.locator("tr", has_text="memory_format").last.inner_text()
@@ -62,7 +64,7 @@ def test_the_timeline_draws_the_forward_slice(ui, page):
 
 def test_hparams_lists_the_configs_side_by_side(ui, page):
     page.goto(ui.links["TensorBoard, configs side by side"])
-    cells = page.locator("tf-hparams-table-view").get_by_text(re.compile("channels_(first|last)"))
+    cells = page.locator("tf-hparams-table-view").get_by_text(re.compile(r"^\s*channels_(first|last)"))
     cells.nth(1).wait_for()
     assert [text.strip() for text in cells.all_inner_texts()] == ["channels_first", "channels_last"]
 

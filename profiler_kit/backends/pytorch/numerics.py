@@ -112,16 +112,19 @@ def _copy(tensor: Tensor) -> Tensor:
 
 
 def _calibrate(model: nn.Module, run: Callable[[], Any]) -> None:
-    """Give BatchNorm this batch's statistics. With fresh ones, deep models' outputs vanish or overflow."""
+    """Scale BatchNorm to this batch. With fresh statistics, deep models' outputs vanish or overflow.
+
+    The mean stays in. Taking it off magnifies rounding at every layer: sound bf16 outputs of ResNet-50 are
+    then 56% off instead of 0.7%, and any fault could hide behind that.
+    """
     norms = [module for module in model.modules() if isinstance(module, _BatchNorm)]
     if not norms:
         return
 
     def remember(norm: Any, inputs: tuple[Tensor, ...]) -> None:
-        x = inputs[0].transpose(0, 1).flatten(1).float()
-        if norm.running_mean is not None and x.shape[1] > 1:
-            norm.running_mean.copy_(x.mean(dim=1))
-            norm.running_var.copy_(x.var(dim=1))
+        if norm.running_mean is not None:
+            norm.running_mean.zero_()
+            norm.running_var.fill_(inputs[0].float().square().mean())
 
     hooks = [norm.register_forward_pre_hook(remember) for norm in norms]
     with torch.no_grad():

@@ -1,0 +1,73 @@
+"""What the benchmarks share."""
+
+import multiprocessing
+import random
+import subprocess
+import sys
+import time
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager, suppress
+from pathlib import Path
+from typing import Any
+
+import psutil
+
+from profiler_kit.running import machine
+
+PROFKIT = str(Path(sys.executable).with_name("profkit"))
+WORKLOADS = str(Path(__file__).with_name("bench_workloads.py"))
+
+
+def print_machine() -> None:
+    print(f"{machine.cpu_name()}, {machine.usable_cores()} cores", flush=True)
+
+
+def forks() -> Any:
+    """Fresh processes for the methods that we compare with, without paying for torch's import each time."""
+    context = multiprocessing.get_context("forkserver")
+    context.set_forkserver_preload(["torch", "torchvision", "torch._dynamo"])
+    return context
+
+
+def in_fresh_process(function: Callable[..., Any], *arguments: Any) -> Any:
+    with forks().Pool(1) as pool:
+        return pool.apply(function, arguments)
+
+
+def whole_process(command: list[str], cwd: str | None = None) -> tuple[float, int]:
+    """The seconds that a command takes, and the peak resident bytes of its first process."""
+    started, peak = time.perf_counter(), 0
+    with subprocess.Popen(command, cwd=cwd, stdout=subprocess.DEVNULL, stderr=subprocess.DEVNULL) as process:
+        while process.poll() is None:
+            with suppress(OSError, IndexError):
+                status = Path(f"/proc/{process.pid}/status").read_text()
+                peak = 1024 * int(status.split("VmHWM:")[1].split()[0])
+            with suppress(subprocess.TimeoutExpired):
+                process.wait(0.02)
+    if process.returncode:
+        raise SystemExit(f"{' '.join(command)} exited with {process.returncode}")
+    return time.perf_counter() - started, peak
+
+
+def _come_and_go(seed: int) -> None:
+    rng, buffer = random.Random(seed), bytearray(16 << 20)
+    while True:
+        time.sleep(rng.uniform(0.5, 3))
+        until = time.monotonic() + rng.uniform(0.5, 3)
+        while time.monotonic() < until:
+            bytes(buffer)
+
+
+@contextmanager
+def background_load(seed: int | None) -> Iterator[None]:
+    """A process per core that copies memory, all on together for 0.5 to 3 s, then off for as long. None is no load."""
+    count = 0 if seed is None else psutil.cpu_count() or 1
+    processes = [multiprocessing.get_context("fork").Process(target=_come_and_go, args=(seed,)) for _ in range(count)]
+    for process in processes:
+        process.start()
+    try:
+        yield
+    finally:
+        for process in processes:
+            process.kill()
+            process.join()

@@ -1,0 +1,114 @@
+"""How often are verdicts wrong? Compares configs whose true ratio is known, by three methods."""
+
+import argparse
+import statistics
+import tempfile
+import time
+from collections import Counter
+from dataclasses import dataclass
+
+from bench_common import WORKLOADS, background_load, in_fresh_process, print_machine
+
+import profiler_kit
+
+PASSES = 10
+
+
+def usual_s(passes: int, threads: int, torch_timer: bool) -> float:
+    """10 warm-up and 40 timed steps, or `torch.utils.benchmark`."""
+    import torch
+    from bench_workloads import plain_step, repeated
+    from torch.utils.benchmark import Timer
+
+    torch.set_num_threads(threads)
+    step = plain_step(repeated(4, passes))
+    for _ in range(10):
+        step()
+    if torch_timer:
+        return Timer("step()", globals={"step": step}, num_threads=threads).blocked_autorange(min_run_time=1).median
+    started = time.perf_counter()
+    for _ in range(40):
+        step()
+    return (time.perf_counter() - started) / 40
+
+
+@dataclass
+class Outcome:
+    verdict: str
+    covered: bool
+    errors: dict[str, float]
+    seconds: float
+    step_ms: float
+    start_s: float
+
+
+def compare(passes: int, options: argparse.Namespace) -> Outcome:
+    truth, started = PASSES / passes, time.perf_counter()
+    with tempfile.TemporaryDirectory() as folder:
+        baseline, candidate = profiler_kit.run(
+            f"{WORKLOADS}:repeated",
+            arg={"passes": [PASSES, passes]},
+            device="cpu",
+            threads=options.threads,
+            time=options.time,
+            spawn=options.spawn,
+            trace=False,
+            mlflow=False,
+            runs_dir=folder,
+        ).results
+    seconds, found = time.perf_counter() - started, candidate.comparison
+    assert found and found.low and found.high and baseline.step_ms
+    speedups = {"profkit": found.speedup}
+    for method in () if options.spawn else ("usual", "torch.utils.benchmark"):
+        first, second = (in_fresh_process(usual_s, n, options.threads, method != "usual") for n in (PASSES, passes))
+        speedups[method] = first / second
+    return Outcome(
+        verdict=found.verdict,
+        covered=found.low <= truth <= found.high,
+        errors={method: abs(speedup / truth - 1) for method, speedup in speedups.items()},
+        seconds=seconds,
+        step_ms=baseline.step_ms.median,
+        start_s=statistics.median(trial.start_s for trial in candidate.trials[1:]),
+    )
+
+
+def report(title: str, outcomes: list[Outcome]) -> None:
+    if not outcomes:
+        return
+    step_ms, seconds, start_s = (
+        statistics.median(getattr(outcome, name) for outcome in outcomes) for name in ("step_ms", "seconds", "start_s")
+    )
+    print(f"{title}: {len(outcomes)} comparisons of {seconds:.0f} s, step {step_ms:.0f} ms, start {start_s:.2f} s")
+    verdicts = dict(Counter(outcome.verdict for outcome in outcomes))
+    print(f"  {verdicts}; the interval holds the truth in {sum(outcome.covered for outcome in outcomes)}")
+    for method in outcomes[0].errors:
+        errors = [outcome.errors[method] for outcome in outcomes]
+        beyond = sum(error > 0.02 for error in errors)
+        print(
+            f"  {method:22} median error {statistics.median(errors):.2%}, worst {max(errors):.1%}, over 2% in {beyond}"
+        )
+
+
+def main() -> None:
+    parser = argparse.ArgumentParser(description=__doc__)
+    parser.add_argument("--identical", type=int, default=40)
+    parser.add_argument("--slower", type=int, default=20)
+    parser.add_argument("--threads", type=int, default=1)
+    parser.add_argument("--time", type=float, default=6, help="seconds of timed steps per config")
+    parser.add_argument("--spawn", action="store_true", help="spawned workers, and no other method")
+    options = parser.parse_args()
+    print_machine()
+    for title, passes, count in (("Identical", PASSES, options.identical), ("10% more", PASSES + 1, options.slower)):
+        outcomes = []
+        for index in range(count):
+            with background_load(index if index % 2 else None):
+                outcomes.append(compare(passes, options))
+            errors = " ".join(f"{error:.2%}" for error in outcomes[-1].errors.values())
+            print(f"{index + 1:3} {'load' if index % 2 else '':5}{outcomes[-1].verdict:8}{errors}", flush=True)
+        report(title, outcomes)
+        report(f"{title}, quiet", outcomes[::2])
+        report(f"{title}, under load", outcomes[1::2])
+
+
+if __name__ == "__main__":
+    main()
