@@ -4,20 +4,34 @@ import importlib
 from typing import TYPE_CHECKING, Any
 
 if TYPE_CHECKING:
-    from profiler_kit.api import compare, load_run, run
+    from profiler_kit.api import analyze, compare, load_run, run
     from profiler_kit.errors import ProfkitError
+    from profiler_kit.explanations import Analysis
     from profiler_kit.records import Result, Run
     from profiler_kit.workload import Workload
 
 __version__ = "0.1.0"
-__all__ = ["ProfkitError", "Result", "Run", "Workload", "__version__", "compare", "load_run", "run"]
+__all__ = [
+    "Analysis",
+    "ProfkitError",
+    "Result",
+    "Run",
+    "Workload",
+    "__version__",
+    "analyze",
+    "compare",
+    "load_run",
+    "run",
+]
 
 # Loaded on first use, so that `profkit --help` and a user's model file pay only for what they touch.
 _HOMES = {
+    "Analysis": "explanations",
     "ProfkitError": "errors",
     "Result": "records",
     "Run": "records",
     "Workload": "workload",
+    "analyze": "api",
     "compare": "api",
     "load_run": "api",
     "run": "api",

@@ -9,9 +9,12 @@ from typing import Any
 
 from profiler_kit import store, values
 from profiler_kit.analysis.stored import compare_runs
+from profiler_kit.analysis.why import explain_comparisons
 from profiler_kit.errors import Interrupted, ProfkitError
+from profiler_kit.explanations import Analysis
+from profiler_kit.finding import Finding
 from profiler_kit.options import Keeping
-from profiler_kit.records import Finding, Run
+from profiler_kit.records import Result, Run
 from profiler_kit.running import runner
 from profiler_kit.studies import Request, read_request
 from profiler_kit.tracking import mlflow, tensorboard
@@ -63,29 +66,40 @@ def execute(request: Request, *, dry_run: bool = False) -> Run:
 
 def _export(run: Run, keeping: Keeping) -> None:
     # Imported only now, to keep the parent small while it measures.
-    from profiler_kit.traces.chrome import read_slices
-    from profiler_kit.traces.operators import operators
-    from profiler_kit.traces.to_xspace import to_xspace
+    from profiler_kit.reports import page
+    from profiler_kit.reports.page.content import page_of
 
     for result in run.results:
         if result.trace:
-            log.debug("reading the trace of %s", result.label)
+            log.debug("reading the traces")
             try:
-                slices = read_slices(Path(result.trace))
-                result.operators = operators(slices)
-                tensorboard.write_profile(Path(result.trace).parent, to_xspace(slices, "host"))
+                _explain(result, Path(result.trace))
             except (ProfkitError, OSError, ImportError) as error:
                 result.findings.append(Finding("not_inspected", f"The trace could not be used: {error}"))
+    explain_comparisons(run.results)
     runner.save(run)
     try:
+        store.write_atomically(store.folder_of(run) / store.REPORT_FILE, page.render(page_of(run)).encode())
         tensorboard.write_events(run)
     except (OSError, ImportError) as error:
-        log.warning("Nothing was written for TensorBoard: %s", error)
+        log.warning("The report or TensorBoard's files could not be written: %s", error)
     if keeping.mlflow:
         log.debug("logging to MLflow")
         mlflow.upload(run, keeping.tracking_uri, keeping.experiment)
         if run.mlflow and run.mlflow.error:
             log.warning("The run is saved, but not in MLflow (%s): %s", run.mlflow.uri, run.mlflow.error)
+
+
+def _explain(result: Result, path: Path) -> None:
+    from profiler_kit.traces.explain import explain
+    from profiler_kit.traces.reading import read_trace
+    from profiler_kit.traces.to_xspace import to_xspace
+
+    trace = read_trace(path)
+    result.analysis = explain(trace, f"{result.folder}/{path.name}")
+    known = {finding.code for finding in result.findings}
+    result.findings += [finding for finding in result.analysis.findings if finding.code not in known]
+    tensorboard.write_profile(path.parent, to_xspace(trace, "host"))
 
 
 def load_run(
@@ -116,4 +130,21 @@ def compare(
         item if isinstance(item, Run) else load_run(item, runs_dir=runs_dir, tracking_uri=tracking_uri)
         for item in given
     ]
-    return compare_runs(loaded, values.percentage(tolerance, "--tolerance"), limit)
+    compared = compare_runs(loaded, values.percentage(tolerance, "--tolerance"), limit)
+    explain_comparisons(compared.results)
+    return compared
+
+
+def analyze(*traces: PathLike | Sequence[PathLike], against: PathLike | None = None) -> Analysis:
+    """Explain Chrome JSON or XSpace traces, or folders of them. `against` adds what changed from that trace."""
+    from profiler_kit.traces.files import analyze_paths
+
+    paths = [path for entry in traces for path in ([entry] if isinstance(entry, str | os.PathLike) else entry)]
+    return analyze_paths(paths, against)
+
+
+def notebook_view(subject: Run | Analysis) -> str:
+    from profiler_kit.reports import page
+    from profiler_kit.reports.page.content import page_of
+
+    return page.embed(page_of(subject))

@@ -7,7 +7,8 @@ from msgspec import Struct, msgpack
 
 from profiler_kit.catalog import Source
 from profiler_kit.config import Config
-from profiler_kit.records import Block, Code, Finding, Memory, Numerics, Status, WarmUp
+from profiler_kit.finding import Finding
+from profiler_kit.records import Block, Code, Memory, Numerics, Status, WarmUp
 
 
 class Message(Struct, tag=True):
@@ -106,6 +107,8 @@ class Trace(Message):
     path: str
     steps: int
     with_stack: bool
+    timed_step_ms: float | None
+    """Written into the trace, so that it can say how much tracing slowed the step."""
 
 
 class Traced(Message):

@@ -5,18 +5,13 @@ from typing import Any, Literal
 from msgspec import Struct
 
 from profiler_kit.config import Config, Plan
+from profiler_kit.explanations import Change, Explanation
+from profiler_kit.finding import Finding
 
 SCHEMA_VERSION = 1
 
 Status = Literal["ok", "unsupported", "out_of_memory", "error", "crashed", "timeout", "interrupted"]
 Verdict = Literal["faster", "slower", "same", "unclear"]
-
-
-class Finding(Struct, frozen=True):
-    """A diagnosis, with its evidence and the next thing to try."""
-
-    code: str
-    message: str
 
 
 class GpuSample(Struct, kw_only=True, omit_defaults=True):
@@ -123,6 +118,9 @@ class Comparison(Struct, kw_only=True):
     regression: bool = False
     """Whether the interval shows a slow-down beyond `--fail-slower`."""
 
+    why: list[Change] | None = None
+    """The kinds of work that moved most, in milliseconds for one baseline batch. None without both traces."""
+
 
 class Numerics(Struct, kw_only=True):
     """Agreement with the fp32 eager model."""
@@ -135,15 +133,6 @@ class Numerics(Struct, kw_only=True):
     """Relative error of the loss, outputs and gradients; None where it is not finite."""
 
     limits: dict[str, float] = {}
-
-
-class Operator(Struct, frozen=True):
-    """An operator's totals over all traced steps."""
-
-    name: str
-    calls: int
-    self_ms: float
-    device_ms: float | None
 
 
 class GpuUse(Struct, kw_only=True):
@@ -224,8 +213,9 @@ class Result(Struct, kw_only=True):
     host_phase_ms: dict[str, float] | None = None
     cpu_cores_used: float | None = None
     gpu: GpuUse | None = None
-    operators: list[Operator] = []
-    traced_steps: int | None = None
+    analysis: Explanation | None = None
+    """What its trace shows."""
+
     traceback: str | None = None
     observed: list[Finding] = []
     """The findings that were seen first-hand. The rest of `findings` follow from the timings."""
@@ -284,3 +274,8 @@ class Run(Struct, kw_only=True):
 
     def __repr__(self) -> str:
         return f"<Run {self.id}: {', '.join(f'{r.label} ({r.status})' for r in self.results)}>"
+
+    def _repr_html_(self) -> str:
+        from profiler_kit.api import notebook_view
+
+        return notebook_view(self)

@@ -4,7 +4,8 @@ import statistics
 from collections.abc import Iterator
 
 from profiler_kit.analysis.summary import blocks_of, counted_steps
-from profiler_kit.records import Finding, Result
+from profiler_kit.finding import Finding
+from profiler_kit.records import Result
 
 DRIFT = 0.15
 SPREAD = 0.25

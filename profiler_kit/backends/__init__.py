@@ -6,7 +6,7 @@ from dataclasses import dataclass
 from typing import Any, Protocol
 
 from profiler_kit.config import Config
-from profiler_kit.messages import Effects, Machine
+from profiler_kit.messages import Effects, Machine, Trace
 from profiler_kit.records import Numerics, Status
 from profiler_kit.workload import Workload
 
@@ -56,7 +56,7 @@ class Step(Protocol):
         """Allocated and reserved bytes on an accelerator."""
 
     def read_back(self) -> Effects: ...
-    def trace(self, path: str, steps: int, with_stack: bool, alive: Mark) -> None: ...
+    def trace(self, request: Trace, alive: Mark) -> None: ...
 
 
 class Backend(Protocol):

@@ -8,7 +8,7 @@ from typing import Annotated
 import typer
 
 import profiler_kit
-from profiler_kit.cli import machine, run, stored
+from profiler_kit.cli import analyze, machine, run, stored
 from profiler_kit.cli.console import fail, show_progress
 from profiler_kit.errors import ProfkitError
 
@@ -21,6 +21,7 @@ app = typer.Typer(
 )
 app.command()(run.run)
 app.command()(stored.compare)
+app.command()(analyze.analyze)
 app.command("list")(stored.list_runs)
 app.command()(stored.show)
 app.command()(stored.ui)

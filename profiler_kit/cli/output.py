@@ -12,11 +12,12 @@ from profiler_kit.cli import console
 from profiler_kit.errors import ProfkitError
 
 if TYPE_CHECKING:
+    from profiler_kit.explanations import Analysis
     from profiler_kit.records import Run
     from profiler_kit.reports.document import Part
 
-FORMATS = ("table", "json", "csv", "markdown")
-_SUFFIXES = {".json": "json", ".csv": "csv", ".md": "markdown"}
+FORMATS = ("table", "json", "csv", "markdown", "html")
+_SUFFIXES = {".html": "html", ".json": "json", ".csv": "csv", ".md": "markdown"}
 
 
 def option(name: str, metavar: str, help: str, *short: str) -> Any:
@@ -47,22 +48,26 @@ class Output:
                 raise ProfkitError(f"Cannot write {file}.", "Check that its folder exists and is writable.")
 
     def show(
-        self, parts: "Callable[[], list[Part]]", rows: Callable[[], list[dict[str, Any]]], whole: Callable[[], object]
+        self,
+        parts: "Callable[[], list[Part]]",
+        rows: Callable[[], list[dict[str, Any]]],
+        whole: Callable[[], object],
+        subject: "Run | Analysis | None" = None,
     ) -> None:
-        from profiler_kit.reports import data, markdown, terminal
+        """A `subject` gets the full report in HTML, where other results get their tables."""
+        from profiler_kit.reports import data
 
-        console.clear_status()
         if self.format == "json":
             text = data.to_json(whole())
         elif self.format == "csv":
             text = data.to_csv(rows())
-        elif self.format == "markdown":
-            text = markdown.render(parts())
-        elif self._file:
-            text = terminal.render(parts())
+        elif self.format == "html":
+            from profiler_kit.reports.page import content, render
+
+            text = render(content.page_of(subject or parts()))
         else:
-            colour = sys.stdout.isatty() and not os.environ.get("NO_COLOR")
-            text = terminal.render(parts(), console.width(), colour, "utf" in sys.stdout.encoding.lower())
+            text = self._words(parts())
+        console.clear_status()
         if self._file:
             try:
                 self._file.write_text(text, encoding="utf-8")
@@ -74,10 +79,20 @@ class Output:
         sys.stdout.buffer.write(text.encode(encoding, errors="replace"))
         sys.stdout.flush()
 
+    def _words(self, parts: "list[Part]") -> str:
+        from profiler_kit.reports import markdown, terminal
+
+        if self.format == "markdown":
+            return markdown.render(parts)
+        if self._file:
+            return terminal.render(parts)
+        colour = sys.stdout.isatty() and not os.environ.get("NO_COLOR")
+        return terminal.render(parts, console.width(), colour, "utf" in sys.stdout.encoding.lower())
+
     def show_run(self, run: "Run") -> None:
         from profiler_kit.reports import data, runs
 
-        self.show(lambda: runs.describe(run), lambda: data.run_rows(run), lambda: data.run_data(run))
+        self.show(lambda: runs.describe(run), lambda: data.run_rows(run), lambda: data.run_data(run), run)
 
 
 def exit_code(run: "Run") -> int:

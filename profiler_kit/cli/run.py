@@ -2,6 +2,7 @@
 
 import shlex
 import sys
+from pathlib import Path
 from typing import TYPE_CHECKING, Annotated, Any
 
 import typer
@@ -119,12 +120,15 @@ def _show_plan(plan: "Run", out: Output) -> None:
 
 
 def _say_where(run: "Run") -> None:
+    from profiler_kit import store
     from profiler_kit.reports.runs import shown_path
     from profiler_kit.tracking import mlflow
 
     folder = shown_path(run.folder or "")
     console.say("")
     console.say(folder, "Saved  ")
+    if (report := Path(folder, store.REPORT_FILE)).is_file():
+        console.say(str(report), "Report ")
     if run.mlflow and mlflow.is_server(run.mlflow.uri) and (link := mlflow.link(run, run.mlflow.uri)):
         console.say(link, "MLflow ")
     if any(result.step_ms for result in run.results) and not run.interrupted:

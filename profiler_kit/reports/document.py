@@ -86,6 +86,10 @@ def duration(ms: float | None) -> str:
     return f"{figure(ms / 1000)} s" if ms >= 10_000 else f"{figure(ms)} ms"
 
 
+def signed(value: float) -> str:
+    return f"{'+' * (value > 0)}{figure(value)}"
+
+
 def percent(share: float | None) -> str:
     if share is None:
         return DASH

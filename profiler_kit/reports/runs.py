@@ -19,12 +19,7 @@ def describe(run: Run) -> list[Part]:
             parts += [side_by_side.heading([result]), *single.figures(result)]
         else:
             parts += side_by_side.group(run, members)
-    if run.differences:
-        rows: list[list[str | Bar]] = [[row.name, _by_value(row.values)] for row in run.differences]
-        parts.append(Table(["What differs", ""], rows, "lw"))
-    parts += _failures(run) + _findings(run)
-    notes = ["The run was interrupted; these are the steps timed until then."] * run.interrupted + run.notes
-    parts += [Paragraph(note) for note in notes]
+    parts += [*differences(run), *failures(run), *findings(run), *notes(run)]
     if not run.differences and any(result.step_ms for result in run.results):
         devices = dict.fromkeys(result.device_name for result in run.results)
         versions = [f"{name} {run.environment.get(name)}" for name in {r.config.framework for r in run.results}]
@@ -51,13 +46,23 @@ def shown_path(path: str | Path) -> str:
     return str(path.relative_to(os.getcwd()) if path.is_relative_to(os.getcwd()) else path)
 
 
+def differences(run: Run) -> list[Part]:
+    rows: list[list[str | Bar]] = [[row.name, _by_value(row.values)] for row in run.differences]
+    return [Table(["What differs", ""], rows, "lw")] if rows else []
+
+
+def notes(run: Run) -> list[Part]:
+    cut_short = ["The run was interrupted; these are the steps timed until then."] * run.interrupted
+    return [Paragraph(note) for note in cut_short + run.notes]
+
+
 def _by_value(values: list[str]) -> str:
     return "\n".join(
         f"{rows} {value}" for rows, value in side_by_side.merged([(str(i + 1), v) for i, v in enumerate(values)])
     )
 
 
-def _failures(run: Run) -> list[Part]:
+def failures(run: Run) -> list[Part]:
     parts: list[Part] = []
     failed = [(index, result) for index, result in enumerate(run.results) if result.message]
     if failed:
@@ -79,16 +84,16 @@ def _failures(run: Run) -> list[Part]:
     return parts
 
 
-def _findings(run: Run) -> list[Part]:
+def findings(run: Run) -> list[Part]:
     found = [(str(index + 1), finding) for index, result in enumerate(run.results) for finding in result.findings]
     if not found:
         return []
     if len(run.results) == 1:
         return [Heading("Findings"), Items([(finding.code, finding.message) for _, finding in found])]
-    # These are about the machine, and differ from row to row only in their figures.
+    # These differ from row to row only in their figures.
     first: dict[str, str] = {}
     for number, finding in found:
-        if finding.code in ("noisy_machine", "unsettled"):
+        if finding.code in ("noisy_machine", "unsettled", "heavy_optimizer", "dtype_conversions", "layout_conversions"):
             alone = sum(other.code == finding.code for _, other in found) == 1
             first.setdefault(finding.code, finding.message if alone else f"For #{number}: {finding.message}")
     lines = side_by_side.merged([(n, f"{f.code}\n{first.get(f.code, f.message)}") for n, f in found])

@@ -3,6 +3,7 @@
 from profiler_kit.analysis.comparison import is_wrong
 from profiler_kit.config import labels, varying
 from profiler_kit.records import Best, Result, Run
+from profiler_kit.reports import explained
 from profiler_kit.reports.document import (
     DASH,
     Bar,
@@ -69,7 +70,7 @@ def group(run: Run, members: list[int]) -> list[Part]:
         if best.baseline in members:
             parts += _recommend(run, best, names)
     remarks = [(str(index + 1), text) for index in members for text in _remarks(run, run.results[index])]
-    return [*parts, Items(merged(remarks))] if remarks else parts
+    return [*parts, *[Items(merged(remarks))] * bool(remarks), *_why(run, members)]
 
 
 def merged(remarks: list[tuple[str, str]]) -> list[tuple[str, str]]:
@@ -80,18 +81,34 @@ def merged(remarks: list[tuple[str, str]]) -> list[tuple[str, str]]:
     return [(joined(rows), text) for text, rows in numbers.items()]
 
 
+def verdict(result: Result, is_baseline: bool) -> str:
+    if is_wrong(result):
+        return "differs"
+    if result.status != "ok":
+        return result.status
+    return result.comparison.verdict if result.comparison else "baseline" if is_baseline else DASH
+
+
+def _why(run: Run, members: list[int]) -> list[Part]:
+    rows = [
+        (f"#{index + 1}", explained.why(found.why) or "no kind of work moved by 2% of the step")
+        for index in members
+        if (found := run.results[index].comparison) and found.why is not None
+    ]
+    sizes = {run.results[index].samples_per_step for index in members}
+    title = f"Why, estimated from the traces{', for one baseline batch' * (len(sizes) > 1)}"
+    return [Heading(title), Items(rows)] if rows else []
+
+
 def _against_baseline(result: Result, is_baseline: bool) -> list[str | Bar]:
     found = result.comparison
     if found is None:
-        role = "baseline" if is_baseline else DASH
-        word = result.status if result.status != "ok" else "differs" if is_wrong(result) else role
-        return ["1.00x" if is_baseline and result.step_ms else DASH, DASH, word]
+        return ["1.00x" if is_baseline and result.step_ms else DASH, DASH, verdict(result, is_baseline)]
     # Two decimals would round a narrow interval onto 1.00, against its verdict.
     near = any(bound and abs(bound - 1) < 0.005 for bound in (found.low, found.high))
     digits = 3 if near or found.speedup < 0.1 else 2
     interval = f"{found.low:.{digits}f}-{found.high:.{digits}f}" if found.low and found.high else DASH
-    word = "differs" if is_wrong(result) else found.verdict if result.status == "ok" else result.status
-    return [f"{found.speedup:.{3 if found.speedup < 0.1 else 2}f}x", interval, word]
+    return [f"{found.speedup:.{3 if found.speedup < 0.1 else 2}f}x", interval, verdict(result, is_baseline)]
 
 
 def _details(run: Run, members: list[int]) -> Table:

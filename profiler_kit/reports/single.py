@@ -1,7 +1,9 @@
 """What to say about one config."""
 
 from profiler_kit.config import Config, spell
+from profiler_kit.explanations import Explanation
 from profiler_kit.records import Result
+from profiler_kit.reports import explained
 from profiler_kit.reports.document import (
     DASH,
     Bar,
@@ -15,7 +17,7 @@ from profiler_kit.reports.document import (
     scaled,
 )
 
-TOP_OPERATORS = 6
+TOP = 5
 
 
 def settings_line(config: Config, leave_out: list[str]) -> str:
@@ -48,17 +50,22 @@ def figures(result: Result) -> list[Part]:
         for name, ms in (result.phase_ms or {}).items()
         if ms is not None
     ]
-    p95 = duration(step.p95) if step.p95 else f"{DASH} (needs 20 steps)"
-    headline = f"{duration(step.median)} median of {result.timed_steps:,}, mean {duration(step.mean)}, p95 {p95}"
     return [
-        Facts([("Step time", headline)]),
+        Facts([("Step time", step_line(result))]),
         Table(["Phase", "Time", "Share", ""], rows, "lrrl"),
-        Facts([(name, text) for name, text in _facts(result) if text]),
-        *operators(result),
+        Facts(facts(result)),
+        *(_traced(result.analysis) if result.analysis else []),
     ]
 
 
-def _facts(result: Result) -> list[tuple[str, str]]:
+def step_line(result: Result) -> str:
+    if (step := result.step_ms) is None:
+        return DASH
+    p95 = duration(step.p95) if step.p95 else f"{DASH} (needs 20 steps)"
+    return f"{duration(step.median)} median of {result.timed_steps:,}, mean {duration(step.mean)}, p95 {p95}"
+
+
+def facts(result: Result) -> list[tuple[str, str]]:
     throughput = [
         result.samples_per_s and f"{figure(result.samples_per_s)} samples/s",
         result.tokens_per_s and f"{figure(result.tokens_per_s)} tokens/s",
@@ -75,7 +82,7 @@ def _facts(result: Result) -> list[tuple[str, str]]:
     ]
     first = [duration(result.first_step_ms), result.compile_s and f"of which {compile_time(result)} compiling"]
     host = [f"{name} {duration(ms)}" for name, ms in (result.host_phase_ms or {}).items()]
-    return [
+    rows = [
         ("Throughput", joined(throughput)),
         ("Peak memory", joined(memory)),
         ("Compute", joined(compute)),
@@ -83,7 +90,9 @@ def _facts(result: Result) -> list[tuple[str, str]]:
         ("Host time", joined(host)),
         ("CPU", f"{result.cpu_cores_used:.1f} cores busy" if result.cpu_cores_used else ""),
         ("GPU", gpu_line(result)),
+        ("Tracing", explained.slowdown(result.analysis) if result.analysis else ""),
     ]
+    return [row for row in rows if row[1]]
 
 
 def compile_time(result: Result) -> str:
@@ -106,15 +115,18 @@ def gpu_line(result: Result) -> str:
     )
 
 
-def operators(result: Result) -> list[Part]:
-    if not result.operators or not result.traced_steps:
-        return []
-    on_device = result.operators[0].device_ms is not None
-    times = [(operator.device_ms or 0.0) if on_device else operator.self_ms for operator in result.operators]
-    steps, total = result.traced_steps, sum(times) or 1.0
+def _traced(found: Explanation) -> list[Part]:
+    """The largest operators and layers, per traced step."""
+    on_device, steps = found.basis == "device", max(1, found.steps)
+    times = [(operator.device_ms or 0.0) if on_device else operator.self_ms for operator in found.operators]
+    total = sum(times) or 1.0
     rows: list[list[str | Bar]] = [
         [operator.name, f"{round(operator.calls / steps, 1):g}", duration(ms / steps), percent(ms / total)]
-        for operator, ms in zip(result.operators[:TOP_OPERATORS], times, strict=False)
+        for operator, ms in zip(found.operators[:TOP], times, strict=False)
     ]
     columns = ["Top operators, per traced step", "Calls", "Device time" if on_device else "Self time", "Share"]
-    return [Table(columns, rows, "wrrr")]
+    layers = explained.own_times(found.modules)[:TOP]
+    return [
+        Table(columns, rows, "wrrr"),
+        *[explained.module_table("Slowest layers", found, layers, steps)] * bool(layers),
+    ]

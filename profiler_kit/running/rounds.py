@@ -12,7 +12,8 @@ from profiler_kit.analysis.comparison import compare_group, round_ratios
 from profiler_kit.analysis.findings import diagnose
 from profiler_kit.analysis.summary import blocks_of, counted_steps, summarize
 from profiler_kit.config import MIN_ROUNDS
-from profiler_kit.records import Finding, Numerics, Run
+from profiler_kit.finding import Finding
+from profiler_kit.records import Numerics, Run
 from profiler_kit.running import turns
 from profiler_kit.running.jobs import Job
 from profiler_kit.running.processes import Launchers, WorkerFailed

@@ -11,7 +11,8 @@ from pathlib import Path
 from profiler_kit import store
 from profiler_kit.config import MIN_ROUNDS, labels
 from profiler_kit.errors import Interrupted, ProfkitError
-from profiler_kit.records import Finding, Result, Run
+from profiler_kit.finding import Finding
+from profiler_kit.records import Result, Run
 from profiler_kit.running import max_batch
 from profiler_kit.running.configs import Planner, packages_needed
 from profiler_kit.running.jobs import Job

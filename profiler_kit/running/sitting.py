@@ -13,7 +13,8 @@ from typing import Self
 from profiler_kit import messages as m
 from profiler_kit import store
 from profiler_kit.analysis.summary import ENERGY_MIN_WINDOW_S
-from profiler_kit.records import Finding, Trial
+from profiler_kit.finding import Finding
+from profiler_kit.records import Trial
 from profiler_kit.running import machine, turns
 from profiler_kit.running.jobs import Job
 from profiler_kit.running.processes import Launchers, Worker, WorkerFailed
@@ -151,8 +152,9 @@ class Sitting:
 
         def trace() -> None:
             path = str(folder / result.folder / store.TRACE_FILE)
-            worker.ask(m.Trace(path, job.plan.trace_steps, job.plan.with_stack), m.Traced)
-            result.trace, result.traced_steps = path, job.plan.trace_steps
+            timed_ms = result.step_ms.median if result.step_ms else None
+            worker.ask(m.Trace(path, job.plan.trace_steps, job.plan.with_stack, timed_ms), m.Traced)
+            result.trace = path
 
         with worker:
             # The trace goes first: the eager pass of the read-back would disturb a compiled model's state.

@@ -44,6 +44,8 @@ def upload(uri: str, experiment: str, path: str) -> dict[str, Any]:
     experiment_id = _experiment(client, uri, experiment)
     report = markdown.render(describe(msgspec.structs.replace(run, folder=None)))
     files = {store.RUN_FILE: store.encode(run), "report.md": report.encode()}
+    if (page := Path(path).with_name(store.REPORT_FILE)).is_file():
+        files[page.name] = page.read_bytes()
     note = {"mlflow.note.content": limits.cut(report, limits.MAX_TAG)}
     parent = None
     if len(run.results) > 1:
@@ -153,8 +155,10 @@ def _log_result(client: MlflowClient, run_id: str, run: Run, result: Result) -> 
     )
     if result.trace and os.path.exists(result.trace):
         client.log_artifact(run_id, result.trace)
-    if result.operators:
-        _log_table(client, run_id, msgspec.to_builtins(result.operators), "operators.json")
+    for name in ("operators", "modules") if result.analysis else ():
+        rows = msgspec.to_builtins(getattr(result.analysis, name))
+        if flat := [{key: value for key, value in row.items() if key != "phase_ms"} for row in rows]:
+            _log_table(client, run_id, flat, f"{name}.json")
 
 
 def _log_table(client: MlflowClient, run_id: str, rows: list[dict[str, Any]], name: str) -> None:

@@ -56,7 +56,7 @@ class Worker:
             case m.ReadBack():
                 return self.loop.step.read_back()
             case m.Trace():
-                self.loop.step.trace(request.path, request.steps, request.with_stack, self._alive)
+                self.loop.step.trace(request, self._alive)
                 return m.Traced()
             case m.CheckNumerics(source=source, config=config):
                 self._config = config

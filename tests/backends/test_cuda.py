@@ -118,7 +118,7 @@ def test_a_real_gpu_gives_memory_power_energy_and_kernels(measure):
     assert result.status == "ok", result.traceback
     assert 3 * 4 * result.parameters < result.peak_memory_bytes <= result.peak_reserved_bytes
     assert result.gpu.energy_j_per_sample * result.samples_per_s == pytest.approx(result.gpu.power_w, rel=0.35)
-    assert result.operators[0].device_ms > 0
+    assert result.analysis.operators[0].device_ms > 0
 
 
 @pytest.mark.gpu

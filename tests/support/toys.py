@@ -160,3 +160,17 @@ def detector(batch_size):
     images = [torch.rand(3, 64, 64) for _ in range(batch_size)]
     targets = [{"boxes": torch.tensor([[4.0, 4, 40, 40]]), "labels": torch.tensor([1])} for _ in images]
     return Workload(model=ssdlite320_mobilenet_v3_large(weights_backbone=None, num_classes=3), batch=(images, targets))
+
+
+def slow_backward(batch_size, ms=50):
+    class Slow(torch.autograd.Function):
+        @staticmethod
+        def forward(ctx, x):
+            return x.clone()
+
+        @staticmethod
+        def backward(ctx, gradient):
+            time.sleep(ms / 1000)
+            return gradient
+
+    return _classify(_net(Calls(Slow.apply)), batch_size)

@@ -73,3 +73,11 @@ def test_every_server_listens_on_loopback_only(ui):
     family = psutil.Process(ui.pid).children(recursive=True)
     addresses = {c.laddr.ip for process in family for c in process.net_connections() if c.status == "LISTEN"}
     assert addresses and all(ip_address(address.removeprefix("::ffff:")).is_loopback for address in addresses)
+
+
+def test_the_report_works_inside_mlflows_artifact_viewer(ui, page, tracked):
+    upload, base = tracked.run.mlflow, ui.links["MLflow, all runs"].partition("/#")[0]
+    page.goto(f"{base}/#/experiments/{upload.experiment_id}/runs/{upload.parent_run_id}/artifacts/report.html")
+    frame = page.frame_locator("iframe[sandbox]")
+    frame.get_by_role("tab").nth(1).click()
+    assert float(frame.locator("canvas:visible").get_attribute("data-span")) > 0

@@ -93,6 +93,10 @@ def compiled(model: nn.Module, config: Config) -> Any:
     return torch.compile(model, mode=None if config.compile == "on" else config.compile)
 
 
+def users_model(model: nn.Module) -> nn.Module:
+    return model.model if isinstance(model, _Blocked) else model
+
+
 def _in_mkldnn(model: nn.Module, config: Config) -> nn.Module:
     if config.inference:
         model = torch.utils.mkldnn.to_mkldnn(model, dtype_of(config))

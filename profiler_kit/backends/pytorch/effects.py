@@ -9,8 +9,8 @@ from torch._dynamo.utils import counters
 from profiler_kit.backends.pytorch import convert, knobs
 from profiler_kit.backends.pytorch.counting import Census
 from profiler_kit.config import Config
+from profiler_kit.finding import Finding
 from profiler_kit.messages import Effects
-from profiler_kit.records import Finding
 
 
 def compiler_state() -> dict[str, Any]:

@@ -1,6 +1,7 @@
 """One PyTorch step, with phase marks in it."""
 
 from collections.abc import Callable
+from contextlib import nullcontext
 from typing import Any
 
 import torch
@@ -13,10 +14,11 @@ from profiler_kit.backends.pytorch import convert, effects, knobs, nest, recipe,
 from profiler_kit.backends.pytorch.counting import Census
 from profiler_kit.backends.pytorch.cuda_clock import CudaClock
 from profiler_kit.backends.pytorch.machine import gpu_ids
+from profiler_kit.backends.pytorch.module_ranges import module_ranges
 from profiler_kit.backends.pytorch.workloads import forward_of, optimizer_of
 from profiler_kit.config import Config
 from profiler_kit.errors import NothingTrained, ProfkitError
-from profiler_kit.messages import Effects
+from profiler_kit.messages import Effects, Trace
 from profiler_kit.workload import Workload
 
 
@@ -156,8 +158,10 @@ class TorchStep:
         self.eager.zero_grad()
         return effects.judge(self.config, census, compiler, self.optimizer, self.samples_per_step())
 
-    def trace(self, path: str, steps: int, with_stack: bool, alive: Mark) -> None:
-        tracing.capture(self.run, self.phases, self.device, path, steps, with_stack, alive)
+    def trace(self, request: Trace, alive: Mark) -> None:
+        # Hooks would break a compiled graph, or have it compiled again.
+        with nullcontext() if self._graphs else module_ranges(convert.users_model(self.eager)):
+            tracing.capture(self.run, self.phases, self.device, request, alive)
 
 
 def _clock_for(device: torch.device) -> Clock:

@@ -1,0 +1,37 @@
+"""Why a candidate's step differs from its baseline's, from the traces of the two."""
+
+from profiler_kit.explanations import Change
+from profiler_kit.records import Result
+from profiler_kit.traces.difference import OUTSIDE, by_kind, changes
+
+WORTH_SAYING = 0.02
+MOST = 4
+
+
+def explain_comparisons(results: list[Result]) -> None:
+    for result in results:
+        if result.comparison and result.baseline is not None:
+            result.comparison.why = _why(results[result.baseline], result)
+
+
+def _why(baseline: Result, candidate: Result) -> list[Change] | None:
+    before, after = _timed_by_kind(baseline), _timed_by_kind(candidate)
+    if not before or not after:
+        return None
+    if baseline.samples_per_step and candidate.samples_per_step:  # For as many samples as the baseline's step.
+        after = {name: ms * baseline.samples_per_step / candidate.samples_per_step for name, ms in after.items()}
+    least_ms = WORTH_SAYING * sum(before.values())
+    return [change for change in changes(before, after) if abs(change.ms) >= least_ms][:MOST]
+
+
+def _timed_by_kind(result: Result) -> dict[str, float] | None:
+    """The timed step, divided among kinds of work. Traced steps are few and slowed, so they give only shares."""
+    found = result.analysis
+    if not (found and found.kinds and result.step_ms and result.phase_ms):
+        return None
+    timed = {phase: ms for phase, ms in result.phase_ms.items() if ms and found.phase_ms.get(phase)}
+    # Tracing slows the host, and leaves kernels as they are.
+    scale = {phase: ms / found.phase_ms[phase] for phase, ms in timed.items()} if found.basis == "host" else None
+    times = by_kind(found, scale)
+    rest = OUTSIDE if found.basis == "host" else "GPU idle"
+    return times | {rest: max(0.0, result.step_ms.median - sum(times.values()))}

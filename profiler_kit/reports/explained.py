@@ -1,0 +1,317 @@
+"""What to say about a trace."""
+
+import re
+from collections import Counter
+from pathlib import Path
+from typing import Any
+
+from msgspec import structs
+
+from profiler_kit.explanations import Analysis, Change, Explanation, Gpu, MemoryUse, Module, TraceDifference
+from profiler_kit.reports.document import (
+    DASH,
+    Bar,
+    Facts,
+    Heading,
+    Items,
+    Paragraph,
+    Part,
+    Table,
+    duration,
+    figure,
+    joined,
+    percent,
+    scaled,
+    signed,
+)
+
+Row = list[str | Bar]
+
+
+def describe(analysis: Analysis, top: int) -> list[Part]:
+    parts: list[Part] = []
+    traces = analysis.traces
+    if len(traces) > 1:
+        parts += [Heading(f"{len(traces)} traces"), ranks(traces), *findings(analysis)]
+    if analysis.differences:
+        parts += [part for each in analysis.differences for part in difference(each, top)]
+        damage = [
+            (title(t), f.message) for t in analysis.against + traces for f in t.findings if f.code == "trace_damaged"
+        ]
+        return [*parts, Items(damage)] if damage else parts
+    if are_ranks(traces):
+        parts.append(Paragraph(f"Rank {traces[0].rank} follows; --format html or json has every rank.", quiet=True))
+        traces = traces[:1]
+    for found in traces:
+        parts += [Heading(title(found)), Facts(overview(found)), *phases(found), *findings(found)]
+        parts += [Paragraph(f"Totals over {extent(found)}:", quiet=True)]
+        parts += [*kinds(found, top), *operators(found, top), *shapes(found, top // 2), *modules(found, top)]
+        parts += [*kernels(found, top // 2, 90), *gaps(found), *memory(found.memory)]
+    return parts
+
+
+def are_ranks(traces: list[Explanation]) -> bool:
+    return len({found.rank for found in traces} - {None}) == len(traces) > 1
+
+
+def title(found: Explanation) -> str:
+    return short_path(found.file)
+
+
+def short_path(file: str) -> str:
+    path = Path(file)
+    return str(Path(*path.parts[-2:])) if path.name.startswith("trace.") else path.name
+
+
+def extent(found: Explanation) -> str:
+    return f"the whole trace ({found.steps} step{'s' * (found.steps > 1)})" if found.steps else "the whole trace"
+
+
+def overview(found: Explanation) -> list[tuple[str, str]]:
+    rows = [("Step", f"{duration(found.step_ms)} on the host, mean of {found.steps}")]
+    if found.step_ms is None:
+        rows = [("Length", f"{duration(found.span_ms)}, with no step marks")]
+    if found.tracing_slowdown:
+        rows.append(("Tracing", slowdown(found)))
+    for gpu in found.devices:
+        rows.append((gpu.name.partition(" (")[0], _gpu_line(gpu)))
+    return rows
+
+
+def slowdown(found: Explanation) -> str:
+    return f"a traced step took {found.tracing_slowdown:.2f}x the timed one" if found.tracing_slowdown else ""
+
+
+def _gpu_line(gpu: Gpu) -> str:
+    def share(ms: float) -> str:
+        return percent(ms / (gpu.span_ms or 1))
+
+    return joined(
+        [
+            f"busy {share(gpu.busy_ms)} of {duration(gpu.span_ms)}",
+            f"{gpu.kernel_count:,} kernels",
+            gpu.communication_ms and f"exposed communication {share(gpu.exposed_communication_ms)}",
+            gpu.exposed_copy_ms and f"exposed copies {share(gpu.exposed_copy_ms)}",
+            gpu.name.partition(" (")[2].removesuffix(")"),
+        ]
+    )
+
+
+def phases(found: Explanation) -> list[Part]:
+    total, device = sum(found.phase_ms.values()) or 1.0, found.phase_device_ms
+    if found.phase_ms.keys() <= {"other"}:
+        return []
+    rows: list[Row] = [
+        [name, *([duration(device.get(name))] if device else []), duration(ms), percent(ms / total), Bar(ms / total)]
+        for name, ms in found.phase_ms.items()
+    ]
+    columns = ["Phase, per step" if found.steps else "Phase", *(["Device"] if device else []), "Host", "Share", ""]
+    return [Table(columns, rows, "l" + "r" * (len(columns) - 2) + "l")]
+
+
+def findings(source: Explanation | Analysis) -> list[Part]:
+    rows = [(finding.code, finding.message) for finding in source.findings]
+    return [Heading("Findings"), Items(rows)] if rows else []
+
+
+def kinds(found: Explanation, top: int) -> list[Part]:
+    times: dict[str, Counter[str]] = {}
+    for kind in found.kinds:
+        times.setdefault(kind.kind, Counter())[kind.phase] += kind.ms  # type: ignore[assignment]
+    total = sum(kind.ms for kind in found.kinds)
+    shown = [phase for phase in ("forward", "backward") if any(each[phase] for each in times.values())]
+    rows: list[Row] = [
+        [name, *(figure(each[phase] or None) for phase in shown), figure(each.total()), percent(each.total() / total)]
+        for name, each in sorted(times.items(), key=lambda item: -item[1].total())[:top]
+    ]
+    columns = [f"Kind of work, {found.basis} time", *(f"{phase.capitalize()} ms" for phase in shown), "All ms", "Share"]
+    return [Table(columns, rows, "w" + "r" * (len(columns) - 1))] if rows else []
+
+
+def operators(found: Explanation, top: int, by_phase: bool = False) -> list[Part]:
+    on_device = found.basis == "device"
+    total = sum((op.device_ms or 0) if on_device else op.self_ms for op in found.operators) or 1.0
+    shown = [phase for phase in found.phase_ms if by_phase and phase != "other"]
+    rows: list[Row] = [
+        [
+            _cut(op.name, 160),
+            f"{op.calls:,}",
+            figure(op.self_ms),
+            *([figure(op.device_ms)] if on_device else []),
+            *(figure(op.phase_ms.get(phase)) for phase in shown),
+            percent(((op.device_ms or 0) if on_device else op.self_ms) / total),
+        ]
+        for op in found.operators[:top]
+    ]
+    columns = ["Operator", "Calls", "Self ms", *["Device ms"] * on_device, *(f"In {p}" for p in shown), "Share"]
+    return [Table(columns, rows, "w" + "r" * (len(columns) - 1))] if rows else []
+
+
+def shapes(found: Explanation, top: int) -> list[Part]:
+    rows: list[Row] = [
+        [f"{_cut(each.name, 60)} {_shapes(each.shapes)}", f"{each.calls:,}", figure(each.device_ms or each.self_ms)]
+        for each in found.shapes[:top]
+        if each.device_ms != 0
+    ]
+    columns = ["By input shape", "Calls", "Device ms" if found.basis == "device" else "Self ms"]
+    return [Table(columns, rows, "wrr")] if rows else []
+
+
+def _shapes(text: str) -> str:
+    """`[[4, 3, 8], [3]]` as `4x3x8, 3`."""
+    sizes = [size.replace(", ", "x") for size in re.findall(r"\[([^\[\]]+)\]", text)]
+    return _cut(", ".join(sizes), 100)
+
+
+def own_times(all_modules: list[Module]) -> list[Module]:
+    """Each module without the modules inside it, slowest first."""
+    own = {module.name: structs.replace(module) for module in all_modules}
+    for module in all_modules:
+        if holder := own.get(module.parent or ""):
+            holder.forward_ms = max(0.0, holder.forward_ms - module.forward_ms)
+            holder.backward_ms = max(0.0, holder.backward_ms - module.backward_ms)
+    return sorted(own.values(), key=_slowest)
+
+
+def _slowest(module: Module) -> float:
+    return -module.forward_ms - module.backward_ms
+
+
+def module_total(found: Explanation) -> float:
+    inside = sum(module.forward_ms + module.backward_ms for module in found.modules if module.parent is None)
+    return inside + sum(found.unattributed_ms.values()) or 1.0
+
+
+def module_table(title: str, found: Explanation, chosen: list[Module], steps: int = 1) -> Table:
+    total, backward = module_total(found), any(module.backward_ms for module in found.modules)
+    rows: list[Row] = [
+        [
+            _cut(
+                joined([module.name, module.type not in module.name and module.type], "  ")
+                if module.type
+                else module.name,
+                160,
+            ),
+            figure(module.forward_ms / steps),
+            *[figure(module.backward_ms / steps)] * backward,
+            percent((module.forward_ms + module.backward_ms) / total),
+        ]
+        for module in chosen
+    ]
+    return Table([title, "Forward ms", *["Backward ms"] * backward, "Share"], rows, "wrr" + "r" * backward)
+
+
+def unattributed(found: Explanation) -> Module:
+    times = found.unattributed_ms
+    return Module(name="(unattributed)", forward_ms=times.get("forward", 0), backward_ms=times.get("backward", 0))
+
+
+def modules(found: Explanation, top: int) -> list[Part]:
+    if not found.modules:
+        return []
+    level = [module for module in found.modules if module.parent is None]
+    # Open whatever holds nearly everything, as a wrapper or the model itself does.
+    while -_slowest(largest := min(level, key=_slowest)) > 0.6 * module_total(found):
+        if not (inside := [module for module in found.modules if module.parent == largest.name]):
+            break
+        level = [module for module in level if module is not largest] + inside
+    return [
+        module_table("Module", found, [*sorted(level, key=_slowest)[:top], unattributed(found)]),
+        module_table("Slowest layers", found, own_times(found.modules)[: top // 2]),
+    ]
+
+
+def kernels(found: Explanation, top: int, name_length: int) -> list[Part]:
+    if not found.kernels:
+        return []
+    total = sum(found.kernel_kinds.values()) or 1.0
+    rows: list[Row] = [
+        [_cut(each.name.removeprefix("void "), name_length), each.kind, f"{each.calls:,}", figure(each.total_ms)]
+        for each in found.kernels[:top]
+    ]
+    by_kind = joined(f"{kind} {percent(ms / total)}" for kind, ms in found.kernel_kinds.items())
+    return [Table(["Kernel", "Kind", "Calls", "Total ms"], rows, "wlrr"), Facts([("By kind", by_kind)])]
+
+
+def gaps(found: Explanation) -> list[Part]:
+    gpu = max(found.devices, key=lambda device: device.busy_ms, default=None)
+    if not gpu or not gpu.gaps:
+        return []
+    causes = joined(
+        f"{duration(ms)} {'with work queued' if cause == 'queued' else f'with the host in {cause}'}"
+        for cause, ms in gpu.idle_ms.items()
+    )
+    rows: list[Row] = [[figure(gap.at_ms), figure(gap.ms), _cut(gap.host, 120)] for gap in gpu.gaps]
+    return [
+        Facts([(f"{gpu.name.partition(' (')[0]} idle", causes)]),
+        Table(["At ms", "Idle ms", "The host, meanwhile"], rows, "rrw"),
+    ]
+
+
+def memory(use: MemoryUse | None) -> list[Part]:
+    if use is None:
+        return []
+    what = "allocated" if use.absolute else "of tensors made during the trace"
+    where = joined([use.peak_phase != "other" and use.peak_phase, use.peak_operator, use.peak_module])
+    rows = [("Memory peak", f"{scaled(use.peak_bytes, 'B')} {what}, on {use.device}"), ("Reached in", where)]
+    rows.append(("Held by", joined(f"{holder.operator} {scaled(holder.bytes, 'B')}" for holder in use.holders[:5])))
+    return [Facts([row for row in rows if row[1]])]
+
+
+def ranks(traces: list[Explanation]) -> Table:
+    def row(found: Explanation) -> Row:
+        name = str(found.rank) if are_ranks(traces) else title(found)
+        gpu = found.gpu
+        times = (gpu.busy_ms, gpu.communication_ms, gpu.exposed_communication_ms) if gpu and gpu.span_ms else ()
+        shares = [percent(ms / gpu.span_ms) for ms in times] if gpu and times else [DASH] * 3
+        return [name, figure(found.step_ms), *shares, " ".join(finding.code for finding in found.findings)]
+
+    columns = ["Rank" if are_ranks(traces) else "Trace", "Step ms", "GPU busy", "Comm.", "Exposed", "Findings"]
+    return Table(columns, [row(found) for found in traces], "wrrrrw")
+
+
+def why(moved: list[Change]) -> str:
+    return joined(f"{change.name} {signed(change.ms)} ms" for change in moved)
+
+
+def difference(found: TraceDifference, top: int) -> list[Part]:
+    step = found.step
+    parts: list[Part] = [
+        Heading(f"{short_path(found.after)} against {short_path(found.before)}"),
+        Facts(
+            [
+                ("Step", f"{duration(step.before_ms)} before, {duration(step.after_ms)} after: {signed(step.ms)} ms"),
+                ("Mostly", why([change for change in found.kinds[:4] if change.ms]) or "no change"),
+            ]
+        ),
+    ]
+    tables = {"Phase": found.phases, "Kind of work": found.kinds, "Module": found.modules, "Operator": found.operators}
+    for name, moved in tables.items():
+        rows: list[Row] = [
+            [_cut(change.name, 160), figure(change.before_ms), figure(change.after_ms), signed(change.ms)]
+            for change in moved[:top]
+        ]
+        if rows:
+            parts.append(Table([f"{name}, per step", "Before ms", "After ms", "Change"], rows, "wrrr"))
+    return [*parts, Paragraph(" ".join(found.notes), quiet=True)]
+
+
+def rows(analysis: Analysis) -> list[dict[str, Any]]:
+    """Every table in one, for CSV."""
+    listed: list[dict[str, Any]] = []
+    for found in analysis.traces:
+        phase_rows = [{"name": name, "step_ms": ms} for name, ms in found.phase_ms.items()]
+        tables = {
+            name: list(map(structs.asdict, getattr(found, f"{name}s"))) for name in ("operator", "module", "kernel")
+        }
+        for table, items in ({"phase": phase_rows} | tables).items():
+            listed += [{"file": found.file, "table": table, **item} for item in items]
+    for each in analysis.differences:
+        for table in ("phase", "kind", "module", "operator"):
+            changed = getattr(each, f"{table}s")
+            listed += [{"file": each.after, "table": f"{table} change", **structs.asdict(item)} for item in changed]
+    return [{key: value for key, value in row.items() if key != "phase_ms"} for row in listed]
+
+
+def _cut(text: str, length: int) -> str:
+    return text if len(text) <= length else f"{text[: length - 3]}..."

@@ -1,0 +1,214 @@
+"""The parts that only a page can draw. Every position in them is a share of the figure, from 0 to 1."""
+
+import math
+from collections.abc import Sequence
+from dataclasses import dataclass, field
+from typing import Any, NamedTuple
+
+from profiler_kit.explanations import Module, Timeline
+from profiler_kit.records import Comparison
+from profiler_kit.reports.document import Part
+
+Tick = tuple[float, str]
+
+
+class Span(NamedTuple):
+    start: float
+    width: float
+    name: str
+    text: str = ""
+
+
+@dataclass(frozen=True)
+class PlotRow:
+    label: str
+    text: str
+    spans: list[Span] = field(default_factory=list)
+    dots: list[float] = field(default_factory=list)
+    mark: float | None = None
+    verdict: str = ""
+
+
+@dataclass(frozen=True)
+class Plot:
+    """Labelled rows over one axis: intervals, stacked bars or strips of dots."""
+
+    style: str
+    rows: list[PlotRow]
+    ticks: list[Tick]
+    legend: list[str] = field(default_factory=list)
+    rule: float | None = None
+
+
+@dataclass(frozen=True)
+class Chart:
+    title: str
+    points: str
+    filled: bool
+    x_ticks: list[Tick]
+    y_ticks: list[Tick]
+    bands: list[Span]
+
+
+@dataclass(frozen=True)
+class Branch:
+    module: Module
+    label: str
+    share: float
+    forward: float
+    backward: float
+    children: list["Branch"]
+
+
+@dataclass(frozen=True)
+class Tree:
+    branches: list[Branch]
+
+
+@dataclass(frozen=True)
+class Flames:
+    data: dict[str, Any]
+
+
+@dataclass(frozen=True)
+class Section:
+    title: str
+    parts: Sequence["Piece"]
+    about: str = ""
+
+
+@dataclass(frozen=True)
+class Tabs:
+    tabs: list[Section]
+
+
+Piece = Part | Plot | Chart | Tree | Flames | Section | Tabs
+
+
+@dataclass(frozen=True)
+class Page:
+    subject: str
+    answer: str
+    parts: Sequence[Piece]
+    stats: list[tuple[str, str]] = field(default_factory=list)
+
+
+def axis(low: float, high: float, unit: str = "") -> list[Tick]:
+    """Up to five round values."""
+    span = high - low or 1.0
+    power = 10 ** math.floor(math.log10(span / 4.5))
+    step = next(power * factor for factor in (1, 2, 5, 10) if power * factor >= span / 4.5)
+    values = [step * count for count in range(math.ceil(low / step), math.floor(high / step) + 1)]
+    return [((value - low) / span, f"{round(value, 9) + 0:,g}{unit}") for value in values]
+
+
+def speedups(rows: list[tuple[str, Comparison | None, str]]) -> Plot:
+    """Each row is a label, its comparison (None for a baseline) and its verdict."""
+    found = [each for _, each, _ in rows if each]
+    centres = [1.0, *(each.speedup for each in found)]
+    # One vast interval must not flatten the rest; it runs off the edge instead.
+    low = min([0.98, *centres, *(max(each.low or 1, min(centres) / 2) for each in found)])
+    high = max([1.02, *centres, *(min(each.high or 1, max(centres) * 2) for each in found)])
+    low, high = max(0.0, low - (high - low) / 20), high + (high - low) / 20
+
+    def at(value: float) -> float:
+        return min(1.0, max(0.0, (value - low) / (high - low)))
+
+    drawn = []
+    for label, each, verdict in rows:
+        spans = [Span(at(each.low), at(each.high) - at(each.low), "")] if each and each.low and each.high else []
+        speedup = each.speedup if each else 1.0
+        drawn.append(PlotRow(label, f"{speedup:.2f}x {verdict}", spans, mark=at(speedup), verdict=verdict))
+    return Plot("intervals", drawn, axis(low, high, "x"), rule=at(1.0))
+
+
+def stacks(rows: list[tuple[str, dict[str, float], str]]) -> Plot:
+    """Each row is a label, milliseconds by phase, and the text beside it."""
+    longest = max(sum(times.values()) for _, times, _ in rows) or 1.0
+    drawn = []
+    for label, times, text in rows:
+        spans, start = [], 0.0
+        for name, ms in times.items():
+            spans.append(Span(start, ms / longest, name, f"{ms / (sum(times.values()) or 1):.0%}"))
+            start += ms / longest
+        drawn.append(PlotRow(label, text, spans))
+    legend = list(dict.fromkeys(name for _, times, _ in rows for name in times))
+    return Plot("stacks", drawn, axis(0, longest, " ms"), legend)
+
+
+def strips(rows: list[tuple[str, list[float], float, str]]) -> Plot:
+    """Each row is a label, step times, their median, and the text beside them."""
+    high = 1.03 * min(max(max(times) for _, times, _, _ in rows), 2.5 * max(median for _, _, median, _ in rows))
+    drawn = [
+        PlotRow(label, text, dots=[ms / high for ms in times[:: 1 + len(times) // 200]], mark=median / high)
+        for label, times, median, text in rows
+    ]
+    return Plot("strips", drawn, axis(0, high, " ms"))
+
+
+def chart(
+    title: str,
+    points: Sequence[tuple[float, float]],
+    bands: Sequence[tuple[str, float, float]] = (),
+    *,
+    x_unit: str = "",
+    level: bool = False,
+) -> Chart:
+    """`level` draws a quantity that holds until the next point, as memory does."""
+    right = max([*(x for x, _ in points), *(end for *_, end in bands)]) or 1.0
+    bottom, top = min(0.0, *(y for _, y in points)), max(1e-9, 1.12 * max(y for _, y in points))
+    if level:
+        ends = [*(x for x, _ in points[1:]), right]
+        steps = [corner for (x, y), end in zip(points, ends, strict=True) for corner in ((x, y), (end, y))]
+        points = [(points[0][0], bottom), *steps, (right, bottom)]
+    return Chart(
+        title=title,
+        points=" ".join(f"{1000 * x / right:.1f},{1000 * (top - y) / (top - bottom):.0f}" for x, y in points),
+        filled=level,
+        x_ticks=axis(0, right, x_unit),
+        y_ticks=axis(bottom, top),
+        bands=[Span(start / right, (end - start) / right, name) for name, start, end in bands],
+    )
+
+
+def tree(modules: list[Module], total_ms: float, most: int) -> Tree:
+    """The `most` slowest modules, in the order in which they run. A parent is never quicker than its child."""
+    kept = {module.name for module in sorted(modules, key=lambda m: -m.forward_ms - m.backward_ms)[:most]}
+    inside: dict[str | None, list[Module]] = {}
+    for module in modules:
+        if module.name in kept:
+            inside.setdefault(module.parent, []).append(module)
+
+    def branches(parent: str | None, depth: int) -> list[Branch]:
+        return [
+            Branch(
+                module,
+                module.name.removeprefix(f"{parent}."),
+                (module.forward_ms + module.backward_ms) / total_ms,
+                module.forward_ms / total_ms,
+                module.backward_ms / total_ms,
+                branches(module.name, depth + 1) if depth < 24 else [],
+            )
+            for module in inside.get(parent, [])
+        ]
+
+    return Tree(branches(None, 0))
+
+
+def flames(timeline: Timeline) -> Flames:
+    words: dict[str, int] = {}
+
+    def word(text: str) -> int:
+        return words.setdefault(text, len(words))
+
+    lanes = [
+        {
+            "name": lane.name,
+            "slices": [
+                [round(start * 1000, 1), round(length * 1000, 1), depth, word(name), word(kind)]
+                for start, length, depth, name, kind in lane.slices
+            ],
+        }
+        for lane in timeline.lanes
+    ]
+    return Flames({"us": timeline.ms * 1000, "lanes": lanes, "words": list(words)})

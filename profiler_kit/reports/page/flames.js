@@ -1,0 +1,115 @@
+const ROW = 18;
+const AXIS = 22;
+const LANE_TITLE = 22;
+const HUES = {
+  "range in forward": 215, "range in backward": 28, "range in update": 155, "range in data": 270,
+  convolution: 195, matmul: 250, attention: 300, normalization: 50, elementwise: 100, optimizer: 165,
+  communication: 0, "layout copies": 335, "dtype casts": 335, copies: 335, transfers: 335, "compiled kernels": 180,
+};
+
+function timeText(us) {
+  return us >= 1000 ? `${+(us / 1000).toPrecision(4)} ms` : `${+us.toPrecision(3)} µs`;
+}
+
+function mountFlames(root) {
+  const { us, lanes, words } = JSON.parse(root.querySelector("script").textContent);
+  const canvas = root.querySelector("canvas");
+  const pen = canvas.getContext("2d");
+  const whole = Math.max(us, 1);
+  let from = 0, span = whole, picked = null, height = AXIS;
+  for (const lane of lanes) {
+    lane.top = height + LANE_TITLE;
+    height = lane.top + ROW * (1 + lane.slices.reduce((deepest, slice) => Math.max(deepest, slice[2]), 0)) + 6;
+  }
+  canvas.style.height = `${height}px`;
+
+  function draw() {
+    const width = canvas.clientWidth, scale = width / span, ink = getComputedStyle(canvas).color;
+    if (!width) return;
+    canvas.width = width * devicePixelRatio;
+    canvas.height = height * devicePixelRatio;
+    pen.scale(devicePixelRatio, devicePixelRatio);
+    pen.font = "11px system-ui, sans-serif";
+    pen.fillStyle = ink;
+    const power = 10 ** Math.floor(Math.log10(100 / scale));
+    const tick = [1, 2, 5, 10].map(factor => factor * power).find(step => step * scale >= 100);
+    for (let at = Math.ceil(from / tick) * tick; at < from + span; at += tick) {
+      pen.fillRect((at - from) * scale, 4, 1, 14);
+      pen.fillText(`${+(at / 1000).toPrecision(9)} ms`, (at - from) * scale + 4, 15);
+    }
+    for (const lane of lanes) {
+      pen.fillStyle = ink;
+      pen.fillText(lane.name, 4, lane.top - 6);
+      for (const slice of lane.slices) {
+        const [start, length, depth, name, kind] = slice;
+        if (start > from + span || start + length < from) continue;
+        const left = Math.max(0, (start - from) * scale), top = lane.top + depth * ROW;
+        const size = Math.max(0.4, Math.min(width, (start + length - from) * scale) - left - 0.5);
+        const hue = HUES[words[kind]];
+        pen.fillStyle = `hsl(${hue ?? 220} ${hue === undefined ? 10 : 62}% ${slice === picked ? 88 : 72}%)`;
+        pen.fillRect(left, top, size, ROW - 1);
+        if (size > 28) {
+          pen.fillStyle = "#14171c";
+          const label = words[name].replace(/^(aten::|module: |void )/, "");
+          pen.fillText(label.slice(0, (size - 6) / 6), left + 3, top + 12, size - 6);
+        }
+      }
+    }
+  }
+
+  function show(start, length) {
+    span = Math.min(whole, Math.max(1, length));
+    from = Math.min(whole - span, Math.max(0, start));
+    Object.assign(canvas.dataset, { from, span });
+    draw();
+  }
+
+  function zoom(factor, around = 0.5) {
+    show(from + span * around * (1 - factor), span * factor);
+  }
+
+  function pick(event) {
+    const pixel = span / canvas.clientWidth, at = from + event.offsetX * pixel;
+    const lane = lanes.findLast(each => each.top <= event.offsetY);
+    const depth = lane && Math.floor((event.offsetY - lane.top) / ROW);
+    picked = lane?.slices.find(([start, length, level]) => level === depth && start - pixel <= at && at <= start + length + pixel);
+    if (picked) {
+      const [start, length, , name, kind] = picked;
+      root.querySelector("output").textContent = `${words[name]}: ${timeText(length)} from ${timeText(start)} (${words[kind]})`;
+    }
+    draw();
+  }
+
+  let dragX = null;
+  canvas.addEventListener("pointerdown", event => {
+    dragX = event.clientX;
+    canvas.setPointerCapture(event.pointerId);
+    pick(event);
+  });
+  canvas.addEventListener("lostpointercapture", () => { dragX = null; });
+  canvas.addEventListener("pointermove", event => {
+    if (dragX === null) return pick(event);
+    show(from + (dragX - event.clientX) * span / canvas.clientWidth, span);
+    dragX = event.clientX;
+  });
+  canvas.addEventListener("dblclick", () => picked && show(picked[0] - picked[1] / 20, picked[1] * 1.1));
+  canvas.addEventListener("wheel", event => {
+    if (!event.ctrlKey && !event.metaKey) return;
+    event.preventDefault();
+    zoom(Math.exp(Math.max(-0.5, Math.min(0.5, event.deltaY / 100))), event.offsetX / canvas.clientWidth);
+  }, { passive: false });
+  canvas.addEventListener("keydown", event => {
+    const pan = { ArrowLeft: -0.2, ArrowRight: 0.2 }[event.key], factor = { "+": 0.5, "=": 0.5, "-": 2 }[event.key];
+    if (pan) show(from + pan * span, span);
+    if (factor) zoom(factor);
+  });
+  for (const button of root.querySelectorAll("[data-zoom]")) {
+    button.addEventListener("click", () => +button.dataset.zoom ? zoom(+button.dataset.zoom) : show(0, whole));
+  }
+  new ResizeObserver(draw).observe(canvas);
+  addEventListener("themechange", draw);
+  matchMedia("(prefers-color-scheme: dark)").addEventListener("change", draw);
+  show(0, whole);
+}
+
+document.querySelectorAll(".flames").forEach(mountFlames);

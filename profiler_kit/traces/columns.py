@@ -1,0 +1,105 @@
+"""A trace as columns: one row for each event that has a duration. Times are nanoseconds from its start."""
+
+from collections.abc import Callable
+from dataclasses import dataclass
+from enum import IntEnum
+from typing import Any, NamedTuple
+
+import numpy as np
+
+
+class Role(IntEnum):
+    """Of two events with the same times, the one that comes first here holds the other."""
+
+    STEP = 0
+    PYTHON = 1
+    RANGE = 2
+    OPERATOR = 3
+    RUNTIME = 4
+    DEVICE_RANGE = 5
+    """Drawn over a device's work, and no work itself."""
+
+    KERNEL = 6
+    COPY = 7
+    SET = 8
+    IGNORED = 9
+
+
+class Track(NamedTuple):
+    """A thread, or a device's stream."""
+
+    pid: str
+    tid: str
+    process_name: str
+    thread_name: str
+
+
+@dataclass(frozen=True)
+class Allocations:
+    """In order of time. A release has negative `bytes`; `total` and `address` are -1 where not recorded."""
+
+    time: np.ndarray
+    track: np.ndarray
+    bytes: np.ndarray
+    total: np.ndarray
+    address: np.ndarray
+    device: np.ndarray
+    """-1 for the host."""
+
+
+@dataclass(frozen=True)
+class Trace:
+    """Rows are ordered by track, then by start, with an event before those that it holds."""
+
+    start: np.ndarray
+    end: np.ndarray
+    role: np.ndarray
+    name: np.ndarray
+    track: np.ndarray
+    scope: np.ndarray
+    shapes: np.ndarray
+    correlation: np.ndarray
+    """Ties device work to the runtime call that launched it."""
+
+    sequence: np.ndarray
+    """Ties a backward operator to the forward one that made it."""
+
+    forward_thread: np.ndarray
+    names: list[str]
+    scopes: list[str]
+    shape_texts: list[str]
+    tracks: list[Track]
+    allocations: Allocations | None
+    metadata: dict[str, Any]
+    events: int
+    dropped: int
+    repaired: int
+    damage: list[str]
+
+    @property
+    def is_work(self) -> np.ndarray:
+        """Kernels, copies and sets."""
+        return self.role >= Role.KERNEL
+
+    def named(self, test: Callable[[str], object]) -> np.ndarray:
+        """Which rows have a name that passes. Each distinct name is tested once."""
+        return np.array([bool(test(name)) for name in self.names])[self.name]
+
+    def fact(self, *path: str | int) -> Any:
+        """A value from the file's header, or None."""
+        value: Any = self.metadata
+        for key in path:
+            try:
+                value = value[key]
+            except (LookupError, TypeError):
+                return None
+        return value
+
+
+def ms(nanoseconds: Any) -> float:
+    return round(float(nanoseconds) / 1e6, 6)
+
+
+def totals(codes: np.ndarray, weights: np.ndarray | None, size: int) -> np.ndarray:
+    """The sum of the weights for each code below `size`."""
+    return np.bincount(codes, weights, minlength=size)

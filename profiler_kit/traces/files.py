@@ -1,0 +1,68 @@
+"""Explain the traces that some paths name."""
+
+import logging
+import re
+from collections.abc import Sequence
+from os import PathLike
+from pathlib import Path
+
+from profiler_kit.errors import ProfkitError
+from profiler_kit.explanations import Analysis, Explanation
+from profiler_kit.traces.difference import difference
+from profiler_kit.traces.explain import explain_file
+from profiler_kit.traces.findings import stragglers
+from profiler_kit.values import suggest
+
+_ENDINGS = ((".json", ".json.gz"), (".xplane.pb", ".xplane.pb.gz"))
+
+log = logging.getLogger(__name__)
+
+
+def analyze_paths(given: Sequence[str | PathLike[str]], other: str | PathLike[str] | None) -> Analysis:
+    if not given:
+        raise ProfkitError("No trace was given.", "Name a trace file or a folder of them.")
+    paths, against = [Path(path).expanduser() for path in given], Path(other).expanduser() if other else None
+    for path in (*paths, *([against] if against else [])):
+        if not path.exists():
+            others = list(map(str, path.parent.glob("*"))) if path.parent.is_dir() else []
+            raise ProfkitError(f"There is no file or folder {path}.", suggest(str(path), others, "Check the path."))
+    traces = [found for path in paths for found in _explain(path)]
+    analysis = Analysis(traces=traces, findings=list(stragglers(traces)))
+    if against:
+        analysis.against = _explain(against)
+        by_rank = {found.rank: found for found in analysis.against}
+        if len(by_rank) < len(analysis.against) or (len(by_rank) > 1 and any(t.rank not in by_rank for t in traces)):
+            hint = "Give one trace, or a folder with the same ranks."
+            raise ProfkitError(f"--against {against} holds {len(analysis.against)} traces that cannot be paired.", hint)
+        analysis.differences = [difference(by_rank.get(found.rank, analysis.against[0]), found) for found in traces]
+    return analysis
+
+
+def _explain(path: Path) -> list[Explanation]:
+    if not path.is_dir():
+        log.debug("reading %s", path)
+        return [explain_file(path)]
+    found, errors = [], []
+    for file in _traces_in(path):
+        try:
+            found += _explain(file)
+        except ProfkitError as error:
+            errors.append(error)
+    if not found:
+        raise (
+            errors[0]
+            if errors
+            else ProfkitError(f"There is no trace in {path}.", "Give a .json, .json.gz or .xplane.pb.")
+        )
+    for error_ in errors:
+        log.warning("%s It is left out.", error_.message)
+    return sorted(found, key=lambda each: each.rank or 0)
+
+
+def _traces_in(folder: Path) -> list[Path]:
+    """The folder's own, or else those below it. An XSpace there that has JSON beside it is a copy of that."""
+    files = [path for path in folder.iterdir() if path.name.endswith(sum(_ENDINGS, ())) and path.name != "run.json"]
+    for endings in _ENDINGS:
+        files = files or [path for path in folder.rglob("*") if path.name.endswith(endings) and path.name != "run.json"]
+    # Numbers in a name sort as numbers: rank 10 follows rank 9.
+    return sorted(filter(Path.is_file, files), key=lambda path: re.sub(r"\d+", lambda n: n[0].zfill(20), str(path)))

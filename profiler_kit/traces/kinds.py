@@ -1,0 +1,98 @@
+"""Kinds of work. They match operators across traces whose names differ, as with another library or layout."""
+
+import re
+
+import numpy as np
+
+from profiler_kit.traces import tree
+from profiler_kit.traces.calls import Calls, plain_name
+from profiler_kit.traces.columns import Role
+from profiler_kit.traces.phases import UPDATE, Phases
+
+COMMUNICATION = "communication"
+LAYOUT = "layout copies"
+CASTS = "dtype casts"
+OPTIMIZER = "optimizer"
+TRANSFERS = "transfers"
+
+_COLLECTIVE = r"[nr]ccl|gloo|c10d|record_param_comms|all_?(reduce|gather|to_?all)|reduce_?scatter|cross_device_reduce"
+_KERNEL_LAYOUT = r"nchwToNhwc|nhwcToNchw|batched_transpose|convertTensor|transpose_\w*n?chw"
+
+# The first that matches.
+_OPERATORS = {
+    COMMUNICATION: _COLLECTIVE,
+    "compiled kernels": r"^compiled|^triton_|^Torch-Compiled|TorchDynamo|^AOTDispatch|fusion"
+    r"|_fused_(?!adam|sgd|dropout)",
+    "attention": r"attention|attn",
+    "convolution": r"conv(?!ert)",
+    "normalization": r"(batch|layer|group|instance|rms)_?norm",
+    "matmul": r"(::|^)(_scaled_|add|b|badd|addb)?m[mv](_|$|backward)|matmul|(?<![a-z])linear|gemm|einsum|::dot$",
+    "recurrent": r"lstm|gru|rnn",
+    "pooling": r"pool",
+    "embedding": r"embedding|index_select|gather",
+    "softmax and loss": r"softmax|loss|cross_?entropy",
+    LAYOUT: r"::(contiguous|to_mkldnn|_?to_dense)$|mkldnn_reorder|^Transpose$",
+    CASTS: r"::_to_copy$|^ToCopyBackward|^Cast$",
+    "copies": r"copy|clone|::_?cat$|::stack$|concat|pad",
+    "reduction": r"(::|^)(sum|mean|a?max|a?min|var|std|prod|cumsum|argmax|topk|sort|any|all)(backward\d*)?$|norm",
+    "views and allocation": r"::(empty|resize|_?(unsafe_)?view|_?reshape|as_strided|t$|transpose|permute|select|slice"
+    r"|expand|(un)?squeeze|flatten|detach|narrow|to$|alias|split|unbind)|^autograd::|^torch::autograd|backward\d+$",
+    "elementwise": r"^aten::|^(add|biasadd|sub|mul|neg|(real)?div|relu|r?sqrt|square|sigmoid|tanh|exp|select)",
+}
+_KERNELS = {
+    COMMUNICATION: _COLLECTIVE,
+    "copy": rf"{_KERNEL_LAYOUT}|direct_copy|copy_kernel|CatArrayBatchedCopy",
+    "attention": r"flash|fmha|attention|attn|sdpa",
+    "normalization": r"(batch|layer|group|rms)_?norm|bn_(fw|bw)|RowwiseMoments",
+    "convolution": r"conv(?!ert)|[dw]grad|fprop|winograd|scudnn|igemm_|implicit_gemm|im2col|col2im|miopenSp3",
+    "matmul": r"gemm|gemv|matmul|cublas|cutlass|nvjet|^Cijk_|^triton_tem",
+    "reduction": r"reduce|softmax|pool|^triton_(red|per)|scan|sort",
+    "elementwise": r"elementwise|^triton_poi|multi_tensor_apply|EigenMetaKernel|fill|TensorOp|dropout",
+}
+KINDS = (*_OPERATORS, OPTIMIZER, TRANSFERS, "other")
+
+_COMPILED = {
+    id(table): [(kind, re.compile(pattern, re.IGNORECASE)) for kind, pattern in table.items()]
+    for table in (_OPERATORS, _KERNELS)
+}
+
+
+def _first(table: dict[str, str], name: str) -> str:
+    return next((kind for kind, pattern in _COMPILED[id(table)] if pattern.search(name, 0, 300)), "other")
+
+
+def kernel_kind(name: str) -> str:
+    if name.startswith("triton_"):  # The rest of its name lists the operators around which it was fused.
+        name = name[: len("triton_poi")]
+    return _first(_KERNELS, name)
+
+
+def is_collective(name: str) -> bool:
+    return _COMPILED[id(_KERNELS)][0][1].search(name, 0, 300) is not None
+
+
+def kinds_of(calls: Calls, phases: Phases) -> np.ndarray:
+    """An index into KINDS for each operator, and for device work that of the operator behind it."""
+    trace, code = calls.trace, KINDS.index
+    by_name = np.full(len(trace.names), code("other"), np.int8)
+    for name in np.flatnonzero(np.bincount(trace.name[calls.is_operator])):
+        by_name[name] = code(_first(_OPERATORS, plain_name(trace.names[name])))
+    kind = by_name[trace.name]
+
+    # A copy is named for its purpose, which shows in the operator that asked for it.
+    reshaping = trace.named(lambda name: name in ("aten::reshape", "aten::flatten"))
+    kind[trace.named("aten::clone".__eq__) & (tree.pick(reshaping, calls.parent, 0) > 0)] = code(LAYOUT)
+    purpose = tree.nearest(calls.parent, calls.is_operator & np.isin(kind, [code(LAYOUT), code(CASTS)]))
+    copying = (kind == code("copies")) & (purpose >= 0)
+    kind[copying] = kind[purpose[copying]]
+    kind[(phases.of_row == UPDATE) & (kind != code(COMMUNICATION))] = code(OPTIMIZER)
+
+    work = np.flatnonzero(trace.is_work)
+    kind[work] = tree.pick(kind, calls.owner[work], code("other"))
+    for kind_, role, pattern in (
+        (LAYOUT, Role.KERNEL, _KERNEL_LAYOUT),
+        (COMMUNICATION, Role.KERNEL, "^[nr]ccl"),
+        (TRANSFERS, Role.COPY, "HtoD|DtoH|H2D|D2H"),
+    ):
+        kind[(trace.role == role) & trace.named(re.compile(pattern).search)] = code(kind_)
+    return kind

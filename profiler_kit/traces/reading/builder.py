@@ -1,0 +1,147 @@
+"""Gather events into columns, a block at a time."""
+
+from collections import defaultdict
+from collections.abc import Iterable
+from itertools import compress, count
+from operator import attrgetter
+from typing import Any
+
+import numpy as np
+
+from profiler_kit.traces.columns import Allocations, Role, Trace, Track
+from profiler_kit.traces.reading import dialects
+from profiler_kit.traces.reading.events import Event, NotATrace
+
+MAX_SPAN_US = 1e12
+"""Eleven days. A time further than this from the others is damage."""
+
+VIEWER_CAP = 1_000_000
+"""TensorFlow's export to Chrome JSON stops here without a word."""
+
+_args = attrgetter("args")
+_KEY = attrgetter("cat", "name", "pid", "tid", "args.scope")
+_ALLOCATION = attrgetter("ts", "args.bytes", "args.total", "args.address", "args.device_type", "args.device_id")
+
+
+def _numbering() -> defaultdict[Any, int]:
+    return defaultdict(count().__next__)
+
+
+class Builder:
+    def __init__(self) -> None:
+        self.metadata: dict[str, Any] = {}
+        self.damage: list[str] = []
+        self.first_damage: int | None = None
+        self.dropped = self.repaired = self._events = 0
+        self._keys, self._shapes, self._threads = _numbering(), _numbering(), _numbering()
+        self._columns: defaultdict[str, list[np.ndarray]] = defaultdict(list)
+        self._names: dict[tuple[str, ...], str] = {}
+        self._open: defaultdict[object, list[Event]] = defaultdict(list)
+        self._shapes[b""]
+
+    def add(self, events: list[Event]) -> None:
+        self._events += len(events)
+        slices = [event for event in events if event.ph == "X"]
+        others = [event for event in events if event.ph not in "Xsf"]
+        if allocations := [event for event in others if event.name == "[memory]"]:
+            self._columns["allocation"].append(np.array(list(map(_ALLOCATION, allocations))))
+            threads = map(self._threads.__getitem__, map(attrgetter("pid", "tid"), allocations))
+            self._append("allocation_thread", threads, np.int32, len(allocations))
+        for event in others:
+            if event.ph in "MBE" and (whole := self._note(event)):
+                slices.append(whole)
+
+        size, args = len(slices), list(map(_args, slices))
+        for event in compress(slices, [each.step is not None for each in args]):
+            event.cat, event.name = "user_annotation", f"ProfilerStep#{event.args.step}"
+        self._append("key", map(self._keys.__getitem__, map(_KEY, slices)), np.int32, size)
+        self._append("ts", [event.ts for event in slices], np.float64, size)
+        self._append("dur", [event.dur for event in slices], np.float64, size)
+        self._append("correlation", [each.correlation for each in args], np.float64, size)
+        self._append("sequence", [each.sequence for each in args], np.float64, size)
+        self._append("forward_thread", [each.forward_thread for each in args], np.float64, size)
+        shapes = self._shapes
+        self._append("shapes", [shapes[bytes(each.shapes)] if each.shapes else 0 for each in args], np.int32, size)
+
+    def _append(self, column: str, values: Iterable[Any], dtype: Any, size: int) -> None:
+        self._columns[column].append(np.fromiter(values, dtype, size))
+
+    def _take(self, column: str) -> np.ndarray:
+        return np.concatenate(self._columns.pop(column, [np.empty(0)]))
+
+    def _note(self, event: Event) -> Event | None:
+        """Remember a name or a slice's beginning. An end gives the whole slice."""
+        pid, tid = str(event.pid), str(event.tid)
+        if event.ph == "M" and event.name in ("process_name", "thread_name"):
+            self._names[(pid, tid) if event.name == "thread_name" else (pid,)] = str(event.args.name)
+        elif event.ph == "B":
+            self._open[pid, tid].append(event)
+        elif event.ph == "E":
+            if begun := self._open[pid, tid]:
+                begun[-1].dur = event.ts - begun[-1].ts
+                return begun.pop()
+            self.dropped += 1
+        return None
+
+    def finish(self) -> Trace:
+        names, tracks, scopes = _numbering(), _numbering(), _numbering()
+        scopes[""]
+        table = np.zeros((len(self._keys), 4), np.int32)
+        for row, (category, name, pid, tid, scope) in enumerate(self._keys):
+            pid, tid = str(pid), str(tid)
+            process, thread = self._names.get((pid,), ""), self._names.get((pid, tid), "")
+            role, name = dialects.classify(category or "", name, process, thread, ":" in scope)
+            table[row] = role, names[name], tracks[pid, tid], scopes[scope if ":" in scope else ""]
+        key, ts, dur = self._take("key").astype(np.int32), self._take("ts"), self._take("dur")
+        wanted = table[key, 0] != Role.IGNORED
+        sound = np.isfinite(ts) & (dur >= 0) & (dur <= MAX_SPAN_US)
+        if sound.any():
+            times = ts[sound]
+            sound &= np.abs(ts - np.partition(times, len(times) // 2)[len(times) // 2]) <= MAX_SPAN_US
+        self.dropped += int((wanted & ~sound).sum()) + sum(map(len, self._open.values()))
+        if not len(kept := np.flatnonzero(wanted & sound)):
+            where = "" if self.first_damage is None else f"; it is damaged from byte {self.first_damage:,}"
+            raise NotATrace(f"it holds no event with a start and a duration{where}")
+
+        origin = ts[kept].min()
+        start = np.rint((ts[kept] - origin) * 1000).astype(np.int64)
+        end = start + np.rint(dur[kept] * 1000).astype(np.int64)
+        order = np.lexsort((table[key[kept], 0], -end, start, table[key[kept], 2]))
+        kept = kept[order]
+        key = key[kept]
+        if self._events in range(VIEWER_CAP, VIEWER_CAP + 2000) and len(scopes) > 1:
+            self.damage.append("TensorFlow's export keeps a million events, and this one is full.")
+        allocations = self._allocations(origin, tracks)
+        return Trace(
+            start=start[order],
+            end=end[order],
+            role=table[key, 0].astype(np.int8),
+            name=table[key, 1],
+            track=table[key, 2],
+            scope=table[key, 3],
+            **{column: self._take(column)[kept] for column in ("correlation", "sequence", "forward_thread", "shapes")},
+            names=list(names),
+            scopes=list(scopes),
+            shape_texts=["".join(text.decode(errors="replace").split()).replace(",", ", ") for text in self._shapes],
+            tracks=[
+                Track(pid, tid, self._names.get((pid,), ""), self._names.get((pid, tid), "")) for pid, tid in tracks
+            ],
+            allocations=allocations,
+            metadata=self.metadata,
+            events=self._events,
+            dropped=self.dropped,
+            repaired=self.repaired,
+            damage=self.damage + ([f"The first damage is at byte {self.first_damage:,}."] if self.first_damage else []),
+        )
+
+    def _allocations(self, origin: float, tracks: defaultdict[Any, int]) -> Allocations | None:
+        if "allocation" not in self._columns:
+            return None
+        rows, thread = self._take("allocation"), self._take("allocation_thread")
+        rows[:, 0] -= origin
+        sound = np.flatnonzero((np.abs(rows[:, 0]) <= MAX_SPAN_US) & (np.abs(rows[:, 1:3]) < 2**53).all(axis=1))
+        order = sound[np.argsort(rows[sound, 0], kind="stable")]
+        ts, size, total, address, device_type, device_id = rows[order].T
+        track = np.array([tracks[str(pid), str(tid)] for pid, tid in self._threads])[thread[order]]
+        device = np.where(device_type == 0, -1, np.clip(device_id, 0, 1 << 16)).astype(np.int64)
+        return Allocations(np.rint(ts * 1000).astype(np.int64), track, size, total, address, device)

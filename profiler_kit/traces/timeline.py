@@ -1,0 +1,58 @@
+"""One step of a trace, small enough to draw in a page."""
+
+import numpy as np
+
+from profiler_kit.explanations import Lane, Timeline
+from profiler_kit.traces import tree
+from profiler_kit.traces.calls import calls_of, plain_name
+from profiler_kit.traces.columns import Role, Trace, ms
+from profiler_kit.traces.device import device_name
+from profiler_kit.traces.kinds import KINDS, kinds_of
+from profiler_kit.traces.phases import PHASES, phases_of
+
+MAX_LANES = 12
+MAX_DEPTH = 24
+
+
+def timeline_of(trace: Trace, most: int) -> Timeline:
+    """The step of median length with the device work that it launched, in at most `most` slices."""
+    calls = calls_of(trace)
+    phases = phases_of(calls)
+    kind, steps = kinds_of(calls, phases), phases.steps
+    name, start, end = "The whole trace", 0, int(trace.end.max())
+    if phases.step_names:
+        middle = np.argsort(steps.end - steps.start, kind="stable")[(len(steps.start) - 1) // 2]
+        name, start, end = phases.step_names[middle], int(steps.start[middle]), int(steps.end[middle])
+    begun = np.where(calls.launch >= 0, trace.start[calls.launch], trace.start)
+    drawn = ~np.isin(trace.role, [Role.STEP, Role.PYTHON, Role.DEVICE_RANGE]) & (begun >= start) & (begun <= end)
+    rows = np.flatnonzero(drawn)
+    wanted, length = len(rows), trace.end - trace.start
+    # The longest, so that whatever is kept also keeps the slices that hold it.
+    rows = np.sort(rows[np.argsort(-length[rows], kind="stable")[:most]])
+    busiest = np.argsort(-np.bincount(trace.track[rows], length[rows], 1), kind="stable")[:MAX_LANES]
+    lanes = []
+    for track in busiest:
+        if not len(own := rows[trace.track[rows] == track]):
+            continue
+        depth = tree.depths(tree.nest(trace.track[own], trace.start[own], trace.end[own]))
+        slices = [
+            (
+                ms(trace.start[row] - start),
+                ms(length[row]),
+                int(level),
+                plain_name(trace.names[trace.name[row]])[:160],
+                _paint(trace.role[row], KINDS[kind[row]], PHASES[phases.of_row[row]]),
+            )
+            for row, level in zip(own, depth, strict=True)
+            if level < MAX_DEPTH
+        ]
+        _, tid, _, thread = trace.tracks[track]
+        stream = f"{device_name(trace, track)}, {thread or tid}" if trace.role[own[0]] >= Role.KERNEL else None
+        lanes.append((bool(stream), slices[0][0], Lane(stream or f"Host, {thread or f'thread {tid}'}", slices)))
+    shown = [lane for *_, lane in sorted(lanes, key=lambda item: item[:2])]
+    last = max(end, int(trace.end[rows].max(initial=0)))
+    return Timeline(name, ms(last - start), shown, wanted - sum(len(lane.slices) for lane in shown))
+
+
+def _paint(role: int, kind: str, phase: str) -> str:
+    return f"range in {phase}" if role == Role.RANGE else "runtime call" if role == Role.RUNTIME else kind

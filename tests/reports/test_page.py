@@ -1,0 +1,121 @@
+"""The HTML report, in Chromium."""
+
+import csv
+import io
+from pathlib import Path
+
+import pytest
+from support.made_up import result, run
+from support.traces import gpu_step, host, mark, work, write
+
+HOSTILE = '=</script><img src=x onerror="window.hacked=1">[red]{{7*7}}\x1b[2J'
+
+
+@pytest.fixture
+def visit(page):
+    """Opens a file, and fails if it raises an error or asks for anything else."""
+    trouble = []
+    page.on("pageerror", trouble.append)
+    page.on("console", lambda message: message.type == "error" and trouble.append(message.text))
+    page.on("request", lambda request: request.url.endswith(".html") or trouble.append(request.url))
+
+    def visit(path):
+        page.goto(Path(path).absolute().as_uri())
+        return page
+
+    yield visit
+    assert not trouble
+
+
+@pytest.fixture
+def report(visit, tracked):
+    return visit(Path(tracked.run.folder, "report.html"))
+
+
+def test_the_answer_comes_first_and_every_section_follows(report, tracked):
+    assert "baseline" in report.inner_text("h1")
+    assert [title for title in report.locator("h2:visible").all_inner_texts() if title != "Findings"] == [
+        "Speed-up", "Phases", "Step times", "Each config", "Timing", "Kinds of work", "Modules", "Operators",
+        "Memory", "Timeline", "Settings", "Provenance",
+    ]  # fmt: skip
+    assert f"{tracked.run.results[1].comparison.speedup:.2f}x" in report.inner_text(".intervals")
+    assert "<b>vision</b>" in report.inner_text("main")
+
+
+def test_tables_sort_and_the_tree_opens(report):
+    report.get_by_role("tab").nth(1).click()
+    table = report.locator("table:visible", has_text="Self ms").first
+    for reverse in (True, False):
+        table.get_by_role("button", name="Calls").click()
+        calls = [int(text) for text in table.locator("td:nth-child(2)").all_inner_texts()]
+        assert calls == sorted(calls, reverse=reverse) and len(set(calls)) > 1
+    layer = report.get_by_role("tabpanel").locator(".tree").get_by_text("BatchNorm2d")
+    before = layer.is_visible()
+    report.locator("summary:visible").first.click()
+    assert layer.is_visible() != before
+
+
+def test_the_timeline_names_a_slice_and_zooms_to_it(visit, cli):
+    cli("analyze", write(gpu_step()), "-o", "trace.html")
+    page = visit("trace.html")
+    canvas = page.locator("canvas")
+    box = canvas.bounding_box()
+    canvas.dblclick(position={"x": 0.7 * box["width"], "y": box["height"] - 15})
+    assert page.inner_text("output").startswith("dgrad_engine: 400 µs from 500 µs")
+    assert float(canvas.get_attribute("data-span")) == pytest.approx(440)
+    page.get_by_role("button", name="Fit").click()
+    assert float(canvas.get_attribute("data-span")) == 1000
+
+
+def test_themes_and_a_phone(report):
+    def paper():
+        return report.evaluate("getComputedStyle(document.body).backgroundColor")
+
+    light = paper()
+    report.emulate_media(color_scheme="dark")
+    assert paper() != light
+    report.get_by_role("button", name="Theme").click()
+    assert paper() == light
+    report.set_viewport_size({"width": 360, "height": 700})
+    assert report.evaluate("document.documentElement.scrollWidth") == 360
+
+
+def test_names_from_a_trace_stay_text_in_every_format(visit, cli):
+    events = [mark(f"module: {HOSTILE} (Net)", 0, 20), host(HOSTILE, 0, 10), work(HOSTILE, 0, 10, stream=HOSTILE)]
+    write([*gpu_step(), *events], deviceProperties=[{"id": 0, "name": HOSTILE}])
+    printed = {
+        name: cli("analyze", "trace.json", "--format", name).out for name in ("html", "table", "markdown", "csv")
+    }
+    Path("trace.html").write_text(printed["html"])
+    page = visit("trace.html")
+    assert HOSTILE[:-4] in page.inner_text("main") and page.evaluate("window.hacked") is None
+    assert "\x1b" not in "".join(printed.values()) and "<img" not in printed["markdown"]
+    assert not [cell for row in csv.reader(io.StringIO(printed["csv"])) for cell in row if cell.startswith("=")]
+
+
+def test_a_run_displays_itself_in_a_notebook(page, tracked):
+    page.set_content(tracked.run._repr_html_())
+    frame = page.frame_locator("iframe")
+    assert "baseline" in frame.locator("h1").inner_text()
+    assert float(frame.locator("canvas").first.get_attribute("data-span")) > 0
+
+
+def test_a_run_without_figures_still_has_a_page():
+    failed = result([])
+    failed.status, failed.message = "error", "my own bug"
+    html = run(failed)._repr_html_()
+    assert "Nothing was measured" in html and "my own bug" in html
+
+
+def test_many_large_traces_stay_under_3_mb(cli):
+    events = [
+        event
+        for at in range(3000)
+        for event in (
+            mark(f"module: block{at % 50}.layer{at} (Linear)", 9 * at, 9),
+            host(f"aten::op{at}", 9 * at, 7.125),
+        )
+    ]
+    for rank in range(20):
+        write(events, f"job/{rank}.json", distributedInfo={"rank": rank})
+    assert 500_000 < len(cli("analyze", "job", "--format", "html").out) < 3_000_000

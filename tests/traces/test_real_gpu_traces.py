@@ -1,0 +1,65 @@
+"""Public GPU traces against an independent reader's figures. PROFKIT_REAL_TRACES names their folder."""
+
+import json
+import os
+from pathlib import Path
+
+import pytest
+from support.program import codes
+
+from profiler_kit import analyze
+from profiler_kit.reports import explained, terminal
+
+FOLDER = os.environ.get("PROFKIT_REAL_TRACES")
+EXPECTED = json.loads(Path(FOLDER, "expected.json").read_text()) if FOLDER else {}
+
+pytestmark = pytest.mark.skipif(not FOLDER, reason="PROFKIT_REAL_TRACES names no folder of traces")
+
+
+def microseconds(gpu):
+    times = (gpu.kernel_ms, gpu.busy_ms, gpu.span_ms) if gpu else (0, 0, 0)
+    return [gpu.kernel_count if gpu else 0, *(1000 * ms for ms in times)]
+
+
+def wanted(figures):
+    names = ("kernel_events", "kernel_sum_us", "gpu_busy_us", "gpu_span_us")
+    return pytest.approx([figures[name] or 0 for name in names], abs=0.5)
+
+
+@pytest.mark.parametrize("name", EXPECTED)
+def test_matches_the_expected_figures(name):
+    analysis, expected = analyze(Path(FOLDER, name)), EXPECTED[name]
+    (found,) = analysis.traces
+    assert (found.dropped_events, found.repaired_events) == (0, 0)
+    assert max(map(len, terminal.render(explained.describe(analysis, 8)).splitlines())) <= 80
+    if "planes" in expected:
+        used = [figures for figures in expected["gpu"].values() if figures["stream_events"]]
+        assert [microseconds(gpu) for gpu in found.devices] == list(map(wanted, used))
+        assert found.kernels[0].name == used[-1]["top_kernel"]
+        return
+    extra = expected["extra"]
+    assert (found.events, found.steps) == (expected["events"], expected["profiler_steps"])
+    assert microseconds(found.gpu) == wanted(expected)
+    if found.steps:
+        assert 1000 * found.step_ms * found.steps == pytest.approx(sum(extra["step_host_us"].values()), abs=1)
+        assert sum(found.phase_ms.values()) == pytest.approx(found.step_ms, abs=0.001)
+    if found.gpu:
+        top = found.kernels[0]
+        assert (top.name, 1000 * top.total_ms) == (
+            expected["top_kernel"],
+            pytest.approx(expected["top_kernel_us"], abs=0.5),
+        )
+        assert 1000 * found.gpu.communication_ms == pytest.approx(extra["nccl_union_us"], abs=0.5)
+        assert sum(found.gpu.idle_ms.values()) == pytest.approx(found.gpu.span_ms - found.gpu.busy_ms, abs=0.001)
+
+
+@pytest.mark.parametrize(
+    ("name", "code"),
+    [
+        ("v100_resnet50_train_2021.json.gz", "input_bound"),
+        ("h100_bert_infer_memory.json.gz", "gpu_idle"),
+        ("mi300x_resnet_train.json.gz", "exposed_communication"),
+    ],
+)
+def test_finds_what_each_trace_is_known_for(name, code):
+    assert code in codes(analyze(Path(FOLDER, name)).traces[0])
