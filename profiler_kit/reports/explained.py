@@ -1,7 +1,8 @@
 """What to say about a trace."""
 
 import re
-from collections import Counter
+from collections import defaultdict
+from itertools import takewhile
 from pathlib import Path
 from typing import Any
 
@@ -115,14 +116,19 @@ def findings(source: Explanation | Analysis) -> list[Part]:
 
 
 def kinds(found: Explanation, top: int) -> list[Part]:
-    times: dict[str, Counter[str]] = {}
+    times: dict[str, dict[str, float]] = {}
     for kind in found.kinds:
-        times.setdefault(kind.kind, Counter())[kind.phase] += kind.ms  # type: ignore[assignment]
+        times.setdefault(kind.kind, defaultdict(float))[kind.phase] += kind.ms
     total = sum(kind.ms for kind in found.kinds)
     shown = [phase for phase in ("forward", "backward") if any(each[phase] for each in times.values())]
     rows: list[Row] = [
-        [name, *(figure(each[phase] or None) for phase in shown), figure(each.total()), percent(each.total() / total)]
-        for name, each in sorted(times.items(), key=lambda item: -item[1].total())[:top]
+        [
+            name,
+            *(figure(each[phase] or None) for phase in shown),
+            figure(sum(each.values())),
+            percent(sum(each.values()) / total),
+        ]
+        for name, each in sorted(times.items(), key=lambda item: -sum(item[1].values()))[:top]
     ]
     columns = [f"Kind of work, {found.basis} time", *(f"{phase.capitalize()} ms" for phase in shown), "All ms", "Share"]
     return [Table(columns, rows, "w" + "r" * (len(columns) - 1))] if rows else []
@@ -184,14 +190,19 @@ def module_total(found: Explanation) -> float:
 
 def module_table(title: str, found: Explanation, chosen: list[Module], steps: int = 1) -> Table:
     total, backward = module_total(found), any(module.backward_ms for module in found.modules)
+    # Wrappers that hold every module would only make each name longer.
+    paths = [module.name.split(".")[:-1] for module in found.modules if module.name.count(".") > 1]
+    common = takewhile(lambda parts: len(set(parts)) == 1, zip(*paths, strict=False))
+    shared = "".join(f"{parts[0]}." for parts in common)
+    shared = shared if len(shared) > 16 else ""
+
+    def name(module: Module) -> str:
+        path = f"...{module.name[len(shared) :]}" if shared and module.name.startswith(shared) else module.name
+        return _cut(f"{path}  {module.type}" if module.type and module.type not in path else path, 160)
+
     rows: list[Row] = [
         [
-            _cut(
-                joined([module.name, module.type not in module.name and module.type], "  ")
-                if module.type
-                else module.name,
-                160,
-            ),
+            name(module),
             figure(module.forward_ms / steps),
             *[figure(module.backward_ms / steps)] * backward,
             percent((module.forward_ms + module.backward_ms) / total),
@@ -210,11 +221,12 @@ def modules(found: Explanation, top: int) -> list[Part]:
     if not found.modules:
         return []
     level = [module for module in found.modules if module.parent is None]
-    # Open whatever holds nearly everything, as a wrapper or the model itself does.
-    while -_slowest(largest := min(level, key=_slowest)) > 0.6 * module_total(found):
-        if not (inside := [module for module in found.modules if module.parent == largest.name]):
-            break
-        level = [module for module in level if module is not largest] + inside
+    holders = {module.parent for module in found.modules}
+    most_ms = 0.6 * sum(-_slowest(module) for module in level if not module.name.startswith("("))
+    # Open whatever holds most of the model, as a wrapper or the model itself does.
+    while large := [module for module in level if module.name in holders and -_slowest(module) > most_ms]:
+        level.remove(large[0])
+        level += [module for module in found.modules if module.parent == large[0].name]
     return [
         module_table("Module", found, [*sorted(level, key=_slowest)[:top], unattributed(found)]),
         module_table("Slowest layers", found, own_times(found.modules)[: top // 2]),

@@ -117,7 +117,8 @@ def _expectation(groups: list[list[Job]]) -> str:
     text = f"{len(jobs)} configs" if len(jobs) > 1 else "1 config"
     if compared := [group[0].plan for group in groups if len(group) > 1]:
         plan = compared[0]
-        text += f" in {plan.rounds or MIN_ROUNDS}{'' if plan.rounds or plan.steps else ' or more'} rounds"
+        text += f" in {plan.rounds or MIN_ROUNDS}{'' if plan.rounds or plan.steps else ' or more'} round"
+        text += "s" * (plan.rounds != 1)
     seconds = sum(job.plan.time_s for job in jobs if not job.plan.steps)
     timed = [f"about {seconds:g} s" if seconds < 120 else f"about {seconds / 60:.0f} min"] if seconds else []
     if steps := sum(job.plan.steps or 0 for job in jobs):

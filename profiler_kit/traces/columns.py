@@ -65,6 +65,9 @@ class Trace:
     """Ties a backward operator to the forward one that made it."""
 
     forward_thread: np.ndarray
+    recast: np.ndarray
+    """For a copy, 1 if it changes the dtype and 0 if not; -1 where that is not recorded."""
+
     names: list[str]
     scopes: list[str]
     shape_texts: list[str]

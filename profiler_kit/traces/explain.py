@@ -28,7 +28,7 @@ def explain_file(path: Path) -> Explanation:
 def explain(trace: Trace, file: str) -> Explanation:
     calls = calls_of(trace)
     phases = phasing.phases_of(calls)
-    modules = modules_of(calls, phases)
+    modules, kind = modules_of(calls, phases), kinds_of(calls, phases)
     rank, timed_ms = trace.fact("distributedInfo", "rank"), trace.fact("profkit", "timed_step_ms")
     found = Explanation(
         file=file,
@@ -44,12 +44,12 @@ def explain(trace: Trace, file: str) -> Explanation:
         basis="host" if calls.device_ns is None else "device",
         operators=tables.operators(calls, phases),
         shapes=tables.shapes(calls),
-        kinds=tables.kinds(calls, phases, kinds_of(calls, phases)),
+        kinds=tables.kinds(calls, phases, kind),
         memory=memory_of(calls, phases, modules),
     )
     if found.step_ms and isinstance(timed_ms, float) and 0 < timed_ms < math.inf:
         found.tracing_slowdown = found.step_ms / timed_ms
-    found.modules, found.unattributed_ms = module_table(calls, phases, modules)
+    found.modules, found.unattributed_ms = module_table(calls, phases, modules, kind)
     found.kernels, found.kernel_kinds = tables.kernels(trace)
     found.gpu, found.devices = devices_of(calls, phases)
     found.findings = diagnose(found, calls, phases)

@@ -32,7 +32,7 @@ _OPERATORS = {
     "embedding": r"embedding|index_select|gather",
     "softmax and loss": r"softmax|loss|cross_?entropy",
     LAYOUT: r"::(contiguous|to_mkldnn|_?to_dense)$|mkldnn_reorder|^Transpose$",
-    CASTS: r"::_to_copy$|^ToCopyBackward|^Cast$",
+    CASTS: r"^Cast$",
     "copies": r"copy|clone|::_?cat$|::stack$|concat|pad",
     "reduction": r"(::|^)(sum|mean|a?max|a?min|var|std|prod|cumsum|argmax|topk|sort|any|all)(backward\d*)?$|norm",
     "views and allocation": r"::(empty|resize|_?(unsafe_)?view|_?reshape|as_strided|t$|transpose|permute|select|slice"
@@ -44,7 +44,7 @@ _KERNELS = {
     "copy": rf"{_KERNEL_LAYOUT}|direct_copy|copy_kernel|CatArrayBatchedCopy",
     "attention": r"flash|fmha|attention|attn|sdpa",
     "normalization": r"(batch|layer|group|rms)_?norm|bn_(fw|bw)|RowwiseMoments",
-    "convolution": r"conv(?!ert)|[dw]grad|fprop|winograd|scudnn|igemm_|implicit_gemm|im2col|col2im|miopenSp3",
+    "convolution": r"conv(?!er[st])|[dw]grad|fprop|winograd|scudnn|igemm_|implicit_gemm|im2col|col2im|miopenSp3",
     "matmul": r"gemm|gemv|matmul|cublas|cutlass|nvjet|^Cijk_|^triton_tem",
     "reduction": r"reduce|softmax|pool|^triton_(red|per)|scan|sort",
     "elementwise": r"elementwise|^triton_poi|multi_tensor_apply|EigenMetaKernel|fill|TensorOp|dropout",
@@ -82,9 +82,11 @@ def kinds_of(calls: Calls, phases: Phases) -> np.ndarray:
     # A copy is named for its purpose, which shows in the operator that asked for it.
     reshaping = trace.named(lambda name: name in ("aten::reshape", "aten::flatten"))
     kind[trace.named("aten::clone".__eq__) & (tree.pick(reshaping, calls.parent, 0) > 0)] = code(LAYOUT)
-    purpose = tree.nearest(calls.parent, calls.is_operator & np.isin(kind, [code(LAYOUT), code(CASTS)]))
-    copying = (kind == code("copies")) & (purpose >= 0)
-    kind[copying] = kind[purpose[copying]]
+    for_layout = tree.nearest(calls.parent, calls.is_operator & (kind == code(LAYOUT))) >= 0
+    # `to` changes dtypes and layouts alike, and only the recorded types tell which.
+    for_layout |= (trace.recast == 0) & (tree.pick(trace.named("aten::_to_copy".__eq__), calls.parent, 0) > 0)
+    kind[(kind == code("copies")) & for_layout] = code(LAYOUT)
+    kind[trace.recast == 1] = code(CASTS)
     kind[(phases.of_row == UPDATE) & (kind != code(COMMUNICATION))] = code(OPTIMIZER)
 
     work = np.flatnonzero(trace.is_work)

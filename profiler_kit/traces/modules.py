@@ -6,12 +6,13 @@ from dataclasses import dataclass
 import numpy as np
 
 from profiler_kit.explanations import Module
-from profiler_kit.traces import tree
+from profiler_kit.traces import kinds, tree
 from profiler_kit.traces.calls import Calls
 from profiler_kit.traces.columns import Role, Trace, ms, totals
 from profiler_kit.traces.phases import BACKWARD, FORWARD, Phases
 
 LOSS = "(loss)"
+COMMUNICATION = "(communication)"
 
 _OURS = re.compile(r"module: (.*?) ?\((\w+)\)", re.DOTALL)
 _TORCHS = "nn.Module: "
@@ -117,19 +118,24 @@ def _makers(trace: Trace, forward: np.ndarray, nodes: np.ndarray) -> np.ndarray:
     return makers[-len(nodes) :]
 
 
-def module_table(calls: Calls, phases: Phases, modules: Modules) -> tuple[list[Module], dict[str, float]]:
+def module_table(
+    calls: Calls, phases: Phases, modules: Modules, kind: np.ndarray
+) -> tuple[list[Module], dict[str, float]]:
     """Every module, each before those inside it, and the time that belongs to none."""
+    # A bucket of gradients is sent from inside whichever layer filled it, and is no cost of that layer.
+    paths = [*modules.paths, COMMUNICATION] if modules.paths else []
+    of_row = np.where(kind == kinds.KINDS.index(kinds.COMMUNICATION), len(paths) - 1, modules.of_row)
     own = []
     for phase in (FORWARD, BACKWARD):
         rows = np.flatnonzero(calls.is_operator & (phases.of_row == phase))
-        own.append(totals(modules.of_row[rows] + 1, calls.cost_ns[rows], len(modules.paths) + 1))
+        own.append(totals(of_row[rows] + 1, calls.cost_ns[rows], len(paths) + 1))
     times = np.array(own).T
 
     def parent_of(path: str) -> str | None:
-        return None if path in (LOSS, modules.root) else path.rpartition(".")[0] or modules.root
+        return None if path in (LOSS, COMMUNICATION, modules.root) else path.rpartition(".")[0] or modules.root
 
     sums: dict[str, np.ndarray] = {}
-    for path, time in zip(modules.paths, times[1:], strict=True):
+    for path, time in zip(paths, times[1:], strict=True):
         chain = [path]
         while (holder := parent_of(chain[-1])) is not None and len(chain) < 100:
             chain.append(holder)

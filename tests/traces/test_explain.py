@@ -162,3 +162,9 @@ def test_a_folder_gives_its_ranks_in_order_and_json_has_the_promised_keys(cli):
     assert {"name", "forward_ms", "backward_ms"} <= first["modules"][0].keys()
     assert {"name", "calls", "total_ms"} <= first["kernels"][0].keys()
     assert {"kernel_count", "kernel_ms", "busy_ms", "span_ms"} <= first["gpu"].keys()
+
+
+def test_gradients_sent_from_inside_a_layer_are_no_cost_of_that_layer():
+    sending = [host("record_param_comms", 420, 50, tid=2), *launched("ncclKernel", 430, 500, 5000, tid=2, stream=8)]
+    backward_ms = {module.name: module.backward_ms for module in explain(gpu_step() + sending).modules}
+    assert (backward_ms["body.0"], backward_ms["(communication)"]) == (0.4, 5.0)

@@ -25,8 +25,9 @@ def waiting(operator):
     return [STEP, *launched("k", 0, 2, 800), wait, *([host(operator, 500, 400)] if operator else [])]
 
 
-def copying(operator, length):
-    return [STEP, host("aten::mm", 0, 500), host(operator, 500, length), host("aten::copy_", 500, length)]
+def copying(purpose, length, to="float"):
+    copy = host("aten::copy_", 0, length - 1, **{"Input type": [to, "float", "Scalar"]})
+    return [host(purpose, 0, length), copy, host("aten::mm", 500, 500)]
 
 
 def updating(length):
@@ -50,7 +51,8 @@ def communicating(start):
         ("host_sync", waiting("aten::item"), waiting(None)),
         ("layout_conversions", copying("aten::contiguous", 300), copying("aten::contiguous", 10)),
         ("layout_conversions", copying("aten::contiguous", 300), copying("aten::clone", 300)),
-        ("dtype_conversions", copying("aten::_to_copy", 300), copying("aten::_to_copy", 10)),
+        ("dtype_conversions", copying("aten::_to_copy", 300, "c10::Half"), copying("aten::_to_copy", 10, "c10::Half")),
+        ("layout_conversions", copying("aten::_to_copy", 300), copying("aten::_to_copy", 10)),
         ("heavy_optimizer", updating(400), updating(50)),
         ("graph_breaks", compiled(300), compiled(600)),
         ("exposed_communication", communicating(1000), communicating(500)),

@@ -70,6 +70,12 @@ def test_a_slow_backward_is_charged_to_the_layer_that_made_it(measure):
     assert slow == ["Sequential", "3"]
 
 
+def test_layout_copies_and_casts_are_told_apart(measure):
+    plain, mixed = measure(":convnet", channels_last=True, precision="fp32,bf16", trace=True, numerics=False).results
+    kinds = [{kind.kind for kind in result.analysis.kinds} for result in (plain, mixed)]
+    assert "layout copies" in kinds[0] and "dtype casts" in kinds[1]
+
+
 def test_a_comparison_says_why(measure):
     run = measure(":slow_backward", arg={"ms": [50, 0]}, trace=True)
     moved = run.results[1].comparison.why[0]

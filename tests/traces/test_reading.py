@@ -138,10 +138,13 @@ def test_a_cut_keeps_every_whole_event_and_says_so(cut, block):
     assert any("cut off" in note for note in trace.damage)
 
 
+STEP = json.dumps({"traceEvents": gpu_step()}).encode()
+
+
 @reusing_the_folder
 @given(st.data())
 def test_any_damage_gives_figures_or_a_clear_error(data):
-    whole = bytearray(json.dumps({"traceEvents": gpu_step()}).encode())
+    whole = bytearray(STEP)
     for at in data.draw(st.lists(st.integers(0, len(whole) - 30), min_size=1, max_size=4)):
         whole[at : at + data.draw(st.integers(0, 5))] = data.draw(
             st.binary(max_size=3) | st.sampled_from([b'"', b"e9"])

@@ -10,7 +10,7 @@ import numpy as np
 
 from profiler_kit.traces.columns import Allocations, Role, Trace, Track
 from profiler_kit.traces.reading import dialects
-from profiler_kit.traces.reading.events import Event, NotATrace
+from profiler_kit.traces.reading.events import Args, Event, NotATrace
 
 MAX_SPAN_US = 1e12
 """Eleven days. A time further than this from the others is damage."""
@@ -18,6 +18,7 @@ MAX_SPAN_US = 1e12
 VIEWER_CAP = 1_000_000
 """TensorFlow's export to Chrome JSON stops here without a word."""
 
+_PLAIN_COLUMNS = ("correlation", "sequence", "forward_thread", "shapes", "recast")
 _args = attrgetter("args")
 _KEY = attrgetter("cat", "name", "pid", "tid", "args.scope")
 _ALLOCATION = attrgetter("ts", "args.bytes", "args.total", "args.address", "args.device_type", "args.device_id")
@@ -25,6 +26,11 @@ _ALLOCATION = attrgetter("ts", "args.bytes", "args.total", "args.address", "args
 
 def _numbering() -> defaultdict[Any, int]:
     return defaultdict(count().__next__)
+
+
+def _recast(args: Args) -> int:
+    types = bytes(args.types).split(b'"')[1:4:2]
+    return int(types[0] != types[1]) if len(types) == 2 else -1
 
 
 class Builder:
@@ -62,6 +68,7 @@ class Builder:
         self._append("forward_thread", [each.forward_thread for each in args], np.float64, size)
         shapes = self._shapes
         self._append("shapes", [shapes[bytes(each.shapes)] if each.shapes else 0 for each in args], np.int32, size)
+        self._append("recast", [_recast(e.args) if e.name == "aten::copy_" else -1 for e in slices], np.int8, size)
 
     def _append(self, column: str, values: Iterable[Any], dtype: Any, size: int) -> None:
         self._columns[column].append(np.fromiter(values, dtype, size))
@@ -119,7 +126,7 @@ class Builder:
             name=table[key, 1],
             track=table[key, 2],
             scope=table[key, 3],
-            **{column: self._take(column)[kept] for column in ("correlation", "sequence", "forward_thread", "shapes")},
+            **{column: self._take(column)[kept] for column in _PLAIN_COLUMNS},
             names=list(names),
             scopes=list(scopes),
             shape_texts=["".join(text.decode(errors="replace").split()).replace(",", ", ") for text in self._shapes],

@@ -15,6 +15,7 @@ class Args(Struct, gc=False):
     sequence: float = field(default=-1.0, name="Sequence number")
     forward_thread: float = field(default=0.0, name="Fwd thread id")
     shapes: Raw = field(default=_NOTHING, name="Input Dims")
+    types: Raw = field(default=_NOTHING, name="Input type")
     scope: str = field(default="", name="long_name")
     """TensorFlow's full name of an operator: the path of its layer, then `:Type`."""
 
