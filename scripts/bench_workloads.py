@@ -36,7 +36,7 @@ STEP_SIZES = {
     "5 ms": {"width": 16, "size": 16, "depth": 3},
     "20 ms": {"width": 32, "size": 32, "depth": 3},
     "100 ms": {"width": 64, "size": 44, "depth": 4},
-    "1 s": {"width": 128, "size": 72, "depth": 5},
+    "1 s": {"width": 128, "size": 92, "depth": 5},
 }
 """Arguments of `convnet`, by the rough length of its step on one core at batch 4."""
 
