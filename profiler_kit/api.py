@@ -99,7 +99,8 @@ def _explain(result: Result, path: Path) -> None:
     result.analysis = explain(trace, f"{result.folder}/{path.name}")
     known = {finding.code for finding in result.findings}
     result.findings += [finding for finding in result.analysis.findings if finding.code not in known]
-    tensorboard.write_profile(path.parent, to_xspace(trace, "host"))
+    if not (path.parent / store.XSPACE_FILE).exists():  # TensorFlow's own says more than a conversion could.
+        tensorboard.write_profile(path.parent, to_xspace(trace, "host"))
 
 
 def load_run(

@@ -1,6 +1,7 @@
 """The built-in models, and how a model's name leads to the function that builds it."""
 
 import os
+import re
 from dataclasses import dataclass, field
 from pathlib import Path
 from typing import Any
@@ -45,7 +46,7 @@ def _convnet(about: str, name: str, batch: int = 128) -> BuiltIn:
     return BuiltIn(about, "convnets:build", batch, args={"name": name})
 
 
-BUILT_IN = {
+_TORCH = {
     "alexnet": _convnet("AlexNet, 3x224x224", "alexnet"),
     "vgg11": _convnet("VGG-11, 3x224x224", "vgg11", 64),
     "inception_v3": _convnet("Inception v3 without its auxiliary head, 3x299x299", "inception_v3", 32),
@@ -63,21 +64,50 @@ BUILT_IN = {
     "gpt": BuiltIn("Small decoder, 256 tokens", "gpt:build", 16, 2),
 }
 
+_KERAS = {
+    "ResNet50": BuiltIn("ResNet-50, 3x224x224", "keras_applications:build", args={"name": "ResNet50"}),
+    "lraspp": BuiltIn("MobileNetV3 LR-ASPP segmentation, 3x256x256", "keras_lraspp:build", 32),
+    "unet": BuiltIn("U-Net segmentation, 3x128x128", "keras_unet:build", 32, 2),
+}
+_PADDLE = {"resnet50": BuiltIn("ResNet-50, 3x224x224", "paddle_resnet:build", 32)}
+
+BUILT_IN = {"torch": _TORCH, "tensorflow": _KERAS, "keras-torch": _KERAS, "paddle": _PADDLE}
+
+_KERAS_APPLICATION = re.compile(
+    r"(ConvNeXt|DenseNet|EfficientNet|Inception|MobileNet|NASNet|ResNet|VGG)(?!_)[A-Z0-9a-z]*|Xception"
+)
+"""How `keras.applications` spells its names. It tells `ResNet50` from torchvision's `resnet50` without an import."""
+
 LIBRARIES = {"timm": ("from_timm:build", "timm"), "hf": ("from_hf:build", "transformers")}
 """For each prefix, its builder and the optional package that the builder needs."""
 
 
-def canonical(model: str, classifiers: list[str]) -> str:
+def frameworks_for(model: str) -> list[str]:
+    """The frameworks that may have this model, in the order in which they are asked."""
+    if fold(model) == "lraspp":
+        return ["keras-torch"]
+    if _KERAS_APPLICATION.fullmatch(model.strip()):
+        return ["tensorflow", "torch"]
+    return ["torch", "tensorflow"] if re.fullmatch(_KERAS_APPLICATION.pattern, model.strip(), re.I) else ["torch"]
+
+
+def canonical(model: str, framework: str, classifiers: list[str]) -> str:
     """The model's name as we record it. `classifiers` are the names that the framework offers."""
     model = model.strip()
     prefix, colon, rest = model.partition(":")
+    if colon and fold(prefix) in LIBRARIES:
+        if framework != "torch":
+            raise ProfkitError(f"{model} is a torch model, and the framework is {framework}.", "Check --framework.")
+        return f"{fold(prefix)}:{rest.strip()}"
     if colon:
-        return f"{fold(prefix)}:{rest.strip()}" if fold(prefix) in LIBRARIES else model
+        return model
     if model.endswith(".py"):
         raise ProfkitError(f"{model} needs the name of a function.", f"Write it like {model}:build.")
-    known = [*BUILT_IN, *classifiers]
+    known = [*BUILT_IN[framework], *classifiers]
     if found := match(model, known):
         return found
+    if others := [name for name, models in BUILT_IN.items() if match(model, models)]:
+        raise ProfkitError(f"{framework} has no model {model!r}.", f"Give --framework {' or '.join(others)}.")
     hint = suggest(model, known, "`profkit models` lists them; your own is file.py:function.")
     raise ProfkitError(f"Unknown model {model!r}.", hint)
 
@@ -91,7 +121,7 @@ def needs_package(model: str) -> str | None:
     return LIBRARIES[prefix][1] if colon and prefix in LIBRARIES else None
 
 
-def source_of(model: str) -> Source:
+def source_of(model: str, framework: str = "torch") -> Source:
     if is_users(model):
         where, _, function = model.rpartition(":")
         if not (where.endswith(".py") or os.sep in where):
@@ -108,12 +138,18 @@ def source_of(model: str) -> Source:
     if colon:
         target, args = LIBRARIES[prefix][0], {"name": name}
     else:
-        entry = BUILT_IN.get(model) or _convnet("", model)
+        entry = _entry(model, framework) or _convnet("", model)
         target, args = entry.target, entry.args
     return Source(target=f"profiler_kit_models.{target}", args=args)
 
 
-def default_batch(model: str, *, accelerator: bool) -> int:
-    if entry := BUILT_IN.get(model):
+def _entry(model: str, framework: str) -> BuiltIn | None:
+    if model in BUILT_IN[framework] or BUILT_IN[framework] is not _KERAS or ":" in model:
+        return BUILT_IN[framework].get(model)
+    return BuiltIn("", "keras_applications:build", args={"name": model})
+
+
+def default_batch(model: str, framework: str, *, accelerator: bool) -> int:
+    if entry := _entry(model, framework):
         return entry.batch if accelerator else entry.cpu_batch
     return GPU_BATCH if accelerator else CPU_BATCH

@@ -5,9 +5,9 @@ from typing import Any
 
 from msgspec import Struct, structs
 
+from profiler_kit.frameworks import FRAMEWORKS
 from profiler_kit.values import hide_secrets
 
-FRAMEWORKS = ("torch",)
 PRECISIONS = ("fp32", "fp32-strict", "tf32", "bf16", "fp16", "bf16-true", "fp16-true")
 MEMORY_FORMATS = ("channels_first", "channels_last", "mkldnn")
 COMPILE_MODES = ("off", "on", "reduce-overhead", "max-autotune", "xla")
@@ -54,11 +54,26 @@ class Config(Struct, frozen=True, kw_only=True):
         return structs.replace(self, args=hide_secrets(self.args), env=hide_secrets(self.env))
 
     @property
+    def dtype(self) -> str:
+        """What the heavy operators should compute in."""
+        return {"bf16": "bfloat16", "fp16": "float16"}.get(self.precision.removesuffix("-true"), "float32")
+
+    @property
+    def is_mixed(self) -> bool:
+        return self.precision in ("bf16", "fp16")
+
+    @property
+    def uses_scaler(self) -> bool:
+        return self.precision == "fp16" and self.loss_scaling and not self.inference
+
+    def reference(self) -> "Config":
+        """Plain fp32 eager in the framework's own layout, which the numerical check compares the others with."""
+        layout = FRAMEWORKS[self.framework].memory_format
+        return structs.replace(self, precision="fp32", memory_format=layout, compile="off", set={})
+
+    @property
     def is_reference(self) -> bool:
-        """Whether this is plain fp32 eager, which the numerical check compares the others with."""
-        return (self.precision, self.memory_format, self.compile, self.set) == (
-            "fp32", "channels_first", "off", {},
-        )  # fmt: skip
+        return self == self.reference()
 
 
 class Plan(Struct, frozen=True, kw_only=True):
@@ -77,6 +92,8 @@ class Plan(Struct, frozen=True, kw_only=True):
     fail_slower: float | None = None
     memory_limit_bytes: int | None = None
     spawn: bool = False
+    python: dict[str, str] = {}
+    """For each framework whose workers run in another environment, its interpreter."""
 
 
 def varying(configs: list[Config]) -> list[str]:

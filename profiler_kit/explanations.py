@@ -137,7 +137,10 @@ class Explanation(Struct, kw_only=True):
     kinds: list[Kind] = []
     modules: list[Module] = []
     unattributed_ms: dict[str, float] = {}
-    """Forward and backward operator time that belongs to no module."""
+    """Forward and backward time that belongs to no module; under `other`, device work of no known phase."""
+
+    device_ms_without_operator: float | None = None
+    """Device work that a replayed graph launched, or whose launch is not in the trace."""
 
     kernels: list[Kernel] = []
     kernel_kinds: dict[str, float] = {}
@@ -145,6 +148,11 @@ class Explanation(Struct, kw_only=True):
     devices: list[Gpu] = []
     memory: MemoryUse | None = None
     findings: list[Finding] = []
+
+    @property
+    def work_ms(self) -> float:
+        """What shares are shares of: all device work, or without a GPU all operators' self time."""
+        return sum(kind.ms for kind in self.kinds) or 1.0
 
 
 class Change(Struct, frozen=True):

@@ -8,7 +8,7 @@ from msgspec import Struct, msgpack
 from profiler_kit.catalog import Source
 from profiler_kit.config import Config
 from profiler_kit.finding import Finding
-from profiler_kit.records import Block, Code, Memory, Numerics, Status, WarmUp
+from profiler_kit.records import Block, Code, Memory, Numerics, PhaseEstimate, Status, WarmUp
 
 
 class Message(Struct, tag=True):
@@ -92,6 +92,14 @@ class Timed(Message):
     memory: Memory
 
 
+class EstimatePhases(Message):
+    """To a worker whose step is timed whole, after timing."""
+
+
+class Estimated(Message):
+    estimate: PhaseEstimate
+
+
 class ReadBack(Message):
     """To a worker, after timing: what really ran?"""
 
@@ -105,6 +113,9 @@ class Effects(Message):
 
 class Trace(Message):
     path: str
+    xspace_path: str
+    """Where a profiler that writes XSpace leaves it for TensorBoard."""
+
     steps: int
     with_stack: bool
     timed_step_ms: float | None
@@ -138,7 +149,7 @@ class Failed(Message):
 
 _decoder = msgpack.Decoder(
     Launch | Launched | Reap | Reaped | Describe | Machine | Validate | Valid | Start | Ready | Time | Timed
-    | ReadBack | Effects | Trace | Traced | CheckNumerics | Checked | Alive | Failed
+    | EstimatePhases | Estimated | ReadBack | Effects | Trace | Traced | CheckNumerics | Checked | Alive | Failed
 )  # fmt: skip
 
 

@@ -1,6 +1,8 @@
 """Check the options of a run, whether they come from the command line, Python or a file."""
 
+import os
 import re
+import shutil
 from collections.abc import Callable, Mapping
 from dataclasses import dataclass, field
 from functools import partial
@@ -12,7 +14,6 @@ import msgspec
 from profiler_kit import values
 from profiler_kit.config import (
     COMPILE_MODES,
-    FRAMEWORKS,
     MEMORY_FORMATS,
     MIN_ROUNDS,
     OPTIMIZERS,
@@ -20,6 +21,7 @@ from profiler_kit.config import (
     Plan,
 )
 from profiler_kit.errors import ProfkitError
+from profiler_kit.frameworks import FRAMEWORKS
 
 Reader = Callable[[Any, str], Any]
 
@@ -163,6 +165,26 @@ def _baseline(value: Any, flag: str) -> dict[str, Any]:
     return chosen
 
 
+_framework = _choice(tuple(FRAMEWORKS), pytorch="torch", tf="tensorflow", paddlepaddle="paddle")
+
+
+def _pythons(value: Any, flag: str) -> dict[str, str]:
+    """`PATH` is for every framework, and `FRAMEWORK=PATH` for one."""
+    items = [f"{key}={path}" for key, path in value.items()] if isinstance(value, Mapping) else _as_list(value)
+    for_all: dict[str, str] = {}
+    named = {}
+    for item in (_text(item, flag) for item in items):
+        found = re.fullmatch(r"([\w-]+)=(.+)", item)
+        path = os.path.expanduser(found[2] if found else item)
+        path = os.path.join(path, "bin", "python") if os.path.isdir(path) else shutil.which(path) or path
+        path = os.path.abspath(path)  # Not resolved: a virtual environment's Python is a link out of it.
+        if found:
+            named[_framework(found[1], "--framework")] = path
+        else:
+            for_all = dict.fromkeys(FRAMEWORKS, path)
+    return for_all | named
+
+
 def _count(least: int, most: float = 1e9) -> Reader:
     return partial(values.whole_number, least=least, most=most)
 
@@ -171,7 +193,7 @@ _seconds: Reader = partial(values.number, least=0.001, most=1e6, unit="s")
 
 AXES: dict[str, Reader] = {
     "model": _axis(_model),
-    "framework": _axis(_choice(FRAMEWORKS, pytorch="torch")),
+    "framework": _axis(_framework),
     "device": _axis(_device),
     "batch_size": _axis(_batch_size),
     "precision": _axis(_choice(PRECISIONS, float32="fp32", float16="fp16", bfloat16="bf16")),
@@ -203,6 +225,7 @@ _PLAN: dict[str, Reader] = {
     "fail_slower": values.percentage,
     "memory_limit": values.byte_size,
     "spawn": values.boolean,
+    "python": _pythons,
 }
 _PLAN_FIELDS = {"time": "time_s", "timeout": "timeout_s", "memory_limit": "memory_limit_bytes"}
 KEEPING: dict[str, Reader] = {

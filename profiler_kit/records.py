@@ -11,6 +11,9 @@ from profiler_kit.finding import Finding
 SCHEMA_VERSION = 1
 
 Status = Literal["ok", "unsupported", "out_of_memory", "error", "crashed", "timeout", "interrupted"]
+WHOLE_STEP = "step"
+"""The one phase of a step that cannot be marked from within."""
+
 Verdict = Literal["faster", "slower", "same", "unclear"]
 
 
@@ -98,6 +101,14 @@ class Trial(Struct, kw_only=True):
     blocks: list[Block] = []
 
 
+class PhaseEstimate(Struct, kw_only=True):
+    """The phases of a step that is timed whole, from a separate pass that times its parts."""
+
+    phase_ms: dict[str, float]
+    sum_over_step: float
+    """How well the parts added up to the whole step in that pass."""
+
+
 class StepTime(Struct, frozen=True):
     median: float
     mean: float
@@ -163,6 +174,9 @@ class Result(Struct, kw_only=True):
     message: str | None = None
     step_ms: StepTime | None = None
     phase_ms: dict[str, float | None] | None = None
+    phase_estimate: PhaseEstimate | None = None
+    """Where this is set, `phase_ms` is an estimate: the median step, divided in these proportions."""
+
     samples_per_s: float | None = None
     tokens_per_s: float | None = None
     first_step_ms: float | None = None

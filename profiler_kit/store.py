@@ -16,6 +16,7 @@ from profiler_kit.values import suggest
 
 RUN_FILE = "run.json"
 TRACE_FILE = "trace.json.gz"
+XSPACE_FILE = "plugins/profile/trace/host.xplane.pb"
 REPORT_FILE = "report.html"
 LOG_FILE = "worker.log"
 

@@ -53,7 +53,7 @@ def is_all(model: object) -> bool:
 
 
 def _count_configs(study: Study) -> int:
-    models = sum(len(catalog.BUILT_IN) if is_all(model) else 1 for model in study.axes["model"])
+    models = sum(len(catalog.BUILT_IN["torch"]) if is_all(model) else 1 for model in study.axes["model"])
     others = math.prod(len(items) for name, items in study.axes.items() if name != "model")
     return models * others * (2 if study.against else 1)
 
@@ -85,7 +85,7 @@ def _read_file(path: Path) -> tuple[dict[str, Any], dict[str, dict[str, Any]]]:
 
 
 def _takes_table(key: str) -> bool:
-    return values.fold(key) in ("arg", "args", "set", "env", "tag", "tags", "baseline")
+    return values.fold(key) in ("arg", "args", "set", "env", "tag", "tags", "baseline", "python")
 
 
 def _parse(path: Path) -> dict[str, Any]:

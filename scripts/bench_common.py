@@ -1,7 +1,9 @@
 """What the benchmarks share."""
 
+import math
 import multiprocessing
 import random
+import statistics
 import subprocess
 import sys
 import time
@@ -12,6 +14,7 @@ from typing import Any
 
 import psutil
 
+from profiler_kit.analysis.intervals import paired
 from profiler_kit.running import machine
 
 PROFKIT = str(Path(sys.executable).with_name("profkit"))
@@ -20,6 +23,24 @@ WORKLOADS = str(Path(__file__).with_name("bench_workloads.py"))
 
 def print_machine() -> None:
     print(f"{machine.cpu_name()}, {machine.usable_cores()} cores", flush=True)
+
+
+def bare_ms(step: Callable[[], object], count: int) -> list[float]:
+    times = []
+    for _ in range(count):
+        started = time.perf_counter()
+        step()
+        times.append(1000 * (time.perf_counter() - started))
+    return times
+
+
+def ratio(logs: list[float]) -> str:
+    found = paired(logs)
+    return f"{found.ratio:.3f} ({found.low:.3f} to {found.high:.3f})"
+
+
+def log_ratio(ours: list[float], bare: list[float]) -> float:
+    return math.log(statistics.median(ours) / statistics.median(bare))
 
 
 def forks() -> Any:

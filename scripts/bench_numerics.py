@@ -40,12 +40,12 @@ def check(config: Config, *, broken: bool) -> Any:
     source = catalog.source_of(config.model)
     workload = loading.build(loading.find_builder(source), source, config)
     with mock.patch.object(convert, "convert", zero_first_layer if broken else real):
-        return pytorch.check_numerics(workload, config, lambda: None)
+        return pytorch.check_numerics(lambda _: workload, config, lambda: None)
 
 
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
-    parser.add_argument("--models", nargs="+", default=list(catalog.BUILT_IN))
+    parser.add_argument("--models", nargs="+", default=list(catalog.BUILT_IN["torch"]))
     parser.add_argument("--variants", nargs="+", default=["channels_last", "bf16", "bf16-true"], choices=VARIANTS)
     parser.add_argument("--inference", action="store_true")
     parser.add_argument("--seed", type=int, default=42)

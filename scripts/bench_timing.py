@@ -1,7 +1,6 @@
 """Is the reported step a bare loop's step, alone and when taking turns, and what does profkit itself cost?"""
 
 import argparse
-import math
 import statistics
 import sys
 import tempfile
@@ -10,23 +9,13 @@ from collections.abc import Callable
 from multiprocessing.connection import Connection
 from typing import Any
 
-from bench_common import PROFKIT, forks, print_machine, whole_process
+from bench_common import PROFKIT, bare_ms, forks, log_ratio, print_machine, ratio, whole_process
 from bench_workloads import STEP_SIZES, convnet, plain_step
 
-from profiler_kit.analysis.intervals import paired
 from profiler_kit.backends import pytorch
 from profiler_kit.config import Config
 from profiler_kit.running import turns
 from profiler_kit.worker.loop import Loop
-
-
-def bare_ms(step: Callable[[], None], count: int) -> list[float]:
-    times = []
-    for _ in range(count):
-        started = time.perf_counter()
-        step()
-        times.append(1000 * (time.perf_counter() - started))
-    return times
 
 
 def both_loops(size: dict[str, int], threads: int) -> tuple[Callable[[], None], Loop, float]:
@@ -34,15 +23,6 @@ def both_loops(size: dict[str, int], threads: int) -> tuple[Callable[[], None], 
     workload = convnet(4, **size)
     loop = Loop(pytorch.prepare(workload, Config(model="bench", threads=threads)))
     return plain_step(workload), loop, loop.warm_up(None, lambda: None).step_ms
-
-
-def ratio(logs: list[float]) -> str:
-    found = paired(logs)
-    return f"{found.ratio:.3f} ({found.low:.3f} to {found.high:.3f})"
-
-
-def log_ratio(ours: list[float], bare: list[float]) -> float:
-    return math.log(statistics.median(ours) / statistics.median(bare))
 
 
 def alone(size: dict[str, int], threads: int, seconds: float) -> str:

@@ -22,7 +22,7 @@ def convnet(batch_size: int, width: int = 32, size: int = 32, depth: int = 4) ->
 
 def repeated(batch_size: int, passes: int = 10) -> Workload:
     """The same forward and backward `passes` times over, so that 11 is a tenth more work than 10."""
-    one = convnet(batch_size, width=32, size=20, depth=2)
+    one = convnet(batch_size, width=32, size=32, depth=2)
     assert one.loss is not None
     return Workload(
         model=one.model,

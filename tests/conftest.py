@@ -17,6 +17,7 @@ from support.program import TOYS, profkit
 
 import profiler_kit
 from profiler_kit.cli.main import main
+from profiler_kit.config import Plan
 from profiler_kit.running import runner
 
 settings.register_profile("seeded", derandomize=True, deadline=None, database=None, max_examples=60)
@@ -42,7 +43,7 @@ def empty_folder(tmp_path, monkeypatch):
 def session_launchers(tmp_path_factory):
     with pytest.MonkeyPatch.context() as patch, runner.launchers_for([]) as launchers:
         patch.chdir(tmp_path_factory.mktemp("launcher"))
-        launchers.worker("torch", {}, False, 60).close()
+        launchers.worker("torch", {}, Plan(), 60).close()
         patch.undo()
         yield launchers
 

@@ -16,7 +16,7 @@ PARAMETERS = {
 }  # fmt: skip
 
 
-@pytest.mark.parametrize("name", catalog.BUILT_IN)
+@pytest.mark.parametrize("name", catalog.BUILT_IN["torch"])
 def test_every_built_in_model_trains_all_its_weights(name):
     import torch
 
@@ -43,7 +43,8 @@ def test_every_built_in_model_trains_all_its_weights(name):
 def test_image_models_run_in_channels_last(measure, name, options):
     (result,) = measure(name, channels_last=True, **options).results
     assert result.status == "ok", result.traceback
-    assert set(result.applied["layouts"]) == {"channels_last"}
+    layouts = result.applied["layouts"]  # For the smallest volumes torch uses a kernel that has one layout only.
+    assert layouts["channels_last"] > layouts.get("channels_first", 0)
 
 
 def test_gpt_counts_tokens(measure):
@@ -68,7 +69,9 @@ def test_a_torchvision_detector_brings_its_own_losses(measure):
 
 def test_all_is_a_survey_without_baselines(measure):
     results = measure("all", dry_run=True).results
-    assert [(result.config.model, result.baseline) for result in results] == [(n, None) for n in catalog.BUILT_IN]
+    assert [(result.config.model, result.baseline) for result in results] == [
+        (n, None) for n in catalog.BUILT_IN["torch"]
+    ]
 
 
 def test_a_shape_that_the_model_cannot_take_is_bad_usage_and_leaves_no_run(measure):

@@ -75,10 +75,10 @@ def _what_is_known(interval: Interval, rounds: int, candidates: int, tolerance: 
         return f"{rounds} round(s) carry no verdict; it takes {MIN_ROUNDS}."
     bound = math.expm1(min(abs(interval.centre) + interval.half_width, 20))
     shrink = intervals.t_critical(4 * rounds - 1, candidates) / intervals.t_critical(rounds - 1, candidates) / 2
+    known = f"No difference beyond {math.ceil(bound * 100)}%, and none shown beyond {tolerance * 100:g}%."
     return (
-        f"No difference beyond {math.ceil(bound * 100)}%, and none shown beyond {tolerance * 100:g}%. "
-        f"--rounds {4 * rounds} with four times the --time would narrow "
-        f"±{interval.half_width:.1%} to about ±{interval.half_width * shrink:.1%}."
+        f"{known if bound < 0.5 else 'The rounds disagree too much to tell.'} "
+        f"--rounds {4 * rounds} with four times the --time would leave about {shrink:.0%} of the interval's width."
     )
 
 
@@ -114,6 +114,8 @@ def compare_group(results: list[Result], members: list[int]) -> Best | None:
 
     sound = [index for index in measured if ratios[index] and not is_wrong(results[index])]
     if not sound or any(result.status != "ok" for result in (results[index] for index in measured)):
+        return None
+    if len(ratios[first]) < MIN_ROUNDS:  # With no interval, all would count as tied.
         return None
     speed = {index: statistics.fmean(ratios[index].values()) for index in sound}
     top = max(sound, key=speed.__getitem__)

@@ -7,7 +7,7 @@ from msgspec import structs
 
 from profiler_kit.analysis import intervals
 from profiler_kit.analysis.comparison import compare_paired, log_batch_ratio, log_step_ms, to_comparison
-from profiler_kit.config import MIN_ROUNDS, labels, spell
+from profiler_kit.config import MIN_ROUNDS, labels, spell, varying
 from profiler_kit.errors import ProfkitError
 from profiler_kit.records import Comparison, Difference, Result, Run
 
@@ -18,7 +18,7 @@ _HARDWARE = ("device_name", "cpu", "cores")
 
 
 def compare_runs(runs: list[Run], tolerance: float, fail_slower: float | None) -> Run:
-    """The first run holds the baselines: for each later result, its own config, or else the first."""
+    """The first run holds the baselines: for each later result, the nearest config of its model."""
     origins = [run for run in runs for _ in run.results]
     results = [
         structs.replace(
@@ -40,8 +40,10 @@ def compare_runs(runs: list[Run], tolerance: float, fail_slower: float | None) -
     notes: list[str] = []
     for index in later:
         result = results[index]
-        result.baseline = first = next((i for i in baselines if results[i].config == result.config), baselines[0])
-        if not result.step_ms:
+        result.baseline = first = _nearest(result, results, baselines)
+        if first is None:
+            notes.append(f"Run {runs[0].id} has nothing to hold {result.config.model} against.")
+        if first is None or not result.step_ms:
             continue
         if origins[index].id == origins[first].id and result.folder != results[first].folder:
             result.comparison = compare_paired(results[first], result, len(later), tolerance, fail_slower)
@@ -68,6 +70,23 @@ def compare_runs(runs: list[Run], tolerance: float, fail_slower: float | None) -
         notes=list(dict.fromkeys(notes)),
         differences=_differences([_facts(run, result) for run, result in zip(origins, results, strict=True)]),
     )
+
+
+def _nearest(result: Result, results: list[Result], baselines: list[int]) -> int | None:
+    """Two models are held against each other only where the first run has just one."""
+
+    def task(each: Result) -> tuple[str, bool]:
+        return each.config.model, each.config.inference
+
+    def distance(index: int) -> int:
+        return len(varying([results[index].config, result.config]))
+
+    alike = [index for index in baselines if task(results[index]) == task(result)]
+    only_one = len({task(results[index]) for index in baselines}) == 1
+    others = [each for each in results if each.run_id == result.run_id and each is not result]
+    # Nor where this run has that one too, and so has only gained a model.
+    gained = any(task(each) == task(results[baselines[0]]) for each in others)
+    return min(alike or (baselines if only_one and not gained else []), key=distance, default=None)
 
 
 def _unpaired(baseline: Result, candidate: Result, candidates: int, unlike: bool) -> Comparison | None:

@@ -3,7 +3,7 @@
 import statistics
 from collections.abc import Iterable
 
-from profiler_kit.records import Block, GpuUse, Result, StepTime
+from profiler_kit.records import WHOLE_STEP, Block, GpuUse, Result, StepTime
 
 P95_MIN_STEPS = 20
 ENERGY_MIN_WINDOW_S = 5.0
@@ -53,6 +53,9 @@ def summarize(result: Result) -> None:
     middle = steps[len(steps) // 4 : len(steps) - len(steps) // 4]
     sums = [sum(phase) for phase in zip(*middle, strict=True)]
     shares = {name: median * part / sum(sums) for name, part in zip(blocks[0].phase_ms, sums, strict=True)}
+    if shares.pop(WHOLE_STEP, None) is not None and result.phase_estimate:
+        parts = result.phase_estimate.phase_ms
+        shares = {name: median * ms / sum(parts.values()) for name, ms in parts.items()}
     result.phase_ms = {"forward": None, "backward": None, "update": None, **shares}
 
     per_s = 1000 / median

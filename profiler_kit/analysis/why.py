@@ -2,7 +2,7 @@
 
 from profiler_kit.explanations import Change
 from profiler_kit.records import Result
-from profiler_kit.traces.difference import OUTSIDE, by_kind, changes
+from profiler_kit.traces.difference import OUTSIDE, by_kind, changes, has_phases
 
 WORTH_SAYING = 0.02
 MOST = 4
@@ -15,7 +15,8 @@ def explain_comparisons(results: list[Result]) -> None:
 
 
 def _why(baseline: Result, candidate: Result) -> list[Change] | None:
-    before, after = _timed_by_kind(baseline), _timed_by_kind(candidate)
+    phased = has_phases(*filter(None, (baseline.analysis, candidate.analysis)))
+    before, after = _timed_by_kind(baseline, phased), _timed_by_kind(candidate, phased)
     if not before or not after:
         return None
     if baseline.samples_per_step and candidate.samples_per_step:  # For as many samples as the baseline's step.
@@ -24,7 +25,7 @@ def _why(baseline: Result, candidate: Result) -> list[Change] | None:
     return [change for change in changes(before, after) if abs(change.ms) >= least_ms][:MOST]
 
 
-def _timed_by_kind(result: Result) -> dict[str, float] | None:
+def _timed_by_kind(result: Result, phased: bool) -> dict[str, float] | None:
     """The timed step, divided among kinds of work. Traced steps are few and slowed, so they give only shares."""
     found = result.analysis
     if not (found and found.kinds and result.step_ms and result.phase_ms):
@@ -32,6 +33,11 @@ def _timed_by_kind(result: Result) -> dict[str, float] | None:
     timed = {phase: ms for phase, ms in result.phase_ms.items() if ms and found.phase_ms.get(phase)}
     # Tracing slows the host, and leaves kernels as they are.
     scale = {phase: ms / found.phase_ms[phase] for phase, ms in timed.items()} if found.basis == "host" else None
-    times = by_kind(found, scale)
+    if scale is not None:
+        scale["other"] = result.step_ms.median / (found.step_ms or result.step_ms.median)
+        # Operators that run side by side can add up to more than the step.
+        over = sum(by_kind(found, phased, scale).values()) / result.step_ms.median
+        scale = {phase: factor / max(1.0, over) for phase, factor in scale.items()}
+    times = by_kind(found, phased, scale)
     rest = OUTSIDE if found.basis == "host" else "GPU idle"
     return times | {rest: max(0.0, result.step_ms.median - sum(times.values()))}

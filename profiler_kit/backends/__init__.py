@@ -6,13 +6,15 @@ from dataclasses import dataclass
 from typing import Any, Protocol
 
 from profiler_kit.config import Config
+from profiler_kit.frameworks import FRAMEWORKS
 from profiler_kit.messages import Effects, Machine, Trace
-from profiler_kit.records import Numerics, Status
+from profiler_kit.records import Numerics, PhaseEstimate, Status
 from profiler_kit.workload import Workload
 
 Mark = Callable[[], object]
+Build = Callable[[Config], Workload]
 
-_PACKAGES = {"torch": "pytorch"}
+TRAINING = ("forward", "backward", "update")
 
 
 class Clock(Protocol):
@@ -59,8 +61,15 @@ class Step(Protocol):
     def trace(self, request: Trace, alive: Mark) -> None: ...
 
 
+class WholeStep(Step, Protocol):
+    """A step whose one phase is WHOLE_STEP."""
+
+    def estimate_phases(self, alive: Mark) -> PhaseEstimate: ...
+
+
 class Backend(Protocol):
-    """Importing a backend starts no device and no thread pool, so that workers can be forked from it."""
+    forkable: bool
+    """Whether importing it starts no device and no thread pool, so that workers can be forked from it."""
 
     def describe(self) -> Machine: ...
     def validate(self, config: Config) -> None: ...
@@ -70,12 +79,12 @@ class Backend(Protocol):
 
     def as_workload(self, built: Any, config: Config) -> Workload: ...
     def prepare(self, workload: Workload, config: Config) -> Step: ...
-    def check_numerics(self, workload: Workload, config: Config, alive: Mark) -> Numerics: ...
+    def check_numerics(self, build: Build, config: Config, alive: Mark) -> Numerics: ...
 
     def explain(self, error: BaseException, config: Config) -> tuple[Status, str] | None:
         """The status and message for an error that the framework is known to raise."""
 
 
 def load(framework: str) -> Backend:
-    backend: Any = importlib.import_module(f"{__name__}.{_PACKAGES[framework]}")
+    backend: Any = importlib.import_module(f"{__name__}.{FRAMEWORKS[framework].backend}")
     return backend

@@ -19,6 +19,6 @@ def analyze(
     from profiler_kit.reports import explained
     from profiler_kit.traces.files import analyze_paths
 
-    out, rows = Output(format, output), values.whole_number(top, "--top", least=2)
+    out, rows = Output(format, output, [*traces, against]), values.whole_number(top, "--top", least=2)
     analysis = analyze_paths(traces, against)
     out.show(lambda: explained.describe(analysis, rows), lambda: explained.rows(analysis), lambda: analysis, analysis)

@@ -10,17 +10,18 @@ def models(format: FormatOption = None, output: OutputOption = None) -> None:
     from profiler_kit.catalog import BUILT_IN
     from profiler_kit.reports.document import Paragraph, Table
 
+    entries = [(framework, *item) for framework, models in BUILT_IN.items() for item in models.items()]
     rows = [
-        {"name": name, "framework": "torch", "batch_size": e.batch, "cpu_batch_size": e.cpu_batch, "about": e.about}
-        for name, e in BUILT_IN.items()
+        {"name": name, "framework": framework, "batch_size": e.batch, "cpu_batch_size": e.cpu_batch, "about": e.about}
+        for framework, name, e in entries
     ]
     table = Table(
-        ["Model", "GPU batch", "CPU batch", "What it is"],
-        [[name, str(entry.batch), str(entry.cpu_batch), entry.about] for name, entry in BUILT_IN.items()],
-        "lrrw",
+        ["Model", "Framework", "GPU batch", "CPU", "What it is"],
+        [[name, framework, str(e.batch), str(e.cpu_batch), e.about] for framework, name, e in entries],
+        "llrrw",
     )
     more = Paragraph(
-        "--model also takes all, any torchvision classifier, timm:NAME, hf:NAME, "
+        "--model also takes all, any torchvision classifier or keras.applications name, timm:NAME, hf:NAME, "
         "and your own as file.py:function or package.module:function."
     )
     Output(format, output).show(lambda: [table, more], lambda: rows, lambda: rows)

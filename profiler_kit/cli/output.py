@@ -2,7 +2,7 @@
 
 import os
 import sys
-from collections.abc import Callable
+from collections.abc import Callable, Iterable
 from pathlib import Path
 from typing import TYPE_CHECKING, Annotated, Any
 
@@ -17,7 +17,7 @@ if TYPE_CHECKING:
     from profiler_kit.reports.document import Part
 
 FORMATS = ("table", "json", "csv", "markdown", "html")
-_SUFFIXES = {".html": "html", ".json": "json", ".csv": "csv", ".md": "markdown"}
+_SUFFIXES = {".html": "html", ".json": "json", ".csv": "csv", ".md": "markdown", ".txt": "table", "": "table"}
 
 
 def option(name: str, metavar: str, help: str, *short: str) -> Any:
@@ -35,13 +35,21 @@ TrackingUriOption = Annotated[str | None, option("--tracking-uri", "URI", "The M
 class Output:
     """Checked when made, so that a typing mistake shows before the measuring and not after."""
 
-    def __init__(self, format: str | None, file: str | None) -> None:
+    def __init__(self, format: str | None, file: str | None, inputs: Iterable[str | None] = ()) -> None:
         from profiler_kit import values
 
         self._file = Path(file).expanduser() if file and file != "-" else None
-        format = format or _SUFFIXES.get(self._file.suffix.lower() if self._file else "", "table")
+        if not (format := format or _SUFFIXES.get(self._file.suffix.lower() if self._file else "")):
+            raise ProfkitError(
+                f"The ending of {file} names no format.", f"Use {', '.join(filter(None, _SUFFIXES))}, or add --format."
+            )
         self.format = values.pick("markdown" if values.fold(format) == "md" else format, FORMATS, "format")
         if self._file:
+            if self._file.is_file() and (
+                self._file.name in ("run.json", "trace.json.gz")
+                or any(each and os.path.exists(each) and self._file.samefile(each) for each in inputs)
+            ):
+                raise ProfkitError(f"--output would overwrite {file}, which profkit reads.", "Give another name.")
             if self._file.is_dir():
                 raise ProfkitError(f"--output {file} is a folder.", "Give a file name.")
             if not os.access(self._file if self._file.exists() else self._file.parent, os.W_OK):

@@ -32,14 +32,14 @@ def flag(name: str, help: str) -> Any:
 
 
 def run(
-    model: Annotated[Many, option("--model", "LIST", "A name from `profkit models`, all, any torchvision classifier, timm:NAME, hf:NAME, file.py:function or package.module:function.", "-m")] = None,
+    model: Annotated[Many, option("--model", "LIST", "A name from `profkit models`, all, any torchvision classifier or keras.applications name, timm:NAME, hf:NAME, file.py:function or package.module:function.", "-m")] = None,
     batch_size: Annotated[Many, option("--batch-size", "LIST", "A number, reference (the model's GPU batch) or max.", "-b")] = None,
     precision: Annotated[Many, option("--precision", "LIST", "fp32, fp32-strict, tf32, bf16, fp16, bf16-true, fp16-true. [fp32]")] = None,
     memory_format: Annotated[Many, option("--memory-format", "LIST", "channels_first, channels_last, mkldnn.")] = None,
     channels_last: Annotated[bool, flag("--channels-last", "Short for --memory-format channels_last.")] = False,
-    compile: Annotated[Many, option("--compile", "LIST", "off, on, reduce-overhead, max-autotune. [off]")] = None,
+    compile: Annotated[Many, option("--compile", "LIST", "off, on, reduce-overhead, max-autotune, xla. [off; on for tensorflow]")] = None,
     device: Annotated[Many, option("--device", "LIST", "cpu, cuda, cuda:N, mps. [the best present]")] = None,
-    framework: Annotated[Many, option("--framework", "LIST", "torch.")] = None,
+    framework: Annotated[Many, option("--framework", "LIST", "torch, tensorflow, keras-torch, paddle. [the first that has the model]")] = None,
     optimizer: Annotated[Many, option("--optimizer", "LIST", "sgd, adam, adamw, each also with -fused. [the workload's own]")] = None,
     threads: Annotated[Many, option("--threads", "LIST", "CPU threads. [the usable cores]")] = None,
     arg: Annotated[Many, option("--arg", "KEY=LIST", "A keyword argument for the model's builder.")] = None,
@@ -56,6 +56,7 @@ def run(
     timeout: Annotated[One, option("--timeout", "SECONDS", "Give up on a trial that makes no progress. [600; 3600 if compiled]")] = None,
     memory_limit: Annotated[One, option("--memory-limit", "SIZE", "The memory that the trials may use together, such as 8GB.")] = None,
     spawn: Annotated[bool, flag("--spawn", "Start each trial as a new interpreter instead of a fork.")] = False,
+    python: Annotated[Many, option("--python", "PATH", "Run the workers with this interpreter. FRAMEWORK=PATH is for one framework.")] = None,
     no_trace: Annotated[bool, flag("--no-trace", "Capture no trace.")] = False,
     trace_steps: Annotated[One, option("--trace-steps", "N", "Steps in the trace. [3]")] = None,
     with_stack: Annotated[bool, flag("--with-stack", "Record Python stacks in the trace.")] = False,
@@ -91,7 +92,7 @@ def run(
     from profiler_kit.studies import read_request
 
     request = read_request(given, config, study)
-    out = Output(request.format, request.output)
+    out = Output(request.format, request.output, [config, *(each.rpartition(":")[0] for each in model or [])])
     try:
         measured = api.execute(request, dry_run=dry_run)
     except Interrupted as interrupt:

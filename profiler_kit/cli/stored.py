@@ -33,7 +33,9 @@ def show(
     """Print a stored run again."""
     from profiler_kit import api
 
-    Output(format, output).show_run(api.load_run(run, runs_dir=runs_dir or DEFAULT_DIR, tracking_uri=tracking_uri))
+    Output(format, output, [run]).show_run(
+        api.load_run(run, runs_dir=runs_dir or DEFAULT_DIR, tracking_uri=tracking_uri)
+    )
 
 
 def compare(
@@ -50,12 +52,13 @@ def compare(
     """Compare stored runs."""
     from profiler_kit import api
 
-    out = Output(format, output)
+    out = Output(format, output, runs)
     compared = api.compare(
         runs, tolerance=tolerance, fail_slower=fail_slower, runs_dir=runs_dir or DEFAULT_DIR, tracking_uri=tracking_uri
     )
     out.show_run(compared)
-    raise typer.Exit(exit_code(compared) if fail_slower else 0)
+    judged = any(result.comparison for result in compared.results)
+    raise typer.Exit((exit_code(compared) or int(not judged)) if fail_slower else 0)
 
 
 def list_runs(runs_dir: RunsDirOption = None, format: FormatOption = None, output: OutputOption = None) -> None:
@@ -89,7 +92,7 @@ def list_runs(runs_dir: RunsDirOption = None, format: FormatOption = None, outpu
         ]
         for row in rows
     ]
-    out.show(lambda: [Table(["Run", "What", "Measured", "Step ms"], cells, "lwrr")], lambda: rows, lambda: rows)
+    out.show(lambda: [Table(["Run", "What", "Measured", "#1 ms"], cells, "lwrr")], lambda: rows, lambda: rows)
 
 
 def ui(run: RunArgument = None, runs_dir: RunsDirOption = None, tracking_uri: TrackingUriOption = None) -> None:

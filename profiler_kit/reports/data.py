@@ -52,6 +52,7 @@ def run_rows(run: Run) -> list[dict[str, Any]]:
             **result.config.settings(),
             "status": result.status,
             **metrics(result),
+            "phases_estimated": result.phase_estimate is not None if result.step_ms else None,
             "verdict": result.comparison and result.comparison.verdict,
             "numerics_ok": result.numerics and result.numerics.ok,
             "findings": " ".join(dict.fromkeys(finding.code for finding in result.findings)),

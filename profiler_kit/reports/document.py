@@ -68,7 +68,7 @@ def figure(value: float | None) -> str:
         return DASH
     rounded = float(f"{value:.3g}")
     if abs(rounded) >= 100 or rounded == 0:
-        return f"{value:,.0f}"
+        return f"{value + 0.0:,.0f}"
     return f"{value:.{min(6, 2 - math.floor(math.log10(abs(rounded))))}f}"
 
 

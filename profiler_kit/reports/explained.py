@@ -39,7 +39,7 @@ def describe(analysis: Analysis, top: int) -> list[Part]:
         damage = [
             (title(t), f.message) for t in analysis.against + traces for f in t.findings if f.code == "trace_damaged"
         ]
-        return [*parts, Items(damage)] if damage else parts
+        return [Items(damage), *parts] if damage else parts
     if are_ranks(traces):
         parts.append(Paragraph(f"Rank {traces[0].rank} follows; --format html or json has every rank.", quiet=True))
         traces = traces[:1]
@@ -136,7 +136,7 @@ def kinds(found: Explanation, top: int) -> list[Part]:
 
 def operators(found: Explanation, top: int, by_phase: bool = False) -> list[Part]:
     on_device = found.basis == "device"
-    total = sum((op.device_ms or 0) if on_device else op.self_ms for op in found.operators) or 1.0
+    total = found.work_ms
     shown = [phase for phase in found.phase_ms if by_phase and phase != "other"]
     rows: list[Row] = [
         [
@@ -150,7 +150,14 @@ def operators(found: Explanation, top: int, by_phase: bool = False) -> list[Part
         for op in found.operators[:top]
     ]
     columns = ["Operator", "Calls", "Self ms", *["Device ms"] * on_device, *(f"In {p}" for p in shown), "Share"]
-    return [Table(columns, rows, "w" + "r" * (len(columns) - 1))] if rows else []
+    return [Table(columns, rows, "w" + "r" * (len(columns) - 1)), *without_operator(found)] if rows else []
+
+
+def without_operator(found: Explanation) -> list[Part]:
+    if (ms := found.device_ms_without_operator or 0.0) < 0.01 * found.work_ms:
+        return []
+    cause = "a replayed graph launched it, or its launch is not in the trace. Kinds of work and kernels include it."
+    return [Paragraph(f"{percent(ms / found.work_ms)} of device time has no operator: {cause}", quiet=True)]
 
 
 def shapes(found: Explanation, top: int) -> list[Part]:
@@ -189,7 +196,7 @@ def module_total(found: Explanation) -> float:
 
 
 def module_table(title: str, found: Explanation, chosen: list[Module], steps: int = 1) -> Table:
-    total, backward = module_total(found), any(module.backward_ms for module in found.modules)
+    total, backward = module_total(found), any(module.backward_ms for module in (*found.modules, *chosen))
     # Wrappers that hold every module would only make each name longer.
     paths = [module.name.split(".")[:-1] for module in found.modules if module.name.count(".") > 1]
     common = takewhile(lambda parts: len(set(parts)) == 1, zip(*paths, strict=False))

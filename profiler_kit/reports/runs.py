@@ -22,7 +22,9 @@ def describe(run: Run) -> list[Part]:
     parts += [*differences(run), *failures(run), *findings(run), *notes(run)]
     if not run.differences and any(result.step_ms for result in run.results):
         devices = dict.fromkeys(result.device_name for result in run.results)
-        versions = [f"{name} {run.environment.get(name)}" for name in {r.config.framework for r in run.results}]
+        versions = [
+            f"{name} {run.environment.get(name)}" for name in dict.fromkeys(r.config.framework for r in run.results)
+        ]
         scope = "Timed on one batch that is already on the device; data loading is not included."
         parts.append(Paragraph(f"{joined([*devices, *versions])}. {scope}", quiet=True))
     return parts

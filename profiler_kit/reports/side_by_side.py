@@ -1,7 +1,10 @@
 """What to say about several configs."""
 
+from msgspec import structs
+
 from profiler_kit.analysis.comparison import is_wrong
 from profiler_kit.config import labels, varying
+from profiler_kit.frameworks import FRAMEWORKS
 from profiler_kit.records import Best, Result, Run
 from profiler_kit.reports import explained
 from profiler_kit.reports.document import (
@@ -115,7 +118,10 @@ def _details(run: Run, members: list[int]) -> Table:
     def cells(result: Result) -> dict[str, str]:
         checked = result.numerics
         return {
-            **{f"{name.capitalize()} ms": figure(ms) for name, ms in (result.phase_ms or {}).items()},
+            **{
+                f"{name.capitalize()} ms": f"{'~' * bool(ms and result.phase_estimate)}{figure(ms)}"
+                for name, ms in (result.phase_ms or {}).items()
+            },
             "Samples/s": figure(result.samples_per_s),
             "Tokens/s": figure(result.tokens_per_s),
             "Memory": scaled(result.peak_memory_bytes, "B"),
@@ -151,7 +157,7 @@ def _recommend(run: Run, best: Best, names: dict[int, str]) -> list[Part]:
     for name in varying([baseline, result.config]):
         value = result.config.settings().get(name)
         if name == "threads":
-            lines.insert(0, f"torch.set_num_threads({value})")
+            lines.insert(0, FRAMEWORKS[result.config.framework].threads_code.format(value))
         elif name.startswith("env."):
             lines.insert(0, f"# start Python with {name.removeprefix('env.')}={value!r}")
         elif name == "batch_size" or name.startswith("arg."):
@@ -170,12 +176,21 @@ def _remarks(run: Run, result: Result) -> list[str]:
         remarks.append(f"A slow-down of over {100 * result.plan.fail_slower:g}% is neither shown nor ruled out.")
     if found and found.note:
         remarks.append(found.note)
-    if found and result.run_id and len({other.baseline for other in run.results} - {None}) > 1:
+    if found and result.run_id and sum(other.run_id == run.results[0].run_id for other in run.results) > 1:
         remarks.append(f"Compared with #{(result.baseline or 0) + 1}.")
+    if result.phase_estimate:
+        remarks.append("The step is timed whole, and the phases marked ~ are estimates from a separate pass.")
+    if len({other.config.framework for other in run.results}) > 1:
+        config = result.config
+        remarks.append(
+            f"{config.framework}: {config.memory_format}, compile {config.compile}, {config.threads} thread(s)."
+        )
     if result.compile_s is not None:
         text = f"Compiling took {compile_time(result)}"
         if result.break_even_steps:
             remarks.append(f"{text}, and pays off after {result.break_even_steps:,} steps.")
-        else:
+        elif any(other.config == structs.replace(result.config, compile="off") for other in run.results):
             remarks.append(f"{text}; no gain over the same config uncompiled is shown.")
+        else:
+            remarks.append(f"{text}.")
     return remarks

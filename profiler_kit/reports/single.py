@@ -24,6 +24,7 @@ def settings_line(config: Config, leave_out: list[str]) -> str:
     """The settings in words, less those named."""
     plural = "s" if config.threads > 1 else ""
     words = {
+        "framework": config.framework != "torch" and config.framework,
         "inference": "inference" if config.inference else "training",
         "device": f"on {config.device}",
         "batch_size": f"batch {config.batch_size}",
@@ -31,7 +32,7 @@ def settings_line(config: Config, leave_out: list[str]) -> str:
         "precision": config.precision,
         "loss_scaling": not config.loss_scaling and "no loss scaling",
         "memory_format": config.memory_format,
-        "compile": config.compile != "off" and f"compile {config.compile}",
+        "compile": (config.compile != "off" or config.framework != "torch") and f"compile {config.compile}",
         "optimizer": config.optimizer,
         "threads": f"{config.threads} thread{plural}",
     }
@@ -52,7 +53,8 @@ def figures(result: Result) -> list[Part]:
     ]
     return [
         Facts([("Step time", step_line(result))]),
-        Table(["Phase", "Time", "Share", ""], rows, "lrrl"),
+        *[Table(["Phase, estimated" if result.phase_estimate else "Phase", "Time", "Share", ""], rows, "lrrl")]
+        * bool(rows),
         Facts(facts(result)),
         *(_traced(result.analysis) if result.analysis else []),
     ]
@@ -83,6 +85,7 @@ def facts(result: Result) -> list[tuple[str, str]]:
     first = [duration(result.first_step_ms), result.compile_s and f"of which {compile_time(result)} compiling"]
     host = [f"{name} {duration(ms)}" for name, ms in (result.host_phase_ms or {}).items()]
     rows = [
+        ("Phases", estimate_line(result)),
         ("Throughput", joined(throughput)),
         ("Peak memory", joined(memory)),
         ("Compute", joined(compute)),
@@ -93,6 +96,12 @@ def facts(result: Result) -> list[tuple[str, str]]:
         ("Tracing", explained.slowdown(result.analysis) if result.analysis else ""),
     ]
     return [row for row in rows if row[1]]
+
+
+def estimate_line(result: Result) -> str:
+    if not (found := result.phase_estimate):
+        return ""
+    return f"estimated in a separate pass, where the parts came to {found.sum_over_step:.2f}x the whole step"
 
 
 def compile_time(result: Result) -> str:
@@ -119,7 +128,7 @@ def _traced(found: Explanation) -> list[Part]:
     """The largest operators and layers, per traced step."""
     on_device, steps = found.basis == "device", max(1, found.steps)
     times = [(operator.device_ms or 0.0) if on_device else operator.self_ms for operator in found.operators]
-    total = sum(times) or 1.0
+    total = found.work_ms
     rows: list[list[str | Bar]] = [
         [operator.name, f"{round(operator.calls / steps, 1):g}", duration(ms / steps), percent(ms / total)]
         for operator, ms in zip(found.operators[:TOP], times, strict=False)
@@ -128,5 +137,6 @@ def _traced(found: Explanation) -> list[Part]:
     layers = explained.own_times(found.modules)[:TOP]
     return [
         Table(columns, rows, "wrrr"),
+        *explained.without_operator(found),
         *[explained.module_table("Slowest layers", found, layers, steps)] * bool(layers),
     ]

@@ -1,6 +1,5 @@
 """Multiply a study's axes out into jobs, grouped with their baselines, and check them before any timing."""
 
-import importlib.util
 import itertools
 import sys
 from collections.abc import Callable
@@ -11,11 +10,12 @@ from msgspec import structs
 from profiler_kit import catalog, values
 from profiler_kit import messages as m
 from profiler_kit.catalog import Source
-from profiler_kit.config import Config, spell
+from profiler_kit.config import Config, Plan, spell
 from profiler_kit.errors import ProfkitError
+from profiler_kit.frameworks import FRAMEWORKS
 from profiler_kit.options import Study
 from profiler_kit.records import Result
-from profiler_kit.running import machine, revision
+from profiler_kit.running import interpreters, machine, revision
 from profiler_kit.running.jobs import Job
 from profiler_kit.running.processes import DEFAULT_TIMEOUT_S, Launchers, WorkerFailed
 from profiler_kit.studies import is_all
@@ -24,14 +24,13 @@ from profiler_kit.studies import is_all
 def packages_needed(studies: list[Study]) -> list[str]:
     """The optional packages that the models need. Also fails at once on a missing file."""
     needed = []
-    for model in (model for study in studies for model in study.axes["model"]):
+    for plan, model in ((study.plan, model) for study in studies for model in study.axes["model"]):
         if not isinstance(model, str) or not (":" in model or model.endswith(".py")):
             continue
-        model = catalog.canonical(model, [])
+        model = catalog.canonical(model, "torch", [])
         catalog.source_of(model)
         if package := catalog.needs_package(model):
-            if importlib.util.find_spec(package) is None:
-                raise ProfkitError(f"{model} needs the package {package}.", f"Run `pip install {package}`.")
+            interpreters.require("torch", plan.python.get("torch"), (package,))
             needed.append(package)
     return sorted(set(needed))
 
@@ -50,7 +49,9 @@ class Planner:
 
     def groups(self, study: Study) -> list[list[Job]]:
         """Each group is measured together, and starts with its baseline."""
-        models = [name for given in study.axes["model"] for name in (catalog.BUILT_IN if is_all(given) else [given])]
+        first, *more = (catalog.BUILT_IN[name] for name in study.axes.get("framework", ["torch"]))
+        everything = [name for name in first if all(values.match(name, models) for models in more)]
+        models = [name for given in study.axes["model"] for name in (everything if is_all(given) else [given])]
         others = {name: items for name, items in study.axes.items() if name != "model"}
         choices = [dict(zip(others, picked, strict=True)) for picked in itertools.product(*others.values())]
         groups = [[self._job(model, choice, study) for choice in choices] for model in models]
@@ -74,12 +75,13 @@ class Planner:
         def keyed(kind: str) -> dict[str, Any]:
             return {name.split(".", 1)[1]: value for name, value in choice.items() if name.startswith(f"{kind}.")}
 
-        framework, env = choice.get("framework", "torch"), keyed("env")
-        found = self._machine(framework, env, study.plan.spawn)
+        env = keyed("env")
+        framework = choice.get("framework") or self._framework_of(model, env, study.plan)
+        found = self._machine(framework, env, study.plan)
         device, device_id = _device(choice.get("device"), found)
         if isinstance(model, str):
-            name = catalog.canonical(model, found.classifiers)
-            source = catalog.source_of(name)
+            name = catalog.canonical(model, framework, found.classifiers)
+            source = catalog.source_of(name, framework)
         else:
             name, source = getattr(model, "__name__", type(model).__name__), _pickled(model)
 
@@ -89,7 +91,7 @@ class Planner:
                 "--batch-size max needs an accelerator: on a CPU the search would exhaust the machine's memory.",
                 "Give a number, or add a limit such as --memory-limit 4GB.",
             )
-        usual_batch = catalog.default_batch(name, accelerator=device != "cpu" or size == "reference")
+        usual_batch = catalog.default_batch(name, framework, accelerator=device != "cpu" or size == "reference")
         config = Config(
             model=name,
             framework=framework,
@@ -99,7 +101,9 @@ class Planner:
             args=keyed("arg"),
             set=keyed("set"),
             env=env,
-            **{axis: choice[axis] for axis in ("precision", "memory_format", "compile", "optimizer") if axis in choice},
+            memory_format=choice.get("memory_format", FRAMEWORKS[framework].memory_format),
+            compile=choice.get("compile", FRAMEWORKS[framework].compile),
+            **{axis: choice[axis] for axis in ("precision", "optimizer") if axis in choice},
             **study.fixed,
         )
         result = Result(
@@ -111,12 +115,24 @@ class Planner:
         memory = next((gpu["memory_bytes"] for gpu in found.environment["gpus"] if gpu["device"] == device_id), None)
         return Job(config, source, result, device_memory_bytes=memory, find_max_batch=size == "max")
 
-    def _machine(self, framework: str, env: dict[str, str], spawn: bool) -> m.Machine:
+    def _framework_of(self, model: object, env: dict[str, str], plan: Plan) -> str:
+        if not isinstance(model, str) or len(options := catalog.frameworks_for(model)) == 1:
+            return options[0] if isinstance(model, str) else "torch"
+        for framework in options:
+            if framework != options[0] and not interpreters.has(framework, plan.python.get(framework)):
+                continue
+            if values.match(model, [*catalog.BUILT_IN[framework], *self._machine(framework, env, plan).classifiers]):
+                return framework
+        return options[0]
+
+    def _machine(self, framework: str, env: dict[str, str], plan: Plan) -> m.Machine:
         # Of all variables, only those that hide devices change the answer, and each asking costs an import.
-        key = (framework, *sorted(item for item in env.items() if "VISIBLE_DEVICES" in item[0]))
+        python = plan.python.get(framework)
+        key = (framework, python, *sorted(item for item in env.items() if "VISIBLE_DEVICES" in item[0]))
         if key not in self._machines:
+            interpreters.require(framework, python)
             try:
-                with self._launchers.worker(framework, env, spawn, DEFAULT_TIMEOUT_S) as worker:
+                with self._launchers.worker(framework, env, plan, DEFAULT_TIMEOUT_S) as worker:
                     self._machines[key] = worker.ask(m.Describe(), m.Machine)
             except WorkerFailed as error:
                 hint = "Check the values of --env." if env else "`profkit doctor` checks the installation."
@@ -126,7 +142,8 @@ class Planner:
     def _validate(self, jobs: list[Job]) -> None:
         by_source: dict[tuple[object, ...], list[Job]] = {}
         for job in jobs:
-            by_source.setdefault((job.config.model, job.config.revision, job.source.pickled), []).append(job)
+            key = (job.config.model, job.config.framework, job.config.revision, job.source.pickled)
+            by_source.setdefault(key, []).append(job)
         for same in by_source.values():
             try:
                 with same[0].worker(self._launchers) as worker:
@@ -161,7 +178,7 @@ def _device(asked: str | None, found: m.Machine) -> tuple[str, str]:
 def _pickled(builder: Callable[..., Any]) -> Source:
     import cloudpickle
 
-    if hasattr(builder, "parameters") and not isinstance(builder, type):
+    if (hasattr(builder, "parameters") or hasattr(builder, "trainable_weights")) and not isinstance(builder, type):
         hint = "Pass a function that builds it, so that each trial gets a fresh one."
         raise ProfkitError(f"`model` is a built {type(builder).__name__}.", hint)
     try:

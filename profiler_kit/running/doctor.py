@@ -12,6 +12,7 @@ import psutil
 from msgspec import Struct
 
 from profiler_kit import messages as m
+from profiler_kit.config import Plan
 from profiler_kit.running import machine
 from profiler_kit.running.processes import DEFAULT_TIMEOUT_S, WorkerFailed
 from profiler_kit.running.runner import launchers_for
@@ -30,7 +31,7 @@ def checks() -> list[Check]:
 
 def _framework() -> Iterator[Check]:
     try:
-        with launchers_for([]) as launchers, launchers.worker("torch", {}, False, DEFAULT_TIMEOUT_S) as worker:
+        with launchers_for([]) as launchers, launchers.worker("torch", {}, Plan(), DEFAULT_TIMEOUT_S) as worker:
             found = worker.ask(m.Describe(), m.Machine)
     except WorkerFailed as error:
         yield Check("torch", "problem", f"{error} Reinstall torch and torchvision as a matching pair.")
@@ -58,13 +59,23 @@ def _packages() -> Iterator[Check]:
         ("mlflow", "runs without --no-mlflow"),
         ("tensorboard", "TensorBoard's charts"),
         ("xprof", "TensorBoard's timeline"),
+        ("tensorflow", "--framework tensorflow"),
+        ("keras", "--framework keras-torch"),
+        ("paddlepaddle", "--framework paddle"),
         ("timm", "timm: models"),
         ("transformers", "hf: models"),
     ):
-        try:
-            yield Check(name, "ok", importlib.metadata.version(name))
-        except importlib.metadata.PackageNotFoundError:
+        if version := next(filter(None, map(_version, (name, f"{name}-gpu", f"{name}-cpu"))), None):
+            yield Check(name, "ok", version)
+        else:
             yield Check(name, "note", f"Not installed. For {serves}, run `pip install {name}`.")
+
+
+def _version(package: str) -> str | None:
+    try:
+        return importlib.metadata.version(package)
+    except importlib.metadata.PackageNotFoundError:
+        return None
 
 
 def _compiler() -> Check:

@@ -36,7 +36,7 @@ class Job:
     def worker(self, launchers: Launchers) -> Worker:
         config = self.config
         timeout_s = self.plan.timeout_s or (DEFAULT_TIMEOUT_S if config.compile == "off" else COMPILE_TIMEOUT_S)
-        return launchers.worker(config.framework, config.env, self.plan.spawn, timeout_s, self.log)
+        return launchers.worker(config.framework, config.env, self.plan, timeout_s, self.log)
 
     def fail(self, failure: m.Failed) -> None:
         self.result.status = failure.status

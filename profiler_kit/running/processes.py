@@ -13,7 +13,9 @@ from pathlib import Path
 from typing import Self, TypeVar
 
 from profiler_kit import messages as m
+from profiler_kit.config import Plan
 from profiler_kit.errors import ProfkitError
+from profiler_kit.running.interpreters import lend_ourselves
 
 Answer = TypeVar("Answer", bound=m.Message)
 
@@ -34,10 +36,12 @@ class WorkerFailed(Exception):
 class Launcher:
     """The parent's end of a process that starts workers, all with one framework and environment."""
 
-    def __init__(self, framework: str, env: dict[str, str], preload: list[str], log: Path, spawn: bool) -> None:
+    def __init__(
+        self, python: str, framework: str, env: dict[str, str], preload: list[str], log: Path, spawn: bool
+    ) -> None:
         self._channel, theirs = socket.socketpair()
         role = "spawn" if spawn or sys.platform != "linux" else "fork"
-        command = [sys.executable, "-P", "-u", "-m", "profiler_kit.worker", role, framework, str(theirs.fileno())]
+        command = [python, "-P", "-u", "-m", "profiler_kit.worker", role, framework, str(theirs.fileno())]
         with theirs, log.open("ab") as output:
             self._process = subprocess.Popen(
                 [*command, *preload],
@@ -162,12 +166,18 @@ class Launchers:
         self._launchers: dict[tuple[object, ...], Launcher] = {}
 
     def worker(
-        self, framework: str, env: dict[str, str], spawn: bool, timeout_s: float, log: Path | None = None
+        self, framework: str, env: dict[str, str], plan: Plan, timeout_s: float, log: Path | None = None
     ) -> Worker:
-        key = (framework, spawn, *sorted(env.items()))
+        python = plan.python.get(framework)
+        key = (framework, python, plan.spawn, *sorted(env.items()))
         launcher = self._launchers.pop(key, None)
         if launcher is None or not launcher.alive:
-            launcher = Launcher(framework, self._environ() | env, self._preload, self.scratch / "launcher.log", spawn)
+            environ, preload = self._environ() | env, self._preload if framework == "torch" else []
+            if python:
+                paths = (str(lend_ourselves(self.scratch)), environ.get("PYTHONPATH"))
+                environ["PYTHONPATH"] = os.pathsep.join(filter(None, paths))
+            output = self.scratch / "launcher.log"
+            launcher = Launcher(python or sys.executable, framework, environ, preload, output, plan.spawn)
         self._launchers[key] = launcher
         if len(self._launchers) > self.KEPT:  # Each holds an imported framework in memory.
             self._launchers.pop(next(iter(self._launchers))).close()

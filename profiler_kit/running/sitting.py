@@ -14,7 +14,7 @@ from profiler_kit import messages as m
 from profiler_kit import store
 from profiler_kit.analysis.summary import ENERGY_MIN_WINDOW_S
 from profiler_kit.finding import Finding
-from profiler_kit.records import Trial
+from profiler_kit.records import WHOLE_STEP, Trial
 from profiler_kit.running import machine, turns
 from profiler_kit.running.jobs import Job
 from profiler_kit.running.processes import Launchers, Worker, WorkerFailed
@@ -152,12 +152,19 @@ class Sitting:
 
         def trace() -> None:
             path = str(folder / result.folder / store.TRACE_FILE)
+            xspace = str(folder / result.folder / store.XSPACE_FILE)
             timed_ms = result.step_ms.median if result.step_ms else None
-            worker.ask(m.Trace(path, job.plan.trace_steps, job.plan.with_stack, timed_ms), m.Traced)
+            worker.ask(m.Trace(path, xspace, job.plan.trace_steps, job.plan.with_stack, timed_ms), m.Traced)
             result.trace = path
 
+        def estimate() -> None:
+            result.phase_estimate = worker.ask(m.EstimatePhases(), m.Estimated).estimate
+
         with worker:
-            # The trace goes first: the eager pass of the read-back would disturb a compiled model's state.
+            if WHOLE_STEP in seat.trial.blocks[-1].phase_ms:
+                log.debug("%sestimating the phases of %s", self._where, result.label)
+                self._attempt(job, "The phases were not estimated", estimate)
+            # Before the read-back, whose eager pass would disturb a compiled model's state.
             if job.plan.trace:
                 log.debug("%stracing %s", self._where, result.label)
                 self._attempt(job, "No trace was captured", trace)

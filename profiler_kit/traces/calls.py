@@ -61,7 +61,7 @@ def calls_of(trace: Trace) -> Calls:
         launch=launch,
         owner=owner,
         self_ns=np.where(is_operator, self_ns, 0),
-        device_ns=totals(owner[owned], length[owned], size) if len(owned) else None,
+        device_ns=totals(owner[owned], length[owned], size) if trace.is_work.any() else None,
     )
 
 

@@ -17,13 +17,20 @@ def changes(before: Mapping[str, float], after: Mapping[str, float]) -> list[Cha
     return sorted(found, key=lambda change: -abs(change.ms))[:MAX_ROWS]
 
 
-def by_kind(found: Explanation, scale: Mapping[str, float] | None = None) -> dict[str, float]:
+def has_phases(*traces: Explanation) -> bool:
+    """XLA's operators tell no phase, and "convolution" must not be held against "convolution backward"."""
+    return all(sum(kind.ms for kind in each.kinds if kind.phase == "other") < each.work_ms / 2 for each in traces)
+
+
+def by_kind(found: Explanation, phased: bool, scale: Mapping[str, float] | None = None) -> dict[str, float]:
     """Per step, under names such as "convolution backward". `scale` has a factor for each phase."""
     return _per_step(
         found,
         (
             (
-                kind.kind if kind.kind in _BOTH_PHASES or kind.phase == "other" else f"{kind.kind} {kind.phase}",
+                kind.kind
+                if not phased or kind.kind in _BOTH_PHASES or kind.phase == "other"
+                else f"{kind.kind} {kind.phase}",
                 kind.ms * (scale or {}).get(kind.phase, 1.0),
             )
             for kind in found.kinds
@@ -63,7 +70,7 @@ def difference(before: Explanation, after: Explanation) -> TraceDifference:
         after=after.file,
         step=Change("step", before.step_ms or before.span_ms, after.step_ms or after.span_ms),
         phases=changes(*(_phases(found, bool(on_device)) for found in (before, after))),
-        kinds=changes(by_kind(before), by_kind(after)),
+        kinds=changes(*(by_kind(found, has_phases(before, after)) for found in (before, after))),
         modules=changes(_by_module(before), _by_module(after)) if before.modules and after.modules else [],
         operators=changes(_by_operator(before), _by_operator(after)),
         notes=notes,

@@ -51,6 +51,8 @@ def explain(trace: Trace, file: str) -> Explanation:
         found.tracing_slowdown = found.step_ms / timed_ms
     found.modules, found.unattributed_ms = module_table(calls, phases, modules, kind)
     found.kernels, found.kernel_kinds = tables.kernels(trace)
+    if calls.device_ns is not None:
+        found.device_ms_without_operator = ms((trace.end - trace.start)[trace.is_work & (calls.owner < 0)].sum())
     found.gpu, found.devices = devices_of(calls, phases)
     found.findings = diagnose(found, calls, phases)
     return found

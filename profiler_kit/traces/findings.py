@@ -25,24 +25,29 @@ _REGION = re.compile(r"Torch-Compiled Region: (\d+)/")
 
 
 def diagnose(found: Explanation, calls: Calls, phases: Phases) -> list[Finding]:
+    # What is missing from a file would look like time in which the GPU waits.
+    waiting = [] if _is_cut(calls.trace) else [*_input(found), *_idle(found), *_communication(found)]
     return [
         *_damage(calls.trace),
-        *_input(found),
-        *_idle(found),
+        *waiting,
         *_synchronisation(calls, phases),
-        *_communication(found),
         *_conversions(found),
         *_optimizer(found),
         *_graph_breaks(calls.trace),
     ]
 
 
+def _is_cut(trace: Trace) -> bool:
+    return trace.dropped > trace.events / 100 or any(not note.startswith("The first damage") for note in trace.damage)
+
+
 def _damage(trace: Trace) -> Iterator[Finding]:
     if trace.dropped or trace.repaired or trace.damage:
-        whole = not trace.dropped and all(note.startswith("The first damage") for note in trace.damage)
-        effect = "No time is lost." if whole else "The figures cover only what was read; capture it again for all."
-        counts = f"{trace.dropped:,} event(s) were dropped and {trace.repaired:,} repaired."
-        yield Finding("trace_damaged", " ".join([counts, *trace.damage[:5], effect]))
+        counts = f"Of what is there, {trace.dropped:,} event(s) were dropped and {trace.repaired:,} repaired."
+        effect = "Their time is missing from the figures." if trace.dropped else "No time is lost."
+        if _is_cut(trace):
+            effect = "The figures cover only what was read, and a gap may be the missing part. Capture it again."
+        yield Finding("trace_damaged", " ".join([*trace.damage[:5], counts, effect]))
 
 
 def _input(found: Explanation) -> Iterator[Finding]:
@@ -56,7 +61,7 @@ def _input(found: Explanation) -> Iterator[Finding]:
 
 
 def _idle(found: Explanation) -> Iterator[Finding]:
-    for gpu in found.devices:
+    for gpu in sorted(found.devices, key=lambda device: -device.busy_ms):
         if gpu.kernel_count < 10 or not gpu.span_ms:
             continue
         share = sum(time for cause, time in gpu.idle_ms.items() if cause not in ("data", QUEUED)) / gpu.span_ms
@@ -72,7 +77,7 @@ def _idle(found: Explanation) -> Iterator[Finding]:
             bound = "launch-bound" if mean_ms < SHORT_KERNEL_MS else "limited by the host"
             cause = (
                 f", and a kernel takes {1000 * mean_ms:.0f} µs on average: the step is {bound}. "
-                "Try a larger batch, or torch.compile with CUDA graphs (--compile reduce-overhead)."
+                "Try a larger batch, or compile the step: with CUDA graphs in torch, or XLA in TensorFlow."
             )
         yield Finding("gpu_idle", evidence + cause)
         return
@@ -125,15 +130,19 @@ def _conversions(found: Explanation) -> Iterator[Finding]:
     if (share := shares[kinds.CASTS]) > WORTH_SAYING:
         yield Finding(
             "dtype_conversions",
-            f"Casting tensors takes {share:.0%} of {of} time. Autocast casts every weight in every step: "
-            "try a larger batch, --compile on, or --precision bf16-true.",
+            f"Casting tensors takes {share:.0%} of {of} time. Mixed precision casts every weight in every step: "
+            "try a larger batch, compiling, or --precision bf16-true.",
         )
 
 
 def _optimizer(found: Explanation) -> Iterator[Finding]:
     if (share := _shares(found)[kinds.OPTIMIZER]) > HEAVY_OPTIMIZER:
         fused = any(re.match(r"aten::_fused_(adam|sgd)", operator.name) for operator in found.operators)
-        advice = "a larger batch" if fused else "a fused optimizer (--optimizer adamw-fused), or a larger batch"
+        advice = (
+            "a larger batch"
+            if fused
+            else "a fused or compiled optimizer (in torch, --optimizer adamw-fused), or a larger batch"
+        )
         of = "device" if found.basis == "device" else "operator"
         yield Finding("heavy_optimizer", f"The update takes {share:.0%} of {of} time. Try {advice}.")
 

@@ -33,10 +33,11 @@ _OPERATORS = {
     "softmax and loss": r"softmax|loss|cross_?entropy",
     LAYOUT: r"::(contiguous|to_mkldnn|_?to_dense)$|mkldnn_reorder|^Transpose$",
     CASTS: r"^Cast$",
-    "copies": r"copy|clone|::_?cat$|::stack$|concat|pad",
-    "reduction": r"(::|^)(sum|mean|a?max|a?min|var|std|prod|cumsum|argmax|topk|sort|any|all)(backward\d*)?$|norm",
+    "copies": r"copy|clone|::_?cat$|::stack$|concat|pad|^(Tile|Slice|BroadcastTo)$",
+    "reduction": r"(::|^)(sum|mean|a?max|a?min|var|std|prod|cumsum|argmax|topk|sort|any|all)(backward\d*)?$"
+    r"|norm|reduce",
     "views and allocation": r"::(empty|resize|_?(unsafe_)?view|_?reshape|as_strided|t$|transpose|permute|select|slice"
-    r"|expand|(un)?squeeze|flatten|detach|narrow|to$|alias|split|unbind)|^autograd::|^torch::autograd|backward\d+$",
+    r"|expand|(un)?squeeze|flatten|detach|narrow|to$|alias|split|unbind)|^autograd::|::AccumulateGrad|backward\d+$",
     "elementwise": r"^aten::|^(add|biasadd|sub|mul|neg|(real)?div|relu|r?sqrt|square|sigmoid|tanh|exp|select)",
 }
 _KERNELS = {
@@ -46,6 +47,7 @@ _KERNELS = {
     "normalization": r"(batch|layer|group|rms)_?norm|bn_(fw|bw)|RowwiseMoments",
     "convolution": r"conv(?!er[st])|[dw]grad|fprop|winograd|scudnn|igemm_|implicit_gemm|im2col|col2im|miopenSp3",
     "matmul": r"gemm|gemv|matmul|cublas|cutlass|nvjet|^Cijk_|^triton_tem",
+    "embedding": r"embedding",
     "reduction": r"reduce|softmax|pool|^triton_(red|per)|scan|sort",
     "elementwise": r"elementwise|^triton_poi|multi_tensor_apply|EigenMetaKernel|fill|TensorOp|dropout",
 }
@@ -91,6 +93,12 @@ def kinds_of(calls: Calls, phases: Phases) -> np.ndarray:
 
     work = np.flatnonzero(trace.is_work)
     kind[work] = tree.pick(kind, calls.owner[work], code("other"))
+    # Where no operator says what the work is, as in a replayed graph or a custom node, its own name does.
+    unknown = work[np.isin(kind[work], [code("other"), code("views and allocation")])]
+    for name in np.unique(trace.name[unknown]):
+        own = kernel_kind(trace.names[name])
+        by_name[name] = code("copies" if own == "copy" else own)
+    kind[unknown] = np.where(trace.role[unknown] == Role.KERNEL, by_name[trace.name[unknown]], code("copies"))
     for kind_, role, pattern in (
         (LAYOUT, Role.KERNEL, _KERNEL_LAYOUT),
         (COMMUNICATION, Role.KERNEL, "^[nr]ccl"),

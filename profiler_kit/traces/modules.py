@@ -9,7 +9,7 @@ from profiler_kit.explanations import Module
 from profiler_kit.traces import kinds, tree
 from profiler_kit.traces.calls import Calls
 from profiler_kit.traces.columns import Role, Trace, ms, totals
-from profiler_kit.traces.phases import BACKWARD, FORWARD, Phases
+from profiler_kit.traces.phases import BACKWARD, FORWARD, OTHER, Phases
 
 LOSS = "(loss)"
 COMMUNICATION = "(communication)"
@@ -51,7 +51,7 @@ def _ours(calls: Calls, phases: Phases) -> Modules | None:
     by_name[list(matches)] = [index[found[1] or root or ""] for found in matches.values()]
     module = by_name[trace.name]
     of_row = tree.pick(module, tree.nearest(calls.parent, module >= 0), -1)
-    if (calls.backward_node >= 0).any():
+    if (phases.of_row == BACKWARD).any():
         of_row[(of_row < 0) & (phases.of_row == FORWARD)] = len(types)
     return Modules(of_row, [*types, LOSS], types, root)
 
@@ -61,7 +61,7 @@ def _from_stacks(calls: Calls) -> Modules | None:
     is_frame = (trace.role == Role.PYTHON) & trace.named(lambda name: name.startswith(_TORCHS))
     if not is_frame.any():
         return None
-    parent = tree.parents(trace, is_frame | calls.is_operator)
+    parent = tree.parents(trace, is_frame | calls.is_operator | (trace.role == Role.RUNTIME))
     frames = np.flatnonzero(is_frame)
     index: dict[str, int] = {}
     path_of: dict[int, str] = {}
@@ -122,13 +122,18 @@ def module_table(
     calls: Calls, phases: Phases, modules: Modules, kind: np.ndarray
 ) -> tuple[list[Module], dict[str, float]]:
     """Every module, each before those inside it, and the time that belongs to none."""
+    trace, of_row, own = calls.trace, modules.of_row, []
+    counted, cost = calls.is_operator, calls.self_ns
+    if calls.device_ns is not None:
+        # By piece of work, since a replayed graph has a launch inside some module and no operator.
+        counted, cost = trace.is_work, trace.end - trace.start
+        of_row = tree.pick(of_row, np.where(calls.owner >= 0, calls.owner, calls.launch), -1)
     # A bucket of gradients is sent from inside whichever layer filled it, and is no cost of that layer.
     paths = [*modules.paths, COMMUNICATION] if modules.paths else []
-    of_row = np.where(kind == kinds.KINDS.index(kinds.COMMUNICATION), len(paths) - 1, modules.of_row)
-    own = []
+    of_row = np.where(kind == kinds.KINDS.index(kinds.COMMUNICATION), len(paths) - 1, of_row)
     for phase in (FORWARD, BACKWARD):
-        rows = np.flatnonzero(calls.is_operator & (phases.of_row == phase))
-        own.append(totals(of_row[rows] + 1, calls.cost_ns[rows], len(paths) + 1))
+        rows = np.flatnonzero(counted & (phases.of_row == phase))
+        own.append(totals(of_row[rows] + 1, cost[rows], len(paths) + 1))
     times = np.array(own).T
 
     def parent_of(path: str) -> str | None:
@@ -145,4 +150,7 @@ def module_table(
         Module(name=path, type=modules.types.get(path), parent=parent_of(path), forward_ms=ms(f), backward_ms=ms(b))
         for path, (f, b) in sums.items()
     ]
-    return table, {"forward": ms(times[0, 0]), "backward": ms(times[0, 1])}
+    unattributed = {"forward": ms(times[0, 0]), "backward": ms(times[0, 1])}
+    if adrift := cost[trace.is_work & (calls.owner < 0) & (phases.of_row == OTHER)].sum():
+        unattributed["other"] = ms(adrift)
+    return table, unattributed

@@ -17,7 +17,7 @@ OTHER, FORWARD, BACKWARD, UPDATE, DATA = range(len(PHASES))
 SHOWN = (DATA, FORWARD, BACKWARD, UPDATE, OTHER)
 
 _RANGES = {
-    FORWARD: r"forward|fwd|loss|\w*DataParallel\.forward",
+    FORWARD: r"forward|fwd|loss|\w+\.forward",
     BACKWARD: r"backward|bwd",
     UPDATE: r"update|optimizer([ _.]step)?|zero_grad|Optimizer\.(step|zero_grad)#.*",
     DATA: r"data([ _]?load(er|ing)?)?|(load|wait_for|next)[ _]batch|enumerate\(DataLoader\)#.*",

@@ -68,7 +68,7 @@ def shapes(calls: Calls) -> list[Shape]:
 def kinds(calls: Calls, phases: Phases, kind: np.ndarray) -> list[Kind]:
     trace = calls.trace
     # By piece of work on a GPU: a convolution's layout kernels are not convolution, and a graph's have no operator.
-    rows = np.flatnonzero(calls.is_operator if calls.device_ns is None else calls.launch >= 0)
+    rows = np.flatnonzero(calls.is_operator if calls.device_ns is None else trace.is_work)
     cost = (calls.self_ns if calls.device_ns is None else trace.end - trace.start)[rows]
     sums = totals(kind[rows].astype(np.int64) * len(PHASES) + phases.of_row[rows], cost, len(KINDS) * len(PHASES))
     return [

@@ -128,6 +128,7 @@ def _tags(result: Result) -> dict[str, Any]:
         "profkit.status": result.status,
         "profkit.message": result.message,
         "profkit.verdict": found and found.verdict,
+        "profkit.phases_estimated": result.phase_estimate is not None,
         "profkit.numerics_ok": result.numerics and result.numerics.ok,
         "profkit.findings": " ".join(dict.fromkeys(finding.code for finding in result.findings)) or None,
     }

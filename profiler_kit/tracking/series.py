@@ -4,7 +4,7 @@ from collections.abc import Iterator
 from typing import NamedTuple
 
 from profiler_kit.analysis.summary import blocks_of, counted_steps
-from profiler_kit.records import Result
+from profiler_kit.records import WHOLE_STEP, Result
 
 MAX_POINTS = 500
 """Per series. Longer ones are thinned evenly; run.json has every step."""
@@ -25,7 +25,8 @@ def per_step(result: Result) -> Iterator[Point]:
         block, step = steps[number]
         yield Point("steps/step_ms", sum(step), number, block.ended_at)
         for phase, ms in zip(block.phase_ms, step, strict=True):
-            yield Point(f"steps/{phase}_ms", ms, number, block.ended_at)
+            if phase != WHOLE_STEP:
+                yield Point(f"steps/{phase}_ms", ms, number, block.ended_at)
 
 
 def system(result: Result, cores: int) -> Iterator[Point]:

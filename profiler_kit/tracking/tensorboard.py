@@ -12,7 +12,7 @@ from profiler_kit.reports.data import metrics
 from profiler_kit.reports.runs import describe
 from profiler_kit.tracking import series
 
-PROFILE_SESSION = "trace"
+PROFILE_SESSION = Path(store.XSPACE_FILE).parent.name
 
 
 def write_events(run: Run) -> None:
@@ -43,9 +43,8 @@ def write_events(run: Run) -> None:
 
 
 def write_profile(folder: Path, xspace: bytes) -> None:
-    session = folder / "plugins" / "profile" / PROFILE_SESSION
-    session.mkdir(parents=True, exist_ok=True)
-    store.write_atomically(session / "host.xplane.pb", xspace)
+    (folder / store.XSPACE_FILE).parent.mkdir(parents=True, exist_ok=True)
+    store.write_atomically(folder / store.XSPACE_FILE, xspace)
 
 
 def _hparams(result: Result) -> dict[str, Any]:

@@ -22,6 +22,7 @@ def serve_launches(channel: socket.socket, framework: str, preload: list[str], *
         if not spawn and (failure := _import(framework, preload)):
             send(channel, failure)
             return
+        spawn = spawn or not backends.load(framework).forkable
         send(channel, Launched(os.getpid()))
         while True:
             request = receive(channel)

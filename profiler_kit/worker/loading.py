@@ -14,7 +14,8 @@ from typing import Any
 
 from profiler_kit.catalog import Source
 from profiler_kit.config import Config
-from profiler_kit.errors import ProfkitError
+from profiler_kit.errors import ProfkitError, Unsupported
+from profiler_kit.frameworks import FRAMEWORKS
 from profiler_kit.values import suggest
 from profiler_kit.workload import Workload
 
@@ -48,7 +49,8 @@ def find_builder(source: Source) -> Builder:
         hint = "Name a function that takes `batch_size` and returns a Workload."
         raise ProfkitError(f"{name} in {Path(where).name} is a {type(found).__name__}, not a function.", hint)
     # `model = Net()` is callable too, but calling it would run it.
-    return (lambda: found) if hasattr(found, "parameters") and not inspect.isclass(found) else found
+    is_model = hasattr(found, "parameters") or hasattr(found, "trainable_weights")
+    return (lambda: found) if is_model and not inspect.isclass(found) else found
 
 
 def arguments(builder: Builder, source: Source, config: Config) -> dict[str, Any]:
@@ -59,7 +61,9 @@ def arguments(builder: Builder, source: Source, config: Config) -> dict[str, Any
         if parameter.kind in (parameter.POSITIONAL_OR_KEYWORD, parameter.KEYWORD_ONLY)
     }
     takes_any = any(parameter.kind is parameter.VAR_KEYWORD for parameter in signature.parameters.values())
-    ours = {"batch_size": config.batch_size, "input_shape": config.input_shape}
+    ours: dict[str, Any] = {"batch_size": config.batch_size, "input_shape": config.input_shape}
+    if FRAMEWORKS[config.framework].built_in_layout:
+        ours["memory_format"] = config.memory_format
     free = [name for name in named if name not in ours and name not in source.args]
     for key in config.args:
         if key in ours:
@@ -77,7 +81,12 @@ def arguments(builder: Builder, source: Source, config: Config) -> dict[str, Any
 
 
 def build(builder: Builder, source: Source, config: Config) -> Any:
-    given = arguments(builder, source, config)
+    given, framework = arguments(builder, source, config), FRAMEWORKS[config.framework]
+    if framework.built_in_layout and config.memory_format != framework.memory_format and "memory_format" not in given:
+        raise Unsupported(
+            f"A {config.framework} model is built for its layout. Give {config.model} a `memory_format` parameter, "
+            "and make the model and the batch in that layout."
+        )
     try:
         built = builder(**given)
     except TypeError as error:

@@ -2,19 +2,25 @@
 
 import faulthandler
 import os
+import re
 import socket
 import time
 import traceback
 from pathlib import Path
+from typing import cast
 
 from profiler_kit import backends
 from profiler_kit import messages as m
+from profiler_kit.catalog import Source
 from profiler_kit.config import Config
 from profiler_kit.errors import NothingTrained, OutOfMemory, ProfkitError, Unsupported
+from profiler_kit.records import Numerics
 from profiler_kit.worker import environment, loading
 from profiler_kit.worker.loop import Loop
+from profiler_kit.workload import Workload
 
 _OURS = str(Path(__file__).parents[1]) + os.sep
+_FRAMEWORK_OF = {"tensorflow": "tensorflow", "keras": "keras-torch", "paddle": "paddle", "torch": "torch"}
 
 
 def serve(channel: socket.socket, framework: str) -> None:
@@ -58,12 +64,10 @@ class Worker:
             case m.Trace():
                 self.loop.step.trace(request, self._alive)
                 return m.Traced()
-            case m.CheckNumerics(source=source, config=config):
-                self._config = config
-                self._backend.configure(config, None)
-                builder = loading.find_builder(source)
-                workload = self._backend.as_workload(loading.build(builder, source, config), config)
-                return m.Checked(self._backend.check_numerics(workload, config, self._alive))
+            case m.EstimatePhases():
+                return m.Estimated(cast(backends.WholeStep, self.loop.step).estimate_phases(self._alive))
+            case m.CheckNumerics():
+                return m.Checked(self._check_numerics(request.source, request.config))
             case m.Describe():
                 return environment.complete(self._backend.describe())
             case m.Validate():
@@ -100,6 +104,14 @@ class Worker:
             recipe=step.recipe(),
         )
 
+    def _check_numerics(self, source: Source, config: Config) -> Numerics:
+        def build(config: Config) -> Workload:
+            self._backend.configure(config, None)
+            return self._backend.as_workload(loading.build(loading.find_builder(source), source, config), config)
+
+        self._config = config
+        return self._backend.check_numerics(build, config, self._alive)
+
     def _alive(self) -> None:
         m.send(self._channel, m.Alive())
 
@@ -114,9 +126,15 @@ class Worker:
             return m.Failed(
                 "out_of_memory", f"{str(error).rstrip('.') or 'Out of memory'}. Try a smaller --batch-size."
             )
+        if isinstance(error, ModuleNotFoundError) and error.name in _FRAMEWORK_OF:
+            message = f"The model imports {error.name}, which a {self._framework} worker cannot import."
+            hint = f"Give --framework {_FRAMEWORK_OF[error.name]}, in an environment that has it."
+            return m.Failed("error", message, bad_usage=True, hint=hint)
         if self._config and (known := self._backend.explain(error, self._config)):
             return m.Failed(*known)
-        message = f"{type(error).__name__}: {str(error).strip()}".partition("\n")[0][:500]
+        # Keras wraps an error in a page of context, and sets the cause in bold.
+        cause = re.findall(r"\x1b\[1m((?:(?!\x1b).)+)\x1b\[0m", str(error), re.DOTALL)[-1:] or [str(error)]
+        message = f"{type(error).__name__}: {cause[0].strip()}".partition("\n")[0][:500]
         return m.Failed("error", _encodable(message), _encodable(_users_traceback(error)))
 
 
@@ -131,4 +149,4 @@ def _users_traceback(error: BaseException) -> str:
 
 
 def _encodable(text: str) -> str:
-    return text.encode(errors="replace").decode()
+    return re.sub(r"\x1b\[\d+m", "", text).encode(errors="replace").decode()

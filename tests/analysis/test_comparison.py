@@ -66,3 +66,16 @@ def test_stored_runs_show_what_differs():
         "precision": ["fp32", "bf16"],
         "torch": ["2.11.0", "2.12.0"],
     }
+
+
+def test_a_stored_result_is_held_against_its_own_model():
+    def stored(id, *names, **settings):
+        return run(*(result(around(10 * len(name)), model=name, **settings) for name in names), id=id)
+
+    compared = compare(stored("a", "s", "large"), stored("b", "large", "new", optimizer="sgd"), fail_slower="5%")
+    large, new = compared.results[2:]
+    assert (large.baseline, large.comparison.regression, new.baseline, new.comparison) == (1, False, None, None)
+
+
+def test_too_few_rounds_name_no_best_and_no_ties():
+    assert run(result([10]), result([30], precision="bf16")).best == []

@@ -9,8 +9,8 @@ import torch
 from support.program import codes
 
 from profiler_kit.backends import Health
-from profiler_kit.backends.pytorch.cuda_clock import CudaClock
 from profiler_kit.backends.pytorch.machine import gpu_ids
+from profiler_kit.backends.pytorch.runtime import cuda_clock
 from profiler_kit.worker.loop import Loop
 from profiler_kit.worker.nvml import Card
 
@@ -82,7 +82,7 @@ def test_phases_are_device_time_and_no_step_waits_or_makes_an_event(device, driv
 
     step = SimpleNamespace(
         phases=("forward", "backward"),
-        clock=CudaClock(torch.device("cuda")),
+        clock=cuda_clock(torch.device("cuda")),
         gpu_ids=["GPU-bbbb"],
         run=run,
         health=lambda: Health([0, 2], True, 0),

@@ -26,7 +26,7 @@ def own_settings():
 
 
 def check(workload, **settings):
-    return pytorch.check_numerics(workload, Config(model="toy", **settings), lambda: None)
+    return pytorch.check_numerics(lambda _: workload, Config(model="toy", **settings), lambda: None)
 
 
 @pytest.mark.parametrize("variant", [{"precision": "bf16"}, {"memory_format": "channels_last"}], ids=str)
@@ -36,7 +36,9 @@ def test_sound_variants_pass_and_a_zeroed_first_layer_does_not(name, inference, 
     config, source = Config(model=name, inference=inference, **SMALL[name], **variant), catalog.source_of(name)
 
     def verdict():
-        return pytorch.check_numerics(loading.build(loading.find_builder(source), source, config), config, lambda: None)
+        return pytorch.check_numerics(
+            lambda _: loading.build(loading.find_builder(source), source, config), config, lambda: None
+        )
 
     def zeroing(model, batch, config, real=convert.convert):
         next(module for module in model.modules() if hasattr(module, "weight")).weight.data.zero_()

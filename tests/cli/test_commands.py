@@ -95,3 +95,16 @@ def test_models_and_doctor(cli):
     done = cli("doctor", "--format", "json")
     found = {check["name"]: check["status"] for check in json.loads(done.out)}
     assert (done.code, found["torch"], found["tracking"], "noise" in found) == (0, "ok", "ok", True)
+
+
+@pytest.mark.parametrize("target", ["mine.json", "run.json", "table.xlsx"])
+def test_output_never_replaces_what_profkit_reads_or_guesses_a_format(cli, target):
+    for name in ("mine.json", target):
+        Path(name).write_text("[]")
+    done = cli("analyze", "mine.json", "--output", target)
+    assert (done.code, target in done.err, "Cannot read" in done.err, Path(target).read_text()) == (
+        2,
+        True,
+        False,
+        "[]",
+    )

@@ -12,6 +12,8 @@ import psutil
 PROFKIT = str(Path(sys.executable).with_name("profkit"))
 ROOT = Path(__file__).parents[2]
 TOYS = str(Path(__file__).with_name("toys.py"))
+KERAS_TOYS = str(Path(__file__).with_name("keras_toys.py"))
+PADDLE_TOYS = str(Path(__file__).with_name("paddle_toys.py"))
 
 
 def profkit(*arguments, cwd, **env):

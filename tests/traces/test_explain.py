@@ -168,3 +168,13 @@ def test_gradients_sent_from_inside_a_layer_are_no_cost_of_that_layer():
     sending = [host("record_param_comms", 420, 50, tid=2), *launched("ncclKernel", 430, 500, 5000, tid=2, stream=8)]
     backward_ms = {module.name: module.backward_ms for module in explain(gpu_step() + sending).modules}
     assert (backward_ms["body.0"], backward_ms["(communication)"]) == (0.4, 5.0)
+
+
+def test_work_without_an_operator_counts_by_its_own_name_and_shrinks_the_shares():
+    replayed = launched("ampere_sgemm_128x64", 950, 1000, 5000)
+    found = explain([*gpu_step(), *replayed, work("ncclKernel_AllReduce", 0, 1750, stream=8)])
+    by_kind = {kind.kind: kind.ms for kind in found.kinds}
+    assert (by_kind["matmul"], by_kind["communication"]) == (5.0, 1.75)
+    assert (found.work_ms, found.device_ms_without_operator, found.unattributed_ms["other"]) == pytest.approx(
+        (7.5, 6.75, 6.75)
+    )

@@ -1,5 +1,7 @@
 """Each finding, where it fires and where it must not."""
 
+from pathlib import Path
+
 import pytest
 from support.program import codes
 from support.traces import explain, host, launched, mark, work, write
@@ -75,3 +77,9 @@ def test_the_rank_that_the_others_wait_for(late_us, expected):
     analysis = analyze("job")
     assert codes(analysis) == expected
     assert all(finding.message.startswith("Rank 1 ") for finding in analysis.findings)
+
+
+def test_the_missing_part_of_a_file_is_not_blamed_on_the_host():
+    whole = Path(write(launching(5)))
+    whole.write_bytes(whole.read_bytes()[:-40])
+    assert codes(analyze(whole).traces[0]) == ["trace_damaged"]

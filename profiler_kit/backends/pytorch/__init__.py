@@ -7,4 +7,6 @@ from profiler_kit.backends.pytorch.numerics import check_numerics
 from profiler_kit.backends.pytorch.step import TorchStep as prepare
 from profiler_kit.backends.pytorch.workloads import as_workload
 
-__all__ = ["as_workload", "check_numerics", "configure", "describe", "explain", "prepare", "validate"]
+__all__ = ["as_workload", "check_numerics", "configure", "describe", "explain", "forkable", "prepare", "validate"]
+
+forkable = True

@@ -8,6 +8,7 @@ import torch._functorch.config
 import torch.utils.mkldnn
 from torch import Tensor, nn
 
+from profiler_kit.backends import checks
 from profiler_kit.backends.pytorch import nest
 from profiler_kit.backends.pytorch.workloads import forward_of
 from profiler_kit.config import Config
@@ -26,10 +27,6 @@ def uses_cuda_graphs(config: Config) -> bool:
     return config.device.startswith("cuda") and config.compile in ("reduce-overhead", "max-autotune")
 
 
-def uses_scaler(config: Config) -> bool:
-    return config.precision == "fp16" and config.loss_scaling and not config.inference
-
-
 def autocast(config: Config) -> AbstractContextManager[Any]:
     if config.precision not in DTYPES:
         return nullcontext()
@@ -38,8 +35,7 @@ def autocast(config: Config) -> AbstractContextManager[Any]:
 
 def check_supported(config: Config) -> None:
     device = torch.device(config.device)
-    if config.compile == "xla":
-        raise Unsupported("XLA is not a torch.compile mode. Try --compile on.")
+    checks.check_supported(config)
     if config.memory_format == "mkldnn":
         if device.type != "cpu" or not torch.backends.mkldnn.is_available():
             raise Unsupported("The mkldnn layout needs a CPU and a torch built with oneDNN.")

@@ -6,6 +6,7 @@ from typing import Any
 import torch
 from torch._dynamo.utils import counters
 
+from profiler_kit.backends import checks
 from profiler_kit.backends.pytorch import convert, knobs
 from profiler_kit.backends.pytorch.counting import Census
 from profiler_kit.config import Config
@@ -33,54 +34,27 @@ def judge(config: Config, census: Census, compiler: dict[str, Any], optimizer: A
         "threads": torch.get_num_threads(),
         "optimizer": optimizer and type(optimizer).__name__,
         "fused": optimizer and bool(optimizer.defaults.get("fused")),
-        "loss_scaling": convert.uses_scaler(config),
+        "loss_scaling": config.uses_scaler,
         **state,
         **(compiler if config.compile != "off" or compiler["graphs"] else {}),
     }
     idle = [
-        *_precision(config, applied["dtypes"]),
-        *_layout(config, census),
+        *checks.without_effect(config, applied["dtypes"], census.layouts, samples),
         *_compile(config, compiler),
         *_knobs(config, state),
     ]
-    if config.inference and config.optimizer:
-        idle.append(f"--optimizer {config.optimizer} changed nothing: inference has no update.")
+    if config.precision in ("tf32", "fp32-strict") and not knobs.narrow_matmul_exists(
+        torch.device(config.device), "high"
+    ):
+        idle.append(f"{config.precision} is the same as fp32 here: this device has no TF32 arithmetic.")
     if applied["threads"] != config.threads:
         idle.append(f"{config.threads} threads were asked for, but the model's code set {applied['threads']}.")
-    if samples is None:
-        idle.append(
-            f"No input has a batch of {config.batch_size}, so throughput is not given. "
-            "Make the batch from the builder's `batch_size`."
-        )
-    findings = [Finding("setting_had_no_effect", message) for message in idle]
     return Effects(
         applied=applied,
-        findings=[*findings, *_compiler_findings(compiler)],
+        findings=[*checks.as_findings(*idle), *_compiler_findings(compiler)],
         flops_per_step=census.flops or None,
         flops_left_out=sorted(census.left_out),
     )
-
-
-def _precision(config: Config, dtypes: dict[str, int]) -> Iterator[str]:
-    wanted = str(convert.dtype_of(config)).removeprefix("torch.")
-    if dtypes and wanted not in dtypes:
-        yield (
-            f"{config.precision} was asked for, but the step ran in {' and '.join(dtypes)}. "
-            "Look for a cast or an autocast in the model, or a model without matrix products."
-        )
-    device = torch.device(config.device)
-    if config.precision in ("tf32", "fp32-strict") and not knobs.narrow_matmul_exists(device, "high"):
-        yield f"{config.precision} is the same as fp32 here: this device has no TF32 arithmetic."
-
-
-def _layout(config: Config, census: Census) -> Iterator[str]:
-    if census.layouts[config.memory_format]:
-        return
-    if census.layouts:
-        ran = " and ".join(census.layouts)
-        yield f"{config.memory_format} was asked for, but every convolution ran in {ran}."
-    elif config.memory_format != "channels_first":
-        yield f"{config.memory_format} changed nothing: the step has no convolution that it applies to."
 
 
 def _compile(config: Config, compiler: dict[str, Any]) -> Iterator[str]:

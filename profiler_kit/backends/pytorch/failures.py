@@ -1,6 +1,7 @@
 """Tell running out of memory and unsupported settings from faults in the model."""
 
 import re
+import traceback
 
 import torch
 
@@ -25,12 +26,19 @@ def explain(error: BaseException, config: Config) -> tuple[Status, str] | None:
         return None
     if config.compile != "off" and ("InvalidCxxCompiler" in text or "TritonMissing" in type(error).__name__):
         return "unsupported", "torch.compile found no working compiler. `profkit doctor` says what is missing."
-    if config.memory_format == "mkldnn" and re.search("mkldnn|opaque|onednn", text, re.IGNORECASE):
+    if config.memory_format == "mkldnn" and re.search("mkldnn|opaque|onednn|not supported yet", text, re.IGNORECASE):
         operator = re.search(r"aten::[\w.]+", text)
         reason = f"{operator[0]} has no such kernel" if operator else text.strip().splitlines()[-1]
-        return "unsupported", f"This model cannot run in the mkldnn layout ({reason}). Try channels_last."
+        where = _innermost_module(error)
+        return "unsupported", f"{where} cannot run in the mkldnn layout ({reason}). Try channels_last."
     if config.memory_format == "channels_last" and "view size is not compatible" in text:
         return "unsupported", "The model calls .view() on a channels_last tensor. Use .reshape() there."
     if not config.is_reference and _NO_KERNEL.search(text):
         return "unsupported", f"torch has no kernel for this config: {first_line}"
     return None
+
+
+def _innermost_module(error: BaseException) -> str:
+    owners = [frame.f_locals.get("self") for frame, _ in traceback.walk_tb(error.__traceback__)]
+    modules = [owner for owner in owners if isinstance(owner, torch.nn.Module)]
+    return f"This model's {type(modules[-1]).__name__}" if modules else "This model"

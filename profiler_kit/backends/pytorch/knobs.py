@@ -89,6 +89,10 @@ def apply(settings: dict[str, Any]) -> None:
         KNOBS[name].set(value)
 
 
+def lines(config: Config) -> list[str]:
+    return [KNOBS[name].code.format(repr(value)) for name, value in wanted(config).items()]
+
+
 def read() -> dict[str, Any]:
     state = {}
     for name, knob in KNOBS.items():

@@ -1,6 +1,5 @@
 """Put a profiler range around each module's forward."""
 
-import re
 import threading
 from collections.abc import Iterator
 from contextlib import contextmanager
@@ -10,14 +9,12 @@ from torch import nn
 from torch.nn.modules.module import register_module_forward_hook, register_module_forward_pre_hook
 from torch.profiler import record_function
 
+from profiler_kit.backends.ranges import module_label
+
 
 @contextmanager
 def module_ranges(model: nn.Module) -> Iterator[None]:
-    # The profiler writes names into its JSON unescaped.
-    names = {
-        id(module): re.sub(r'["\\\x00-\x1f]', "_", f"module: {path}{' ' * bool(path)}({type(module).__name__})")
-        for path, module in model.named_modules()
-    }
+    names = {id(module): module_label(path, module) for path, module in model.named_modules()}
     local = threading.local()  # Checkpointing runs modules again on autograd's threads.
 
     def enter(module: nn.Module, inputs: Any) -> None:

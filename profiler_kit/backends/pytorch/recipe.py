@@ -11,7 +11,7 @@ from profiler_kit.config import Config
 def lines(config: Config, model: nn.Module) -> list[str]:
     """Only what differs from a plain fp32 loop over `model`, `optimizer`, `inputs` and `targets`."""
     dtype, device = convert.dtype_of(config), torch.device(config.device).type
-    before = [knobs.KNOBS[name].code.format(repr(value)) for name, value in knobs.wanted(config).items()]
+    before = knobs.lines(config)
     inside = []
     if config.precision.endswith("-true"):
         before.append(f"model = model.to({dtype})")
@@ -53,7 +53,7 @@ def lines(config: Config, model: nn.Module) -> list[str]:
         inside += [f'with torch.autocast("{device}", dtype={dtype}):', f"    {forward}"]
     elif config.memory_format == "mkldnn":
         inside.append(forward)
-    if convert.uses_scaler(config):
+    if config.uses_scaler:
         before.append(f'scaler = torch.amp.GradScaler("{device}")')
         inside += ["scaler.scale(loss).backward()", "scaler.step(optimizer)", "scaler.update()"]
     return before + (["# in each step:", *inside] if inside else [])

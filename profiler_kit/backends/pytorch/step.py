@@ -8,11 +8,9 @@ import torch
 from torch import Tensor
 from torch._dynamo.utils import counters
 
-from profiler_kit.backends import Clock, Health, Mark
-from profiler_kit.backends.clock import HostClock
-from profiler_kit.backends.pytorch import convert, effects, knobs, nest, recipe, tracing
+from profiler_kit.backends import TRAINING, Health, Mark, nests
+from profiler_kit.backends.pytorch import convert, effects, knobs, nest, recipe, runtime, tracing
 from profiler_kit.backends.pytorch.counting import Census
-from profiler_kit.backends.pytorch.cuda_clock import CudaClock
 from profiler_kit.backends.pytorch.machine import gpu_ids
 from profiler_kit.backends.pytorch.module_ranges import module_ranges
 from profiler_kit.backends.pytorch.workloads import forward_of, optimizer_of
@@ -33,7 +31,7 @@ class TorchStep:
         torch.set_num_threads(config.threads)
         self.config = config
         self.device = torch.device(config.device)
-        self.clock = _clock_for(self.device)
+        self.clock = runtime.clock_for(self.device)
         self.gpu_ids = gpu_ids(self.device)
         self.cuda_graphs = convert.uses_cuda_graphs(config)
         self.min_warmup_steps = 3 if self.cuda_graphs else 0  # They warm up, record, then replay.
@@ -53,11 +51,11 @@ class TorchStep:
             self.phases, self.run = ("forward",), self._infer
             return
 
-        self.phases, self.run = ("forward", "backward", "update"), self._train_first
+        self.phases, self.run = TRAINING, self._train_first
         self.optimizer = optimizer_of(workload, self.eager, config.optimizer)
         self.trained = [parameter for group in self.optimizer.param_groups for parameter in group["params"]]
         self.clip = workload.clip_grad_norm
-        if convert.uses_scaler(config):
+        if config.uses_scaler:
             self.scaler = torch.amp.GradScaler(self.device.type)
             self.optimizer.register_step_post_hook(self._note_update)
 
@@ -126,25 +124,18 @@ class TorchStep:
         return [list(tensor.shape) for tensor in nest.tensors(self.batch)]
 
     def samples_per_step(self) -> int | None:
-        """The batch size, unless the batch plainly has another."""
-        size, shapes = self.config.batch_size, self.input_shapes()
-        lengths = [len(part) for part in nest.parts(self.batch) if isinstance(part, list)]
-        # Time-major batches have their samples second.
-        seen = not shapes or size in lengths or any(size in shape[:2] for shape in shapes)
-        return size if seen else None
+        return nests.samples_in(self.batch, self.input_shapes(), self.config.batch_size)
 
     def recipe(self) -> list[str]:
         return recipe.lines(self.config, self.eager)
 
     def reset_peak_memory(self) -> None:
         # A replayed CUDA graph allocates nothing: what it uses shows only while it is recorded.
-        if self.device.type == "cuda" and not self.cuda_graphs:
-            torch.cuda.reset_peak_memory_stats(self.device)
+        if not self.cuda_graphs:
+            runtime.reset_peak_memory(self.device)
 
     def peak_memory(self) -> tuple[int | None, int | None]:
-        if self.device.type == "cuda":
-            return torch.cuda.max_memory_allocated(self.device), torch.cuda.max_memory_reserved(self.device)
-        return None, torch.mps.driver_allocated_memory() if self.device.type == "mps" else None
+        return runtime.peak_memory(self.device)
 
     def read_back(self) -> Effects:
         # Taken first: the census runs the model again, which may move the compiler's counters.
@@ -162,12 +153,6 @@ class TorchStep:
         # Hooks would break a compiled graph, or have it compiled again.
         with nullcontext() if self._graphs else module_ranges(convert.users_model(self.eager)):
             tracing.capture(self.run, self.phases, self.device, request, alive)
-
-
-def _clock_for(device: torch.device) -> Clock:
-    if device.type == "cuda":
-        return CudaClock(device)
-    return HostClock(torch.mps.synchronize if device.type == "mps" else None)
 
 
 def _checked_loss(loss: Any) -> Tensor:

@@ -3,12 +3,12 @@
 import json
 import os
 from collections.abc import Callable
-from contextlib import ExitStack
 
 import torch
 from torch.profiler import ProfilerActivity, profile, record_function, schedule
 
 from profiler_kit.backends import Mark
+from profiler_kit.backends.ranges import run_in_phases
 from profiler_kit.messages import Trace
 
 
@@ -31,7 +31,7 @@ def capture(
         for index in range(steps + 1):
             if index == steps:
                 profiler.add_metadata_json("profkit", json.dumps({"timed_step_ms": request.timed_step_ms}))
-            _run_in_ranges(run, phases)
+            run_in_phases(run, phases, record_function)
             if on_gpu and index in (0, steps):
                 # The trace then holds the kernels of the kept steps: all of them, and no others.
                 torch.cuda.synchronize(device)
@@ -40,16 +40,3 @@ def capture(
     partial = f"{request.path}.partial.gz"
     profiler.export_chrome_trace(partial)
     os.replace(partial, request.path)
-
-
-def _run_in_ranges(run: Callable[[Mark], None], phases: tuple[str, ...]) -> None:
-    names = iter(phases)
-    with ExitStack() as open_range:
-
-        def mark() -> None:
-            open_range.close()
-            if name := next(names, None):
-                open_range.enter_context(record_function(name))
-
-        mark()
-        run(mark)

@@ -6,6 +6,8 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 
+from profiler_kit.backends import checks
+from profiler_kit.backends.nests import call
 from profiler_kit.backends.pytorch import nest
 from profiler_kit.config import Config
 from profiler_kit.errors import NothingTrained, ProfkitError, Unsupported
@@ -15,19 +17,11 @@ OPTIMIZERS: dict[str, tuple[str, float]] = {"sgd": ("SGD", 0.01), "adam": ("Adam
 
 
 def as_workload(built: Any, config: Config) -> Workload:
-    model = built.model if isinstance(built, Workload) else built
-    if not isinstance(model, nn.Module):
-        raise ProfkitError(
-            f"{config.model} gave a {type(model).__name__}, not a torch model.",
-            "Return Workload(model=..., batch=...), or an nn.Module and add --input-shape.",
-        )
+    model = checks.model_of(built, config, nn.Module)
     if isinstance(built, Workload):
         return built
     if config.input_shape is None:
-        raise ProfkitError(
-            f"{config.model} gave a bare model, so there is no batch to run it on.",
-            "Add --input-shape, such as 3,224,224, or return Workload(model=..., batch=...).",
-        )
+        raise checks.no_batch(config)
     return Workload(model=model, batch=torch.randn(config.batch_size, *config.input_shape))
 
 
@@ -35,12 +29,6 @@ def forward_of(workload: Workload, *, inference: bool) -> Callable[[Any, Any], A
     if inference:
         return workload.predict or workload.loss or call
     return workload.loss or default_loss
-
-
-def call(model: Any, batch: Any) -> Any:
-    if isinstance(batch, tuple):
-        return model(*batch)
-    return model(**batch) if isinstance(batch, Mapping) else model(batch)
 
 
 def default_loss(model: Any, batch: Any) -> Tensor:

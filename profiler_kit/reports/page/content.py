@@ -58,7 +58,11 @@ def _answer(run: Run, measured: list[int], names: list[str]) -> tuple[str, list[
     if len(measured) == 1:
         result = run.results[measured[0]]
         assert result.step_ms is not None
-        return f"A step takes {duration(result.step_ms.median)}{_mostly(_phases(result))}", _stats(result)
+        mostly = _mostly(_phases(result), bool(result.phase_estimate))
+        return (
+            f"A step takes {duration(result.step_ms.median)}{mostly}",
+            _stats(result),
+        )
     if slower := [index for index in compared if (found := run.results[index].comparison) and found.regression]:
         return f"Regression: {names[slower[0]]} is slower than the baseline", _stats(run.results[slower[0]])
     if len(run.best) == 1 and (best := run.results[run.best[0].best]).comparison:
@@ -79,12 +83,13 @@ def _answer(run: Run, measured: list[int], names: list[str]) -> tuple[str, list[
     return "Nothing sound is shown to be faster than the baseline", _stats(run.results[measured[0]])
 
 
-def _mostly(phases: dict[str, float]) -> str:
+def _mostly(phases: dict[str, float], estimated: bool = False) -> str:
     named = {name: ms for name, ms in phases.items() if name != "other"}
     if len(named) < 2:
         return ""
     largest = max(named, key=named.__getitem__)
-    return f", {percent(named[largest] / sum(phases.values()))} of it in {largest.replace('data', 'loading data')}"
+    share = "an estimated " * estimated + percent(named[largest] / sum(phases.values()))
+    return f", {share} of it in {largest.replace('data', 'loading data')}"
 
 
 def _stats(result: Result) -> list[tuple[str, str]]:
@@ -107,7 +112,17 @@ def _phases(result: Result) -> dict[str, float]:
 
 
 def _phase_bars(rows: list[tuple[str, Result]]) -> Piece:
-    return figures.stacks([(name, _phases(r), duration(r.step_ms and r.step_ms.median)) for name, r in rows])  # type: ignore[arg-type]
+    return figures.stacks(
+        [
+            (
+                name + " (phases estimated)" * bool(result.phase_estimate),
+                _phases(result),
+                duration(result.step_ms.median),
+            )
+            for name, result in rows
+            if result.step_ms
+        ]
+    )
 
 
 def _comparison(run: Run, members: list[int], *, titled: bool) -> list[Piece]:

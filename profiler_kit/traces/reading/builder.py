@@ -63,7 +63,12 @@ class Builder:
         self._append("key", map(self._keys.__getitem__, map(_KEY, slices)), np.int32, size)
         self._append("ts", [event.ts for event in slices], np.float64, size)
         self._append("dur", [event.dur for event in slices], np.float64, size)
-        self._append("correlation", [each.correlation for each in args], np.float64, size)
+        self._append(
+            "correlation",
+            [a.correlation if a.correlation >= 0 else a.paddle_correlation for a in args],
+            np.float64,
+            size,
+        )
         self._append("sequence", [each.sequence for each in args], np.float64, size)
         self._append("forward_thread", [each.forward_thread for each in args], np.float64, size)
         shapes = self._shapes
@@ -95,7 +100,7 @@ class Builder:
         scopes[""]
         table = np.zeros((len(self._keys), 4), np.int32)
         for row, (category, name, pid, tid, scope) in enumerate(self._keys):
-            pid, tid = str(pid), str(tid)
+            pid, tid = str(pid), dialects.thread_of(tid)
             process, thread = self._names.get((pid,), ""), self._names.get((pid, tid), "")
             role, name = dialects.classify(category or "", name, process, thread, ":" in scope)
             table[row] = role, names[name], tracks[pid, tid], scopes[scope if ":" in scope else ""]

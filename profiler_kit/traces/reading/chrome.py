@@ -49,6 +49,8 @@ def read_chrome(blocks: Iterator[bytes], builder: Builder) -> None:
         builder.damage.append(f"The file is cut off at byte {offset:,}.")
     if is_object:
         builder.metadata = _metadata(head, (tail or b"") + next(blocks, b""))
+        if isinstance(earlier := builder.metadata.get("profkitDamage"), list):
+            builder.damage += map(str, earlier)
     for rest in blocks:  # To the end, where gzip's checksum is.
         if rest.strip():
             builder.damage.append("What follows the first list of events was not read.")

@@ -9,6 +9,8 @@ _CATEGORIES = {
     "user_annotation": Role.RANGE,
     "cuda_runtime": Role.RUNTIME,
     "cuda_driver": Role.RUNTIME,
+    "cudaruntime": Role.RUNTIME,
+    "profilestep": Role.STEP,
     "runtime": Role.RUNTIME,
     "kernel": Role.KERNEL,
     "gpu_memcpy": Role.COPY,
@@ -26,11 +28,44 @@ _CATEGORIES = {
 _OLD_RANGE = re.compile(r"ProfilerStep#|Optimizer\.|enumerate\(|## |nccl:|gloo:|\w+DataParallel\.|(for|back)ward$")
 _COMPILED = "## Call CompiledFxGraph"
 _STEP = re.compile(r"Profiler?Step#\d+")
+_EAGER = "EagerLocalExecute: "
+# These wrap each eager operator, and would leave it no time of its own.
+_TENSORFLOWS_OWN = re.compile(
+    r"TFE_|Eager(Kernel)?Execute|KernelAndDevice|ValidateInputType|ExecutorState|ExecutorDone|Memory(De|A)|end: "
+)
+_PADDLE_THREAD = re.compile(r"(\d+)\((?:Python|C\+\+)\)")
+_PADDLE_LENGTH = re.compile(r"\[[\d.]+ [mun]?s\]$")
+_PADDLE_PHASES = {"Backward": "backward", "Optimization": "update", "Dataloader": "data"}
+
+
+def thread_of(tid: object) -> str:
+    """Paddle splits each thread into its Python and its C++ half."""
+    return found[1] if (found := _PADDLE_THREAD.fullmatch(str(tid))) else str(tid)
+
+
+def _paddles(category: str, name: str) -> tuple[Role, str]:
+    if category in _PADDLE_PHASES:
+        return Role.RANGE, _PADDLE_PHASES[category]
+    if category == "Forward":
+        return Role.RANGE, f"{name}.forward"
+    # A static graph's backward node only waits, while other threads run its operators.
+    if category == "PythonUserDefined" or "Dy2St" in name:
+        return Role.RANGE, name
+    if category == "Operator":
+        return Role.OPERATOR, re.sub(r"^Global_|^pd_op\.| dygraph$", "", name)
+    return _CATEGORIES.get(category.lower(), Role.IGNORED), name
 
 
 def classify(category: str, name: str, process: str, thread: str, scoped: bool) -> tuple[Role, str]:
     """The role, and the name to show. `scoped` says that the event is one of TensorFlow's operators."""
+    if name.endswith("s]") and (length := _PADDLE_LENGTH.search(name)):
+        return _paddles(category, name[: length.start()])
     role = _CATEGORIES.get(category.lower())
+    if role is None and "/host:" in process:
+        if _TENSORFLOWS_OWN.match(name):
+            return Role.IGNORED, name
+        scoped, name = scoped or name.startswith(_EAGER), name.removeprefix(_EAGER)
+        scoped = scoped and not name.startswith(("__inference_", "__forward_"))  # A whole function is no operator.
     if role is None:
         role = _by_place(name, process, thread, scoped)
     if category == "Operator" and _OLD_RANGE.match(name):

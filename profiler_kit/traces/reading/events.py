@@ -12,6 +12,7 @@ class NotATrace(Exception):
 # Numbers are floats, because producers write integers that fit no 64-bit column.
 class Args(Struct, gc=False):
     correlation: float = -1.0
+    paddle_correlation: float = field(default=-1.0, name="correlation id")
     sequence: float = field(default=-1.0, name="Sequence number")
     forward_thread: float = field(default=0.0, name="Fwd thread id")
     shapes: Raw = field(default=_NOTHING, name="Input Dims")

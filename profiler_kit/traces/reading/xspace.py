@@ -1,5 +1,6 @@
 """Read XSpace, the format of TensorFlow's and JAX's profilers, as the Chrome events that it stands for."""
 
+import re
 from collections.abc import Iterator
 from typing import Any
 
@@ -53,6 +54,8 @@ def _meaning(name: str, stats: dict[str | None, Any], *, on_device: bool) -> tup
         return "", name, args
     if "correlation_id" in stats:
         return "runtime", name, args
+    if "hlo_op" in stats:
+        return "cpu_op", re.sub(r"\.\d+", "", name), args
     args.step = stats.get("step_num")
     if isinstance(shapes := stats.get("Input Dims"), str):  # A trace that profkit converted.
         args.shapes = Raw(shapes.encode())
