@@ -4,7 +4,7 @@ import importlib
 from typing import TYPE_CHECKING, Any
 
 if TYPE_CHECKING:
-    from profiler_kit.api import analyze, compare, load_run, run
+    from profiler_kit.api import analyze, compare, history, load_run, resume, run, sync
     from profiler_kit.errors import ProfkitError
     from profiler_kit.explanations import Analysis
     from profiler_kit.records import Result, Run
@@ -20,8 +20,11 @@ __all__ = [
     "__version__",
     "analyze",
     "compare",
+    "history",
     "load_run",
+    "resume",
     "run",
+    "sync",
 ]
 
 # Loaded on first use, so that `profkit --help` and a user's model file pay only for what they touch.
@@ -34,7 +37,10 @@ _HOMES = {
     "analyze": "api",
     "compare": "api",
     "load_run": "api",
+    "history": "api",
+    "resume": "api",
     "run": "api",
+    "sync": "api",
 }
 
 

@@ -2,22 +2,23 @@
 
 import logging
 import os
-import re
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Iterator, Mapping, Sequence
+from contextlib import ExitStack, contextmanager
 from pathlib import Path
 from typing import Any
 
-from profiler_kit import store, values
+from profiler_kit import exporting, store, values
 from profiler_kit.analysis.stored import compare_runs
 from profiler_kit.analysis.why import explain_comparisons
 from profiler_kit.errors import Interrupted, ProfkitError
 from profiler_kit.explanations import Analysis
-from profiler_kit.finding import Finding
-from profiler_kit.options import Keeping
-from profiler_kit.records import Result, Run
+from profiler_kit.finder import Finder
+from profiler_kit.listing import History
+from profiler_kit.options import Keeping, read_pairs
+from profiler_kit.records import Run, Upload
 from profiler_kit.running import runner
 from profiler_kit.studies import Request, read_request
-from profiler_kit.tracking import mlflow, tensorboard
+from profiler_kit.tracking import mlflow
 
 PathLike = str | os.PathLike[str]
 Model = str | Callable[..., Any]
@@ -52,67 +53,98 @@ def run(
 def execute(request: Request, *, dry_run: bool = False) -> Run:
     if dry_run:
         return runner.rehearse(request)
-    if request.keeping.mlflow:
-        mlflow.require()
-    measured = runner.measure(request)
-    try:
-        _export(measured, request.keeping)
-    except KeyboardInterrupt:
-        raise Interrupted(str(measured.folder)) from None
-    finally:
-        runner.save(measured)
+    keeping = request.keeping
+    with ExitStack() as held:
+        with _checking(keeping) as check:
+            measured = runner.measure(request, held, check)
+        _export(measured, keeping.tracking_uri, keeping.experiment)
     return measured
 
 
-def _export(run: Run, keeping: Keeping) -> None:
-    # Imported only now, to keep the parent small while it measures.
-    from profiler_kit.reports import page
-    from profiler_kit.reports.page.content import page_of
+@contextmanager
+def _checking(keeping: Keeping) -> Iterator[Callable[[], Upload | None]]:
+    """MLflow loads while the framework does, and is gone before anything is timed."""
+    if not keeping.mlflow:
+        yield lambda: None
+        return
+    with ExitStack() as stack:
+        tracker = stack.enter_context(mlflow.Tracker(keeping.tracking_uri))
 
-    for result in run.results:
-        if result.trace:
-            log.debug("reading the traces")
-            try:
-                _explain(result, Path(result.trace))
-            except (ProfkitError, OSError, ImportError) as error:
-                result.findings.append(Finding("not_inspected", f"The trace could not be used: {error}"))
-    explain_comparisons(run.results)
-    runner.save(run)
+        def check() -> Upload:
+            if problem := tracker.problem(keeping.experiment):
+                log.warning("MLflow (%s): %s The run will be saved, for `profkit sync`.", tracker.shown, problem)
+            elif not mlflow.chosen_uri(keeping.tracking_uri) and any(Path().glob("mlruns/*/meta.yaml")):
+                log.warning(
+                    "mlruns/ is an old MLflow file store, and is left as it is. Runs go to %s, which `profkit ui` "
+                    "opens and a bare `mlflow ui` will not. `mlflow migrate-filestore` can move the old runs.",
+                    mlflow.DATABASE,
+                )
+            stack.close()
+            return tracker.intent(keeping.experiment)
+
+        yield check
+
+
+def _export(run: Run, uri: str | None, experiment: str | None) -> None:
     try:
-        store.write_atomically(store.folder_of(run) / store.REPORT_FILE, page.render(page_of(run)).encode())
-        tensorboard.write_events(run)
-    except (OSError, ImportError) as error:
-        log.warning("The report or TensorBoard's files could not be written: %s", error)
-    if keeping.mlflow:
-        log.debug("logging to MLflow")
-        mlflow.upload(run, keeping.tracking_uri, keeping.experiment)
-        if run.mlflow and run.mlflow.error:
-            log.warning("The run is saved, but not in MLflow (%s): %s", run.mlflow.uri, run.mlflow.error)
+        exporting.write_files(run)
+        if run.mlflow:
+            exporting.upload(run, uri, experiment)
+    except KeyboardInterrupt:
+        raise Interrupted(str(run.folder)) from None
+    finally:
+        runner.save(run)
 
 
-def _explain(result: Result, path: Path) -> None:
-    from profiler_kit.traces.explain import explain
-    from profiler_kit.traces.reading import read_trace
-    from profiler_kit.traces.to_xspace import to_xspace
+def resume(run: PathLike, *, runs_dir: PathLike = "profkit-runs", tracking_uri: str | None = None) -> Run:
+    """Finish an interrupted run, on the machine and in the folder where it began."""
+    folder = _stored(run, runs_dir)
+    with store.claimed(folder):
+        stored = store.read(folder / store.RUN_FILE)
+        uri = experiment = None
+        if stored.mlflow:
+            uri, experiment = exporting.destination(stored, tracking_uri), stored.mlflow.experiment
+            stored.mlflow.error = mlflow.NOT_YET
+        runner.resume(stored)
+        _export(stored, uri, experiment)
+    return stored
 
-    trace = read_trace(path)
-    result.analysis = explain(trace, f"{result.folder}/{path.name}")
-    known = {finding.code for finding in result.findings}
-    result.findings += [finding for finding in result.analysis.findings if finding.code not in known]
-    if not (path.parent / store.XSPACE_FILE).exists():  # TensorFlow's own says more than a conversion could.
-        tensorboard.write_profile(path.parent, to_xspace(trace, "host"))
+
+def sync(
+    *runs: PathLike, runs_dir: PathLike = "profkit-runs", tracking_uri: str | None = None, experiment: str | None = None
+) -> list[exporting.Synced]:
+    """Upload what a tracking store lacks: of these runs, or of all that were not made with `mlflow=False`."""
+    files = [_stored(run, runs_dir) / store.RUN_FILE for run in runs] or store.files(Path(runs_dir).expanduser())[::-1]
+    return exporting.sync(files, tracking_uri, experiment, named=bool(runs))
+
+
+def _stored(run: PathLike, runs_dir: PathLike) -> Path:
+    if found := store.find(run, Path(runs_dir).expanduser()):
+        return store.folder_of(found)
+    raise store.not_found(None if run == "latest" else str(run), Path(runs_dir), [])
 
 
 def load_run(
     run: PathLike | None = None, *, runs_dir: PathLike = "profkit-runs", tracking_uri: str | None = None
 ) -> Run:
-    """Open a stored run by its id, a unique prefix, its name, its path or an MLflow run id. None is the latest."""
-    folder = Path(runs_dir).expanduser()
-    if found := store.find(run, folder):
-        return found
-    if re.fullmatch(r"[0-9a-f]{32}", str(run)):
-        return mlflow.fetch(str(run), tracking_uri)
-    raise store.not_found(run, folder)
+    """Open a run by its id, a unique prefix, its name, its path or an MLflow run id. None is the latest."""
+    with Finder(runs_dir, tracking_uri) as finder:
+        return finder.run(run)
+
+
+def history(
+    run: PathLike | None = None,
+    *,
+    config: int | str | None = None,
+    where: Mapping[str, str] | Sequence[str] | None = None,
+    runs_dir: PathLike = "profkit-runs",
+    tracking_uri: str | None = None,
+    experiment: str | None = None,
+) -> History:
+    """One config over time on like hardware: the run's first, or the one that `config` numbers from 1."""
+    number = None if config is None else values.whole_number(config, "--config", least=1)
+    with Finder(runs_dir, tracking_uri, experiment) as finder:
+        return finder.history(run, number, read_pairs(where, "--where"))
 
 
 def compare(
@@ -127,21 +159,25 @@ def compare(
     if len(given) < 2:
         raise ProfkitError("It takes two runs to compare.", "`profkit list` shows the stored runs.")
     limit = None if fail_slower is None else values.percentage(fail_slower, "--fail-slower")
-    loaded = [
-        item if isinstance(item, Run) else load_run(item, runs_dir=runs_dir, tracking_uri=tracking_uri)
-        for item in given
-    ]
+    with Finder(runs_dir, tracking_uri) as finder:
+        loaded = [item if isinstance(item, Run) else finder.run(item) for item in given]
     compared = compare_runs(loaded, values.percentage(tolerance, "--tolerance"), limit)
     explain_comparisons(compared.results)
     return compared
 
 
-def analyze(*traces: PathLike | Sequence[PathLike], against: PathLike | None = None) -> Analysis:
-    """Explain Chrome JSON or XSpace traces, or folders of them. `against` adds what changed from that trace."""
+def analyze(
+    *traces: PathLike | Sequence[PathLike],
+    against: PathLike | None = None,
+    runs_dir: PathLike = "profkit-runs",
+    tracking_uri: str | None = None,
+) -> Analysis:
+    """Explain Chrome JSON or XSpace traces, folders of them, or runs. `against` adds what changed from that trace."""
     from profiler_kit.traces.files import analyze_paths
 
     paths = [path for entry in traces for path in ([entry] if isinstance(entry, str | os.PathLike) else entry)]
-    return analyze_paths(paths, against)
+    with Finder(runs_dir, tracking_uri) as finder:
+        return analyze_paths([finder.traces(path) for path in paths], against and finder.traces(against))
 
 
 def notebook_view(subject: Run | Analysis) -> str:

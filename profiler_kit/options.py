@@ -149,8 +149,12 @@ def _keyed_axes(value: Any, flag: str) -> dict[str, list[Any]]:
     return axes
 
 
+def read_pairs(value: Any, flag: str) -> dict[str, str]:
+    return {key: str(text) for key, text in _pairs(value or [], flag)}
+
+
 def _tags(value: Any, flag: str) -> dict[str, str]:
-    return values.hide_secrets({key: str(text) for key, text in _pairs(value, flag)})
+    return values.hide_secrets(read_pairs(value, flag))
 
 
 def _baseline(value: Any, flag: str) -> dict[str, Any]:

@@ -5,12 +5,14 @@ import os
 import re
 import secrets
 from collections.abc import Iterator
+from contextlib import contextmanager, suppress
 from datetime import UTC, datetime
 from pathlib import Path
 
 import msgspec
 
 from profiler_kit.errors import ProfkitError
+from profiler_kit.listing import Entry, entry_of
 from profiler_kit.records import SCHEMA_VERSION, Run
 from profiler_kit.values import suggest
 
@@ -18,6 +20,7 @@ RUN_FILE = "run.json"
 TRACE_FILE = "trace.json.gz"
 XSPACE_FILE = "plugins/profile/trace/host.xplane.pb"
 REPORT_FILE = "report.html"
+ENTRY_FILE = ".entry.json"
 LOG_FILE = "worker.log"
 
 log = logging.getLogger(__name__)
@@ -25,6 +28,17 @@ log = logging.getLogger(__name__)
 
 class _Version(msgspec.Struct):
     schema_version: int
+
+
+class _Cached(msgspec.Struct):
+    """A run's entry, which holds while its file has this size and time."""
+
+    stamp: tuple[int, int]
+    entry: Entry
+
+
+class InUse(ProfkitError):
+    pass
 
 
 def create(runs_dir: Path) -> Run:
@@ -60,6 +74,25 @@ def encode(run: Run) -> bytes:
 
 def save(run: Run) -> None:
     write_atomically(folder_of(run) / RUN_FILE, encode(run))
+    _cache_entry(folder_of(run) / RUN_FILE, run)
+
+
+@contextmanager
+def claimed(folder: Path) -> Iterator[None]:
+    """Only one process at a time may write a run. The claim ends with the process, however that ends."""
+    from filelock import FileLock, Timeout
+
+    lock = FileLock(folder / ".lock", blocking=False)
+    try:
+        lock.acquire()
+    except Timeout:
+        raise InUse(f"Another profkit is working on {folder}.", "Wait for it to end.") from None
+    except OSError:
+        pass  # Where no lock can be made, nothing else can be written either.
+    try:
+        yield
+    finally:
+        lock.release()
 
 
 def write_atomically(path: Path, data: bytes) -> None:
@@ -89,7 +122,7 @@ def decode(data: bytes, origin: str) -> Run:
     indexes += [index for best in run.best for index in (best.baseline, best.best, *best.ties)]
     if not all(0 <= index < len(run.results) for index in indexes):
         raise ProfkitError(f"{origin} is damaged: it refers to a result that it does not hold.")
-    if not all(re.fullmatch(r"(\w[\w.-]*)?", result.folder) for result in run.results):
+    if not all(re.fullmatch(r"\w[\w.-]*", result.folder) for result in run.results):
         raise ProfkitError(f"{origin} is damaged: it names a folder outside its own.")
     return run
 
@@ -102,42 +135,74 @@ def read(path: Path) -> Run:
     run.folder = str(path.absolute().parent)
     for result in run.results:
         if result.trace:
-            result.trace = os.path.join(run.folder, result.trace)
+            result.trace = os.path.join(run.folder, result.folder, TRACE_FILE)
     return run
 
 
-def _files(runs_dir: Path) -> list[Path]:
+def files(runs_dir: Path) -> list[Path]:
     """Newest first: an id starts with its time."""
-    return sorted(runs_dir.glob(f"*/{RUN_FILE}"), reverse=True)
+    try:
+        names = sorted(os.listdir(runs_dir), reverse=True)
+    except OSError:
+        return []
+    return [runs_dir / name / RUN_FILE for name in names if os.path.isfile(f"{runs_dir}/{name}/{RUN_FILE}")]
 
 
-def each(runs_dir: Path) -> Iterator[Run]:
+def entries(runs_dir: Path) -> Iterator[Entry]:
     """Every stored run that opens, newest first."""
-    for path in _files(runs_dir):
+    decoder = msgspec.json.Decoder(_Cached)
+    for path in files(runs_dir):
+        with suppress(OSError, msgspec.DecodeError):
+            cached = decoder.decode(path.with_name(ENTRY_FILE).read_bytes())
+            if cached.stamp == _stamp(path):
+                yield cached.entry
+                continue
         try:
-            yield read(path)
+            yield _cache_entry(path, read(path))
         except ProfkitError as error:
             log.warning("%s", error)
+
+
+def _stamp(path: Path) -> tuple[int, int]:
+    status = path.stat()
+    return status.st_size, status.st_mtime_ns
+
+
+def _cache_entry(path: Path, run: Run) -> Entry:
+    entry = msgspec.structs.replace(entry_of(run), stored=True)
+    with suppress(OSError):
+        path.with_name(ENTRY_FILE).write_bytes(msgspec.json.encode(_Cached(_stamp(path), entry)))
+    return entry
 
 
 def find(reference: str | os.PathLike[str] | None, runs_dir: Path) -> Run | None:
     """By path, id, unique prefix or name; the latest when `reference` is None."""
     if reference is None or reference == "latest":
-        if run := next(each(runs_dir), None):
-            return run
-        raise ProfkitError(f"There are no runs in {runs_dir}.", "Make one with `profkit run`, or give --runs-dir.")
+        for path in files(runs_dir):
+            try:
+                return read(path)
+            except ProfkitError as error:
+                log.warning("%s", error)
+        return None
     text = os.fspath(reference)
     for path in (Path(text), Path(text) / RUN_FILE, runs_dir / text / RUN_FILE):
         if os.path.isfile(path):
             return read(path)
-    matches = [path for path in _files(runs_dir) if text and path.parent.name.startswith(text)]
+    matches = [path for path in files(runs_dir) if text and path.parent.name.startswith(text)]
     if len(matches) > 1:
-        names = ", ".join(path.parent.name for path in matches[:3])
-        raise ProfkitError(f"{len(matches)} runs start with {text!r}.", f"Give more of the id, as in {names}.")
-    return read(matches[0]) if matches else next((run for run in each(runs_dir) if run.name == text), None)
+        raise ambiguous(text, [path.parent.name for path in matches])
+    named = (runs_dir / entry.id / RUN_FILE for entry in entries(runs_dir) if entry.name == text)
+    found = next(iter(matches), None) or next(named, None)
+    return read(found) if found else None
 
 
-def not_found(reference: object, runs_dir: Path) -> ProfkitError:
-    ids = [path.parent.name for path in _files(runs_dir)]
-    hint = suggest(str(reference), ids, "`profkit list` shows the stored runs.")
-    return ProfkitError(f"There is no run {str(reference)!r} in {runs_dir}.", hint)
+def ambiguous(prefix: str, ids: list[str]) -> ProfkitError:
+    return ProfkitError(f"{len(ids)} runs start with {prefix!r}.", f"Give more of the id, as in {', '.join(ids[:3])}.")
+
+
+def not_found(reference: str | None, runs_dir: Path, elsewhere: list[str]) -> ProfkitError:
+    if reference is None:
+        return ProfkitError(f"There are no runs in {runs_dir}.", "Make one with `profkit run`, or give --runs-dir.")
+    ids = [path.parent.name for path in files(runs_dir)] + elsewhere
+    hint = suggest(reference, ids, "`profkit list` shows the runs; --tracking-uri adds those of a server.")
+    return ProfkitError(f"There is no run {reference!r} in {runs_dir}{' or in MLflow' * bool(elsewhere)}.", hint)

@@ -9,6 +9,9 @@ from typing import Any
 
 from profiler_kit.errors import ProfkitError
 
+HIDDEN = "***"
+LOGIN_VARIABLES = ("MLFLOW_TRACKING_PASSWORD", "MLFLOW_TRACKING_TOKEN")
+
 _BRACKETS = {"[": "]", "(": ")", "{": "}"}
 _WORDS = {"true": True, "false": False, "none": None, "null": None}
 _SECRET_KEY = re.compile(
@@ -136,6 +139,6 @@ def hide_logins(text: str) -> str:
 
 def hide_secrets(values: Mapping[str, Any]) -> dict[str, Any]:
     return {
-        key: ("***" if _SECRET_KEY.search(key) else hide_logins(value)) if isinstance(value, str) else value
+        key: (HIDDEN if _SECRET_KEY.search(key) else hide_logins(value)) if isinstance(value, str) else value
         for key, value in values.items()
     }

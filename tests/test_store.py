@@ -4,6 +4,7 @@ from pathlib import Path
 
 import pytest
 from support import made_up
+from support.program import ROOT
 
 from profiler_kit import ProfkitError, load_run, store
 
@@ -48,4 +49,21 @@ def test_a_damaged_run_is_named_and_hides_no_other(damage, said):
     path.write_text(damage(path.read_text()))
     with pytest.raises(ProfkitError, match=said):
         load_run(path)
-    assert [run.id for run in store.each(Path("profkit-runs"))] == [good.id]
+    assert [run.id for run in store.entries(Path("profkit-runs"))] == [good.id]
+
+
+def test_a_run_of_format_1_opens_whole(cli):
+    """The fixture is what a real run stored, and is never changed."""
+    folder = shutil.copytree(ROOT / "tests/fixtures/run-v1", "run-v1")
+
+    def holds(new, old):
+        if isinstance(old, dict):
+            return all(key in new and holds(new[key], value) for key, value in old.items())
+        if isinstance(old, list):
+            return len(new) == len(old) and all(map(holds, new, old))
+        return new == old
+
+    assert holds(json.loads(store.encode(load_run(folder))), json.loads(Path(folder, "run.json").read_text()))
+    for format in ("table", "json", "csv", "markdown", "html"):
+        done = cli("show", folder, "--format", format)
+        assert (done.code, "channels_last" in done.out) == (0, True)

@@ -17,7 +17,7 @@ def diagnose(result: Result, cores: int) -> list[Finding]:
         *_numerics(result),
         *_loss(result),
         *_updates(result),
-        *result.observed,
+        *dict.fromkeys(result.observed),
         *_recompiles(result),
         *_load(result, cores),
         *_settling(result),

@@ -99,7 +99,7 @@ def _unpaired(baseline: Result, candidate: Result, candidates: int, unlike: bool
         doubt = "No verdict across unlike hardware."
     elif rounds < MIN_ROUNDS:
         doubt = f"No verdict from {rounds} round(s): store both runs with --rounds {MIN_ROUNDS}."
-    elif any(finding.code == "noisy_machine" for finding in baseline.findings + candidate.findings):
+    elif any(finding.code in ("noisy_machine", "concurrent_run") for finding in baseline.findings + candidate.findings):
         doubt = "No verdict: other work kept the machine busy during one of the runs."
     within = intervals.unpaired(sides[0], sides[1], candidates)
     interval = intervals.Interval(

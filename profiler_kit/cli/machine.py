@@ -31,15 +31,16 @@ def doctor(tracking_uri: TrackingUriOption = None, format: FormatOption = None, 
     """Check the packages, devices, compiler, tracking and noise."""
     import msgspec
 
-    from profiler_kit.reports.document import Table
+    from profiler_kit.reports.document import Table, joined
     from profiler_kit.running.doctor import Check, checks
     from profiler_kit.tracking import mlflow
 
     out = Output(format, output)
     found = checks()
     if any(check.name == "mlflow" and check.status == "ok" for check in found):
-        works, detail = mlflow.reachable(tracking_uri)
-        found.append(Check("tracking", "ok" if works else "problem", detail))
+        with mlflow.Tracker(tracking_uri) as tracker:
+            problem = tracker.problem(None)
+        found.append(Check("tracking", "problem" if problem else "ok", joined([tracker.shown, problem], ": ")))
     table = Table(["Check", "", "Found"], [[check.name, check.status, check.detail] for check in found], "llw")
     out.show(lambda: [table], lambda: msgspec.to_builtins(found), lambda: found)
     raise typer.Exit(int(any(check.status == "problem" for check in found)))

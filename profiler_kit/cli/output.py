@@ -13,6 +13,7 @@ from profiler_kit.errors import ProfkitError
 
 if TYPE_CHECKING:
     from profiler_kit.explanations import Analysis
+    from profiler_kit.listing import History
     from profiler_kit.records import Run
     from profiler_kit.reports.document import Part
 
@@ -60,7 +61,7 @@ class Output:
         parts: "Callable[[], list[Part]]",
         rows: Callable[[], list[dict[str, Any]]],
         whole: Callable[[], object],
-        subject: "Run | Analysis | None" = None,
+        subject: "Run | Analysis | History | None" = None,
     ) -> None:
         """A `subject` gets the full report in HTML, where other results get their tables."""
         from profiler_kit.reports import data

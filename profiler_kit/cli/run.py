@@ -17,7 +17,7 @@ from profiler_kit.cli.output import (
     exit_code,
     option,
 )
-from profiler_kit.errors import Interrupted
+from profiler_kit.errors import Interrupted, ProfkitError
 
 if TYPE_CHECKING:
     from profiler_kit.records import Run
@@ -75,6 +75,7 @@ def run(
     runs_dir: RunsDirOption = None,
     format: FormatOption = None,
     output: OutputOption = None,
+    resume: Annotated[One, option("--resume", "RUN", "Finish an interrupted run.")] = None,
     dry_run: Annotated[bool, flag("--dry-run", "List the configs and stop.")] = False,
 ) -> None:  # fmt: skip
     """Measure one config, or many side by side.
@@ -85,16 +86,24 @@ def run(
       profkit run -m resnet50 --precision fp32,bf16 --compile off,on
     """
     given = {key: value for key, value in locals().items() if value not in (None, False, [])}
-    for key in ("config", "study", "dry_run"):
+    if resume and (extra := given.keys() - {"resume", "runs_dir", "tracking_uri", "format", "output"}):
+        hint = f"Leave out --{min(extra).replace('_', '-')}."
+        raise ProfkitError("A run is resumed with the options that it began with.", hint)
+    for key in ("config", "study", "dry_run", "resume"):
         given.pop(key, None)
 
     from profiler_kit import api
+    from profiler_kit.running.runner import is_unsaved
     from profiler_kit.studies import read_request
 
-    request = read_request(given, config, study)
-    out = Output(request.format, request.output, [config, *(each.rpartition(":")[0] for each in model or [])])
     try:
-        measured = api.execute(request, dry_run=dry_run)
+        if resume:
+            out = Output(format, output)
+            measured = api.resume(resume, runs_dir=runs_dir or "profkit-runs", tracking_uri=tracking_uri)
+        else:
+            request = read_request(given, config, study)
+            out = Output(request.format, request.output, [config, *(each.rpartition(":")[0] for each in model or [])])
+            measured = api.execute(request, dry_run=dry_run)
     except Interrupted as interrupt:
         measured = api.load_run(interrupt.folder)
         measured.interrupted = True
@@ -104,8 +113,9 @@ def run(
     if out.format == "table" and sys.stdout.isatty():
         console.say("")
     out.show_run(measured)
-    _say_where(measured)
-    raise typer.Exit(exit_code(measured))
+    if not is_unsaved(measured):
+        _say_where(measured)
+    raise typer.Exit(exit_code(measured) or (4 if is_unsaved(measured) else 0))
 
 
 def _show_plan(plan: "Run", out: Output) -> None:
@@ -132,7 +142,9 @@ def _say_where(run: "Run") -> None:
         console.say(str(report), "Report ")
     if run.mlflow and mlflow.is_server(run.mlflow.uri) and (link := mlflow.link(run, run.mlflow.uri)):
         console.say(link, "MLflow ")
-    if any(result.step_ms for result in run.results) and not run.interrupted:
+    target = run.id if folder.startswith("profkit-runs/") else shlex.quote(folder)
+    if run.interrupted:
+        console.say(f"profkit run --resume {target}", "Finish ")
+    elif any(result.step_ms for result in run.results):
         viewers = "MLflow and TensorBoard" if run.mlflow and not run.mlflow.error else "TensorBoard"
-        target = run.id if folder.startswith("profkit-runs/") else shlex.quote(folder)
         console.say(f"profkit ui {target}   ({viewers})", "Open   ")

@@ -1,8 +1,7 @@
 """The commands that open stored runs."""
 
 from contextlib import suppress
-from pathlib import Path
-from typing import Annotated, Any
+from typing import Annotated
 
 import typer
 
@@ -21,6 +20,11 @@ DEFAULT_DIR = "profkit-runs"
 _REFERENCE = "A run's id or its start, its name, its run.json, or an MLflow run id."
 
 RunArgument = Annotated[str | None, typer.Argument(help=f"{_REFERENCE} [the latest]", show_default=False)]
+WhereOption = Annotated[
+    list[str] | None,
+    option("--where", "KEY=VALUE", "Only runs with this user, host, device, commit, model, name or tag."),
+]
+ExperimentOption = Annotated[str | None, option("--experiment", "TEXT", "Look only in this MLflow experiment.")]
 
 
 def show(
@@ -61,46 +65,100 @@ def compare(
     raise typer.Exit((exit_code(compared) or int(not judged)) if fail_slower else 0)
 
 
-def list_runs(runs_dir: RunsDirOption = None, format: FormatOption = None, output: OutputOption = None) -> None:
-    """List the stored runs, newest first."""
-    from profiler_kit import store
-    from profiler_kit.reports.document import Bar, Table, figure
+def list_runs(
+    where: WhereOption = None,
+    local: Annotated[bool, typer.Option("--local", help="Do not ask the tracking server.")] = False,
+    experiment: ExperimentOption = None,
+    runs_dir: RunsDirOption = None,
+    tracking_uri: TrackingUriOption = None,
+    format: FormatOption = None,
+    output: OutputOption = None,
+) -> None:
+    """List the stored runs, and those of a tracking server, newest first."""
+    from msgspec import structs
 
-    out, folder = Output(format, output), Path(runs_dir or DEFAULT_DIR).expanduser()
-    rows: list[dict[str, Any]] = [
-        {
-            "id": run.id,
-            "created_utc": run.created_utc,
-            "name": run.name,
-            "models": ", ".join(dict.fromkeys(result.config.model for result in run.results)),
-            "configs": len(run.results),
-            "measured": sum(result.status == "ok" for result in run.results),
-            "baseline_step_ms": next((result.step_ms.median for result in run.results if result.step_ms), None),
-        }
-        for run in store.each(folder)
-    ]
-    if not rows:
-        console.say(f"There are no runs in {folder} yet. Try `profkit run --model unet`.")
+    from profiler_kit.finder import Finder
+    from profiler_kit.options import read_pairs
+    from profiler_kit.reports.document import Bar, Table, figure, joined
+
+    out = Output(format, output)
+    with Finder(runs_dir or DEFAULT_DIR, tracking_uri, experiment) as finder:
+        entries = finder.entries(read_pairs(where, "--where"), local=local)
+    if not entries:
+        console.say("No run fits." if where else "There are no runs yet. Try `profkit run --model unet`.")
         if out.format != "json":
             return
+    shared = any(not entry.stored for entry in entries)
     cells: list[list[str | Bar]] = [
         [
-            row["id"],
-            f"{row['name']} ({row['models']})" if row["name"] else row["models"],
-            f"{row['measured']} of {row['configs']}",
-            figure(row["baseline_step_ms"]),
+            entry.id,
+            f"{entry.name} ({entry.models})" if entry.name else entry.models,
+            *[joined([entry.user, entry.host], "@")] * shared,
+            f"{entry.measured} of {entry.configs}",
+            figure(entry.baseline_step_ms),
         ]
-        for row in rows
+        for entry in entries
     ]
-    out.show(lambda: [Table(["Run", "What", "Measured", "#1 ms"], cells, "lwrr")], lambda: rows, lambda: rows)
+    table = Table(["Run", "What", *["Who"] * shared, "Measured", "#1 ms"], cells, f"lw{'w' * shared}rr")
+    rows = [{key: value for key, value in structs.asdict(entry).items() if key != "sightings"} for entry in entries]
+    out.show(lambda: [table], lambda: rows, lambda: rows)
+
+
+def history(
+    run: RunArgument = None,
+    config: Annotated[str | None, option("--config", "N", "Which of the run's configs. [the first]")] = None,
+    where: WhereOption = None,
+    experiment: ExperimentOption = None,
+    runs_dir: RunsDirOption = None,
+    tracking_uri: TrackingUriOption = None,
+    format: FormatOption = None,
+    output: OutputOption = None,
+) -> None:
+    """Show one config of a run over time, on like hardware."""
+    from profiler_kit import api
+    from profiler_kit.reports import history as report
+
+    out, folder = Output(format, output), runs_dir or DEFAULT_DIR
+    found = api.history(
+        run, config=config, where=where, runs_dir=folder, tracking_uri=tracking_uri, experiment=experiment
+    )
+    out.show(lambda: report.describe(found), lambda: report.rows(found), lambda: found, found)
+
+
+def sync(
+    runs: Annotated[list[str] | None, typer.Argument(help="Stored runs. [all but those made with --no-mlflow]")] = None,
+    experiment: Annotated[str | None, option("--experiment", "TEXT", "Upload there. [each run's own]")] = None,
+    runs_dir: RunsDirOption = None,
+    tracking_uri: TrackingUriOption = None,
+    format: FormatOption = None,
+    output: OutputOption = None,
+) -> None:
+    """Upload the stored runs that MLflow does not have yet."""
+    import msgspec
+
+    from profiler_kit import api
+    from profiler_kit.reports.document import Paragraph, Table, joined
+
+    out = Output(format, output)
+    done = api.sync(*runs or (), runs_dir=runs_dir or DEFAULT_DIR, tracking_uri=tracking_uri, experiment=experiment)
+    news = [each for each in done if each.status != "present"]
+    table = Table(["Run", "Status", ""], [[e.id, e.status, joined([e.uri, e.message], ": ")] for e in news], "llw")
+    rest = Paragraph(f"{len(done) - len(news)} run(s) were in MLflow already.")
+    out.show(lambda: [*[table] * bool(news), rest], lambda: msgspec.to_builtins(done), lambda: done)
+    raise typer.Exit(4 if any(each.status == "failed" for each in done) else 0)
 
 
 def ui(run: RunArgument = None, runs_dir: RunsDirOption = None, tracking_uri: TrackingUriOption = None) -> None:
     """Open the runs in MLflow and TensorBoard, on loopback."""
-    from profiler_kit import api
+    from profiler_kit import exporting, store
+    from profiler_kit.finder import Finder
     from profiler_kit.tracking.viewers import viewing
 
-    stored = api.load_run(run, runs_dir=runs_dir or DEFAULT_DIR, tracking_uri=tracking_uri)
+    with Finder(runs_dir or DEFAULT_DIR, tracking_uri) as finder:
+        stored = finder.run(run, with_files=True)
+    if not (store.folder_of(stored) / store.REPORT_FILE).exists():  # It was fetched, or cut short.
+        with store.claimed(store.folder_of(stored)):
+            exporting.write_files(stored)
     console.say("Starting the viewers...")
     with suppress(KeyboardInterrupt), viewing(stored, tracking_uri) as (links, wait):
         for name, link in links:

@@ -73,7 +73,7 @@ def figure(value: float | None) -> str:
 
 
 def scaled(value: float | None, unit: str) -> str:
-    if value is None:
+    if value is None or not math.isfinite(value):
         return DASH
     power = min(5, max(0, int(math.log10(max(abs(float(f"{value:.3g}")), 1)) // 3)))
     number = figure(value / 1000**power) if power else f"{value:.0f}"

@@ -3,12 +3,15 @@
 import io
 
 from rich import table as rich_table
+from rich.cells import cell_len
 from rich.console import Console, RenderableType
 from rich.text import Text
 
 from profiler_kit.reports.document import Bar, Facts, Heading, Items, Listing, Paragraph, Part, Table, printable
 
 BAR_WIDTH = 30
+LONG = 100
+"""Rich takes a millisecond a row, so a longer table that needs no wrapping is set by hand."""
 
 _STYLES = {"faster": "green", "slower": "red", "unclear": "yellow", "baseline": "dim", "differs": "red"}
 
@@ -34,7 +37,10 @@ def render(parts: list[Part], width: int = 80, colour: bool = False, unicode: bo
                 for line in part.lines:
                     console.print(_text(f"  {line}", "cyan"), soft_wrap=True)
             case Table():
-                console.print(_table(part, width, unicode))
+                if len(part.rows) > LONG and (lines := _plain_table(part, width)):
+                    buffer.writelines(lines)
+                else:
+                    console.print(_table(part, width, unicode))
             case Facts():
                 grid = _grid("lw", gap=2)
                 for name, value in part.rows:
@@ -57,6 +63,21 @@ def _grid(align: str, gap: int, headers: list[str] | None = None) -> rich_table.
     for kind, header in zip(align, headers or [""] * len(align), strict=True):
         grid.add_column(_text(header), justify="right" if kind == "r" else "left", no_wrap=kind != "w", overflow="fold")
     return grid
+
+
+def _plain_table(table: Table, width: int) -> list[str] | None:
+    if any(isinstance(cell, Bar) or "\n" in cell for row in table.rows for cell in row):
+        return None
+    rows = [table.columns, *([printable(str(cell)) for cell in row] for row in table.rows)]
+    widths = [max(map(cell_len, column)) for column in zip(*rows, strict=True)]
+    if sum(widths) + 2 * len(widths) - 2 > width:
+        return None
+
+    def padded(cell: str, size: int, kind: str) -> str:
+        space = " " * (size - cell_len(cell))
+        return space + cell if kind == "r" else cell + space
+
+    return ["  ".join(map(padded, row, widths, table.align)) + "\n" for row in rows]
 
 
 def _table(table: Table, width: int, unicode: bool) -> RenderableType:

@@ -68,7 +68,7 @@ class Planner:
         if study.plan.fail_slower is not None and any(len(group) < 2 for group in groups):
             hint = "Add --against GIT_REF, or give an axis two values."
             raise ProfkitError("--fail-slower needs something to compare with.", hint)
-        self._validate([job for group in groups for job in group])
+        self.validate([job for group in groups for job in group])
         return groups
 
     def _job(self, model: str | Callable[..., Any], choice: dict[str, Any], study: Study) -> Job:
@@ -77,7 +77,7 @@ class Planner:
 
         env = keyed("env")
         framework = choice.get("framework") or self._framework_of(model, env, study.plan)
-        found = self._machine(framework, env, study.plan)
+        found = self.machine(framework, env, study.plan)
         device, device_id = _device(choice.get("device"), found)
         if isinstance(model, str):
             name = catalog.canonical(model, framework, found.classifiers)
@@ -121,11 +121,11 @@ class Planner:
         for framework in options:
             if framework != options[0] and not interpreters.has(framework, plan.python.get(framework)):
                 continue
-            if values.match(model, [*catalog.BUILT_IN[framework], *self._machine(framework, env, plan).classifiers]):
+            if values.match(model, [*catalog.BUILT_IN[framework], *self.machine(framework, env, plan).classifiers]):
                 return framework
         return options[0]
 
-    def _machine(self, framework: str, env: dict[str, str], plan: Plan) -> m.Machine:
+    def machine(self, framework: str, env: dict[str, str], plan: Plan) -> m.Machine:
         # Of all variables, only those that hide devices change the answer, and each asking costs an import.
         python = plan.python.get(framework)
         key = (framework, python, *sorted(item for item in env.items() if "VISIBLE_DEVICES" in item[0]))
@@ -139,7 +139,7 @@ class Planner:
                 raise ProfkitError(f"Cannot start {framework}. {error}", hint) from None
         return self._machines[key]
 
-    def _validate(self, jobs: list[Job]) -> None:
+    def validate(self, jobs: list[Job]) -> None:
         by_source: dict[tuple[object, ...], list[Job]] = {}
         for job in jobs:
             key = (job.config.model, job.config.framework, job.config.revision, job.source.pickled)

@@ -16,6 +16,7 @@ from profiler_kit import messages as m
 from profiler_kit.config import Plan
 from profiler_kit.errors import ProfkitError
 from profiler_kit.running.interpreters import lend_ourselves
+from profiler_kit.values import LOGIN_VARIABLES, hide_logins
 
 Answer = TypeVar("Answer", bound=m.Message)
 
@@ -184,7 +185,10 @@ class Launchers:
         return Worker(launcher, log or self.scratch / "worker.log", timeout_s)
 
     def _environ(self) -> dict[str, str]:
-        environ = dict(os.environ)
+        # What the user's code prints goes to a log.
+        environ = {name: value for name, value in os.environ.items() if name not in LOGIN_VARIABLES}
+        if "MLFLOW_TRACKING_URI" in environ:
+            environ["MLFLOW_TRACKING_URI"] = hide_logins(environ["MLFLOW_TRACKING_URI"])
         # A cache of the run's own makes the first compilation cold and later rounds cheap. Importing
         # torch puts its default folder into the environment, and that is no choice of the user's.
         default = None

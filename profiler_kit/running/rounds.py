@@ -16,6 +16,7 @@ from profiler_kit.finding import Finding
 from profiler_kit.records import Numerics, Run
 from profiler_kit.running import turns
 from profiler_kit.running.jobs import Job
+from profiler_kit.running.neighbours import Neighbours
 from profiler_kit.running.processes import Launchers, WorkerFailed
 from profiler_kit.running.sitting import Crowded, Sitting
 
@@ -25,16 +26,27 @@ ROUNDS_IN_BUDGET = 10
 MAX_COMPANY = 7
 """Candidates that sit with the baseline at once. With more, a turn is far from the one it is paired with."""
 
+CONCURRENT = Finding(
+    "concurrent_run",
+    "Another profkit run was measuring on this machine at the same time, and each may have slowed the other. "
+    "Run them one after the other.",
+)
+
 log = logging.getLogger(__name__)
 
 
 class Rounds:
-    def __init__(self, run: Run, group: list[Job], launchers: Launchers, save: Callable[[], None]) -> None:
+    def __init__(
+        self, run: Run, group: list[Job], launchers: Launchers, save: Callable[[], None], neighbours: Neighbours
+    ) -> None:
         self._run, self._group, self._launchers, self._save = run, group, launchers, save
         self._plan = group[0].plan
         self._company = MAX_COMPANY
         self._apart: set[Job] = set()
-        self._inspected: set[Job] = set()
+        self._neighbours = neighbours
+        # A run that is resumed takes its last round again, which may have been cut short.
+        self._first_round = max((trial.round for job in group for trial in job.result.trials), default=0)
+        self._inspected = set(group) if self._first_round else set()
         self._sittings = itertools.count(1 + max((t.sitting for r in run.results for t in r.trials), default=0))
         self._budget_s = self._plan.time_s / (self._plan.rounds or ROUNDS_IN_BUDGET)
 
@@ -44,7 +56,7 @@ class Rounds:
 
     def measure(self) -> None:
         try:
-            for round_ in itertools.count():
+            for round_ in itertools.count(self._first_round):
                 if not (members := self._members(round_)):
                     break
                 self._round(round_, members)
@@ -92,6 +104,7 @@ class Rounds:
     def _sit(self, jobs: list[Job], round_: int, number: int) -> None:
         plan = self._plan
         where = f"round {round_ + 1}: " if plan.rounds or len(self._group) > 1 else ""
+        self._neighbours.seen()
         with Sitting(self._launchers, round_, number, where) as sitting:
             for job in jobs:
                 sitting.seat(job, self._refuse_bad_usage)
@@ -100,8 +113,10 @@ class Rounds:
             sitting.take_turns(
                 budget_s, plan.steps, max(turns.MIN_STEPS, int(turns.MAX_STEPS * budget_s / plan.time_s))
             )
+            shared = self._neighbours.seen()
             for seat in sitting.seats:
                 _refuse_untrained(seat.job)
+                seat.job.result.observed += [CONCURRENT] * (shared and CONCURRENT not in seat.job.result.observed)
             self._summarize()
             # In the first round, so that a run that is cut short still has its traces.
             for seat in sitting.seats:

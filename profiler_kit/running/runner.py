@@ -4,21 +4,23 @@ import logging
 import shutil
 import sys
 import tempfile
-from collections.abc import Iterator
-from contextlib import closing, contextmanager
+from collections.abc import Callable, Iterator
+from contextlib import ExitStack, closing, contextmanager, suppress
 from pathlib import Path
 
 from profiler_kit import store
 from profiler_kit.config import MIN_ROUNDS, labels
 from profiler_kit.errors import Interrupted, ProfkitError
 from profiler_kit.finding import Finding
-from profiler_kit.records import Result, Run
-from profiler_kit.running import max_batch
+from profiler_kit.records import Result, Run, Upload
+from profiler_kit.running import max_batch, neighbours, resuming
 from profiler_kit.running.configs import Planner, packages_needed
 from profiler_kit.running.jobs import Job
 from profiler_kit.running.processes import Launchers
 from profiler_kit.running.rounds import Rounds
 from profiler_kit.studies import Request
+
+_UNSAVED = "The run could not be saved"
 
 log = logging.getLogger(__name__)
 
@@ -46,55 +48,86 @@ def rehearse(request: Request) -> Run:
     return run
 
 
-def measure(request: Request) -> Run:
+def measure(request: Request, held: ExitStack, before_timing: Callable[[], Upload | None]) -> Run:
+    """The run stays claimed until `held` closes. `before_timing` says where it is meant to be uploaded."""
     with launchers_for(packages_needed(request.studies)) as launchers:
         log.debug("starting the framework")
         planner = Planner(launchers)
         groups = [group for study in request.studies for group in planner.groups(study)]
+        destination = before_timing()
         for job in (job for group in groups for job in group):
             if job.find_max_batch and not job.failed:
                 max_batch.settle(job, launchers)
 
         run = store.create(request.keeping.runs_dir)
-        run.name, run.tags = request.keeping.name, request.keeping.tag
+        held.enter_context(store.claimed(store.folder_of(run)))
+        run.name, run.tags, run.mlflow = request.keeping.name, request.keeping.tag, destination
         run.environment, run.results = planner.environment, _enrol(groups)
-        run.interrupted = True  # Until the end, so that a run that is killed says so.
-        folder = store.folder_of(run)
-        log.info("%s", _expectation(groups))
         try:
-            save(run)
+            _measure_groups(run, groups, launchers)
+        except ProfkitError:
+            shutil.rmtree(store.folder_of(run), ignore_errors=True)  # Bad usage, met before anything was timed.
+            raise
+    return run
+
+
+def resume(run: Run) -> None:
+    with launchers_for([]) as launchers:
+        log.debug("starting the framework")
+        if groups := resuming.unfinished(run, launchers):
+            (store.folder_of(run) / store.REPORT_FILE).unlink(missing_ok=True)
+            _measure_groups(run, groups, launchers)
+    run.interrupted = False
+
+
+def _measure_groups(run: Run, groups: list[list[Job]], launchers: Launchers) -> None:
+    run.interrupted = True  # Until the end, so that a run that is killed says so.
+    log.info("%s", _expectation(groups))
+    try:
+        save(run)
+        with neighbours.announced() as others:
+            if others.seen():
+                log.warning("Another profkit run is measuring on this machine. Each may slow the other.")
             for number, group in enumerate(groups, 1):
                 if len(groups) > 1:
                     log.info("[%d/%d] %s", number, len(groups), group[-1].config.model)
                 for job in group:
-                    job.log = folder / job.result.folder / store.LOG_FILE
-                    job.log.parent.mkdir()
-                    job.log.write_text(job.result.traceback or "")
+                    _open_log(job, store.folder_of(run))
                 try:
-                    Rounds(run, group, launchers, lambda: save(run)).measure()
+                    Rounds(run, group, launchers, lambda: save(run), others).measure()
                 finally:
                     for job in group:
                         _scrub_log(job)
-        except ProfkitError:
-            shutil.rmtree(folder, ignore_errors=True)  # Bad usage, met before anything was timed.
-            raise
-        except KeyboardInterrupt:
-            save(run)
-            raise Interrupted(str(folder)) from None
+    except KeyboardInterrupt:
+        save(run)
+        raise Interrupted(str(run.folder)) from None
     run.interrupted = False
     save(run)
-    return run
+
+
+def _open_log(job: Job, folder: Path) -> None:
+    path = folder / job.result.folder / store.LOG_FILE
+    with suppress(OSError):  # On a full disk the worker logs to the scratch folder.
+        path.parent.mkdir(exist_ok=True)
+        with path.open("a") as file:
+            file.write(job.result.traceback or "")
+        job.log = path
 
 
 def save(run: Run) -> None:
     """A full disk must not end a run whose results can still be printed."""
+    warned = is_unsaved(run)
+    run.notes = [note for note in run.notes if not note.startswith(_UNSAVED)]
     try:
         store.save(run)
     except OSError as error:
-        note = f"The run could not be saved in {run.folder}: {error.strerror}."
-        if note not in run.notes:
-            run.notes.append(note)
-            log.warning("%s", note)
+        run.notes.append(f"{_UNSAVED} in {run.folder}: {error.strerror}.")
+        if not warned:
+            log.warning("%s", run.notes[-1])
+
+
+def is_unsaved(run: Run) -> bool:
+    return any(note.startswith(_UNSAVED) for note in run.notes)
 
 
 def _enrol(groups: list[list[Job]]) -> list[Result]:
@@ -129,4 +162,5 @@ def _expectation(groups: list[list[Job]]) -> str:
 
 def _scrub_log(job: Job) -> None:
     if job.log and job.config != job.result.config and job.log.exists():
-        job.log.write_text(job.scrub(job.log.read_text(errors="replace")))
+        with suppress(OSError):
+            job.log.write_text(job.scrub(job.log.read_text(errors="replace")))

@@ -1,20 +1,39 @@
 """Keep runs in MLflow, and get them back."""
 
+import base64
 import importlib.util
 import json
 import os
+import re
 import subprocess
 import sys
+import tempfile
+from contextlib import suppress
 from pathlib import Path
-from typing import Any
-from urllib.parse import quote, urlsplit
+from typing import Any, Self, TypeVar
+from urllib.parse import quote, unquote, urlsplit
+
+import msgspec
 
 from profiler_kit import store
 from profiler_kit.errors import ProfkitError
+from profiler_kit.listing import Entry, Sighting
 from profiler_kit.records import Run, Upload
-from profiler_kit.values import hide_logins
+from profiler_kit.values import HIDDEN, LOGIN_VARIABLES, hide_logins
 
 DATABASE = "mlflow.db"
+NOT_YET = "The run has not been uploaded yet."
+TIMEOUT_S = 8
+"""For one request. With MLflow's import, a silent server then costs under 15 s where its defaults cost minutes."""
+
+Record = TypeVar("Record")
+
+
+class TrackingError(ProfkitError):
+    def __init__(self, message: str, store_failed: bool) -> None:
+        super().__init__(message)
+        self.store_failed = store_failed
+        """Whether the next run would fare no better."""
 
 
 def require() -> None:
@@ -22,9 +41,20 @@ def require() -> None:
         raise ProfkitError("MLflow is not installed.", "Run `pip install mlflow`, or add --no-mlflow.")
 
 
+def chosen_uri(given: str | None) -> str | None:
+    return given or os.environ.get("MLFLOW_TRACKING_URI") or None
+
+
 def tracking_uri(given: str | None) -> str:
     # Always explicit: an old `mlruns/` folder would turn MLflow's own default back to the file store.
-    return given or os.environ.get("MLFLOW_TRACKING_URI") or f"sqlite:///{quote(str(Path(DATABASE).absolute()))}"
+    uri = chosen_uri(given) or f"sqlite:///{DATABASE}"
+    if uri.startswith("sqlite:///") and not uri.startswith("sqlite:////"):  # `sync` may run in another folder.
+        return f"sqlite:///{quote(os.getcwd())}/{uri.removeprefix('sqlite:///')}"
+    return uri
+
+
+def experiment_name(given: str | None) -> str:
+    return given or os.environ.get("MLFLOW_EXPERIMENT_NAME") or "profkit"
 
 
 def is_server(uri: str) -> bool:
@@ -37,38 +67,122 @@ def environment() -> dict[str, str]:
         "MLFLOW_DISABLE_TELEMETRY": "true",
         "MLFLOW_DISABLE_AGENT_HINT": "1",
         "MLFLOW_ENABLE_ARTIFACTS_PROGRESS_BAR": "false",
-        # By default one call to a dead server takes four minutes.
-        "MLFLOW_HTTP_REQUEST_MAX_RETRIES": "1",
-        "MLFLOW_HTTP_REQUEST_BACKOFF_FACTOR": "1",
-        "MLFLOW_HTTP_REQUEST_TIMEOUT": "20",
+        "MLFLOW_HTTP_REQUEST_TIMEOUT": str(TIMEOUT_S),
+        "MLFLOW_ARTIFACT_UPLOAD_DOWNLOAD_TIMEOUT": str(TIMEOUT_S),
+        "PGCONNECT_TIMEOUT": str(TIMEOUT_S),
         **os.environ,
     }
 
 
-def upload(run: Run, uri: str | None, experiment: str | None) -> None:
-    """Fill in `run.mlflow` and each result's id; a failure is recorded there, not raised."""
-    uri = tracking_uri(uri)
-    experiment = experiment or os.environ.get("MLFLOW_EXPERIMENT_NAME") or "profkit"
-    answer = _call(action="upload", uri=uri, experiment=experiment, path=str(store.folder_of(run) / store.RUN_FILE))
-    for result, run_id in zip(run.results, answer.pop("run_ids", []), strict=False):
-        result.mlflow_run_id = run_id
-    run.mlflow = Upload(uri=hide_logins(uri), experiment=experiment, **answer)
+class Tracker:
+    """One tracking store, through a child process that lives as long as this does."""
+
+    def __init__(self, uri: str | None) -> None:
+        require()
+        self.uri = tracking_uri(uri)
+        self.shown = hide_logins(self.uri)
+        env = environment() | {"MLFLOW_HTTP_REQUEST_MAX_RETRIES": "0"}  # The child repeats whole actions instead.
+        self._user = env.get("MLFLOW_TRACKING_USERNAME") if is_server(self.uri) else None
+        if is_server(self.uri) and (found := re.match(r"(\w+://)([^/]*)@(.*)", self.uri)):
+            name, _, password = map(unquote, found[2].partition(":"))
+            self.shown = hide_logins(found[1] + found[3])
+            self.uri = found[1] + found[3]
+            if name != HIDDEN:
+                env |= {"MLFLOW_TRACKING_USERNAME": name, "MLFLOW_TRACKING_PASSWORD": password}
+                self._user = name if password else None  # A name alone is a token.
+        self._secrets = [env[name] for name in LOGIN_VARIABLES if len(env.get(name, "")) > 3]
+        self._process = subprocess.Popen(
+            [sys.executable, "-P", "-m", "profiler_kit.tracking.client"],
+            env=env,
+            stdin=subprocess.PIPE,
+            stdout=subprocess.PIPE,
+            stderr=subprocess.DEVNULL,
+            text=True,
+        )
+
+    def __enter__(self) -> Self:
+        return self
+
+    def __exit__(self, *_: object) -> None:
+        self._process.kill()
+        with suppress(OSError):
+            self._process.communicate()
+
+    def _ask(self, action: str, **arguments: Any) -> Any:
+        assert self._process.stdin and self._process.stdout
+        try:
+            self._process.stdin.write(json.dumps({"action": action, "uri": self.uri, **arguments}) + "\n")
+            self._process.stdin.flush()
+            answer = json.loads(self._process.stdout.readline())
+        except (OSError, ValueError):
+            answer = {"error": "MLflow's client ended. Check that `import mlflow` works.", "store_failed": True}
+        if "error" not in answer:
+            return answer["result"]
+        message = hide_logins(answer["error"])
+        for secret in self._secrets:
+            message = message.replace(secret, HIDDEN)
+        raise TrackingError(" ".join(message.split())[:400], answer.get("store_failed", False))
+
+    def problem(self, experiment: str | None) -> str | None:
+        """Why an upload would fail, as far as that is known beforehand."""
+        try:
+            self._ask("check", experiment=experiment_name(experiment))
+        except TrackingError as error:
+            return error.message
+        return None
+
+    def intent(self, experiment: str | None) -> Upload:
+        return Upload(uri=self.shown, experiment=experiment_name(experiment), error=NOT_YET)
+
+    def upload(self, run: Run, experiment: str | None) -> bool:
+        """Record the outcome in the run, and say whether anything was added. A failure is also raised."""
+        attempt = self.intent(experiment)
+        try:
+            packed, folder = base64.b64encode(msgspec.msgpack.encode(run)).decode(), str(store.folder_of(run))
+            answer = self._ask("upload", experiment=attempt.experiment, packed=packed, folder=folder, user=self._user)
+        except TrackingError as error:
+            if run.mlflow is None or run.mlflow.error:  # Else it is whole in another store.
+                run.mlflow = msgspec.structs.replace(attempt, error=error.message)
+            raise
+        self._note_ids(run, attempt.experiment, answer)
+        return bool(answer["added"])
+
+    def _note_ids(self, run: Run, experiment: str, answer: dict[str, Any]) -> None:
+        for result, run_id in zip(run.results, answer["run_ids"], strict=True):
+            result.mlflow_run_id = run_id
+        ids = {name: answer[name] for name in ("experiment_id", "parent_run_id")}
+        run.mlflow = Upload(uri=self.shown, experiment=experiment, **ids)
+
+    def entries(self, experiment: str | None) -> list[Entry]:
+        return [
+            msgspec.structs.replace(entry, mlflow_run_id=run_id, stored=False)
+            for run_id, text in self._ask("entries", experiment=experiment)
+            for entry in _decoded(text, Entry)
+            if re.fullmatch(r"[0-9a-f]{32}", run_id)
+        ]
+
+    def sightings(self, series: str, experiment: str | None) -> list[Sighting]:
+        texts = self._ask("sightings", experiment=experiment, series=series)
+        return [each for text in texts for each in _decoded(text, Sighting)]
+
+    def fetch(self, run_id: str, folder: Path | None) -> Run:
+        """With a `folder`, the run and its traces are put there."""
+        with tempfile.TemporaryDirectory() as scratch:
+            answer = self._ask("fetch", run_id=run_id, folder=str(folder or scratch), traces=folder is not None)
+            run = store.read(Path(folder or scratch, store.RUN_FILE))
+        self._note_ids(run, "", answer)
+        for result in run.results:
+            result.trace = result.trace if result.trace and os.path.isfile(result.trace) else None
+        run.folder = run.folder if folder else None
+        return run
 
 
-def fetch(run_id: str, uri: str | None) -> Run:
-    require()
-    if not (uri or os.environ.get("MLFLOW_TRACKING_URI") or Path(DATABASE).exists()):
-        raise ProfkitError(f"There is no {DATABASE} here to look for run {run_id} in.", "Give --tracking-uri.")
-    answer = _call(action="fetch", uri=tracking_uri(uri), run_id=run_id)
-    if "error" in answer:
-        hint = "Check the id and --tracking-uri. Only runs that profkit logged can be read."
-        raise ProfkitError(f"Cannot get run {run_id} from MLflow: {answer['error']}", hint)
-    run = store.decode(answer["text"].encode(), f"MLflow run {run_id}")
-    run.folder = None
-    for result in run.results:
-        result.trace = None
-        result.mlflow_run_id = run_id if len(run.results) == 1 else None
-    return run
+def _decoded(text: str, kind: type[Record]) -> list[Record]:
+    """Anyone with a login can edit a tag."""
+    try:
+        return [msgspec.json.decode(text, type=kind)]
+    except (msgspec.DecodeError, RecursionError):
+        return []
 
 
 def link(run: Run, base: str) -> str | None:
@@ -94,32 +208,3 @@ def _page(base: str, page: str) -> str:
     parts = urlsplit(base)
     # Without the workflow type, MLflow opens on its page for LLM traces.
     return f"{parts.scheme}://{parts.netloc.rpartition('@')[2]}{parts.path.rstrip('/')}/#/{page}workflowType=machine_learning"
-
-
-def _call(**request: str) -> dict[str, Any]:
-    done = subprocess.run(
-        [sys.executable, "-P", "-m", "profiler_kit.tracking.mlflow_client"],
-        input=json.dumps(request),
-        env=environment(),
-        capture_output=True,
-        text=True,
-        errors="replace",
-    )
-    try:
-        answer: dict[str, Any] = json.loads(done.stdout)
-    except ValueError:
-        answer = {"error": done.stderr.strip().rpartition("\n")[2] or f"It ended with code {done.returncode}."}
-    if "error" in answer:
-        answer["error"] = " ".join(hide_logins(answer["error"]).split())[:400]
-    return answer
-
-
-def reachable(given: str | None) -> tuple[bool, str]:
-    """Whether runs can be logged there, and in a sentence why."""
-    uri = tracking_uri(given)
-    if not (given or os.environ.get("MLFLOW_TRACKING_URI") or Path(DATABASE).exists()):
-        if os.access(".", os.W_OK):
-            return True, f"The first run will create {DATABASE} here."
-        return False, f"This folder is read-only, so {DATABASE} cannot be created. Give --tracking-uri."
-    error = _call(action="ping", uri=uri).get("error")
-    return not error, f"{hide_logins(uri)}: {error}" if error else hide_logins(uri)

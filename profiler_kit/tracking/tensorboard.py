@@ -1,5 +1,6 @@
 """Write each config's folder as a TensorBoard run: scalars, HParams, text and the timeline."""
 
+import re
 import time
 from pathlib import Path
 from typing import Any
@@ -24,6 +25,7 @@ def write_events(run: Run) -> None:
     from tensorboard.summary.writer.record_writer import RecordWriter
 
     report, now = markdown.render(describe(run)), time.time()
+    started = re.sub(r"\D", "", run.created_utc)[:14]  # The same each time, so that a resumed run replaces its file.
     for result in run.results:
         if not result.step_ms:
             continue
@@ -33,10 +35,15 @@ def write_events(run: Run) -> None:
             Event(wall_time=now, summary=text_pb("report", report)),
         ]
         figures = [series.Point(f"summary/{k}", v, 0, now) for k, v in metrics(result).items() if v is not None]
-        for point in (*figures, *series.per_step(result), *series.system(result, run.environment["logical_cores"])):
+        for point in (
+            *figures,
+            *series.per_step(result),
+            *series.system(result, run.environment.get("logical_cores") or 1),
+        ):
             summary = Summary(value=[Summary.Value(tag=point.name, simple_value=point.value)])
             events.append(Event(wall_time=point.unix_time, step=point.step, summary=summary))
-        with (store.folder_of(run) / result.folder / f"events.out.tfevents.{int(now)}.profkit").open("wb") as file:
+        (store.folder_of(run) / result.folder).mkdir(exist_ok=True)
+        with (store.folder_of(run) / result.folder / f"events.out.tfevents.{started}.profkit").open("wb") as file:
             writer = RecordWriter(file)
             for event in events:
                 writer.write(event.SerializeToString())

@@ -62,13 +62,15 @@ def viewing(run: Run, uri: str | None) -> Iterator[tuple[list[tuple[str, str]], 
     folder = store.folder_of(run)
     uri = _store_of(run, uri)
     with ExitStack() as stack:
-        command = ["tensorboard.main", "--logdir", str(folder.parent), "--load_fast=false"]
-        servers = [stack.enter_context(_serving("TensorBoard", command, dict(os.environ)))]
+        arguments = ["--logdir", str(folder.parent), "--load_fast=false"]
+        servers = [stack.enter_context(_serving("TensorBoard", ["tensorboard.main", *arguments], dict(os.environ)))]
         links = []
         if uri:
             base = uri
             if not mlflow.is_server(uri):
-                mlflow.require()
+                with mlflow.Tracker(uri) as tracker:  # The server would migrate a database of another version.
+                    if (problem := tracker.problem(None)) and "not made by MLflow" in problem:
+                        raise ProfkitError(problem)
                 # MLflow's defaults start 16 processes and take gigabytes.
                 env = mlflow.environment() | {
                     "MLFLOW_SERVER_ENABLE_JOB_EXECUTION": "false",
@@ -97,7 +99,7 @@ def viewing(run: Run, uri: str | None) -> Iterator[tuple[list[tuple[str, str]], 
 
 def _store_of(run: Run, given: str | None) -> str | None:
     """Where this run was logged, unless the user says otherwise. None if there is no store to show."""
-    if given or os.environ.get("MLFLOW_TRACKING_URI"):
+    if mlflow.chosen_uri(given):
         return mlflow.tracking_uri(given)
     for uri in (run.mlflow.uri if run.mlflow else "", mlflow.tracking_uri(None)):
         if mlflow.is_server(uri) or (uri.startswith("sqlite:///") and Path(unquote(uri[10:])).is_file()):

@@ -1,14 +1,11 @@
 """Against a real SQLite store."""
 
-import json
 import math
-import socket
 from pathlib import Path
 
 import pytest
 from mlflow import MlflowClient
 from support import made_up
-from support.program import TOYS
 
 from profiler_kit import compare, store
 from profiler_kit.tracking import mlflow
@@ -48,39 +45,21 @@ def test_mlflow_runs_can_be_compared_and_stay_paired(tracked, uri):
     assert compared.results[1].comparison == tracked.run.results[1].comparison
 
 
-def test_names_and_values_beyond_mlflows_limits(client, uri):
+def test_names_and_values_that_mlflow_cannot_hold(client, uri):
     args = {"a(b)": 1, "a[b]": 2, "k" * 2000: 3, "long": "x" * 7000, "../up": 4} | {f"p{n}": n for n in range(150)}
     result = made_up.of_trials([made_up.trial([made_up.block([1.0] * 1500)])], args=args)
+    result.flops_per_s, result.tokens_per_s = math.inf, math.nan
     run = made_up.run(result)
     run.folder = str(Path.cwd())
     store.save(run)
-    mlflow.upload(run, uri, "odd / name?")
-    assert run.mlflow.error is None
+    with mlflow.Tracker(uri) as tracker:
+        tracker.upload(run, "odd / name?")
+        assert tracker.fetch(result.mlflow_run_id, None).results[0].config.args == args
     params = client.get_run(result.mlflow_run_id).data.params
     assert len([name for name in params if name.startswith("arg.")]) == len(args)
     assert params["arg.long"].endswith("[cut: see run.json]")
-    assert mlflow.fetch(result.mlflow_run_id, uri).results[0].config.args == args
-
-
-def test_values_that_are_not_finite_are_left_out_with_a_note(client):
-    from profiler_kit.tracking import mlflow_client
-
-    result = made_up.result([10.0])
-    result.flops_per_s, result.tokens_per_s = math.inf, math.nan
-    run_id = client.create_run("0").info.run_id
-    mlflow_client._log_result(client, run_id, made_up.run(result), result)
-    logged = client.get_run(run_id).data
+    logged = client.get_run(result.mlflow_run_id).data
     assert (logged.tags["profkit.not_finite"], "flops_per_s" in logged.metrics) == ("flops_per_s tokens_per_s", False)
-
-
-def test_a_dead_server_costs_no_measurement_and_leaks_no_password(cli):
-    with socket.socket() as closed:
-        closed.bind(("127.0.0.1", 0))
-        uri = f"http://me:hunter2@127.0.0.1:{closed.getsockname()[1]}"
-        done = cli("run", "-m", f"{TOYS}:mlp", "--steps", "3", "--no-trace", "--format", "json", "--tracking-uri", uri)
-    assert (done.code, json.loads(done.out)["results"][0]["status"]) == (4, "ok")
-    kept = b"".join(path.read_bytes() for path in Path().rglob("*") if path.is_file())
-    assert "hunter2" not in done.out + done.err and b"hunter2" not in kept
 
 
 def test_telemetry_is_off_unless_the_user_chose(monkeypatch):

@@ -1,6 +1,7 @@
 """What the report says about a run or a trace, with the answer first."""
 
 import logging
+from itertools import pairwise
 from pathlib import Path
 
 from profiler_kit.analysis.comparison import is_wrong
@@ -8,8 +9,9 @@ from profiler_kit.analysis.summary import counted_steps
 from profiler_kit.config import spell
 from profiler_kit.errors import ProfkitError
 from profiler_kit.explanations import Analysis, Explanation
+from profiler_kit.listing import History
 from profiler_kit.records import Result, Run
-from profiler_kit.reports import explained, runs, side_by_side, single
+from profiler_kit.reports import explained, history, runs, side_by_side, single
 from profiler_kit.reports.document import Facts, Heading, Paragraph, Part, duration, figure, percent, scaled
 from profiler_kit.reports.page import figures
 from profiler_kit.reports.page.figures import Page, Piece, Section, Tabs
@@ -24,7 +26,9 @@ ROWS = 480
 log = logging.getLogger(__name__)
 
 
-def page_of(subject: Run | Analysis | list[Part]) -> Page:
+def page_of(subject: Run | Analysis | History | list[Part]) -> Page:
+    if isinstance(subject, History):
+        return _of_history(subject)
     if isinstance(subject, list):
         return Page("", "", subject)
     return _of_run(subject) if isinstance(subject, Run) else _of_analysis(subject)
@@ -180,6 +184,24 @@ def _tabbed(title: str, tabs: list[Section], wanted: int) -> list[Piece]:
         return [part for tab in tabs for part in tab.parts]
     more = f"The first {len(tabs)} of {wanted}. The JSON format has them all." if wanted > len(tabs) else ""
     return [Section(title, [Tabs(tabs)], more)]
+
+
+def _of_history(found: History) -> Page:
+    sightings = found.sightings
+    edges = [0, *(shift.index for shift in found.shifts), len(sightings) - 1]
+    bands = [(history.commit(sightings[start]), float(start), float(end)) for start, end in pairwise(edges)]
+    points = [(float(index), each.step_ms) for index, each in enumerate(sightings)]
+    chart = figures.chart(
+        "Step time in ms, by run. A band starts at a shift, and is named by its commit.", points, bands
+    )
+    answer = f"No lasting shift in {len(sightings)} run(s)"
+    if found.shifts:
+        last = found.shifts[-1]
+        answer = (
+            f"The step went from {duration(last.before_ms)} to {duration(last.after_ms)} {history.where(found, last)}"
+        )
+    parts = [Section("Over time", [chart, *history.shifts(found)]), Section("Runs", [history.table(found)])]
+    return Page(f"{found.label}, on {found.hardware}", answer, parts)
 
 
 def _of_analysis(analysis: Analysis) -> Page:

@@ -1,0 +1,73 @@
+"""Requests come on stdin, where no process list shows their credentials. Each gets one line on stdout."""
+
+import json
+import os
+import re
+import sys
+import time
+from collections.abc import Callable
+from typing import Any
+
+from mlflow.exceptions import MlflowException
+
+from profiler_kit.errors import ProfkitError
+from profiler_kit.tracking.client import download, upload
+from profiler_kit.tracking.client.connection import check
+
+PAUSES_S = (0.5, 1.0, 2.0)
+PATIENCE_S = 4.0
+"""An attempt that took longer than this is not made again, so that a silent server costs one timeout."""
+
+ACTIONS: dict[str, Callable[..., Any]] = {
+    "check": check,
+    "upload": upload.upload,
+    "entries": download.entries,
+    "sightings": download.sightings,
+    "fetch": download.fetch,
+}
+
+
+def answer(action: str, **arguments: Any) -> dict[str, Any]:
+    """Every action is safe to repeat whole, which single requests are not: a repeated create makes two runs."""
+    started = time.monotonic()
+    for pause_s in (*PAUSES_S, None):
+        try:
+            return {"result": ACTIONS[action](**arguments)}
+        except ProfkitError as error:
+            return {"error": str(error)}
+        except Exception as error:
+            reason, passing = explain(error)
+            if pause_s is None or not passing or time.monotonic() - started > PATIENCE_S:
+                return {"error": reason, "store_failed": True}
+            time.sleep(pause_s)
+    raise AssertionError
+
+
+def explain(error: Exception) -> tuple[str, bool]:
+    """In a sentence, and whether it may pass."""
+    text = str(error).strip() or type(error).__name__
+    code = error.error_code if isinstance(error, MlflowException) else ""
+    status = re.search(r"(?:too many|error code) (\d{3})|^(\d{3}) \w+ Error", text)
+    number = status and (status[1] or status[2])
+    if code == "UNAUTHENTICATED" or number == "401":
+        return "The server refused the login. Check MLFLOW_TRACKING_USERNAME and MLFLOW_TRACKING_PASSWORD.", False
+    if code == "PERMISSION_DENIED" or number == "403":
+        return "The server denied permission. Check this user's rights, and the host name that it expects.", False
+    if number:
+        return f"The server answered with status {number}.", number in ("408", "429") or number >= "500"
+    if re.search("timed out|timeout", text, re.IGNORECASE):
+        return "The server does not answer.", False
+    if re.search("Connection (refused|aborted|reset)|NewConnectionError|NameResolutionError|RemoteDisconnected", text):
+        return "The server cannot be reached.", True
+    return text.partition("\n")[0], "database is locked" in text or code in (
+        "INTERNAL_ERROR",
+        "TEMPORARILY_UNAVAILABLE",
+    )
+
+
+with os.fdopen(os.dup(1), "w") as answers:
+    os.dup2(2, 1)
+    for line in sys.stdin:
+        answers.write(json.dumps(answer(**json.loads(line))) + "\n")
+        answers.flush()
+os._exit(0)

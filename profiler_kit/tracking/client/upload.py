@@ -1,0 +1,221 @@
+"""Put a run into MLflow, so that doing it again, after any interruption, adds only what is missing."""
+
+import base64
+import hashlib
+import json
+import os
+import re
+import tempfile
+from contextlib import nullcontext, suppress
+from datetime import datetime
+from pathlib import Path
+from typing import Any
+
+import msgspec
+from filelock import FileLock
+from mlflow.entities import Metric, Param, RunTag, ViewType
+from msgspec import structs
+
+from profiler_kit import listing, store
+from profiler_kit.config import spell
+from profiler_kit.errors import ProfkitError
+from profiler_kit.records import Result, Run
+from profiler_kit.reports import data, markdown
+from profiler_kit.reports.runs import describe
+from profiler_kit.tracking import series
+from profiler_kit.tracking.client import limits
+from profiler_kit.tracking.client.connection import artifacts_of, connect, experiment_id, search
+
+RUN_ID = "profkit.run_id"
+PART = "profkit.part"
+"""Which config of the run an MLflow run is, by its folder."""
+
+DIGEST = "profkit.digest"
+COMPLETE = "profkit.complete"
+ENTRY, SERIES, SIGHTING = "profkit.entry", "profkit.series", "profkit.sighting"
+PARENT = "all"
+
+_STATES = {"ok": "FINISHED", "interrupted": "KILLED"}
+
+
+def upload(uri: str, experiment: str, packed: str, folder: str, user: str | None) -> dict[str, Any]:
+    """The run comes `packed`, since a full disk may have kept it from its file."""
+    run = msgspec.msgpack.decode(base64.b64decode(packed), type=Run)
+    if not re.fullmatch(r"[\w-]+", run.id):
+        raise ProfkitError(f"{run.id!r} is not a run's id.")
+    run.mlflow = run.folder = None
+    run.environment["user"] = user or run.environment.get("user")
+    for result in run.results:
+        result.mlflow_run_id = None
+    lock: Any = nullcontext()
+    with suppress(OSError):  # Two uploads at once would each create what the other has not yet.
+        lock = FileLock(Path(folder, ".upload.lock")).acquire()
+    with lock:
+        return Upload(run, Path(folder), uri, experiment).send()
+
+
+class Upload:
+    def __init__(self, run: Run, folder: Path, uri: str, experiment: str) -> None:
+        self._run, self._folder, self._uri = run, folder, uri
+        self._client = connect(uri, create=True)
+        self._experiment_id = experiment_id(self._client, uri, experiment)
+        timings = [(result.status, result.trials, result.analysis is None) for result in run.results]
+        self._digest = hashlib.sha256(msgspec.json.encode(timings)).hexdigest()[:16]
+        self._started = datetime.fromisoformat(run.created_utc).timestamp()
+        self._added = False
+        self._there: dict[str, Any] = {}
+
+    def send(self) -> dict[str, Any]:
+        run = self._run
+        self._look()
+        report = markdown.render(describe(run))
+        files = {store.RUN_FILE: store.encode(run), "report.md": report.encode()}
+        with suppress(OSError):
+            files[store.REPORT_FILE] = (self._folder / store.REPORT_FILE).read_bytes()
+        entry = listing.entry_of(run)
+        brief = structs.replace(entry, sightings=[], models=limits.cut(entry.models, 200))
+        if len(msgspec.json.encode(brief)) > limits.MAX_TAG:
+            brief = structs.replace(brief, name=brief.name and limits.cut(brief.name, 200), tags={})
+        top = {"mlflow.note.content": report, ENTRY: msgspec.json.encode(brief).decode()}
+
+        parent = None
+        if len(run.results) > 1:
+            parent = self._open(PARENT, run.name or f"{limits.cut(entry.models, 80)}: {len(run.results)} configs", {})
+        ids = [self._send_result(result, parent, top, files) for result in run.results]
+        if parent and not _is_done(parent):
+            rows = data.run_rows(run)
+            self._log(parent, top | {"mlflow.source.git.commit": entry.commit, "profkit.device": entry.device}, {}, [])
+            self._attach(parent, files | {"results.csv": data.to_csv(rows).encode()}, {"results.json": rows})
+            self._close(parent, "KILLED" if run.interrupted else "FINISHED")
+        return {
+            "experiment_id": self._experiment_id,
+            "parent_run_id": parent and parent.info.run_id,
+            "run_ids": ids,
+            "added": self._added,
+        }
+
+    def _look(self) -> None:
+        """Find what earlier attempts left. What a user deleted stays deleted."""
+        condition = f"tags.`{RUN_ID}` = '{self._run.id}'"
+        found = search(self._client, [self._experiment_id], condition, run_view_type=ViewType.ALL)
+        for each in sorted(found, key=lambda each: (each.info.lifecycle_stage, not _is_done(each), each.info.run_id)):
+            part, current = each.data.tags.get(PART), each.data.tags.get(DIGEST) == self._digest
+            if current and part not in self._there:
+                self._there[part] = each
+            elif each.info.lifecycle_stage == "active":
+                # From before the run was resumed, or made by a request that we had given up on.
+                self._client.set_terminated(each.info.run_id, "KILLED")
+                self._client.delete_run(each.info.run_id)
+
+    def _open(self, part: str, name: str, tags: dict[str, str]) -> Any:
+        # The tags that find it again go with the request that creates it.
+        return self._there.get(part) or self._client.create_run(
+            self._experiment_id,
+            start_time=int(1000 * self._started),
+            run_name=limits.cut(name, limits.MAX_KEY),
+            tags={RUN_ID: self._run.id, PART: part, DIGEST: self._digest, **tags}
+            | limits.texts({"mlflow.user": self._run.environment["user"]}, limits.MAX_KEY),
+        )
+
+    def _close(self, target: Any, state: str) -> None:
+        self._client.set_terminated(target.info.run_id, state)
+        self._client.set_tag(target.info.run_id, COMPLETE, "true")
+        self._added = True
+
+    def _send_result(self, result: Result, parent: Any, top: dict[str, str], files: dict[str, bytes]) -> str:
+        run = self._run
+        name = run.name if run.name and not parent else result.label
+        target = self._open(result.folder, name, {"mlflow.parentRunId": parent.info.run_id} if parent else {})
+        if _is_done(target):
+            return str(target.info.run_id)
+        tags = _tags(result) | ({} if parent else top)
+        if not result.config.revision and (sighting := listing.sighting_of(run, result)):
+            tags |= {SERIES: sighting.series, SIGHTING: msgspec.json.encode(sighting).decode()}
+        facts = {f"environment.{name}": value for name, value in run.environment.items() if value != []}
+        # Named to sort last: the compare page plots the first parameters that differ.
+        facts |= {f"took_effect.{name}": value for name, value in result.applied.items()}
+        facts["input_shapes"] = spell("", result.input_shapes)
+        figures = data.metrics(result).items()
+        points = [series.Point(name, value, 0, self._started) for name, value in figures if value is not None]
+        points += [*series.per_step(result), *series.system(result, run.environment["logical_cores"])]
+        self._log(target, tags, result.config.settings() | facts, points)
+
+        if parent:
+            alone = structs.replace(run, results=[structs.replace(result, baseline=None)], best=[])
+            files = {store.RUN_FILE: store.encode(alone)}
+        tables = {
+            f"{name}.json": [{key: value for key, value in row.items() if key != "phase_ms"} for row in rows]
+            for name in ("operators", "modules")
+            if result.analysis and (rows := msgspec.to_builtins(getattr(result.analysis, name)))
+        }
+        trace = self._folder / result.folder / store.TRACE_FILE
+        self._attach(target, files, tables, trace if result.trace and trace.is_file() else None)
+        self._close(target, _STATES.get(result.status, "FAILED"))
+        return str(target.info.run_id)
+
+    def _log(self, target: Any, tags: dict[str, Any], params: dict[str, Any], points: list[series.Point]) -> None:
+        """MLflow keeps one of two points that agree in key, step, time and value, and these always do."""
+        run = self._run
+        own = {
+            "mlflow.source.name": "profkit",
+            "profkit.host": run.environment.get("host"),
+            "profkit.scope": run.scope,
+            "profkit.not_finite": " ".join(sorted({p.name for p in points if not limits.is_storable(p.value)})) or None,
+        }
+        theirs = {key: value for key, value in run.tags.items() if not key.startswith(("profkit.", "mlflow."))}
+        self._client.log_batch(
+            target.info.run_id,
+            metrics=[
+                Metric(limits.key(point.name), point.value, int(point.unix_time * 1000), point.step)
+                for point in points
+                if limits.is_storable(point.value)
+            ],
+            params=[
+                Param(*item)
+                for item in limits.texts(params, limits.MAX_PARAM).items()
+                if item[0] not in target.data.params
+            ],
+            tags=[RunTag(*item) for item in limits.texts(theirs | own | tags, limits.MAX_TAG).items()],
+            synchronous=True,
+        )
+
+    def _attach(
+        self, target: Any, files: dict[str, bytes], tables: dict[str, list[dict[str, Any]]], trace: Path | None = None
+    ) -> None:
+        artifacts = artifacts_of(target, self._uri)
+        with tempfile.TemporaryDirectory() as folder:
+            # Not with `log_table`, which appends to what an earlier attempt left.
+            for name, content in (files | {name: _table(rows) for name, rows in tables.items()}).items():
+                Path(folder, name).write_bytes(content)
+            artifacts.log_artifacts(folder)
+        if trace:
+            artifacts.log_artifact(os.fspath(trace))
+        if tables:
+            listed = json.dumps([{"path": name, "type": "table"} for name in tables])
+            self._client.set_tag(target.info.run_id, "mlflow.loggedArtifacts", listed)
+
+
+def _is_done(target: Any) -> bool:
+    return bool(target.data.tags.get(COMPLETE) == "true" or target.info.lifecycle_stage == "deleted")
+
+
+def _table(rows: list[dict[str, Any]]) -> bytes:
+    columns = list(dict.fromkeys(column for row in rows for column in row))
+    return msgspec.json.encode({"columns": columns, "data": [[row.get(name) for name in columns] for row in rows]})
+
+
+def _tags(result: Result) -> dict[str, Any]:
+    code, found = result.code, result.comparison
+    return {
+        "mlflow.source.git.commit": code and code.git_commit,
+        "profkit.git_clean": code and code.git_clean,
+        "profkit.source_sha256": code and code.sha256,
+        "profkit.device": result.device_name,
+        "profkit.study": result.study,
+        "profkit.status": result.status,
+        "profkit.message": result.message,
+        "profkit.verdict": found and found.verdict,
+        "profkit.phases_estimated": result.phase_estimate is not None,
+        "profkit.numerics_ok": result.numerics and result.numerics.ok,
+        "profkit.findings": " ".join(dict.fromkeys(finding.code for finding in result.findings)) or None,
+    }
