@@ -43,6 +43,17 @@ def log_ratio(ours: list[float], bare: list[float]) -> float:
     return math.log(statistics.median(ours) / statistics.median(bare))
 
 
+def in_turns(loop: Any, plain: Callable[[], object], step_ms: float, seconds: float) -> tuple[list[float], float]:
+    """Log ratios of our loop's step to the plain one's, and the share of the wall clock that our phases cover."""
+    count, logs, inside = max(1, round(50 / step_ms)), [], []
+    for pair in range(max(10, round(seconds * 500 / (count * step_ms)))):
+        before = bare_ms(plain, count) if pair % 2 else None
+        block = loop.time(count).block
+        logs.append(log_ratio(block.step_ms(), before or bare_ms(plain, count)))
+        inside.append(sum(block.step_ms()) / (1000 * block.wall_s))
+    return logs, statistics.median(inside)
+
+
 def forks() -> Any:
     """Fresh processes for the methods that we compare with, without paying for torch's import each time."""
     context = multiprocessing.get_context("forkserver")

@@ -2,11 +2,10 @@
 
 import argparse
 import multiprocessing
-import statistics
 from collections.abc import Callable
 from typing import Any
 
-from bench_common import bare_ms, log_ratio, print_machine, ratio
+from bench_common import bare_ms, in_turns, print_machine, ratio
 
 from profiler_kit import backends, catalog
 from profiler_kit.config import Config
@@ -72,13 +71,8 @@ def measure(framework: str, mode: str, threads: int, seconds: float) -> str:
     plain = globals()[f"plain_{framework.replace('-', '_')}"](workload, config)
     bare_ms(plain, 5)
 
-    count, logs, inside = max(1, round(50 / step_ms)), [], []
-    for pair in range(max(10, round(seconds * 500 / (count * step_ms)))):
-        before = bare_ms(plain, count) if pair % 2 else None
-        block = loop.time(count).block
-        logs.append(log_ratio(block.step_ms(), before or bare_ms(plain, count)))
-        inside.append(sum(block.step_ms()) / (1000 * block.wall_s))
-    phases = f"marked phases / wall clock {statistics.median(inside):.3f}"
+    logs, inside = in_turns(loop, plain, step_ms, seconds)
+    phases = f"marked phases / wall clock {inside:.3f}"
     if step.phases == (WHOLE_STEP,):
         phases = f"estimated phases / step {step.estimate_phases(lambda: None).sum_over_step:.2f}"
     return f"{framework:12}{mode:4}{step_ms:6.0f} ms  reported / plain {ratio(logs)}  {phases}"

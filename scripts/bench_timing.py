@@ -9,7 +9,7 @@ from collections.abc import Callable
 from multiprocessing.connection import Connection
 from typing import Any
 
-from bench_common import PROFKIT, bare_ms, forks, log_ratio, print_machine, ratio, whole_process
+from bench_common import PROFKIT, bare_ms, forks, in_turns, log_ratio, print_machine, ratio, whole_process
 from bench_workloads import STEP_SIZES, convnet, plain_step
 
 from profiler_kit.backends import pytorch
@@ -27,13 +27,8 @@ def both_loops(size: dict[str, int], threads: int) -> tuple[Callable[[], None], 
 
 def alone(size: dict[str, int], threads: int, seconds: float) -> str:
     plain, loop, step_ms = both_loops(size, threads)
-    count, logs, inside = max(1, round(50 / step_ms)), [], []
-    for pair in range(max(10, round(seconds * 500 / (count * step_ms)))):
-        before = bare_ms(plain, count) if pair % 2 else None
-        block = loop.time(count).block
-        logs.append(log_ratio(block.step_ms(), before or bare_ms(plain, count)))
-        inside.append(sum(block.step_ms()) / (1000 * block.wall_s))
-    return f"{step_ms:8.1f} ms  alone {ratio(logs)}  phases / wall clock {statistics.median(inside):.3f}"
+    logs, inside = in_turns(loop, plain, step_ms, seconds)
+    return f"{step_ms:8.1f} ms  alone {ratio(logs)}  phases / wall clock {inside:.3f}"
 
 
 def rival(size: dict[str, int], threads: int, pipe: Connection) -> None:

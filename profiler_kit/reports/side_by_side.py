@@ -162,7 +162,7 @@ def _recommend(run: Run, best: Best, names: dict[int, str]) -> list[Part]:
             lines.insert(0, f"# start Python with {name.removeprefix('env.')}={value!r}")
         elif name == "batch_size" or name.startswith("arg."):
             lines.insert(0, f"{name.removeprefix('arg.')} = {value!r}")
-    if not lines or not result.comparison:
+    if not lines or not result.comparison or result.config.framework != baseline.framework:
         return [Paragraph(text)]
     return [Paragraph(f"{text} To apply it:"), Listing(lines, "python")]
 

@@ -62,8 +62,8 @@ def viewing(run: Run, uri: str | None) -> Iterator[tuple[list[tuple[str, str]], 
     folder = store.folder_of(run)
     uri = _store_of(run, uri)
     with ExitStack() as stack:
-        arguments = ["--logdir", str(folder.parent), "--load_fast=false"]
-        servers = [stack.enter_context(_serving("TensorBoard", ["tensorboard.main", *arguments], dict(os.environ)))]
+        command = [f"{__package__}.tensorboard_server", "--logdir", str(folder.parent), "--load_fast=false"]
+        servers = [stack.enter_context(_serving("TensorBoard", command, dict(os.environ)))]
         links = []
         if uri:
             base = uri
