@@ -122,7 +122,7 @@ class Finder(ExitStack):
 
 def _matches(entry: Entry, key: str, wanted: str) -> bool:
     field = values.match({"model": "models"}.get(key, key), _FIELDS)
-    if field is None:
+    if field is None or entry.tags.get(key) == wanted:
         return entry.tags.get(key) == wanted
     have = getattr(entry, field) or ""
     if field == "models":

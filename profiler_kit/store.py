@@ -204,5 +204,7 @@ def not_found(reference: str | None, runs_dir: Path, elsewhere: list[str]) -> Pr
     if reference is None:
         return ProfkitError(f"There are no runs in {runs_dir}.", "Make one with `profkit run`, or give --runs-dir.")
     ids = [path.parent.name for path in files(runs_dir)] + elsewhere
-    hint = suggest(reference, ids, "`profkit list` shows the runs; --tracking-uri adds those of a server.")
+    hint = suggest(
+        reference, ids, "`profkit list` shows the runs." + " --tracking-uri adds a server's." * (not elsewhere)
+    )
     return ProfkitError(f"There is no run {reference!r} in {runs_dir}{' or in MLflow' * bool(elsewhere)}.", hint)

@@ -22,6 +22,7 @@ def diagnose(result: Result, cores: int) -> list[Finding]:
         *_load(result, cores),
         *_settling(result),
         *_throttling(result),
+        *_estimate(result),
         *_flops(result),
     ]
 
@@ -119,6 +120,18 @@ def _throttling(result: Result) -> Iterator[Finding]:
     # Sustained training runs at the power cap as a matter of course.
     if result.gpu and (reasons := [reason for reason in result.gpu.throttle_reasons if reason != "power cap"]):
         yield Finding("throttled", f"The GPU slowed itself ({', '.join(reasons)}). Check its cooling and power.")
+
+
+def _estimate(result: Result) -> Iterator[Finding]:
+    if not (found := result.phase_estimate):
+        return
+    if not all(found.phase_ms.values()):
+        said = "No phases are given: timed apart, backward could not be told from forward."
+    elif not 0.75 <= found.sum_over_step <= 1.33:
+        said = f"The estimated phases are rough: timed apart, they came to {found.sum_over_step:.2f}x the whole step."
+    else:
+        return
+    yield Finding("phases_uncertain", f"{said} The step time stands. Try a larger batch, or --compile off.")
 
 
 def _flops(result: Result) -> Iterator[Finding]:

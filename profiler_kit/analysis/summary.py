@@ -53,7 +53,11 @@ def summarize(result: Result) -> None:
     middle = steps[len(steps) // 4 : len(steps) - len(steps) // 4]
     sums = [sum(phase) for phase in zip(*middle, strict=True)]
     shares = {name: median * part / sum(sums) for name, part in zip(blocks[0].phase_ms, sums, strict=True)}
-    if shares.pop(WHOLE_STEP, None) is not None and result.phase_estimate:
+    if (
+        shares.pop(WHOLE_STEP, None) is not None
+        and result.phase_estimate
+        and all(result.phase_estimate.phase_ms.values())
+    ):
         parts = result.phase_estimate.phase_ms
         shares = {name: median * ms / sum(parts.values()) for name, ms in parts.items()}
     result.phase_ms = {"forward": None, "backward": None, "update": None, **shares}

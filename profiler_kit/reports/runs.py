@@ -95,7 +95,14 @@ def findings(run: Run) -> list[Part]:
     # These differ from row to row only in their figures.
     first: dict[str, str] = {}
     for number, finding in found:
-        if finding.code in ("noisy_machine", "unsettled", "heavy_optimizer", "dtype_conversions", "layout_conversions"):
+        if finding.code in (
+            "noisy_machine",
+            "unsettled",
+            "phases_uncertain",
+            "heavy_optimizer",
+            "dtype_conversions",
+            "layout_conversions",
+        ):
             alone = sum(other.code == finding.code for _, other in found) == 1
             first.setdefault(finding.code, finding.message if alone else f"For #{number}: {finding.message}")
     lines = side_by_side.merged([(n, f"{f.code}\n{first.get(f.code, f.message)}") for n, f in found])

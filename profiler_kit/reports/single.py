@@ -99,7 +99,7 @@ def facts(result: Result) -> list[tuple[str, str]]:
 
 
 def estimate_line(result: Result) -> str:
-    if not (found := result.phase_estimate):
+    if not (found := result.phase_estimate) or not any((result.phase_ms or {}).values()):
         return ""
     return f"estimated in a separate pass, where the parts came to {found.sum_over_step:.2f}x the whole step"
 

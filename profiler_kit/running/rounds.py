@@ -164,7 +164,8 @@ class Rounds:
                 with job.worker(self._launchers) as worker:
                     job.result.numerics = worker.ask(m.CheckNumerics(job.source, job.config), m.Checked).numerics
             except WorkerFailed as error:
-                job.result.numerics = Numerics(ok=None, message=job.scrub(f"It failed to run: {error}"))
+                lead = "" if error.failure.status == "unsupported" else "It failed to run: "
+                job.result.numerics = Numerics(ok=None, message=job.scrub(f"{lead}{error}"))
 
     def _announce_the_rest(self) -> None:
         alive, plan = self._alive, self._plan

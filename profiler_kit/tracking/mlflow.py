@@ -137,9 +137,11 @@ class Tracker:
     def upload(self, run: Run, experiment: str | None) -> bool:
         """Record the outcome in the run, and say whether anything was added. A failure is also raised."""
         attempt = self.intent(experiment)
+        if self._user:  # So that a run has one user, here and on the server.
+            run.environment["user"] = self._user
         try:
             packed, folder = base64.b64encode(msgspec.msgpack.encode(run)).decode(), str(store.folder_of(run))
-            answer = self._ask("upload", experiment=attempt.experiment, packed=packed, folder=folder, user=self._user)
+            answer = self._ask("upload", experiment=attempt.experiment, packed=packed, folder=folder)
         except TrackingError as error:
             if run.mlflow is None or run.mlflow.error:  # Else it is whole in another store.
                 run.mlflow = msgspec.structs.replace(attempt, error=error.message)

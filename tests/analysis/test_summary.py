@@ -1,8 +1,11 @@
 import pytest
+from support import made_up
 from support.made_up import block, of_trials, trial
 from support.program import codes
 
-from profiler_kit.records import GpuSample
+from profiler_kit.analysis.findings import diagnose
+from profiler_kit.analysis.summary import summarize
+from profiler_kit.records import Block, GpuSample, PhaseEstimate
 
 
 def alone(*blocks, **settings):
@@ -62,3 +65,18 @@ def test_energy_per_sample_needs_a_long_window_that_no_one_shared():
     assert alone(*at_300_watts(3), device="cuda").gpu.energy_j_per_sample is None
     shared = of_trials([trial(at_300_watts(7))], device="cuda").gpu
     assert (shared.energy_j_per_sample, shared.power_w) == (None, None)
+
+
+@pytest.mark.parametrize(
+    ("backward", "ratio", "shown", "warned"), [(6.0, 1.1, 12.0, False), (6.0, 1.8, 12.0, True), (0.0, 1.0, None, True)]
+)
+def test_an_estimate_divides_the_whole_step_and_says_when_it_is_poor(backward, ratio, shown, warned):
+    result = made_up.of_trials([made_up.trial([Block(phase_ms={"step": [20.0] * 3})])])
+    result.phase_estimate = PhaseEstimate(
+        phase_ms={"forward": 3.0, "backward": backward, "update": 1.0}, sum_over_step=ratio
+    )
+    summarize(result)
+    assert (result.phase_ms["backward"], [each.code for each in diagnose(result, 2)]) == (
+        shown,
+        ["phases_uncertain"] * warned,
+    )

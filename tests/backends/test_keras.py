@@ -55,7 +55,7 @@ def test_precisions_and_layouts_are_read_back_checked_and_traced(measure, framew
 
 
 def test_a_tensorflow_graph_is_timed_whole_and_its_phases_are_labelled_estimates(measure):
-    run = measure(CONVNET, framework="tensorflow", compile="on,xla", trace=True)
+    run = measure(CONVNET, framework="tensorflow", compile="on,xla", batch_size=1024, trace=True)
     assert statuses(run) == [("ok", None)] * 2
     for result, xla in zip(run.results, (False, True), strict=True):
         assert list(result.trials[0].blocks[0].phase_ms) == ["step"]
@@ -163,3 +163,21 @@ def test_a_model_from_another_framework_names_the_option(measure):
         measure(f"{KERAS_TOYS}:compiled", input_shape="3,8,8")
     with pytest.raises(ProfkitError, match="Give --framework torch"):
         measure("gpt", framework="tensorflow")
+
+
+@both
+def test_a_bare_model_gets_inputs_and_targets_of_its_own_structure(measure, framework):
+    (result,) = measure(f"{KERAS_TOYS}:two_heads", framework=framework, compile="off").results
+    assert (result.status, result.parameters) == ("ok", 7 * 4 + 8 * 3 + 8 * 2), result.message
+
+
+def test_a_train_step_of_your_own_is_timed_and_nothing_about_it_is_guessed(measure):
+    run = measure(f"{KERAS_TOYS}:own_step", framework="tensorflow", compile="off,on")
+    assert statuses(run) == [("ok", None)] * 2
+    for result in run.results:
+        assert (result.flops_per_step, result.phase_ms["backward"], list(result.applied["dtypes"])) == (
+            None,
+            None,
+            ["float32"],
+        )
+    assert (run.results[1].numerics.ok, "train_step of its own" in markdown.render(runs.describe(run))) == (None, True)

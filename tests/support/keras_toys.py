@@ -91,3 +91,27 @@ def noting_weights(batch_size, folder):
 
     model = keras.Sequential([layers.Dense(4), layers.Dense(2)])
     return Workload(model=model, batch=np.random.randn(batch_size, 4), optimizer=lambda weights: Noting())
+
+
+def two_heads():
+    inputs = {"ids": keras.Input((5,), dtype="int32"), "size": keras.Input((3,))}
+    words = layers.GlobalAveragePooling1D()(layers.Embedding(7, 4, mask_zero=True)(inputs["ids"]))
+    both = layers.Concatenate()([words, layers.Normalization()(inputs["size"])])
+    model = keras.Model(inputs, {"kind": layers.Dense(3)(both), "box": layers.Dense(2)(both)})
+    model.compile("adam", {"kind": keras.losses.SparseCategoricalCrossentropy(True), "box": "mse"})
+    return model
+
+
+def own_step(batch_size):
+    import tensorflow as tf
+
+    class Own(keras.Sequential):
+        def train_step(self, x):
+            with tf.GradientTape() as tape:
+                loss = ops.mean(self(x) ** 2) + ops.mean(self(-x) ** 2)
+            self.optimizer.apply(tape.gradient(loss, self.trainable_weights), self.trainable_weights)
+            return {"loss": loss}
+
+    model = Own([layers.Dense(2)])
+    model.compile("adam")
+    return Workload(model=model, batch=np.ones((batch_size, 3)))

@@ -125,3 +125,24 @@ def test_a_server_cannot_choose_where_files_are_written(team, proxy, pending, cl
     proxy.rewrite = lambda body: body.replace(b'"folder":"01-', b'"folder":"../../../01-')
     done = cli("analyze", load_run().mlflow.parent_run_id)
     assert (done.code, "outside its own" in done.err, list(Path().glob("01-*"))) == (2, True, [])
+
+
+def test_a_teammate_who_may_not_delete_can_still_replace_a_run(team, pending, login, cli):
+    login(team.logins["ada"])
+    assert cli("sync").code == 0
+    longer = load_run()
+    longer.results[0].trials.append(longer.results[0].trials[0])  # As resuming does.
+    store.save(longer)
+    login(team.logins["bob"])
+    assert cli("sync").code == 0
+    states = Counter(
+        (each["info"]["status"], "superseded" in each["info"]["run_name"])
+        for each in team.runs(longer.mlflow.experiment)
+    )
+    assert states == {("KILLED", True): 3, ("FINISHED", False): 3}
+    fetched = load_run(load_run().mlflow.parent_run_id, runs_dir="none")
+    assert (len(fetched.results[0].trials), fetched.environment["user"], load_run().environment["user"]) == (
+        6,
+        "bob",
+        "bob",
+    )

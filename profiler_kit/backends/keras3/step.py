@@ -5,7 +5,6 @@ from collections.abc import Callable
 from contextlib import nullcontext
 from typing import Any
 
-import keras
 from keras import ops
 
 from profiler_kit.backends import TRAINING, Health, Mark, nests, split
@@ -15,6 +14,7 @@ from profiler_kit.backends.keras3.training import OPTIMIZERS, Training
 from profiler_kit.backends.keras3.workloads import floating, is_array, policy_of
 from profiler_kit.backends.ranges import module_label
 from profiler_kit.config import Config
+from profiler_kit.errors import Unsupported
 from profiler_kit.messages import Effects, Trace
 from profiler_kit.records import WHOLE_STEP, PhaseEstimate
 from profiler_kit.workload import Workload
@@ -43,8 +43,9 @@ class KerasStep:
         self.optimizer = training.add_optimizer()
         self._done = int(self.optimizer.iterations)
         self._function = engine.train_function(training.trainer)
-        usual = type(training.trainer).train_step is keras.Model.train_step
-        self.phases = TRAINING if config.compile == "off" and usual and engine.can_mark else (WHOLE_STEP,)
+        self.phases = (
+            TRAINING if config.compile == "off" and not training.own_step and engine.can_mark else (WHOLE_STEP,)
+        )
         if self.phases == TRAINING:
             # `train_step` scales the loss once forward is over, and applies the gradients once backward is.
             for method in ("scale_loss", "apply"):
@@ -82,8 +83,11 @@ class KerasStep:
         return health
 
     def parameters(self) -> int:
-        """Without BatchNorm's statistics, as in the other frameworks."""
-        return sum(math.prod(each.shape) for each in self.training.model.weights if not each.name.startswith("moving_"))
+        """Frozen or not, and without statistics such as BatchNorm's, as in the other frameworks."""
+        layers = named_layers(self.training.model)
+        return sum(
+            {id(each): math.prod(each.shape) for _, layer in layers for each in layer._trainable_variables}.values()
+        )
 
     def input_shapes(self) -> list[list[int]]:
         return [list(tensor.shape) for tensor in nests.leaves(self.training.batch, is_array)]
@@ -104,9 +108,12 @@ class KerasStep:
         return lines + self.engine.recipe()
 
     def _forward(self, data: Any) -> tuple[Any, list[Any]]:
-        return (self.training.predict if self.config.inference else self.training.loss)(data), []
+        training = self.training
+        return (training.predict if self.config.inference or training.own_step else training.loss)(data), []
 
     def estimate_phases(self, alive: Mark) -> PhaseEstimate:
+        if self.training.own_step:
+            raise Unsupported("the model has a train_step of its own, whose parts and FLOPs profkit cannot tell.")
         engine, data, weights = self.engine, self.training.data, self.training.trainer.trainable_weights
         forward, gradients = engine.compiled(self._forward), engine.differentiated(self._forward, weights, 1.0)
         found = [(each, weight) for each, weight in zip(gradients(data)[1], weights, strict=True) if each is not None]
@@ -121,8 +128,10 @@ class KerasStep:
 
     def read_back(self) -> Effects:
         config, training = self.config, self.training
-        weights = [] if config.inference else training.trainer.trainable_weights
+        weights = [] if config.inference or training.own_step else training.trainer.trainable_weights
         effects = self.engine.read_back(self._forward, training.data, weights, self.samples_per_step())
+        if training.own_step:
+            effects.flops_per_step, effects.flops_left_out = None, []
         inner = None if config.inference else getattr(self.optimizer, "inner_optimizer", self.optimizer)
         effects.applied |= {
             "policy": training.model.dtype_policy.name,

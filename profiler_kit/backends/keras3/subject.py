@@ -14,6 +14,7 @@ from profiler_kit.backends.keras3.training import Training
 from profiler_kit.backends.keras3.workloads import floating, is_array
 from profiler_kit.backends.numerics import Arrays, Measures
 from profiler_kit.config import Config
+from profiler_kit.errors import Unsupported
 from profiler_kit.workload import Workload
 
 
@@ -21,6 +22,8 @@ class KerasSubject:
     def __init__(self, workload: Workload, config: Config, engine: Engine) -> None:
         self._config, self._engine = config, engine
         self._training = Training(workload, config)
+        if self._training.own_step:
+            raise Unsupported("The model has a train_step of its own, which the check cannot take apart.")
         self._training.build(engine.without_gradients)
         self._model, self._data = workload.model, self._training.data
         self._outputs: list[Any] = []

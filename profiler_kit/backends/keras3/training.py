@@ -1,6 +1,7 @@
 """Turn a workload into a compiled Keras model and its data, so that the step is Keras's own `train_step`."""
 
 from collections.abc import Callable, Mapping
+from contextlib import suppress
 from typing import Any
 
 import keras
@@ -40,6 +41,11 @@ class Training:
         self.workload, self.config, self.model = workload, config, workload.model
         self.batch = nests.map_leaves(_tensor, workload.batch, is_array)
         self.own_loss = brings_its_loss(workload)
+        self.own_step = (
+            self.own_loss and not config.inference and type(self.model).train_step is not keras.Model.train_step
+        )
+        """Then `loss` is not what the step computes, and nothing may be concluded from it."""
+
         self.data = self.pack(nests.leaves(self.batch, is_array))
         self.trainer = self.model if self.own_loss else _WithLoss(self.model, self._workloads_loss)
 
@@ -67,9 +73,10 @@ class Training:
 
     def build(self, without_gradients: Callable[[Any], Any]) -> None:
         """Make every weight, and the loss and metrics, which a compiler must not find half made."""
-        if self.config.inference:
+        if self.config.inference or self.own_step:
             if not self.model.built:
-                without_gradients(self.predict)(self.data)
+                with suppress(NotImplementedError):  # A model that is only a train_step has no `call`.
+                    without_gradients(self.predict)(self.data)
             return
         if not self.own_loss:
             without_gradients(self._workloads_loss)(self.data[0])  # Outside Keras, which would reword its errors.
@@ -99,7 +106,7 @@ class Training:
             self.trainer.optimizer = optimizer
         else:
             self.trainer.compile(optimizer=optimizer, auto_scale_loss=False)
-        if not optimizer.built:
+        if not (optimizer.built or self.own_step):  # A step of its own may train only some of them.
             optimizer.build(weights)
         return optimizer
 

@@ -1,5 +1,6 @@
 """Set Keras up for a config, and complete what a builder returned."""
 
+from collections.abc import Mapping
 from typing import Any
 
 import keras
@@ -7,6 +8,7 @@ import numpy as np
 
 from profiler_kit.backends import checks, nests
 from profiler_kit.config import Config
+from profiler_kit.errors import ProfkitError
 from profiler_kit.workload import Workload
 
 
@@ -37,40 +39,56 @@ def as_workload(built: Any, config: Config) -> Workload:
     model = checks.model_of(built, config, keras.Layer)
     if isinstance(built, Workload):
         return built
-    if config.input_shape:
-        shapes = [checks.laid_out(config.input_shape, config)]
-    else:
-        shapes = [(config.batch_size, *each.shape[1:]) for each in _declared_inputs(model)]
-    if not shapes or any(None in shape for shape in shapes):
+    declared = _declared_inputs(model)
+    if declared is None or (config.input_shape and len(keras.tree.flatten(declared)) == 1):
+        if config.input_shape is None:
+            raise checks.no_batch(config)
+        dtype = "float32" if declared is None else keras.tree.flatten(declared)[0].dtype
+        batch = _random(checks.laid_out(config.input_shape, config), dtype)
+        batch = batch if declared is None else keras.tree.pack_sequence_as(declared, [batch])
+    elif config.input_shape:
+        hint = "Leave it out, or return Workload(model=..., batch=...)."
+        raise ProfkitError(f"{config.model} has several inputs, and --input-shape gives one shape.", hint)
+    elif any(None in each.shape[1:] for each in keras.tree.flatten(declared)):
         raise checks.no_batch(config)
-    dtypes = [each.dtype for each in _declared_inputs(model)] or ["float32"]
-    inputs = [
-        np.random.standard_normal(shape).astype("float32") if "float" in dtype else np.zeros(shape, dtype)
-        for shape, dtype in zip(shapes, dtypes, strict=False)
-    ]
-    batch = inputs[0] if len(inputs) == 1 else inputs
+    else:
+        batch = keras.tree.map_structure(
+            lambda each: _random((config.batch_size, *each.shape[1:]), each.dtype), declared
+        )
     workload = Workload(model=model, batch=batch)
     return Workload(model=model, batch=(batch, _targets(model, batch))) if brings_its_loss(workload) else workload
 
 
-def _declared_inputs(model: Any) -> list[Any]:
+def _declared_inputs(model: Any) -> Any:
     try:
-        return list(model.inputs or [])
+        return model.inputs[0] if isinstance(model, keras.Sequential) else model.input
     except (AttributeError, ValueError):
-        return []
+        return None
+
+
+def _random(shape: tuple[int, ...], dtype: str) -> np.ndarray:
+    # An id of 1 is in every vocabulary, and 0 may be a mask's padding.
+    return np.random.standard_normal(shape).astype("float32") if "float" in dtype else np.ones(shape, dtype)
 
 
 def _targets(model: Any, inputs: Any) -> Any:
-    """Random targets of the kind that a compiled model's loss takes."""
-    sparse = "sparse" in str(getattr(model.loss, "name", model.loss)).lower()
+    """Random targets of the kind that each of a compiled model's losses takes."""
+    outputs = model(keras.tree.map_structure(keras.ops.convert_to_tensor, inputs))
+    flat, losses = keras.tree.flatten(outputs), model.loss
+    if isinstance(losses, Mapping):
+        losses = [
+            losses.get(name) for name in (sorted(outputs) if isinstance(outputs, Mapping) else model.output_names)
+        ]
+    elif not isinstance(losses, list | tuple):
+        losses = [losses] * len(flat)
 
-    def like(output: Any) -> np.ndarray:
+    def like(output: Any, loss: Any) -> np.ndarray:
         shape = tuple(output.shape)
-        if sparse:
+        if "sparse" in str(getattr(loss, "name", loss)).lower():
             return np.random.randint(shape[-1], size=shape[:-1])
         return np.random.uniform(size=shape).astype("float32")
 
-    return keras.tree.map_structure(like, model(keras.tree.map_structure(keras.ops.convert_to_tensor, inputs)))
+    return keras.tree.pack_sequence_as(outputs, list(map(like, flat, losses)))
 
 
 def applications() -> list[str]:

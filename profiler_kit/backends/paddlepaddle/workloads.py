@@ -34,7 +34,10 @@ def as_workload(built: Any, config: Config) -> Workload:
 
 
 def batch_of(workload: Workload) -> Any:
-    return nests.map_leaves(paddle.to_tensor, workload.batch, lambda part: isinstance(part, np.ndarray))
+    def tensor(array: np.ndarray) -> Any:
+        return paddle.to_tensor(array.astype("float32") if array.dtype == np.float64 else array)
+
+    return nests.map_leaves(tensor, workload.batch, lambda part: isinstance(part, np.ndarray))
 
 
 def forward_of(workload: Workload, config: Config) -> Callable[[Any, Any], Any]:

@@ -52,7 +52,7 @@ def fetch(uri: str, run_id: str, folder: str, traces: bool) -> dict[str, Any]:
         raise ProfkitError("profkit did not log it, or its upload is unfinished.", "`profkit sync` finishes uploads.")
     artifacts_of(top, uri)._download_file(store.RUN_FILE, str(Path(folder, store.RUN_FILE)))
     run = store.decode(Path(folder, store.RUN_FILE).read_bytes(), f"MLflow run {run_id}")
-    children = search(client, [top.info.experiment_id], f"tags.`mlflow.parentRunId` = '{run_id}'")
+    children = search(client, [top.info.experiment_id], f"{_WHOLE} and tags.`mlflow.parentRunId` = '{run_id}'")
     parts = {each.data.tags.get(PART): each for each in (top, *children) if re.fullmatch(r"\w+", each.info.run_id)}
     for result in run.results:
         if traces and result.trace and result.folder in parts:

@@ -14,6 +14,7 @@ from typing import Any
 import msgspec
 from filelock import FileLock
 from mlflow.entities import Metric, Param, RunTag, ViewType
+from mlflow.exceptions import MlflowException
 from msgspec import structs
 
 from profiler_kit import listing, store
@@ -34,17 +35,17 @@ DIGEST = "profkit.digest"
 COMPLETE = "profkit.complete"
 ENTRY, SERIES, SIGHTING = "profkit.entry", "profkit.series", "profkit.sighting"
 PARENT = "all"
+SUPERSEDED = "superseded"
 
 _STATES = {"ok": "FINISHED", "interrupted": "KILLED"}
 
 
-def upload(uri: str, experiment: str, packed: str, folder: str, user: str | None) -> dict[str, Any]:
+def upload(uri: str, experiment: str, packed: str, folder: str) -> dict[str, Any]:
     """The run comes `packed`, since a full disk may have kept it from its file."""
     run = msgspec.msgpack.decode(base64.b64decode(packed), type=Run)
     if not re.fullmatch(r"[\w-]+", run.id):
         raise ProfkitError(f"{run.id!r} is not a run's id.")
     run.mlflow = run.folder = None
-    run.environment["user"] = user or run.environment.get("user")
     for result in run.results:
         result.mlflow_run_id = None
     lock: Any = nullcontext()
@@ -100,12 +101,20 @@ class Upload:
         found = search(self._client, [self._experiment_id], condition, run_view_type=ViewType.ALL)
         for each in sorted(found, key=lambda each: (each.info.lifecycle_stage, not _is_done(each), each.info.run_id)):
             part, current = each.data.tags.get(PART), each.data.tags.get(DIGEST) == self._digest
+            if each.data.tags.get(COMPLETE) == SUPERSEDED:
+                continue
             if current and part not in self._there:
                 self._there[part] = each
             elif each.info.lifecycle_stage == "active":
-                # From before the run was resumed, or made by a request that we had given up on.
-                self._client.set_terminated(each.info.run_id, "KILLED")
-                self._client.delete_run(each.info.run_id)
+                self._supersede(each.info)
+
+    def _supersede(self, info: Any) -> None:
+        """It is from before the run was resumed, or was made by a request that we had given up on."""
+        name = limits.cut(f"(superseded) {info.run_name.removeprefix('(superseded) ')}", limits.MAX_KEY)
+        self._client.update_run(info.run_id, status="KILLED", name=name)
+        self._client.set_tag(info.run_id, COMPLETE, SUPERSEDED)
+        with suppress(MlflowException):  # On a team's server, only the experiment's owner may.
+            self._client.delete_run(info.run_id)
 
     def _open(self, part: str, name: str, tags: dict[str, str]) -> Any:
         # The tags that find it again go with the request that creates it.
@@ -114,7 +123,7 @@ class Upload:
             start_time=int(1000 * self._started),
             run_name=limits.cut(name, limits.MAX_KEY),
             tags={RUN_ID: self._run.id, PART: part, DIGEST: self._digest, **tags}
-            | limits.texts({"mlflow.user": self._run.environment["user"]}, limits.MAX_KEY),
+            | limits.texts({"mlflow.user": self._run.environment.get("user")}, limits.MAX_KEY),
         )
 
     def _close(self, target: Any, state: str) -> None:
