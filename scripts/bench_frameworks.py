@@ -3,6 +3,7 @@
 import argparse
 import multiprocessing
 from collections.abc import Callable
+from concurrent.futures import ProcessPoolExecutor
 from typing import Any
 
 from bench_common import bare_ms, in_turns, print_machine, ratio
@@ -85,8 +86,8 @@ def main() -> None:
     options = parser.parse_args()
     print_machine()
     for framework, mode in MODES:
-        with multiprocessing.get_context("spawn").Pool(1) as pool:
-            print(pool.apply(measure, (framework, mode, options.threads, options.seconds)), flush=True)
+        with ProcessPoolExecutor(1, multiprocessing.get_context("spawn")) as pool:
+            print(pool.submit(measure, framework, mode, options.threads, options.seconds).result(), flush=True)
 
 
 if __name__ == "__main__":
