@@ -99,7 +99,8 @@ def _parse(path: Path) -> dict[str, Any]:
     try:
         # Windows editors and PowerShell write byte order marks and UTF-16.
         text = data.decode("utf-16" if data[:2] in (b"\xff\xfe", b"\xfe\xff") else "utf-8-sig")
-        return tomllib.loads(text.replace("\r\n", "\n").replace("\r", "\n"))
+        # Text that is copied from a page may have no-break spaces, which nobody can see.
+        return tomllib.loads(text.replace("\r\n", "\n").replace("\r", "\n").replace("\xa0", " "))
     except UnicodeDecodeError:
         raise ProfkitError(f"{path} is not UTF-8 text.", "Save it as UTF-8.") from None
     except (ValueError, RecursionError) as error:

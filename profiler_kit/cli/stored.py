@@ -74,7 +74,7 @@ def list_runs(
     format: FormatOption = None,
     output: OutputOption = None,
 ) -> None:
-    """List the stored runs, and those of a tracking server, newest first."""
+    """List the stored runs, and those of a tracking server."""
     from msgspec import structs
 
     from profiler_kit.finder import Finder
