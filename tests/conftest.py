@@ -8,6 +8,7 @@ for name in ("MLFLOW_TRACKING_URI", "MLFLOW_EXPERIMENT_NAME"):
 import shutil
 import signal
 import sys
+import tempfile
 from collections import namedtuple
 from contextlib import nullcontext
 
@@ -32,6 +33,16 @@ def pytest_runtest_setup(item):
 
         if not torch.cuda.is_available():
             pytest.skip("needs a CUDA device")
+
+
+@pytest.fixture(scope="session", autouse=True)
+def own_temporary_folder(tmp_path_factory):
+    """Runs find each other through it, and must not find those of another test process."""
+    tmp_path_factory.getbasetemp()  # Outside it, so that what a failed test leaves can be read.
+    os.environ["TMPDIR"] = tempfile.tempdir = tempfile.mkdtemp()
+    os.chmod(tempfile.tempdir, 0o755)
+    yield
+    shutil.rmtree(tempfile.tempdir, ignore_errors=True)
 
 
 @pytest.fixture(autouse=True)

@@ -10,6 +10,7 @@ from pathlib import Path
 import psutil
 import pytest
 import requests
+from support.pages import slices_drawn
 from support.program import PROFKIT, TOYS
 from support.servers import postgres, team_server
 
@@ -89,11 +90,7 @@ def test_a_teammate_sees_the_run_and_its_timeline_in_a_browser(team, pending, lo
             page = context.new_page()
             page.goto(links["MLflow, this run"])
             page.get_by_text("Comparing 2 Runs").first.wait_for()
-            with page.expect_response(
-                lambda answer: "tag=trace_viewer" in answer.url and "/data?" in answer.url
-            ) as trace:
-                page.goto(links["TensorBoard, timeline"])
-            assert '"forward"' in trace.value.text()
+            assert "backward" in slices_drawn(page, links["TensorBoard, timeline"])
             context.close()
         finally:
             ui.terminate()

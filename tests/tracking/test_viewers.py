@@ -7,6 +7,7 @@ from ipaddress import ip_address
 
 import psutil
 import pytest
+from support.pages import slices_drawn
 from support.program import PROFKIT, still_running, wait_for
 from tensorboard.backend.event_processing.plugin_event_multiplexer import EventMultiplexer
 
@@ -51,15 +52,9 @@ def test_the_compare_page_shows_both_configs_metrics(ui, page, tracked):
 
 
 def test_the_timeline_draws_the_forward_slice(ui, page):
-    page.goto(ui.links["TensorBoard, timeline"])
-    titles = """() => [...(document.querySelector('tr-ui-timeline-view')?.model?.getDescendantEvents() ?? [])]
-        .map(event => event.title)"""
-
-    def drawn():
-        page.wait_for_timeout(300)
-        return next((found for frame in page.frames if "forward" in (found := frame.evaluate(titles))), None)
-
-    assert {"forward", "backward", "update", "aten::convolution"} <= set(wait_for(drawn, 90))
+    assert {"forward", "backward", "update", "aten::convolution"} <= slices_drawn(
+        page, ui.links["TensorBoard, timeline"]
+    )
 
 
 def test_hparams_lists_the_configs_side_by_side(ui, page):

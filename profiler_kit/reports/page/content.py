@@ -200,7 +200,10 @@ def _of_history(found: History) -> Page:
         answer = (
             f"The step went from {duration(last.before_ms)} to {duration(last.after_ms)} {history.where(found, last)}"
         )
-    parts = [Section("Over time", [chart, *history.shifts(found)]), Section("Runs", [history.table(found)])]
+    parts = [
+        Section("Over time", [*[chart] * (len(points) > 1), *history.shifts(found)]),
+        Section("Runs", [history.table(found)]),
+    ]
     return Page(f"{found.label}, on {found.hardware}", answer, parts)
 
 
