@@ -55,6 +55,9 @@ class Block(Struct, kw_only=True, omit_defaults=True):
     other_cpu_s: float = 0.0
     """CPU time that went to other work on the cores that this trial may use."""
 
+    waited_ms: float | None = None
+    """How long the timed steps were ready to run and had no core. None unless only other work can be the cause."""
+
     rss_bytes: int = 0
     gpu: GpuSample | None = None
 

@@ -10,6 +10,7 @@ from dataclasses import dataclass
 from bench_common import WORKLOADS, background_load, in_fresh_process, print_machine
 
 import profiler_kit
+from profiler_kit.analysis.comparison import round_ratios
 
 PASSES = 10
 
@@ -36,6 +37,7 @@ def usual_s(passes: int, threads: int, torch_timer: bool) -> float:
 class Outcome:
     verdict: str
     covered: bool
+    round_spread: float
     errors: dict[str, float]
     seconds: float
     step_ms: float
@@ -65,6 +67,7 @@ def compare(passes: int, options: argparse.Namespace) -> Outcome:
     return Outcome(
         verdict=found.verdict,
         covered=found.low <= truth <= found.high,
+        round_spread=statistics.stdev(round_ratios(baseline, candidate).values()),
         errors={method: abs(speedup / truth - 1) for method, speedup in speedups.items()},
         seconds=seconds,
         step_ms=baseline.step_ms.median,
@@ -81,6 +84,7 @@ def report(title: str, outcomes: list[Outcome]) -> None:
     print(f"{title}: {len(outcomes)} comparisons of {seconds:.0f} s, step {step_ms:.0f} ms, start {start_s:.2f} s")
     verdicts = dict(Counter(outcome.verdict for outcome in outcomes))
     print(f"  {verdicts}; the interval holds the truth in {sum(outcome.covered for outcome in outcomes)}")
+    print(f"  rounds differ by {statistics.median(outcome.round_spread for outcome in outcomes):.1%} (median deviation)")
     for method in outcomes[0].errors:
         errors = [outcome.errors[method] for outcome in outcomes]
         beyond = sum(error > 0.02 for error in errors)

@@ -11,6 +11,8 @@ from profiler_kit.analysis.summary import counted_steps
 from profiler_kit.config import MIN_ROUNDS
 from profiler_kit.records import Best, Block, Comparison, Result, Trial
 
+KEPT_WAITING = 0.01
+
 
 def log_step_ms(result: Result, blocks: list[Block]) -> float | None:
     steps = counted_steps(result, blocks)
@@ -41,8 +43,26 @@ def _gains(baseline: Result, theirs: Trial, candidate: Result, ours: Trial) -> l
         pairs = [(a, b) for a, b in pairs if not a[0].compilations and not b[0].compilations] or pairs
     else:
         pairs = [(theirs.blocks, ours.blocks)]
-    logs = [(log_step_ms(baseline, a), log_step_ms(candidate, b)) for a, b in pairs]
-    return [a - b for a, b in logs if a is not None and b is not None]
+    return [gain for a, b in pairs if (gain := _gain(baseline, a, candidate, b)) is not None]
+
+
+def _gain(baseline: Result, theirs: list[Block], candidate: Result, ours: list[Block]) -> float | None:
+    before, after = log_step_ms(baseline, theirs), log_step_ms(candidate, ours)
+    if before is None or after is None:
+        return None
+    blocks = theirs + ours
+    known = all(block.waited_ms is not None and block.finite and not block.skipped for block in blocks)
+    if known and any((block.waited_ms or 0) > KEPT_WAITING * sum(block.step_ms()) for block in blocks):
+        # Which turn the scheduler kept waiting is luck. The wait is known for a whole turn, hence means.
+        running = [_running_ms(side) for side in (theirs, ours)]
+        if min(running) > 0:
+            return math.log(running[0] / running[1])
+    return before - after
+
+
+def _running_ms(blocks: list[Block]) -> float:
+    steps = [ms for block in blocks for ms in block.step_ms()]
+    return (sum(steps) - sum(block.waited_ms or 0 for block in blocks)) / len(steps)
 
 
 def to_comparison(interval: Interval, rounds: int, tolerance: float, fail_slower: float | None) -> Comparison:

@@ -6,7 +6,7 @@ import resource
 import sys
 import time
 from contextlib import suppress
-from dataclasses import dataclass
+from dataclasses import astuple, dataclass
 from pathlib import Path
 
 import psutil
@@ -16,17 +16,28 @@ import psutil
 class Usage:
     wall_s: float
     own_s: float
+    thread_s: float
     busy_s: float
     """All work on the cores that this process may use, with what a hypervisor took from them."""
 
     def since(self, earlier: "Usage") -> "Usage":
-        return Usage(self.wall_s - earlier.wall_s, self.own_s - earlier.own_s, self.busy_s - earlier.busy_s)
+        return Usage(*(now - then for now, then in zip(astuple(self), astuple(earlier), strict=True)))
 
 
 class Host:
     def __init__(self) -> None:
         self._process = psutil.Process()
         self._cores = os.sched_getaffinity(0) if sys.platform == "linux" else None
+        self._schedule: int | None = None
+        with suppress(OSError):
+            self._schedule = os.open("/proc/thread-self/schedstat", os.O_RDONLY)
+
+    def waited_ms(self) -> float | None:
+        """How long this thread has stood in line for a core."""
+        return None if self._schedule is None else int(os.pread(self._schedule, 64, 0).split()[1]) / 1e6
+
+    def has_children(self) -> bool:
+        return bool(self._process.children())
 
     def usage(self) -> Usage:
         busy = sum(
@@ -34,7 +45,7 @@ class Host:
             for index, core in enumerate(psutil.cpu_times(percpu=True))
             if self._cores is None or index in self._cores
         )
-        return Usage(time.perf_counter(), time.process_time(), busy)
+        return Usage(time.perf_counter(), time.process_time(), time.thread_time(), busy)
 
     def rss_bytes(self) -> int:
         return self._process.memory_info().rss

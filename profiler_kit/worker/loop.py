@@ -21,10 +21,14 @@ MIN_WINDOWS = 2
 TROUBLE_CAP_STEPS = 24
 TROUBLE_CAP_S = 60.0
 
+ONE_THREAD = 0.98
+
 
 class Loop:
-    def __init__(self, step: Step, rss_limit_bytes: int | None = None) -> None:
+    def __init__(self, step: Step, rss_limit_bytes: int | None = None, *, sole_process: bool = False) -> None:
+        """`sole_process` says that the step runs on the CPU, and that no other process takes part in it."""
         self.step = step
+        self._sole_process = sole_process
         self._rss_limit_bytes = rss_limit_bytes
         self._host = host.Host()
         self._card = Card.find(step.gpu_ids)
@@ -36,10 +40,18 @@ class Loop:
         mark, run = step.clock.start(1 + count * width), step.run
         before = self._host.usage()
         mark()
-        for _ in range(count):
+        for _ in range(lead_steps):
             run(mark)
+        waited_from = self._host.waited_ms() if self._sole_process else None
+        for _ in range(steps):
+            run(mark)
+        waited_to = self._host.waited_ms()
         device_ms, host_ms = step.clock.stop()
         used = self._host.usage().since(before)
+        # Threads and children of its own compete for cores too, and that wait is the config's cost.
+        waited_ms = None
+        if waited_from is not None and waited_to is not None and used.thread_s >= ONE_THREAD * used.own_s:
+            waited_ms = round(waited_to - waited_from, 3)
 
         gpu = self._card.sample() if self._card else None
         health = step.health()
@@ -55,6 +67,7 @@ class Loop:
             wall_s=round(used.wall_s, 6),
             cpu_s=round(used.own_s, 6),
             other_cpu_s=round(used.busy_s - used.own_s, 6),
+            waited_ms=waited_ms,
             rss_bytes=self._host.rss_bytes(),
             gpu=gpu,
         )
@@ -91,6 +104,7 @@ class Loop:
                 settled = windows[-1] > STILL_FALLING * min(windows[:-1])
                 if settled or (elapsed_s > SETTLE_CAP_S and len(windows) > MIN_WINDOWS):
                     break
+        self._sole_process = self._sole_process and not self._host.has_children()
         return WarmUp(
             first_step_ms=first_step_ms,
             steps=done,

@@ -89,7 +89,8 @@ class Worker:
         step = backend.prepare(workload, config)
         built_at, build_s = time.time(), time.perf_counter() - started
         self._alive()
-        self.loop = Loop(step, request.memory_limit_bytes if config.device == "cpu" else None)
+        on_cpu = config.device == "cpu"
+        self.loop = Loop(step, request.memory_limit_bytes if on_cpu else None, sole_process=on_cpu)
         warm_up = self.loop.warm_up(request.warmup, self._alive)
         loading.check_isolation(request.source)
         return m.Ready(
