@@ -7,12 +7,14 @@ if TYPE_CHECKING:
     from profiler_kit.api import analyze, compare, history, load_run, resume, run, sync
     from profiler_kit.errors import ProfkitError
     from profiler_kit.explanations import Analysis
+    from profiler_kit.profiler import Profiler, keras_callback
     from profiler_kit.records import Result, Run
     from profiler_kit.workload import Workload
 
 __version__ = "0.1.0"
 __all__ = [
     "Analysis",
+    "Profiler",
     "ProfkitError",
     "Result",
     "Run",
@@ -21,6 +23,7 @@ __all__ = [
     "analyze",
     "compare",
     "history",
+    "keras_callback",
     "load_run",
     "resume",
     "run",
@@ -31,6 +34,8 @@ __all__ = [
 _HOMES = {
     "Analysis": "explanations",
     "ProfkitError": "errors",
+    "Profiler": "profiler",
+    "keras_callback": "profiler",
     "Result": "records",
     "Run": "records",
     "Workload": "workload",

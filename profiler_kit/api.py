@@ -10,7 +10,7 @@ from typing import Any
 from profiler_kit import exporting, store, values
 from profiler_kit.analysis.stored import compare_runs
 from profiler_kit.analysis.why import explain_comparisons
-from profiler_kit.errors import Interrupted, ProfkitError
+from profiler_kit.errors import ProfkitError
 from profiler_kit.explanations import Analysis
 from profiler_kit.finder import Finder
 from profiler_kit.listing import History
@@ -57,7 +57,7 @@ def execute(request: Request, *, dry_run: bool = False) -> Run:
     with ExitStack() as held:
         with _checking(keeping) as check:
             measured = runner.measure(request, held, check)
-        _export(measured, keeping.tracking_uri, keeping.experiment)
+        exporting.export(measured, keeping.tracking_uri, keeping.experiment)
     return measured
 
 
@@ -80,20 +80,9 @@ def _checking(keeping: Keeping) -> Iterator[Callable[[], Upload | None]]:
                     mlflow.DATABASE,
                 )
             stack.close()
-            return tracker.intent(keeping.experiment)
+            return mlflow.intent(keeping.tracking_uri, keeping.experiment)
 
         yield check
-
-
-def _export(run: Run, uri: str | None, experiment: str | None) -> None:
-    try:
-        exporting.write_files(run)
-        if run.mlflow:
-            exporting.upload(run, uri, experiment)
-    except KeyboardInterrupt:
-        raise Interrupted(str(run.folder)) from None
-    finally:
-        runner.save(run)
 
 
 def resume(run: PathLike, *, runs_dir: PathLike = "profkit-runs", tracking_uri: str | None = None) -> Run:
@@ -106,7 +95,7 @@ def resume(run: PathLike, *, runs_dir: PathLike = "profkit-runs", tracking_uri: 
             uri, experiment = exporting.destination(stored, tracking_uri), stored.mlflow.experiment
             stored.mlflow.error = mlflow.NOT_YET
         runner.resume(stored)
-        _export(stored, uri, experiment)
+        exporting.export(stored, uri, experiment)
     return stored
 
 

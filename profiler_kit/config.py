@@ -13,6 +13,9 @@ MEMORY_FORMATS = ("channels_first", "channels_last", "mkldnn")
 COMPILE_MODES = ("off", "on", "reduce-overhead", "max-autotune", "xla")
 OPTIMIZERS = ("sgd", "adam", "adamw", "sgd-fused", "adam-fused", "adamw-fused")
 
+UNKNOWN = "unknown"
+"""A setting that a watched loop did not show."""
+
 MIN_ROUNDS = 5
 """Fewer rounds than this carry no verdict."""
 
@@ -23,7 +26,9 @@ class Config(Struct, frozen=True, kw_only=True):
     model: str
     framework: str = "torch"
     device: str = "cpu"
-    batch_size: int = 4
+    batch_size: int | None = 4
+    """None only for a watched loop that does not show it."""
+
     precision: str = "fp32"
     """`bf16` and `fp16` keep fp32 weights; the `-true` forms cast them."""
 
@@ -34,6 +39,9 @@ class Config(Struct, frozen=True, kw_only=True):
     """None is the workload's own."""
 
     threads: int = 1
+    ranks: int = 1
+    """Data-parallel processes. The batch size and the threads are each one's."""
+
     input_shape: tuple[int, ...] | None = None
     loss_scaling: bool = True
     seed: int = 42
@@ -52,6 +60,12 @@ class Config(Struct, frozen=True, kw_only=True):
 
     def without_secrets(self) -> "Config":
         return structs.replace(self, args=hide_secrets(self.args), env=hide_secrets(self.env))
+
+    @property
+    def samples(self) -> int:
+        """The batch size of a config that profkit runs itself."""
+        assert self.batch_size is not None
+        return self.batch_size
 
     @property
     def dtype(self) -> str:
@@ -86,6 +100,9 @@ class Plan(Struct, frozen=True, kw_only=True):
     timeout_s: float | None = None
     trace: bool = True
     trace_steps: int = 3
+    trace_after: int | None = None
+    """In a watched loop, the timed steps before the trace."""
+
     with_stack: bool = False
     numerics: bool = True
     tolerance: float = 0.02

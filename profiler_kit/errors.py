@@ -1,5 +1,7 @@
 """The errors that callers see."""
 
+import signal
+
 
 class ProfkitError(Exception):
     """Bad usage or input. `message` names the cause and `hint` the next step."""
@@ -28,3 +30,10 @@ class Interrupted(KeyboardInterrupt):
     def __init__(self, folder: str) -> None:
         super().__init__(f"What was measured is in {folder}")
         self.folder = folder
+
+
+def ending(exit_code: int) -> str:
+    """How a process ended, to follow its name. The code is negative for a signal."""
+    if exit_code >= 0:
+        return f"exited with code {exit_code}"
+    return "was killed by " + next((each.name for each in signal.Signals if each == -exit_code), f"signal {-exit_code}")

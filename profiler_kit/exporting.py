@@ -9,12 +9,13 @@ from msgspec import Struct
 
 from profiler_kit import store
 from profiler_kit.analysis.why import explain_comparisons
-from profiler_kit.errors import ProfkitError
+from profiler_kit.errors import Interrupted, ProfkitError
 from profiler_kit.finding import Finding
-from profiler_kit.records import Result, Run
-from profiler_kit.running import runner
+from profiler_kit.records import DATA, Result, Run
 from profiler_kit.tracking import mlflow, tensorboard
 from profiler_kit.values import HIDDEN
+
+MAX_RANKS_CONVERTED = 8
 
 log = logging.getLogger(__name__)
 
@@ -24,6 +25,17 @@ class Synced(Struct, kw_only=True):
     status: Literal["uploaded", "present", "failed", "running"]
     uri: str | None = None
     message: str | None = None
+
+
+def export(run: Run, uri: str | None, experiment: str | None) -> None:
+    try:
+        write_files(run)
+        if run.mlflow:
+            upload(run, uri, experiment)
+    except KeyboardInterrupt:
+        raise Interrupted(str(run.folder)) from None
+    finally:
+        store.keep(run)
 
 
 def write_files(run: Run) -> None:
@@ -39,7 +51,7 @@ def write_files(run: Run) -> None:
             except (ProfkitError, OSError, ImportError) as error:
                 result.findings.append(Finding("not_inspected", f"The trace could not be used: {error}"))
     explain_comparisons(run.results)
-    runner.save(run)
+    store.keep(run)
     try:
         store.write_atomically(store.folder_of(run) / store.REPORT_FILE, page.render(page_of(run)).encode())
         tensorboard.write_events(run)
@@ -54,10 +66,17 @@ def _explain(result: Result, path: Path) -> None:
 
     trace = read_trace(path)
     result.analysis = explain(trace, f"{result.folder}/{path.name}")
-    known = {finding.code for finding in result.findings}
+    # A few traced steps say less of a loader than all the timed ones.
+    known = {finding.code for finding in result.findings} | (
+        {"input_bound"} if DATA in (result.phase_ms or {}) else set()
+    )
     result.findings += [finding for finding in result.analysis.findings if finding.code not in known]
     if not (path.parent / store.XSPACE_FILE).exists():  # TensorFlow's own says more than a conversion could.
-        tensorboard.write_profile(path.parent, to_xspace(trace, "host"))
+        tensorboard.write_profile(path.parent, "host", to_xspace(trace, "host"))
+    for rank in result.ranks[1:MAX_RANKS_CONVERTED]:
+        if rank.trace:
+            host = f"rank{rank.rank}"
+            tensorboard.write_profile(path.parent, host, to_xspace(read_trace(Path(rank.trace)), host))
 
 
 def upload(run: Run, uri: str | None, experiment: str | None) -> None:
@@ -116,4 +135,4 @@ def _sync(run: Run, tracker: mlflow.Tracker, experiment: str | None) -> bool:
         return tracker.upload(run, experiment or (before.experiment if before else None))
     finally:
         if run.mlflow != before:
-            runner.save(run)
+            store.keep(run)

@@ -6,9 +6,12 @@ from typing import Any
 from msgspec import Struct, msgpack
 
 from profiler_kit.catalog import Source
-from profiler_kit.config import Config
+from profiler_kit.config import Config, Plan
 from profiler_kit.finding import Finding
 from profiler_kit.records import Block, Code, Memory, Numerics, PhaseEstimate, Status, WarmUp
+
+SCRATCH_VARIABLE = "PROFKIT_SCRATCH"
+"""Names the run's folder for temporary files, which the parent removes."""
 
 
 class Message(Struct, tag=True):
@@ -80,6 +83,8 @@ class Ready(Message):
     samples_per_step: int | None
     tokens_per_step: int | None
     recipe: list[str]
+    loader: dict[str, Any] | None = None
+    """Where the workload has `batches`, the settings that its loader shows."""
 
 
 class Time(Message):
@@ -147,9 +152,53 @@ class Failed(Message):
     hint: str | None = None
 
 
+class Watch(Struct):
+    """To a watched script, in its environment."""
+
+    descriptor: int
+    plan: Plan
+    trace: Trace
+
+
+class Began(Message):
+    """From a watched loop, after its first step."""
+
+    first_step_ms: float
+    settings: dict[str, Any] = {}
+    """The fields of its config that could be read."""
+
+    applied: dict[str, Any] = {}
+    environment: dict[str, Any] = {}
+    remarks: list[str] = []
+    world_size: int = 1
+    device_name: str | None = None
+    parameters: int | None = None
+    outer_run: tuple[str, str] | None = None
+    """The tracking URI and the id of the active MLflow run."""
+
+
+class Stepped(Message):
+    """From a watched loop: its latest steps."""
+
+    block: Block
+    memory: Memory
+    warming_up: bool
+    evaluation_ms: float = 0.0
+    skipped: int = 0
+    compiled: int = 0
+    """Skipped and compiled steps are counted here, and are not in the block."""
+
+
+class Remark(Message):
+    """From a watched loop: something for the report to say."""
+
+    text: str
+
+
 _decoder = msgpack.Decoder(
     Launch | Launched | Reap | Reaped | Describe | Machine | Validate | Valid | Start | Ready | Time | Timed
     | EstimatePhases | Estimated | ReadBack | Effects | Trace | Traced | CheckNumerics | Checked | Alive | Failed
+    | Began | Stepped | Remark
 )  # fmt: skip
 
 
@@ -161,7 +210,11 @@ def send(channel: socket.socket, message: Message) -> None:
 def receive(channel: socket.socket) -> Message:
     """Block for the next message. Raises EOFError once the other side is gone."""
     size = int.from_bytes(_read(channel, 8))
-    return _decoder.decode(_read(channel, size))
+    return decode(_read(channel, size))
+
+
+def decode(body: bytes | bytearray) -> Message:
+    return _decoder.decode(body)
 
 
 def _read(channel: socket.socket, size: int) -> bytearray:

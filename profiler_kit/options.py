@@ -42,7 +42,7 @@ class Study:
 
 @dataclass(frozen=True, kw_only=True)
 class Keeping:
-    """Where a run goes."""
+    """Where a run is measured and kept."""
 
     runs_dir: Path = Path("profkit-runs")
     name: str | None = None
@@ -50,6 +50,7 @@ class Keeping:
     mlflow: bool = True
     tracking_uri: str | None = None
     experiment: str | None = None
+    ray: str | None = None
 
 
 def _choice(choices: tuple[str, ...], **aliases: str) -> Reader:
@@ -207,6 +208,7 @@ AXES: dict[str, Reader] = {
     "compile": _axis(_choice(COMPILE_MODES, default="on", true="on", false="off")),
     "optimizer": _axis(_choice(OPTIMIZERS)),
     "threads": _axis(_count(1, 4096)),
+    "ranks": _axis(_count(1, 256)),
 }
 KEYED_AXES = ("arg", "set", "env")
 _FIXED: dict[str, Reader] = {
@@ -239,6 +241,7 @@ KEEPING: dict[str, Reader] = {
     "mlflow": values.boolean,
     "tracking_uri": _text,
     "experiment": _text,
+    "ray": _text,
 }
 OUTPUT: dict[str, Reader] = {"format": _text, "output": _text}
 _READERS: dict[str, Reader] = {
@@ -286,6 +289,10 @@ def keeping_of(options: dict[str, Any]) -> Keeping:
     return Keeping(**{name: options[name] for name in KEEPING if name in options})
 
 
+def plan_of(options: dict[str, Any]) -> Plan:
+    return Plan(**{_PLAN_FIELDS.get(key, key): options[key] for key in _PLAN if key in options})
+
+
 def study_of(options: dict[str, Any], name: str | None = None) -> Study:
     if "model" not in options:
         where = f"Study {name!r} names no model." if name else "No model was given."
@@ -293,7 +300,7 @@ def study_of(options: dict[str, Any], name: str | None = None) -> Study:
     axes = {axis: options[axis] for axis in AXES if axis in options}
     for kind in KEYED_AXES:
         axes |= {f"{kind}.{key}": items for key, items in options.get(kind, {}).items()}
-    plan = Plan(**{_PLAN_FIELDS.get(key, key): options[key] for key in _PLAN if key in options})
+    plan = plan_of(options)
     if plan.fail_slower is not None and plan.rounds is not None and plan.rounds < MIN_ROUNDS:
         raise ProfkitError(
             f"--fail-slower cannot judge {plan.rounds} round(s).", f"Give --rounds {MIN_ROUNDS} or more."

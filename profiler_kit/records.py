@@ -1,5 +1,6 @@
 """What a run stores. `run.json` is a `Run` as JSON; what was not measured is None, never 0."""
 
+import statistics
 from typing import Any, Literal
 
 from msgspec import Struct
@@ -13,6 +14,14 @@ SCHEMA_VERSION = 1
 Status = Literal["ok", "unsupported", "out_of_memory", "error", "crashed", "timeout", "interrupted"]
 WHOLE_STEP = "step"
 """The one phase of a step that cannot be marked from within."""
+
+COMPUTE = "compute"
+"""What a result calls that phase where it has others beside it, and no estimate to divide it by."""
+
+DATA, COMMUNICATION, OTHER = "data", "communication", "other"
+"""The phases that only some steps have: waiting for a batch, waiting for other ranks, and a loop's remainder."""
+
+PHASES = (DATA, "forward", "backward", COMMUNICATION, "update", OTHER)
 
 Verdict = Literal["faster", "slower", "same", "unclear"]
 
@@ -60,9 +69,31 @@ class Block(Struct, kw_only=True, omit_defaults=True):
 
     rss_bytes: int = 0
     gpu: GpuSample | None = None
+    samples: int | None = None
+    """How many a loader gave in these steps."""
+
+    ranks: list[dict[str, float]] = []
+    """Each rank's mean phase times. `phase_ms` is then the slowest rank's."""
 
     def step_ms(self) -> list[float]:
         return [sum(phases) for phases in zip(*self.phase_ms.values(), strict=True)]
+
+    def typical_ms(self) -> float:
+        return (statistics.fmean if DATA in self.phase_ms else statistics.median)(self.step_ms())
+
+
+class Totals(Struct, kw_only=True):
+    """Sums over all the counted steps of a watched loop. Its blocks hold only a sample of a long one."""
+
+    steps: int = 0
+    phase_ms: dict[str, float] = {}
+    samples: float | None = 0
+    skipped: int = 0
+    compiled: int = 0
+    """Steps that are left out because something was compiled in them."""
+
+    evaluation_ms: float = 0.0
+    """Time between the steps that went to validation, and is left out."""
 
 
 class Memory(Struct, kw_only=True):
@@ -102,6 +133,19 @@ class Trial(Struct, kw_only=True):
     warm_up: WarmUp
     memory: Memory | None = None
     blocks: list[Block] = []
+    totals: Totals | None = None
+    node: str | None = None
+    """The cluster's node that it ran on."""
+
+
+class Rank(Struct, kw_only=True):
+    """One data-parallel process, and its mean step."""
+
+    rank: int
+    step_ms: float
+    phase_ms: dict[str, float]
+    host: str | None = None
+    trace: str | None = None
 
 
 class PhaseEstimate(Struct, kw_only=True):
@@ -180,6 +224,10 @@ class Result(Struct, kw_only=True):
     phase_estimate: PhaseEstimate | None = None
     """Where this is set, `phase_ms` is an estimate: the median step, divided in these proportions."""
 
+    averaged: bool = False
+    """Whether the phases, throughput and speed-up come from the mean step. A loader's waits come in bursts, which
+    a median would hide."""
+
     samples_per_s: float | None = None
     tokens_per_s: float | None = None
     first_step_ms: float | None = None
@@ -207,6 +255,14 @@ class Result(Struct, kw_only=True):
     findings: list[Finding] = []
     trace: str | None = None
     mlflow_run_id: str | None = None
+    ranks: list[Rank] = []
+    exposed_communication_ms: float | None = None
+    """How long the slowest rank waits for gradients after its own backward has ended."""
+
+    scaling_efficiency: float | None = None
+    """The gain in throughput over the same config on fewer ranks, divided by the gain in ranks."""
+
+    nodes: list[str] = []
 
     study: str | None = None
     run_id: str | None = None
@@ -241,6 +297,11 @@ class Result(Struct, kw_only=True):
     solo_blocks: list[Block] = []
     """Steps run with the GPU to themselves after a round of turns, for power and energy only."""
 
+    @property
+    def typical_ms(self) -> float | None:
+        """The step that the phases add up to."""
+        return self.step_ms and (self.step_ms.mean if self.averaged else self.step_ms.median)
+
 
 class Best(Struct, kw_only=True):
     """The config to use among a baseline and its candidates, as indexes into the results."""
@@ -267,6 +328,14 @@ class Upload(Struct, kw_only=True):
     error: str | None = None
 
 
+class Script(Struct, kw_only=True):
+    """What `profkit watch` ran."""
+
+    arguments: list[str]
+    exit_code: int | None = None
+    """Negative for a signal."""
+
+
 class Run(Struct, kw_only=True):
     """One invocation and all its results."""
 
@@ -285,7 +354,15 @@ class Run(Struct, kw_only=True):
     notes: list[str] = []
     differences: list[Difference] = []
     interrupted: bool = False
+    watched: bool = False
+    """Whether it comes from a loop of the user's own."""
+
+    script: Script | None = None
+    cluster: str | None = None
     mlflow: Upload | None = None
+    mlflow_outer_run_id: str | None = None
+    """The user's own MLflow run, under which this one nests."""
+
     folder: str | None = None
     """Where the run was loaded from. It is not stored, so that a run can be moved."""
 

@@ -13,7 +13,8 @@ import msgspec
 
 from profiler_kit.errors import ProfkitError
 from profiler_kit.listing import Entry, entry_of
-from profiler_kit.records import SCHEMA_VERSION, Run
+from profiler_kit.ranks import beside
+from profiler_kit.records import SCHEMA_VERSION, Result, Run
 from profiler_kit.values import suggest
 
 RUN_FILE = "run.json"
@@ -22,6 +23,7 @@ XSPACE_FILE = "plugins/profile/trace/host.xplane.pb"
 REPORT_FILE = "report.html"
 ENTRY_FILE = ".entry.json"
 LOG_FILE = "worker.log"
+UNSAVED = "The run could not be saved"
 
 log = logging.getLogger(__name__)
 
@@ -65,16 +67,41 @@ def folder_name(index: int, label: str) -> str:
 
 def encode(run: Run) -> bytes:
     """The stored form. It holds no path from outside the run's folder, so the folder can be moved."""
-    results = [
-        msgspec.structs.replace(result, trace=result.trace and f"{result.folder}/{TRACE_FILE}")
-        for result in run.results
-    ]
+    results = [_with_traces_in("", result) for result in run.results]
     return msgspec.json.encode(msgspec.structs.replace(run, results=results, folder=None))
+
+
+def _with_traces_in(folder: str, result: Result) -> Result:
+    path = os.path.join(folder, result.folder, TRACE_FILE)
+    ranks = [msgspec.structs.replace(rank, trace=rank.trace and beside(path, rank.rank)) for rank in result.ranks]
+    return msgspec.structs.replace(result, trace=result.trace and path, ranks=ranks)
+
+
+def trace_names(result: Result) -> list[str]:
+    """The traces in a config's folder."""
+    ranks = [beside(TRACE_FILE, rank.rank) for rank in result.ranks if rank.trace and rank.rank]
+    return [TRACE_FILE] * bool(result.trace) + ranks
 
 
 def save(run: Run) -> None:
     write_atomically(folder_of(run) / RUN_FILE, encode(run))
     _cache_entry(folder_of(run) / RUN_FILE, run)
+
+
+def keep(run: Run) -> None:
+    """Save, if that can be done. A full disk must not end a run whose results can still be printed."""
+    warned = is_unsaved(run)
+    run.notes = [note for note in run.notes if not note.startswith(UNSAVED)]
+    try:
+        save(run)
+    except OSError as error:
+        run.notes.append(f"{UNSAVED} in {run.folder}: {error.strerror}.")
+        if not warned:
+            log.warning("%s", run.notes[-1])
+
+
+def is_unsaved(run: Run) -> bool:
+    return any(note.startswith(UNSAVED) for note in run.notes)
 
 
 @contextmanager
@@ -133,9 +160,7 @@ def read(path: Path) -> Run:
     except OSError as error:
         raise ProfkitError(f"Cannot read {path}: {error.strerror}.") from None
     run.folder = str(path.absolute().parent)
-    for result in run.results:
-        if result.trace:
-            result.trace = os.path.join(run.folder, result.folder, TRACE_FILE)
+    run.results = [_with_traces_in(run.folder, result) for result in run.results]
     return run
 
 

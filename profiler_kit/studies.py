@@ -40,7 +40,7 @@ def read_request(
     shared = merge(defaults, options)
     studies = [study_of(merge(merge(defaults, own), options), name) for name, own in named.items()]
     studies = studies or [study_of(shared)]
-    if (count := sum(map(_count_configs, studies))) > MAX_CONFIGS:
+    if (count := sum(map(count_configs, studies))) > MAX_CONFIGS:
         raise ProfkitError(
             f"That is {count:,} configs, and a run takes at most {MAX_CONFIGS:,}.",
             "Every axis multiplies the count: shorten a list, or split the run.",
@@ -52,7 +52,7 @@ def is_all(model: object) -> bool:
     return isinstance(model, str) and values.fold(model) == "all"
 
 
-def _count_configs(study: Study) -> int:
+def count_configs(study: Study) -> int:
     models = sum(len(catalog.BUILT_IN["torch"]) if is_all(model) else 1 for model in study.axes["model"])
     others = math.prod(len(items) for name, items in study.axes.items() if name != "model")
     return models * others * (2 if study.against else 1)

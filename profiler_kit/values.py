@@ -137,6 +137,20 @@ def hide_logins(text: str) -> str:
     return _URI_SECRET.sub(r"\1***", _URI_LOGIN.sub("***@", text))
 
 
+def hide_arguments(arguments: list[str]) -> list[str]:
+    """A command line without the values of `--token X` and `password=X`."""
+    shown, hide_next = [], False
+    for argument in (each.encode(errors="replace").decode() for each in arguments):
+        key, equals, _ = argument.partition("=")
+        secret = bool(_SECRET_KEY.search(fold(key)))
+        if hide_next and not argument.startswith("--"):
+            shown.append(HIDDEN)
+        else:
+            shown.append(f"{key}={HIDDEN}" if secret and equals else hide_logins(argument))
+        hide_next = secret and not equals and key.startswith("-")
+    return shown
+
+
 def hide_secrets(values: Mapping[str, Any]) -> dict[str, Any]:
     return {
         key: (HIDDEN if _SECRET_KEY.search(key) else hide_logins(value)) if isinstance(value, str) else value

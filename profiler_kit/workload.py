@@ -1,6 +1,6 @@
 """What a user hands to profkit: a model with its batch, loss and optimizer."""
 
-from collections.abc import Callable
+from collections.abc import Callable, Iterable
 from dataclasses import dataclass
 from typing import Any
 
@@ -11,8 +11,11 @@ class Workload:
 
     model: Any
 
-    batch: Any
+    batch: Any = None
     """Any nest of tensors, tuples, lists, mappings and dataclasses."""
+
+    batches: Iterable[Any] | None = None
+    """In place of `batch`: a loader, read over and over. The wait for it is then timed, as the phase `data`."""
 
     loss: Callable[[Any, Any], Any] | None = None
     """`loss(model, batch)`, given the model as profkit prepared it.

@@ -84,7 +84,9 @@ def report(title: str, outcomes: list[Outcome]) -> None:
     print(f"{title}: {len(outcomes)} comparisons of {seconds:.0f} s, step {step_ms:.0f} ms, start {start_s:.2f} s")
     verdicts = dict(Counter(outcome.verdict for outcome in outcomes))
     print(f"  {verdicts}; the interval holds the truth in {sum(outcome.covered for outcome in outcomes)}")
-    print(f"  rounds differ by {statistics.median(outcome.round_spread for outcome in outcomes):.1%} (median deviation)")
+    print(
+        f"  rounds differ by {statistics.median(outcome.round_spread for outcome in outcomes):.1%} (median deviation)"
+    )
     for method in outcomes[0].errors:
         errors = [outcome.errors[method] for outcome in outcomes]
         beyond = sum(error > 0.02 for error in errors)

@@ -7,7 +7,7 @@ from msgspec import structs
 
 from profiler_kit.analysis import intervals
 from profiler_kit.analysis.intervals import Interval
-from profiler_kit.analysis.summary import counted_steps
+from profiler_kit.analysis.summary import counted_steps, full_step_ms, totals_of
 from profiler_kit.config import MIN_ROUNDS
 from profiler_kit.records import Best, Block, Comparison, Result, Trial
 
@@ -16,6 +16,8 @@ KEPT_WAITING = 0.01
 
 def log_step_ms(result: Result, blocks: list[Block]) -> float | None:
     steps = counted_steps(result, blocks)
+    if steps and result.averaged:
+        return math.log(full_step_ms(result, totals_of(result, blocks)))
     return math.log(statistics.median(map(sum, steps))) if steps else None
 
 
@@ -26,9 +28,13 @@ def log_batch_ratio(baseline: Result, candidate: Result) -> float:
     return 0.0
 
 
-def round_ratios(baseline: Result, candidate: Result) -> dict[int, float]:
-    """The log speed-up in each round that the two shared."""
-    sittings = {trial.sitting: trial for trial in baseline.trials}
+def sittings_of(baseline: Result) -> dict[int, Trial]:
+    return {trial.sitting: trial for trial in baseline.trials}
+
+
+def round_ratios(baseline: Result, candidate: Result, sittings: dict[int, Trial] | None = None) -> dict[int, float]:
+    """The log speed-up in each round that the two shared. With many candidates, look the sittings up once."""
+    sittings = sittings or sittings_of(baseline)
     ratios = {}
     for trial in candidate.trials:
         if trial.sitting in sittings and (gains := _gains(baseline, sittings[trial.sitting], candidate, trial)):
@@ -80,7 +86,10 @@ def to_comparison(interval: Interval, rounds: int, tolerance: float, fail_slower
 def compare_paired(
     baseline: Result, candidate: Result, candidates: int, tolerance: float, fail_slower: float | None
 ) -> Comparison | None:
-    ratios = list(round_ratios(baseline, candidate).values())
+    return _judged(list(round_ratios(baseline, candidate).values()), candidates, tolerance, fail_slower)
+
+
+def _judged(ratios: list[float], candidates: int, tolerance: float, fail_slower: float | None) -> Comparison | None:
     if not ratios:
         return None
     interval = intervals.paired(ratios, candidates)
@@ -105,7 +114,7 @@ def _what_is_known(interval: Interval, rounds: int, candidates: int, tolerance: 
 def compare_group(results: list[Result], members: list[int]) -> Best | None:
     """Fill in the comparisons of a baseline (the first member that has figures) and its candidates."""
     for index in members:
-        results[index].comparison = results[index].break_even_steps = None
+        results[index].comparison = results[index].break_even_steps = results[index].scaling_efficiency = None
     measured = [index for index in members if results[index].step_ms]
     first = measured[0] if measured else members[0]
     for index in members:
@@ -113,23 +122,29 @@ def compare_group(results: list[Result], members: list[int]) -> Best | None:
     if len(measured) < 2:
         return None
     baseline, plan = results[first], results[first].plan
-    for result in (results[index] for index in measured[1:]):
-        result.comparison = compare_paired(baseline, result, len(measured) - 1, plan.tolerance, plan.fail_slower)
-    ratios = {index: round_ratios(baseline, results[index]) for index in measured}
+    sittings = sittings_of(baseline)
+    ratios = {index: round_ratios(baseline, results[index], sittings) for index in measured}
+    for index in measured[1:]:
+        own = list(ratios[index].values())
+        results[index].comparison = _judged(own, len(measured) - 1, plan.tolerance, plan.fail_slower)
 
     def versus(index: int, other: int) -> Interval:
         # Through the baseline, which every config met, even where memory kept these two apart.
         gaps = [ratio - ratios[other][round_] for round_, ratio in ratios[index].items() if round_ in ratios[other]]
         return intervals.paired(gaps, len(measured) - 1) if gaps else Interval(0.0, math.inf)
 
+    configs = {repr(results[index].config): index for index in reversed(measured)}
+    for index, twin in _on_fewer_ranks(results, measured).items():
+        if ratios[index].keys() & ratios[twin].keys() and results[index].samples_per_step:
+            more = results[index].config.ranks / results[twin].config.ranks
+            results[index].scaling_efficiency = versus(index, twin).ratio / more
     for index in measured:
         result = results[index]
-        eager = structs.replace(result.config, compile="off")
-        twin = next((other for other in measured if other != index and results[other].config == eager), None)
-        if twin is not None and result.compile_s and result.step_ms:
+        twin = configs.get(repr(structs.replace(result.config, compile="off")), index)
+        if twin != index and result.compile_s and result.typical_ms:
             gain = versus(index, twin)
             if intervals.verdict(gain, plan.tolerance) == "faster":
-                saved_ms = result.step_ms.median * (gain.ratio - 1)
+                saved_ms = result.typical_ms * (gain.ratio - 1)
                 result.break_even_steps = math.ceil(result.compile_s * 1000 / saved_ms)
 
     sound = [index for index in measured if ratios[index] and not is_wrong(results[index])]
@@ -144,6 +159,19 @@ def compare_group(results: list[Result], members: list[int]) -> Best | None:
     proven = [index for index in leaders if (found := results[index].comparison) and found.verdict == "faster"]
     best = max(proven, key=speed.__getitem__, default=first if first in leaders else top)
     return Best(baseline=first, best=best, ties=[index for index in leaders if index != best])
+
+
+def _on_fewer_ranks(results: list[Result], members: list[int]) -> dict[int, int]:
+    """For each config, its like on the fewest ranks. Their threads may differ, since ranks share the cores."""
+    fewest: dict[tuple[str, int | None], int] = {}
+    found = {}
+    for index in sorted(members, key=lambda index: results[index].config.ranks):
+        config = results[index].config
+        kind = repr(structs.replace(config, ranks=1, threads=1))
+        for key in ((kind, None), (kind, config.threads)):
+            if results[twin := fewest.setdefault(key, index)].config.ranks < config.ranks:
+                found[index] = twin
+    return found
 
 
 def is_wrong(result: Result) -> bool:

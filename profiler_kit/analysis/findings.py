@@ -5,10 +5,13 @@ from collections.abc import Iterator
 
 from profiler_kit.analysis.summary import blocks_of, counted_steps
 from profiler_kit.finding import Finding
-from profiler_kit.records import Result
+from profiler_kit.ranks import STRAGGLING, slowest
+from profiler_kit.records import COMMUNICATION, DATA, OTHER, Result
 
 DRIFT = 0.15
 SPREAD = 0.25
+WORTH_SAYING = 0.10
+LARGE_REMAINDER = 0.25
 
 
 def diagnose(result: Result, cores: int) -> list[Finding]:
@@ -16,6 +19,9 @@ def diagnose(result: Result, cores: int) -> list[Finding]:
     return [
         *_numerics(result),
         *_loss(result),
+        *_input(result),
+        *_remainder(result),
+        *_ranks(result),
         *_updates(result),
         *dict.fromkeys(result.observed),
         *_recompiles(result),
@@ -53,10 +59,66 @@ def _loss(result: Result) -> Iterator[Finding]:
     yield Finding("loss_not_finite", message)
 
 
+def _share(result: Result, phase: str) -> float:
+    return ((result.phase_ms or {}).get(phase) or 0.0) / (result.typical_ms or 1.0)
+
+
+def _input(result: Result) -> Iterator[Finding]:
+    if (share := _share(result, DATA)) <= WORTH_SAYING:
+        return
+    workers = result.applied.get("num_workers")
+    if workers == 0:
+        advice = "The loader works in the training process: give it num_workers=2 or more."
+    elif workers:
+        advice = f"Its {workers} worker(s) do not keep up: raise num_workers, or decode and resize ahead of time."
+        advice += "" if result.applied.get("persistent_workers") else " persistent_workers=True spares their restart."
+    elif result.config.framework == "tensorflow":
+        advice = "Give the dataset's map() num_parallel_calls, and end it with prefetch(), or cache() it."
+    else:
+        advice = "Load in background workers, or decode and resize ahead of time."
+    if workers is not None and result.config.device.startswith("cuda") and not result.applied.get("pin_memory"):
+        advice += " pin_memory=True lets the copy to the GPU overlap."
+    yield Finding("input_bound", f"The step waits for data {share:.0%} of the time. {advice}")
+
+
+def _remainder(result: Result) -> Iterator[Finding]:
+    if (share := _share(result, OTHER)) > LARGE_REMAINDER:
+        unseen = "" if DATA in (result.phase_ms or {}) else "loading data by other means than a DataLoader, "
+        yield Finding(
+            "large_remainder",
+            f"{share:.0%} of the step is in no phase. Look for {unseen}logging, checkpoints, callbacks and copies to "
+            "the device.",
+        )
+
+
+def _ranks(result: Result) -> Iterator[Finding]:
+    if len(result.ranks) < 2 or not result.step_ms:
+        return
+    index, lag = slowest([rank.phase_ms for rank in result.ranks])
+    last, others = result.ranks[index], result.ranks[:index] + result.ranks[index + 1 :]
+    if lag > STRAGGLING * last.step_ms:
+        excess = {
+            name: ms - statistics.median(other.phase_ms.get(name, 0.0) for other in others)
+            for name, ms in last.phase_ms.items()
+        }
+        yield Finding(
+            "straggler",
+            f"Rank {last.rank}{f' on {last.host}' if last.host else ''} works {lag:,.1f} ms longer than the others in "
+            f"each step, most of it in {max(excess, key=excess.__getitem__)}, and they wait for it. Compare its trace "
+            "with another rank's, using `profkit analyze --against`.",
+        )
+    if (share := _share(result, COMMUNICATION)) > WORTH_SAYING:
+        yield Finding(
+            "exposed_communication",
+            f"Even the slowest rank waits for gradients {share:.0%} of the time. Try a larger batch per rank, or "
+            "gradient accumulation under no_sync().",
+        )
+
+
 def _updates(result: Result) -> Iterator[Finding]:
-    blocks = blocks_of(result)
-    if skipped := sum(len(block.skipped) for block in blocks):
-        total = sum(len(block.step_ms()) for block in blocks)
+    if skipped := result.skipped_updates:
+        watched = result.trials[0].totals
+        total = watched.steps + skipped if watched else sum(len(block.step_ms()) for block in blocks_of(result))
         yield Finding(
             "updates_skipped",
             f"The gradient scaler skipped {skipped} of {total} updates after an overflow. Such a step looks "
@@ -68,7 +130,11 @@ def _recompiles(result: Result) -> Iterator[Finding]:
     advice = "Add --env TORCH_LOGS=recompiles and read the worker's log."
     if any(finding.code == "recompiled" for finding in result.observed):
         return
-    if count := sum(block.compilations for block in blocks_of(result)):
+    if result.trials and (watched := result.trials[0].totals) and watched.compiled:
+        said = f"{watched.compiled} step(s) after the warm-up compiled something, and are left out."
+        logs = " TORCH_LOGS=recompiles gives the causes." * ("torch" in result.config.framework)
+        yield Finding("recompiled", f"{said} Look for changing shapes, such as a short last batch.{logs}")
+    elif count := sum(block.compilations for block in blocks_of(result)):
         yield Finding("recompiled", f"{count} graph(s) were compiled during the timed steps. {advice}")
     elif result.trials and (count := result.trials[0].warm_up.compilations):
         yield Finding(
@@ -79,10 +145,11 @@ def _recompiles(result: Result) -> Iterator[Finding]:
 def _load(result: Result, cores: int) -> Iterator[Finding]:
     blocks = blocks_of(result)
     wall_s = sum(block.wall_s for block in blocks)
-    if wall_s < 0.2:  # The kernel counts CPU time in ticks of 10 ms.
+    # The kernel counts CPU time in ticks of 10 ms. A loader's processes cannot be told from other work.
+    if wall_s < 0.2 or result.applied.get("num_workers") or (result.ranks and result.trials[0].totals):
         return
     others = sum(block.other_cpu_s for block in blocks) / wall_s
-    needed = min(cores, result.config.threads if result.config.device == "cpu" else 2)
+    needed = min(cores, result.config.ranks * (result.config.threads if result.config.device == "cpu" else 2))
     if others > min(cores - needed + 0.15 * needed, 0.4 * cores):
         yield Finding(
             "noisy_machine",
@@ -92,7 +159,7 @@ def _load(result: Result, cores: int) -> Iterator[Finding]:
 
 
 def _settling(result: Result) -> Iterator[Finding]:
-    if result.step_ms is None:
+    if result.step_ms is None or result.averaged:  # A real loop's steps differ as a matter of course.
         return
     trials = [[sum(step) for step in counted_steps(result, trial.blocks)] for trial in result.trials]
     drifts = [
@@ -124,6 +191,11 @@ def _throttling(result: Result) -> Iterator[Finding]:
 
 def _estimate(result: Result) -> Iterator[Finding]:
     if not (found := result.phase_estimate):
+        return
+    if result.trials and result.trials[0].totals:
+        if not 0.75 <= found.sum_over_step <= 1.33:
+            said = f"The estimated phases are rough: in the trace they came to {found.sum_over_step:.2f}x the call."
+            yield Finding("phases_uncertain", f"{said} The step time and the wait for data stand.")
         return
     if not all(found.phase_ms.values()):
         said = "No phases are given: timed apart, backward could not be told from forward."

@@ -1,7 +1,7 @@
 """Why a candidate's step differs from its baseline's, from the traces of the two."""
 
 from profiler_kit.explanations import Change
-from profiler_kit.records import Result
+from profiler_kit.records import DATA, Result
 from profiler_kit.traces.difference import OUTSIDE, by_kind, changes, has_phases
 
 WORTH_SAYING = 0.02
@@ -28,16 +28,20 @@ def _why(baseline: Result, candidate: Result) -> list[Change] | None:
 def _timed_by_kind(result: Result, phased: bool) -> dict[str, float] | None:
     """The timed step, divided among kinds of work. Traced steps are few and slowed, so they give only shares."""
     found = result.analysis
-    if not (found and found.kinds and result.step_ms and result.phase_ms):
+    if not (found and found.kinds and (step_ms := result.typical_ms) and result.phase_ms):
         return None
     timed = {phase: ms for phase, ms in result.phase_ms.items() if ms and found.phase_ms.get(phase)}
     # Tracing slows the host, and leaves kernels as they are.
     scale = {phase: ms / found.phase_ms[phase] for phase, ms in timed.items()} if found.basis == "host" else None
     if scale is not None:
-        scale["other"] = result.step_ms.median / (found.step_ms or result.step_ms.median)
+        scale["other"] = step_ms / (found.step_ms or step_ms)
         # Operators that run side by side can add up to more than the step.
-        over = sum(by_kind(found, phased, scale).values()) / result.step_ms.median
+        over = sum(by_kind(found, phased, scale).values()) / step_ms
         scale = {phase: factor / max(1.0, over) for phase, factor in scale.items()}
     times = by_kind(found, phased, scale)
+    if data_ms := result.phase_ms.get(DATA):  # Waiting is no operator's time.
+        times = by_kind(found, phased, scale and scale | {DATA: 0.0}) | {"waiting for data": data_ms}
+    if result.exposed_communication_ms and found.basis == "host":
+        times["waiting for other ranks"] = result.exposed_communication_ms
     rest = OUTSIDE if found.basis == "host" else "GPU idle"
-    return times | {rest: max(0.0, result.step_ms.median - sum(times.values()))}
+    return times | {rest: max(0.0, step_ms - sum(times.values()))}

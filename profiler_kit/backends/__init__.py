@@ -12,9 +12,13 @@ from profiler_kit.records import Numerics, PhaseEstimate, Status
 from profiler_kit.workload import Workload
 
 Mark = Callable[[], object]
+Run = Callable[[Mark], None]
 Build = Callable[[Config], Workload]
 
 TRAINING = ("forward", "backward", "update")
+
+OPTIMIZERS = {"sgd": ("SGD", 0.01), "adam": ("Adam", 1e-3), "adamw": ("AdamW", 1e-3)}
+"""Each one's class, which has the same name in every framework, and its learning rate."""
 
 
 class Clock(Protocol):
@@ -47,6 +51,9 @@ class Step(Protocol):
     def run(self) -> Callable[[Mark], None]:
         """Takes one step, and calls the mark at the end of each phase."""
 
+    def feed(self, batch: Any) -> None:
+        """Put another batch on the device, for the next step."""
+
     def health(self) -> Health: ...
     def parameters(self) -> int: ...
     def input_shapes(self) -> list[list[int]]: ...
@@ -58,7 +65,9 @@ class Step(Protocol):
         """Allocated and reserved bytes on an accelerator."""
 
     def read_back(self) -> Effects: ...
-    def trace(self, request: Trace, alive: Mark) -> None: ...
+
+    def trace(self, run: Run, phases: tuple[str, ...], request: Trace, alive: Mark) -> None:
+        """`run` is the step with whatever the loop puts before it."""
 
 
 class WholeStep(Step, Protocol):

@@ -42,10 +42,16 @@ def no_batch(config: Config) -> ProfkitError:
     )
 
 
+def check_loss(loss: Any, *, is_tensor: bool) -> None:
+    if not is_tensor or any(size != 1 for size in loss.shape):
+        what = f"a tensor of shape {list(loss.shape)}" if is_tensor else f"a {type(loss).__name__}"
+        raise ProfkitError(f"The workload's `loss` gave {what}.", "It must give one number, as a tensor.")
+
+
 def laid_out(shape: tuple[int, ...], config: Config) -> tuple[int, ...]:
     """A batch's shape, from that of one sample with its channels first."""
     last = config.memory_format == "channels_last"
-    return (config.batch_size, *shape[1:], shape[0]) if last else (config.batch_size, *shape)
+    return (config.samples, *shape[1:], shape[0]) if last else (config.samples, *shape)
 
 
 def check_supported(config: Config) -> None:
@@ -53,6 +59,8 @@ def check_supported(config: Config) -> None:
         raise Unsupported(f"{config.framework} has no compile mode {config.compile}. It has {', '.join(modes)}.")
     if config.framework == "torch":
         return
+    if config.ranks > 1:
+        raise Unsupported(f"--ranks runs torch's DistributedDataParallel, and the framework is {config.framework}.")
     if config.memory_format == "mkldnn":
         raise Unsupported("The mkldnn layout is torch's own. Try channels_first or channels_last.")
     if (config.optimizer or "").endswith("-fused") and not config.inference:

@@ -4,7 +4,8 @@ from typing import Annotated
 
 import typer
 
-from profiler_kit.cli.output import FormatOption, Output, OutputOption, RunsDirOption, TrackingUriOption, option
+from profiler_kit.cli.flags import FormatOption, OutputOption, RunsDirOption, TrackingUriOption, option
+from profiler_kit.cli.output import Output
 
 
 def analyze(

@@ -2,7 +2,8 @@
 
 import typer
 
-from profiler_kit.cli.output import FormatOption, Output, OutputOption, TrackingUriOption
+from profiler_kit.cli.flags import FormatOption, OutputOption, TrackingUriOption
+from profiler_kit.cli.output import Output
 
 
 def models(format: FormatOption = None, output: OutputOption = None) -> None:

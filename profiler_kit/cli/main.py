@@ -8,7 +8,7 @@ from typing import Annotated
 import typer
 
 import profiler_kit
-from profiler_kit.cli import analyze, machine, run, stored
+from profiler_kit.cli import analyze, machine, run, stored, watch
 from profiler_kit.cli.console import fail, show_progress
 from profiler_kit.errors import ProfkitError
 
@@ -20,6 +20,7 @@ app = typer.Typer(
     context_settings={"help_option_names": ["-h", "--help"]},
 )
 app.command()(run.run)
+app.command(context_settings=watch.SETTINGS)(watch.watch)
 app.command()(stored.compare)
 app.command()(analyze.analyze)
 app.command("list")(stored.list_runs)

@@ -1,14 +1,14 @@
 """`--format` and `--output`, which every command that prints results shares."""
 
 import os
+import shlex
 import sys
 from collections.abc import Callable, Iterable
 from pathlib import Path
-from typing import TYPE_CHECKING, Annotated, Any
-
-import typer
+from typing import TYPE_CHECKING, Any, TextIO
 
 from profiler_kit.cli import console
+from profiler_kit.cli.flags import FORMATS
 from profiler_kit.errors import ProfkitError
 
 if TYPE_CHECKING:
@@ -17,28 +17,18 @@ if TYPE_CHECKING:
     from profiler_kit.records import Run
     from profiler_kit.reports.document import Part
 
-FORMATS = ("table", "json", "csv", "markdown", "html")
 _SUFFIXES = {".html": "html", ".json": "json", ".csv": "csv", ".md": "markdown", ".txt": "table", "": "table"}
-
-
-def option(name: str, metavar: str, help: str, *short: str) -> Any:
-    return typer.Option(name, *short, metavar=metavar, help=help, show_default=False)
-
-
-FormatOption = Annotated[
-    str | None, option("--format", "FORMAT", f"{', '.join(FORMATS)}. [table, or by the file's ending]")
-]
-OutputOption = Annotated[str | None, option("--output", "FILE", "Write the results there.", "-o")]
-RunsDirOption = Annotated[str | None, option("--runs-dir", "DIR", "Where runs are stored. [profkit-runs]")]
-TrackingUriOption = Annotated[str | None, option("--tracking-uri", "URI", "The MLflow store or server. [./mlflow.db]")]
 
 
 class Output:
     """Checked when made, so that a typing mistake shows before the measuring and not after."""
 
-    def __init__(self, format: str | None, file: str | None, inputs: Iterable[str | None] = ()) -> None:
+    def __init__(
+        self, format: str | None, file: str | None, inputs: Iterable[str | None] = (), stream: TextIO | None = None
+    ) -> None:
         from profiler_kit import values
 
+        self._stream = stream or sys.stdout
         self._file = Path(file).expanduser() if file and file != "-" else None
         if not (format := format or _SUFFIXES.get(self._file.suffix.lower() if self._file else "")):
             raise ProfkitError(
@@ -84,9 +74,10 @@ class Output:
                 return
             except OSError as error:
                 console.say(f"Cannot write {self._file}: {error.strerror}. The results follow.", "warning: ")
-        encoding = sys.stdout.encoding if self.format == "table" else "utf-8"
-        sys.stdout.buffer.write(text.encode(encoding, errors="replace"))
-        sys.stdout.flush()
+        encoding = self._stream.encoding if self.format == "table" else "utf-8"
+        self._stream.flush()
+        self._stream.buffer.write(text.encode(encoding, errors="replace"))
+        self._stream.flush()
 
     def _words(self, parts: "list[Part]") -> str:
         from profiler_kit.reports import markdown, terminal
@@ -95,8 +86,8 @@ class Output:
             return markdown.render(parts)
         if self._file:
             return terminal.render(parts)
-        colour = sys.stdout.isatty() and not os.environ.get("NO_COLOR")
-        return terminal.render(parts, console.width(), colour, "utf" in sys.stdout.encoding.lower())
+        colour = self._stream.isatty() and not os.environ.get("NO_COLOR")
+        return terminal.render(parts, console.width(), colour, "utf" in self._stream.encoding.lower())
 
     def show_run(self, run: "Run") -> None:
         from profiler_kit.reports import data, runs
@@ -106,6 +97,8 @@ class Output:
 
 def exit_code(run: "Run") -> int:
     """The gravest thing that happened."""
+    from profiler_kit import store
+
     results = run.results
     gated = [result for result in results if result.plan.fail_slower is not None]
     if run.interrupted:
@@ -119,4 +112,26 @@ def exit_code(run: "Run") -> int:
     statuses = {result.status for result in results}
     if "ok" not in statuses or statuses & {"error", "crashed", "timeout"}:
         return 1
-    return 4 if run.mlflow and run.mlflow.error else 0
+    return 4 if (run.mlflow and run.mlflow.error) or store.is_unsaved(run) else 0
+
+
+def say_where(run: "Run") -> None:
+    from profiler_kit import store
+    from profiler_kit.reports.runs import shown_path
+    from profiler_kit.tracking import mlflow
+
+    if store.is_unsaved(run):
+        return
+    folder = shown_path(run.folder or "")
+    console.say("")
+    console.say(folder, "Saved  ")
+    if (report := Path(folder, store.REPORT_FILE)).is_file():
+        console.say(str(report), "Report ")
+    if run.mlflow and mlflow.is_server(run.mlflow.uri) and (link := mlflow.link(run, run.mlflow.uri)):
+        console.say(link, "MLflow ")
+    target = run.id if folder.startswith("profkit-runs/") else shlex.quote(folder)
+    if run.interrupted and not run.watched:
+        console.say(f"profkit run --resume {target}", "Finish ")
+    elif any(result.step_ms for result in run.results):
+        viewers = "MLflow and TensorBoard" if run.mlflow and not run.mlflow.error else "TensorBoard"
+        console.say(f"profkit ui {target}   ({viewers})", "Open   ")

@@ -1,34 +1,33 @@
 """`profkit run`."""
 
-import shlex
 import sys
-from pathlib import Path
-from typing import TYPE_CHECKING, Annotated, Any
+from typing import TYPE_CHECKING, Annotated
 
 import typer
 
 from profiler_kit.cli import console
-from profiler_kit.cli.output import (
+from profiler_kit.cli.flags import (
+    ExperimentOption,
     FormatOption,
-    Output,
+    Many,
+    NameOption,
+    NoMlflowOption,
+    NoTraceOption,
+    One,
     OutputOption,
     RunsDirOption,
+    TagOption,
+    TraceStepsOption,
     TrackingUriOption,
-    exit_code,
+    WithStackOption,
+    flag,
     option,
 )
+from profiler_kit.cli.output import Output, exit_code, say_where
 from profiler_kit.errors import Interrupted, ProfkitError
 
 if TYPE_CHECKING:
     from profiler_kit.records import Run
-
-# Everything arrives as text and is checked in one place, the same as from Python or a file.
-Many = list[str] | None
-One = str | None
-
-
-def flag(name: str, help: str) -> Any:
-    return typer.Option(name, help=help)
 
 
 def run(
@@ -41,7 +40,8 @@ def run(
     device: Annotated[Many, option("--device", "LIST", "cpu, cuda, cuda:N, mps. [the best present]")] = None,
     framework: Annotated[Many, option("--framework", "LIST", "torch, tensorflow, keras-torch, paddle. [the first that has the model]")] = None,
     optimizer: Annotated[Many, option("--optimizer", "LIST", "sgd, adam, adamw, each also with -fused. [the workload's own]")] = None,
-    threads: Annotated[Many, option("--threads", "LIST", "CPU threads. [the usable cores]")] = None,
+    threads: Annotated[Many, option("--threads", "LIST", "CPU threads, for each rank. [the usable cores]")] = None,
+    ranks: Annotated[Many, option("--ranks", "LIST", "Data-parallel processes, each with a whole batch. [1]")] = None,
     arg: Annotated[Many, option("--arg", "KEY=LIST", "A keyword argument for the model's builder.")] = None,
     set: Annotated[Many, option("--set", "KEY=LIST", "A framework setting, such as cudnn.benchmark or matmul_precision.")] = None,
     env: Annotated[Many, option("--env", "KEY=LIST", "An environment variable for the worker.")] = None,
@@ -57,9 +57,10 @@ def run(
     memory_limit: Annotated[One, option("--memory-limit", "SIZE", "The memory that the trials may use together, such as 8GB.")] = None,
     spawn: Annotated[bool, flag("--spawn", "Start each trial as a new interpreter instead of a fork.")] = False,
     python: Annotated[Many, option("--python", "PATH", "Run the workers with this interpreter. FRAMEWORK=PATH is for one framework.")] = None,
-    no_trace: Annotated[bool, flag("--no-trace", "Capture no trace.")] = False,
-    trace_steps: Annotated[One, option("--trace-steps", "N", "Steps in the trace. [3]")] = None,
-    with_stack: Annotated[bool, flag("--with-stack", "Record Python stacks in the trace.")] = False,
+    ray: Annotated[One, option("--ray", "ADDRESS", "Measure on this running Ray cluster: HOST:PORT, or auto.")] = None,
+    no_trace: NoTraceOption = False,
+    trace_steps: TraceStepsOption = None,
+    with_stack: WithStackOption = False,
     baseline: Annotated[Many, option("--baseline", "KEY=VALUE", "What the others are compared with. [the first config]")] = None,
     tolerance: Annotated[One, option("--tolerance", "PERCENT", "What counts as the same speed. [2%]")] = None,
     no_numerics: Annotated[bool, flag("--no-numerics", "Do not check the variants against fp32 eager.")] = False,
@@ -67,11 +68,11 @@ def run(
     against: Annotated[One, option("--against", "GIT_REF", "Measure that commit of your code as the baseline.")] = None,
     config: Annotated[One, option("--config", "FILE", "TOML with these options and named studies.")] = None,
     study: Annotated[Many, option("--study", "LIST", "Run only these studies of the file.")] = None,
-    name: Annotated[One, option("--name", "TEXT", "A name for the run.")] = None,
-    tag: Annotated[Many, option("--tag", "KEY=VALUE", "A tag for the run.")] = None,
-    experiment: Annotated[One, option("--experiment", "TEXT", "The MLflow experiment. [profkit]")] = None,
+    name: NameOption = None,
+    tag: TagOption = None,
+    experiment: ExperimentOption = None,
     tracking_uri: TrackingUriOption = None,
-    no_mlflow: Annotated[bool, flag("--no-mlflow", "Keep the run only in its folder.")] = False,
+    no_mlflow: NoMlflowOption = False,
     runs_dir: RunsDirOption = None,
     format: FormatOption = None,
     output: OutputOption = None,
@@ -93,7 +94,6 @@ def run(
         given.pop(key, None)
 
     from profiler_kit import api
-    from profiler_kit.running.runner import is_unsaved
     from profiler_kit.studies import read_request
 
     try:
@@ -113,9 +113,8 @@ def run(
     if out.format == "table" and sys.stdout.isatty():
         console.say("")
     out.show_run(measured)
-    if not is_unsaved(measured):
-        _say_where(measured)
-    raise typer.Exit(exit_code(measured) or (4 if is_unsaved(measured) else 0))
+    say_where(measured)
+    raise typer.Exit(exit_code(measured))
 
 
 def _show_plan(plan: "Run", out: Output) -> None:
@@ -128,23 +127,3 @@ def _show_plan(plan: "Run", out: Output) -> None:
         lambda: [config.settings() for config in configs],
         lambda: {"schema_version": SCHEMA_VERSION, "configs": configs},
     )
-
-
-def _say_where(run: "Run") -> None:
-    from profiler_kit import store
-    from profiler_kit.reports.runs import shown_path
-    from profiler_kit.tracking import mlflow
-
-    folder = shown_path(run.folder or "")
-    console.say("")
-    console.say(folder, "Saved  ")
-    if (report := Path(folder, store.REPORT_FILE)).is_file():
-        console.say(str(report), "Report ")
-    if run.mlflow and mlflow.is_server(run.mlflow.uri) and (link := mlflow.link(run, run.mlflow.uri)):
-        console.say(link, "MLflow ")
-    target = run.id if folder.startswith("profkit-runs/") else shlex.quote(folder)
-    if run.interrupted:
-        console.say(f"profkit run --resume {target}", "Finish ")
-    elif any(result.step_ms for result in run.results):
-        viewers = "MLflow and TensorBoard" if run.mlflow and not run.mlflow.error else "TensorBoard"
-        console.say(f"profkit ui {target}   ({viewers})", "Open   ")

@@ -6,15 +6,8 @@ from typing import Annotated
 import typer
 
 from profiler_kit.cli import console
-from profiler_kit.cli.output import (
-    FormatOption,
-    Output,
-    OutputOption,
-    RunsDirOption,
-    TrackingUriOption,
-    exit_code,
-    option,
-)
+from profiler_kit.cli.flags import FormatOption, OutputOption, RunsDirOption, TrackingUriOption, option
+from profiler_kit.cli.output import Output, exit_code
 
 DEFAULT_DIR = "profkit-runs"
 _REFERENCE = "A run's id or its start, its name, its run.json, or an MLflow run id."

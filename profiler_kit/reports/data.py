@@ -41,6 +41,7 @@ def metrics(result: Result) -> dict[str, float | None]:
         **fields(result.gpu, "utilization_percent", "power_w", "sm_clock_mhz", "energy_j_per_sample", form="gpu_{}"),
         **fields(result.comparison, "speedup"),
         **fields(result.comparison, "low", "high", form="speedup_{}"),
+        **fields(result, "scaling_efficiency", "exposed_communication_ms"),
     }
 
 
@@ -57,6 +58,7 @@ def run_rows(run: Run) -> list[dict[str, Any]]:
             "numerics_ok": result.numerics and result.numerics.ok,
             "findings": " ".join(dict.fromkeys(finding.code for finding in result.findings)),
             "message": result.message,
+            "nodes": " ".join(result.nodes),
         }
         for result in run.results
     ]

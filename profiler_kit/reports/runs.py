@@ -22,12 +22,21 @@ def describe(run: Run) -> list[Part]:
     parts += [*differences(run), *failures(run), *findings(run), *notes(run)]
     if not run.differences and any(result.step_ms for result in run.results):
         devices = dict.fromkeys(result.device_name for result in run.results)
-        versions = [
-            f"{name} {run.environment.get(name)}" for name in dict.fromkeys(r.config.framework for r in run.results)
-        ]
-        scope = "Timed on one batch that is already on the device; data loading is not included."
-        parts.append(Paragraph(f"{joined([*devices, *versions])}. {scope}", quiet=True))
+        frameworks = dict.fromkeys(result.config.framework for result in run.results)
+        versions = [f"{name} {run.environment[name]}" for name in frameworks if name in run.environment]
+        parts.append(Paragraph(f"{joined([*devices, *versions])}. {_scope(run)}", quiet=True))
     return parts
+
+
+def _scope(run: Run) -> str:
+    averaged = {result.averaged for result in run.results if result.step_ms}
+    if run.watched:
+        return "Timed in your own loop: a step is all that happens from one update to the next."
+    if averaged == {True}:
+        return "Timed with the workload's loader. Its waits come in bursts, so steps are means."
+    if averaged == {False}:
+        return "Timed on one batch that is already on the device; data loading is not included."
+    return "Only the configs with a data phase include loading, and their steps are means."
 
 
 def describe_plan(run: Run) -> list[Part]:
@@ -71,12 +80,14 @@ def failures(run: Run) -> list[Part]:
         lines = side_by_side.merged(
             [(str(index + 1), f"{result.status}: {result.message}") for index, result in failed]
         )
-        parts += [Heading("Not measured"), Items(lines if len(run.results) > 1 else [("", lines[0][1])])]
+        title = "Cut short" if all(result.step_ms for _, result in failed) else "Not measured"
+        parts += [Heading(title), Items(lines if len(run.results) > 1 else [("", lines[0][1])])]
     shown = set()
     for index, result in failed:
-        if result.status in ("error", "crashed", "timeout") and run.folder and result.message not in shown:
+        has_log = run.folder and not run.watched
+        if result.status in ("error", "crashed", "timeout") and has_log and result.message not in shown:
             shown.add(result.message)
-            log = shown_path(Path(run.folder, result.folder, store.LOG_FILE))
+            log = shown_path(Path(str(run.folder), result.folder, store.LOG_FILE))
             lines_ = (result.traceback or "").splitlines()
             if len(lines_) > TRACEBACK_LINES:
                 half = TRACEBACK_LINES // 2
@@ -98,6 +109,7 @@ def findings(run: Run) -> list[Part]:
         if finding.code in (
             "noisy_machine",
             "unsettled",
+            "exposed_communication",
             "phases_uncertain",
             "heavy_optimizer",
             "dtype_conversions",

@@ -5,7 +5,7 @@ from msgspec import structs
 from profiler_kit.analysis.comparison import is_wrong
 from profiler_kit.config import labels, varying
 from profiler_kit.frameworks import FRAMEWORKS
-from profiler_kit.records import Best, Result, Run
+from profiler_kit.records import PHASES, Best, Result, Run
 from profiler_kit.reports import explained
 from profiler_kit.reports.document import (
     DASH,
@@ -20,7 +20,7 @@ from profiler_kit.reports.document import (
     joined,
     scaled,
 )
-from profiler_kit.reports.single import compile_time, settings_line
+from profiler_kit.reports.single import compile_time, phase_title, scaling_line, settings_line
 
 
 def groups_of(run: Run) -> list[list[int]]:
@@ -63,7 +63,7 @@ def group(run: Run, members: list[int]) -> list[Part]:
     baselines = {result.baseline for result in results}
     rows: list[list[str | Bar]] = []
     for index, result in zip(members, results, strict=True):
-        row: list[str | Bar] = [str(index + 1), names[index], figure(result.step_ms.median if result.step_ms else None)]
+        row: list[str | Bar] = [str(index + 1), names[index], figure(result.typical_ms)]
         rows.append(row + (_against_baseline(result, index in baselines) if compared else [result.status]))
     columns = ["#", "Config", "Step ms", *(["Speed-up", "95% interval", "Verdict"] if compared else ["Status"])]
     parts: list[Part] = [heading(results), Table(columns, rows, "rwrrrl" if compared else "rwrl")]
@@ -72,7 +72,8 @@ def group(run: Run, members: list[int]) -> list[Part]:
     for best in run.best:
         if best.baseline in members:
             parts += _recommend(run, best, names)
-    remarks = [(str(index + 1), text) for index in members for text in _remarks(run, run.results[index])]
+    several = len({result.config.framework for result in results}) > 1
+    remarks = [(str(index + 1), text) for index in members for text in _remarks(run, run.results[index], several)]
     return [*parts, *[Items(merged(remarks))] * bool(remarks), *_why(run, members)]
 
 
@@ -119,8 +120,8 @@ def _details(run: Run, members: list[int]) -> Table:
         checked = result.numerics
         return {
             **{
-                f"{name.capitalize()} ms": f"{'~' * bool(ms and result.phase_estimate)}{figure(ms)}"
-                for name, ms in (result.phase_ms or {}).items()
+                f"{phase_title(name)} ms": f"{'~' * bool(ms and result.phase_estimate)}{figure(ms)}"
+                for name, ms in (dict.fromkeys(PHASES) | (result.phase_ms or {})).items()
             },
             "Samples/s": figure(result.samples_per_s),
             "Tokens/s": figure(result.tokens_per_s),
@@ -158,6 +159,8 @@ def _recommend(run: Run, best: Best, names: dict[int, str]) -> list[Part]:
         value = result.config.settings().get(name)
         if name == "threads":
             lines.insert(0, FRAMEWORKS[result.config.framework].threads_code.format(value))
+        elif name == "ranks":
+            lines.insert(0, f"# start it with torchrun --nproc-per-node {value}")
         elif name.startswith("env."):
             lines.insert(0, f"# start Python with {name.removeprefix('env.')}={value!r}")
         elif name == "batch_size" or name.startswith("arg."):
@@ -167,7 +170,7 @@ def _recommend(run: Run, best: Best, names: dict[int, str]) -> list[Part]:
     return [Paragraph(f"{text} To apply it:"), Listing(lines, "python")]
 
 
-def _remarks(run: Run, result: Result) -> list[str]:
+def _remarks(run: Run, result: Result, several_frameworks: bool) -> list[str]:
     remarks = []
     found = result.comparison
     if found and found.regression:
@@ -180,7 +183,11 @@ def _remarks(run: Run, result: Result) -> list[str]:
         remarks.append(f"Compared with #{(result.baseline or 0) + 1}.")
     if result.phase_estimate:
         remarks.append("The step is timed whole, and the phases marked ~ are estimates from a separate pass.")
-    if len({other.config.framework for other in run.results}) > 1:
+    if scaling := scaling_line(result):
+        remarks.append(f"{scaling}.")
+    if result.nodes:
+        remarks.append(f"Measured on {joined(result.nodes)}.")
+    if several_frameworks:
         config = result.config
         remarks.append(
             f"{config.framework}: {config.memory_format}, compile {config.compile}, {config.threads} thread(s)."

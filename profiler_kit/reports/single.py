@@ -1,8 +1,8 @@
 """What to say about one config."""
 
-from profiler_kit.config import Config, spell
+from profiler_kit.config import UNKNOWN, Config, spell
 from profiler_kit.explanations import Explanation
-from profiler_kit.records import Result
+from profiler_kit.records import COMMUNICATION, PHASES, WHOLE_STEP, Result
 from profiler_kit.reports import explained
 from profiler_kit.reports.document import (
     DASH,
@@ -18,6 +18,7 @@ from profiler_kit.reports.document import (
 )
 
 TOP = 5
+MAX_RANKS = 8
 
 
 def settings_line(config: Config, leave_out: list[str]) -> str:
@@ -27,7 +28,7 @@ def settings_line(config: Config, leave_out: list[str]) -> str:
         "framework": config.framework != "torch" and config.framework,
         "inference": "inference" if config.inference else "training",
         "device": f"on {config.device}",
-        "batch_size": f"batch {config.batch_size}",
+        "batch_size": config.batch_size and f"batch {config.batch_size}",
         "input_shape": config.input_shape and f"input {spell('', config.input_shape)}",
         "precision": config.precision,
         "loss_scaling": not config.loss_scaling and "no loss scaling",
@@ -35,19 +36,21 @@ def settings_line(config: Config, leave_out: list[str]) -> str:
         "compile": (config.compile != "off" or config.framework != "torch") and f"compile {config.compile}",
         "optimizer": config.optimizer,
         "threads": f"{config.threads} thread{plural}",
+        "ranks": config.ranks > 1 and f"on each of {config.ranks} ranks",
     }
+    if config.framework == UNKNOWN:
+        words = {"inference": "training", "batch_size": words["batch_size"]}
     keyed = {name: value for name, value in config.settings().items() if "." in name}
     words |= {name: f"{name.split('.', 1)[1]}={spell(name, value)}" for name, value in keyed.items()}
-    text = joined(word for name, word in words.items() if name not in leave_out)
-    return text.replace(", on ", " on ", 1)
+    text = joined(word for name, word in words.items() if name not in leave_out and word != UNKNOWN)
+    return text.replace(", on ", " on ", 1 + (config.ranks > 1))
 
 
 def figures(result: Result) -> list[Part]:
-    step = result.step_ms
-    if step is None:
+    if not (step_ms := result.typical_ms):
         return []
     rows: list[list[str | Bar]] = [
-        [name, duration(ms), percent(ms / step.median), Bar(ms / step.median)]
+        [name, duration(ms), percent(ms / step_ms), Bar(ms / step_ms)]
         for name, ms in (result.phase_ms or {}).items()
         if ms is not None
     ]
@@ -55,6 +58,7 @@ def figures(result: Result) -> list[Part]:
         Facts([("Step time", step_line(result))]),
         *[Table(["Phase, estimated" if result.phase_estimate else "Phase", "Time", "Share", ""], rows, "lrrl")]
         * bool(rows),
+        *ranks(result),
         Facts(facts(result)),
         *(_traced(result.analysis) if result.analysis else []),
     ]
@@ -64,7 +68,32 @@ def step_line(result: Result) -> str:
     if (step := result.step_ms) is None:
         return DASH
     p95 = duration(step.p95) if step.p95 else f"{DASH} (needs 20 steps)"
+    if result.averaged:
+        return f"{duration(step.mean)} mean of {result.timed_steps:,}, median {duration(step.median)}, p95 {p95}"
     return f"{duration(step.median)} median of {result.timed_steps:,}, mean {duration(step.mean)}, p95 {p95}"
+
+
+def ranks(result: Result) -> list[Part]:
+    """Each rank's mean step. Of many, the ones that work longest."""
+    if len(result.ranks) < 2:
+        return []
+    phases = [name for name in (*PHASES, WHOLE_STEP) if any(name in rank.phase_ms for rank in result.ranks)]
+    working = sorted(result.ranks, key=lambda rank: rank.phase_ms.get(COMMUNICATION, 0.0) - rank.step_ms)
+    several_hosts = len({rank.host for rank in result.ranks}) > 1
+    rows: list[list[str | Bar]] = [
+        [
+            joined([str(rank.rank), several_hosts and rank.host], " on "),
+            figure(rank.step_ms),
+            *(figure(rank.phase_ms.get(name)) for name in phases),
+        ]
+        for rank in sorted(working[:MAX_RANKS], key=lambda rank: rank.rank)
+    ]
+    title = "Rank" if len(rows) == len(working) else f"Slowest of {len(working)}"
+    return [Table([title, "Mean ms", *map(phase_title, phases)], rows, "w" + "r" * (1 + len(phases)))]
+
+
+def phase_title(name: str) -> str:
+    return {COMMUNICATION: "Comm.", WHOLE_STEP: "Compute"}.get(name, name.capitalize())
 
 
 def facts(result: Result) -> list[tuple[str, str]]:
@@ -72,7 +101,7 @@ def facts(result: Result) -> list[tuple[str, str]]:
         result.samples_per_s and f"{figure(result.samples_per_s)} samples/s",
         result.tokens_per_s and f"{figure(result.tokens_per_s)} tokens/s",
     ]
-    kind = "resident, whole process" if result.config.device == "cpu" else "allocated"
+    kind = "resident, whole process" if result.config.device in ("cpu", UNKNOWN) else "allocated"
     memory = [
         result.peak_memory_bytes and f"{scaled(result.peak_memory_bytes, 'B')} {kind}",
         result.peak_reserved_bytes and f"{scaled(result.peak_reserved_bytes, 'B')} reserved",
@@ -86,13 +115,15 @@ def facts(result: Result) -> list[tuple[str, str]]:
     host = [f"{name} {duration(ms)}" for name, ms in (result.host_phase_ms or {}).items()]
     rows = [
         ("Phases", estimate_line(result)),
-        ("Throughput", joined(throughput)),
+        ("Throughput", joined(throughput) + " over all ranks" * bool(result.ranks and result.samples_per_s)),
+        ("Scaling", scaling_line(result)),
         ("Peak memory", joined(memory)),
         ("Compute", joined(compute)),
         ("First step", joined(first)),
         ("Host time", joined(host)),
         ("CPU", f"{result.cpu_cores_used:.1f} cores busy" if result.cpu_cores_used else ""),
         ("GPU", gpu_line(result)),
+        ("Nodes", joined(result.nodes)),
         ("Tracing", explained.slowdown(result.analysis) if result.analysis else ""),
     ]
     return [row for row in rows if row[1]]
@@ -101,7 +132,19 @@ def facts(result: Result) -> list[tuple[str, str]]:
 def estimate_line(result: Result) -> str:
     if not (found := result.phase_estimate) or not any((result.phase_ms or {}).values()):
         return ""
+    if result.trials and result.trials[0].totals:
+        return f"estimated from the trace, whose parts came to {found.sum_over_step:.2f}x the compiled call"
     return f"estimated in a separate pass, where the parts came to {found.sum_over_step:.2f}x the whole step"
+
+
+def scaling_line(result: Result) -> str:
+    waiting = result.exposed_communication_ms
+    return joined(
+        [
+            result.scaling_efficiency and f"{percent(result.scaling_efficiency)} scaling efficiency",
+            waiting is not None and f"{duration(waiting)} of exposed communication a step",
+        ]
+    )
 
 
 def compile_time(result: Result) -> str:

@@ -15,9 +15,10 @@ from profiler_kit.errors import ProfkitError
 from profiler_kit.frameworks import FRAMEWORKS
 from profiler_kit.options import Study
 from profiler_kit.records import Result
-from profiler_kit.running import interpreters, machine, revision
+from profiler_kit.running import interpreters, revision
 from profiler_kit.running.jobs import Job
-from profiler_kit.running.processes import DEFAULT_TIMEOUT_S, Launchers, WorkerFailed
+from profiler_kit.running.processes import DEFAULT_TIMEOUT_S, WorkerFailed
+from profiler_kit.running.sites import Site
 from profiler_kit.studies import is_all
 
 
@@ -36,13 +37,14 @@ def packages_needed(studies: list[Study]) -> list[str]:
 
 
 class Planner:
-    def __init__(self, launchers: Launchers) -> None:
-        self._launchers = launchers
+    def __init__(self, site: Site) -> None:
+        self._site = site
+        self._host = site.environment()
         self._machines: dict[tuple[object, ...], m.Machine] = {}
 
     @property
     def environment(self) -> dict[str, Any]:
-        found = machine.environment()
+        found = self._host
         for described in self._machines.values():
             found = described.environment | found
         return found
@@ -59,7 +61,7 @@ class Planner:
             if study.baseline:
                 raise ProfkitError("--against and --baseline both choose the baseline.", "Leave one out.")
             jobs = [job for group in groups for job in group]
-            groups = [[revision.twin(job, study.against, self._launchers.scratch), job] for job in jobs]
+            groups = [[revision.twin(job, study.against, self._site.scratch), job] for job in jobs]
         else:
             only_models_vary = len(choices) == 1 and not any(map(is_all, study.axes["model"]))
             if only_models_vary or "model" in study.baseline:
@@ -78,7 +80,7 @@ class Planner:
         env = keyed("env")
         framework = choice.get("framework") or self._framework_of(model, env, study.plan)
         found = self.machine(framework, env, study.plan)
-        device, device_id = _device(choice.get("device"), found)
+        device = _device(choice.get("device"), found)
         if isinstance(model, str):
             name = catalog.canonical(model, framework, found.classifiers)
             source = catalog.source_of(name, framework)
@@ -97,23 +99,22 @@ class Planner:
             framework=framework,
             device=device,
             batch_size=size if isinstance(size, int) else usual_batch,
-            threads=choice.get("threads") or machine.default_threads(env),
+            threads=choice.get("threads") or self._site.default_threads(env, choice.get("ranks", 1)),
             args=keyed("arg"),
             set=keyed("set"),
             env=env,
             memory_format=choice.get("memory_format", FRAMEWORKS[framework].memory_format),
             compile=choice.get("compile", FRAMEWORKS[framework].compile),
-            **{axis: choice[axis] for axis in ("precision", "optimizer") if axis in choice},
+            **{axis: choice[axis] for axis in ("precision", "optimizer", "ranks") if axis in choice},
             **study.fixed,
         )
         result = Result(
             config=config.without_secrets(),
             study=study.name,
             plan=study.plan,
-            device_name=found.devices.get(device_id) or machine.cpu_name(),
+            device_name=found.devices.get(device_id(device)) or self._host["cpu"],
         )
-        memory = next((gpu["memory_bytes"] for gpu in found.environment["gpus"] if gpu["device"] == device_id), None)
-        return Job(config, source, result, device_memory_bytes=memory, find_max_batch=size == "max")
+        return Job(config, source, result, device_memory_bytes=memory_of(device, found), find_max_batch=size == "max")
 
     def _framework_of(self, model: object, env: dict[str, str], plan: Plan) -> str:
         if not isinstance(model, str) or len(options := catalog.frameworks_for(model)) == 1:
@@ -130,9 +131,9 @@ class Planner:
         python = plan.python.get(framework)
         key = (framework, python, *sorted(item for item in env.items() if "VISIBLE_DEVICES" in item[0]))
         if key not in self._machines:
-            interpreters.require(framework, python)
+            self._site.require(framework, python)
             try:
-                with self._launchers.worker(framework, env, plan, DEFAULT_TIMEOUT_S) as worker:
+                with self._site.worker(framework, env, plan, DEFAULT_TIMEOUT_S) as worker:
                     self._machines[key] = worker.ask(m.Describe(), m.Machine)
             except WorkerFailed as error:
                 hint = "Check the values of --env." if env else "`profkit doctor` checks the installation."
@@ -146,7 +147,7 @@ class Planner:
             by_source.setdefault(key, []).append(job)
         for same in by_source.values():
             try:
-                with same[0].worker(self._launchers) as worker:
+                with same[0].worker(self._site) as worker:
                     valid = worker.ask(m.Validate(same[0].source, [job.config for job in same]), m.Valid)
             except WorkerFailed as error:
                 if ref := same[0].config.revision:
@@ -162,13 +163,20 @@ class Planner:
                 )
 
 
-def _device(asked: str | None, found: m.Machine) -> tuple[str, str]:
-    """The device as the config names it, and as the machine does."""
+def device_id(device: str) -> str:
+    """The machine's name for a config's device."""
+    return "cuda:0" if device == "cuda" else device
+
+
+def memory_of(device: str, found: m.Machine) -> int | None:
+    return next((gpu["memory_bytes"] for gpu in found.environment["gpus"] if gpu["device"] == device_id(device)), None)
+
+
+def _device(asked: str | None, found: m.Machine) -> str:
     if asked is None:
         asked = next(iter(found.devices), "cpu").removesuffix(":0")
-    device_id = "cuda:0" if asked == "cuda" else asked
-    if asked == "cpu" or device_id in found.devices:
-        return asked, device_id
+    if asked == "cpu" or device_id(asked) in found.devices:
+        return asked
     kind = asked.partition(":")[0]
     if any(name.startswith(kind) for name in found.devices):
         raise ProfkitError(f"There is no device {asked}.", f"Choose from cpu, {', '.join(found.devices)}.")

@@ -7,7 +7,8 @@ from profiler_kit import messages as m
 from profiler_kit.catalog import Source
 from profiler_kit.config import Config, Plan
 from profiler_kit.records import Result
-from profiler_kit.running.processes import COMPILE_TIMEOUT_S, DEFAULT_TIMEOUT_S, Launchers, Worker
+from profiler_kit.running.processes import COMPILE_TIMEOUT_S, DEFAULT_TIMEOUT_S
+from profiler_kit.running.sites import Site, Worker
 from profiler_kit.values import hide_logins
 
 
@@ -25,6 +26,8 @@ class Job:
     needs_bytes: int = 0
     """The most memory that it was seen to take, warm-up included."""
 
+    has_loader: bool = False
+
     @property
     def plan(self) -> Plan:
         return self.result.plan
@@ -33,10 +36,10 @@ class Job:
     def failed(self) -> bool:
         return self.result.status not in ("ok", "interrupted")
 
-    def worker(self, launchers: Launchers) -> Worker:
+    def worker(self, site: Site) -> Worker:
         config = self.config
         timeout_s = self.plan.timeout_s or (DEFAULT_TIMEOUT_S if config.compile == "off" else COMPILE_TIMEOUT_S)
-        return launchers.worker(config.framework, config.env, self.plan, timeout_s, self.log)
+        return site.worker(config.framework, config.env, self.plan, timeout_s, self.log)
 
     def fail(self, failure: m.Failed) -> None:
         self.result.status = failure.status

@@ -29,9 +29,9 @@ def usable_cores() -> int:
     return cores
 
 
-def default_threads(env: dict[str, str]) -> int:
+def default_threads(env: dict[str, str], ranks: int = 1) -> int:
     asked = env.get("OMP_NUM_THREADS", os.environ.get("OMP_NUM_THREADS", "")).strip()
-    return int(asked) if asked.isdecimal() and int(asked) > 0 else usable_cores()
+    return int(asked) if asked.isdecimal() and int(asked) > 0 else max(1, usable_cores() // ranks)
 
 
 def free_memory_bytes() -> int:

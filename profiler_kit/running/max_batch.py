@@ -7,7 +7,8 @@ from msgspec import structs
 
 from profiler_kit import messages as m
 from profiler_kit.running.jobs import Job
-from profiler_kit.running.processes import Launchers, WorkerFailed
+from profiler_kit.running.processes import WorkerFailed
+from profiler_kit.running.sites import Site
 
 CEILING = 1 << 20
 MARGIN = 0.95
@@ -30,7 +31,7 @@ def largest(fits: Callable[[int], bool], start: int) -> int:
         size = min(2 * good, CEILING) if bad is None else (good + bad) // 2
 
 
-def settle(job: Job, launchers: Launchers) -> None:
+def settle(job: Job, site: Site) -> None:
     """Give the job its batch size, trying each size alone in a fresh process."""
     limit = job.plan.memory_limit_bytes or job.device_memory_bytes
 
@@ -38,7 +39,7 @@ def settle(job: Job, launchers: Launchers) -> None:
         log.debug("%s: trying a batch of %d", job.config.model, size)
         config = structs.replace(job.config, batch_size=size)
         try:
-            with job.worker(launchers) as worker:
+            with job.worker(site) as worker:
                 # Past the first step, whose update creates the optimizer's state.
                 ready = worker.ask(m.Start(job.source, config, 3, limit and int(MARGIN * limit)), m.Ready)
         except WorkerFailed as error:
@@ -50,7 +51,7 @@ def settle(job: Job, launchers: Launchers) -> None:
         return True
 
     try:
-        size = largest(fits, job.config.batch_size)
+        size = largest(fits, job.config.samples)
     except WorkerFailed as error:
         error.raise_if_bad_usage()
         job.fail(error.failure)

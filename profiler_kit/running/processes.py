@@ -10,15 +10,14 @@ import sys
 import tempfile
 from contextlib import suppress
 from pathlib import Path
-from typing import Self, TypeVar
+from typing import Any, Self
 
 from profiler_kit import messages as m
 from profiler_kit.config import Plan
-from profiler_kit.errors import ProfkitError
-from profiler_kit.running.interpreters import lend_ourselves
+from profiler_kit.errors import ProfkitError, ending
+from profiler_kit.running import interpreters, machine
+from profiler_kit.running.sites import Answer
 from profiler_kit.values import LOGIN_VARIABLES, hide_logins
-
-Answer = TypeVar("Answer", bound=m.Message)
 
 DEFAULT_TIMEOUT_S = 600.0
 COMPILE_TIMEOUT_S = 3600.0
@@ -137,10 +136,7 @@ class Worker:
             return m.Failed("out_of_memory", "The system ran out of memory. Try a smaller --batch-size.")
         if code is None:
             return m.Failed("crashed", "The worker was lost.")
-        if code >= 0:
-            return m.Failed("crashed", f"The worker exited with code {code}.")
-        name = next((known.name for known in signal.Signals if known == -code), f"signal {-code}")
-        return m.Failed("crashed", f"The worker was killed by {name}.")
+        return m.Failed("crashed", f"The worker {ending(code)}.")
 
     def close(self) -> int | None:
         if not self._open:
@@ -157,9 +153,11 @@ class Worker:
 
 
 class Launchers:
-    """One launcher for each framework and environment, started when first needed."""
+    """This machine as a site: one launcher for each framework and environment, started when first needed."""
 
     KEPT = 8
+
+    node: str | None = None
 
     def __init__(self, scratch: Path, preload: list[str]) -> None:
         self.scratch = scratch
@@ -175,7 +173,7 @@ class Launchers:
         if launcher is None or not launcher.alive:
             environ, preload = self._environ() | env, self._preload if framework == "torch" else []
             if python:
-                paths = (str(lend_ourselves(self.scratch)), environ.get("PYTHONPATH"))
+                paths = (str(interpreters.lend_ourselves(self.scratch)), environ.get("PYTHONPATH"))
                 environ["PYTHONPATH"] = os.pathsep.join(filter(None, paths))
             output = self.scratch / "launcher.log"
             launcher = Launcher(python or sys.executable, framework, environ, preload, output, plan.spawn)
@@ -184,9 +182,22 @@ class Launchers:
             self._launchers.pop(next(iter(self._launchers))).close()
         return Worker(launcher, log or self.scratch / "worker.log", timeout_s)
 
+    def environment(self) -> dict[str, Any]:
+        return machine.environment()
+
+    def default_threads(self, env: dict[str, str], ranks: int) -> int:
+        return machine.default_threads(env, ranks)
+
+    def free_memory_bytes(self) -> int:
+        return machine.free_memory_bytes()
+
+    def require(self, framework: str, python: str | None) -> None:
+        interpreters.require(framework, python)
+
     def _environ(self) -> dict[str, str]:
         # What the user's code prints goes to a log.
         environ = {name: value for name, value in os.environ.items() if name not in LOGIN_VARIABLES}
+        environ[m.SCRATCH_VARIABLE] = str(self.scratch)
         if "MLFLOW_TRACKING_URI" in environ:
             environ["MLFLOW_TRACKING_URI"] = hide_logins(environ["MLFLOW_TRACKING_URI"])
         # A cache of the run's own makes the first compilation cold and later rounds cheap. Importing

@@ -10,30 +10,30 @@ from profiler_kit.config import Config
 from profiler_kit.errors import ProfkitError
 from profiler_kit.records import Result, Run
 from profiler_kit.running import revision
-from profiler_kit.running.configs import Planner
+from profiler_kit.running.configs import Planner, device_id, memory_of
 from profiler_kit.running.jobs import Job
-from profiler_kit.running.processes import Launchers
+from profiler_kit.running.sites import Site
 from profiler_kit.values import HIDDEN
 
 _AFRESH = "New timings could not be pooled with the old ones. Start a new run."
 
 
-def unfinished(run: Run, launchers: Launchers) -> list[list[Job]]:
+def unfinished(run: Run, site: Site) -> list[list[Job]]:
     """Each group that has a config left to measure, with its baseline first."""
     members: dict[int, list[int]] = {}
     for index, result in enumerate(run.results):
         members.setdefault(index if result.baseline is None else result.baseline, []).append(index)
-    planner = Planner(launchers)
+    planner = Planner(site)
     groups = [
-        [_job(run, index, planner, launchers) for index in indexes]
+        [_job(run, index, planner, site) for index in indexes]
         for indexes in members.values()
         if any(run.results[index].status == "interrupted" for index in indexes)
     ]
     if not groups:
         return []
-    now = planner.environment
+    now, free = planner.environment, ["user", "memory_bytes", "gpus", *["host"] * bool(run.cluster)]
     for name, then in run.environment.items():
-        if name in now and now[name] != then and name not in ("user", "memory_bytes", "gpus"):
+        if name in now and now[name] != then and name not in free:
             raise ProfkitError(f"Run {run.id} began with {name} {then}, and here it is {now[name]}.", _AFRESH)
     jobs = [job for group in groups for job in group if not job.failed]
     digests = {job: job.result.code and job.result.code.sha256 for job in jobs}
@@ -44,7 +44,7 @@ def unfinished(run: Run, launchers: Launchers) -> list[list[Job]]:
     return groups
 
 
-def _job(run: Run, index: int, planner: Planner, launchers: Launchers) -> Job:
+def _job(run: Run, index: int, planner: Planner, site: Site) -> Job:
     result = run.results[index]
     config = _with_secrets(result.config)
     found = planner.machine(config.framework, config.env, result.plan)
@@ -56,14 +56,12 @@ def _job(run: Run, index: int, planner: Planner, launchers: Launchers) -> Job:
         )
     except ProfkitError as error:
         raise ProfkitError(error.message, "Resume from the folder in which the run began.") from None
-    device_id = "cuda:0" if config.device == "cuda" else config.device
-    if config.device != "cpu" and found.devices.get(device_id) != result.device_name:
+    if config.device != "cpu" and found.devices.get(device_id(config.device)) != result.device_name:
         raise ProfkitError(f"Run {run.id} began on a {result.device_name}, which {config.device} is not.", _AFRESH)
-    memory = next((gpu["memory_bytes"] for gpu in found.environment["gpus"] if gpu["device"] == device_id), None)
-    job = Job(config, source, result, device_memory_bytes=memory, index=index)
+    job = Job(config, source, result, device_memory_bytes=memory_of(config.device, found), index=index)
     if config.revision and result.code.git_commit:
         job.source = revision.twin(
-            Job(config, source, Result(config=config)), result.code.git_commit, launchers.scratch
+            Job(config, source, Result(config=config)), result.code.git_commit, site.scratch
         ).source
     return job
 

@@ -3,21 +3,24 @@
 import itertools
 import logging
 import time
-from collections.abc import Callable
+from collections.abc import Iterator
+from functools import partial
 
 from profiler_kit import messages as m
 from profiler_kit import store
 from profiler_kit.analysis import intervals
-from profiler_kit.analysis.comparison import compare_group, round_ratios
+from profiler_kit.analysis.comparison import compare_group, round_ratios, sittings_of
 from profiler_kit.analysis.findings import diagnose
 from profiler_kit.analysis.summary import blocks_of, counted_steps, summarize
 from profiler_kit.config import MIN_ROUNDS
 from profiler_kit.finding import Finding
-from profiler_kit.records import Numerics, Run
+from profiler_kit.records import Numerics, Run, Trial
 from profiler_kit.running import turns
 from profiler_kit.running.jobs import Job
 from profiler_kit.running.neighbours import Neighbours
-from profiler_kit.running.processes import Launchers, WorkerFailed
+from profiler_kit.running.processes import WorkerFailed
+from profiler_kit.running.progress import Progress
+from profiler_kit.running.sites import NoSiteLeft, Site, SiteLost, Sites
 from profiler_kit.running.sitting import Crowded, Sitting
 
 ROUNDS_IN_BUDGET = 10
@@ -35,19 +38,31 @@ CONCURRENT = Finding(
 log = logging.getLogger(__name__)
 
 
+class _LoadsAhead(Exception):
+    """A loader would work ahead during the others' turns: it would slow them, and its own waits would vanish."""
+
+
 class Rounds:
     def __init__(
-        self, run: Run, group: list[Job], launchers: Launchers, save: Callable[[], None], neighbours: Neighbours
+        self,
+        run: Run,
+        group: list[Job],
+        sites: Sites,
+        sittings: Iterator[int],
+        progress: Progress,
+        neighbours: Neighbours | None,
     ) -> None:
-        self._run, self._group, self._launchers, self._save = run, group, launchers, save
+        self._run, self._group, self._sites, self._progress = run, group, sites, progress
         self._plan = group[0].plan
         self._company = MAX_COMPANY
         self._apart: set[Job] = set()
         self._neighbours = neighbours
         # A run that is resumed takes its last round again, which may have been cut short.
-        self._first_round = max((trial.round for job in group for trial in job.result.trials), default=0)
+        taken = {trial.round for job in group for trial in job.result.trials}
+        self._first_round = max(0, next(round_ for round_ in itertools.count() if round_ not in taken) - 1)
         self._inspected = set(group) if self._first_round else set()
-        self._sittings = itertools.count(1 + max((t.sitting for r in run.results for t in r.trials), default=0))
+        self._sittings = sittings
+        self._alone = False
         self._budget_s = self._plan.time_s / (self._plan.rounds or ROUNDS_IN_BUDGET)
 
     @property
@@ -56,18 +71,31 @@ class Rounds:
 
     def measure(self) -> None:
         try:
-            for round_ in itertools.count(self._first_round):
-                if not (members := self._members(round_)):
+            start = self._first_round
+            if start == 0:
+                self._take(0)
+                self._check_numerics()
+                self._announce_the_rest()
+            # These depend on no result, so a cluster takes them side by side.
+            certain = range(max(start, 1), self._plan.rounds or (MIN_ROUNDS if len(self._alive) > 1 else 1))
+            self._sites.each(self._take, certain)
+            for round_ in itertools.count(max(start, certain.stop)):
+                if not self._take(round_):
                     break
-                self._round(round_, members)
-                if round_ == 0:
-                    self._check_numerics()
-                    self._announce_the_rest()
             for job in self._alive:
                 job.result.status = "ok"
             self._note_limits()
+        except NoSiteLeft:
+            for job in self._alive:
+                job.fail(m.Failed("crashed", "Every node that this run had reserved was lost."))
         finally:
             self._summarize()
+            self._progress.keep()
+
+    def _take(self, round_: int) -> bool:
+        if members := self._members(round_):
+            self._sites.use(partial(self._round, round_, members))
+        return bool(members)
 
     def _members(self, round_: int) -> list[Job]:
         alive, plan = self._alive, self._plan
@@ -75,7 +103,8 @@ class Rounds:
             return alive
         if plan.rounds or plan.steps or len(alive) < 2:
             return []
-        ratios = {job: list(round_ratios(alive[0].result, job.result).values()) for job in alive[1:]}
+        sittings = sittings_of(alive[0].result)
+        ratios = {job: list(round_ratios(alive[0].result, job.result, sittings).values()) for job in alive[1:]}
         found = {job: intervals.paired(ratios[job], len(ratios)) for job in ratios if ratios[job]}
         members = [alive[0], *intervals.widest(found, plan.tolerance)]
         # Where starting is costly, as with a compiler, spare budget goes into fewer and longer rounds.
@@ -85,44 +114,68 @@ class Rounds:
         self._budget_s = min(left_s, max(plan.time_s / ROUNDS_IN_BUDGET, starting_s))
         return members if len(members) > 1 and left_s > shortest_s / 2 and round_ < 4 * ROUNDS_IN_BUDGET else []
 
-    def _round(self, round_: int, members: list[Job]) -> None:
-        waiting = list(members)
-        while waiting := [job for job in waiting if not job.failed]:
-            baseline = self._alive[0]
-            candidates = [job for job in waiting if job is not baseline]
-            company = [job for job in candidates if job not in self._apart][: self._company] or candidates[:1]
-            jobs = turns.order([baseline, *company], round_)
-            number = next(self._sittings)
-            try:
-                for together in [[job] for job in jobs] if self._apart.intersection(company) else [jobs]:
-                    self._sit(together, round_, number)
-            except Crowded as crowded:
-                self._make_room(company, crowded.suspect)
-            else:
-                waiting = [job for job in waiting if job not in jobs]
+    def _round(self, round_: int, members: list[Job], site: Site) -> None:
+        waiting, numbers = dict.fromkeys(members), []
+        try:
+            while any(not job.failed for job in waiting):
+                baseline = next(job for job in self._group if not job.failed)
+                candidates = (job for job in waiting if job is not baseline and not job.failed)
+                first, together = itertools.tee(candidates)
+                company = list(itertools.islice((job for job in together if job not in self._apart), self._company))
+                company = company or list(itertools.islice(first, 1))
+                numbers.append(next(self._sittings))
+                if self._meet(baseline, company, round_, numbers[-1], site):
+                    for job in (baseline, *company):
+                        waiting.pop(job, None)
+        except SiteLost:
+            _forget(self._group, numbers)
+            raise
 
-    def _sit(self, jobs: list[Job], round_: int, number: int) -> None:
+    def _meet(self, baseline: Job, company: list[Job], round_: int, number: int, site: Site) -> bool:
+        """False if they turn out not to go together, and must be seated anew."""
+        jobs = turns.order([baseline, *company], round_)
+        try:
+            for together in [[job] for job in jobs] if self._alone or self._apart.intersection(company) else [jobs]:
+                self._sit(together, round_, number, site)
+        except Crowded as crowded:
+            _forget(jobs, [number])
+            self._make_room(company, crowded.suspect, site)
+        except _LoadsAhead:
+            _forget(jobs, [number])
+            self._alone = True
+            self._note("The configs ran one after the other in each round: a loader would work ahead during turns.")
+        else:
+            return True
+        return False
+
+    def _sit(self, jobs: list[Job], round_: int, number: int, site: Site) -> None:
         plan = self._plan
         where = f"round {round_ + 1}: " if plan.rounds or len(self._group) > 1 else ""
-        self._neighbours.seen()
-        with Sitting(self._launchers, round_, number, where) as sitting:
+        self._has_neighbours()
+        with Sitting(site, round_, number, where) as sitting:
             for job in jobs:
                 sitting.seat(job, self._refuse_bad_usage)
-            single = len(self._alive) == 1 and not plan.rounds and round_ == 0
+                if job.has_loader and len(jobs) > 1:
+                    raise _LoadsAhead
+            single = not plan.rounds and round_ == 0 and len(jobs) == 1 and len(self._alive) == 1
             budget_s = plan.time_s if single else self._budget_s
             sitting.take_turns(
                 budget_s, plan.steps, max(turns.MIN_STEPS, int(turns.MAX_STEPS * budget_s / plan.time_s))
             )
-            shared = self._neighbours.seen()
+            shared = self._has_neighbours()
             for seat in sitting.seats:
-                _refuse_untrained(seat.job)
+                _refuse_untrained(seat.job, seat.trial)
                 seat.job.result.observed += [CONCURRENT] * (shared and CONCURRENT not in seat.job.result.observed)
-            self._summarize()
+            self._progress.keep(self._summarize)
             # In the first round, so that a run that is cut short still has its traces.
             for seat in sitting.seats:
                 if seat.job not in self._inspected and not seat.job.failed:
-                    self._inspected.add(seat.job)
+                    summarize(seat.job.result)
                     sitting.inspect(seat, store.folder_of(self._run))
+                    self._inspected.add(seat.job)
+
+    def _has_neighbours(self) -> bool:
+        return bool(self._neighbours and self._neighbours.seen())
 
     def _refuse_bad_usage(self, error: WorkerFailed) -> None:
         """Some mistakes show only once the model is built. With other configs to measure, they are a row."""
@@ -131,11 +184,11 @@ class Rounds:
         ):
             error.raise_if_bad_usage()
 
-    def _make_room(self, company: list[Job], suspect: Job | None) -> None:
+    def _make_room(self, company: list[Job], suspect: Job | None, site: Site) -> None:
         if suspect:
             # A config is out of memory only if it fails alone.
             try:
-                with suspect.worker(self._launchers) as worker:
+                with suspect.worker(site) as worker:
                     worker.ask(m.Start(suspect.source, suspect.config, 3, self._plan.memory_limit_bytes), m.Ready)
             except WorkerFailed as error:
                 suspect.fail(error.failure)
@@ -156,16 +209,8 @@ class Rounds:
     def _check_numerics(self) -> None:
         if len(self._group) < 2 or not self._plan.numerics:
             return
-        for job in self._alive:
-            if job.config.is_reference:
-                continue
-            log.debug("checking the numerics of %s", job.result.label)
-            try:
-                with job.worker(self._launchers) as worker:
-                    job.result.numerics = worker.ask(m.CheckNumerics(job.source, job.config), m.Checked).numerics
-            except WorkerFailed as error:
-                lead = "" if error.failure.status == "unsupported" else "It failed to run: "
-                job.result.numerics = Numerics(ok=None, message=job.scrub(f"{lead}{error}"))
+        variants = [job for job in self._alive if not job.config.is_reference]
+        self._sites.each(lambda job: self._sites.use(partial(_check_numerics, job)), variants)
 
     def _announce_the_rest(self) -> None:
         alive, plan = self._alive, self._plan
@@ -204,12 +249,26 @@ class Rounds:
             job.result.findings = diagnose(job.result, run.environment["logical_cores"])
         best = compare_group(run.results, members)
         run.best = [other for other in run.best if other.baseline not in members] + ([best] if best else [])
-        self._save()
 
 
-def _refuse_untrained(job: Job) -> None:
+def _forget(jobs: list[Job], sittings: list[int]) -> None:
+    for job in jobs:
+        job.result.trials = [trial for trial in job.result.trials if trial.sitting not in sittings]
+
+
+def _check_numerics(job: Job, site: Site) -> None:
+    log.debug("checking the numerics of %s", job.result.label)
+    try:
+        with job.worker(site) as worker:
+            job.result.numerics = worker.ask(m.CheckNumerics(job.source, job.config), m.Checked).numerics
+    except WorkerFailed as error:
+        lead = "" if error.failure.status == "unsupported" else "It failed to run: "
+        job.result.numerics = Numerics(ok=None, message=job.scrub(f"{lead}{error}"))
+
+
+def _refuse_untrained(job: Job, latest: Trial) -> None:
     result = job.result
-    if not counted_steps(result):
+    if not counted_steps(result, latest.blocks) and not counted_steps(result):
         finite = all(block.finite for block in blocks_of(result))
         reason = "the gradient scaler skipped every update" if finite else "the loss is not finite"
         job.fail(m.Failed("error", f"No step can be counted: {reason}."))

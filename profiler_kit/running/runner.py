@@ -1,26 +1,36 @@
 """A whole run: plan it, measure each group, and keep it stored throughout."""
 
+import itertools
 import logging
 import shutil
 import sys
 import tempfile
 from collections.abc import Callable, Iterator
-from contextlib import ExitStack, closing, contextmanager, suppress
+from contextlib import ExitStack, closing, contextmanager, nullcontext, suppress
+from functools import partial
 from pathlib import Path
+from typing import Any
 
 from profiler_kit import store
 from profiler_kit.config import MIN_ROUNDS, labels
 from profiler_kit.errors import Interrupted, ProfkitError
 from profiler_kit.finding import Finding
+from profiler_kit.options import Study
 from profiler_kit.records import Result, Run, Upload
 from profiler_kit.running import max_batch, neighbours, resuming
 from profiler_kit.running.configs import Planner, packages_needed
 from profiler_kit.running.jobs import Job
 from profiler_kit.running.processes import Launchers
+from profiler_kit.running.progress import Progress
 from profiler_kit.running.rounds import Rounds
-from profiler_kit.studies import Request
+from profiler_kit.running.sites import Here, NoSiteLeft, Site, Sites
+from profiler_kit.studies import Request, count_configs
+from profiler_kit.values import hide_logins
 
-_UNSAVED = "The run could not be saved"
+LOADER_SCOPE = (
+    "A step is forward with the loss, backward and the optimizer update, or forward alone for inference. Where a "
+    "config has a data phase, that is the wait for the loader's next batch and its move to the device."
+)
 
 log = logging.getLogger(__name__)
 
@@ -36,12 +46,38 @@ def launchers_for(packages: list[str]) -> Iterator[Launchers]:
         yield launchers
 
 
+@contextmanager
+def _sites_for(studies: list[Study], cluster: str | None, configs: int) -> Iterator[Sites]:
+    packages = packages_needed(studies)
+    with launchers_for(packages) as launchers:
+        if cluster is None:
+            yield Here(launchers)
+            return
+        from profiler_kit.running.cluster.joining import joined
+
+        log.debug("reserving nodes")
+        with joined(cluster):
+            from profiler_kit.running.cluster.pool import Pool
+
+            with closing(Pool(launchers.scratch, packages)) as pool:
+                # With one to spare, for a node that is lost.
+                pool.reserve(studies, 1 + (1 if configs == 1 else MIN_ROUNDS * configs // 2))
+                try:
+                    yield pool
+                except NoSiteLeft:
+                    raise ProfkitError(" ".join(pool.notes), "`ray status` shows the cluster's state.") from None
+
+
+def _plan(request: Request, site: Site) -> tuple[list[list[Job]], dict[str, Any]]:
+    planner = Planner(site)
+    return [group for study in request.studies for group in planner.groups(study)], planner.environment
+
+
 def rehearse(request: Request) -> Run:
     """The configs that a run would measure. Nothing is built or stored."""
-    with launchers_for(packages_needed(request.studies)) as launchers:
-        planner = Planner(launchers)
-        groups = [group for study in request.studies for group in planner.groups(study)]
-    run = Run(id="dry-run", created_utc="", environment=planner.environment, results=_enrol(groups))
+    with _sites_for(request.studies, request.keeping.ray, 1) as sites:
+        groups, environment = sites.use(partial(_plan, request))
+    run = Run(id="dry-run", created_utc="", environment=environment, results=_enrol(groups), notes=sites.notes)
     run.notes.append(_expectation(groups))
     if any(job.find_max_batch for group in groups for job in group):
         run.notes.append("For --batch-size max, the size shown is where the search starts.")
@@ -50,21 +86,21 @@ def rehearse(request: Request) -> Run:
 
 def measure(request: Request, held: ExitStack, before_timing: Callable[[], Upload | None]) -> Run:
     """The run stays claimed until `held` closes. `before_timing` says where it is meant to be uploaded."""
-    with launchers_for(packages_needed(request.studies)) as launchers:
+    with _sites_for(request.studies, request.keeping.ray, sum(map(count_configs, request.studies))) as sites:
         log.debug("starting the framework")
-        planner = Planner(launchers)
-        groups = [group for study in request.studies for group in planner.groups(study)]
+        groups, environment = sites.use(partial(_plan, request))
         destination = before_timing()
         for job in (job for group in groups for job in group):
             if job.find_max_batch and not job.failed:
-                max_batch.settle(job, launchers)
+                sites.use(partial(max_batch.settle, job))
 
         run = store.create(request.keeping.runs_dir)
         held.enter_context(store.claimed(store.folder_of(run)))
         run.name, run.tags, run.mlflow = request.keeping.name, request.keeping.tag, destination
-        run.environment, run.results = planner.environment, _enrol(groups)
+        run.environment, run.results = environment, _enrol(groups)
+        run.cluster = request.keeping.ray and hide_logins(request.keeping.ray)
         try:
-            _measure_groups(run, groups, launchers)
+            _measure_groups(run, groups, sites)
         except ProfkitError:
             shutil.rmtree(store.folder_of(run), ignore_errors=True)  # Bad usage, met before anything was timed.
             raise
@@ -72,37 +108,52 @@ def measure(request: Request, held: ExitStack, before_timing: Callable[[], Uploa
 
 
 def resume(run: Run) -> None:
-    with launchers_for([]) as launchers:
+    if run.watched:
+        raise ProfkitError(f"Run {run.id} watched a loop of yours, which profkit cannot take up.", "Watch it again.")
+    configs = [result.config for result in run.results]
+    needs = [
+        Study(axes={"model": [], "device": [c.device], "threads": [c.threads], "ranks": [c.ranks]}) for c in configs
+    ]
+    with _sites_for(needs, run.cluster, len(configs)) as sites:
         log.debug("starting the framework")
-        if groups := resuming.unfinished(run, launchers):
+        if groups := sites.use(partial(resuming.unfinished, run)):
             (store.folder_of(run) / store.REPORT_FILE).unlink(missing_ok=True)
-            _measure_groups(run, groups, launchers)
+            _measure_groups(run, groups, sites)
     run.interrupted = False
 
 
-def _measure_groups(run: Run, groups: list[list[Job]], launchers: Launchers) -> None:
+def _measure_groups(run: Run, groups: list[list[Job]], sites: Sites) -> None:
     run.interrupted = True  # Until the end, so that a run that is killed says so.
     log.info("%s", _expectation(groups))
     try:
-        save(run)
-        with neighbours.announced() as others:
-            if others.seen():
+        store.keep(run)
+        with nullcontext() if run.cluster else neighbours.announced() as others:
+            if others and others.seen():
                 log.warning("Another profkit run is measuring on this machine. Each may slow the other.")
-            for number, group in enumerate(groups, 1):
+            sittings = itertools.count(1 + max((t.sitting for r in run.results for t in r.trials), default=0))
+            progress = Progress(lambda: store.keep(run))
+
+            def measure_group(index: int) -> None:
+                group = groups[index]
                 if len(groups) > 1:
-                    log.info("[%d/%d] %s", number, len(groups), group[-1].config.model)
+                    log.info("[%d/%d] %s", index + 1, len(groups), group[-1].config.model)
                 for job in group:
                     _open_log(job, store.folder_of(run))
                 try:
-                    Rounds(run, group, launchers, lambda: save(run), others).measure()
+                    Rounds(run, group, sites, sittings, progress, others).measure()
                 finally:
                     for job in group:
                         _scrub_log(job)
+
+            sites.each(measure_group, range(len(groups)))
+        run.interrupted = False
     except KeyboardInterrupt:
-        save(run)
         raise Interrupted(str(run.folder)) from None
-    run.interrupted = False
-    save(run)
+    finally:
+        run.notes += sites.notes
+        if any(result.averaged for result in run.results):
+            run.scope = LOADER_SCOPE
+        store.keep(run)
 
 
 def _open_log(job: Job, folder: Path) -> None:
@@ -112,22 +163,6 @@ def _open_log(job: Job, folder: Path) -> None:
         with path.open("a") as file:
             file.write(job.result.traceback or "")
         job.log = path
-
-
-def save(run: Run) -> None:
-    """A full disk must not end a run whose results can still be printed."""
-    warned = is_unsaved(run)
-    run.notes = [note for note in run.notes if not note.startswith(_UNSAVED)]
-    try:
-        store.save(run)
-    except OSError as error:
-        run.notes.append(f"{_UNSAVED} in {run.folder}: {error.strerror}.")
-        if not warned:
-            log.warning("%s", run.notes[-1])
-
-
-def is_unsaved(run: Run) -> bool:
-    return any(note.startswith(_UNSAVED) for note in run.notes)
 
 
 def _enrol(groups: list[list[Job]]) -> list[Result]:

@@ -15,9 +15,10 @@ from profiler_kit import store
 from profiler_kit.analysis.summary import ENERGY_MIN_WINDOW_S
 from profiler_kit.finding import Finding
 from profiler_kit.records import WHOLE_STEP, Trial
-from profiler_kit.running import machine, turns
+from profiler_kit.running import turns
 from profiler_kit.running.jobs import Job
-from profiler_kit.running.processes import Launchers, Worker, WorkerFailed
+from profiler_kit.running.processes import WorkerFailed
+from profiler_kit.running.sites import Site, Worker
 
 GPU_SHARE = 0.8
 """On a fuller card, the search for kernels starts to pass over the fast ones that need room."""
@@ -42,8 +43,8 @@ class Seat:
 
 
 class Sitting:
-    def __init__(self, launchers: Launchers, round_: int, number: int, where: str) -> None:
-        self._launchers = launchers
+    def __init__(self, site: Site, round_: int, number: int, where: str) -> None:
+        self._site = site
         self._round, self._number, self._where = round_, number, where
         self._workers = ExitStack()
         self.seats: list[Seat] = []
@@ -53,22 +54,19 @@ class Sitting:
 
     def __exit__(self, kind: object, error: object, traceback: object) -> None:
         self._workers.close()
-        if isinstance(error, Crowded):
-            for seat in self.seats:
-                seat.job.result.trials.pop()
 
     def seat(self, job: Job, on_failure: Callable[[WorkerFailed], None]) -> None:
         """Start a fresh process, build the model in it and warm it up."""
         on_cpu = job.config.device == "cpu"
         guess = job.needs_bytes or max((seat.job.needs_bytes for seat in self.seats), default=0)
-        if self.seats and on_cpu and machine.free_memory_bytes() < 1.2 * guess:
+        if self.seats and on_cpu and self._site.free_memory_bytes() < 1.2 * guess:
             raise Crowded
         log.debug(
             "%s%s %s", self._where, "warming up" if job.config.compile == "off" else "compiling", job.result.label
         )
         asked_at, worker = time.time(), None
         try:
-            worker = self._workers.enter_context(job.worker(self._launchers))
+            worker = self._workers.enter_context(job.worker(self._site))
             ready = worker.ask(m.Start(job.source, job.config, job.plan.warmup, job.plan.memory_limit_bytes), m.Ready)
         except WorkerFailed as error:
             if worker:
@@ -85,9 +83,14 @@ class Sitting:
             start_s=ready.built_at - asked_at - ready.build_s,
             build_s=ready.build_s,
             warm_up=ready.warm_up,
+            node=self._site.node,
         )
         result.trials.append(trial)
-        job.needs_bytes = max(job.needs_bytes, ready.memory.reserved_bytes or ready.memory.rss_bytes)
+        if ready.loader is not None:
+            job.has_loader = True
+            result.applied |= ready.loader
+        needs = ready.memory.reserved_bytes or job.config.ranks * ready.memory.rss_bytes
+        job.needs_bytes = max(job.needs_bytes, needs)
         self.seats.append(Seat(job, worker, trial, ready.warm_up.step_ms))
         room = job.plan.memory_limit_bytes or GPU_SHARE * (job.device_memory_bytes or float("inf"))
         sharing = [seat.job.needs_bytes for seat in self.seats if seat.job.config.device == job.config.device]
@@ -118,7 +121,7 @@ class Sitting:
                 spent_s += self._turn(seat, count, lead) / len(seats)
 
     def _turn(self, seat: Seat, steps: int, lead_steps: int) -> float:
-        if len(self.seats) > 1 and any(other.job.config.threads > 1 for other in self.seats):
+        if len(self.seats) > 1 and any(other.job.config.threads * other.job.config.ranks > 1 for other in self.seats):
             time.sleep(turns.PAUSE_S)
         try:
             timed = seat.worker.ask(m.Time(steps, lead_steps), m.Timed)
@@ -130,7 +133,7 @@ class Sitting:
         seat.trial.blocks.append(timed.block)
         seat.trial.memory = timed.memory
         seat.steps += steps
-        seat.step_ms = statistics.median(statistics.median(block.step_ms()) for block in seat.trial.blocks[-9:])
+        seat.step_ms = statistics.median(block.typical_ms() for block in seat.trial.blocks[-9:])
         return timed.block.wall_s
 
     def _fail(self, job: Job, error: WorkerFailed, *, alone: bool) -> None:
@@ -146,15 +149,14 @@ class Sitting:
 
         def read_back() -> None:
             effects = worker.ask(m.ReadBack(), m.Effects)
-            result.applied = effects.applied
+            result.applied |= effects.applied
             result.observed += effects.findings
             result.flops_per_step, result.flops_left_out = effects.flops_per_step, effects.flops_left_out
 
         def trace() -> None:
             path = str(folder / result.folder / store.TRACE_FILE)
             xspace = str(folder / result.folder / store.XSPACE_FILE)
-            timed_ms = result.step_ms.median if result.step_ms else None
-            worker.ask(m.Trace(path, xspace, job.plan.trace_steps, job.plan.with_stack, timed_ms), m.Traced)
+            worker.ask(m.Trace(path, xspace, job.plan.trace_steps, job.plan.with_stack, result.typical_ms), m.Traced)
             result.trace = path
 
         def estimate() -> None:

@@ -18,7 +18,7 @@ SHOWN = (DATA, FORWARD, BACKWARD, UPDATE, OTHER)
 
 _RANGES = {
     FORWARD: r"forward|fwd|loss|\w+\.forward",
-    BACKWARD: r"backward|bwd",
+    BACKWARD: r"backward|bwd|communication",
     UPDATE: r"update|optimizer([ _.]step)?|zero_grad|Optimizer\.(step|zero_grad)#.*",
     DATA: r"data([ _]?load(er|ing)?)?|(load|wait_for|next)[ _]batch|enumerate\(DataLoader\)#.*",
 }
@@ -65,6 +65,9 @@ def phases_of(calls: Calls) -> Phases:
     # A loader that works ahead on another thread keeps no step waiting.
     leading = np.isin(trace.track, trace.track[is_step]) if is_step.any() else True
     is_range = (trace.role == Role.RANGE) & leading
+    if "update" in trace.names:
+        # An optimizer that is given a closure, as in Lightning, runs forward and backward inside its own range.
+        is_range &= ~trace.named(lambda name: name.startswith("Optimizer.step#"))
     by_name = np.array([_phase(_RANGES, name.strip("#[]_ "), whole=True) for name in trace.names])[trace.name]
     claims = [(phase, is_range & (by_name == phase)) for phase in _RANGES]
     claimed = {phase: Spans.union(trace.start[rows], trace.end[rows]) for phase, rows in claims}

@@ -61,6 +61,14 @@ def is_server(uri: str) -> bool:
     return uri.startswith(("http://", "https://"))
 
 
+def shown_uri(uri: str) -> str:
+    return hide_logins(re.sub(r"^(https?://)[^/]*@", r"\1", uri))
+
+
+def intent(uri: str | None, experiment: str | None) -> Upload:
+    return Upload(uri=shown_uri(tracking_uri(uri)), experiment=experiment_name(experiment), error=NOT_YET)
+
+
 def environment() -> dict[str, str]:
     """The user's own values win."""
     return {
@@ -80,12 +88,11 @@ class Tracker:
     def __init__(self, uri: str | None) -> None:
         require()
         self.uri = tracking_uri(uri)
-        self.shown = hide_logins(self.uri)
+        self.shown = shown_uri(self.uri)
         env = environment() | {"MLFLOW_HTTP_REQUEST_MAX_RETRIES": "0"}  # The child repeats whole actions instead.
         self._user = env.get("MLFLOW_TRACKING_USERNAME") if is_server(self.uri) else None
         if is_server(self.uri) and (found := re.match(r"(\w+://)([^/]*)@(.*)", self.uri)):
             name, _, password = map(unquote, found[2].partition(":"))
-            self.shown = hide_logins(found[1] + found[3])
             self.uri = found[1] + found[3]
             if name != HIDDEN:
                 env |= {"MLFLOW_TRACKING_USERNAME": name, "MLFLOW_TRACKING_PASSWORD": password}
@@ -131,12 +138,9 @@ class Tracker:
             return error.message
         return None
 
-    def intent(self, experiment: str | None) -> Upload:
-        return Upload(uri=self.shown, experiment=experiment_name(experiment), error=NOT_YET)
-
     def upload(self, run: Run, experiment: str | None) -> bool:
         """Record the outcome in the run, and say whether anything was added. A failure is also raised."""
-        attempt = self.intent(experiment)
+        attempt = intent(self.uri, experiment)
         if self._user:  # So that a run has one user, here and on the server.
             run.environment["user"] = self._user
         try:
@@ -173,8 +177,8 @@ class Tracker:
             answer = self._ask("fetch", run_id=run_id, folder=str(folder or scratch), traces=folder is not None)
             run = store.read(Path(folder or scratch, store.RUN_FILE))
         self._note_ids(run, "", answer)
-        for result in run.results:
-            result.trace = result.trace if result.trace and os.path.isfile(result.trace) else None
+        for each in (each for result in run.results for each in (result, *result.ranks)):
+            each.trace = each.trace if each.trace and os.path.isfile(each.trace) else None
         run.folder = run.folder if folder else None
         return run
 

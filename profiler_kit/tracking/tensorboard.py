@@ -14,6 +14,8 @@ from profiler_kit.reports.runs import describe
 from profiler_kit.tracking import series
 
 PROFILE_SESSION = Path(store.XSPACE_FILE).parent.name
+MAX_REPORTS = 16
+"""The report covers all configs, so a copy in each would grow with the square of their number."""
 
 
 def write_events(run: Run) -> None:
@@ -26,14 +28,13 @@ def write_events(run: Run) -> None:
 
     report, now = markdown.render(describe(run)), time.time()
     started = re.sub(r"\D", "", run.created_utc)[:14]  # The same each time, so that a resumed run replaces its file.
-    for result in run.results:
-        if not result.step_ms:
-            continue
+    for number, result in enumerate(result for result in run.results if result.step_ms):
         events = [
             Event(wall_time=now, file_version="brain.Event:2"),
             Event(wall_time=now, summary=hparams_pb(_hparams(result), trial_id=f"{run.id}/{result.folder}")),
-            Event(wall_time=now, summary=text_pb("report", report)),
         ]
+        if number < MAX_REPORTS:
+            events.append(Event(wall_time=now, summary=text_pb("report", report)))
         figures = [series.Point(f"summary/{k}", v, 0, now) for k, v in metrics(result).items() if v is not None]
         for point in (
             *figures,
@@ -49,9 +50,10 @@ def write_events(run: Run) -> None:
                 writer.write(event.SerializeToString())
 
 
-def write_profile(folder: Path, xspace: bytes) -> None:
-    (folder / store.XSPACE_FILE).parent.mkdir(parents=True, exist_ok=True)
-    store.write_atomically(folder / store.XSPACE_FILE, xspace)
+def write_profile(folder: Path, host: str, xspace: bytes) -> None:
+    path = (folder / store.XSPACE_FILE).with_name(f"{host}.xplane.pb")
+    path.parent.mkdir(parents=True, exist_ok=True)
+    store.write_atomically(path, xspace)
 
 
 def _hparams(result: Result) -> dict[str, Any]:

@@ -5,6 +5,7 @@ import re
 import resource
 import sys
 import time
+import weakref
 from contextlib import suppress
 from dataclasses import astuple, dataclass
 from pathlib import Path
@@ -31,6 +32,7 @@ class Host:
         self._schedule: int | None = None
         with suppress(OSError):
             self._schedule = os.open("/proc/thread-self/schedstat", os.O_RDONLY)
+            weakref.finalize(self, os.close, self._schedule).atexit = False
 
     def waited_ms(self) -> float | None:
         """How long this thread has stood in line for a core."""

@@ -96,6 +96,8 @@ def build(builder: Builder, source: Source, config: Config) -> Any:
                 raise ProfkitError(f"{config.model} takes no argument {key!r}.", "Check --arg.") from None
         raise
     if isinstance(built, Workload):
+        if built.batch is None and built.batches is None and built.loss is None and built.predict is None:
+            raise ProfkitError(f"The workload of {config.model} has no batch.", "Give it `batch` or `batches`.")
         if "batch_size" not in given:
             raise ProfkitError(
                 f"{config.model} has no `batch_size` parameter, so its throughput would be a guess.",

@@ -1,13 +1,15 @@
 """The one measuring loop. It knows no framework."""
 
-import statistics
 import time
+from collections.abc import Callable, Sequence
 
 from profiler_kit.backends import Mark, Step
+from profiler_kit.backends.loaders import read_ahead
 from profiler_kit.errors import OutOfMemory
 from profiler_kit.messages import Timed
-from profiler_kit.records import Block, Memory, WarmUp
+from profiler_kit.records import DATA, Block, Memory, WarmUp
 from profiler_kit.worker import host
+from profiler_kit.worker.feeding import Feeder
 from profiler_kit.worker.nvml import Card
 
 WINDOW_S = 0.05
@@ -25,19 +27,42 @@ ONE_THREAD = 0.98
 
 
 class Loop:
-    def __init__(self, step: Step, rss_limit_bytes: int | None = None, *, sole_process: bool = False) -> None:
-        """`sole_process` says that the step runs on the CPU, and that no other process takes part in it."""
-        self.step = step
+    def __init__(
+        self,
+        step: Step,
+        rss_limit_bytes: int | None = None,
+        *,
+        sole_process: bool = False,
+        feeder: Feeder | None = None,
+        agree: Callable[[Sequence[float]], Sequence[float]] = lambda values: values,
+    ) -> None:
+        """`sole_process` says that the step runs on the CPU, and that no other process takes part in it.
+
+        Ranks must all take as many steps, so what the warm-up decides by goes through `agree`.
+        """
+        self.step, self._feeder, self._agree = step, feeder, agree
+        self.phases = (DATA, *step.phases) if feeder else step.phases
         self._sole_process = sole_process
         self._rss_limit_bytes = rss_limit_bytes
         self._host = host.Host()
         self._card = Card.find(step.gpu_ids)
 
+    def fed_step(self, mark: Mark) -> None:
+        if self._feeder:
+            self.step.feed(self._feeder.next())
+            mark()
+        self.step.run(mark)
+
+    def rewind(self) -> None:
+        """Back to the first batch, so that what is read back is not of an epoch's short last one."""
+        if self._feeder:
+            self.step.feed(self._feeder.first)
+
     def time(self, steps: int, lead_steps: int = 0) -> Timed:
         """Time consecutive steps. One mark ends a phase and starts the next, so no time falls between them."""
         step, count = self.step, lead_steps + steps
-        width = len(step.phases)
-        mark, run = step.clock.start(1 + count * width), step.run
+        width = len(self.phases)
+        mark, run = step.clock.start(1 + count * width), self.fed_step if self._feeder else step.run
         before = self._host.usage()
         mark()
         for _ in range(lead_steps):
@@ -55,7 +80,7 @@ class Loop:
 
         gpu = self._card.sample() if self._card else None
         health = step.health()
-        kept = {phase: slice(lead_steps * width + index, None, width) for index, phase in enumerate(step.phases)}
+        kept = {phase: slice(lead_steps * width + index, None, width) for index, phase in enumerate(self.phases)}
         block = Block(
             phase_ms={phase: device_ms[part] for phase, part in kept.items()},
             host_ms={phase: sum(host_ms[part]) for phase, part in kept.items()} if host_ms else {},
@@ -70,12 +95,20 @@ class Loop:
             waited_ms=waited_ms,
             rss_bytes=self._host.rss_bytes(),
             gpu=gpu,
+            samples=self._samples(steps),
         )
         return Timed(block, self._memory())
 
+    def _samples(self, steps: int) -> int | None:
+        if not self._feeder:
+            return None
+        sizes, self._feeder.sizes = self._feeder.sizes[-steps:], []
+        return sum(filter(None, sizes)) if all(sizes) else None
+
     def warm_up(self, steps: int | None, alive: Mark) -> WarmUp:
         """The first step, then `steps` more, or else as many as it takes for the time to stop falling."""
-        first_step_ms = latest_ms = self.time(1).block.step_ms()[0]
+        first_step_ms = latest_ms = self._agree(self.time(1).block.step_ms())[0]
+        least = max(self.step.min_warmup_steps, 2 * read_ahead(self._feeder.settings) if self._feeder else 0)
         started = time.perf_counter()
         done = skipped = compilations = 0
         windows: list[float] = []
@@ -88,11 +121,12 @@ class Loop:
             done += size
             skipped += len(block.skipped)
             compilations += block.compilations
-            latest_ms = max(statistics.median(block.step_ms()), 1e-4)
+            latest_ms, elapsed_s, trouble = self._agree(
+                [max(block.typical_ms(), 1e-4), time.perf_counter() - started, len(block.skipped) + block.compilations]
+            )
             if steps is not None:
                 continue
-            elapsed_s = time.perf_counter() - started
-            if block.skipped or block.compilations:
+            if trouble:
                 windows.clear()
                 settled = False
                 if done >= TROUBLE_CAP_STEPS or elapsed_s > TROUBLE_CAP_S:
@@ -100,7 +134,7 @@ class Loop:
                 continue
             if size * latest_ms >= WINDOW_S * 1000 / 2:
                 windows.append(latest_ms)
-            if len(windows) >= MIN_WINDOWS and done >= self.step.min_warmup_steps:
+            if len(windows) >= MIN_WINDOWS and done >= least:
                 settled = windows[-1] > STILL_FALLING * min(windows[:-1])
                 if settled or (elapsed_s > SETTLE_CAP_S and len(windows) > MIN_WINDOWS):
                     break

@@ -1,5 +1,6 @@
 """A worker's life: answer the parent's requests, one at a time, and sleep in between."""
 
+import dataclasses
 import faulthandler
 import os
 import re
@@ -7,15 +8,20 @@ import socket
 import time
 import traceback
 from pathlib import Path
-from typing import cast
+from typing import Any, cast
+
+from msgspec import structs
 
 from profiler_kit import backends
 from profiler_kit import messages as m
+from profiler_kit.backends import checks
 from profiler_kit.catalog import Source
 from profiler_kit.config import Config
 from profiler_kit.errors import NothingTrained, OutOfMemory, ProfkitError, Unsupported
 from profiler_kit.records import Numerics
 from profiler_kit.worker import environment, loading
+from profiler_kit.worker.feeding import Feeder
+from profiler_kit.worker.group import Group, RankFailed
 from profiler_kit.worker.loop import Loop
 from profiler_kit.workload import Workload
 
@@ -23,11 +29,12 @@ _OURS = str(Path(__file__).parents[1]) + os.sep
 _FRAMEWORK_OF = {"tensorflow": "tensorflow", "keras": "keras-torch", "paddle": "paddle", "torch": "torch"}
 
 
-def serve(channel: socket.socket, framework: str) -> None:
+def serve(channel: socket.socket, framework: str, rank: tuple[int, str] | None = None) -> None:
+    """A rank gets its number, and the folder in which the ranks meet."""
     faulthandler.enable()
     # A data loader's child that kept the socket open would hide this process's death from the parent.
     os.register_at_fork(after_in_child=channel.close)
-    worker = Worker(channel, framework)
+    worker = Worker(channel, framework, rank)
     try:
         while True:
             request = m.receive(channel)
@@ -44,8 +51,9 @@ def serve(channel: socket.socket, framework: str) -> None:
 class Worker:
     loop: Loop
 
-    def __init__(self, channel: socket.socket, framework: str) -> None:
-        self._channel = channel
+    def __init__(self, channel: socket.socket, framework: str, rank: tuple[int, str] | None) -> None:
+        self._channel, self._rank = channel, rank
+        self._group: Group | None = None
         self._framework = framework
         self._config: Config | None = None
 
@@ -54,17 +62,24 @@ class Worker:
         return backends.load(self._framework)
 
     def answer(self, request: m.Message) -> m.Message:
+        if isinstance(request, m.Start) and request.config.ranks > 1 and self._rank is None:
+            checks.check_supported(request.config)
+            self._group = Group(request.config, serve, self._alive)
+        if self._group:
+            return self._group.answer(request)
         match request:
             case m.Time():
                 return self.loop.time(request.steps, request.lead_steps)
             case m.Start():
                 return self._start(request)
             case m.ReadBack():
+                self.loop.rewind()
                 return self.loop.step.read_back()
             case m.Trace():
-                self.loop.step.trace(request, self._alive)
+                self.loop.step.trace(self.loop.fed_step, self.loop.phases, request, self._alive)
                 return m.Traced()
             case m.EstimatePhases():
+                self.loop.rewind()
                 return m.Estimated(cast(backends.WholeStep, self.loop.step).estimate_phases(self._alive))
             case m.CheckNumerics():
                 return m.Checked(self._check_numerics(request.source, request.config))
@@ -81,16 +96,21 @@ class Worker:
 
     def _start(self, request: m.Start) -> m.Ready:
         self._config = config = request.config
-        backend = self._backend
+        backend, options = self._backend, dict[str, Any]()
+        if self._rank:
+            from profiler_kit.backends.pytorch import parallel
+
+            config, options = parallel.join(config, *self._rank), {"agree": parallel.largest}
         backend.configure(config, request.memory_limit_bytes)
         started = time.perf_counter()
-        built = loading.build(loading.find_builder(request.source), request.source, config)
-        workload = backend.as_workload(built, config)
+        workload, feeder = self._build(request.source, config)
         step = backend.prepare(workload, config)
         built_at, build_s = time.time(), time.perf_counter() - started
         self._alive()
         on_cpu = config.device == "cpu"
-        self.loop = Loop(step, request.memory_limit_bytes if on_cpu else None, sole_process=on_cpu)
+        limit, sole = request.memory_limit_bytes if on_cpu else None, on_cpu and not (feeder or self._rank)
+        self.loop = Loop(step, limit, sole_process=sole, feeder=feeder, **options)
+        shapes, samples = step.input_shapes(), step.samples_per_step()  # Of the first batch: an epoch's last is short.
         warm_up = self.loop.warm_up(request.warmup, self._alive)
         loading.check_isolation(request.source)
         return m.Ready(
@@ -99,24 +119,36 @@ class Worker:
             built_at=built_at,
             build_s=build_s,
             parameters=step.parameters(),
-            input_shapes=step.input_shapes(),
-            samples_per_step=step.samples_per_step(),
+            input_shapes=shapes,
+            samples_per_step=samples,
             tokens_per_step=workload.tokens_per_step and int(workload.tokens_per_step),
             recipe=step.recipe(),
+            loader=feeder.settings if feeder else None,
         )
+
+    def _build(self, source: Source, config: Config) -> tuple[Workload, Feeder | None]:
+        workload = self._backend.as_workload(loading.build(loading.find_builder(source), source, config), config)
+        if workload.batches is None:
+            return workload, None
+        if workload.batch is not None:
+            raise ProfkitError("The workload has both `batch` and `batches`.", "Keep one.")
+        feeder = Feeder(workload.batches, config.samples)
+        return dataclasses.replace(workload, batch=feeder.first), feeder
 
     def _check_numerics(self, source: Source, config: Config) -> Numerics:
         def build(config: Config) -> Workload:
             self._backend.configure(config, None)
-            return self._backend.as_workload(loading.build(loading.find_builder(source), source, config), config)
+            return self._build(source, config)[0]
 
-        self._config = config
+        self._config = config = structs.replace(config, ranks=1)
         return self._backend.check_numerics(build, config, self._alive)
 
     def _alive(self) -> None:
         m.send(self._channel, m.Alive())
 
     def explain(self, error: BaseException) -> m.Failed:
+        if isinstance(error, RankFailed):
+            return error.failure
         if isinstance(error, ProfkitError):
             return m.Failed("error", error.message, bad_usage=True, hint=error.hint)
         if isinstance(error, Unsupported):

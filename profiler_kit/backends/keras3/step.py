@@ -7,10 +7,10 @@ from typing import Any
 
 from keras import ops
 
-from profiler_kit.backends import TRAINING, Health, Mark, nests, split
+from profiler_kit.backends import OPTIMIZERS, TRAINING, Health, Mark, Run, nests, split
 from profiler_kit.backends.keras3 import Engine
 from profiler_kit.backends.keras3.layers import intercepted, named_layers
-from profiler_kit.backends.keras3.training import OPTIMIZERS, Training
+from profiler_kit.backends.keras3.training import Training
 from profiler_kit.backends.keras3.workloads import floating, is_array, policy_of
 from profiler_kit.backends.ranges import module_label
 from profiler_kit.config import Config
@@ -29,6 +29,7 @@ class KerasStep:
         self.clock, self.gpu_ids = engine.clock, engine.gpu_ids
         self.reset_peak_memory, self.peak_memory = engine.reset_peak_memory, engine.peak_memory
         self.training = training = Training(workload, config)
+        self.feed = training.feed
         training.build(engine.without_gradients)
         self._graphs = engine.graphs()
         self._last: Any = None
@@ -93,7 +94,7 @@ class KerasStep:
         return [list(tensor.shape) for tensor in nests.leaves(self.training.batch, is_array)]
 
     def samples_per_step(self) -> int | None:
-        return nests.samples_in(self.training.batch, self.input_shapes(), self.config.batch_size)
+        return nests.samples_in(self.training.batch, self.input_shapes(), self.config.samples)
 
     def recipe(self) -> list[str]:
         config, lines = self.config, []
@@ -140,7 +141,7 @@ class KerasStep:
         }
         return effects
 
-    def trace(self, request: Trace, alive: Mark) -> None:
+    def trace(self, run: Run, phases: tuple[str, ...], request: Trace, alive: Mark) -> None:
         layers = list(named_layers(self.training.model))
         labels = {id(layer): module_label(path, layer) for path, layer in layers}
 
@@ -150,4 +151,4 @@ class KerasStep:
 
         eager = self.config.compile == "off"
         with intercepted((layer for _, layer in layers), in_range) if eager else nullcontext():
-            self.engine.capture(self.run, self.phases, request, alive)
+            self.engine.capture(run, phases, request, alive)

@@ -8,13 +8,11 @@ import keras
 import numpy as np
 from keras import ops
 
-from profiler_kit.backends import nests
+from profiler_kit.backends import OPTIMIZERS, checks, nests
 from profiler_kit.backends.keras3.workloads import brings_its_loss, floating, is_array
 from profiler_kit.config import Config
 from profiler_kit.errors import NothingTrained, ProfkitError
 from profiler_kit.workload import Workload
-
-OPTIMIZERS = {"sgd": ("SGD", 0.01), "adam": ("Adam", 1e-3), "adamw": ("AdamW", 1e-3)}
 
 
 class _WithLoss(keras.Model):
@@ -39,15 +37,18 @@ class Training:
 
     def __init__(self, workload: Workload, config: Config) -> None:
         self.workload, self.config, self.model = workload, config, workload.model
-        self.batch = nests.map_leaves(_tensor, workload.batch, is_array)
         self.own_loss = brings_its_loss(workload)
         self.own_step = (
             self.own_loss and not config.inference and type(self.model).train_step is not keras.Model.train_step
         )
         """Then `loss` is not what the step computes, and nothing may be concluded from it."""
 
-        self.data = self.pack(nests.leaves(self.batch, is_array))
+        self.feed(workload.batch)
         self.trainer = self.model if self.own_loss else _WithLoss(self.model, self._workloads_loss)
+
+    def feed(self, batch: Any) -> None:
+        self.batch = nests.map_leaves(_tensor, batch, is_array)
+        self.data = self.pack(nests.leaves(self.batch, is_array))
 
     def pack(self, tensors: list[Any]) -> Any:
         return nests.refill(self.batch, tensors, is_array) if self.own_loss else (list(tensors),)
@@ -57,9 +58,7 @@ class Training:
 
     def _workloads_loss(self, tensors: list[Any]) -> Any:
         loss = (self.workload.loss or _default_loss)(self.model, self._unpack((tensors,)))
-        if not ops.is_tensor(loss) or tuple(loss.shape) not in ((), (1,)):
-            what = f"a tensor of shape {list(loss.shape)}" if ops.is_tensor(loss) else f"a {type(loss).__name__}"
-            raise ProfkitError(f"The workload's `loss` gave {what}.", "It must give one number, as a tensor.")
+        checks.check_loss(loss, is_tensor=ops.is_tensor(loss))
         return ops.cast(ops.reshape(loss, ()), "float32")
 
     def loss(self, data: Any, *, training: bool = True) -> Any:

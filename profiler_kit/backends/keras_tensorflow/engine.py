@@ -1,9 +1,7 @@
 """How TensorFlow runs, compiles and traces a Keras step."""
 
-import shutil
 import tempfile
 from collections.abc import Callable
-from pathlib import Path
 from typing import Any
 
 import tensorflow as tf
@@ -16,8 +14,7 @@ from profiler_kit.backends.keras_tensorflow.graphs import Census
 from profiler_kit.backends.ranges import run_in_phases
 from profiler_kit.config import Config
 from profiler_kit.messages import Effects, Trace
-from profiler_kit.traces.reading import read_trace
-from profiler_kit.traces.to_chrome import write_chrome
+from profiler_kit.traces.to_chrome import keep_xspace
 
 
 class Engine:
@@ -106,10 +103,7 @@ class Engine:
                         if self._on_gpu:
                             tf.test.experimental.sync_devices()
                     alive()
-            xspace = Path(request.xspace_path)
-            xspace.parent.mkdir(parents=True, exist_ok=True)
-            shutil.copy(next(Path(folder).rglob("*.xplane.pb")), xspace)
-        write_chrome(read_trace(xspace), Path(request.path), {"profkit": {"timed_step_ms": request.timed_step_ms}})
+            keep_xspace(folder, request)
 
 
 def _with_gradients(forward: Forward, weights: list[Any], scale: float) -> Callable[[Any], Any]:

@@ -7,11 +7,11 @@ from typing import Any
 
 import paddle
 
-from profiler_kit.backends import TRAINING, Clock, Health, Mark, checks, nests
+from profiler_kit.backends import OPTIMIZERS, TRAINING, Clock, Health, Mark, Run, checks, nests
 from profiler_kit.backends.clock import EventClock, HostClock
 from profiler_kit.backends.paddlepaddle import knobs, tracing, workloads
 from profiler_kit.config import Config
-from profiler_kit.errors import NothingTrained, ProfkitError
+from profiler_kit.errors import NothingTrained
 from profiler_kit.messages import Effects, Trace
 from profiler_kit.workload import Workload
 
@@ -30,7 +30,7 @@ class PaddleStep:
         if self.on_gpu:
             device = paddle.device
             self.clock = EventClock(lambda: device.Event(enable_timing=True), device.current_stream, device.synchronize)
-        self.model, self.batch = workload.model, workloads.batch_of(workload)
+        self.model, self.batch = workload.model, workloads.as_tensors(workload.batch)
         self.forward, self.autocast = workloads.forward_of(workload, config), workloads.autocast(config)
         self.optimizer = None if config.inference else workloads.optimizer_of(workload, config)
         self.scaler = paddle.amp.GradScaler(init_loss_scaling=LOSS_SCALE) if workloads.uses_scaler(config) else None
@@ -41,6 +41,9 @@ class PaddleStep:
         self._skipped: list[bool] = []
         self._graphs = 0
         self.phases, self.run = (("forward",), self._infer) if config.inference else (TRAINING, self._train_first)
+
+    def feed(self, batch: Any) -> None:
+        self.batch = workloads.as_tensors(batch)
 
     def _train(self, mark: Mark) -> None:
         optimizer: Any = self.optimizer
@@ -95,7 +98,7 @@ class PaddleStep:
         return [list(tensor.shape) for tensor in nests.leaves(self.batch, workloads.is_array)]
 
     def samples_per_step(self) -> int | None:
-        return nests.samples_in(self.batch, self.input_shapes(), self.config.batch_size)
+        return nests.samples_in(self.batch, self.input_shapes(), self.config.samples)
 
     def recipe(self) -> list[str]:
         config, level = self.config, workloads.amp_level(self.config)
@@ -103,7 +106,7 @@ class PaddleStep:
         if config.memory_format == "channels_last":
             lines.append('# build the model, and its inputs, with data_format="NHWC"')
         if config.optimizer and not config.inference:
-            name, rate = workloads.OPTIMIZERS[config.optimizer]
+            name, rate = OPTIMIZERS[config.optimizer]
             lines.append(f"optimizer = paddle.optimizer.{name}({rate}, parameters=model.parameters())")
         if level == "O2":
             lines.append(f'paddle.amp.decorate(model, optimizer, level="O2", dtype="{config.dtype}")')
@@ -159,14 +162,12 @@ class PaddleStep:
         }
         return Effects(applied | knobs.read(config), checks.as_findings(*idle))
 
-    def trace(self, request: Trace, alive: Mark) -> None:
-        tracing.capture(self.run, self.phases, None if self._graphs else self.model, self.on_gpu, request, alive)
+    def trace(self, run: Run, phases: tuple[str, ...], request: Trace, alive: Mark) -> None:
+        tracing.capture(run, phases, None if self._graphs else self.model, self.on_gpu, request, alive)
 
 
 def _checked_loss(loss: Any) -> Any:
-    if not isinstance(loss, paddle.Tensor) or math.prod(loss.shape) != 1:
-        what = f"a tensor of shape {list(loss.shape)}" if workloads.is_array(loss) else f"a {type(loss).__name__}"
-        raise ProfkitError(f"The workload's `loss` gave {what}.", "It must give one number, as a tensor.")
+    checks.check_loss(loss, is_tensor=isinstance(loss, paddle.Tensor))
     if loss.stop_gradient:
         raise NothingTrained("The loss depends on no trainable parameter. Look for a detach() or no_grad().")
     return loss

@@ -19,7 +19,7 @@ def check_numerics(build: Build, config: Config, alive: Mark) -> Numerics:
 
 class PaddleSubject:
     def __init__(self, workload: Workload, config: Config) -> None:
-        self._config, self._model, self._batch = config, workload.model, workloads.batch_of(workload)
+        self._config, self._model, self._batch = config, workload.model, workloads.as_tensors(workload.batch)
         self._forward = workloads.forward_of(workload, config)
         self._norms = [layer for layer in self._model.sublayers() if hasattr(layer, "_variance")]
         # In eval mode a static graph has no backward, so only the layers that need it are put there.

@@ -7,13 +7,11 @@ from typing import Any
 import numpy as np
 import paddle
 
-from profiler_kit.backends import checks, nests
+from profiler_kit.backends import OPTIMIZERS, checks, nests
 from profiler_kit.backends.paddlepaddle import knobs
 from profiler_kit.config import Config
 from profiler_kit.errors import NothingTrained, ProfkitError
 from profiler_kit.workload import Workload
-
-OPTIMIZERS = {"sgd": ("SGD", 0.01), "adam": ("Adam", 1e-3), "adamw": ("AdamW", 1e-3)}
 
 
 def is_array(value: Any) -> bool:
@@ -33,11 +31,11 @@ def as_workload(built: Any, config: Config) -> Workload:
     return Workload(model=model, batch=paddle.randn(checks.laid_out(config.input_shape, config)))
 
 
-def batch_of(workload: Workload) -> Any:
+def as_tensors(batch: Any) -> Any:
     def tensor(array: np.ndarray) -> Any:
         return paddle.to_tensor(array.astype("float32") if array.dtype == np.float64 else array)
 
-    return nests.map_leaves(tensor, workload.batch, lambda part: isinstance(part, np.ndarray))
+    return nests.map_leaves(tensor, batch, lambda part: isinstance(part, np.ndarray))
 
 
 def forward_of(workload: Workload, config: Config) -> Callable[[Any, Any], Any]:

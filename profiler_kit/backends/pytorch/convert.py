@@ -1,5 +1,6 @@
 """Put a workload's model and batch on the device, in the config's precision, layout and compile mode."""
 
+from collections.abc import Callable
 from contextlib import AbstractContextManager, nullcontext
 from typing import Any
 
@@ -59,26 +60,34 @@ def place(workload: Workload, config: Config) -> tuple[nn.Module, Any]:
 
 def convert(model: nn.Module, batch: Any, config: Config) -> tuple[nn.Module, Any]:
     """Changes the model in place. Integer tensors, such as token ids, keep their type."""
+    change = converter(model, config)
     if config.precision.endswith("-true"):
-        dtype = dtype_of(config)
-        model.to(dtype)
-        batch = nest.map_tensors(lambda tensor: tensor.to(dtype) if tensor.is_floating_point() else tensor, batch)
+        model.to(dtype_of(config))
+    batch = nest.map_tensors(change, batch)
     if config.memory_format == "mkldnn":
         return _in_mkldnn(model, config), batch
+    for parameter in model.parameters():
+        parameter.data = change(parameter.data)
+    return model, batch
 
+
+def converter(model: nn.Module, config: Config) -> Callable[[Tensor], Tensor]:
+    """What gives a tensor the config's precision and layout."""
     # `Module.to(memory_format=...)` fails on a mix of 2-D and 3-D convolutions, so go by each tensor's
     # rank. A rank that no weight has is not an image or a volume: [B, T, C, H, W] is a series.
     ranks = {parameter.dim() for parameter in model.parameters()} & CHANNELS_LAST.keys()
     last = config.memory_format == "channels_last"
 
-    def lay_out(tensor: Tensor) -> Tensor:
-        if tensor.dim() not in ranks or not tensor.is_floating_point() or tensor.layout != torch.strided:
+    def change(tensor: Tensor) -> Tensor:
+        if not tensor.is_floating_point():
+            return tensor
+        if config.precision.endswith("-true"):
+            tensor = tensor.to(dtype_of(config))
+        if tensor.dim() not in ranks or tensor.layout != torch.strided or config.memory_format == "mkldnn":
             return tensor
         return tensor.to(memory_format=CHANNELS_LAST[tensor.dim()]) if last else tensor.contiguous()
 
-    for parameter in model.parameters():
-        parameter.data = lay_out(parameter.data)
-    return model, nest.map_tensors(lay_out, batch)
+    return change
 
 
 def compiled(model: nn.Module, config: Config) -> Any:

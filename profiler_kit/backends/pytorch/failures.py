@@ -24,6 +24,8 @@ def explain(error: BaseException, config: Config) -> tuple[Status, str] | None:
         return "out_of_memory", f"Out of memory{asked}. Try a smaller --batch-size."
     if not from_torch:
         return None
+    if config.ranks > 1 and "Expected to have finished reduction" in text:
+        return "unsupported", "Some parameters get no gradient, which DistributedDataParallel refuses. Freeze them."
     if config.compile != "off" and ("InvalidCxxCompiler" in text or "TritonMissing" in type(error).__name__):
         return "unsupported", "torch.compile found no working compiler. `profkit doctor` says what is missing."
     if config.memory_format == "mkldnn" and re.search("mkldnn|opaque|onednn|not supported yet", text, re.IGNORECASE):

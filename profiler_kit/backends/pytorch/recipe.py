@@ -3,8 +3,8 @@
 import torch
 from torch import nn
 
+from profiler_kit.backends import OPTIMIZERS
 from profiler_kit.backends.pytorch import convert, knobs
-from profiler_kit.backends.pytorch.workloads import OPTIMIZERS
 from profiler_kit.config import Config
 
 
@@ -39,6 +39,12 @@ def lines(config: Config, model: nn.Module) -> list[str]:
         kind, _, fused = config.optimizer.partition("-")
         name, rate = OPTIMIZERS[kind]
         before.append(f"optimizer = torch.optim.{name}(model.parameters(), lr={rate}{fused and ', fused=True'})")
+    if config.ranks > 1:
+        before += [
+            f"# start with torchrun --nproc-per-node {config.ranks}",
+            "torch.distributed.init_process_group()",
+            "model = torch.nn.parallel.DistributedDataParallel(model)",
+        ]
     if config.compile != "off":
         if config.precision in convert.DTYPES and not config.inference:
             before += ["import torch._functorch.config", 'torch._functorch.config.backward_pass_autocast = "off"']

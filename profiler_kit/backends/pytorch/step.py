@@ -8,15 +8,17 @@ import torch
 from torch import Tensor
 from torch._dynamo.utils import counters
 
-from profiler_kit.backends import TRAINING, Health, Mark, nests
-from profiler_kit.backends.pytorch import convert, effects, knobs, nest, recipe, runtime, tracing
+from profiler_kit.backends import TRAINING, Health, Mark, Run, checks, nests
+from profiler_kit.backends.autograd import when_computed
+from profiler_kit.backends.pytorch import convert, effects, knobs, nest, parallel, recipe, runtime, tracing
 from profiler_kit.backends.pytorch.counting import Census
 from profiler_kit.backends.pytorch.machine import gpu_ids
-from profiler_kit.backends.pytorch.module_ranges import module_ranges
 from profiler_kit.backends.pytorch.workloads import forward_of, optimizer_of
+from profiler_kit.backends.torch_tracing import module_ranges
 from profiler_kit.config import Config
-from profiler_kit.errors import NothingTrained, ProfkitError
+from profiler_kit.errors import NothingTrained
 from profiler_kit.messages import Effects, Trace
+from profiler_kit.records import COMMUNICATION
 from profiler_kit.workload import Workload
 
 
@@ -38,8 +40,10 @@ class TorchStep:
 
         model, batch = convert.place(workload, config)
         self._parameters = sum(parameter.numel() for parameter in model.parameters())
+        self._convert = convert.converter(model, config)
         self.eager, self.batch = convert.convert(model, batch, config)
-        self.model = convert.compiled(self.eager, config)
+        self.shared = parallel.wrap(self.eager, self.device) if config.ranks > 1 else None
+        self.model = convert.compiled(self.eager if self.shared is None else self.shared, config)
         self.forward = forward_of(workload, inference=config.inference)
         self.autocast = convert.autocast(config)
         self._last: Any = None
@@ -51,13 +55,18 @@ class TorchStep:
             self.phases, self.run = ("forward",), self._infer
             return
 
-        self.phases, self.run = TRAINING, self._train_first
+        self.phases = TRAINING if self.shared is None else ("forward", "backward", COMMUNICATION, "update")
+        self.run = self._train_first
         self.optimizer = optimizer_of(workload, self.eager, config.optimizer)
         self.trained = [parameter for group in self.optimizer.param_groups for parameter in group["params"]]
         self.clip = workload.clip_grad_norm
         if config.uses_scaler:
             self.scaler = torch.amp.GradScaler(self.device.type)
             self.optimizer.register_step_post_hook(self._note_update)
+
+    def feed(self, batch: Any) -> None:
+        # As in a good loop, the copy from pinned memory does not hold up the host.
+        self.batch = nest.map_tensors(lambda tensor: self._convert(tensor.to(self.device, non_blocking=True)), batch)
 
     def _train(self, mark: Mark) -> None:
         optimizer, scaler = self.optimizer, self.scaler
@@ -66,7 +75,10 @@ class TorchStep:
         with self.autocast:
             loss = self.forward(self.model, self.batch)
         mark()
-        (scaler.scale(loss) if scaler else loss).backward()
+        scaled = scaler.scale(loss) if scaler else loss
+        if self.shared is not None:
+            when_computed(scaled, mark)
+        scaled.backward()
         mark()
         if self.clip is not None:
             if scaler:
@@ -124,7 +136,7 @@ class TorchStep:
         return [list(tensor.shape) for tensor in nest.tensors(self.batch)]
 
     def samples_per_step(self) -> int | None:
-        return nests.samples_in(self.batch, self.input_shapes(), self.config.batch_size)
+        return nests.samples_in(self.batch, self.input_shapes(), self.config.samples)
 
     def recipe(self) -> list[str]:
         return recipe.lines(self.config, self.eager)
@@ -147,18 +159,20 @@ class TorchStep:
             if not self.config.inference:
                 output.backward()
         self.eager.zero_grad()
-        return effects.judge(self.config, census, compiler, self.optimizer, self.samples_per_step())
+        found = effects.judge(self.config, census, compiler, self.optimizer, self.samples_per_step())
+        if self.shared is not None and not parallel.has_synchronised(self.shared):
+            apart = "The ranks exchanged no gradients. `loss` must call the model that it is given."
+            found.findings += checks.as_findings(apart)
+        return found
 
-    def trace(self, request: Trace, alive: Mark) -> None:
+    def trace(self, run: Run, phases: tuple[str, ...], request: Trace, alive: Mark) -> None:
         # Hooks would break a compiled graph, or have it compiled again.
         with nullcontext() if self._graphs else module_ranges(convert.users_model(self.eager)):
-            tracing.capture(self.run, self.phases, self.device, request, alive)
+            tracing.capture(run, phases, self.device, request, alive)
 
 
 def _checked_loss(loss: Any) -> Tensor:
-    if not isinstance(loss, Tensor) or loss.numel() != 1:
-        what = f"a tensor of shape {list(loss.shape)}" if isinstance(loss, Tensor) else f"a {type(loss).__name__}"
-        raise ProfkitError(f"The workload's `loss` gave {what}.", "It must give one number, as a tensor.")
+    checks.check_loss(loss, is_tensor=isinstance(loss, Tensor))
     if not loss.requires_grad:
         raise NothingTrained("The loss depends on no trainable parameter. Look for a detach() or no_grad().")
     return loss

@@ -6,14 +6,12 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 
-from profiler_kit.backends import checks
+from profiler_kit.backends import OPTIMIZERS, checks
 from profiler_kit.backends.nests import call
 from profiler_kit.backends.pytorch import nest
 from profiler_kit.config import Config
 from profiler_kit.errors import NothingTrained, ProfkitError, Unsupported
 from profiler_kit.workload import Workload
-
-OPTIMIZERS: dict[str, tuple[str, float]] = {"sgd": ("SGD", 0.01), "adam": ("Adam", 1e-3), "adamw": ("AdamW", 1e-3)}
 
 
 def as_workload(built: Any, config: Config) -> Workload:
@@ -22,7 +20,7 @@ def as_workload(built: Any, config: Config) -> Workload:
         return built
     if config.input_shape is None:
         raise checks.no_batch(config)
-    return Workload(model=model, batch=torch.randn(config.batch_size, *config.input_shape))
+    return Workload(model=model, batch=torch.randn(config.samples, *config.input_shape))
 
 
 def forward_of(workload: Workload, *, inference: bool) -> Callable[[Any, Any], Any]:

@@ -61,12 +61,8 @@ def _answer(run: Run, measured: list[int], names: list[str]) -> tuple[str, list[
     compared = [index for index in measured if run.results[index].comparison]
     if len(measured) == 1:
         result = run.results[measured[0]]
-        assert result.step_ms is not None
         mostly = _mostly(_phases(result), bool(result.phase_estimate))
-        return (
-            f"A step takes {duration(result.step_ms.median)}{mostly}",
-            _stats(result),
-        )
+        return f"A step takes {duration(result.typical_ms)}{mostly}", _stats(result)
     if slower := [index for index in compared if (found := run.results[index].comparison) and found.regression]:
         return f"Regression: {names[slower[0]]} is slower than the baseline", _stats(run.results[slower[0]])
     if len(run.best) == 1 and (best := run.results[run.best[0].best]).comparison:
@@ -99,7 +95,7 @@ def _mostly(phases: dict[str, float], estimated: bool = False) -> str:
 def _stats(result: Result) -> list[tuple[str, str]]:
     found = result.comparison
     stats = [
-        (duration(result.step_ms.median if result.step_ms else None), "median step"),
+        (duration(result.typical_ms), f"{_typical([result])} step"),
         (f"{found.low:.2f} to {found.high:.2f}" if found and found.low and found.high else "-", "95% interval"),
         (figure(result.samples_per_s), "samples a second"),
         (scaled(result.peak_memory_bytes, "B"), "peak memory"),
@@ -109,6 +105,10 @@ def _stats(result: Result) -> list[tuple[str, str]]:
         ),
     ]
     return [stat for stat in stats if stat[0] != "-"]
+
+
+def _typical(results: list[Result]) -> str:
+    return " or ".join(sorted({"mean" if result.averaged else "median" for result in results if result.step_ms}))
 
 
 def _phases(result: Result) -> dict[str, float]:
@@ -121,7 +121,7 @@ def _phase_bars(rows: list[tuple[str, Result]]) -> Piece:
             (
                 name + " (phases estimated)" * bool(result.phase_estimate),
                 _phases(result),
-                duration(result.step_ms.median),
+                duration(result.typical_ms),
             )
             for name, result in rows
             if result.step_ms
@@ -142,13 +142,14 @@ def _comparison(run: Run, members: list[int], *, titled: bool) -> list[Piece]:
     else:
         parts.append(Section("Configs", words))
     timed = [
-        (name, times, r.step_ms.median, f"{len(times):,} steps")
+        (name, times, r.typical_ms, f"{len(times):,} steps")
         for name, r in rows
-        if r.step_ms and (times := _steps(r))
+        if r.typical_ms and (times := _steps(r))
     ]
     if timed:
-        parts.append(Section("Phases", [_phase_bars(rows)], "Each phase's share of the median step."))
-        parts.append(Section("Step times", [figures.strips(timed)], "A dot is a step, and the line is the median."))
+        parts.append(Section("Phases", [_phase_bars(rows)], f"Each phase's share of the {_typical(results)} step."))
+        about = f"A dot is a step, and the line is the {_typical(results)}."
+        parts.append(Section("Step times", [figures.strips(timed)], about))
     return parts
 
 
@@ -162,7 +163,7 @@ def _config(result: Result, tabs: int) -> list[Piece]:
         size = 1 + len(times) // 600
         worst = [(float(at), max(times[at : at + size])) for at in range(0, len(times), size)]
         parts.append(figures.chart(f"Step time in ms, by step{f' (the longest of each {size})' * (size > 1)}", worst))
-    pieces: list[Piece] = [Section("Timing", parts)]
+    pieces: list[Piece] = [Section("Timing", [*parts, *single.ranks(result)])]
     if result.analysis:
         pieces += _trace(result.analysis, result.trace, tabs)
     code = result.code

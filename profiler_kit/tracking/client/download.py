@@ -55,10 +55,9 @@ def fetch(uri: str, run_id: str, folder: str, traces: bool) -> dict[str, Any]:
     children = search(client, [top.info.experiment_id], f"{_WHOLE} and tags.`mlflow.parentRunId` = '{run_id}'")
     parts = {each.data.tags.get(PART): each for each in (top, *children) if re.fullmatch(r"\w+", each.info.run_id)}
     for result in run.results:
-        if traces and result.trace and result.folder in parts:
+        for name in store.trace_names(result) if traces and result.folder in parts else ():
             Path(folder, result.folder).mkdir(exist_ok=True)
-            target = Path(folder, result.folder, store.TRACE_FILE)
-            artifacts_of(parts[result.folder], uri)._download_file(store.TRACE_FILE, str(target))
+            artifacts_of(parts[result.folder], uri)._download_file(name, str(Path(folder, result.folder, name)))
     return {
         "experiment_id": str(top.info.experiment_id),
         "parent_run_id": run_id if children else None,

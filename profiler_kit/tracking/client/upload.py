@@ -6,6 +6,7 @@ import json
 import os
 import re
 import tempfile
+from collections.abc import Iterable
 from contextlib import nullcontext, suppress
 from datetime import datetime
 from pathlib import Path
@@ -59,12 +60,23 @@ class Upload:
     def __init__(self, run: Run, folder: Path, uri: str, experiment: str) -> None:
         self._run, self._folder, self._uri = run, folder, uri
         self._client = connect(uri, create=True)
-        self._experiment_id = experiment_id(self._client, uri, experiment)
+        self._outer = self._outer_run()
+        self._experiment_id = self._outer.experiment_id if self._outer else experiment_id(self._client, uri, experiment)
         timings = [(result.status, result.trials, result.analysis is None) for result in run.results]
         self._digest = hashlib.sha256(msgspec.json.encode(timings)).hexdigest()[:16]
         self._started = datetime.fromisoformat(run.created_utc).timestamp()
         self._added = False
         self._there: dict[str, Any] = {}
+
+    def _outer_run(self) -> Any:
+        """The user's own run, if this store has it. MLflow nests only within one experiment."""
+        try:
+            found = self._run.mlflow_outer_run_id and self._client.get_run(self._run.mlflow_outer_run_id).info
+        except MlflowException as error:
+            if error.error_code != "RESOURCE_DOES_NOT_EXIST":
+                raise
+            return None
+        return found if found and found.lifecycle_stage == "active" else None
 
     def send(self) -> dict[str, Any]:
         run = self._run
@@ -134,7 +146,8 @@ class Upload:
     def _send_result(self, result: Result, parent: Any, top: dict[str, str], files: dict[str, bytes]) -> str:
         run = self._run
         name = run.name if run.name and not parent else result.label
-        target = self._open(result.folder, name, {"mlflow.parentRunId": parent.info.run_id} if parent else {})
+        above = parent.info if parent else self._outer
+        target = self._open(result.folder, name, {"mlflow.parentRunId": above.run_id} if above else {})
         if _is_done(target):
             return str(target.info.run_id)
         tags = _tags(result) | ({} if parent else top)
@@ -157,8 +170,8 @@ class Upload:
             for name in ("operators", "modules")
             if result.analysis and (rows := msgspec.to_builtins(getattr(result.analysis, name)))
         }
-        trace = self._folder / result.folder / store.TRACE_FILE
-        self._attach(target, files, tables, trace if result.trace and trace.is_file() else None)
+        traces = (self._folder / result.folder / name for name in store.trace_names(result))
+        self._attach(target, files, tables, filter(Path.is_file, traces))
         self._close(target, _STATES.get(result.status, "FAILED"))
         return str(target.info.run_id)
 
@@ -189,7 +202,7 @@ class Upload:
         )
 
     def _attach(
-        self, target: Any, files: dict[str, bytes], tables: dict[str, list[dict[str, Any]]], trace: Path | None = None
+        self, target: Any, files: dict[str, bytes], tables: dict[str, list[dict[str, Any]]], traces: Iterable[Path] = ()
     ) -> None:
         artifacts = artifacts_of(target, self._uri)
         with tempfile.TemporaryDirectory() as folder:
@@ -197,7 +210,7 @@ class Upload:
             for name, content in (files | {name: _table(rows) for name, rows in tables.items()}).items():
                 Path(folder, name).write_bytes(content)
             artifacts.log_artifacts(folder)
-        if trace:
+        for trace in traces:
             artifacts.log_artifact(os.fspath(trace))
         if tables:
             listed = json.dumps([{"path": name, "type": "table"} for name in tables])
@@ -220,6 +233,7 @@ def _tags(result: Result) -> dict[str, Any]:
         "profkit.git_clean": code and code.git_clean,
         "profkit.source_sha256": code and code.sha256,
         "profkit.device": result.device_name,
+        "profkit.nodes": ", ".join(result.nodes) or None,
         "profkit.study": result.study,
         "profkit.status": result.status,
         "profkit.message": result.message,

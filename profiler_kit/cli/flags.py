@@ -1,0 +1,32 @@
+"""The options that several commands share."""
+
+from typing import Annotated, Any
+
+import typer
+
+FORMATS = ("table", "json", "csv", "markdown", "html")
+
+# Everything arrives as text and is checked in one place, the same as from Python or a file.
+Many = list[str] | None
+One = str | None
+
+
+def flag(name: str, help: str) -> Any:
+    return typer.Option(name, help=help)
+
+
+def option(name: str, metavar: str, help: str, *short: str) -> Any:
+    return typer.Option(name, *short, metavar=metavar, help=help, show_default=False)
+
+
+FormatOption = Annotated[One, option("--format", "FORMAT", f"{', '.join(FORMATS)}. [table, or by the file's ending]")]
+OutputOption = Annotated[One, option("--output", "FILE", "Write the results there.", "-o")]
+RunsDirOption = Annotated[One, option("--runs-dir", "DIR", "Where runs are stored. [profkit-runs]")]
+TrackingUriOption = Annotated[One, option("--tracking-uri", "URI", "The MLflow store or server. [./mlflow.db]")]
+NameOption = Annotated[One, option("--name", "TEXT", "A name for the run.")]
+TagOption = Annotated[Many, option("--tag", "KEY=VALUE", "A tag for the run.")]
+ExperimentOption = Annotated[One, option("--experiment", "TEXT", "The MLflow experiment. [profkit]")]
+NoMlflowOption = Annotated[bool, flag("--no-mlflow", "Keep the run only in its folder.")]
+NoTraceOption = Annotated[bool, flag("--no-trace", "Capture no trace.")]
+TraceStepsOption = Annotated[One, option("--trace-steps", "N", "Steps in the trace. [3]")]
+WithStackOption = Annotated[bool, flag("--with-stack", "Record Python stacks in the trace.")]

@@ -1,0 +1,74 @@
+"""`profkit watch`."""
+
+import sys
+from typing import Annotated
+
+import typer
+
+from profiler_kit.cli import console
+from profiler_kit.cli.flags import (
+    ExperimentOption,
+    FormatOption,
+    NameOption,
+    NoMlflowOption,
+    NoTraceOption,
+    One,
+    OutputOption,
+    RunsDirOption,
+    TagOption,
+    TraceStepsOption,
+    TrackingUriOption,
+    WithStackOption,
+    option,
+)
+from profiler_kit.cli.output import Output, exit_code, say_where
+
+SETTINGS = {"allow_interspersed_args": False}
+"""All that follows the script's name is the script's."""
+
+
+def watch(
+    script: Annotated[str, typer.Argument(metavar="SCRIPT", help="A Python file, or with -m a module.")],
+    arguments: Annotated[list[str] | None, typer.Argument(metavar="[ARGS]...", help="The script's own.")] = None,
+    module: Annotated[bool, typer.Option("--module", "-m", help="Run SCRIPT as `python -m` does.")] = False,
+    steps: Annotated[One, option("--steps", "N", "End the script after N timed steps and the trace. [let it run]")] = None,
+    warmup: Annotated[One, option("--warmup", "N", "Steps to leave out after the first. [5, or more if the loader reads ahead]")] = None,
+    timeout: Annotated[One, option("--timeout", "SECONDS", "End a script that has begun and then takes no step for this long.")] = None,
+    no_trace: NoTraceOption = False,
+    trace_steps: TraceStepsOption = None,
+    trace_after: Annotated[One, option("--trace-after", "N", "Timed steps before the trace. [10; on a GPU, --steps or 100]")] = None,
+    with_stack: WithStackOption = False,
+    name: NameOption = None,
+    tag: TagOption = None,
+    experiment: ExperimentOption = None,
+    tracking_uri: TrackingUriOption = None,
+    no_mlflow: NoMlflowOption = False,
+    runs_dir: RunsDirOption = None,
+    format: FormatOption = None,
+    output: OutputOption = None,
+) -> None:  # fmt: skip
+    """Profile an unchanged training script, data loading included.
+
+    Our options come before the script, and the script's after it. The report goes to stderr, or to --output.
+
+    \b
+      profkit watch --steps 200 train.py --epochs 3
+    """
+    given = {key: value for key, value in locals().items() if value not in (None, False, [])}
+    for key in ("script", "arguments", "module", "format", "output"):
+        given.pop(key, None)
+
+    from profiler_kit.watching import script as scripts
+    from profiler_kit.watching.session import read_watch_options
+
+    out = Output(format, output, [script], sys.stderr)
+    outcome = scripts.watch(script, arguments or [], *read_watch_options(given), module=module)
+    code = outcome.exit_code if outcome.exit_code >= 0 else 128 - outcome.exit_code
+    if outcome.problem:
+        console.say(outcome.problem, "profkit: ")
+    if outcome.run:
+        if out.format == "table" and not output:
+            console.say("")
+        out.show_run(outcome.run)
+        say_where(outcome.run)
+    raise typer.Exit(code or (exit_code(outcome.run) if outcome.run else int(bool(outcome.problem))))

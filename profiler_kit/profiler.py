@@ -1,0 +1,207 @@
+"""Profile a loop of your own, with marks that you set."""
+
+import atexit
+import logging
+import os
+import sys
+from collections.abc import Iterable, Iterator, Mapping
+from contextlib import contextmanager
+from pathlib import Path
+from typing import Any, Self, TypeVar
+
+from profiler_kit import values
+from profiler_kit.backends import loaders
+from profiler_kit.config import Config
+from profiler_kit.errors import ProfkitError
+from profiler_kit.live.marks import VALIDATION
+from profiler_kit.live.recorder import Recorder
+from profiler_kit.live.runtime import Runtime
+from profiler_kit.provenance import code_at
+from profiler_kit.records import DATA, PHASES, Run
+from profiler_kit.reports import runs, terminal
+from profiler_kit.watching.session import Session, read_watch_options
+
+Batch = TypeVar("Batch")
+
+_PHASES = (*PHASES, VALIDATION)
+_END: Any = object()
+
+log = logging.getLogger(__name__)
+
+
+class Profiler:
+    """Times the steps that you mark, traces a few, and stores a run as `profkit watch` does.
+
+        with Profiler() as profiler:
+            for inputs, labels in profiler.batches(loader):
+                with profiler.phase("forward"):
+                    loss = criterion(model(inputs), labels)
+                with profiler.phase("backward"):
+                    loss.backward()
+                with profiler.phase("update"):
+                    optimizer.step()
+                    optimizer.zero_grad()
+                profiler.step()
+        print(profiler.summary())
+
+    The options are those of `profkit watch`, but after `steps` your loop goes on, unmeasured.
+    """
+
+    def __init__(
+        self,
+        name: str | None = None,
+        *,
+        steps: int | None = None,
+        warmup: int | None = None,
+        trace: bool = True,
+        trace_steps: int | None = None,
+        trace_after: int | None = None,
+        with_stack: bool = False,
+        tag: Mapping[str, str] | None = None,
+        runs_dir: str | os.PathLike[str] | None = None,
+        mlflow: bool = True,
+        tracking_uri: str | None = None,
+        experiment: str | None = None,
+    ) -> None:
+        self._plan, self._keeping = read_watch_options({key: it for key, it in locals().items() if key != "self"})
+        self._active: Recorder | None = None
+        self._problem = "The profiler has not ended yet."
+        self.run: Run | None = None
+        """The stored run, once the `with` block has ended. None if no step could be counted."""
+
+    def __enter__(self) -> Self:
+        if self._active:
+            raise ProfkitError("This Profiler is running already.")
+        script = getattr(sys.modules.get("__main__"), "__file__", None)
+        config = Config(model=self._keeping.name or (os.path.basename(script) if script else "loop"), batch_size=None)
+        code = code_at(Path(script).absolute()) if script else None
+        self._session = Session(config, self._plan, self._keeping, code)
+        self._active = Recorder(self._plan, self._session.trace_request, self._session.receive)
+        self._active.use(_runtime())
+        self._active.marks.cut()
+        self._samples: int | None = 0
+        self.run = None
+        return self
+
+    def __exit__(self, kind: object, error: BaseException | None, traceback: object) -> None:
+        recorder, session, self._active = self._recorder, self._session, None
+        recorder.finish()
+        if error is None or (isinstance(error, SystemExit) and not error.code):
+            session.conclude("ok", None)
+        elif isinstance(error, KeyboardInterrupt):
+            session.conclude("interrupted", None)
+        else:
+            session.conclude("crashed", f"The loop raised {type(error).__name__}.")
+        if not session.result.trials:
+            self._problem = session.why_unmeasured() + " Call step() after each update." * (not recorder.steps_seen)
+            session.discard()
+            log.warning("%s", self._problem)
+            return
+        session.note_other_ranks()
+        session.publish()
+        self.run = session.run
+
+    @property
+    def _recorder(self) -> Recorder:
+        if self._active is None:
+            raise ProfkitError("The profiler is not running.", "Put the loop inside `with Profiler() as profiler:`.")
+        return self._active
+
+    def batches(self, loader: Iterable[Batch]) -> Iterator[Batch]:
+        """The loader's batches. The wait for each is the `data` phase, and its samples are counted."""
+        recorder, size = self._recorder, getattr(loader, "batch_size", None)
+        counter = loaders.SampleCounter(size) if isinstance(size, int) else None
+        if recorder.marks.phase == VALIDATION:
+            yield from loader
+            return
+        if settings := loaders.settings_of(loader):
+            recorder.loader = settings
+        recorder.batch_size = recorder.batch_size or (size if counter else None)
+        if settings.get("num_workers"):
+            recorder.spoil_trace()  # A forked worker would go on profiling.
+        previous = recorder.enter(DATA)
+        try:
+            iterator = iter(loader)
+            while (batch := next(iterator, _END)) is not _END:
+                recorder.enter(previous)
+                samples = counter and counter.count(batch)
+                self._samples = None if samples is None or self._samples is None else self._samples + samples
+                yield batch
+                if self._active is not recorder:
+                    yield from iterator
+                    return
+                previous = recorder.enter(DATA)
+        finally:
+            if recorder.marks.phase == DATA:
+                recorder.enter(previous)
+
+    @contextmanager
+    def phase(self, name: str) -> Iterator[None]:
+        """`data`, `forward`, `backward`, `communication` or `update`. Time in `validation` is left out."""
+        recorder = self._recorder
+        if name not in _PHASES:
+            name = values.pick(name, _PHASES, "phase")
+        if recorder.marks.phase == VALIDATION:
+            yield
+            return
+        if name == VALIDATION:
+            recorder.validated()
+        previous = recorder.enter(name)
+        try:
+            yield
+        finally:
+            if name == VALIDATION:
+                recorder.validated()
+            recorder.enter(previous)
+
+    def step(self, samples: int | None = None) -> None:
+        """End a step. Give its `samples` where `batches` cannot count them."""
+        recorder = self._recorder
+        if samples is not None and (type(samples) is not int or samples < 1):
+            samples = values.whole_number(samples, "`samples`", least=1)
+        phase = recorder.marks.phase
+        recorder.end_step(self._samples if samples is None else samples)
+        recorder.batch_size, self._samples = recorder.batch_size or samples, 0
+        recorder.attend()
+        recorder.marks.rename(phase)
+
+    def summary(self, width: int = 80) -> str:
+        """The report that `profkit watch` prints, or why there is none."""
+        return terminal.render(runs.describe(self.run), width) if self.run else self._problem
+
+
+def keras_callback(name: str | None = None, **options: Any) -> Any:
+    """A callback that profiles `fit`, with the options of `Profiler`. Afterwards its `profiler` has the run."""
+    from profiler_kit.live.keras_fit import FitCallback, check_backend
+
+    check_backend()
+    profiler = Profiler(name, **options)
+
+    def begin() -> Recorder:
+        atexit.register(callback.detach, KeyboardInterrupt())  # Keras tells no callback that `fit` has failed.
+        return profiler.__enter__()._recorder
+
+    def end(error: BaseException | None) -> None:
+        atexit.unregister(callback.detach)
+        profiler.__exit__(None, error, None)
+
+    callback = FitCallback(begin, end)
+    callback.profiler = profiler
+    return callback
+
+
+def _runtime() -> Runtime:
+    """That of the framework which the program has imported. With both, torch is taken unless Keras says otherwise."""
+    keras = sys.modules.get("keras")
+    keras_on_tensorflow = keras and keras.backend.backend() == "tensorflow"
+    if sys.modules.get("torch") and ("torch._dynamo" in sys.modules or not keras_on_tensorflow):
+        from profiler_kit.live.torch_runtime import TorchRuntime
+
+        runtime = TorchRuntime()
+        runtime.find_optimizers()
+        return runtime
+    if sys.modules.get("tensorflow"):
+        from profiler_kit.live.tensorflow_runtime import TensorFlowRuntime
+
+        return TensorFlowRuntime()
+    return Runtime()

@@ -1,0 +1,1 @@
+"""Make a stored run out of what a loop of the user's own reports."""
