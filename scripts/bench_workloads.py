@@ -53,3 +53,8 @@ def plain_step(workload: Workload) -> Callable[[], None]:
         optimizer.zero_grad()
 
     return step
+
+
+def numbered(batch_size: int, number: int) -> Workload:
+    """As small as a workload gets. `number` only tells configs apart."""
+    return Workload(model=nn.Linear(2, 2), batch=torch.ones(batch_size, 2))

@@ -177,7 +177,7 @@ def _runtime_for(model: Any, *, compiled: bool) -> Runtime:
             began.applied["optimizer"] = type(getattr(model.optimizer, "inner_optimizer", model.optimizer)).__name__
             began.environment["keras"] = keras.__version__
             if on_torch:
-                began.environment["keras-torch"] = f"{keras.__version__} on torch {began.environment['torch']}"
+                began.environment["keras-torch"] = f"{keras.__version__} on {began.environment['torch']}"
             began.parameters = sum(math.prod(weight.shape) for weight in model.trainable_weights) or None
 
     runtime: Runtime = KerasRuntime()

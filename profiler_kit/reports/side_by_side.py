@@ -182,7 +182,7 @@ def _remarks(run: Run, result: Result, several_frameworks: bool) -> list[str]:
     if found and result.run_id and sum(other.run_id == run.results[0].run_id for other in run.results) > 1:
         remarks.append(f"Compared with #{(result.baseline or 0) + 1}.")
     if result.phase_estimate:
-        remarks.append("The step is timed whole, and the phases marked ~ are estimates from a separate pass.")
+        remarks.append("The step is timed whole, and the phases marked ~ are estimates.")
     if scaling := scaling_line(result):
         remarks.append(f"{scaling}.")
     if result.nodes:
@@ -196,7 +196,7 @@ def _remarks(run: Run, result: Result, several_frameworks: bool) -> list[str]:
         text = f"Compiling took {compile_time(result)}"
         if result.break_even_steps:
             remarks.append(f"{text}, and pays off after {result.break_even_steps:,} steps.")
-        elif any(other.config == structs.replace(result.config, compile="off") for other in run.results):
+        elif structs.replace(result.config, compile="off") in (other.config for other in run.results):
             remarks.append(f"{text}; no gain over the same config uncompiled is shown.")
         else:
             remarks.append(f"{text}.")

@@ -22,7 +22,7 @@ from profiler_kit.running.sites import Site
 from profiler_kit.studies import is_all
 
 
-def packages_needed(studies: list[Study]) -> list[str]:
+def packages_needed(studies: list[Study], *, here: bool) -> list[str]:
     """The optional packages that the models need. Also fails at once on a missing file."""
     needed = []
     for plan, model in ((study.plan, model) for study in studies for model in study.axes["model"]):
@@ -31,7 +31,8 @@ def packages_needed(studies: list[Study]) -> list[str]:
         model = catalog.canonical(model, "torch", [])
         catalog.source_of(model)
         if package := catalog.needs_package(model):
-            interpreters.require("torch", plan.python.get("torch"), (package,))
+            if here:
+                interpreters.require("torch", plan.python.get("torch"), (package,))
             needed.append(package)
     return sorted(set(needed))
 
@@ -120,11 +121,18 @@ class Planner:
         if not isinstance(model, str) or len(options := catalog.frameworks_for(model)) == 1:
             return options[0] if isinstance(model, str) else "torch"
         for framework in options:
-            if framework != options[0] and not interpreters.has(framework, plan.python.get(framework)):
+            if framework != options[0] and not self._has(framework, plan):
                 continue
             if values.match(model, [*catalog.BUILT_IN[framework], *self.machine(framework, env, plan).classifiers]):
                 return framework
         return options[0]
+
+    def _has(self, framework: str, plan: Plan) -> bool:
+        try:
+            self._site.require(framework, plan.python.get(framework))
+        except ProfkitError:
+            return False
+        return True
 
     def machine(self, framework: str, env: dict[str, str], plan: Plan) -> m.Machine:
         # Of all variables, only those that hide devices change the answer, and each asking costs an import.

@@ -33,10 +33,6 @@ def require(framework: str, python: str | None, packages: tuple[str, ...] = ()) 
     )
 
 
-def has(framework: str, python: str | None) -> bool:
-    return not _missing(python, FRAMEWORKS[framework].imports)
-
-
 def _missing(python: str | None, names: tuple[str, ...]) -> list[str]:
     if python is None:
         return [name for name in names if importlib.util.find_spec(name) is None]

@@ -48,7 +48,7 @@ def launchers_for(packages: list[str]) -> Iterator[Launchers]:
 
 @contextmanager
 def _sites_for(studies: list[Study], cluster: str | None, configs: int) -> Iterator[Sites]:
-    packages = packages_needed(studies)
+    packages = packages_needed(studies, here=cluster is None)
     with launchers_for(packages) as launchers:
         if cluster is None:
             yield Here(launchers)

@@ -1,5 +1,5 @@
 import pytest
-from support.made_up import around, result, run
+from support.made_up import around, block, of_trials, result, run, trial
 
 from profiler_kit import compare
 from profiler_kit.records import Numerics
@@ -79,3 +79,12 @@ def test_a_stored_result_is_held_against_its_own_model():
 
 def test_too_few_rounds_name_no_best_and_no_ties():
     assert run(result([10]), result([30], precision="bf16")).best == []
+
+
+@pytest.mark.parametrize(("waited_ms", "speedup"), [(20.0, 1.0), (None, 0.5)])
+def test_time_spent_in_line_for_a_core_is_not_held_against_a_config(waited_ms, speedup):
+    def side(ms, waited_ms, **settings):
+        return of_trials([trial([block([ms] * 2, waited_ms=waited_ms)] * 3, round) for round in range(5)], **settings)
+
+    _, kept_waiting = run(side(10, 0.0), side(20, waited_ms, precision="bf16")).results
+    assert (kept_waiting.comparison.speedup, kept_waiting.step_ms.median) == pytest.approx((speedup, 20))

@@ -5,7 +5,7 @@ from torch import nn
 
 from profiler_kit import Workload, catalog
 from profiler_kit.backends import pytorch
-from profiler_kit.backends.pytorch import convert, knobs
+from profiler_kit.backends.pytorch import convert
 from profiler_kit.config import Config
 from profiler_kit.worker import loading
 
@@ -17,12 +17,7 @@ SMALL = {
 }
 
 
-@pytest.fixture(autouse=True)
-def own_settings():
-    before = knobs.read()
-    torch.manual_seed(0)
-    yield
-    knobs.apply(before)
+pytestmark = pytest.mark.usefixtures("own_settings")
 
 
 def check(workload, **settings):

@@ -10,18 +10,10 @@ from torch.nn import functional as F
 
 from profiler_kit import Workload
 from profiler_kit.backends import pytorch
-from profiler_kit.backends.pytorch import knobs
 from profiler_kit.config import Config
 from profiler_kit.worker.loop import Loop
 
-
-@pytest.fixture(autouse=True)
-def own_settings():
-    before = knobs.read()
-    torch.manual_seed(0)
-    yield
-    knobs.apply(before)
-    torch._dynamo.utils.counters.clear()
+pytestmark = pytest.mark.usefixtures("own_settings")
 
 
 def prepare(workload, **settings):

@@ -12,6 +12,8 @@ import psutil
 PROFKIT = str(Path(sys.executable).with_name("profkit"))
 ROOT = Path(__file__).parents[2]
 TOYS = str(Path(__file__).with_name("toys.py"))
+SCRIPTS = Path(__file__).with_name("scripts")
+MARK = "PROFKIT_TEST"
 KERAS_TOYS = str(Path(__file__).with_name("keras_toys.py"))
 PADDLE_TOYS = str(Path(__file__).with_name("paddle_toys.py"))
 
@@ -39,3 +41,9 @@ def still_running(processes):
 
 def codes(result):
     return [finding.code for finding in result.findings]
+
+
+def marked_processes(mark):
+    """Those that carry PROFKIT_TEST=mark in their environment, however they were started."""
+    found = [each for each in psutil.process_iter(["environ"]) if (each.info["environ"] or {}).get(MARK) == mark]
+    return still_running(found)

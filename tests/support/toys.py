@@ -1,5 +1,6 @@
 """Tiny workloads, each with one quirk. Workers load this file as they would a user's."""
 
+import itertools
 import os
 import signal
 import time
@@ -174,3 +175,44 @@ def slow_backward(batch_size, ms=50):
             return gradient
 
     return _classify(_net(Calls(Slow.apply)), batch_size)
+
+
+class _Slowly(torch.utils.data.Dataset):
+    def __init__(self, samples, sample_ms):
+        self.samples, self.sample_ms = samples, sample_ms
+
+    def __len__(self):
+        return self.samples
+
+    def __getitem__(self, index):
+        time.sleep(self.sample_ms / 1000)
+        return torch.ones(8)
+
+
+def loading(batch_size, workers=0, samples=400, sample_ms=5.0):
+    batches = torch.utils.data.DataLoader(_Slowly(samples, sample_ms), batch_size, num_workers=workers)
+    return Workload(model=nn.Linear(8, 4), batches=batches)
+
+
+def running_dry(batch_size):
+    return Workload(model=nn.Linear(8, 4), batches=iter([torch.ones(batch_size, 8)] * 2))
+
+
+def ranked(batch_size, fault="none", pids=None):
+    """The fault strikes rank 1 only, once it has taken some steps."""
+    calls = itertools.count()
+    if pids:
+        Path(pids, str(os.getpid())).touch()
+
+    def strike(x):
+        if os.environ.get("RANK") != "1":
+            return
+        time.sleep(0.05 * (fault == "slow"))
+        if next(calls) == 3:
+            if fault == "die":
+                os.kill(os.getpid(), signal.SIGKILL)
+            if fault == "raise":
+                raise ValueError("my own bug")
+            time.sleep(600 * (fault == "hang"))
+
+    return Workload(model=nn.Sequential(nn.Linear(8, 4), Calls(strike)), batch=torch.randn(batch_size, 8))

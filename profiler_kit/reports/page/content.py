@@ -85,7 +85,7 @@ def _answer(run: Run, measured: list[int], names: list[str]) -> tuple[str, list[
 
 def _mostly(phases: dict[str, float], estimated: bool = False) -> str:
     named = {name: ms for name, ms in phases.items() if name != "other"}
-    if len(named) < 2:
+    if len(named) < 2 or phases.get("other", 0) > max(named.values()):
         return ""
     largest = max(named, key=named.__getitem__)
     share = "an estimated " * estimated + percent(named[largest] / sum(phases.values()))

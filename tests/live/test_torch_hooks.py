@@ -1,0 +1,96 @@
+import pytest
+from support.loops import BACKWARD, DATA, FORWARD, OTHER, PHASES, UPDATE, watched
+from support.program import codes
+
+
+@pytest.mark.parametrize("loop", ["plain", "closure", "clipping"])
+def test_each_phase_gets_its_own_time(loop):
+    (result,) = watched(loop).results
+    assert result.phase_ms == PHASES
+    assert (result.timed_steps, result.config.batch_size, result.config.precision) == (30 - 1 - 5, 4, "fp32")
+    assert result.samples_per_s == pytest.approx(4000 / sum(PHASES.values()))
+    (advice,) = [finding.message for finding in result.findings if finding.code == "input_bound"]
+    assert "39%" in advice and "num_workers=2" in advice
+
+
+def test_a_step_is_one_update_however_many_batches_it_takes():
+    (result,) = watched("plain", every=2).results
+    assert result.phase_ms == PHASES | {"data": 2 * DATA, "forward": 2 * FORWARD, "backward": 2 * BACKWARD}
+    assert (result.config.batch_size, result.samples_per_step) == (4, 8)
+
+
+def test_validation_is_left_out_and_said():
+    run = watched("plain", validate=True)
+    assert (run.results[0].phase_ms, run.results[0].samples_per_step) == (PHASES, 4)
+    assert run.notes == [f"Validation took another {2 * 5 * (DATA + FORWARD)} ms in all, which is left out."]
+
+
+def test_without_a_loader_a_teacher_is_forward_and_validation_is_not():
+    run = watched("with_teacher")
+    (result,) = run.results
+    assert result.phase_ms == {"forward": 2 * FORWARD, "backward": BACKWARD, "update": UPDATE, "other": 0}
+    assert (result.samples_per_s, result.config.batch_size) == (None, None)
+    assert "Validation took another 3" in run.notes[0]
+
+
+@pytest.mark.parametrize("stream", [False, True])
+def test_a_short_last_batch_counts_for_what_it_holds(stream):
+    (result,) = watched("plain", {"warmup": 10}, samples=41, stream=stream).results
+    assert result.samples_per_s == pytest.approx(1000 * 41 / (11 * sum(PHASES.values())))
+
+
+def test_a_loader_with_workers_is_counted_and_warmed_up_past_what_it_reads_ahead():
+    (result,) = watched("plain", samples=41, num_workers=1, prefetch_factor=9, persistent_workers=True).results
+    assert (result.trials[0].warm_up.steps, result.trials[0].totals.samples) == (10, 2 * 41)
+    assert (result.applied["num_workers"], result.phase_ms["data"]) == (1, 0)
+
+
+def test_a_forward_that_runs_again_during_backward_is_backward():
+    assert watched("checkpointed").results[0].phase_ms == PHASES | {"backward": FORWARD + BACKWARD}
+
+
+@pytest.mark.parametrize("critic_steps", [1, 5])
+def test_the_optimizer_that_updates_most_often_makes_the_steps(critic_steps):
+    (result,) = watched("adversarial", critic_steps=critic_steps).results
+    assert result.step_ms.mean == pytest.approx(DATA + (1 + 1 / critic_steps) * (FORWARD + BACKWARD + UPDATE), rel=0.01)
+    assert result.samples_per_step == 4
+
+
+def test_a_model_of_bare_tensors_has_a_forward():
+    assert watched("bare_tensors").results[0].phase_ms["forward"] == FORWARD
+
+
+@pytest.mark.parametrize("fused", [False, True])
+def test_skipped_updates_are_counted_and_not_timed(fused):
+    (result,) = watched("scaled", fused=fused).results
+    assert (result.skipped_updates, result.step_ms.mean) == (3, DATA + FORWARD + BACKWARD)
+    assert result.config.precision == "fp16" and "updates_skipped" in codes(result)
+
+
+@pytest.mark.parametrize("what", ["module", "function"])
+def test_a_compiled_model_keeps_its_whole_graph_and_its_compiling_is_not_timed(what):
+    (result,) = watched("compiled", what=what).results
+    assert result.phase_ms == PHASES | {"backward": 0, "other": 0}
+    assert (result.config.compile, result.trials[0].totals.compiled) == ("on", 1)
+    assert "recompiled" in codes(result)
+
+
+def test_the_trace_has_whole_steps_and_they_are_not_timed():
+    run = watched("plain", {"trace": True, "trace_after": 2}, validate=True)  # The first attempt meets validation.
+    (result,) = run.results
+    assert result.analysis.steps == 3
+    assert {"data", "forward", "backward", "update"} <= result.analysis.phase_ms.keys()
+    assert {module.name for module in result.analysis.modules} == {"Net", "Net.first", "Net.last"}
+    assert result.timed_steps == 30 - 1 - 5 - 3 - 4 - 1
+    assert result.phase_ms == PHASES
+
+
+def test_the_scripts_own_profiler_is_left_alone():
+    run = watched("own_profiler", {"trace": True})
+    assert run.results[0].trace is None and "a profiler of its own" in run.notes[0]
+
+
+def test_a_loop_that_ends_early_gives_what_it_has():
+    run = watched("plain", {"trace": True}, epochs=1, samples=16)
+    assert (run.results[0].timed_steps, run.results[0].phase_ms["other"]) == (3, OTHER)
+    assert "ended during warm-up" in run.notes[0]
