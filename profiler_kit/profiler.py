@@ -124,7 +124,7 @@ class Profiler:
             iterator = iter(loader)
             while (batch := next(iterator, _END)) is not _END:
                 recorder.enter(previous)
-                samples = counter and counter.count(batch)
+                samples = counter.count(batch) if counter else None
                 self._samples = None if samples is None or self._samples is None else self._samples + samples
                 yield batch
                 if self._active is not recorder:

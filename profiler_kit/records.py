@@ -300,7 +300,9 @@ class Result(Struct, kw_only=True):
     @property
     def typical_ms(self) -> float | None:
         """The step that the phases add up to."""
-        return self.step_ms and (self.step_ms.mean if self.averaged else self.step_ms.median)
+        if self.step_ms is None:
+            return None
+        return self.step_ms.mean if self.averaged else self.step_ms.median
 
 
 class Best(Struct, kw_only=True):

@@ -5,6 +5,7 @@ os.environ |= {"OMP_NUM_THREADS": "1", "HF_HUB_OFFLINE": "1", "MLFLOW_DISABLE_TE
 for name in ("MLFLOW_TRACKING_URI", "MLFLOW_EXPERIMENT_NAME"):
     os.environ.pop(name, None)
 
+import multiprocessing.util
 import shutil
 import signal
 import sys
@@ -39,6 +40,7 @@ def pytest_runtest_setup(item):
 def own_temporary_folder(tmp_path_factory):
     """Runs find each other through it, and must not find those of another test process."""
     tmp_path_factory.getbasetemp()  # Outside it, so that what a failed test leaves can be read.
+    multiprocessing.util.get_temp_dir()  # Outside it too, as it is removed later.
     os.environ["TMPDIR"] = tempfile.tempdir = tempfile.mkdtemp()
     os.chmod(tempfile.tempdir, 0o755)
     yield

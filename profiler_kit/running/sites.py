@@ -49,7 +49,7 @@ class Sites(Protocol):
     def use(self, action: Callable[[Site], Item]) -> Item:
         """Give `action` a site to itself. If that is lost, the action starts over on another."""
 
-    def each(self, action: Callable[[Item], None], items: Iterable[Item]) -> None:
+    def each(self, action: Callable[[Item], object], items: Iterable[Item]) -> None:
         """Side by side where there are several sites, though only one runs Python at a time."""
 
 
@@ -61,6 +61,6 @@ class Here:
     def use(self, action: Callable[[Site], Item]) -> Item:
         return action(self._site)
 
-    def each(self, action: Callable[[Item], None], items: Iterable[Item]) -> None:
+    def each(self, action: Callable[[Item], object], items: Iterable[Item]) -> None:
         for item in items:
             action(item)

@@ -18,7 +18,7 @@ import msgspec
 from profiler_kit import store
 from profiler_kit.errors import ProfkitError
 from profiler_kit.listing import Entry, Sighting
-from profiler_kit.records import Run, Upload
+from profiler_kit.records import Rank, Result, Run, Upload
 from profiler_kit.values import HIDDEN, LOGIN_VARIABLES, hide_logins
 
 DATABASE = "mlflow.db"
@@ -177,7 +177,8 @@ class Tracker:
             answer = self._ask("fetch", run_id=run_id, folder=str(folder or scratch), traces=folder is not None)
             run = store.read(Path(folder or scratch, store.RUN_FILE))
         self._note_ids(run, "", answer)
-        for each in (each for result in run.results for each in (result, *result.ranks)):
+        traced: list[Result | Rank] = [*run.results, *(rank for result in run.results for rank in result.ranks)]
+        for each in traced:
             each.trace = each.trace if each.trace and os.path.isfile(each.trace) else None
         run.folder = run.folder if folder else None
         return run

@@ -25,12 +25,13 @@ def test_validation_is_left_out_and_said():
     assert run.notes == [f"Validation took another {2 * 5 * (DATA + FORWARD)} ms in all, which is left out."]
 
 
-def test_without_a_loader_a_teacher_is_forward_and_validation_is_not():
-    run = watched("with_teacher")
+@pytest.mark.parametrize("teachers", [0, 1])
+def test_without_a_loader_a_teacher_is_forward_and_validation_is_not(teachers):
+    run = watched("without_loader", teachers=teachers)
     (result,) = run.results
-    assert result.phase_ms == {"forward": 2 * FORWARD, "backward": BACKWARD, "update": UPDATE, "other": 0}
+    assert result.phase_ms == {"forward": (1 + teachers) * FORWARD, "backward": BACKWARD, "update": UPDATE, "other": 0}
     assert (result.samples_per_s, result.config.batch_size) == (None, None)
-    assert "Validation took another 3" in run.notes[0]
+    assert result.trials[0].totals.evaluation_ms == (0 if teachers else FORWARD)
 
 
 @pytest.mark.parametrize("stream", [False, True])
@@ -80,7 +81,7 @@ def test_the_trace_has_whole_steps_and_they_are_not_timed():
     (result,) = run.results
     assert result.analysis.steps == 3
     assert {"data", "forward", "backward", "update"} <= result.analysis.phase_ms.keys()
-    assert {module.name for module in result.analysis.modules} == {"Net", "Net.first", "Net.last"}
+    assert {module.name for module in result.analysis.modules} == {"Net", "Net.first", "Net.last", "(loss)"}
     assert result.timed_steps == 30 - 1 - 5 - 3 - 4 - 1
     assert result.phase_ms == PHASES
 

@@ -122,15 +122,16 @@ def adversarial(critic_steps):
         optimizers[1].step()
 
 
-def with_teacher():
+def without_loader(teachers):
     model, teacher = Net(), Net().eval()
     optimizer = SGD(model.parameters(), lr=0.01)
     for index in range(30):
         with torch.no_grad():
-            teacher(torch.ones(4, 4))
+            for _ in range(teachers):
+                teacher(torch.ones(4, 4))
         model(torch.ones(4, 4)).backward()
         optimizer.step()
-        if index == 20:
+        if index == 20 and not teachers:
             with torch.no_grad():
                 model.eval()(torch.ones(4, 4))
             model.train()

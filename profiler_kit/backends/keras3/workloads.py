@@ -52,9 +52,7 @@ def as_workload(built: Any, config: Config) -> Workload:
     elif any(None in each.shape[1:] for each in keras.tree.flatten(declared)):
         raise checks.no_batch(config)
     else:
-        batch = keras.tree.map_structure(
-            lambda each: _random((config.batch_size, *each.shape[1:]), each.dtype), declared
-        )
+        batch = keras.tree.map_structure(lambda each: _random((config.samples, *each.shape[1:]), each.dtype), declared)
     workload = Workload(model=model, batch=batch)
     return Workload(model=model, batch=(batch, _targets(model, batch))) if brings_its_loss(workload) else workload
 

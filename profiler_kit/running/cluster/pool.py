@@ -117,7 +117,7 @@ class Pool:
                 self._free += [site] * (site in self._sites)
                 self._turn.notify_all()
 
-    def each(self, action: Callable[[Item], None], items: Iterable[Item]) -> None:
+    def each(self, action: Callable[[Item], object], items: Iterable[Item]) -> None:
         errors: list[BaseException] = []
 
         def in_turn(item: Item) -> None:
