@@ -2,6 +2,7 @@
 
 import atexit
 import logging
+import math
 import os
 import sys
 from collections.abc import Iterable, Iterator, Mapping
@@ -79,7 +80,7 @@ class Profiler:
         self._active = Recorder(self._plan, self._session.trace_request, self._session.receive)
         self._active.use(_runtime())
         self._active.marks.cut()
-        self._samples: int | None = 0
+        self._samples = 0.0
         self.run = None
         return self
 
@@ -124,8 +125,7 @@ class Profiler:
             iterator = iter(loader)
             while (batch := next(iterator, _END)) is not _END:
                 recorder.enter(previous)
-                samples = counter.count(batch) if counter else None
-                self._samples = None if samples is None or self._samples is None else self._samples + samples
+                self._samples += (counter.count(batch) if counter else None) or math.nan
                 yield batch
                 if self._active is not recorder:
                     yield from iterator
@@ -146,6 +146,7 @@ class Profiler:
             return
         if name == VALIDATION:
             recorder.validated()
+        recorder.marks.limit()
         previous = recorder.enter(name)
         try:
             yield
@@ -161,7 +162,7 @@ class Profiler:
             samples = values.whole_number(samples, "`samples`", least=1)
         phase = recorder.marks.phase
         recorder.end_step(self._samples if samples is None else samples)
-        recorder.batch_size, self._samples = recorder.batch_size or samples, 0
+        recorder.batch_size, self._samples = recorder.batch_size or samples, 0.0
         recorder.attend()
         recorder.marks.rename(phase)
 

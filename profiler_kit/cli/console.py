@@ -19,12 +19,14 @@ class _Progress(logging.Handler):
         super().__init__()
         self._stage = ""
         self._shown_at = 0.0
+        self._rounds: set[str] = set()  # A cluster's run side by side.
 
     def emit(self, record: logging.LogRecord) -> None:
         from profiler_kit.reports.document import printable
 
         text = printable(record.getMessage())
         if record.levelno > logging.DEBUG:
+            self._rounds.clear()
             say(text, "warning: " if record.levelno >= logging.WARNING else "")
             return
         stage = re.sub(r", \d+%$", "", text)
@@ -33,8 +35,9 @@ class _Progress(logging.Handler):
                 sys.stderr.write(_CLEAR_LINE + text[: width() - 1])
                 sys.stderr.flush()
                 self._shown_at = time.monotonic()
-        elif stage != self._stage and not re.match(r"round (?!1:)\d+: (?!timing)", stage):
+        elif stage != self._stage and stage not in self._rounds and not re.match(r"round (?!1:)\d+: (?!timing)", stage):
             say(stage)  # A log gets each stage once, and of later rounds only that they are timed.
+            self._rounds.update(re.findall(r"^round (?!1:)\d+: timing", stage))
         self._stage = stage
 
 

@@ -44,7 +44,7 @@ class FitCallback(keras.callbacks.Callback):  # type: ignore[misc, unused-ignore
         model, self._undo = self.model, ExitStack()
         self._recorder = recorder = self._begin()
         self._on_torch = keras.backend.backend() == "torch"
-        self._samples: int | None = 0
+        self._samples = 0.0
         self._batches = 0
         self._validating = False
         optimizer = getattr(model.optimizer, "inner_optimizer", model.optimizer)
@@ -136,7 +136,7 @@ class FitCallback(keras.callbacks.Callback):  # type: ignore[misc, unused-ignore
         recorder.attend()
         for batch in data if isinstance(data, list) else [None]:
             size = next(iter(first_shape(batch)), None)
-            self._samples = None if size is None or self._samples is None else self._samples + size
+            self._samples += size or math.nan
             recorder.batch_size = recorder.batch_size or size
         recorder.enter(self._first_phase)
         try:
@@ -151,7 +151,7 @@ class FitCallback(keras.callbacks.Callback):  # type: ignore[misc, unused-ignore
             recorder.enter(OTHER)
         else:
             recorder.end_step(self._samples)
-            self._samples = 0
+            self._samples = 0.0
         return logs
 
 

@@ -10,6 +10,8 @@ from profiler_kit.records import OTHER
 OURS, VALIDATION = "profkit", "validation"
 """Time that belongs to no step."""
 
+MAX_MARKS = 100_000
+
 Mark = tuple[str, int, Any]
 """The phase that begins, the host's clock, and on a GPU an event."""
 
@@ -20,13 +22,12 @@ class Marks:
         self.new_event: Callable[[], Any] | None = None
         self.on_phase: Callable[[str], None] | None = None
         self._marks: list[Mark] = []
-        self._pin: int | None = None
+        self.pinned: int | None = None
 
-    def __len__(self) -> int:
-        return len(self._marks)
-
-    def enter(self, phase: str) -> str:
-        """End the current phase, and give its name."""
+    def enter(self, phase: str, pin: bool = False) -> str:
+        """End the current phase, and give its name. `pin` remembers this moment, unless an earlier one is."""
+        if pin and self.pinned is None:
+            self.pinned = len(self._marks)
         previous, self.phase = self.phase, phase
         if self.on_phase:
             self.on_phase(phase)
@@ -39,26 +40,23 @@ class Marks:
             self.phase = phase
             self._marks[-1] = (phase, *self._marks[-1][1:])
 
-    def pin(self) -> None:
-        """Remember the start of the current phase, unless an earlier one is remembered."""
-        if self._pin is None:
-            self._pin = len(self._marks) - 1
-
-    def unpin(self) -> None:
-        self._pin = None
+    def limit(self) -> None:
+        """A loop that never updates must not fill the memory."""
+        if len(self._marks) > MAX_MARKS:
+            self._marks, self.pinned = self._marks[-1:], None
 
     def leave_out_pinned(self) -> None:
         """All since the pin was validation. However long that goes on, it takes one mark."""
-        if (pin := self._pin) is not None:
+        if (pin := self.pinned) is not None:
             continues = pin > 0 and self._marks[pin - 1][0] == VALIDATION
             del self._marks[pin + (not continues) :]
             self.rename(VALIDATION)
-            self._pin = None
+            self.pinned = None
 
     def cut(self) -> list[Mark]:
         """The marks so far. Their last is the next step's first, so no time falls between steps."""
         self.enter(OTHER)
-        marks, self._marks, self._pin = self._marks, self._marks[-1:], None
+        marks, self._marks, self.pinned = self._marks, self._marks[-1:], None
         return marks
 
 

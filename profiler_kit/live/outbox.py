@@ -1,9 +1,12 @@
 """Turn finished steps into messages, without ever waiting for a GPU while the loop runs."""
 
+import math
 import time
 from collections import deque
 from collections.abc import Callable
-from typing import Any, NamedTuple
+from typing import Any
+
+from msgspec import Struct
 
 from profiler_kit.live.marks import Mark, device_ms, host_ms, step_only
 from profiler_kit.messages import Message, Stepped
@@ -11,9 +14,9 @@ from profiler_kit.records import Block, Memory
 from profiler_kit.worker.host import Host
 
 
-class Step(NamedTuple):
+class Step(Struct):
     marks: list[Mark]
-    samples: int | None
+    samples: float
     skipped: Any
     """Whether the scaler left out the update. A tensor holds its value once the last mark is reached."""
 
@@ -49,7 +52,6 @@ class Outbox:
             cpu_s=round(used.own_s, 6),
             other_cpu_s=round(used.busy_s - used.own_s, 6),
             rss_bytes=self._host.rss_bytes(),
-            samples=0,
         )
         self._waiting.append((steps, Stepped(block, self.memory, warming_up)))
         self.flush(wait=False)
@@ -70,15 +72,15 @@ class Outbox:
 
 
 def _fill(message: Stepped, steps: list[Step]) -> None:
-    block, kept = message.block, []
-    for marks, samples, skipped, compiled in steps:
-        times = host_ms(marks)
+    block, kept, samples = message.block, [], 0.0
+    for step in steps:
+        times = host_ms(marks := step.marks)
         message.evaluation_ms += step_only(times)
         on_gpu = marks[0][2] or marks[-1][2]
         # No event can be recorded while a CUDA graph is captured.
-        if compiled or (on_gpu and not all(event for _, _, event in marks)):
+        if step.compiled or (on_gpu and not all(event for _, _, event in marks)):
             message.compiled += 1
-        elif skipped:
+        elif step.skipped:
             message.skipped += 1
         else:
             if on_gpu:
@@ -86,6 +88,7 @@ def _fill(message: Stepped, steps: list[Step]) -> None:
                     block.host_ms[phase] = block.host_ms.get(phase, 0.0) + ms
                 step_only(times := device_ms(marks))
             kept.append(times)
-            block.samples = None if samples is None or block.samples is None else block.samples + samples
+            samples += step.samples
+    block.samples = None if math.isnan(samples) else int(samples)
     for phase in set().union(*kept):
         block.phase_ms[phase] = [times.get(phase, 0.0) for times in kept]

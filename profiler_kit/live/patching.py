@@ -18,13 +18,13 @@ def wrapped(original: Callable[..., Any], around: Callable[..., Any]) -> Callabl
         try:
             return around(original, *args, **kwargs)
         except BaseException as error:
-            _hide_our_frames(error)
+            hide_our_frames(error)
             raise
 
     return wrapper
 
 
-def _hide_our_frames(error: BaseException) -> None:
+def hide_our_frames(error: BaseException) -> None:
     """The script's tracebacks read as they do without us."""
     link = error.__traceback__
     while link and link.tb_frame.f_globals.get("__package__") == __package__:

@@ -22,8 +22,6 @@ WARM_UP_STEPS = 5
 TRACE_AFTER_ON_CPU, TRACE_AFTER_ON_GPU = 10, 100
 TRACE_ATTEMPTS = 3
 MAX_CHUNK_STEPS, MAX_CHUNK_NS = 250, 10**9
-MAX_MARKS = 100_000
-"""A loop that never updates must not fill the memory."""
 
 Stage = Generator[None, None, Any]
 """Yields whenever it needs the loop to take more steps."""
@@ -47,7 +45,7 @@ class Recorder:
         self._steps: list[Step] = []
         self._graphs = self._timed = 0
         self._wanted, self._deadline_ns, self._alive_at_ns = 1, math.inf, 0
-        self._due = self._enough = self._traced = self._finished = False
+        self.due = self._enough = self._traced = self._finished = False
         self._tracer: Tracer | None = None
         self._no_trace: str | None = None
         self._trace_after = 0
@@ -56,20 +54,19 @@ class Recorder:
     def use(self, runtime: Runtime) -> None:
         self.runtime, self._graphs = runtime, runtime.graphs()
 
-    def end_step(self, samples: int | None, skipped: Any = False) -> None:
+    def end_step(self, samples: float, skipped: Any = False) -> None:
+        """`samples` is NaN where a batch did not show its size."""
         marks, graphs = self.marks.cut(), self.runtime.graphs()
         self._steps.append(Step(marks, samples, skipped, graphs != self._graphs))
         self._graphs = graphs
         self.steps_seen += 1
-        self._due = len(self._steps) >= self._wanted or marks[-1][1] > self._deadline_ns
+        self.due = len(self._steps) >= self._wanted or marks[-1][1] > self._deadline_ns
 
     def attend(self) -> None:
         """Do what is due, off the clock. Call it between steps, where a profiler can start and the loop can end."""
-        if not self._due:
-            if len(self.marks) > MAX_MARKS:
-                self.marks.cut()
+        if not self.due:
             return
-        previous, self._due = self.enter(OURS), False
+        previous, self.due = self.enter(OURS), False
         self._advance()
         self.enter(previous)
         if self._enough and self._stop:

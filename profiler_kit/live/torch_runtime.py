@@ -93,7 +93,7 @@ class TorchRuntime(Runtime):
     def graphs(self) -> int:
         if self._counters is None:
             self._counters = getattr(sys.modules.get("torch._dynamo.utils"), "counters", None)
-        return 0 if self._counters is None else self._counters["stats"]["unique_graphs"]
+        return 0 if self._counters is None else self._counters["stats"].get("unique_graphs", 0)
 
     def peak_memory(self) -> tuple[int | None, int | None]:
         if not self.on_gpu:

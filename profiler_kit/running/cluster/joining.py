@@ -3,8 +3,9 @@
 import importlib.util
 import logging
 import socket
+import sys
 from collections.abc import Iterator
-from contextlib import contextmanager
+from contextlib import contextmanager, redirect_stdout
 from typing import Any
 from urllib.parse import urlsplit
 
@@ -33,7 +34,8 @@ def joined(address: str) -> Iterator[None]:
         hint = "`ray status --address ADDRESS` checks it. Ray and Python must be the same versions here and there."
         raise ProfkitError(f"Cannot join the Ray cluster at {hide_logins(address)}: {reason}", hint) from None
     try:
-        yield
+        with redirect_stdout(sys.stderr):  # Ray prints there that a node has died.
+            yield
     finally:
         ray.shutdown()
 
