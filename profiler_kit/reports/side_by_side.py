@@ -159,8 +159,6 @@ def _recommend(run: Run, best: Best, names: dict[int, str]) -> list[Part]:
         value = result.config.settings().get(name)
         if name == "threads":
             lines.insert(0, FRAMEWORKS[result.config.framework].threads_code.format(value))
-        elif name == "ranks":
-            lines.insert(0, f"# start it with torchrun --nproc-per-node {value}")
         elif name.startswith("env."):
             lines.insert(0, f"# start Python with {name.removeprefix('env.')}={value!r}")
         elif name == "batch_size" or name.startswith("arg."):

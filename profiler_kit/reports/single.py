@@ -42,6 +42,8 @@ def settings_line(config: Config, leave_out: list[str]) -> str:
         words = {"inference": "training", "batch_size": words["batch_size"]}
     keyed = {name: value for name, value in config.settings().items() if "." in name}
     words |= {name: f"{name.split('.', 1)[1]}={spell(name, value)}" for name, value in keyed.items()}
+    if "arg.argv" in words:
+        words["arg.argv"] = f"with {config.args['argv']}"
     text = joined(word for name, word in words.items() if name not in leave_out and word != UNKNOWN)
     return text.replace(", on ", " on ", 1 + (config.ranks > 1))
 

@@ -35,7 +35,7 @@ _OPERATORS = {
     CASTS: r"^Cast$",
     "copies": r"copy|clone|::_?cat$|::stack$|concat|pad|^(Tile|Slice|BroadcastTo)$",
     "reduction": r"(::|^)(sum|mean|a?max|a?min|var|std|prod|cumsum|argmax|topk|sort|any|all)(backward\d*)?$"
-    r"|norm|reduce",
+    r"|norm(?!al)|reduce",
     "views and allocation": r"::(empty|resize|_?(unsafe_)?view|_?reshape|as_strided|t$|transpose|permute|select|slice"
     r"|expand|(un)?squeeze|flatten|detach|narrow|to$|alias|split|unbind)|^autograd::|::AccumulateGrad|backward\d+$",
     "elementwise": r"^aten::|^(add|biasadd|sub|mul|neg|(real)?div|relu|r?sqrt|square|sigmoid|tanh|exp|select)",
