@@ -43,8 +43,10 @@ class Config(Struct, frozen=True, kw_only=True):
     """Data-parallel processes. The batch size and the threads are each one's."""
 
     input_shape: tuple[int, ...] | None = None
-    loss_scaling: bool = True
-    seed: int = 42
+    loss_scaling: bool | None = True
+    seed: int | None = 42
+    """Both are None for a watched loop."""
+
     args: dict[str, Any] = {}
     set: dict[str, Any] = {}
     env: dict[str, str] = {}
@@ -78,7 +80,7 @@ class Config(Struct, frozen=True, kw_only=True):
 
     @property
     def uses_scaler(self) -> bool:
-        return self.precision == "fp16" and self.loss_scaling and not self.inference
+        return self.precision == "fp16" and bool(self.loss_scaling) and not self.inference
 
     def reference(self) -> "Config":
         """Plain fp32 eager in the framework's own layout, which the numerical check compares the others with."""

@@ -18,7 +18,7 @@ from profiler_kit.live.marks import VALIDATION
 from profiler_kit.live.recorder import Recorder
 from profiler_kit.live.runtime import Runtime
 from profiler_kit.provenance import code_at
-from profiler_kit.records import DATA, PHASES, Run
+from profiler_kit.records import DATA, OTHER, PHASES, Run
 from profiler_kit.reports import runs, terminal
 from profiler_kit.watching.session import Session, read_watch_options
 
@@ -74,13 +74,14 @@ class Profiler:
         if self._active:
             raise ProfkitError("This Profiler is running already.")
         script = getattr(sys.modules.get("__main__"), "__file__", None)
-        config = Config(model=self._keeping.name or (os.path.basename(script) if script else "loop"), batch_size=None)
+        config = Config(model=self._keeping.name or (os.path.basename(script) if script else "loop"))
         code = code_at(Path(script).absolute()) if script else None
         self._session = Session(config, self._plan, self._keeping, code)
         self._active = Recorder(self._plan, self._session.trace_request, self._session.receive)
         self._active.use(_runtime())
         self._active.marks.cut()
         self._samples = 0.0
+        self._batch: tuple[int | None, dict[str, Any]] | None = None
         self.run = None
         return self
 
@@ -115,25 +116,34 @@ class Profiler:
         if recorder.marks.phase == VALIDATION:
             yield from loader
             return
-        if settings := loaders.settings_of(loader):
-            recorder.loader = settings
-        recorder.batch_size = recorder.batch_size or (size if counter else None)
-        if settings.get("num_workers"):
+        if (settings := loaders.settings_of(loader)).get("num_workers"):
             recorder.spoil_trace()  # A forked worker would go on profiling.
-        previous = recorder.enter(DATA)
+        self._count_batch()
+        previous = recorder.enter(DATA, True)
         try:
             iterator = iter(loader)
             while (batch := next(iterator, _END)) is not _END:
                 recorder.enter(previous)
-                self._samples += (counter.count(batch) if counter else None) or math.nan
+                self._batch = (counter.count(batch) if counter else None, settings)
                 yield batch
                 if self._active is not recorder:
                     yield from iterator
                     return
-                previous = recorder.enter(DATA)
+                self._count_batch()
+                previous = recorder.enter(DATA, True)
         finally:
             if recorder.marks.phase == DATA:
                 recorder.enter(previous)
+                recorder.marks.pinned = None
+
+    def _count_batch(self) -> None:
+        """The latest batch has turned out not to be for validation."""
+        recorder = self._recorder
+        recorder.marks.pinned = None
+        if self._batch:
+            (size, settings), self._batch = self._batch, None
+            self._samples += size or math.nan
+            recorder.loader, recorder.batch_size = recorder.loader or settings, recorder.batch_size or size
 
     @contextmanager
     def phase(self, name: str) -> Iterator[None]:
@@ -144,10 +154,15 @@ class Profiler:
         if recorder.marks.phase == VALIDATION:
             yield
             return
+        previous = recorder.marks.phase
         if name == VALIDATION:
+            self._batch = None
+            recorder.marks.leave_out_pinned()
             recorder.validated()
+        elif name not in (DATA, OTHER):
+            self._count_batch()
         recorder.marks.limit()
-        previous = recorder.enter(name)
+        recorder.enter(name)
         try:
             yield
         finally:
@@ -160,6 +175,7 @@ class Profiler:
         recorder = self._recorder
         if samples is not None and (type(samples) is not int or samples < 1):
             samples = values.whole_number(samples, "`samples`", least=1)
+        self._count_batch()
         phase = recorder.marks.phase
         recorder.end_step(self._samples if samples is None else samples)
         recorder.batch_size, self._samples = recorder.batch_size or samples, 0.0

@@ -4,12 +4,10 @@ import statistics
 
 from msgspec import structs
 
-from profiler_kit.records import COMMUNICATION, DATA, OTHER, Block, Memory
+from profiler_kit.records import COMMUNICATION, DATA, OTHER, Block, GpuSample, Memory
 
 STRAGGLING = 0.10
 """The share of a step by which a rank must lag to be named."""
-
-_IN_STEP_WITH_SLOWEST = 0.95
 
 
 def slowest(ranks: list[dict[str, float]]) -> tuple[int, float]:
@@ -18,15 +16,14 @@ def slowest(ranks: list[dict[str, float]]) -> tuple[int, float]:
     Ranks wait for each other in every step, so their totals are nearly equal, and only their own work tells.
     """
     totals = [sum(phases.values()) for phases in ranks]
-    last = [rank for rank, total in enumerate(totals) if total >= _IN_STEP_WITH_SLOWEST * max(totals)]
-    # First without forward, in which the others wait for a late rank if the model has buffers to broadcast.
+    # Also without forward, in which the others wait for a late rank if the model has buffers to broadcast.
     outside = [sum(phases.get(name, 0.0) for name in (DATA, "update", OTHER)) for phases in ranks]
     working = [total - phases.get(COMMUNICATION, 0.0) for total, phases in zip(totals, ranks, strict=True)]
-    for own in (outside, working):
-        rank = max(last, key=own.__getitem__)
-        lag = own[rank] - statistics.median(own[:rank] + own[rank + 1 :] or own)
-        if lag > STRAGGLING * totals[rank]:
-            break
+    lag, rank = max(
+        (own[rank] - statistics.median(own[:rank] + own[rank + 1 :] or own), rank)
+        for own in ([outside, working] if working != totals else [totals])
+        for rank in range(len(ranks))
+    )
     return rank, lag
 
 
@@ -41,8 +38,23 @@ def merged(blocks: list[Block]) -> Block:
         samples=sum(filter(None, samples)) if all(samples) else None,
         finite=all(each.finite for each in blocks),
         compilations=max(each.compilations for each in blocks),
+        gpu=_all_cards([each.gpu for each in blocks]),
         cpu_s=cpu_s,
         other_cpu_s=block.other_cpu_s + block.cpu_s - cpu_s,
+    )
+
+
+def _all_cards(samples: list[GpuSample | None]) -> GpuSample | None:
+    """Rank 0's card, with the power and energy of all."""
+    cards = [sample for sample in samples if sample]
+    if len(cards) < len(samples):
+        return None
+    power, energy = [card.power_w for card in cards], [card.energy_j for card in cards]
+    return structs.replace(
+        cards[0],
+        power_w=sum(filter(None, power)) if all(power) else None,
+        energy_j=sum(filter(None, energy)) if all(energy) else None,
+        throttle_reasons=sorted({reason for card in cards for reason in card.throttle_reasons}),
     )
 
 

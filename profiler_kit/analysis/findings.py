@@ -12,6 +12,7 @@ DRIFT = 0.15
 SPREAD = 0.25
 WORTH_SAYING = 0.10
 LARGE_REMAINDER = 0.25
+STALLING = 1.5
 
 
 def diagnose(result: Result, cores: int) -> list[Finding]:
@@ -20,7 +21,10 @@ def diagnose(result: Result, cores: int) -> list[Finding]:
         *_numerics(result),
         *_loss(result),
         *_input(result),
+        *_epochs(result),
+        *_bursts(result),
         *_remainder(result),
+        *_stalls(result),
         *_ranks(result),
         *_updates(result),
         *dict.fromkeys(result.observed),
@@ -73,12 +77,42 @@ def _input(result: Result) -> Iterator[Finding]:
         advice = f"Its {workers} worker(s) do not keep up: raise num_workers, or decode and resize ahead of time."
         advice += "" if result.applied.get("persistent_workers") else " persistent_workers=True spares their restart."
     elif result.config.framework == "tensorflow":
-        advice = "Give the dataset's map() num_parallel_calls, and end it with prefetch(), or cache() it."
+        advice = "Use a tf.data.Dataset whose map() has num_parallel_calls, and end it with prefetch(), or cache() it."
     else:
         advice = "Load in background workers, or decode and resize ahead of time."
     if workers is not None and result.config.device.startswith("cuda") and not result.applied.get("pin_memory"):
         advice += " pin_memory=True lets the copy to the GPU overlap."
     yield Finding("input_bound", f"The step waits for data {share:.0%} of the time. {advice}")
+
+
+def _epochs(result: Result) -> Iterator[Finding]:
+    batches, start_ms = result.applied.get("epoch_batches"), result.applied.get("epoch_start_ms")
+    if not (batches and start_ms and result.typical_ms) or result.applied.get("persistent_workers"):
+        return
+    taken = (1 + trial.warm_up.steps + sum(len(block.step_ms()) for block in trial.blocks) for trial in result.trials)
+    added_ms = (start_ms - result.typical_ms) / batches
+    if max(taken) <= batches and added_ms > result.plan.tolerance * result.typical_ms:
+        advice = " persistent_workers=True spares that." * bool(result.applied.get("num_workers"))
+        yield Finding(
+            "epoch_start_not_timed",
+            f"No epoch began during the timed steps. Starting one took {start_ms:,.0f} ms, which over its {batches:,} "
+            f"batches would make each step {added_ms / result.typical_ms:.0%} longer than shown.{advice}",
+        )
+
+
+def _bursts(result: Result) -> Iterator[Finding]:
+    """Workers deliver together, so the wait falls into one step in as many as there are workers."""
+    workers = result.applied.get("num_workers")
+    if not (workers and result.step_ms) or result.trials[0].totals:
+        return
+    timed = min(sum(len(block.step_ms()) for block in trial.blocks) for trial in result.trials)
+    ahead = workers * result.applied.get("prefetch_factor", 2)
+    if timed < 10 * workers and (timed % workers or result.trials[0].warm_up.steps < ahead):
+        yield Finding(
+            "unsettled",
+            f"So few steps can miss the waits of a loader with {workers} worker(s). Leave out --steps and --warmup, "
+            f"or give a multiple of {workers} and at least {ahead}.",
+        )
 
 
 def _remainder(result: Result) -> Iterator[Finding]:
@@ -91,6 +125,16 @@ def _remainder(result: Result) -> Iterator[Finding]:
         )
 
 
+def _stalls(result: Result) -> Iterator[Finding]:
+    step = result.step_ms
+    if result.averaged and step and step.mean * (1 - _share(result, DATA)) > STALLING * step.median:
+        yield Finding(
+            "long_steps",
+            f"A few long steps raise the mean to {step.mean / step.median:.1f}x the median. Look for checkpoints, "
+            "other work between epochs, or validation that was taken for training.",
+        )
+
+
 def _ranks(result: Result) -> Iterator[Finding]:
     if len(result.ranks) < 2 or not result.step_ms:
         return
@@ -100,6 +144,7 @@ def _ranks(result: Result) -> Iterator[Finding]:
         excess = {
             name: ms - statistics.median(other.phase_ms.get(name, 0.0) for other in others)
             for name, ms in last.phase_ms.items()
+            if name != COMMUNICATION
         }
         yield Finding(
             "straggler",
@@ -111,7 +156,7 @@ def _ranks(result: Result) -> Iterator[Finding]:
         yield Finding(
             "exposed_communication",
             f"Even the slowest rank waits for gradients {share:.0%} of the time. Try a larger batch per rank, or "
-            "gradient accumulation under no_sync().",
+            "gradient accumulation under no_sync(). Ranks that are late in turn, as from uneven loads, look the same.",
         )
 
 
@@ -128,6 +173,8 @@ def _updates(result: Result) -> Iterator[Finding]:
 
 def _recompiles(result: Result) -> Iterator[Finding]:
     advice = "Add --env TORCH_LOGS=recompiles and read the worker's log."
+    if "torch" not in result.config.framework:
+        advice = "Look for changing shapes, such as an epoch's short last batch."
     if any(finding.code == "recompiled" for finding in result.observed):
         return
     if result.trials and (watched := result.trials[0].totals) and watched.compiled:
@@ -154,7 +201,7 @@ def _load(result: Result, cores: int) -> Iterator[Finding]:
         yield Finding(
             "noisy_machine",
             f"Other work used {others:.1f} of {cores} cores during the timed steps, so the times are too high. "
-            "Stop it, or lower --threads.",
+            "Stop it, or use fewer threads.",
         )
 
 

@@ -9,6 +9,8 @@ from profiler_kit.finding import Finding
 from profiler_kit.frameworks import FRAMEWORKS
 from profiler_kit.workload import Workload
 
+NO_SUCH_BATCH = "No input has a batch of"
+
 # Keras comes first, because its models on torch are torch modules too.
 _MODELS_OF = {
     "keras": ("Keras", ("tensorflow", "keras-torch")),
@@ -86,7 +88,7 @@ def without_effect(
         yield f"{config.precision} is the same as fp32 here: this device has no TF32 arithmetic."
     if samples is None:
         yield (
-            f"No input has a batch of {config.batch_size}, so throughput is not given. "
+            f"{NO_SUCH_BATCH} {config.batch_size}, so throughput is not given. "
             "Make the batch from the builder's `batch_size`."
         )
 

@@ -110,7 +110,7 @@ def exit_code(run: "Run") -> int:
     if unjudged or any(result.status != "ok" for result in gated):
         return 1
     statuses = {result.status for result in results}
-    if "ok" not in statuses or statuses & {"error", "crashed", "timeout"}:
+    if "ok" not in statuses or statuses & {"error", "crashed", "timeout", "interrupted"}:
         return 1
     return 4 if (run.mlflow and run.mlflow.error) or store.is_unsaved(run) else 0
 

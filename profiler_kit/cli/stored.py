@@ -85,7 +85,7 @@ def list_runs(
     cells: list[list[str | Bar]] = [
         [
             entry.id,
-            f"{entry.name} ({entry.models})" if entry.name else entry.models,
+            f"{entry.name} ({entry.models})" if entry.name not in (None, entry.models) else entry.models,
             *[joined([entry.user, entry.host], "@")] * shared,
             f"{entry.measured} of {entry.configs}",
             figure(entry.baseline_step_ms),

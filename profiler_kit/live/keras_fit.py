@@ -56,7 +56,8 @@ class FitCallback(keras.callbacks.Callback):  # type: ignore[misc, unused-ignore
         if recorder.steps_seen:
             recorder.remark("The script trained more than once. The steps of all its loops are pooled.")
         if (count := model.steps_per_execution) > 1:
-            recorder.remark(f"With steps_per_execution, each step here is {count} of the model's.")
+            unseen = "" if self._on_torch else ", and holds the wait for its batches"
+            recorder.remark(f"With steps_per_execution, each step here is {count} of the model's{unseen}.")
         recorder.runtime.close()
         recorder.use(_runtime_for(model, compiled=compiled))
         recorder.marks.cut()

@@ -76,6 +76,9 @@ class Recorder:
         """The loop has spent time on validation: what that compiled is no step's."""
         self._graphs = self.runtime.graphs()
         self.spoil_trace()
+        self.alive()
+
+    def alive(self) -> None:
         if (now := perf_counter_ns()) > self._alive_at_ns and self.steps_seen:
             self._alive_at_ns = now + MAX_CHUNK_NS
             self._tell(m.Alive())

@@ -106,7 +106,7 @@ class Watch:
     def _why_no_step(self) -> str:
         marks = "Mark the steps with profiler_kit.Profiler."
         if self._torch and self._torch.cycles.saw_backward:
-            return f"It ran backward, but no torch.optim optimizer took a step. {marks}"
+            return f"It ran backward, but no torch.optim optimizer took a step outside of that. {marks}"
         if self._torch and self._torch.cycles.saw_forward:
             return "It ran a model but trained none. For inference, use `profkit run --inference`."
         if "keras" in sys.modules or "tensorflow" in sys.modules:

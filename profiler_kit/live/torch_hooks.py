@@ -5,7 +5,6 @@ function, with no layer of wrapping.
 """
 
 import functools
-from collections import deque
 from collections.abc import Callable
 from threading import get_ident
 from typing import Any
@@ -19,7 +18,7 @@ from torch.utils.data.dataloader import _BaseDataLoaderIter
 
 from profiler_kit.backends import loaders
 from profiler_kit.backends.autograd import when_computed
-from profiler_kit.live.cycles import Cycles
+from profiler_kit.live.cycles import Cycles, Epoch
 from profiler_kit.live.patching import hide_our_frames, patch, wrapped
 from profiler_kit.live.recorder import Recorder
 from profiler_kit.live.torch_compiled import follow_compiled
@@ -31,18 +30,9 @@ Function = Callable[..., Any]
 _KEY: Any = "profkit"
 
 
-class _Epoch:
-    """What a loader's iterator has been asked for and has not yet given."""
-
-    def __init__(self) -> None:
-        self.sizes: deque[int | None] = deque()
-        self.settings: dict[str, Any] = {}
-        self.counter: loaders.SampleCounter | None = None
-
-
 class _OnFirstUse:
     def __get__(self, iterator: Any, kind: type) -> Any:
-        return self if iterator is None else vars(iterator).setdefault("_profkit", _Epoch())
+        return self if iterator is None else vars(iterator).setdefault("_profkit", Epoch())
 
 
 class TorchHooks:
@@ -121,7 +111,7 @@ class TorchHooks:
                 self._thread = self._main
                 self._marks.enter(OTHER)
             if epoch := getattr(iterator, "_profkit", None):
-                epoch.settings = loaders.settings_of(loader)
+                epoch.loader_id, epoch.settings = id(loader), loaders.settings_of(loader)
                 if isinstance(loader.dataset, IterableDataset) and loader.batch_size:  # It asks for full batches.
                     epoch.counter = loaders.SampleCounter(loader.batch_size)
             return iterator
@@ -134,7 +124,7 @@ class TorchHooks:
             if get_ident() != self._thread:
                 epoch.sizes.clear()
                 return original(iterator)
-            self.cycles.before_batch()
+            self.cycles.before_batch(epoch)
             self._thread = None
             try:
                 batch = original(iterator)
@@ -147,7 +137,7 @@ class TorchHooks:
                 if not self._awaiting_forward:
                     self._await_forward(True)
             size = epoch.sizes.popleft() if epoch.sizes else None
-            self.cycles.after_batch((epoch.counter and epoch.counter.count(batch)) or size, epoch.settings)
+            self.cycles.after_batch((epoch.counter and epoch.counter.count(batch)) or size, epoch)
             return batch
 
         return fetch
@@ -155,7 +145,10 @@ class TorchHooks:
     def _on_module(self, module: torch.nn.Module | None, inputs: Any = None) -> None:
         """`module` is None for a compiled function."""
         with_gradients = torch.is_grad_enabled()
-        if get_ident() != self._thread or (not with_gradients and self._marks.phase == "forward"):
+        if get_ident() != self._thread:
+            return
+        if not with_gradients and self._marks.phase == "forward":
+            self._recorder.alive()
             return
         if module is not None and id(module) != self._model_id:
             if next(module.parameters(), None) is None:
@@ -166,8 +159,8 @@ class TorchHooks:
             self.cycles.forward(training)
             self._await_forward(False)
         else:
-            is_trained = module is not None and not self._trained.isdisjoint(map(id, module.parameters()))
-            self.cycles.forward(False, judging=is_trained and not training)
+            is_trained = module is None or not self._trained.isdisjoint(map(id, module.parameters()))
+            self.cycles.forward(module is not None and training, judging=is_trained)
 
     def _running_backward(self, original: Function) -> Function:
         def backward(outputs: Any, *args: Any, **kwargs: Any) -> Any:
@@ -175,7 +168,8 @@ class TorchHooks:
                 return original(outputs, *args, **kwargs)
             if self._awaiting_forward:
                 self._await_forward(False)
-            self.cycles.before_backward()
+            self._update_depth = 0  # No hook says that an update has raised.
+            self.cycles.before_backward(kwargs.get("accumulate_grad", True))
             # Not while tracing: on a GPU the call comes on another thread, which cannot close this one's range.
             if self._has_ranks and not self._marks.on_phase and getattr(next(iter(outputs), None), "grad_fn", None):
                 when_computed(outputs[0], lambda: self._marks.enter(COMMUNICATION))
@@ -230,7 +224,7 @@ class TorchHooks:
 
     def _closure(self, original: Function, *args: Any, **kwargs: Any) -> Any:
         self._marks.enter(OTHER)
-        depth, self._update_depth = self._update_depth, 0  # If it raises, no hook comes to end the update.
+        depth, self._update_depth = self._update_depth, 0
         loss = original(*args, **kwargs)
         self._update_depth = depth
         self.cycles.before_update(None)

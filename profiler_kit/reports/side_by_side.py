@@ -5,7 +5,7 @@ from msgspec import structs
 from profiler_kit.analysis.comparison import is_wrong
 from profiler_kit.config import labels, varying
 from profiler_kit.frameworks import FRAMEWORKS
-from profiler_kit.records import PHASES, Best, Result, Run
+from profiler_kit.records import COMPUTE, DATA, PHASES, Best, Result, Run
 from profiler_kit.reports import explained
 from profiler_kit.reports.document import (
     DASH,
@@ -121,7 +121,7 @@ def _details(run: Run, members: list[int]) -> Table:
         return {
             **{
                 f"{phase_title(name)} ms": f"{'~' * bool(ms and result.phase_estimate)}{figure(ms)}"
-                for name, ms in (dict.fromkeys(PHASES) | (result.phase_ms or {})).items()
+                for name, ms in (dict.fromkeys((DATA, COMPUTE, *PHASES)) | (result.phase_ms or {})).items()
             },
             "Samples/s": figure(result.samples_per_s),
             "Tokens/s": figure(result.tokens_per_s),
@@ -132,8 +132,8 @@ def _details(run: Run, members: list[int]) -> Table:
 
     rows = [cells(run.results[index]) for index in members]
     shown = [name for name in rows[0] if any(row.get(name, DASH) != DASH for row in rows)]
-    # Without their unit the phases leave room for the rest in 80 columns.
-    titles = [name.removesuffix(" ms") if len(shown) > 6 else name for name in shown]
+    # With their unit given once, the phases leave room for the rest in 80 columns.
+    titles = [name.removesuffix(" ms") if len(shown) > 6 and index else name for index, name in enumerate(shown)]
     body: list[list[str | Bar]] = [
         [str(index + 1), *(row.get(name, DASH) for name in shown)] for index, row in zip(members, rows, strict=True)
     ]

@@ -31,7 +31,7 @@ def settings_line(config: Config, leave_out: list[str]) -> str:
         "batch_size": config.batch_size and f"batch {config.batch_size}",
         "input_shape": config.input_shape and f"input {spell('', config.input_shape)}",
         "precision": config.precision,
-        "loss_scaling": not config.loss_scaling and "no loss scaling",
+        "loss_scaling": config.loss_scaling is False and "no loss scaling",
         "memory_format": config.memory_format,
         "compile": (config.compile != "off" or config.framework != "torch") and f"compile {config.compile}",
         "optimizer": config.optimizer,

@@ -83,11 +83,11 @@ class Rounds:
                 if not self._take(round_):
                     break
             for job in self._alive:
-                job.result.status = "ok"
+                job.result.status, job.result.message = "ok", None
             self._note_limits()
         except NoSiteLeft:
             for job in self._alive:
-                job.fail(m.Failed("crashed", "Every node that this run had reserved was lost."))
+                job.result.message = f"Every reserved node was lost. `profkit run --resume {self._run.id}` goes on."
         finally:
             self._summarize()
             self._progress.keep()

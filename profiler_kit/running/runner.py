@@ -190,7 +190,7 @@ def _expectation(groups: list[list[Job]]) -> str:
     seconds = sum(job.plan.time_s for job in jobs if not job.plan.steps)
     timed = [f"about {seconds:g} s" if seconds < 120 else f"about {seconds / 60:.0f} min"] if seconds else []
     if steps := sum(job.plan.steps or 0 for job in jobs):
-        timed.append(f"{steps} steps{' in each' * bool(compared)}")
+        timed.append(f"{steps} steps{' a round' * bool(compared)}")
     compiling = " and compiling" if any(job.config.compile != "off" for job in jobs) else ""
     return f"{text}: {' and '.join(timed)} to time, plus warm-up{compiling}."
 

@@ -117,6 +117,10 @@ class Sitting:
             if steps:
                 count = min(steps - done, max(1, steps // turns.MIN_STEPS), *(size for size, _ in sizes))
                 sizes = [(count, lead) for _, lead in sizes]
+            # A loader's workers deliver together, and a turn that takes a batch of each holds its share of the waits.
+            if workers := seats[0].job.result.applied.get("num_workers"):
+                count, lead = sizes[0]
+                sizes = [(min(count + -count % workers, steps - done if steps else max_steps + workers), lead)]
             for seat, (count, lead) in turns.order(list(zip(seats, sizes, strict=True)), cycle + self._round):
                 spent_s += self._turn(seat, count, lead) / len(seats)
 

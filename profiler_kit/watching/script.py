@@ -46,7 +46,7 @@ def watch(target: str, arguments: list[str], plan: Plan, keeping: Keeping, *, mo
     if not module:
         _check_script(target)
     shown = values.hide_arguments(arguments)
-    config = Config(model=target, batch_size=None, args={"argv": shlex.join(shown)} if shown else {})
+    config = Config(model=target, args={"argv": shlex.join(shown)} if shown else {})
     rank, world_size = torchrun.place()
     with tempfile.TemporaryDirectory(prefix="profkit-", ignore_cleanup_errors=True) as scratch:
         if rank:

@@ -17,7 +17,7 @@ from profiler_kit.analysis.summary import summarize
 from profiler_kit.config import Config, Plan
 from profiler_kit.errors import ProfkitError
 from profiler_kit.options import Keeping, keeping_of, plan_of, read_options
-from profiler_kit.records import WHOLE_STEP, Code, Memory, PhaseEstimate, Result, Status, Trial, WarmUp
+from profiler_kit.records import DATA, WHOLE_STEP, Code, Memory, PhaseEstimate, Result, Status, Trial, WarmUp
 from profiler_kit.reports.document import duration
 from profiler_kit.running import machine
 from profiler_kit.tracking import mlflow
@@ -48,6 +48,7 @@ class Session:
         self._claim = ExitStack()
         self._claim.enter_context(store.claimed(store.folder_of(run)))
         label = os.path.basename(config.model)
+        config = structs.replace(config, batch_size=None, seed=None, loss_scaling=None)
         self.result = Result(config=config, label=label, plan=plan, code=code, folder=store.folder_name(0, label))
         run.name, run.tags, run.scope, run.results = keeping.name, keeping.tag, SCOPE, [self.result]
         run.environment, run.watched, run.interrupted = machine.environment(), True, True
@@ -160,7 +161,7 @@ class Session:
 def _estimate_phases(result: Result) -> None:
     """A step that is one compiled call cannot be marked from within, but its trace may show the parts."""
     totals = result.trials[0].totals
-    if not (result.trace and totals and WHOLE_STEP in totals.phase_ms):
+    if not (result.trace and totals and {DATA, WHOLE_STEP} <= totals.phase_ms.keys()):
         return
     from profiler_kit.traces.explain import explain_file
 

@@ -53,6 +53,8 @@ def merge(session: Session, world_size: int) -> None:
     result.status = min((each.result.status for each in accounts.values()), key=_GRAVEST_FIRST.index)
     failures = [f"Rank {rank}: {each.result.message}" for rank, each in accounts.items() if each.result.message]
     result.message, run.interrupted = " ".join(failures) or None, result.status == "interrupted"
+    lost = {note for rank, each in accounts.items() if rank for note in each.notes if note.startswith("No trace")}
+    run.notes += [f"On another rank: {note}" for note in sorted(lost - set(run.notes))]
     if missing := sorted(set(range(world_size)) - timed.keys()):
         run.notes.append(f"No steps came from rank {', '.join(map(str, missing))}, so there is no total throughput.")
 

@@ -40,7 +40,7 @@ class Loop:
 
         Ranks must all take as many steps, so what the warm-up decides by goes through `agree`.
         """
-        self.step, self._feeder, self._agree = step, feeder, agree
+        self.step, self.feeder, self._agree = step, feeder, agree
         self.phases = (DATA, *step.phases) if feeder else step.phases
         self._sole_process = sole_process
         self._rss_limit_bytes = rss_limit_bytes
@@ -48,21 +48,21 @@ class Loop:
         self._card = Card.find(step.gpu_ids)
 
     def fed_step(self, mark: Mark) -> None:
-        if self._feeder:
-            self.step.feed(self._feeder.next())
+        if self.feeder:
+            self.step.feed(self.feeder.next())
             mark()
         self.step.run(mark)
 
     def rewind(self) -> None:
         """Back to the first batch, so that what is read back is not of an epoch's short last one."""
-        if self._feeder:
-            self.step.feed(self._feeder.first)
+        if self.feeder:
+            self.step.feed(self.feeder.first)
 
     def time(self, steps: int, lead_steps: int = 0) -> Timed:
         """Time consecutive steps. One mark ends a phase and starts the next, so no time falls between them."""
         step, count = self.step, lead_steps + steps
         width = len(self.phases)
-        mark, run = step.clock.start(1 + count * width), self.fed_step if self._feeder else step.run
+        mark, run = step.clock.start(1 + count * width), self.fed_step if self.feeder else step.run
         before = self._host.usage()
         mark()
         for _ in range(lead_steps):
@@ -100,15 +100,15 @@ class Loop:
         return Timed(block, self._memory())
 
     def _samples(self, steps: int) -> int | None:
-        if not self._feeder:
+        if not self.feeder:
             return None
-        sizes, self._feeder.sizes = self._feeder.sizes[-steps:], []
+        sizes, self.feeder.sizes = self.feeder.sizes[-steps:], []
         return sum(filter(None, sizes)) if all(sizes) else None
 
     def warm_up(self, steps: int | None, alive: Mark) -> WarmUp:
         """The first step, then `steps` more, or else as many as it takes for the time to stop falling."""
         first_step_ms = latest_ms = self._agree(self.time(1).block.step_ms())[0]
-        least = max(self.step.min_warmup_steps, 2 * read_ahead(self._feeder.settings) if self._feeder else 0)
+        least = max(self.step.min_warmup_steps, 2 * read_ahead(self.feeder.settings) if self.feeder else 0)
         started = time.perf_counter()
         done = skipped = compilations = 0
         windows: list[float] = []

@@ -74,7 +74,8 @@ class Worker:
                 return self._start(request)
             case m.ReadBack():
                 self.loop.rewind()
-                return self.loop.step.read_back()
+                effects = self.loop.step.read_back()
+                return self.loop.feeder.correct(effects) if self.loop.feeder else effects
             case m.Trace():
                 self.loop.step.trace(self.loop.fed_step, self.loop.phases, request, self._alive)
                 return m.Traced()
@@ -111,6 +112,8 @@ class Worker:
         limit, sole = request.memory_limit_bytes if on_cpu else None, on_cpu and not (feeder or self._rank)
         self.loop = Loop(step, limit, sole_process=sole, feeder=feeder, **options)
         shapes, samples = step.input_shapes(), step.samples_per_step()  # Of the first batch: an epoch's last is short.
+        if feeder and feeder.own_batch_size:
+            samples = feeder.first_size
         warm_up = self.loop.warm_up(request.warmup, self._alive)
         loading.check_isolation(request.source)
         return m.Ready(

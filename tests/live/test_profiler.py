@@ -31,8 +31,9 @@ def train(profiler, batches):
             loss.backward()
         with profiler.phase("Update"):
             optimizer.step()
-        with profiler.phase("validation"):
-            spend(100)
+        for _ in profiler.batches(loops.loader(8)):
+            with profiler.phase("validation"):
+                spend(100)
         spend(loops.OTHER)
         profiler.step()
 

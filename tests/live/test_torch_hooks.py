@@ -57,6 +57,31 @@ def test_the_optimizer_that_updates_most_often_makes_the_steps(critic_steps):
     assert result.samples_per_step == 4
 
 
+@pytest.mark.parametrize(
+    ("what", "more", "samples"),
+    [
+        ("pseudo_labels", {"data": DATA, "forward": FORWARD}, 8),
+        ("momentum_encoder", {"forward": FORWARD + OTHER, "other": -OTHER}, 4),
+        ("acting", {"other": FORWARD}, 4),
+        ("statistics", {}, 4),
+        ("validation_in_train_mode", {}, 4),
+        ("validation_with_gradients", {}, 4),
+    ],
+)
+def test_what_every_step_needs_is_kept_and_validation_is_not(what, more, samples):
+    (result,) = watched("between_steps", what=what).results
+    assert result.phase_ms == {name: ms + more.get(name, 0) for name, ms in PHASES.items()}
+    assert (result.config.batch_size, result.samples_per_step) == (4, samples)
+
+
+def test_batches_from_a_cache_give_no_throughput():
+    assert watched("cached").results[0].samples_per_s is None
+
+
+def test_measuring_goes_on_after_an_update_that_raised():
+    assert watched("failing_update").results[0].timed_steps == 30 - 1 - 5 - 1
+
+
 def test_a_model_of_bare_tensors_has_a_forward():
     assert watched("bare_tensors").results[0].phase_ms["forward"] == FORWARD
 

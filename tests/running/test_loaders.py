@@ -1,8 +1,10 @@
 import pytest
 import torch
+from support import made_up
 from support.program import codes
 
 from profiler_kit import ProfkitError
+from profiler_kit.analysis.findings import diagnose
 from profiler_kit.backends.loaders import SampleCounter
 
 
@@ -40,3 +42,25 @@ def test_samples_are_counted_along_the_batch_wherever_that_is(batch_of):
     counter = SampleCounter(4)
     assert [counter.count(batch_of(size)) for size in (4, 4, 1)] == [4, 4, 1]
     assert SampleCounter(5).count(batch_of(4)) is None
+
+
+def test_a_loader_with_its_own_batch_size_is_counted_by_that(measure):
+    (result,) = measure(":loading", batch_size=8, arg={"own_size": 20, "sample_ms": 0}).results  # As many as features.
+    assert result.samples_per_s == pytest.approx(20_000 / result.step_ms.mean)
+    assert [finding.code for finding in result.findings if "its own of 20" in finding.message] == [
+        "setting_had_no_effect"
+    ]
+
+
+def test_whole_bursts_are_timed_or_a_finding_says_otherwise(measure):
+    (result,) = measure(":loading", arg={"workers": 3}, steps=None, warmup=None, time=0.05).results
+    assert result.timed_steps % 3 == 0 and "unsettled" not in codes(result)
+    assert "unsettled" in codes(measure(":loading", arg={"workers": 3}, steps=2).results[0])
+
+
+@pytest.mark.parametrize(("epoch_batches", "said"), [(100, True), (5, False), (10**6, False)])
+def test_an_epochs_start_that_was_not_timed_is_named_if_it_matters(epoch_batches, said):
+    result = made_up.result([10.0])
+    result.applied = {"epoch_batches": epoch_batches, "epoch_start_ms": 1510}
+    found = [finding.message for finding in diagnose(result, 2) if finding.code == "epoch_start_not_timed"]
+    assert ["150% longer" in message for message in found] == [True] * said

@@ -1,8 +1,11 @@
 import psutil
 import pytest
+from support import made_up
 from support.program import codes, still_running, wait_for
 
 import profiler_kit
+from profiler_kit import ranks
+from profiler_kit.records import GpuSample
 
 
 def test_two_ranks_against_one_with_a_straggler(measure):
@@ -39,3 +42,19 @@ def test_a_rank_that_fails_is_a_row_and_leaves_no_process(measure, tmp_path, fau
 
 def test_ranks_have_no_part_in_inference(measure):
     assert measure(":mlp", ranks=2, inference=True).results[0].status == "unsupported"
+
+
+@pytest.mark.parametrize(
+    ("waiting", "late", "lag"),
+    [
+        ({"forward": 5, "communication": 68, "other": 15}, {"forward": 85, "communication": 3}, 65),  # Rank 0 logs.
+        ({"forward": 45, "communication": 3}, {"data": 40, "forward": 5, "communication": 3}, 40),  # With buffers.
+    ],
+)
+def test_the_slowest_rank_is_the_one_that_the_other_waits_for(waiting, late, lag):
+    assert (ranks.slowest([waiting, late]), ranks.slowest([late, waiting])) == ((1, lag), (0, lag))
+
+
+def test_power_and_energy_are_of_all_cards():
+    blocks = [made_up.block([10], gpu=GpuSample(power_w=watts, energy_j=10 * watts)) for watts in (100, 300)]
+    assert ranks.merged(blocks).gpu == GpuSample(power_w=400, energy_j=4000)

@@ -1,7 +1,9 @@
 """Real torch loops whose parts take known times, on a clock that moves only when one of them says so."""
 
+import itertools
 import multiprocessing
 from concurrent.futures import ProcessPoolExecutor
+from contextlib import suppress
 from pathlib import Path
 
 import torch
@@ -137,6 +139,51 @@ def without_loader(teachers):
             model.train()
 
 
+def between_steps(what):
+    """Work around an ordinary step that could pass for validation, and validation that could pass for training."""
+    model, teacher, others, batches = Net(), Net().eval(), iter(loader(400)), loader(40)
+    optimizer = SGD(model.parameters(), lr=0.01)
+    if what == "statistics":
+        list(DataLoader(batches.dataset, batch_size=20))
+    for _ in range(3):
+        for batch in batches:
+            with torch.no_grad():
+                if what == "pseudo_labels":
+                    teacher(batch)
+                    batch = next(others)
+            model.train()(batch).backward()
+            optimizer.step()
+            with torch.no_grad():
+                if what == "momentum_encoder":
+                    teacher(batch)
+                if what == "acting":
+                    model.eval()(batch)
+            spend(OTHER)
+        for batch in loader(20) if what.startswith("validation") else ():
+            if what == "validation_in_train_mode":
+                model(batch)
+            else:
+                torch.autograd.grad(model.eval()(batch.requires_grad_()), batch)
+
+
+def cached():
+    model = Net()
+    optimizer = SGD(model.parameters(), lr=0.01)
+    for batch in itertools.islice(itertools.cycle(loader()), 30):
+        model(batch).backward()
+        optimizer.step()
+
+
+def failing_update():
+    model = Net()
+    optimizer = SGD(model.parameters(), lr=0.01)
+    for index, batch in enumerate(loader(120)):
+        model(batch).backward()
+        optimizer.param_groups[0]["lr"] = "none" if index == 10 else 0.01
+        with suppress(TypeError):
+            optimizer.step()
+
+
 def bare_tensors():
     weight = torch.ones(4, requires_grad=True)
     optimizer = SGD([weight], lr=0.01)
@@ -186,7 +233,7 @@ def own_profiler():
 def _watched(name, arguments, plan):
     marks.perf_counter_ns = clock
     plan = Plan(**{"trace": False} | plan)
-    session = Session(Config(model=name, batch_size=None), plan, Keeping(runs_dir=Path("runs"), mlflow=False), None)
+    session = Session(Config(model=name), plan, Keeping(runs_dir=Path("runs"), mlflow=False), None)
     recorder = Recorder(plan, session.trace_request, session.receive)
     TorchHooks(recorder)
     globals()[name](**arguments)

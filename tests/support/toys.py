@@ -189,8 +189,8 @@ class _Slowly(torch.utils.data.Dataset):
         return torch.ones(8)
 
 
-def loading(batch_size, workers=0, samples=400, sample_ms=5.0):
-    batches = torch.utils.data.DataLoader(_Slowly(samples, sample_ms), batch_size, num_workers=workers)
+def loading(batch_size, workers=0, samples=400, sample_ms=5.0, own_size=None):
+    batches = torch.utils.data.DataLoader(_Slowly(samples, sample_ms), own_size or batch_size, num_workers=workers)
     return Workload(model=nn.Linear(8, 4), batches=batches)
 
 

@@ -18,7 +18,7 @@ def policy_of(config: Config) -> str:
 
 def configure(config: Config) -> None:
     checks.check_supported(config)
-    keras.utils.set_random_seed(config.seed)
+    keras.utils.set_random_seed(config.seed or 0)
     keras.mixed_precision.set_global_policy(policy_of(config))
     keras.config.set_image_data_format(config.memory_format)
 

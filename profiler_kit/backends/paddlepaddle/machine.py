@@ -44,9 +44,8 @@ def configure(config: Config, memory_limit_bytes: int | None) -> None:
     paddle.set_device(config.device.replace("cuda", "gpu"))
     paddle.base.core.set_num_threads(config.threads)
     knobs.apply(config)
-    random.seed(config.seed)
-    np.random.seed(config.seed)
-    paddle.seed(config.seed)
+    for seed in (random.seed, np.random.seed, paddle.seed):
+        seed(config.seed)
 
 
 def explain(error: BaseException, config: Config) -> tuple[Status, str] | None:

@@ -53,7 +53,7 @@ def gpu_ids(device: torch.device) -> list[str]:
 
 def configure(config: Config, memory_limit_bytes: int | None) -> None:
     torch.set_num_threads(config.threads)
-    seed(config.seed)
+    seed(config.seed or 0)
     device = torch.device(config.device)
     if device.type == "cuda":
         index = device.index or 0

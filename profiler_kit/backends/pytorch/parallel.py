@@ -67,7 +67,7 @@ def join(config: Config, rank: int, folder: str) -> Config:
     store = dist.FileStore(os.path.join(folder, "store"), config.ranks)
     dist.init_process_group("gloo" if on_cpu else "nccl", store=store, rank=rank, world_size=config.ranks)
     # Each rank makes a batch of its own. The weights are rank 0's.
-    return structs.replace(config, device=device, seed=(config.seed + rank) % 2**32)
+    return structs.replace(config, device=device, seed=((config.seed or 0) + rank) % 2**32)
 
 
 def largest(values: Sequence[float]) -> list[float]:

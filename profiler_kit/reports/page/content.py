@@ -163,7 +163,9 @@ def _config(result: Result, tabs: int) -> list[Piece]:
         size = 1 + len(times) // 600
         worst = [(float(at), max(times[at : at + size])) for at in range(0, len(times), size)]
         which = "step" if len(times) >= (result.timed_steps or 0) else "step of a random sample"
-        parts.append(figures.chart(f"Step time in ms, by {which}{f' (the longest of each {size})' * (size > 1)}", worst))
+        parts.append(
+            figures.chart(f"Step time in ms, by {which}{f' (the longest of each {size})' * (size > 1)}", worst)
+        )
     pieces: list[Piece] = [Section("Timing", [*parts, *single.ranks(result)])]
     if result.analysis:
         pieces += _trace(result.analysis, result.trace, tabs)

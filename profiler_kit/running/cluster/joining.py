@@ -21,7 +21,7 @@ PROBE_S = 60
 @contextmanager
 def joined(address: str) -> Iterator[None]:
     if importlib.util.find_spec("ray") is None:
-        raise ProfkitError("--ray needs Ray, which is not installed.", "Run `pip install 'profiler-kit[ray]'`.")
+        raise ProfkitError("--ray needs Ray, which is not installed.", "Run `pip install ray`.")
     _check(address)
     import ray
 
@@ -77,6 +77,12 @@ def offers() -> tuple[list[Offer], dict[str, str]]:
         from profiler_kit.running import machine
 
         words = [machine.cpu_name()]
+        with suppress(Exception):  # Ray's own name for a card is the same for all its sizes.
+            import pynvml
+
+            pynvml.nvmlInit()
+            for card in map(pynvml.nvmlDeviceGetHandleByIndex, range(pynvml.nvmlDeviceGetCount())):
+                words.append(f"{pynvml.nvmlDeviceGetName(card)} {pynvml.nvmlDeviceGetMemoryInfo(card).total >> 30} GiB")
         for name in ("torch", "tensorflow", "keras", "paddlepaddle"):
             with suppress(metadata.PackageNotFoundError):
                 words.append(f"{name} {metadata.version(name)}")

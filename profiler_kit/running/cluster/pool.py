@@ -57,7 +57,7 @@ class Pool:
 
     def _reserve(self, like: list[Offer], need: choosing.Need, most: int) -> list[str]:
         """Take up to `most` nodes, and name those that were wanted and had no room."""
-        actor = ray.remote(num_cpus=need.cpus, num_gpus=need.gpus)(Node)
+        actor = ray.remote(num_cpus=need.cpus, num_gpus=need.gpus, max_concurrency=2)(Node)  # To close a busy one.
         started = [actor.options(scheduling_strategy=joining.on_node(each.id)).remote(self._preload) for each in like]
         roots = [each.root.remote() for each in started]
         if ray.wait(roots, timeout=RESERVE_S)[0]:

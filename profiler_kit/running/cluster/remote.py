@@ -82,7 +82,7 @@ class RemoteWorker:
             answer.message = answer.message.replace(site.root, "")
             answer.traceback = answer.traceback and answer.traceback.replace(site.root, "")
             if answer.message.startswith(("FileNotFoundError", "ModuleNotFoundError")):
-                answer.hint = f"Node {site.node} gets code and small settings files; the rest must be there already."
+                answer.hint = f"Node {site.node} gets code and small settings files. Name its data by absolute path."
             raise WorkerFailed(answer)
         if isinstance(request, m.Trace):
             _keep(files, Path(request.path).parent)
