@@ -167,5 +167,5 @@ class Cycles:
         if step != self._judged_at:
             self._judged_each_step, self._judged_at = step == self._judged_at + 1, step
         if self._judged_each_step and epoch is None and not self._in_train_mode:
-            self._marks.rename(OTHER)  # An agent acts, say. The environment's turn follows.
+            self._marks.rename_pinned("forward", OTHER)  # An agent acts, say. The environment's turn follows.
         return not self._judged_each_step

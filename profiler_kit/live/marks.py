@@ -53,6 +53,10 @@ class Marks:
             self.rename(VALIDATION)
             self.pinned = None
 
+    def rename_pinned(self, old: str, new: str) -> None:
+        pin = len(self._marks) if self.pinned is None else self.pinned
+        self._marks[pin:] = [(new if phase == old else phase, at, event) for phase, at, event in self._marks[pin:]]
+
     def cut(self) -> list[Mark]:
         """The marks so far. Their last is the next step's first, so no time falls between steps."""
         self.enter(OTHER)

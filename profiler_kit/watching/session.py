@@ -129,8 +129,8 @@ class Session:
             result.samples_per_step = max(1, round(totals.samples / totals.steps)) if totals.samples else None
             if tally is self._warming:
                 notes.append("The loop ended during warm-up, so these are its first steps, which are often slower.")
-            if validation_ms := warming.evaluation_ms * (tally is not self._warming) + totals.evaluation_ms:
-                notes.append(f"Validation took another {duration(validation_ms)} in all, which is left out.")
+            if totals.evaluation_ms:
+                notes.append(f"Validation between these steps took {duration(totals.evaluation_ms)}, and is left out.")
             if (samples := result.samples_per_step or 0) >= 1.5 * (result.config.batch_size or samples or 1):
                 notes.append(f"A step takes several batches: {samples:,} samples on average.")
         self.run.notes = notes + [note for note in self.run.notes if note.startswith(store.UNSAVED)]

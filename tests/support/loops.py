@@ -158,6 +158,7 @@ def between_steps(what):
                     teacher(batch)
                 if what == "acting":
                     model.eval()(batch)
+            optimizer.zero_grad()
             spend(OTHER)
         for batch in loader(20) if what.startswith("validation") else ():
             if what == "validation_in_train_mode":
