@@ -25,6 +25,9 @@ from profiler_kit.running import runner
 settings.register_profile("seeded", derandomize=True, deadline=None, database=None, max_examples=60)
 settings.load_profile("seeded")
 
+# A shell starts a background job with Ctrl-C ignored, and the programs that tests interrupt would inherit that.
+signal.signal(signal.SIGINT, signal.default_int_handler)
+
 Done = namedtuple("Done", "code out err")
 
 
