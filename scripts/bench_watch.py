@@ -3,6 +3,7 @@
 import argparse
 import json
 import math
+import os
 import statistics
 import subprocess
 import sys
@@ -72,15 +73,17 @@ def delays(folder: str) -> None:
 
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
-    parser.add_argument("--rounds", type=int, default=8, help="of ResNet-18, at about 35 s each")
+    parser.add_argument("--rounds", type=int, default=8, help="of ResNet-18, at about 30 s each")
     parser.add_argument("--steps", type=int, default=1_000_000, help="over which memory is read")
     options = parser.parse_args()
     print_machine()
+    # Whether glibc hands large blocks back is luck for each process, and moves a ResNet's step by up to 15%.
+    os.environ |= {"MALLOC_MMAP_THRESHOLD_": str(1 << 25), "MALLOC_TRIM_THRESHOLD_": str(1 << 30)}
     with tempfile.TemporaryDirectory() as folder:
         overhead("linear", 250, 60, 5, folder)
         delays(folder)
         if options.rounds:
-            overhead("resnet18", 1, 150, options.rounds, folder)
+            overhead("resnet18", 1, 60, options.rounds, folder)
         if options.steps:
             memory(options.steps, folder)
 
