@@ -29,7 +29,7 @@ SETTINGS = {"allow_interspersed_args": False}
 
 def watch(
     script: Annotated[str, typer.Argument(metavar="SCRIPT", help="A Python file, or with -m a module.")],
-    arguments: Annotated[list[str] | None, typer.Argument(metavar="[ARGS]...", help="The script's own.")] = None,
+    arguments: Annotated[list[str] | None, typer.Argument(metavar="ARGS", help="The script's own.")] = None,
     module: Annotated[bool, typer.Option("--module", "-m", help="Run SCRIPT as `python -m` does.")] = False,
     steps: Annotated[One, option("--steps", "N", "End the script after N timed steps and the trace. [let it run]")] = None,
     warmup: Annotated[One, option("--warmup", "N", "Steps to leave out after the first. [5, or more if the loader reads ahead]")] = None,
