@@ -210,11 +210,7 @@ def send(channel: socket.socket, message: Message) -> None:
 def receive(channel: socket.socket) -> Message:
     """Block for the next message. Raises EOFError once the other side is gone."""
     size = int.from_bytes(_read(channel, 8))
-    return decode(_read(channel, size))
-
-
-def decode(body: bytes | bytearray) -> Message:
-    return _decoder.decode(body)
+    return _decoder.decode(_read(channel, size))
 
 
 def _read(channel: socket.socket, size: int) -> bytearray:

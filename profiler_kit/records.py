@@ -95,6 +95,9 @@ class Totals(Struct, kw_only=True):
     evaluation_ms: float = 0.0
     """Time between the steps that went to validation, and is left out."""
 
+    def mean_phase_ms(self) -> dict[str, float]:
+        return {phase: ms / self.steps for phase, ms in self.phase_ms.items()}
+
 
 class Memory(Struct, kw_only=True):
     """A trial's peaks since its warm-up."""
@@ -296,6 +299,11 @@ class Result(Struct, kw_only=True):
     trials: list[Trial] = []
     solo_blocks: list[Block] = []
     """Steps run with the GPU to themselves after a round of turns, for power and energy only."""
+
+    @property
+    def totals(self) -> Totals | None:
+        """Only a watched loop has them, in its one trial."""
+        return self.trials[0].totals if self.trials else None
 
     @property
     def typical_ms(self) -> float | None:

@@ -3,9 +3,11 @@
 import difflib
 import json
 import math
+import os
 import re
 from collections.abc import Iterable, Mapping
 from typing import Any
+from urllib.parse import quote
 
 from profiler_kit.errors import ProfkitError
 
@@ -131,6 +133,13 @@ def byte_size(value: object, what: str) -> int:
         if (size := int(float(found[1]) * (1024 if found[3] else 1000) ** power)) >= 10**6:
             return size
     raise ProfkitError(f"{what} must be a size of 1MB or more, not {value!r}.", "Write it like 4GB or 512MiB.")
+
+
+def absolute_uri(uri: str) -> str:
+    """An SQLite store's, so that it holds in another folder too."""
+    if uri.startswith("sqlite:///") and not uri.startswith("sqlite:////"):
+        return f"sqlite:///{quote(os.getcwd())}/{uri.removeprefix('sqlite:///')}"
+    return uri
 
 
 def hide_logins(text: str) -> str:

@@ -103,7 +103,7 @@ def _epochs(result: Result) -> Iterator[Finding]:
 def _bursts(result: Result) -> Iterator[Finding]:
     """Workers deliver together, so the wait falls into one step in as many as there are workers."""
     workers = result.applied.get("num_workers")
-    if not (workers and result.step_ms) or result.trials[0].totals:
+    if not (workers and result.step_ms) or result.totals:
         return
     timed = min(sum(len(block.step_ms()) for block in trial.blocks) for trial in result.trials)
     ahead = workers * result.applied.get("prefetch_factor", 2)
@@ -162,7 +162,7 @@ def _ranks(result: Result) -> Iterator[Finding]:
 
 def _updates(result: Result) -> Iterator[Finding]:
     if skipped := result.skipped_updates:
-        watched = result.trials[0].totals
+        watched = result.totals
         total = watched.steps + skipped if watched else sum(len(block.step_ms()) for block in blocks_of(result))
         yield Finding(
             "updates_skipped",
@@ -177,7 +177,7 @@ def _recompiles(result: Result) -> Iterator[Finding]:
         advice = "Look for changing shapes, such as an epoch's short last batch."
     if any(finding.code == "recompiled" for finding in result.observed):
         return
-    if result.trials and (watched := result.trials[0].totals) and watched.compiled:
+    if (watched := result.totals) and watched.compiled:
         said = f"{watched.compiled} step(s) after the warm-up compiled something, and are left out."
         logs = " TORCH_LOGS=recompiles gives the causes." * ("torch" in result.config.framework)
         yield Finding("recompiled", f"{said} Look for changing shapes, such as a short last batch.{logs}")
@@ -193,7 +193,7 @@ def _load(result: Result, cores: int) -> Iterator[Finding]:
     blocks = blocks_of(result)
     wall_s = sum(block.wall_s for block in blocks)
     # The kernel counts CPU time in ticks of 10 ms. A loader's processes cannot be told from other work.
-    if wall_s < 0.2 or result.applied.get("num_workers") or (result.ranks and result.trials[0].totals):
+    if wall_s < 0.2 or result.applied.get("num_workers") or (result.ranks and result.totals):
         return
     others = sum(block.other_cpu_s for block in blocks) / wall_s
     needed = min(cores, result.config.ranks * (result.config.threads if result.config.device == "cpu" else 2))
@@ -239,14 +239,15 @@ def _throttling(result: Result) -> Iterator[Finding]:
 def _estimate(result: Result) -> Iterator[Finding]:
     if not (found := result.phase_estimate):
         return
-    if result.trials and result.trials[0].totals:
-        if not 0.75 <= found.sum_over_step <= 1.33:
+    rough = not 0.75 <= found.sum_over_step <= 1.33
+    if result.totals:
+        if rough:
             said = f"The estimated phases are rough: in the trace they came to {found.sum_over_step:.2f}x the call."
             yield Finding("phases_uncertain", f"{said} The step time and the wait for data stand.")
         return
     if not all(found.phase_ms.values()):
         said = "No phases are given: timed apart, backward could not be told from forward."
-    elif not 0.75 <= found.sum_over_step <= 1.33:
+    elif rough:
         said = f"The estimated phases are rough: timed apart, they came to {found.sum_over_step:.2f}x the whole step."
     else:
         return

@@ -97,7 +97,7 @@ def _unpaired(baseline: Result, candidate: Result, candidates: int, unlike: bool
     doubt = None
     if unlike:
         doubt = "No verdict across unlike hardware."
-    elif any(trial.totals for trial in baseline.trials + candidate.trials):
+    elif baseline.totals or candidate.totals:
         doubt = "No verdict: a watched loop is one process, and says nothing of how much the next would differ."
     elif rounds < MIN_ROUNDS:
         doubt = f"No verdict from {rounds} round(s): store both runs with --rounds {MIN_ROUNDS}."

@@ -62,7 +62,7 @@ def full_step_ms(result: Result, totals: Totals) -> float:
 def summarize(result: Result) -> None:
     """Fill in the figures. A config that failed has none, whatever it timed first. A watched loop keeps them."""
     blocks = blocks_of(result)
-    watched = result.trials[0].totals if result.trials else None
+    watched = result.totals
     steps = sorted(counted_steps(result), key=sum) if watched or result.status in ("ok", "interrupted") else []
     result.skipped_updates = sum(len(block.skipped) for block in blocks) if blocks else None
     if not steps:
@@ -82,7 +82,7 @@ def summarize(result: Result) -> None:
     result.averaged = bool(watched) or DATA in blocks[0].phase_ms
     if result.averaged:
         sums = watched or totals_of(result, blocks)
-        shares = {name: ms / sums.steps for name, ms in sums.phase_ms.items()}
+        shares = sums.mean_phase_ms()
         result.step_ms, result.timed_steps = StepTime(median, sum(shares.values()), p95), sums.steps
         result.skipped_updates = watched.skipped if watched else result.skipped_updates
         per_s = 1000 / full_step_ms(result, sums)

@@ -7,7 +7,6 @@ from collections.abc import Callable, Generator
 from contextlib import suppress
 from time import perf_counter_ns
 from typing import Any
-from urllib.parse import quote
 
 from msgspec import structs
 
@@ -17,6 +16,7 @@ from profiler_kit.config import Plan
 from profiler_kit.live.marks import OURS, Marks, host_ms, step_only
 from profiler_kit.live.outbox import Outbox, Step
 from profiler_kit.live.runtime import NoTrace, Runtime, Tracer
+from profiler_kit.values import absolute_uri
 
 WARM_UP_STEPS = 5
 TRACE_AFTER_ON_CPU, TRACE_AFTER_ON_GPU = 10, 100
@@ -218,7 +218,4 @@ def _active_mlflow_run() -> tuple[str, str] | None:
     mlflow = sys.modules.get("mlflow")
     if not (active := mlflow and hasattr(mlflow, "active_run") and mlflow.active_run()) or mlflow is None:
         return None
-    uri = mlflow.get_tracking_uri()
-    if uri.startswith("sqlite:///") and not uri.startswith("sqlite:////"):  # The script may have changed folder.
-        uri = f"sqlite:///{quote(os.getcwd())}/{uri.removeprefix('sqlite:///')}"
-    return uri, active.info.run_id
+    return absolute_uri(mlflow.get_tracking_uri()), active.info.run_id

@@ -30,7 +30,7 @@ def describe(run: Run) -> list[Part]:
 
 def _scope(run: Run) -> str:
     averaged = {result.averaged for result in run.results if result.step_ms}
-    if any(trial.totals for result in run.results for trial in result.trials):
+    if any(result.totals for result in run.results):
         return "Timed in your own loop: a step is all that happens from one update to the next."
     if averaged == {True}:
         return "Timed with the workload's loader. Its waits come in bursts, so steps are means."

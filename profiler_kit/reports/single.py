@@ -134,7 +134,7 @@ def facts(result: Result) -> list[tuple[str, str]]:
 def estimate_line(result: Result) -> str:
     if not (found := result.phase_estimate) or not any((result.phase_ms or {}).values()):
         return ""
-    if result.trials and result.trials[0].totals:
+    if result.totals:
         return f"estimated from the trace, whose parts came to {found.sum_over_step:.2f}x the compiled call"
     return f"estimated in a separate pass, where the parts came to {found.sum_over_step:.2f}x the whole step"
 

@@ -14,6 +14,12 @@ from typing import Any
 import psutil
 
 import profiler_kit
+from profiler_kit.errors import ProfkitError
+
+
+def check_platform() -> None:
+    if sys.platform == "win32":
+        raise ProfkitError("profkit measures on Linux and macOS.", "On Windows, run it under WSL.")
 
 
 def logical_cores() -> int:

@@ -3,7 +3,6 @@
 import itertools
 import logging
 import shutil
-import sys
 import tempfile
 from collections.abc import Callable, Iterator
 from contextlib import ExitStack, closing, contextmanager, nullcontext, suppress
@@ -17,7 +16,7 @@ from profiler_kit.errors import Interrupted, ProfkitError
 from profiler_kit.finding import Finding
 from profiler_kit.options import Study
 from profiler_kit.records import Result, Run, Upload
-from profiler_kit.running import max_batch, neighbours, resuming
+from profiler_kit.running import machine, max_batch, neighbours, resuming
 from profiler_kit.running.configs import Planner, packages_needed
 from profiler_kit.running.jobs import Job
 from profiler_kit.running.processes import Launchers
@@ -37,8 +36,7 @@ log = logging.getLogger(__name__)
 
 @contextmanager
 def launchers_for(packages: list[str]) -> Iterator[Launchers]:
-    if sys.platform == "win32":
-        raise ProfkitError("profkit measures on Linux and macOS.", "On Windows, run it under WSL.")
+    machine.check_platform()
     with (
         tempfile.TemporaryDirectory(prefix="profkit-", ignore_cleanup_errors=True) as scratch,
         closing(Launchers(Path(scratch), packages)) as launchers,

@@ -19,7 +19,7 @@ from profiler_kit import store
 from profiler_kit.errors import ProfkitError
 from profiler_kit.listing import Entry, Sighting
 from profiler_kit.records import Rank, Result, Run, Upload
-from profiler_kit.values import HIDDEN, LOGIN_VARIABLES, hide_logins
+from profiler_kit.values import HIDDEN, LOGIN_VARIABLES, absolute_uri, hide_logins
 
 DATABASE = "mlflow.db"
 NOT_YET = "The run has not been uploaded yet."
@@ -47,10 +47,7 @@ def chosen_uri(given: str | None) -> str | None:
 
 def tracking_uri(given: str | None) -> str:
     # Always explicit: an old `mlruns/` folder would turn MLflow's own default back to the file store.
-    uri = chosen_uri(given) or f"sqlite:///{DATABASE}"
-    if uri.startswith("sqlite:///") and not uri.startswith("sqlite:////"):  # `sync` may run in another folder.
-        return f"sqlite:///{quote(os.getcwd())}/{uri.removeprefix('sqlite:///')}"
-    return uri
+    return absolute_uri(chosen_uri(given) or f"sqlite:///{DATABASE}")
 
 
 def experiment_name(given: str | None) -> str:

@@ -23,6 +23,7 @@ from profiler_kit.errors import ProfkitError, ending
 from profiler_kit.options import Keeping
 from profiler_kit.provenance import code_at
 from profiler_kit.records import Run, Script, Status
+from profiler_kit.running import machine
 from profiler_kit.watching import torchrun
 from profiler_kit.watching.session import Session
 
@@ -41,8 +42,7 @@ class Outcome:
 
 
 def watch(target: str, arguments: list[str], plan: Plan, keeping: Keeping, *, module: bool) -> Outcome:
-    if sys.platform == "win32":
-        raise ProfkitError("profkit measures on Linux and macOS.", "On Windows, run it under WSL.")
+    machine.check_platform()
     if not module:
         _check_script(target)
     shown = values.hide_arguments(arguments)

@@ -160,7 +160,7 @@ class Session:
 
 def _estimate_phases(result: Result) -> None:
     """A step that is one compiled call cannot be marked from within, but its trace may show the parts."""
-    totals = result.trials[0].totals
+    totals = result.totals
     if not (result.trace and totals and {DATA, WHOLE_STEP} <= totals.phase_ms.keys()):
         return
     from profiler_kit.traces.explain import explain_file
@@ -170,5 +170,5 @@ def _estimate_phases(result: Result) -> None:
         times = found.phase_device_ms or found.phase_ms
         parts = {name: times.get(name, 0.0) for name in ("forward", "backward", "update")}
         if all(parts.values()):
-            whole_ms = totals.phase_ms[WHOLE_STEP] / totals.steps
+            whole_ms = totals.mean_phase_ms()[WHOLE_STEP]
             result.phase_estimate = PhaseEstimate(phase_ms=parts, sum_over_step=sum(parts.values()) / whole_ms)

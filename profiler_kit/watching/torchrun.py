@@ -76,9 +76,9 @@ def _merged(session: Session, accounts: dict[int, Account], world_size: int) -> 
     """The slowest rank's steps, with all ranks' samples."""
     found, samples, own = [], [], session.result
     for rank, account in accounts.items():
-        totals = account.result.trials[0].totals
+        totals = account.result.totals
         assert totals
-        means = {phase: ms / totals.steps for phase, ms in totals.phase_ms.items()}
+        means = totals.mean_phase_ms()
         trace = own.trace if rank == 0 else None
         if account.trace:
             with suppress(OSError):
