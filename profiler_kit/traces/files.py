@@ -2,7 +2,7 @@
 
 import logging
 import re
-from collections.abc import Sequence
+from collections.abc import Iterable, Sequence
 from os import PathLike
 from pathlib import Path
 
@@ -61,8 +61,13 @@ def _explain(path: Path) -> list[Explanation]:
 
 def _traces_in(folder: Path) -> list[Path]:
     """The folder's own, or else those below it. An XSpace there that has JSON beside it is a copy of that."""
-    files = [path for path in folder.iterdir() if path.name.endswith(sum(_ENDINGS, ())) and path.name != "run.json"]
+    files = _ending_in(sum(_ENDINGS, ()), folder.iterdir())
     for endings in _ENDINGS:
-        files = files or [path for path in folder.rglob("*") if path.name.endswith(endings) and path.name != "run.json"]
+        files = files or _ending_in(endings, folder.rglob("*"))
     # Numbers in a name sort as numbers: rank 10 follows rank 9.
     return sorted(filter(Path.is_file, files), key=lambda path: re.sub(r"\d+", lambda n: n[0].zfill(20), str(path)))
+
+
+def _ending_in(endings: tuple[str, ...], paths: Iterable[Path]) -> list[Path]:
+    """Less a run's own files, and hidden ones, which are caches."""
+    return [path for path in paths if path.name.endswith(endings) and path.name != "run.json" and path.name[0] != "."]
