@@ -3,6 +3,8 @@
 import importlib
 from typing import TYPE_CHECKING, Any
 
+from profiler_kit.core import VERSION
+
 if TYPE_CHECKING:
     from profiler_kit.api import analyze, compare, history, load_run, resume, run, sync
     from profiler_kit.errors import ProfkitError
@@ -11,7 +13,7 @@ if TYPE_CHECKING:
     from profiler_kit.records import Result, Run
     from profiler_kit.workload import Workload
 
-__version__ = "0.1.0"
+__version__ = VERSION
 __all__ = [
     "Analysis",
     "Profiler",

@@ -7,18 +7,20 @@ from contextlib import ExitStack, contextmanager
 from pathlib import Path
 from typing import Any
 
-from profiler_kit import exporting, store, values
 from profiler_kit.analysis.stored import compare_runs
 from profiler_kit.analysis.why import explain_comparisons
-from profiler_kit.errors import ProfkitError
+from profiler_kit.core import values
+from profiler_kit.core.errors import ProfkitError
+from profiler_kit.core.listing import History
+from profiler_kit.core.result import Upload
 from profiler_kit.explanations import Analysis
-from profiler_kit.finder import Finder
-from profiler_kit.listing import History
-from profiler_kit.options import Keeping, read_pairs
-from profiler_kit.records import Run, Upload
-from profiler_kit.running import runner
-from profiler_kit.studies import Request, read_request
-from profiler_kit.tracking import mlflow
+from profiler_kit.measure import runner
+from profiler_kit.measure.options import Keeping, read_pairs
+from profiler_kit.measure.studies import Request, read_request
+from profiler_kit.records import Run
+from profiler_kit.storage import store
+from profiler_kit.tracking import exporting, mlflow
+from profiler_kit.tracking.finder import Finder
 
 PathLike = str | os.PathLike[str]
 Model = str | Callable[..., Any]
@@ -167,10 +169,3 @@ def analyze(
     paths = [path for entry in traces for path in ([entry] if isinstance(entry, str | os.PathLike) else entry)]
     with Finder(runs_dir, tracking_uri) as finder:
         return analyze_paths([finder.traces(path) for path in paths], against and finder.traces(against))
-
-
-def notebook_view(subject: Run | Analysis) -> str:
-    from profiler_kit.reports import page
-    from profiler_kit.reports.page.content import page_of
-
-    return page.embed(page_of(subject))

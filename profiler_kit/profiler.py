@@ -10,17 +10,18 @@ from contextlib import contextmanager
 from pathlib import Path
 from typing import Any, Self, TypeVar
 
-from profiler_kit import values
-from profiler_kit.backends import loaders
-from profiler_kit.config import Config
-from profiler_kit.errors import ProfkitError
-from profiler_kit.live.marks import VALIDATION
-from profiler_kit.live.recorder import Recorder
-from profiler_kit.live.runtime import Runtime
-from profiler_kit.provenance import code_at
-from profiler_kit.records import DATA, OTHER, PHASES, Run
+from profiler_kit.core import values
+from profiler_kit.core.config import Config
+from profiler_kit.core.errors import ProfkitError
+from profiler_kit.core.provenance import code_at
+from profiler_kit.core.result import DATA, OTHER, PHASES
+from profiler_kit.measure.watching.session import Session, read_watch_options
+from profiler_kit.records import Run
 from profiler_kit.reports import runs, terminal
-from profiler_kit.watching.session import Session, read_watch_options
+from profiler_kit.runtime import loaders
+from profiler_kit.runtime.clock import VALIDATION
+from profiler_kit.runtime.drivers.runtime import Runtime
+from profiler_kit.runtime.recorder import Recorder
 
 Batch = TypeVar("Batch")
 
@@ -189,7 +190,7 @@ class Profiler:
 
 def keras_callback(name: str | None = None, **options: Any) -> Any:
     """A callback that profiles `fit`, with the options of `Profiler`. Afterwards its `profiler` has the run."""
-    from profiler_kit.live.keras_fit import FitCallback, check_backend
+    from profiler_kit.runtime.backends.keras3.fit import FitCallback, check_backend
 
     check_backend()
     profiler = Profiler(name, **options)
@@ -212,13 +213,13 @@ def _runtime() -> Runtime:
     keras = sys.modules.get("keras")
     keras_on_tensorflow = keras and keras.backend.backend() == "tensorflow"
     if sys.modules.get("torch") and ("torch._dynamo" in sys.modules or not keras_on_tensorflow):
-        from profiler_kit.live.torch_runtime import TorchRuntime
+        from profiler_kit.runtime.backends.pytorch.observer import TorchRuntime
 
         runtime = TorchRuntime()
         runtime.find_optimizers()
         return runtime
     if sys.modules.get("tensorflow"):
-        from profiler_kit.live.tensorflow_runtime import TensorFlowRuntime
+        from profiler_kit.runtime.backends.keras_tensorflow.observer import TensorFlowRuntime
 
         return TensorFlowRuntime()
     return Runtime()

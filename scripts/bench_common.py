@@ -15,14 +15,14 @@ from typing import Any
 import psutil
 
 from profiler_kit.analysis.intervals import paired
-from profiler_kit.running import machine
+from profiler_kit.measure import host
 
 PROFKIT = str(Path(sys.executable).with_name("profkit"))
 WORKLOADS = str(Path(__file__).with_name("bench_workloads.py"))
 
 
 def print_machine() -> None:
-    print(f"{machine.cpu_name()}, {machine.usable_cores()} cores", flush=True)
+    print(f"{host.cpu_name()}, {host.usable_cores()} cores", flush=True)
 
 
 def bare_ms(step: Callable[[], object], count: int) -> list[float]:

@@ -8,12 +8,13 @@ from typing import Any
 
 from bench_common import bare_ms, in_turns, print_machine, ratio
 
-from profiler_kit import backends, catalog
-from profiler_kit.config import Config
-from profiler_kit.frameworks import FRAMEWORKS
-from profiler_kit.records import WHOLE_STEP
-from profiler_kit.worker import loading
-from profiler_kit.worker.loop import Loop
+from profiler_kit.core import catalog
+from profiler_kit.core.config import Config
+from profiler_kit.core.frameworks import FRAMEWORKS
+from profiler_kit.core.result import WHOLE_STEP
+from profiler_kit.runtime import backends
+from profiler_kit.runtime.drivers.workload import Loop
+from profiler_kit.runtime.worker import loading
 
 MODES = [(name, mode) for name in ("tensorflow", "keras-torch", "paddle") for mode in FRAMEWORKS[name].compile_modes]
 

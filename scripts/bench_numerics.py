@@ -7,11 +7,11 @@ from unittest import mock
 
 import torch
 
-from profiler_kit import catalog
-from profiler_kit.backends import pytorch
-from profiler_kit.backends.pytorch import convert
-from profiler_kit.config import Config
-from profiler_kit.worker import loading
+from profiler_kit.core import catalog
+from profiler_kit.core.config import Config
+from profiler_kit.runtime.backends.pytorch import backend as pytorch
+from profiler_kit.runtime.backends.pytorch import convert
+from profiler_kit.runtime.worker import loading
 
 VARIANTS: dict[str, dict[str, Any]] = {
     "channels_last": {"memory_format": "channels_last"},

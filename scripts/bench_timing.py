@@ -12,10 +12,10 @@ from typing import Any
 from bench_common import PROFKIT, bare_ms, forks, in_turns, log_ratio, print_machine, ratio, whole_process
 from bench_workloads import STEP_SIZES, convnet, plain_step
 
-from profiler_kit.backends import pytorch
-from profiler_kit.config import Config
-from profiler_kit.running import turns
-from profiler_kit.worker.loop import Loop
+from profiler_kit.core.config import Config
+from profiler_kit.measure import turns
+from profiler_kit.runtime.backends.pytorch import backend as pytorch
+from profiler_kit.runtime.drivers.workload import Loop
 
 
 def both_loops(size: dict[str, int], threads: int) -> tuple[Callable[[], None], Loop, float]:

@@ -14,7 +14,8 @@ from pathlib import Path
 from bench_common import PROFKIT, print_machine, whole_process
 
 import profiler_kit
-from profiler_kit import Run, store
+from profiler_kit import Run
+from profiler_kit.storage import store
 from profiler_kit.tracking import series
 from profiler_kit.tracking.mlflow import Tracker
 

@@ -19,8 +19,8 @@ from support.program import TOYS, profkit
 
 import profiler_kit
 from profiler_kit.cli.main import main
-from profiler_kit.config import Plan
-from profiler_kit.running import runner
+from profiler_kit.core.config import Plan
+from profiler_kit.measure import runner
 
 settings.register_profile("seeded", derandomize=True, deadline=None, database=None, max_examples=60)
 settings.load_profile("seeded")

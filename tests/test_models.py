@@ -4,9 +4,10 @@ from pathlib import Path
 import pytest
 from support.program import codes
 
-from profiler_kit import ProfkitError, catalog
-from profiler_kit.config import Config
-from profiler_kit.worker import loading
+from profiler_kit import ProfkitError
+from profiler_kit.core import catalog
+from profiler_kit.core.config import Config
+from profiler_kit.runtime.worker import loading
 
 # torchvision's published counts, and ours.
 PARAMETERS = {

@@ -2,9 +2,9 @@ import pytest
 from hypothesis import given
 from hypothesis import strategies as st
 
-from profiler_kit import values
-from profiler_kit.errors import ProfkitError
-from profiler_kit.options import AXES, KEYED_AXES, read_options
+from profiler_kit.core import values
+from profiler_kit.core.errors import ProfkitError
+from profiler_kit.measure.options import AXES, KEYED_AXES, read_options
 
 
 @pytest.mark.parametrize(

@@ -6,7 +6,8 @@ import pytest
 from support import made_up
 from support.program import ROOT
 
-from profiler_kit import ProfkitError, load_run, store
+from profiler_kit import ProfkitError, load_run
+from profiler_kit.storage import store
 
 
 def stored(id, name=None):

@@ -3,8 +3,8 @@ from pathlib import Path
 import pytest
 from support.program import ROOT
 
-from profiler_kit.errors import ProfkitError
-from profiler_kit.studies import read_request
+from profiler_kit.core.errors import ProfkitError
+from profiler_kit.measure.studies import read_request
 
 PLAIN = """[defaults]
 model = "unet"

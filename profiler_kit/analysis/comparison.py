@@ -8,8 +8,8 @@ from msgspec import structs
 from profiler_kit.analysis import intervals
 from profiler_kit.analysis.intervals import Interval
 from profiler_kit.analysis.summary import counted_steps, full_step_ms, totals_of
-from profiler_kit.config import MIN_ROUNDS
-from profiler_kit.records import Best, Block, Comparison, Result, Trial
+from profiler_kit.core.config import MIN_ROUNDS
+from profiler_kit.core.result import Best, Block, Comparison, Result, Trial
 
 KEPT_WAITING = 0.01
 

@@ -4,9 +4,9 @@ import statistics
 from collections.abc import Iterator
 
 from profiler_kit.analysis.summary import blocks_of, counted_steps
-from profiler_kit.finding import Finding
-from profiler_kit.ranks import STRAGGLING, slowest
-from profiler_kit.records import COMMUNICATION, DATA, OTHER, Result
+from profiler_kit.core.finding import Finding
+from profiler_kit.core.ranks import STRAGGLING, slowest
+from profiler_kit.core.result import COMMUNICATION, DATA, OTHER, Result
 
 DRIFT = 0.15
 SPREAD = 0.25

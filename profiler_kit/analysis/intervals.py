@@ -6,8 +6,8 @@ from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
 from typing import TypeVar
 
-from profiler_kit.config import MIN_ROUNDS
-from profiler_kit.records import Verdict
+from profiler_kit.core.config import MIN_ROUNDS
+from profiler_kit.core.result import Verdict
 
 ALPHA = 0.05
 

@@ -5,7 +5,7 @@ import statistics
 from itertools import pairwise
 
 from profiler_kit.analysis.intervals import t_critical
-from profiler_kit.listing import Shift, Sighting
+from profiler_kit.core.listing import Shift, Sighting
 
 LEAST_SHIFT = 0.05
 LEAST_RUNS = 2

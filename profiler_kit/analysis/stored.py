@@ -7,9 +7,9 @@ from msgspec import structs
 
 from profiler_kit.analysis import intervals
 from profiler_kit.analysis.comparison import compare_paired, log_batch_ratio, log_step_ms, to_comparison
-from profiler_kit.config import MIN_ROUNDS, labels, spell, varying
-from profiler_kit.errors import ProfkitError
-from profiler_kit.records import Comparison, Difference, Result, Run
+from profiler_kit.core.config import MIN_ROUNDS, labels, spell, varying
+from profiler_kit.core.errors import ProfkitError
+from profiler_kit.core.result import Comparison, Difference, Result, Run
 
 DRIFT = 0.25
 """What a machine may drift between two runs. Neither run's own rounds can show it, so it is added."""

@@ -3,9 +3,9 @@
 import statistics
 from collections.abc import Iterable
 
-from profiler_kit.config import UNKNOWN
-from profiler_kit.ranks import beside
-from profiler_kit.records import (
+from profiler_kit.core.config import UNKNOWN
+from profiler_kit.core.ranks import beside
+from profiler_kit.core.result import (
     COMMUNICATION,
     COMPUTE,
     DATA,

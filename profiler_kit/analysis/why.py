@@ -1,7 +1,7 @@
 """Why a candidate's step differs from its baseline's, from the traces of the two."""
 
-from profiler_kit.explanations import Change
-from profiler_kit.records import DATA, Result
+from profiler_kit.core.explanations import Change
+from profiler_kit.core.result import DATA, Result
 from profiler_kit.traces.difference import OUTSIDE, by_kind, changes, has_phases
 
 WORTH_SAYING = 0.02

@@ -7,7 +7,7 @@ import sys
 import textwrap
 import time
 
-from profiler_kit.errors import ProfkitError
+from profiler_kit.core.errors import ProfkitError
 
 _CLEAR_LINE = "\r\x1b[K"
 

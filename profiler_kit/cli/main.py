@@ -7,10 +7,10 @@ from typing import Annotated
 
 import typer
 
-import profiler_kit
-from profiler_kit.cli import analyze, machine, run, stored, watch
+from profiler_kit.cli import analyze, info, run, stored, watch
 from profiler_kit.cli.console import fail, show_progress
-from profiler_kit.errors import ProfkitError
+from profiler_kit.core import VERSION
+from profiler_kit.core.errors import ProfkitError
 
 app = typer.Typer(
     add_completion=False,
@@ -28,13 +28,13 @@ app.command()(stored.show)
 app.command()(stored.history)
 app.command()(stored.ui)
 app.command()(stored.sync)
-app.command()(machine.models)
-app.command()(machine.doctor)
+app.command()(info.models)
+app.command()(info.doctor)
 
 
 def _version(wanted: bool) -> None:
     if wanted:
-        typer.echo(f"profkit {profiler_kit.__version__}")
+        typer.echo(f"profkit {VERSION}")
         raise typer.Exit
 
 

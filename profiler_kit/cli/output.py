@@ -9,12 +9,12 @@ from typing import TYPE_CHECKING, Any, TextIO
 
 from profiler_kit.cli import console
 from profiler_kit.cli.flags import FORMATS
-from profiler_kit.errors import ProfkitError
+from profiler_kit.core.errors import ProfkitError
 
 if TYPE_CHECKING:
-    from profiler_kit.explanations import Analysis
-    from profiler_kit.listing import History
-    from profiler_kit.records import Run
+    from profiler_kit.core.explanations import Analysis
+    from profiler_kit.core.listing import History
+    from profiler_kit.core.result import Run
     from profiler_kit.reports.document import Part
 
 _SUFFIXES = {".html": "html", ".json": "json", ".csv": "csv", ".md": "markdown", ".txt": "table", "": "table"}
@@ -26,7 +26,7 @@ class Output:
     def __init__(
         self, format: str | None, file: str | None, inputs: Iterable[str | None] = (), stream: TextIO | None = None
     ) -> None:
-        from profiler_kit import values
+        from profiler_kit.core import values
 
         self._stream = stream or sys.stdout
         self._file = Path(file).expanduser() if file and file != "-" else None
@@ -97,7 +97,7 @@ class Output:
 
 def exit_code(run: "Run") -> int:
     """The gravest thing that happened."""
-    from profiler_kit import store
+    from profiler_kit.storage import store
 
     results = run.results
     gated = [result for result in results if result.plan.fail_slower is not None]
@@ -116,8 +116,8 @@ def exit_code(run: "Run") -> int:
 
 
 def say_where(run: "Run") -> None:
-    from profiler_kit import store
     from profiler_kit.reports.runs import shown_path
+    from profiler_kit.storage import store
     from profiler_kit.tracking import mlflow
 
     if store.is_unsaved(run):

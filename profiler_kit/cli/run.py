@@ -24,10 +24,10 @@ from profiler_kit.cli.flags import (
     option,
 )
 from profiler_kit.cli.output import Output, exit_code, say_where
-from profiler_kit.errors import Interrupted, ProfkitError
+from profiler_kit.core.errors import Interrupted, ProfkitError
 
 if TYPE_CHECKING:
-    from profiler_kit.records import Run
+    from profiler_kit.core.result import Run
 
 
 def run(
@@ -94,7 +94,7 @@ def run(
         given.pop(key, None)
 
     from profiler_kit import api
-    from profiler_kit.studies import read_request
+    from profiler_kit.measure.studies import read_request
 
     try:
         if resume:
@@ -118,7 +118,7 @@ def run(
 
 
 def _show_plan(plan: "Run", out: Output) -> None:
-    from profiler_kit.records import SCHEMA_VERSION
+    from profiler_kit.core.result import SCHEMA_VERSION
     from profiler_kit.reports.runs import describe_plan
 
     configs = [result.config for result in plan.results]

@@ -70,9 +70,9 @@ def list_runs(
     """List the stored runs, and those of a tracking server."""
     from msgspec import structs
 
-    from profiler_kit.finder import Finder
-    from profiler_kit.options import read_pairs
+    from profiler_kit.measure.options import read_pairs
     from profiler_kit.reports.document import Bar, Table, figure, joined
+    from profiler_kit.tracking.finder import Finder
 
     out = Output(format, output)
     with Finder(runs_dir or DEFAULT_DIR, tracking_uri, experiment) as finder:
@@ -143,8 +143,9 @@ def sync(
 
 def ui(run: RunArgument = None, runs_dir: RunsDirOption = None, tracking_uri: TrackingUriOption = None) -> None:
     """Open the runs in MLflow and TensorBoard, on loopback."""
-    from profiler_kit import exporting, store
-    from profiler_kit.finder import Finder
+    from profiler_kit.storage import store
+    from profiler_kit.tracking import exporting
+    from profiler_kit.tracking.finder import Finder
     from profiler_kit.tracking.viewers import viewing
 
     with Finder(runs_dir or DEFAULT_DIR, tracking_uri) as finder:

@@ -58,8 +58,8 @@ def watch(
     for key in ("script", "arguments", "module", "format", "output"):
         given.pop(key, None)
 
-    from profiler_kit.watching import script as scripts
-    from profiler_kit.watching.session import read_watch_options
+    from profiler_kit.measure.watching import script as scripts
+    from profiler_kit.measure.watching.session import read_watch_options
 
     out = Output(format, output, [script], sys.stderr)
     outcome = scripts.watch(script, arguments or [], *read_watch_options(given), module=module)

@@ -7,8 +7,8 @@ from typing import Any
 
 import msgspec
 
-from profiler_kit.config import spell
-from profiler_kit.records import Result, Run
+from profiler_kit.core.config import spell
+from profiler_kit.core.result import Result, Run
 from profiler_kit.reports.document import printable
 
 

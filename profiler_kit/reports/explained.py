@@ -8,7 +8,7 @@ from typing import Any
 
 from msgspec import structs
 
-from profiler_kit.explanations import Analysis, Change, Explanation, Gpu, MemoryUse, Module, TraceDifference
+from profiler_kit.core.explanations import Analysis, Change, Explanation, Gpu, MemoryUse, Module, TraceDifference
 from profiler_kit.reports.document import (
     DASH,
     Bar,

@@ -4,7 +4,7 @@ from typing import Any
 
 from msgspec import structs
 
-from profiler_kit.listing import History, Shift, Sighting
+from profiler_kit.core.listing import History, Shift, Sighting
 from profiler_kit.reports.document import DASH, Bar, Heading, Items, Paragraph, Part, Table, duration, figure, joined
 
 METHOD = (

@@ -3,10 +3,10 @@
 import os
 from pathlib import Path
 
-from profiler_kit import store
-from profiler_kit.records import Run
+from profiler_kit.core.result import Run
 from profiler_kit.reports import side_by_side, single
 from profiler_kit.reports.document import Bar, Heading, Items, Listing, Paragraph, Part, Table, joined
+from profiler_kit.storage import store
 
 TRACEBACK_LINES = 30
 

@@ -1,8 +1,8 @@
 """What to say about one config."""
 
-from profiler_kit.config import UNKNOWN, Config, spell
-from profiler_kit.explanations import Explanation
-from profiler_kit.records import COMMUNICATION, PHASES, WHOLE_STEP, Result
+from profiler_kit.core.config import UNKNOWN, Config, spell
+from profiler_kit.core.explanations import Explanation
+from profiler_kit.core.result import COMMUNICATION, PHASES, WHOLE_STEP, Result
 from profiler_kit.reports import explained
 from profiler_kit.reports.document import (
     DASH,

@@ -2,7 +2,7 @@
 
 import numpy as np
 
-from profiler_kit.explanations import Gap, Gpu
+from profiler_kit.core.explanations import Gap, Gpu
 from profiler_kit.traces.calls import Calls, plain_name
 from profiler_kit.traces.columns import Role, Trace, ms
 from profiler_kit.traces.kinds import is_collective

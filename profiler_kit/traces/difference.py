@@ -3,7 +3,7 @@
 from collections import defaultdict
 from collections.abc import Iterable, Mapping
 
-from profiler_kit.explanations import Change, Explanation, TraceDifference
+from profiler_kit.core.explanations import Change, Explanation, TraceDifference
 
 MAX_ROWS = 50
 OUTSIDE = "outside operators"

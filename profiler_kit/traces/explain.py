@@ -3,8 +3,8 @@
 import math
 from pathlib import Path
 
-from profiler_kit.errors import ProfkitError
-from profiler_kit.explanations import Explanation
+from profiler_kit.core.errors import ProfkitError
+from profiler_kit.core.explanations import Explanation
 from profiler_kit.traces import phases as phasing
 from profiler_kit.traces import tables
 from profiler_kit.traces.calls import calls_of

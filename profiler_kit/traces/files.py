@@ -6,12 +6,12 @@ from collections.abc import Iterable, Sequence
 from os import PathLike
 from pathlib import Path
 
-from profiler_kit.errors import ProfkitError
-from profiler_kit.explanations import Analysis, Explanation
+from profiler_kit.core.errors import ProfkitError
+from profiler_kit.core.explanations import Analysis, Explanation
+from profiler_kit.core.values import suggest
 from profiler_kit.traces.difference import difference
 from profiler_kit.traces.explain import explain_file
 from profiler_kit.traces.findings import stragglers
-from profiler_kit.values import suggest
 
 _ENDINGS = ((".json", ".json.gz"), (".xplane.pb", ".xplane.pb.gz"))
 

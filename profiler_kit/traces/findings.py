@@ -7,8 +7,8 @@ from collections.abc import Iterator
 
 import numpy as np
 
-from profiler_kit.explanations import Explanation
-from profiler_kit.finding import Finding
+from profiler_kit.core.explanations import Explanation
+from profiler_kit.core.finding import Finding
 from profiler_kit.traces import kinds, tree
 from profiler_kit.traces.calls import Calls, plain_name
 from profiler_kit.traces.columns import Role, Trace, totals

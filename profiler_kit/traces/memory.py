@@ -2,7 +2,7 @@
 
 import numpy as np
 
-from profiler_kit.explanations import Holder, MemoryUse
+from profiler_kit.core.explanations import Holder, MemoryUse
 from profiler_kit.traces import tree
 from profiler_kit.traces.calls import Calls, plain_name
 from profiler_kit.traces.columns import ms, totals

@@ -5,7 +5,7 @@ from dataclasses import dataclass
 
 import numpy as np
 
-from profiler_kit.explanations import Module
+from profiler_kit.core.explanations import Module
 from profiler_kit.traces import kinds, tree
 from profiler_kit.traces.calls import Calls
 from profiler_kit.traces.columns import Role, Trace, ms, totals

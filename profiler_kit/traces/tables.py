@@ -4,7 +4,7 @@ from collections import defaultdict
 
 import numpy as np
 
-from profiler_kit.explanations import Kernel, Kind, Operator, Shape
+from profiler_kit.core.explanations import Kernel, Kind, Operator, Shape
 from profiler_kit.traces import tree
 from profiler_kit.traces.calls import Calls
 from profiler_kit.traces.columns import Role, Trace, ms, totals

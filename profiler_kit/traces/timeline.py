@@ -2,7 +2,7 @@
 
 import numpy as np
 
-from profiler_kit.explanations import Lane, Timeline
+from profiler_kit.core.explanations import Lane, Timeline
 from profiler_kit.traces import tree
 from profiler_kit.traces.calls import calls_of, plain_name
 from profiler_kit.traces.columns import Role, Trace, ms

@@ -8,7 +8,7 @@ from typing import Any
 
 import msgspec
 
-from profiler_kit import messages
+from profiler_kit.core import messages
 from profiler_kit.traces.columns import Role, Trace
 from profiler_kit.traces.reading import read_trace
 

@@ -2,7 +2,7 @@
 
 import numpy as np
 
-from profiler_kit.errors import ProfkitError
+from profiler_kit.core.errors import ProfkitError
 from profiler_kit.traces.columns import Trace
 
 MAX_DEPTH = 2000

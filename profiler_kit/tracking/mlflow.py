@@ -15,11 +15,11 @@ from urllib.parse import quote, unquote, urlsplit
 
 import msgspec
 
-from profiler_kit import store
-from profiler_kit.errors import ProfkitError
-from profiler_kit.listing import Entry, Sighting
-from profiler_kit.records import Rank, Result, Run, Upload
-from profiler_kit.values import HIDDEN, LOGIN_VARIABLES, absolute_uri, hide_logins
+from profiler_kit.core.errors import ProfkitError
+from profiler_kit.core.listing import Entry, Sighting
+from profiler_kit.core.result import Rank, Result, Run, Upload
+from profiler_kit.core.values import HIDDEN, LOGIN_VARIABLES, absolute_uri, hide_logins
+from profiler_kit.storage import store
 
 DATABASE = "mlflow.db"
 NOT_YET = "The run has not been uploaded yet."

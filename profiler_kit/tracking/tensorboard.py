@@ -5,12 +5,12 @@ import time
 from pathlib import Path
 from typing import Any
 
-from profiler_kit import store
-from profiler_kit.config import spell
-from profiler_kit.records import Result, Run
+from profiler_kit.core.config import spell
+from profiler_kit.core.result import Result, Run
 from profiler_kit.reports import markdown
 from profiler_kit.reports.data import metrics
 from profiler_kit.reports.runs import describe
+from profiler_kit.storage import store
 from profiler_kit.tracking import series
 
 PROFILE_SESSION = Path(store.XSPACE_FILE).parent.name

@@ -16,12 +16,12 @@ from pathlib import Path
 from typing import IO
 from urllib.parse import quote, unquote
 
-from profiler_kit import store
-from profiler_kit.errors import ProfkitError
-from profiler_kit.records import Run
+from profiler_kit.core.errors import ProfkitError
+from profiler_kit.core.result import Run
+from profiler_kit.core.values import hide_logins
+from profiler_kit.storage import store
 from profiler_kit.tracking import mlflow
 from profiler_kit.tracking.tensorboard import PROFILE_SESSION
-from profiler_kit.values import hide_logins
 
 HOST = "127.0.0.1"
 START_TIMEOUT_S = 180

@@ -2,7 +2,7 @@ import pytest
 from support.made_up import around, block, of_trials, result, run, trial
 
 from profiler_kit import compare
-from profiler_kit.records import Numerics
+from profiler_kit.core.result import Numerics
 
 
 def test_drift_that_both_sides_share_cancels():

@@ -5,7 +5,7 @@ import pytest
 
 from profiler_kit.analysis import intervals
 from profiler_kit.analysis.intervals import Interval
-from profiler_kit.config import MIN_ROUNDS
+from profiler_kit.core.config import MIN_ROUNDS
 
 
 def test_the_interval_is_students():

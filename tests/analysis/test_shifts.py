@@ -3,10 +3,11 @@ import random
 import pytest
 from support import made_up
 
-from profiler_kit import history, store
+from profiler_kit import history
 from profiler_kit.analysis.shifts import find_shifts
-from profiler_kit.listing import Sighting
-from profiler_kit.records import Code
+from profiler_kit.core.listing import Sighting
+from profiler_kit.core.result import Code
+from profiler_kit.storage import store
 
 
 def sightings(times, **fields):

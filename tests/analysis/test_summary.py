@@ -5,7 +5,7 @@ from support.program import codes
 
 from profiler_kit.analysis.findings import diagnose
 from profiler_kit.analysis.summary import summarize
-from profiler_kit.records import Block, GpuSample, PhaseEstimate
+from profiler_kit.core.result import Block, GpuSample, PhaseEstimate
 
 
 def alone(*blocks, **settings):

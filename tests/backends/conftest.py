@@ -1,7 +1,7 @@
 import pytest
 import torch
 
-from profiler_kit.backends.pytorch import knobs
+from profiler_kit.runtime.backends.pytorch import knobs
 
 
 @pytest.fixture

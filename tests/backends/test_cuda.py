@@ -8,11 +8,11 @@ import pytest
 import torch
 from support.program import codes
 
-from profiler_kit.backends import Health
-from profiler_kit.backends.pytorch.machine import gpu_ids
-from profiler_kit.backends.pytorch.runtime import cuda_clock
-from profiler_kit.worker.loop import Loop
-from profiler_kit.worker.nvml import Card
+from profiler_kit.runtime.backends import Health
+from profiler_kit.runtime.backends.pytorch.runtime import cuda_clock
+from profiler_kit.runtime.backends.pytorch.setup import gpu_ids
+from profiler_kit.runtime.drivers.workload import Loop
+from profiler_kit.runtime.nvml import Card
 
 CARDS = {
     "GPU-aaaa": {"bus": "00000000:17:00.0", "milliwatts": 70_000, "reasons": 0x1},

@@ -3,11 +3,12 @@ import torch
 from support import toys
 from torch import nn
 
-from profiler_kit import Workload, catalog
-from profiler_kit.backends import pytorch
-from profiler_kit.backends.pytorch import convert
-from profiler_kit.config import Config
-from profiler_kit.worker import loading
+from profiler_kit import Workload
+from profiler_kit.core import catalog
+from profiler_kit.core.config import Config
+from profiler_kit.runtime.backends.pytorch import backend as pytorch
+from profiler_kit.runtime.backends.pytorch import convert
+from profiler_kit.runtime.worker import loading
 
 SMALL = {
     "mobilenet_v2": {"input_shape": (3, 64, 64)},  # Its fresh BatchNorm statistics hide a zeroed layer.

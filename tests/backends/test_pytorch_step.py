@@ -9,9 +9,9 @@ from torch import nn
 from torch.nn import functional as F
 
 from profiler_kit import Workload
-from profiler_kit.backends import pytorch
-from profiler_kit.config import Config
-from profiler_kit.worker.loop import Loop
+from profiler_kit.core.config import Config
+from profiler_kit.runtime.backends.pytorch import backend as pytorch
+from profiler_kit.runtime.drivers.workload import Loop
 
 pytestmark = pytest.mark.usefixtures("own_settings")
 

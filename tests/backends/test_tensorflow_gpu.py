@@ -6,19 +6,19 @@ import sys
 SCRIPT = """
 from types import SimpleNamespace
 from unittest import mock
-from profiler_kit.backends.keras_tensorflow import machine
-from profiler_kit.config import Config
+from profiler_kit.runtime.backends.keras_tensorflow import setup
+from profiler_kit.core.config import Config
 
-tf, calls = machine.tf, mock.Mock()
+tf, calls = setup.tf, mock.Mock()
 description = "device: 0, name: Card, pci bus id: 0000:3b:00.0, compute capability: 9.0"
 calls.start.return_value = [SimpleNamespace(device_type="GPU", physical_device_desc=description, memory_limit=8)]
 tf.config.list_physical_devices = tf.config.get_visible_devices = lambda kind: ["first", "second"]
 tf.config.set_visible_devices, tf.config.experimental.set_memory_growth = calls.show, calls.grow
-machine.device_lib.list_local_devices, machine.workloads.configure = calls.start, calls.start
+setup.device_lib.list_local_devices, setup.workloads.configure = calls.start, calls.start
 
-(gpu,) = machine.describe().environment["gpus"]
+(gpu,) = setup.describe().environment["gpus"]
 print(gpu["name"], *gpu["ids"])
-machine.configure(Config(model="toy", framework="tensorflow", device="cuda:1"), None)
+setup.configure(Config(model="toy", framework="tensorflow", device="cuda:1"), None)
 print([(name, *args[:1]) if name != "start" else name for name, args, _ in calls.mock_calls])
 """
 

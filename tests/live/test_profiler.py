@@ -10,8 +10,8 @@ from support.program import codes
 
 import profiler_kit
 from profiler_kit import Profiler, ProfkitError
-from profiler_kit.live import marks
-from profiler_kit.watching.tally import MAX_STEPS
+from profiler_kit.measure.watching.tally import MAX_STEPS
+from profiler_kit.runtime import clock as marks
 
 QUIET = {"mlflow": False, "trace": False}
 

@@ -5,7 +5,7 @@ import pytest
 from markdown_it import MarkdownIt
 from support.made_up import around, result, run
 
-from profiler_kit.finding import Finding
+from profiler_kit.core.finding import Finding
 from profiler_kit.reports import data, markdown, terminal
 from profiler_kit.reports.document import figure, scaled
 from profiler_kit.reports.runs import describe

@@ -9,8 +9,8 @@ from support.isolated import isolated
 from support.program import SCRIPTS
 
 from profiler_kit import ProfkitError
-from profiler_kit.options import Study
-from profiler_kit.running.cluster.choosing import Offer, choose
+from profiler_kit.measure.cluster.choosing import Offer, choose
+from profiler_kit.measure.options import Study
 
 NET = """
 import os, pathlib, time, torch

@@ -5,7 +5,7 @@ from support.program import codes
 
 from profiler_kit import ProfkitError
 from profiler_kit.analysis.findings import diagnose
-from profiler_kit.backends.loaders import SampleCounter
+from profiler_kit.runtime.loaders import SampleCounter
 
 
 def test_loader_settings_are_compared_with_the_wait_as_a_phase(measure):

@@ -4,8 +4,8 @@ from support import made_up
 from support.program import codes, still_running, wait_for
 
 import profiler_kit
-from profiler_kit import ranks
-from profiler_kit.records import GpuSample
+from profiler_kit.core import ranks
+from profiler_kit.core.result import GpuSample
 
 
 def test_two_ranks_against_one_with_a_straggler(measure):

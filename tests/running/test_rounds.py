@@ -8,7 +8,7 @@ import pytest
 from support.program import codes
 
 from profiler_kit import ProfkitError, load_run
-from profiler_kit.running import max_batch, turns
+from profiler_kit.measure import largest_batch, turns
 
 Call = namedtuple("Call", "pid side started ended profiled")
 
@@ -106,11 +106,11 @@ def test_two_that_do_not_fit_go_back_to_back_and_only_a_lone_failure_is_out_of_m
 def test_the_largest_batch_on_a_cpu_needs_a_limit(measure, worker_mb):
     with pytest.raises(ProfkitError, match="--memory-limit"):
         measure(":hungry", batch_size="max")
-    limit = (worker_mb + 550) / max_batch.MARGIN
+    limit = (worker_mb + 550) / largest_batch.MARGIN
     (result,) = measure(":hungry", arg={"per_sample": 100}, batch_size="max", memory_limit=f"{limit}MB").results
     assert (result.status, result.config.batch_size) == ("ok", 5)
 
 
 @pytest.mark.parametrize("limit", [0, 1, 31, 32, 33, 1000])
 def test_the_search_ends_just_under_the_limit(limit):
-    assert 0.98 * limit <= max_batch.largest(lambda size: size <= limit, 32) <= limit
+    assert 0.98 * limit <= largest_batch.largest(lambda size: size <= limit, 32) <= limit

@@ -10,12 +10,12 @@ import torch
 from torch import nn
 from torch.utils.data import DataLoader, IterableDataset, TensorDataset
 
-from profiler_kit.config import Config, Plan
-from profiler_kit.live import marks
-from profiler_kit.live.recorder import Recorder
-from profiler_kit.live.torch_hooks import TorchHooks
-from profiler_kit.options import Keeping
-from profiler_kit.watching.session import Session
+from profiler_kit.core.config import Config, Plan
+from profiler_kit.measure.options import Keeping
+from profiler_kit.measure.watching.session import Session
+from profiler_kit.runtime import clock as marks
+from profiler_kit.runtime.backends.pytorch.hooks import TorchHooks
+from profiler_kit.runtime.recorder import Recorder
 
 DATA, FORWARD, BACKWARD, UPDATE, OTHER = 7, 3, 5, 2, 1
 PHASES = {"data": DATA, "forward": FORWARD, "backward": BACKWARD, "update": UPDATE, "other": OTHER}
@@ -247,6 +247,8 @@ def _watched(name, arguments, plan):
 def watched(name, plan=None, **arguments):
     """The run that hooks make of a loop. They cannot be taken off again, so it has a process of its own."""
     context = multiprocessing.get_context("forkserver")
-    context.set_forkserver_preload(["torch._dynamo", "profiler_kit.watching.session", "profiler_kit.reports.page"])
+    context.set_forkserver_preload(
+        ["torch._dynamo", "profiler_kit.measure.watching.session", "profiler_kit.reports.page"]
+    )
     with ProcessPoolExecutor(1, context) as pool:
         return pool.submit(_watched, name, arguments, plan or {}).result()

@@ -3,8 +3,9 @@
 from profiler_kit.analysis.comparison import compare_group
 from profiler_kit.analysis.findings import diagnose
 from profiler_kit.analysis.summary import summarize
-from profiler_kit.config import Config, labels
-from profiler_kit.records import Block, Memory, Result, Run, Trial, WarmUp
+from profiler_kit.core.config import Config, labels
+from profiler_kit.core.result import Block, Memory, Trial, WarmUp
+from profiler_kit.records import Result, Run
 
 
 def block(steps, **fields):

@@ -11,7 +11,7 @@ from torch.profiler import profile, record_function
 from torch.utils.checkpoint import checkpoint
 
 from profiler_kit import analyze
-from profiler_kit.backends.torch_tracing import module_ranges
+from profiler_kit.runtime.backends.torch_tracing import module_ranges
 
 
 def explained(profiler):

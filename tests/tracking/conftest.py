@@ -4,7 +4,8 @@ from pathlib import Path
 import pytest
 from support.servers import Proxy, team_server
 
-from profiler_kit import load_run, store
+from profiler_kit import load_run
+from profiler_kit.storage import store
 
 
 @pytest.fixture(scope="session")

@@ -13,8 +13,9 @@ import psutil
 import pytest
 from support.program import PROFKIT, TOYS, codes, still_running, wait_for
 
-from profiler_kit import ProfkitError, load_run, resume, store
-from profiler_kit.running import neighbours
+from profiler_kit import ProfkitError, load_run, resume
+from profiler_kit.measure import neighbours
+from profiler_kit.storage import store
 
 RUN = ("run", "-m", f"{TOYS}:mlp", "--device", "cpu", "--steps", "3", "--no-trace")
 

@@ -7,7 +7,8 @@ import pytest
 from mlflow import MlflowClient
 from support import made_up
 
-from profiler_kit import compare, store
+from profiler_kit import compare
+from profiler_kit.storage import store
 from profiler_kit.tracking import mlflow
 
 

@@ -10,7 +10,8 @@ import pytest
 from support.program import PROFKIT, TOYS, wait_for
 from support.servers import free_port
 
-from profiler_kit import load_run, store
+from profiler_kit import load_run
+from profiler_kit.storage import store
 from profiler_kit.tracking import mlflow
 
 RUN = ("run", "-m", f"{TOYS}:mlp", "--device", "cpu", "--steps", "3", "--no-trace")

@@ -1,6 +1,5 @@
 """The HTML report: one file that needs nothing else. `content` says what is in it, and this draws it."""
 
-import html
 from functools import cache
 from typing import Any
 
@@ -35,9 +34,3 @@ def _template() -> jinja2.Template:
 
 def render(page: Page) -> str:
     return _template().render(page=page) + "\n"
-
-
-def embed(page: Page) -> str:
-    """In a frame, so that a notebook's styles and the report's stay apart."""
-    style = "width:100%;height:720px;border:0"
-    return f'<iframe sandbox="allow-scripts" style="{style}" srcdoc="{html.escape(render(page))}"></iframe>'

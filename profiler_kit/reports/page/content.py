@@ -6,11 +6,11 @@ from pathlib import Path
 
 from profiler_kit.analysis.comparison import is_wrong
 from profiler_kit.analysis.summary import counted_steps
-from profiler_kit.config import spell
-from profiler_kit.errors import ProfkitError
-from profiler_kit.explanations import Analysis, Explanation
-from profiler_kit.listing import History
-from profiler_kit.records import Result, Run
+from profiler_kit.core.config import spell
+from profiler_kit.core.errors import ProfkitError
+from profiler_kit.core.explanations import Analysis, Explanation
+from profiler_kit.core.listing import History
+from profiler_kit.core.result import Result, Run
 from profiler_kit.reports import explained, history, runs, side_by_side, single
 from profiler_kit.reports.document import Facts, Heading, Paragraph, Part, duration, figure, percent, scaled
 from profiler_kit.reports.page import figures

@@ -5,8 +5,8 @@ from collections.abc import Sequence
 from dataclasses import dataclass, field
 from typing import Any, NamedTuple
 
-from profiler_kit.explanations import Module, Timeline
-from profiler_kit.records import Comparison
+from profiler_kit.core.explanations import Module, Timeline
+from profiler_kit.core.result import Comparison
 from profiler_kit.reports.document import Part
 
 Tick = tuple[float, str]

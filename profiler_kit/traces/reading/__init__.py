@@ -8,7 +8,7 @@ from itertools import chain
 from pathlib import Path
 from typing import IO
 
-from profiler_kit.errors import ProfkitError
+from profiler_kit.core.errors import ProfkitError
 from profiler_kit.traces.columns import Trace
 from profiler_kit.traces.reading.builder import Builder
 from profiler_kit.traces.reading.chrome import read_chrome

@@ -10,7 +10,7 @@ from typing import Any
 
 from mlflow.exceptions import MlflowException
 
-from profiler_kit.errors import ProfkitError
+from profiler_kit.core.errors import ProfkitError
 from profiler_kit.tracking.client import download, upload
 from profiler_kit.tracking.client.connection import check
 

@@ -11,7 +11,7 @@ from mlflow import MlflowClient, __version__
 from mlflow.exceptions import MlflowException
 from mlflow.store.artifact.artifact_repository_registry import get_artifact_repository
 
-from profiler_kit.errors import ProfkitError
+from profiler_kit.core.errors import ProfkitError
 from profiler_kit.tracking.client import limits
 
 _DATABASES = ("sqlite", "postgresql", "mysql", "mssql")

@@ -7,8 +7,8 @@ from typing import Any
 from mlflow import MlflowClient
 from mlflow.exceptions import MlflowException
 
-from profiler_kit import store
-from profiler_kit.errors import ProfkitError
+from profiler_kit.core.errors import ProfkitError
+from profiler_kit.storage import store
 from profiler_kit.tracking.client.connection import artifacts_of, connect, search
 from profiler_kit.tracking.client.upload import COMPLETE, ENTRY, PART, SERIES, SIGHTING
 

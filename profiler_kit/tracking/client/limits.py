@@ -6,7 +6,7 @@ import re
 from collections.abc import Mapping
 from typing import Any
 
-from profiler_kit.config import spell
+from profiler_kit.core.config import spell
 
 MAX_KEY = 250
 MAX_PARAM = 6_000

@@ -18,12 +18,13 @@ from mlflow.entities import Metric, Param, RunTag, ViewType
 from mlflow.exceptions import MlflowException
 from msgspec import structs
 
-from profiler_kit import listing, store
-from profiler_kit.config import spell
-from profiler_kit.errors import ProfkitError
-from profiler_kit.records import Result, Run
+from profiler_kit.core import listing
+from profiler_kit.core.config import spell
+from profiler_kit.core.errors import ProfkitError
+from profiler_kit.core.result import Result, Run
 from profiler_kit.reports import data, markdown
 from profiler_kit.reports.runs import describe
+from profiler_kit.storage import store
 from profiler_kit.tracking import series
 from profiler_kit.tracking.client import limits
 from profiler_kit.tracking.client.connection import artifacts_of, connect, experiment_id, search

@@ -1,0 +1,157 @@
+"""A config (one way to run a workload) and a plan (how to measure configs)."""
+
+import os
+from typing import Any
+
+from msgspec import Struct, structs
+
+from profiler_kit.core.frameworks import FRAMEWORKS
+from profiler_kit.core.values import hide_secrets
+
+PRECISIONS = ("fp32", "fp32-strict", "tf32", "bf16", "fp16", "bf16-true", "fp16-true")
+MEMORY_FORMATS = ("channels_first", "channels_last", "mkldnn")
+COMPILE_MODES = ("off", "on", "reduce-overhead", "max-autotune", "xla")
+OPTIMIZERS = ("sgd", "adam", "adamw", "sgd-fused", "adam-fused", "adamw-fused")
+
+UNKNOWN = "unknown"
+"""A setting that a watched loop did not show."""
+
+MIN_ROUNDS = 5
+"""Fewer rounds than this carry no verdict."""
+
+
+class Config(Struct, frozen=True, kw_only=True):
+    """One way to run a workload. Equal configs measure the same thing."""
+
+    model: str
+    framework: str = "torch"
+    device: str = "cpu"
+    batch_size: int | None = 4
+    """None only for a watched loop that does not show it."""
+
+    precision: str = "fp32"
+    """`bf16` and `fp16` keep fp32 weights; the `-true` forms cast them."""
+
+    memory_format: str = "channels_first"
+    compile: str = "off"
+    inference: bool = False
+    optimizer: str | None = None
+    """None is the workload's own."""
+
+    threads: int = 1
+    ranks: int = 1
+    """Data-parallel processes. The batch size and the threads are each one's."""
+
+    input_shape: tuple[int, ...] | None = None
+    loss_scaling: bool | None = True
+    seed: int | None = 42
+    """Both are None for a watched loop."""
+
+    args: dict[str, Any] = {}
+    set: dict[str, Any] = {}
+    env: dict[str, str] = {}
+    revision: str | None = None
+    """The git ref that the model's code comes from. None is the working tree."""
+
+    def settings(self) -> dict[str, Any]:
+        """Every setting under a flat name, such as `precision` or `arg.depth`."""
+        flat = structs.asdict(self)
+        for field, prefix in (("args", "arg"), ("set", "set"), ("env", "env")):
+            flat |= {f"{prefix}.{key}": value for key, value in flat.pop(field).items()}
+        return flat
+
+    def without_secrets(self) -> "Config":
+        return structs.replace(self, args=hide_secrets(self.args), env=hide_secrets(self.env))
+
+    @property
+    def samples(self) -> int:
+        """The batch size of a config that profkit runs itself."""
+        assert self.batch_size is not None
+        return self.batch_size
+
+    @property
+    def dtype(self) -> str:
+        """What the heavy operators should compute in."""
+        return {"bf16": "bfloat16", "fp16": "float16"}.get(self.precision.removesuffix("-true"), "float32")
+
+    @property
+    def is_mixed(self) -> bool:
+        return self.precision in ("bf16", "fp16")
+
+    @property
+    def uses_scaler(self) -> bool:
+        return self.precision == "fp16" and bool(self.loss_scaling) and not self.inference
+
+    def reference(self) -> "Config":
+        """Plain fp32 eager in the framework's own layout, which the numerical check compares the others with."""
+        layout = FRAMEWORKS[self.framework].memory_format
+        return structs.replace(self, precision="fp32", memory_format=layout, compile="off", set={})
+
+    @property
+    def is_reference(self) -> bool:
+        return self == self.reference()
+
+
+class Plan(Struct, frozen=True, kw_only=True):
+    """How long and how to measure. A count of None is chosen automatically."""
+
+    time_s: float = 10.0
+    steps: int | None = None
+    warmup: int | None = None
+    rounds: int | None = None
+    timeout_s: float | None = None
+    trace: bool = True
+    trace_steps: int = 3
+    trace_after: int | None = None
+    """In a watched loop, the timed steps before the trace."""
+
+    with_stack: bool = False
+    numerics: bool = True
+    tolerance: float = 0.02
+    fail_slower: float | None = None
+    memory_limit_bytes: int | None = None
+    spawn: bool = False
+    python: dict[str, str] = {}
+    """For each framework whose workers run in another environment, its interpreter."""
+
+
+def varying(configs: list[Config]) -> list[str]:
+    """The names of the settings that tell these configs apart."""
+    flat = [config.settings() for config in configs]
+    names = dict.fromkeys(name for settings in flat for name in settings)
+    return [name for name in names if len({repr(settings.get(name)) for settings in flat}) > 1]
+
+
+def spell(name: str, value: Any) -> str:
+    """A setting's value as a user would type it."""
+    if value is None:
+        return {"revision": "working tree", "optimizer": "own"}.get(name, "-")
+    if isinstance(value, bool):
+        return str(value).lower()
+    if isinstance(value, tuple):
+        return "x".join(map(str, value))
+    if isinstance(value, list):
+        return f"[{','.join(spell('', item) for item in value)}]"
+    return str(value)
+
+
+def labels(configs: list[Config], studies: list[str | None] | None = None) -> list[str]:
+    """A distinct name for each config, made of its model and what tells it apart."""
+    speaks_for_itself = ("model", "framework", "device", "precision", "memory_format", "revision")
+    names = dict.fromkeys(["model", *varying(configs)])
+    models = {config.model for config in configs}
+    files = {model: os.path.basename(model) if ".py:" in model else model for model in models}
+    short_models = files if len(set(files.values())) == len(models) else {}
+    seen: dict[str, int] = {}
+    result = []
+    for config, study in zip(configs, studies or [None] * len(configs), strict=True):
+        settings = config.settings() | {"model": short_models.get(config.model, config.model)}
+        words = [f"{study}:"] if study else []
+        for name in (name for name in names if name in settings):
+            value = spell(name, settings[name])
+            short = "batch" if name == "batch_size" else name.split(".", 1)[-1]
+            words.append(value if name in speaks_for_itself else f"{short}={value}")
+        label = " ".join(words)
+        seen[label] = seen.get(label, 0) + 1
+        result.append(label if seen[label] == 1 else f"{label} #{seen[label]}")
+    return result

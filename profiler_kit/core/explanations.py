@@ -1,0 +1,208 @@
+"""What is found in a trace. `step_ms` and `phase_ms` are means per step; all else covers the whole trace."""
+
+from msgspec import Struct
+
+from profiler_kit.core.finding import Finding
+
+SCHEMA_VERSION = 1
+
+
+class Operator(Struct, kw_only=True):
+    name: str
+    calls: int
+    self_ms: float
+    """On the host, without the operators and runtime calls inside it."""
+
+    device_ms: float | None
+    """The device work that it launched itself. None without a GPU."""
+
+    phase_ms: dict[str, float] = {}
+    """Its time in each phase, on the trace's `basis`."""
+
+
+class Shape(Struct, kw_only=True):
+    """An operator's calls on one set of input shapes."""
+
+    name: str
+    shapes: str
+    calls: int
+    self_ms: float
+    device_ms: float | None
+
+
+class Kind(Struct, kw_only=True):
+    """All work of one kind, such as convolution, in one phase."""
+
+    kind: str
+    phase: str
+    ms: float
+
+
+class Module(Struct, kw_only=True):
+    """A module's operator time, with that of the modules inside it."""
+
+    name: str
+    type: str | None = None
+    parent: str | None = None
+    forward_ms: float
+    backward_ms: float
+
+
+class Kernel(Struct, kw_only=True):
+    name: str
+    kind: str
+    calls: int
+    total_ms: float
+
+
+class Gap(Struct, kw_only=True):
+    at_ms: float
+    ms: float
+    host: str
+    """What the host was doing."""
+
+
+class Gpu(Struct, kw_only=True):
+    """One device's timeline, or all of them laid over each other."""
+
+    name: str
+    kernel_count: int
+    kernel_ms: float
+    busy_ms: float
+    """The union of kernels, copies and sets."""
+
+    span_ms: float
+    communication_ms: float
+    exposed_communication_ms: float
+    """Communication with no computation beside it."""
+
+    exposed_copy_ms: float
+    """Copies with neither computation nor communication beside them."""
+
+    idle_ms: dict[str, float]
+    """By the host's phase, or `queued` where the next work was already launched."""
+
+    gaps: list[Gap]
+
+
+class Holder(Struct, frozen=True):
+    operator: str
+    bytes: int
+
+
+class MemoryUse(Struct, kw_only=True):
+    device: str
+    peak_bytes: int
+    absolute: bool
+    """False where only tensors made during the trace are counted, which leaves out the weights."""
+
+    peak_phase: str
+    peak_operator: str | None
+    peak_module: str | None
+    holders: list[Holder]
+    """Which operators made the tensors that are alive at the peak."""
+
+    series: list[tuple[float, int]]
+    """Milliseconds and bytes through the step that holds the peak."""
+
+    phases: list[tuple[str, float, float]]
+    """Each phase's start and end in that step."""
+
+
+class Explanation(Struct, kw_only=True):
+    """One trace."""
+
+    file: str = ""
+    rank: int | None = None
+    events: int = 0
+    dropped_events: int = 0
+    repaired_events: int = 0
+    steps: int = 0
+    step_ms: float | None = None
+    """On the host. Without step marks this is None, and `phase_ms` covers the whole trace."""
+
+    span_ms: float = 0.0
+    tracing_slowdown: float | None = None
+    """The traced step over the timed one. Known only for profkit's own traces."""
+
+    phase_ms: dict[str, float] = {}
+    phase_device_ms: dict[str, float] | None = None
+    """Per step, how long the device was busy with each phase's launches."""
+
+    basis: str = "host"
+    """Whether kinds and modules are in `host` self time or in `device` time."""
+
+    operators: list[Operator] = []
+    shapes: list[Shape] = []
+    kinds: list[Kind] = []
+    modules: list[Module] = []
+    unattributed_ms: dict[str, float] = {}
+    """Forward and backward time that belongs to no module; under `other`, device work of no known phase."""
+
+    device_ms_without_operator: float | None = None
+    """Device work that a replayed graph launched, or whose launch is not in the trace."""
+
+    kernels: list[Kernel] = []
+    kernel_kinds: dict[str, float] = {}
+    gpu: Gpu | None = None
+    devices: list[Gpu] = []
+    memory: MemoryUse | None = None
+    findings: list[Finding] = []
+
+    @property
+    def work_ms(self) -> float:
+        """What shares are shares of: all device work, or without a GPU all operators' self time."""
+        return sum(kind.ms for kind in self.kinds) or 1.0
+
+
+class Change(Struct, frozen=True):
+    name: str
+    before_ms: float
+    after_ms: float
+
+    @property
+    def ms(self) -> float:
+        return self.after_ms - self.before_ms
+
+
+class TraceDifference(Struct, kw_only=True):
+    """Per step, with the largest change first."""
+
+    before: str
+    after: str
+    step: Change
+    phases: list[Change]
+    kinds: list[Change]
+    modules: list[Change]
+    operators: list[Change]
+    notes: list[str] = []
+
+
+class Analysis(Struct, kw_only=True):
+    """What `analyze` gives."""
+
+    schema_version: int = SCHEMA_VERSION
+    traces: list[Explanation]
+    against: list[Explanation] = []
+    differences: list[TraceDifference] = []
+    findings: list[Finding] = []
+    """Those that take several ranks to see."""
+
+    def __repr__(self) -> str:
+        return f"<Analysis of {', '.join(trace.file for trace in self.traces)}>"
+
+
+class Lane(Struct):
+    """A thread or stream within one step, for drawing."""
+
+    name: str
+    slices: list[tuple[float, float, int, str, str]]
+    """Start and length in milliseconds, depth, name and kind."""
+
+
+class Timeline(Struct):
+    step: str
+    ms: float
+    lanes: list[Lane]
+    left_out: int
+    """The shortest slices, beyond what a page can hold."""

@@ -1,0 +1,167 @@
+"""Read values as people type them, and keep secrets out of what we store."""
+
+import difflib
+import json
+import math
+import os
+import re
+from collections.abc import Iterable, Mapping
+from typing import Any
+from urllib.parse import quote
+
+from profiler_kit.core.errors import ProfkitError
+
+HIDDEN = "***"
+LOGIN_VARIABLES = ("MLFLOW_TRACKING_PASSWORD", "MLFLOW_TRACKING_TOKEN")
+
+_BRACKETS = {"[": "]", "(": ")", "{": "}"}
+_WORDS = {"true": True, "false": False, "none": None, "null": None}
+_SECRET_KEY = re.compile(
+    r"(^|[_.-])(token|secret|pass(word|wd)?|pwd|auth|credentials?|(api|access|secret|private)_?key(_id)?)$",
+    re.IGNORECASE,
+)
+_URI_LOGIN = re.compile(r"(?<=://)[^/\s]*@")
+_URI_SECRET = re.compile(r"([?&;][\w-]*(?:password|pwd|token|secret|key|sig)=)[^&;\s]+", re.IGNORECASE)
+
+
+def fold(name: str) -> str:
+    """The spelling that two names share when only case, spaces, `-` and `_` differ."""
+    return name.strip().casefold().replace("-", "_")
+
+
+def match(name: str, choices: Iterable[str]) -> str | None:
+    """The choice that `name` spells. An exact spelling wins."""
+    choices = list(choices)
+    if name.strip() in choices:
+        return name.strip()
+    return next((choice for choice in choices if fold(choice) == fold(name)), None)
+
+
+def suggest(name: str, choices: Iterable[str], otherwise: str | None = None) -> str:
+    folded = {fold(choice): choice for choice in choices}
+    if close := difflib.get_close_matches(fold(name), folded, n=1):
+        return f"Did you mean {folded[close[0]]}?"
+    return otherwise or f"Choose from {', '.join(folded.values())}."
+
+
+def pick(value: object, choices: Iterable[str], what: str) -> str:
+    choices = list(choices)
+    if found := match(str(value), choices):
+        return found
+    raise ProfkitError(f"Unknown {what} {str(value).strip()!r}.", suggest(str(value), choices))
+
+
+def split_list(text: str) -> list[str]:
+    """Split on the commas that are outside brackets and quotes."""
+    parts, current, closers = [], "", list[str]()
+    for char in text:
+        quoted = bool(closers) and closers[-1] in "'\""
+        if closers and char == closers[-1]:
+            closers.pop()
+        elif not quoted and char in _BRACKETS:
+            closers.append(_BRACKETS[char])
+        elif not quoted and char in "'\"" and (closers or not current.strip()):
+            closers.append(char)
+        elif char == "," and not closers:
+            parts.append(current.strip())
+            current = ""
+            continue
+        current += char
+    return [*parts, current.strip()]
+
+
+def unquote(text: str) -> str:
+    return text[1:-1] if len(text) > 1 and text[0] == text[-1] and text[0] in "'\"" else text
+
+
+def literal(text: str) -> Any:
+    """`3` is a number, `true` a boolean, `[1,2]` a list, and the rest text."""
+    text = text.strip()
+    if text.casefold() in _WORDS:
+        return _WORDS[text.casefold()]
+    if text[:1] + text[-1:] in ("[]", "()"):
+        return [literal(part) for part in split_list(text[1:-1]) if part]
+    for read in (int, float, json.loads):
+        try:
+            value = read(text)
+        except ValueError:
+            continue
+        if not isinstance(value, float) or math.isfinite(value):
+            return value
+    return unquote(text)
+
+
+def number(value: object, what: str, *, least: float, most: float = 1e9, unit: str = "") -> float:
+    try:
+        result = float(str(value).strip().removesuffix(unit))
+    except ValueError:
+        raise ProfkitError(f"{what} must be a number, not {value!r}.") from None
+    if not least <= result <= most:
+        bound = f"at most {most:,.0f}" if result > most else f"at least {least:g}"
+        raise ProfkitError(f"{what} must be {bound}{unit}, not {value}.")
+    return result
+
+
+def whole_number(value: object, what: str, *, least: int, most: float = 1e9) -> int:
+    result = number(value, what, least=least, most=most)
+    if not result.is_integer():
+        raise ProfkitError(f"{what} must be a whole number, not {value}.")
+    return int(result)
+
+
+def boolean(value: object, what: str) -> bool:
+    word = fold(str(value))
+    if word in ("true", "yes", "on", "1"):
+        return True
+    if word in ("false", "no", "off", "0"):
+        return False
+    raise ProfkitError(f"{what} must be true or false, not {value!r}.")
+
+
+def percentage(value: object, what: str) -> float:
+    """`5%` and `5` are both 0.05."""
+    percent = number(value, what, least=0, most=1000, unit="%")
+    if 0 < percent < 1 and "%" not in str(value):
+        raise ProfkitError(f"{what} {value} is ambiguous.", f"Write {percent * 100:g}% or {percent:g}%.")
+    return percent / 100
+
+
+def byte_size(value: object, what: str) -> int:
+    found = re.fullmatch(r"(\d+(?:\.\d+)?)\s*(?:([kmgt])(i)?)?b?", str(value).strip().casefold())
+    if found:
+        power = " kmgt".index(found[2] or " ")
+        if (size := int(float(found[1]) * (1024 if found[3] else 1000) ** power)) >= 10**6:
+            return size
+    raise ProfkitError(f"{what} must be a size of 1MB or more, not {value!r}.", "Write it like 4GB or 512MiB.")
+
+
+def absolute_uri(uri: str) -> str:
+    """An SQLite store's, so that it holds in another folder too."""
+    if uri.startswith("sqlite:///") and not uri.startswith("sqlite:////"):
+        return f"sqlite:///{quote(os.getcwd())}/{uri.removeprefix('sqlite:///')}"
+    return uri
+
+
+def hide_logins(text: str) -> str:
+    return _URI_SECRET.sub(r"\1***", _URI_LOGIN.sub("***@", text))
+
+
+def hide_arguments(arguments: list[str]) -> list[str]:
+    """A command line without the values of `--token X` and `password=X`."""
+    shown, hide_next = [], False
+    for argument in (each.encode(errors="replace").decode() for each in arguments):
+        key, equals, _ = argument.partition("=")
+        secret = bool(_SECRET_KEY.search(fold(key)))
+        if hide_next and not argument.startswith("--"):
+            shown.append(HIDDEN)
+        else:
+            shown.append(f"{key}={HIDDEN}" if secret and equals else hide_logins(argument))
+        hide_next = secret and not equals and key.startswith("-")
+    return shown
+
+
+def hide_secrets(values: Mapping[str, Any]) -> dict[str, Any]:
+    return {
+        key: (HIDDEN if _SECRET_KEY.search(key) else hide_logins(value)) if isinstance(value, str) else value
+        for key, value in values.items()
+    }

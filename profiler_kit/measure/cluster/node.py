@@ -1,0 +1,83 @@
+"""What runs on a node, as a Ray actor. Its workers end with it."""
+
+import itertools
+import tempfile
+from contextlib import nullcontext
+from pathlib import Path
+from typing import Any
+
+from msgspec import structs
+
+from profiler_kit.core import messages as m
+from profiler_kit.core.config import Plan
+from profiler_kit.core.errors import ProfkitError
+from profiler_kit.measure import host
+from profiler_kit.measure.cluster import bundle
+from profiler_kit.measure.processes import Launchers, Worker, WorkerFailed
+
+
+class Node:
+    def __init__(self, preload: list[str]) -> None:
+        self._scratch = tempfile.TemporaryDirectory(prefix="profkit-", ignore_cleanup_errors=True)
+        self._folder = Path(self._scratch.name).resolve()
+        self._launchers = Launchers(self._folder, preload)
+        self._workers: dict[int, Worker] = {}
+        self._numbers = itertools.count()
+
+    def root(self) -> str:
+        """Under which shipped files keep their paths."""
+        return str(self._folder / "shipped")
+
+    def receive(self, folder: str, files: dict[str, bytes]) -> None:
+        bundle.unpack(folder, files, Path(self.root()))
+
+    def environment(self) -> dict[str, Any]:
+        return host.environment()
+
+    def free_memory_bytes(self) -> int:
+        return host.free_memory_bytes()
+
+    def lacks(self, framework: str, python: str | None) -> tuple[str, str | None] | None:
+        try:
+            self._launchers.require(framework, python)
+        except ProfkitError as error:
+            return error.message, error.hint
+        return None
+
+    def start(self, framework: str, env: dict[str, str], plan: Plan, timeout_s: float) -> int | m.Failed:
+        number = next(self._numbers)
+        try:
+            self._workers[number] = self._launchers.worker(framework, env, plan, timeout_s, self._log(number))
+        except WorkerFailed as error:
+            return error.failure
+        return number
+
+    def ask(self, number: int, request: m.Message) -> tuple[m.Message, dict[str, bytes]]:
+        """The answer, and the files that a trace left, by their paths in the config's folder."""
+        with (
+            tempfile.TemporaryDirectory(dir=self._folder) if isinstance(request, m.Trace) else nullcontext("") as folder
+        ):
+            if isinstance(request, m.Trace):
+                home = str(Path(request.path).parent)
+                paths = {name: folder + getattr(request, name).removeprefix(home) for name in ("path", "xspace_path")}
+                request = structs.replace(request, **paths)
+            try:
+                answer = self._workers[number].ask(request, m.Message)
+            except WorkerFailed as error:
+                return error.failure, {}
+            left = filter(Path.is_file, Path(folder).rglob("*")) if folder else []
+            return answer, {str(path.relative_to(folder)): path.read_bytes() for path in left}
+
+    def end(self, number: int) -> tuple[int | None, bytes]:
+        """The worker's exit code and its log."""
+        code, log = self._workers.pop(number).close(), self._log(number)
+        text = log.read_bytes() if log.exists() else b""
+        log.unlink(missing_ok=True)
+        return code, text
+
+    def close(self) -> None:
+        self._launchers.close()
+        self._scratch.cleanup()
+
+    def _log(self, number: int) -> Path:
+        return self._folder / f"worker-{number}.log"

@@ -1,0 +1,120 @@
+"""The parent's end of a node and of its workers."""
+
+from collections.abc import Callable
+from contextlib import suppress
+from pathlib import Path
+from typing import Any, Self
+
+from msgspec import structs
+
+from profiler_kit.core import messages as m
+from profiler_kit.core.catalog import Source
+from profiler_kit.core.config import Plan
+from profiler_kit.core.errors import ProfkitError
+from profiler_kit.core.provenance import code_at
+from profiler_kit.measure.cluster import bundle
+from profiler_kit.measure.processes import WorkerFailed
+from profiler_kit.measure.sites import Answer, SiteLost
+
+
+class RemoteSite:
+    def __init__(
+        self,
+        node: str,
+        actor: Any,
+        cores: int,
+        scratch: Path,
+        get: Callable[[Any], Any],
+        pack: Callable[[str], dict[str, bytes]],
+    ) -> None:
+        """`get` waits for the result of a call, and raises SiteLost."""
+        self.node: str | None = node
+        self.actor, self.scratch = actor, scratch
+        self._cores, self._get, self._pack = cores, get, pack
+        self._shipped: set[str] = set()
+        self.root = ""
+
+    def call(self, method: str, *arguments: Any) -> Any:
+        return self._get(getattr(self.actor, method).remote(*arguments))
+
+    def worker(
+        self, framework: str, env: dict[str, str], plan: Plan, timeout_s: float, log: Path | None = None
+    ) -> "RemoteWorker":
+        if isinstance(started := self.call("start", framework, env, plan, timeout_s), m.Failed):
+            raise WorkerFailed(started)
+        return RemoteWorker(self, started, log)
+
+    def environment(self) -> dict[str, Any]:
+        return dict(self.call("environment"))
+
+    def default_threads(self, env: dict[str, str], ranks: int) -> int:
+        asked = env.get("OMP_NUM_THREADS", "").strip()
+        return int(asked) if asked.isdecimal() and int(asked) else max(1, self._cores // ranks)
+
+    def free_memory_bytes(self) -> int:
+        return int(self.call("free_memory_bytes"))
+
+    def require(self, framework: str, python: str | None) -> None:
+        if lacking := self.call("lacks", framework, python):
+            raise ProfkitError(f"On node {self.node}: {lacking[0]}", lacking[1])
+
+    def ship(self, source: Source) -> Source:
+        for folder in bundle.folders_of(source):
+            if folder not in self._shipped:
+                self.call("receive", folder, self._pack(folder))
+                self._shipped.add(folder)
+        return bundle.moved(source, self.root)
+
+
+class RemoteWorker:
+    def __init__(self, site: RemoteSite, number: int, log: Path | None) -> None:
+        self._site, self._number, self._log = site, number, log
+        self._open = True
+
+    def ask(self, request: m.Message, expected: type[Answer]) -> Answer:
+        site = self._site
+        if not self._open:
+            raise WorkerFailed(m.Failed("crashed", "The worker was lost."))
+        if isinstance(request, m.Start | m.Validate | m.CheckNumerics):
+            request = structs.replace(request, source=site.ship(request.source))
+        answer, files = site.call("ask", self._number, request)
+        if isinstance(answer, m.Failed):
+            answer.message = answer.message.replace(site.root, "")
+            answer.traceback = answer.traceback and answer.traceback.replace(site.root, "")
+            if answer.message.startswith(("FileNotFoundError", "ModuleNotFoundError")):
+                answer.hint = f"Node {site.node} gets code and small settings files. Name its data by absolute path."
+            raise WorkerFailed(answer)
+        if isinstance(request, m.Trace):
+            _keep(files, Path(request.path).parent)
+        if isinstance(answer, m.Valid) and (answer.code.file or "").startswith(site.root):
+            answer.code = code_at(Path(str(answer.code.file).removeprefix(site.root)))  # Only here is its repository.
+        assert isinstance(answer, expected)
+        return answer
+
+    def close(self) -> int | None:
+        if not self._open:
+            return None
+        self._open = False
+        with suppress(SiteLost, OSError):
+            code, text = self._site.call("end", self._number)
+            if self._log and text:
+                with self._log.open("ab") as file:
+                    file.write(text)
+            return code
+        return None
+
+    def __enter__(self) -> Self:
+        return self
+
+    def __exit__(self, *_: object) -> None:
+        self.close()
+
+
+def _keep(files: dict[str, bytes], folder: Path) -> None:
+    try:
+        for name, content in files.items():
+            if (path := (folder / name).resolve()).is_relative_to(folder.resolve()):
+                path.parent.mkdir(parents=True, exist_ok=True)
+                path.write_bytes(content)
+    except OSError as error:
+        raise WorkerFailed(m.Failed("error", f"Cannot write to {folder}: {error.strerror}.")) from None

@@ -1,0 +1,98 @@
+"""Check what a measurement depends on: packages, devices, a compiler and a quiet machine."""
+
+import importlib.metadata
+import os
+import shutil
+import statistics
+import time
+from collections.abc import Iterator
+from typing import Literal
+
+import psutil
+from msgspec import Struct
+
+from profiler_kit.core import messages as m
+from profiler_kit.core.config import Plan
+from profiler_kit.measure import host
+from profiler_kit.measure.processes import DEFAULT_TIMEOUT_S, WorkerFailed
+from profiler_kit.measure.runner import launchers_for
+
+
+class Check(Struct, frozen=True):
+    name: str
+    status: Literal["ok", "note", "problem"]
+    detail: str
+
+
+def checks() -> list[Check]:
+    noise = _noise()  # First, before our own processes add to it.
+    return [*_framework(), *_packages(), _compiler(), noise]
+
+
+def _framework() -> Iterator[Check]:
+    try:
+        with launchers_for([]) as launchers, launchers.worker("torch", {}, Plan(), DEFAULT_TIMEOUT_S) as worker:
+            found = worker.ask(m.Describe(), m.Machine)
+    except WorkerFailed as error:
+        yield Check("torch", "problem", f"{error} Reinstall torch and torchvision as a matching pair.")
+        return
+    versions = found.environment
+    yield Check(
+        "torch", "ok", f"{versions['torch']}, torchvision {versions['torchvision']}, Python {versions['python']}"
+    )
+    yield Check("cpu", "ok", f"{host.cpu_name()}, {host.usable_cores()} usable cores, {versions['cpu_capability']}")
+    for gpu in versions["gpus"]:
+        if gpu["driver"]:
+            yield Check(gpu["device"], "ok", f"{gpu['name']}, driver {gpu['driver']}, CUDA {versions['cuda']}")
+        else:
+            yield Check(gpu["device"], "note", f"{gpu['name']}, without NVML: no power, clocks or energy.")
+    if "mps" in found.devices:
+        yield Check("mps", "ok", found.devices["mps"])
+    if not found.devices:
+        yield Check("gpu", "note", f"None found. {found.advice['cuda']} if you have one.")
+
+
+def _packages() -> Iterator[Check]:
+    for name, serves in (
+        ("mlflow", "runs without --no-mlflow"),
+        ("tensorboard", "TensorBoard's charts"),
+        ("xprof", "TensorBoard's timeline"),
+        ("tensorflow", "--framework tensorflow"),
+        ("keras", "--framework keras-torch"),
+        ("paddlepaddle", "--framework paddle"),
+        ("timm", "timm: models"),
+        ("transformers", "hf: models"),
+    ):
+        if version := next(filter(None, map(_version, (name, f"{name}-gpu", f"{name}-cpu"))), None):
+            yield Check(name, "ok", version)
+        else:
+            yield Check(name, "note", f"Not installed. For {serves}, run `pip install {name}`.")
+
+
+def _version(package: str) -> str | None:
+    try:
+        return importlib.metadata.version(package)
+    except importlib.metadata.PackageNotFoundError:
+        return None
+
+
+def _compiler() -> Check:
+    for name in [os.environ["CXX"]] if os.environ.get("CXX") else ["g++", "clang++"]:
+        if path := shutil.which(name):
+            return Check("compiler", "ok", path)
+    return Check("compiler", "note", "No C++ compiler. For --compile on, install g++ or set CXX.")
+
+
+def _noise() -> Check:
+    busy = psutil.cpu_percent(interval=0.5)
+    times = []
+    for _ in range(40):
+        started = time.perf_counter()
+        sum(range(1_000_000))
+        times.append(time.perf_counter() - started)
+    low, *_, high = statistics.quantiles(times, n=10)
+    spread = (high - low) / statistics.median(times)
+    detail = f"Other work uses {busy:.0f}% of the CPU, and a fixed loop's time varies by {spread:.0%}."
+    if busy > 15 or spread > 0.1:
+        return Check("noise", "note", f"{detail} Trust comparisons within one run over single times.")
+    return Check("noise", "ok", detail)

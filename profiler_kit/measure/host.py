@@ -1,0 +1,80 @@
+"""What the parent can tell about this machine without a framework."""
+
+import getpass
+import math
+import os
+import platform
+import re
+import socket
+import sys
+from contextlib import suppress
+from pathlib import Path
+from typing import Any
+
+import psutil
+
+from profiler_kit.core import VERSION
+from profiler_kit.core.errors import ProfkitError
+
+
+def check_platform() -> None:
+    if sys.platform == "win32":
+        raise ProfkitError("profkit measures on Linux and macOS.", "On Windows, run it under WSL.")
+
+
+def logical_cores() -> int:
+    return len(os.sched_getaffinity(0)) if sys.platform == "linux" else os.cpu_count() or 1
+
+
+def usable_cores() -> int:
+    """Physical cores within this process's affinity and its container's quota."""
+    cores = min(logical_cores(), psutil.cpu_count(logical=False) or logical_cores())
+    quota = _numbers("cpu.max") or _numbers("cpu/cpu.cfs_quota_us") + _numbers("cpu/cpu.cfs_period_us")
+    if len(quota) == 2 and quota[0] > 0:
+        cores = min(cores, max(1, math.floor(quota[0] / quota[1])))
+    return cores
+
+
+def default_threads(env: dict[str, str], ranks: int = 1) -> int:
+    asked = env.get("OMP_NUM_THREADS", os.environ.get("OMP_NUM_THREADS", "")).strip()
+    return int(asked) if asked.isdecimal() and int(asked) > 0 else max(1, usable_cores() // ranks)
+
+
+def free_memory_bytes() -> int:
+    free = psutil.virtual_memory().available
+    if limit := _numbers("memory.max"):
+        with suppress(OSError):
+            if found := re.search(r"^anon (\d+)", Path("/sys/fs/cgroup/memory.stat").read_text(), re.MULTILINE):
+                free = min(free, limit[0] - int(found[1]))
+    return free
+
+
+def cpu_name() -> str:
+    with suppress(OSError):
+        if found := re.search(r"^model name\s*:\s*(.+)", Path("/proc/cpuinfo").read_text(), re.MULTILINE):
+            return found[1].strip()
+    return platform.processor() or platform.machine()
+
+
+def environment() -> dict[str, Any]:
+    user = None
+    with suppress(OSError, KeyError):  # A container's user may have no name.
+        user = getpass.getuser()
+    return {
+        "profkit": VERSION,
+        "host": socket.gethostname(),
+        "user": user,
+        "platform": platform.platform(),
+        "cpu": cpu_name(),
+        "cores": usable_cores(),
+        "logical_cores": logical_cores(),
+        "memory_bytes": psutil.virtual_memory().total,
+    }
+
+
+def _numbers(cgroup_file: str) -> list[int]:
+    """Empty where the file is absent or says `max`."""
+    try:
+        return [int(word) for word in Path("/sys/fs/cgroup", cgroup_file).read_text().split()]
+    except (OSError, ValueError):
+        return []

@@ -1,0 +1,315 @@
+"""Check the options of a run, whether they come from the command line, Python or a file."""
+
+import os
+import re
+import shutil
+from collections.abc import Callable, Mapping
+from dataclasses import dataclass, field
+from functools import partial
+from pathlib import Path
+from typing import Any
+
+import msgspec
+
+from profiler_kit.core import values
+from profiler_kit.core.config import (
+    COMPILE_MODES,
+    MEMORY_FORMATS,
+    MIN_ROUNDS,
+    OPTIMIZERS,
+    PRECISIONS,
+    Plan,
+)
+from profiler_kit.core.errors import ProfkitError
+from profiler_kit.core.frameworks import FRAMEWORKS
+
+Reader = Callable[[Any, str], Any]
+
+
+@dataclass(frozen=True, kw_only=True)
+class Study:
+    """Axes to multiply out, and how to measure the product."""
+
+    name: str | None = None
+    axes: dict[str, list[Any]]
+    """Values by flat name, such as `precision` or `arg.depth`."""
+
+    fixed: dict[str, Any] = field(default_factory=dict)
+    plan: Plan = field(default_factory=Plan)
+    baseline: dict[str, Any] = field(default_factory=dict)
+    against: str | None = None
+
+
+@dataclass(frozen=True, kw_only=True)
+class Keeping:
+    """Where a run is measured and kept."""
+
+    runs_dir: Path = Path("profkit-runs")
+    name: str | None = None
+    tag: dict[str, str] = field(default_factory=dict)
+    mlflow: bool = True
+    tracking_uri: str | None = None
+    experiment: str | None = None
+    ray: str | None = None
+
+
+def _choice(choices: tuple[str, ...], **aliases: str) -> Reader:
+    def read(value: Any, flag: str) -> str:
+        if alias := aliases.get(values.fold(str(value))):
+            return alias
+        return values.pick(value, choices, flag.removeprefix("--").replace("-", " "))
+
+    return read
+
+
+def _text(value: Any, flag: str) -> str:
+    if isinstance(value, list | tuple | dict) or not str(value).strip():
+        raise ProfkitError(f"{flag} needs one value, not {value!r}.")
+    return str(value).strip()
+
+
+def _model(value: Any, flag: str) -> Any:
+    return value if callable(value) else _text(value, flag)
+
+
+def _batch_size(value: Any, flag: str) -> int | str:
+    if str(value).strip()[:1].isalpha():
+        hint = "Give a number, reference or max."
+        if word := values.match(str(value), ("reference", "max")):
+            return word
+        raise ProfkitError(f"Unknown batch size {value!r}.", hint)
+    return values.whole_number(value, "Batch size", least=1)
+
+
+def _device(value: Any, flag: str) -> str:
+    if found := re.fullmatch(r"cuda:(\d+)", values.fold(str(value))):
+        return f"cuda:{int(found[1])}"
+    return _choice(("cpu", "cuda", "mps"), gpu="cuda")(value, flag)
+
+
+def _shape(value: Any, flag: str) -> tuple[int, ...]:
+    sizes = value if isinstance(value, list | tuple) else re.split(r"[,xX]", str(value).strip("[]() "))
+    return tuple(values.whole_number(size, f"Each size in {flag}", least=1) for size in sizes or [""])
+
+
+def _as_list(value: Any) -> list[Any]:
+    return list(value) if isinstance(value, list | tuple | range) else [value]
+
+
+def _axis(read: Reader) -> Reader:
+    def read_all(value: Any, flag: str) -> list[Any]:
+        parts = [
+            part
+            for item in _as_list(value)
+            for part in (values.split_list(item) if isinstance(item, str) else [item])
+            if part != ""
+        ]
+        if not parts:
+            raise ProfkitError(f"{flag} needs a value.")
+        return [read(part, flag) for part in parts]
+
+    return read_all
+
+
+def _pairs(value: Any, flag: str, prefix: str = "") -> list[tuple[str, Any]]:
+    """`KEY=VALUE` strings or a mapping. TOML reads `cudnn.benchmark` as nested tables, so those are joined."""
+    pairs: list[tuple[str, Any]] = []
+    if isinstance(value, Mapping):
+        for key, item in value.items():
+            nested = isinstance(item, Mapping) and flag != "--arg"
+            pairs += _pairs(item, flag, f"{prefix}{key}.") if nested else [(f"{prefix}{key}".strip(), item)]
+        return pairs
+    for item in _as_list(value):
+        key, equals, text = str(item).partition("=")
+        if not equals or not key.strip():
+            raise ProfkitError(f"{flag} takes KEY=VALUE, not {item!r}.")
+        pairs.append((key.strip(), text))
+    return pairs
+
+
+def _keyed_axes(value: Any, flag: str) -> dict[str, list[Any]]:
+    axes: dict[str, list[Any]] = {}
+    for key, given in _pairs(value, flag):
+        if isinstance(given, str):
+            read = values.unquote if flag == "--env" else values.literal
+            items = [read(part) for part in values.split_list(given)]
+        else:
+            items = _as_list(given)
+        if not items:
+            raise ProfkitError(f"{flag} {key} needs a value.")
+        if flag == "--env":
+            if "=" in key or "\0" in f"{key}{''.join(map(str, items))}":
+                raise ProfkitError(f"{key!r} cannot be set as an environment variable.")
+            items = [str(item).lower() if isinstance(item, bool) else str(item) for item in items]
+        try:
+            items = msgspec.msgpack.decode(msgspec.msgpack.encode(items))
+        except (TypeError, OverflowError):
+            hint = "Use numbers, booleans, text and lists, and build the rest inside your function."
+            raise ProfkitError(f"{flag} {key} has a value that cannot be stored: {given!r}.", hint) from None
+        axes.setdefault(values.fold(key) if flag == "--set" else key, []).extend(items)
+    return axes
+
+
+def read_pairs(value: Any, flag: str) -> dict[str, str]:
+    return {key: str(text) for key, text in _pairs(value or [], flag)}
+
+
+def _tags(value: Any, flag: str) -> dict[str, str]:
+    return values.hide_secrets(read_pairs(value, flag))
+
+
+def _baseline(value: Any, flag: str) -> dict[str, Any]:
+    if not isinstance(value, Mapping):
+        value = [part for item in _as_list(value) for part in values.split_list(str(item))]
+    chosen = {}
+    for key, item in _pairs(value, flag):
+        if (name := values.fold(key)) in AXES:
+            chosen[name] = AXES[name](item, f"--{name}")[0]
+        else:
+            chosen[key] = values.literal(item) if isinstance(item, str) else item
+    return chosen
+
+
+_framework = _choice(tuple(FRAMEWORKS), pytorch="torch", tf="tensorflow", paddlepaddle="paddle")
+
+
+def _pythons(value: Any, flag: str) -> dict[str, str]:
+    """`PATH` is for every framework, and `FRAMEWORK=PATH` for one."""
+    items = [f"{key}={path}" for key, path in value.items()] if isinstance(value, Mapping) else _as_list(value)
+    for_all: dict[str, str] = {}
+    named = {}
+    for item in (_text(item, flag) for item in items):
+        found = re.fullmatch(r"([\w-]+)=(.+)", item)
+        path = os.path.expanduser(found[2] if found else item)
+        path = os.path.join(path, "bin", "python") if os.path.isdir(path) else shutil.which(path) or path
+        path = os.path.abspath(path)  # Not resolved: a virtual environment's Python is a link out of it.
+        if found:
+            named[_framework(found[1], "--framework")] = path
+        else:
+            for_all = dict.fromkeys(FRAMEWORKS, path)
+    return for_all | named
+
+
+def _count(least: int, most: float = 1e9) -> Reader:
+    return partial(values.whole_number, least=least, most=most)
+
+
+_seconds: Reader = partial(values.number, least=0.001, most=1e6, unit="s")
+
+AXES: dict[str, Reader] = {
+    "model": _axis(_model),
+    "framework": _axis(_framework),
+    "device": _axis(_device),
+    "batch_size": _axis(_batch_size),
+    "precision": _axis(_choice(PRECISIONS, float32="fp32", float16="fp16", bfloat16="bf16")),
+    "memory_format": _axis(
+        _choice(MEMORY_FORMATS, contiguous="channels_first", nchw="channels_first", nhwc="channels_last")
+    ),
+    "compile": _axis(_choice(COMPILE_MODES, default="on", true="on", false="off")),
+    "optimizer": _axis(_choice(OPTIMIZERS)),
+    "threads": _axis(_count(1, 4096)),
+    "ranks": _axis(_count(1, 256)),
+}
+KEYED_AXES = ("arg", "set", "env")
+_FIXED: dict[str, Reader] = {
+    "inference": values.boolean,
+    "input_shape": _shape,
+    "loss_scaling": values.boolean,
+    "seed": _count(0, 2**32 - 1),
+}
+_PLAN: dict[str, Reader] = {
+    "time": _seconds,
+    "steps": _count(1),
+    "warmup": _count(0),
+    "rounds": _count(1),
+    "timeout": _seconds,
+    "trace": values.boolean,
+    "trace_steps": _count(1),
+    "with_stack": values.boolean,
+    "numerics": values.boolean,
+    "tolerance": values.percentage,
+    "fail_slower": values.percentage,
+    "memory_limit": values.byte_size,
+    "spawn": values.boolean,
+    "python": _pythons,
+}
+_PLAN_FIELDS = {"time": "time_s", "timeout": "timeout_s", "memory_limit": "memory_limit_bytes"}
+KEEPING: dict[str, Reader] = {
+    "runs_dir": lambda value, flag: Path(_text(value, flag)).expanduser(),
+    "name": _text,
+    "tag": _tags,
+    "mlflow": values.boolean,
+    "tracking_uri": _text,
+    "experiment": _text,
+    "ray": _text,
+}
+OUTPUT: dict[str, Reader] = {"format": _text, "output": _text}
+_READERS: dict[str, Reader] = {
+    **AXES,
+    **dict.fromkeys(KEYED_AXES, _keyed_axes),
+    **_FIXED,
+    **_PLAN,
+    **KEEPING,
+    **OUTPUT,
+    "channels_last": values.boolean,
+    "baseline": _baseline,
+    "against": _text,
+}
+_NEGATED = ("no_trace", "no_mlflow", "no_loss_scaling", "no_numerics")
+_PLURALS = {"args": "arg", "tags": "tag", "models": "model"}
+
+
+def read_options(given: Mapping[str, Any]) -> dict[str, Any]:
+    """Checked values under their canonical names. None means not given."""
+    options: dict[str, Any] = {}
+    for key, value in given.items():
+        name = values.pick(_PLURALS.get(values.fold(key), key), [*_READERS, *_NEGATED], "option")
+        if value is None:
+            continue
+        flag = "--" + name.replace("_", "-")
+        if name not in (*AXES, *KEYED_AXES, "input_shape") and isinstance(value, list) and len(value) == 1:
+            value = value[0]
+        if name in _NEGATED:
+            name, value = name.removeprefix("no_"), not values.boolean(value, flag)
+        if name in options:
+            raise ProfkitError(f"The option {name} is given twice.", "Keep one, with a list of values.")
+        options[name] = _READERS[name](value, flag)
+    if options.pop("channels_last", False) and "channels_last" not in options.setdefault("memory_format", []):
+        options["memory_format"].append("channels_last")
+    return options
+
+
+def merge(base: dict[str, Any], over: dict[str, Any]) -> dict[str, Any]:
+    """`over` wins, key by key for the options that have keys."""
+    keyed = {name: base[name] | over[name] for name in (*KEYED_AXES, "tag") if name in base and name in over}
+    return base | over | keyed
+
+
+def keeping_of(options: dict[str, Any]) -> Keeping:
+    return Keeping(**{name: options[name] for name in KEEPING if name in options})
+
+
+def plan_of(options: dict[str, Any]) -> Plan:
+    return Plan(**{_PLAN_FIELDS.get(key, key): options[key] for key in _PLAN if key in options})
+
+
+def study_of(options: dict[str, Any], name: str | None = None) -> Study:
+    if "model" not in options:
+        where = f"Study {name!r} names no model." if name else "No model was given."
+        raise ProfkitError(where, "Try --model unet; `profkit models` lists the others.")
+    axes = {axis: options[axis] for axis in AXES if axis in options}
+    for kind in KEYED_AXES:
+        axes |= {f"{kind}.{key}": items for key, items in options.get(kind, {}).items()}
+    plan = plan_of(options)
+    if plan.fail_slower is not None and plan.rounds is not None and plan.rounds < MIN_ROUNDS:
+        raise ProfkitError(
+            f"--fail-slower cannot judge {plan.rounds} round(s).", f"Give --rounds {MIN_ROUNDS} or more."
+        )
+    return Study(
+        name=name,
+        axes=axes,
+        fixed={key: options[key] for key in _FIXED if key in options},
+        plan=plan,
+        baseline=options.get("baseline", {}),
+        against=options.get("against"),
+    )

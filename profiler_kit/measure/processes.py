@@ -1,0 +1,226 @@
+"""Start workers, talk to them and end them."""
+
+import getpass
+import os
+import re
+import signal
+import socket
+import subprocess
+import sys
+import tempfile
+from contextlib import suppress
+from pathlib import Path
+from typing import Any, Self
+
+from profiler_kit.core import messages as m
+from profiler_kit.core.config import Plan
+from profiler_kit.core.errors import ProfkitError, ending
+from profiler_kit.core.values import LOGIN_VARIABLES, hide_logins
+from profiler_kit.measure import host, interpreters
+from profiler_kit.measure.sites import Answer
+
+DEFAULT_TIMEOUT_S = 600.0
+COMPILE_TIMEOUT_S = 3600.0
+
+
+class WorkerFailed(Exception):
+    def __init__(self, failure: m.Failed) -> None:
+        super().__init__(failure.message)
+        self.failure = failure
+
+    def raise_if_bad_usage(self) -> None:
+        if self.failure.bad_usage:
+            raise ProfkitError(self.failure.message, self.failure.hint) from None
+
+
+class Launcher:
+    """The parent's end of a process that starts workers, all with one framework and environment."""
+
+    def __init__(
+        self, python: str, framework: str, env: dict[str, str], preload: list[str], log: Path, spawn: bool
+    ) -> None:
+        self._channel, theirs = socket.socketpair()
+        role = "spawn" if spawn or sys.platform != "linux" else "fork"
+        command = [python, "-P", "-u", "-m", "profiler_kit.runtime.worker", role, framework, str(theirs.fileno())]
+        with theirs, log.open("ab") as output:
+            self._process = subprocess.Popen(
+                [*command, *preload],
+                pass_fds=[theirs.fileno()],
+                env=env,
+                stdin=subprocess.DEVNULL,
+                stdout=output,
+                stderr=output,
+                start_new_session=True,  # Ctrl-C is for the parent, which then ends the rest in order.
+            )
+        self._log = log
+        self._up = False
+        self._workers: set[int] = set()
+
+    @property
+    def alive(self) -> bool:
+        return self._process.poll() is None
+
+    def launch(self, log: Path) -> tuple[int, socket.socket]:
+        ours, theirs = socket.socketpair()
+        self._channel.settimeout(DEFAULT_TIMEOUT_S)
+        try:
+            if not self._up and isinstance(greeting := m.receive(self._channel), m.Failed):
+                raise WorkerFailed(greeting)
+            self._up = True
+            m.send(self._channel, m.Launch(str(log)))
+            socket.send_fds(self._channel, [b"s"], [theirs.fileno()])
+            launched = m.receive(self._channel)
+        except (EOFError, OSError):
+            ours.close()
+            self.close()
+            last_line = self._log.read_text(errors="replace").strip().rpartition("\n")[2]
+            message = f"The process that starts workers ended. {last_line}".strip()
+            raise WorkerFailed(m.Failed("crashed", message)) from None
+        finally:
+            theirs.close()
+        assert isinstance(launched, m.Launched)
+        self._workers.add(launched.pid)
+        return launched.pid, ours
+
+    def reap(self, pid: int) -> int | None:
+        self._workers.discard(pid)
+        with suppress(EOFError, OSError):
+            m.send(self._channel, m.Reap(pid))
+            if isinstance(answer := m.receive(self._channel), m.Reaped):
+                return answer.exit_code
+        _kill_group(pid)
+        return None
+
+    def close(self) -> None:
+        self._channel.close()
+        if self._up:
+            with suppress(subprocess.TimeoutExpired):
+                self._process.wait(5)  # It ends its workers first.
+        for pid in self._workers if self._process.returncode != 0 else ():
+            _kill_group(pid)
+        self._workers.clear()
+        self._process.kill()
+        self._process.wait()
+
+
+class Worker:
+    """The parent's end of one worker. The parent blocks while the worker computes."""
+
+    def __init__(self, launcher: Launcher, log: Path, timeout_s: float) -> None:
+        self._launcher = launcher
+        self._oom_kills = _oom_kills()
+        self._pid, self._channel = launcher.launch(log)
+        self._channel.settimeout(timeout_s)
+        self._open = True
+
+    def ask(self, request: m.Message, expected: type[Answer]) -> Answer:
+        try:
+            m.send(self._channel, request)
+            while isinstance(answer := m.receive(self._channel), m.Alive):
+                pass
+        except TimeoutError:
+            waited = self._channel.gettimeout()
+            self.close()
+            message = f"No progress for {waited:g} s. If it is slow rather than stuck, raise --timeout."
+            raise WorkerFailed(m.Failed("timeout", message)) from None
+        except (EOFError, OSError):
+            raise WorkerFailed(self._cause_of_death()) from None
+        if isinstance(answer, m.Failed):
+            raise WorkerFailed(answer)
+        assert isinstance(answer, expected)
+        return answer
+
+    def _cause_of_death(self) -> m.Failed:
+        code = self.close()
+        if code == -signal.SIGKILL and _oom_kills() > self._oom_kills:
+            return m.Failed("out_of_memory", "The system ran out of memory. Try a smaller --batch-size.")
+        if code is None:
+            return m.Failed("crashed", "The worker was lost.")
+        return m.Failed("crashed", f"The worker {ending(code)}.")
+
+    def close(self) -> int | None:
+        if not self._open:
+            return None
+        self._open = False
+        with self._channel:
+            return self._launcher.reap(self._pid)
+
+    def __enter__(self) -> Self:
+        return self
+
+    def __exit__(self, *_: object) -> None:
+        self.close()
+
+
+class Launchers:
+    """This machine as a site: one launcher for each framework and environment, started when first needed."""
+
+    KEPT = 8
+
+    node: str | None = None
+
+    def __init__(self, scratch: Path, preload: list[str]) -> None:
+        self.scratch = scratch
+        self._preload = preload
+        self._launchers: dict[tuple[object, ...], Launcher] = {}
+
+    def worker(
+        self, framework: str, env: dict[str, str], plan: Plan, timeout_s: float, log: Path | None = None
+    ) -> Worker:
+        python = plan.python.get(framework)
+        key = (framework, python, plan.spawn, *sorted(env.items()))
+        launcher = self._launchers.pop(key, None)
+        if launcher is None or not launcher.alive:
+            environ, preload = self._environ() | env, self._preload if framework == "torch" else []
+            if python:
+                paths = (str(interpreters.lend_ourselves(self.scratch)), environ.get("PYTHONPATH"))
+                environ["PYTHONPATH"] = os.pathsep.join(filter(None, paths))
+            output = self.scratch / "launcher.log"
+            launcher = Launcher(python or sys.executable, framework, environ, preload, output, plan.spawn)
+        self._launchers[key] = launcher
+        if len(self._launchers) > self.KEPT:  # Each holds an imported framework in memory.
+            self._launchers.pop(next(iter(self._launchers))).close()
+        return Worker(launcher, log or self.scratch / "worker.log", timeout_s)
+
+    def environment(self) -> dict[str, Any]:
+        return host.environment()
+
+    def default_threads(self, env: dict[str, str], ranks: int) -> int:
+        return host.default_threads(env, ranks)
+
+    def free_memory_bytes(self) -> int:
+        return host.free_memory_bytes()
+
+    def require(self, framework: str, python: str | None) -> None:
+        interpreters.require(framework, python)
+
+    def _environ(self) -> dict[str, str]:
+        # What the user's code prints goes to a log.
+        environ = {name: value for name, value in os.environ.items() if name not in LOGIN_VARIABLES}
+        environ[m.SCRATCH_VARIABLE] = str(self.scratch)
+        if "MLFLOW_TRACKING_URI" in environ:
+            environ["MLFLOW_TRACKING_URI"] = hide_logins(environ["MLFLOW_TRACKING_URI"])
+        # A cache of the run's own makes the first compilation cold and later rounds cheap. Importing
+        # torch puts its default folder into the environment, and that is no choice of the user's.
+        default = None
+        with suppress(OSError, KeyError):
+            default = os.path.join(tempfile.gettempdir(), f"torchinductor_{getpass.getuser()}")
+        if environ.get("TORCHINDUCTOR_CACHE_DIR") in (None, default):
+            environ["TORCHINDUCTOR_CACHE_DIR"] = str(self.scratch / "compiled")
+        return environ
+
+    def close(self) -> None:
+        while self._launchers:
+            self._launchers.popitem()[1].close()
+
+
+def _kill_group(pid: int) -> None:
+    with suppress(ProcessLookupError, PermissionError):
+        os.killpg(pid, signal.SIGKILL)
+
+
+def _oom_kills() -> int:
+    with suppress(OSError):
+        if found := re.search(r"oom_kill (\d+)", Path("/proc/vmstat").read_text()):
+            return int(found[1])
+    return 0

@@ -1,0 +1,79 @@
+"""Turn the unfinished part of a stored run back into jobs."""
+
+import os
+from typing import Any
+
+from msgspec import structs
+
+from profiler_kit.core import catalog
+from profiler_kit.core.config import Config
+from profiler_kit.core.errors import ProfkitError
+from profiler_kit.core.result import Result, Run
+from profiler_kit.core.values import HIDDEN
+from profiler_kit.measure import revision
+from profiler_kit.measure.configs import Planner, device_id, memory_of
+from profiler_kit.measure.jobs import Job
+from profiler_kit.measure.sites import Site
+
+_AFRESH = "New timings could not be pooled with the old ones. Start a new run."
+
+
+def unfinished(run: Run, site: Site) -> list[list[Job]]:
+    """Each group that has a config left to measure, with its baseline first."""
+    members: dict[int, list[int]] = {}
+    for index, result in enumerate(run.results):
+        members.setdefault(index if result.baseline is None else result.baseline, []).append(index)
+    planner = Planner(site)
+    groups = [
+        [_job(run, index, planner, site) for index in indexes]
+        for indexes in members.values()
+        if any(run.results[index].status == "interrupted" for index in indexes)
+    ]
+    if not groups:
+        return []
+    now, free = planner.environment, ["user", "memory_bytes", "gpus", *["host"] * bool(run.cluster)]
+    for name, then in run.environment.items():
+        if name in now and now[name] != then and name not in free:
+            raise ProfkitError(f"Run {run.id} began with {name} {then}, and here it is {now[name]}.", _AFRESH)
+    jobs = [job for group in groups for job in group if not job.failed]
+    digests = {job: job.result.code and job.result.code.sha256 for job in jobs}
+    planner.validate(jobs)
+    for job, digest in digests.items():
+        if job.failed or digest != (job.result.code and job.result.code.sha256):
+            raise ProfkitError(f"The code of {job.config.model} has changed since run {run.id} began.", _AFRESH)
+    return groups
+
+
+def _job(run: Run, index: int, planner: Planner, site: Site) -> Job:
+    result = run.results[index]
+    config = _with_secrets(result.config)
+    found = planner.machine(config.framework, config.env, result.plan)
+    if result.code is None or result.code.file is None:
+        raise ProfkitError(f"{config.model} is in no file, so its run cannot be resumed.", "Start a new run.")
+    try:
+        source = catalog.source_of(
+            catalog.canonical(config.model, config.framework, found.classifiers), config.framework
+        )
+    except ProfkitError as error:
+        raise ProfkitError(error.message, "Resume from the folder in which the run began.") from None
+    if config.device != "cpu" and found.devices.get(device_id(config.device)) != result.device_name:
+        raise ProfkitError(f"Run {run.id} began on a {result.device_name}, which {config.device} is not.", _AFRESH)
+    job = Job(config, source, result, device_memory_bytes=memory_of(config.device, found), index=index)
+    if config.revision and result.code.git_commit:
+        job.source = revision.twin(
+            Job(config, source, Result(config=config)), result.code.git_commit, site.scratch
+        ).source
+    return job
+
+
+def _with_secrets(config: Config) -> Config:
+    """Secrets were never stored, so they come from this environment."""
+
+    def restored(values: dict[str, Any]) -> dict[str, Any]:
+        hidden = [key for key, value in values.items() if isinstance(value, str) and HIDDEN in value]
+        if missing := [key for key in hidden if key not in os.environ]:
+            hint = f"Set the environment variable {missing[0]} to it, and resume again."
+            raise ProfkitError(f"The value of {missing[0]} is a secret, and was not stored.", hint)
+        return values | {key: os.environ[key] for key in hidden}
+
+    return structs.replace(config, args=restored(config.args), env=restored(config.env))

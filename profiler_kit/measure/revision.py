@@ -1,0 +1,91 @@
+"""Get another commit of the user's code, without touching their working tree or their repository."""
+
+import os
+import subprocess
+import sys
+from pathlib import Path
+
+from msgspec import structs
+
+from profiler_kit.core import catalog
+from profiler_kit.core.errors import ProfkitError
+from profiler_kit.core.result import Code
+from profiler_kit.measure.jobs import Job
+
+
+def twin(job: Job, ref: str, scratch: Path) -> Job:
+    """The same config, with its model's code taken from `ref`."""
+    if not catalog.is_users(job.config.model) or job.source.pickled:
+        raise ProfkitError(
+            f"--against compares commits of your own code, and {job.config.model} is not in a file of yours.",
+            "Give the model as file.py:function.",
+        )
+    where, _, function = job.source.target.rpartition(":")
+    file = Path(where).resolve() if where.endswith(".py") else None
+    start = file.parent if file else Path.cwd()
+    try:
+        root = Path(_git(start, "rev-parse", "--show-toplevel").strip()).resolve()
+    except ProfkitError as error:
+        raise ProfkitError(f"--against needs a git repository, and {start} is in none.", error.message) from None
+    try:
+        commit = _git(root, "rev-parse", "--verify", "--end-of-options", f"{ref}^{{commit}}").strip()
+    except ProfkitError:
+        hint = "Check `git log`. A shallow clone, as in CI, has to fetch it first."
+        raise ProfkitError(f"{root} has no commit {ref!r}.", hint) from None
+    export = _export(root, commit, scratch.resolve())
+
+    def moved(path: Path) -> Path:
+        path = path.resolve()
+        inside = path.is_relative_to(root) and not path.is_relative_to(Path(sys.prefix).resolve())
+        return export / path.relative_to(root) if inside else path
+
+    if file and not moved(file).is_file():
+        hint = "Commit the model's file first, or choose a later commit."
+        raise ProfkitError(f"{file.relative_to(root)} does not exist at {ref}.", hint)
+    cwd = moved(Path.cwd())
+    cwd.mkdir(parents=True, exist_ok=True)
+    # An editable install or PYTHONPATH points into the working tree, so its counterpart goes first.
+    paths = [moved(Path(path)) for path in sys.path] + [export, export / "src"]
+    source = structs.replace(
+        job.source,
+        target=f"{moved(file)}:{function}" if file else job.source.target,
+        cwd=str(cwd),
+        paths=[str(path) for path in paths if path.is_relative_to(export)],
+        off_limits=str(root),
+    )
+    result = structs.replace(
+        job.result,
+        config=structs.replace(job.result.config, revision=ref),
+        code=Code(file=str(file) if file else None, git_commit=commit, git_clean=True),
+        trials=[],
+        observed=[],
+        solo_blocks=[],
+    )
+    return Job(structs.replace(job.config, revision=ref), source, result, job.device_memory_bytes, job.find_max_batch)
+
+
+def _export(root: Path, commit: str, scratch: Path) -> Path:
+    export = scratch / commit / root.name
+    if export.exists():
+        return export
+    export.mkdir(parents=True)
+    # Through an index of our own; `git archive` would leave out what is marked export-ignore.
+    index = {"GIT_INDEX_FILE": str(scratch / commit / ".index")}
+    _git(root, "read-tree", commit, env=index)
+    _git(root, "checkout-index", "--all", f"--prefix={export}/", env=index)
+    # Data that git does not track belongs to both sides. Code that leaks this way is caught in the worker.
+    for name in filter(None, _git(root, "ls-files", "-z", "--others", "--directory").split("\0")):
+        link = export / name
+        if link.parent.is_dir() and not os.path.lexists(link) and link.suffix != ".py" and link.name != "__pycache__":
+            link.symlink_to(root / name)
+    return export
+
+
+def _git(folder: Path, *arguments: str, env: dict[str, str] | None = None) -> str:
+    try:
+        done = subprocess.run(["git", *arguments], cwd=folder, env=os.environ | (env or {}), capture_output=True)
+    except OSError as error:
+        raise ProfkitError(f"Cannot run git: {error.strerror}.") from None
+    if done.returncode:
+        raise ProfkitError(f"git says: {done.stderr.decode(errors='replace').strip()}")
+    return os.fsdecode(done.stdout)

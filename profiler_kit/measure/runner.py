@@ -1,0 +1,199 @@
+"""A whole run: plan it, measure each group, and keep it stored throughout."""
+
+import itertools
+import logging
+import shutil
+import tempfile
+from collections.abc import Callable, Iterator
+from contextlib import ExitStack, closing, contextmanager, nullcontext, suppress
+from functools import partial
+from pathlib import Path
+from typing import Any
+
+from profiler_kit.core.config import MIN_ROUNDS, labels
+from profiler_kit.core.errors import Interrupted, ProfkitError
+from profiler_kit.core.finding import Finding
+from profiler_kit.core.result import Result, Run, Upload
+from profiler_kit.core.values import hide_logins
+from profiler_kit.measure import host, largest_batch, neighbours, resuming
+from profiler_kit.measure.configs import Planner, packages_needed
+from profiler_kit.measure.jobs import Job
+from profiler_kit.measure.options import Study
+from profiler_kit.measure.processes import Launchers
+from profiler_kit.measure.progress import Progress
+from profiler_kit.measure.rounds import Rounds
+from profiler_kit.measure.sites import Here, NoSiteLeft, Site, Sites
+from profiler_kit.measure.studies import Request, count_configs
+from profiler_kit.storage import store
+
+LOADER_SCOPE = (
+    "A step is forward with the loss, backward and the optimizer update, or forward alone for inference. Where a "
+    "config has a data phase, that is the wait for the loader's next batch and its move to the device."
+)
+
+log = logging.getLogger(__name__)
+
+
+@contextmanager
+def launchers_for(packages: list[str]) -> Iterator[Launchers]:
+    host.check_platform()
+    with (
+        tempfile.TemporaryDirectory(prefix="profkit-", ignore_cleanup_errors=True) as scratch,
+        closing(Launchers(Path(scratch), packages)) as launchers,
+    ):
+        yield launchers
+
+
+@contextmanager
+def _sites_for(studies: list[Study], cluster: str | None, configs: int) -> Iterator[Sites]:
+    packages = packages_needed(studies, here=cluster is None)
+    with launchers_for(packages) as launchers:
+        if cluster is None:
+            yield Here(launchers)
+            return
+        from profiler_kit.measure.cluster.joining import joined
+
+        log.debug("reserving nodes")
+        with joined(cluster):
+            from profiler_kit.measure.cluster.pool import Pool
+
+            with closing(Pool(launchers.scratch, packages)) as pool:
+                # With one to spare, for a node that is lost.
+                pool.reserve(studies, 1 + (1 if configs == 1 else MIN_ROUNDS * configs // 2))
+                try:
+                    yield pool
+                except NoSiteLeft:
+                    raise ProfkitError(" ".join(pool.notes), "`ray status` shows the cluster's state.") from None
+
+
+def _plan(request: Request, site: Site) -> tuple[list[list[Job]], dict[str, Any]]:
+    planner = Planner(site)
+    return [group for study in request.studies for group in planner.groups(study)], planner.environment
+
+
+def rehearse(request: Request) -> Run:
+    """The configs that a run would measure. Nothing is built or stored."""
+    with _sites_for(request.studies, request.keeping.ray, 1) as sites:
+        groups, environment = sites.use(partial(_plan, request))
+    run = Run(id="dry-run", created_utc="", environment=environment, results=_enrol(groups), notes=sites.notes)
+    run.notes.append(_expectation(groups))
+    if any(job.find_max_batch for group in groups for job in group):
+        run.notes.append("For --batch-size max, the size shown is where the search starts.")
+    return run
+
+
+def measure(request: Request, held: ExitStack, before_timing: Callable[[], Upload | None]) -> Run:
+    """The run stays claimed until `held` closes. `before_timing` says where it is meant to be uploaded."""
+    with _sites_for(request.studies, request.keeping.ray, sum(map(count_configs, request.studies))) as sites:
+        log.debug("starting the framework")
+        groups, environment = sites.use(partial(_plan, request))
+        destination = before_timing()
+        for job in (job for group in groups for job in group):
+            if job.find_max_batch and not job.failed:
+                sites.use(partial(largest_batch.settle, job))
+
+        run = store.create(request.keeping.runs_dir)
+        held.enter_context(store.claimed(store.folder_of(run)))
+        run.name, run.tags, run.mlflow = request.keeping.name, request.keeping.tag, destination
+        run.environment, run.results = environment, _enrol(groups)
+        run.cluster = request.keeping.ray and hide_logins(request.keeping.ray)
+        try:
+            _measure_groups(run, groups, sites)
+        except ProfkitError:
+            shutil.rmtree(store.folder_of(run), ignore_errors=True)  # Bad usage, met before anything was timed.
+            raise
+    return run
+
+
+def resume(run: Run) -> None:
+    if run.watched:
+        raise ProfkitError(f"Run {run.id} watched a loop of yours, which profkit cannot take up.", "Watch it again.")
+    configs = [result.config for result in run.results]
+    needs = [
+        Study(axes={"model": [], "device": [c.device], "threads": [c.threads], "ranks": [c.ranks]}) for c in configs
+    ]
+    with _sites_for(needs, run.cluster, len(configs)) as sites:
+        log.debug("starting the framework")
+        if groups := sites.use(partial(resuming.unfinished, run)):
+            (store.folder_of(run) / store.REPORT_FILE).unlink(missing_ok=True)
+            _measure_groups(run, groups, sites)
+    run.interrupted = False
+
+
+def _measure_groups(run: Run, groups: list[list[Job]], sites: Sites) -> None:
+    run.interrupted = True  # Until the end, so that a run that is killed says so.
+    log.info("%s", _expectation(groups))
+    try:
+        store.keep(run)
+        with nullcontext() if run.cluster else neighbours.announced() as others:
+            if others and others.seen():
+                log.warning("Another profkit run is measuring on this machine. Each may slow the other.")
+            sittings = itertools.count(1 + max((t.sitting for r in run.results for t in r.trials), default=0))
+            progress = Progress(lambda: store.keep(run))
+
+            def measure_group(index: int) -> None:
+                group = groups[index]
+                if len(groups) > 1:
+                    log.info("[%d/%d] %s", index + 1, len(groups), group[-1].config.model)
+                for job in group:
+                    _open_log(job, store.folder_of(run))
+                try:
+                    Rounds(run, group, sites, sittings, progress, others).measure()
+                finally:
+                    for job in group:
+                        _scrub_log(job)
+
+            sites.each(measure_group, range(len(groups)))
+        run.interrupted = False
+    except KeyboardInterrupt:
+        raise Interrupted(str(run.folder)) from None
+    finally:
+        run.notes += sites.notes
+        if any(result.averaged for result in run.results):
+            run.scope = LOADER_SCOPE
+        store.keep(run)
+
+
+def _open_log(job: Job, folder: Path) -> None:
+    path = folder / job.result.folder / store.LOG_FILE
+    with suppress(OSError):  # On a full disk the worker logs to the scratch folder.
+        path.parent.mkdir(exist_ok=True)
+        with path.open("a") as file:
+            file.write(job.result.traceback or "")
+        job.log = path
+
+
+def _enrol(groups: list[list[Job]]) -> list[Result]:
+    jobs = [job for group in groups for job in group]
+    names = labels([job.result.config for job in jobs], [job.result.study for job in jobs])
+    for index, (job, label) in enumerate(zip(jobs, names, strict=True)):
+        job.index, job.result.label, job.result.folder = index, label, store.folder_name(index, label)
+        asked = job.config.env.get("OMP_NUM_THREADS")
+        if asked and asked != str(job.config.threads):
+            message = f"OMP_NUM_THREADS={asked} changed nothing: --threads {job.config.threads} overrides it."
+            job.result.observed.append(Finding("setting_had_no_effect", message))
+    for group in groups:
+        for job in group[1:]:
+            job.result.baseline = group[0].index
+    return [job.result for job in jobs]
+
+
+def _expectation(groups: list[list[Job]]) -> str:
+    jobs = [job for group in groups for job in group]
+    text = f"{len(jobs)} configs" if len(jobs) > 1 else "1 config"
+    if compared := [group[0].plan for group in groups if len(group) > 1]:
+        plan = compared[0]
+        text += f" in {plan.rounds or MIN_ROUNDS}{'' if plan.rounds or plan.steps else ' or more'} round"
+        text += "s" * (plan.rounds != 1)
+    seconds = sum(job.plan.time_s for job in jobs if not job.plan.steps)
+    timed = [f"about {seconds:g} s" if seconds < 120 else f"about {seconds / 60:.0f} min"] if seconds else []
+    if steps := sum(job.plan.steps or 0 for job in jobs):
+        timed.append(f"{steps} steps{' a round' * bool(compared)}")
+    compiling = " and compiling" if any(job.config.compile != "off" for job in jobs) else ""
+    return f"{text}: {' and '.join(timed)} to time, plus warm-up{compiling}."
+
+
+def _scrub_log(job: Job) -> None:
+    if job.log and job.config != job.result.config and job.log.exists():
+        with suppress(OSError):
+            job.log.write_text(job.scrub(job.log.read_text(errors="replace")))

@@ -1,0 +1,66 @@
+"""Where workers run: on this machine, or on the nodes of a cluster."""
+
+from collections.abc import Callable, Iterable
+from pathlib import Path
+from typing import Any, Protocol, Self, TypeVar
+
+from profiler_kit.core import messages as m
+from profiler_kit.core.config import Plan
+
+Answer = TypeVar("Answer", bound=m.Message)
+Item = TypeVar("Item")
+
+
+class SiteLost(Exception):
+    """The node went away. What ran there says nothing of the config."""
+
+
+class NoSiteLeft(Exception):
+    pass
+
+
+class Worker(Protocol):
+    def ask(self, request: m.Message, expected: type[Answer]) -> Answer: ...
+    def close(self) -> int | None: ...
+    def __enter__(self) -> Self: ...
+    def __exit__(self, *_: object) -> None: ...
+
+
+class Site(Protocol):
+    """One machine."""
+
+    scratch: Path
+    """A folder on the parent's machine."""
+
+    node: str | None
+
+    def worker(
+        self, framework: str, env: dict[str, str], plan: Plan, timeout_s: float, log: Path | None = None
+    ) -> Worker: ...
+    def environment(self) -> dict[str, Any]: ...
+    def default_threads(self, env: dict[str, str], ranks: int) -> int: ...
+    def free_memory_bytes(self) -> int: ...
+    def require(self, framework: str, python: str | None) -> None: ...
+
+
+class Sites(Protocol):
+    notes: list[str]
+
+    def use(self, action: Callable[[Site], Item]) -> Item:
+        """Give `action` a site to itself. If that is lost, the action starts over on another."""
+
+    def each(self, action: Callable[[Item], object], items: Iterable[Item]) -> None:
+        """Side by side where there are several sites, though only one runs Python at a time."""
+
+
+class Here:
+    def __init__(self, site: Site) -> None:
+        self._site = site
+        self.notes: list[str] = []
+
+    def use(self, action: Callable[[Site], Item]) -> Item:
+        return action(self._site)
+
+    def each(self, action: Callable[[Item], object], items: Iterable[Item]) -> None:
+        for item in items:
+            action(item)

@@ -1,0 +1,135 @@
+"""Turn options, and a TOML file of them, into the studies of one run."""
+
+import math
+import os
+import tomllib
+from collections.abc import Mapping
+from dataclasses import dataclass
+from pathlib import Path
+from typing import Any
+
+from profiler_kit.core import catalog, values
+from profiler_kit.core.errors import ProfkitError
+from profiler_kit.measure.options import KEEPING, OUTPUT, Keeping, Study, keeping_of, merge, read_options, study_of
+
+MAX_FILE_BYTES = 1_000_000
+MAX_CONFIGS = 1_000
+
+
+@dataclass(frozen=True)
+class Request:
+    """All that one invocation asks for."""
+
+    studies: list[Study]
+    keeping: Keeping
+    format: str | None = None
+    output: str | None = None
+
+
+def read_request(
+    given: Mapping[str, Any], file: str | os.PathLike[str] | None = None, only: list[str] | str | None = None
+) -> Request:
+    """`given` wins over a study's own options, and those over the file's defaults."""
+    options = read_options(given)
+    defaults, named = _read_file(Path(file).expanduser()) if file else ({}, {})
+    if only:
+        if not named:
+            raise ProfkitError("--study needs a --config file that has [study.NAME] tables.")
+        wanted = values.split_list(only if isinstance(only, str) else ",".join(only))
+        named = {name: named[name] for name in (values.pick(name, named, "study") for name in wanted)}
+    shared = merge(defaults, options)
+    studies = [study_of(merge(merge(defaults, own), options), name) for name, own in named.items()]
+    studies = studies or [study_of(shared)]
+    if (count := sum(map(count_configs, studies))) > MAX_CONFIGS:
+        raise ProfkitError(
+            f"That is {count:,} configs, and a run takes at most {MAX_CONFIGS:,}.",
+            "Every axis multiplies the count: shorten a list, or split the run.",
+        )
+    return Request(studies, keeping_of(shared), shared.get("format"), shared.get("output"))
+
+
+def is_all(model: object) -> bool:
+    return isinstance(model, str) and values.fold(model) == "all"
+
+
+def count_configs(study: Study) -> int:
+    models = sum(len(catalog.BUILT_IN["torch"]) if is_all(model) else 1 for model in study.axes["model"])
+    others = math.prod(len(items) for name, items in study.axes.items() if name != "model")
+    return models * others * (2 if study.against else 1)
+
+
+def _read_file(path: Path) -> tuple[dict[str, Any], dict[str, dict[str, Any]]]:
+    document = _parse(path)
+    defaults: dict[str, Any] = {}
+    named: dict[str, dict[str, Any]] = {}
+    top_level = {}
+    for key, value in document.items():
+        if values.fold(key) in ("default", "defaults") and isinstance(value, dict):
+            defaults = merge(defaults, _read_table(value, path, f"[{key}]"))
+        elif values.fold(key) in ("study", "studies"):
+            for name, table in _study_tables(value, path):
+                if name in named:
+                    raise ProfkitError(f"{path} has two studies named {name!r}.", "Rename one.")
+                named[name] = _read_table(table, path, f"study {name!r}")
+                if shared := [option for option in named[name] if option in KEEPING | OUTPUT]:
+                    raise ProfkitError(
+                        f"{path}, study {name!r}: {shared[0]} applies to the whole run.",
+                        "Move it to [defaults].",
+                    )
+        elif isinstance(value, dict) and not _takes_table(key):
+            hint = values.suggest(key, ["defaults", "study"], f"A study is written [study.{key}].")
+            raise ProfkitError(f"{path} has an unknown table [{key}].", hint)
+        else:
+            top_level[key] = value
+    return merge(_read_table(top_level, path, None), defaults), named
+
+
+def _takes_table(key: str) -> bool:
+    return values.fold(key) in ("arg", "args", "set", "env", "tag", "tags", "baseline", "python")
+
+
+def _parse(path: Path) -> dict[str, Any]:
+    try:
+        with path.open("rb") as file:
+            data = file.read(MAX_FILE_BYTES + 1)
+    except OSError as error:
+        raise ProfkitError(f"Cannot read {path}: {error.strerror}.", "Check the path after --config.") from None
+    if len(data) > MAX_FILE_BYTES:
+        raise ProfkitError(f"{path} is over 1 MB.", "--config takes a short TOML file of options.")
+    try:
+        # Windows editors and PowerShell write byte order marks and UTF-16.
+        text = data.decode("utf-16" if data[:2] in (b"\xff\xfe", b"\xfe\xff") else "utf-8-sig")
+        # Text that is copied from a page may have no-break spaces, which nobody can see.
+        return tomllib.loads(text.replace("\r\n", "\n").replace("\r", "\n").replace("\xa0", " "))
+    except UnicodeDecodeError:
+        raise ProfkitError(f"{path} is not UTF-8 text.", "Save it as UTF-8.") from None
+    except (ValueError, RecursionError) as error:
+        hint = 'Text needs straight quotes, as in precision = ["fp32", "bf16"], and a key stands once.'
+        raise ProfkitError(f"{path} is not valid TOML: {error}.", hint) from None
+
+
+def _study_tables(value: Any, path: Path) -> list[tuple[str, dict[str, Any]]]:
+    if isinstance(value, dict) and all(isinstance(table, dict) for table in value.values()):
+        return list(value.items())
+    if isinstance(value, list) and all(isinstance(table, dict) for table in value):
+        return [
+            (str(table.pop(values.match("name", table) or "name", f"study{number}")), table)
+            for number, table in enumerate(value, 1)
+        ]
+    raise ProfkitError(f"{path} has a study without a name.", "Start each one with [study.NAME].")
+
+
+def _read_table(table: dict[str, Any], path: Path, where: str | None) -> dict[str, Any]:
+    try:
+        options = read_options(table)
+    except ProfkitError as error:
+        raise ProfkitError(f"{path}{f', {where}' if where else ''}: {error.message}", error.hint) from None
+    if "model" in options:
+        options["model"] = [_beside(path, model) for model in options["model"]]
+    return options
+
+
+def _beside(path: Path, model: str) -> str:
+    """A model file that lies beside the config file is found from any folder."""
+    file, _, function = model.rpartition(":")
+    return f"{path.parent / file}:{function}" if file.endswith(".py") and (path.parent / file).is_file() else model

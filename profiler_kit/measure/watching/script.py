@@ -1,0 +1,150 @@
+"""Run a script as `python script.py` would, with our hooks in its process."""
+
+import dataclasses
+import os
+import shlex
+import signal
+import socket
+import subprocess
+import sys
+import tempfile
+from collections.abc import Iterator
+from contextlib import contextmanager, suppress
+from pathlib import Path
+
+import msgspec
+import psutil
+
+from profiler_kit.core import messages as m
+from profiler_kit.core import values
+from profiler_kit.core.config import Config, Plan
+from profiler_kit.core.errors import ProfkitError, ending
+from profiler_kit.core.provenance import code_at
+from profiler_kit.core.result import Run, Script, Status
+from profiler_kit.measure import host
+from profiler_kit.measure.options import Keeping
+from profiler_kit.measure.watching import torchrun
+from profiler_kit.measure.watching.session import Session
+
+_FORWARDED = (signal.SIGINT, signal.SIGTERM, signal.SIGHUP, signal.SIGUSR1, signal.SIGUSR2)
+
+
+@dataclasses.dataclass(frozen=True)
+class Outcome:
+    exit_code: int
+    """The script's, negative for a signal."""
+
+    run: Run | None = None
+    """None if nothing was measured, and on the ranks that pass their results to rank 0."""
+
+    problem: str | None = None
+
+
+def watch(target: str, arguments: list[str], plan: Plan, keeping: Keeping, *, module: bool) -> Outcome:
+    host.check_platform()
+    if not module:
+        _check_script(target)
+    shown = values.hide_arguments(arguments)
+    config = Config(model=target, args={"argv": shlex.join(shown)} if shown else {})
+    rank, world_size = torchrun.place()
+    with tempfile.TemporaryDirectory(prefix="profkit-", ignore_cleanup_errors=True) as scratch:
+        if rank:
+            keeping = dataclasses.replace(keeping, runs_dir=Path(scratch, "runs"))
+        session = Session(config, plan, keeping, None if module else code_at(Path(target).absolute()))
+        command = [sys.executable, *["-m"] * module, target, *arguments]
+        home = os.getcwd() if module else os.path.dirname(os.path.realpath(target))
+        exit_code, status, message = _run(command, home, session, scratch)
+        session.run.script = Script(arguments=shown, exit_code=exit_code)
+        session.conclude(status, message)
+        # When one rank fails, torchrun tells the others to end, and gives them 30 s.
+        with _handling((signal.SIGTERM,) if world_size > 1 else (), signal.SIG_IGN):
+            if rank:
+                problem = torchrun.hand_in(session)
+                session.discard()
+                return Outcome(exit_code, problem=problem)
+            torchrun.merge(session, world_size)
+            if not session.run.results[0].trials:
+                session.discard()
+                return Outcome(exit_code, problem=" ".join(filter(None, [message, session.why_unmeasured()])))
+            session.publish()
+    return Outcome(exit_code, session.run)
+
+
+def _check_script(target: str) -> None:
+    if os.path.isfile(target) or os.path.isfile(os.path.join(target, "__main__.py")):
+        return
+    if os.path.basename(target).startswith(("python", "torchrun")):
+        launcher = "torchrun ... -m profiler_kit" if "torchrun" in target else "profkit"
+        raise ProfkitError(f"{target} is no Python script.", f"Write `{launcher} watch train.py ...`.")
+    others = list(map(str, Path(target).parent.glob("*.py")))
+    raise ProfkitError(f"There is no script {target}.", values.suggest(target, others, "For a module, add -m."))
+
+
+def _run(command: list[str], home: str, session: Session, scratch: str) -> tuple[int, Status, str | None]:
+    plan, signalled, timed_out = session.result.plan, list[int](), False
+    ours, theirs = socket.socketpair()
+    with ours, theirs:
+        request = m.Watch(theirs.fileno(), plan, session.trace_request)
+        theirs.set_inheritable(True)
+        # The script also keeps whatever else it was given, such as a shell's <(...).
+        script = subprocess.Popen(command, env=_environment(request, home, scratch), close_fds=False)
+        theirs.close()
+
+        def forward(number: int, _: object) -> None:
+            signalled.append(number)
+            if number != signal.SIGINT or not _in_foreground():  # There, Ctrl-C has reached the script already.
+                script.send_signal(number)
+
+        with _handling(_FORWARDED, forward):
+            try:
+                while True:
+                    session.receive(m.receive(ours))
+                    ours.settimeout(plan.timeout_s)
+            except TimeoutError:
+                timed_out = True
+                _kill_tree(script.pid)
+            except (EOFError, OSError, msgspec.DecodeError):
+                ours.close()
+            code = script.wait()
+    if timed_out:
+        return 1, "timeout", f"The script took no step for {plan.timeout_s:g} s, and was ended."
+    if code == -signal.SIGINT or (code and {signal.SIGINT, signal.SIGTERM, signal.SIGHUP} & {*signalled}):
+        return code, "interrupted", None
+    return (code, "crashed", f"The script {ending(code)}.") if code else (0, "ok", None)
+
+
+def _environment(request: m.Watch, home: str, scratch: str) -> dict[str, str]:
+    """Python imports a `sitecustomize` before the script, which then runs as the real `__main__`."""
+    folder, path = Path(scratch, "site"), os.environ.get("PYTHONPATH")
+    folder.mkdir()
+    (folder / "sitecustomize.py").symlink_to(Path(__file__).parents[2] / "runtime/drivers/sitecustomize.py")
+    given = {"request": msgspec.json.encode(request).decode(), "home": home, "path": path}
+    return os.environ | {
+        "PYTHONPATH": os.pathsep.join(filter(None, [str(folder), path])),
+        "PROFKIT_WATCH": repr(given),
+    }
+
+
+@contextmanager
+def _handling(numbers: tuple[int, ...], handler: object) -> Iterator[None]:
+    before = {number: old for number in numbers if (old := signal.getsignal(number)) != signal.SIG_IGN}
+    for number in before:
+        signal.signal(number, handler)  # type: ignore[arg-type]
+    try:
+        yield
+    finally:
+        for number, old in before.items():
+            signal.signal(number, old)
+
+
+def _in_foreground() -> bool:
+    with suppress(OSError), open("/dev/tty") as terminal:
+        return os.tcgetpgrp(terminal.fileno()) == os.getpgrp()
+    return False
+
+
+def _kill_tree(pid: int) -> None:
+    with suppress(psutil.Error):
+        for process in [script := psutil.Process(pid), *script.children(recursive=True)]:
+            with suppress(psutil.Error):
+                process.kill()

@@ -1,0 +1,97 @@
+"""What every backend checks: that the model is its own, that the config can work, and that it took effect."""
+
+from collections.abc import Iterator, Mapping
+from typing import Any
+
+from profiler_kit.core.config import Config
+from profiler_kit.core.errors import ProfkitError, Unsupported
+from profiler_kit.core.finding import Finding
+from profiler_kit.core.frameworks import FRAMEWORKS
+from profiler_kit.core.workload import Workload
+
+NO_SUCH_BATCH = "No input has a batch of"
+
+# Keras comes first, because its models on torch are torch modules too.
+_MODELS_OF = {
+    "keras": ("Keras", ("tensorflow", "keras-torch")),
+    "torch": ("torch", ("torch",)),
+    "paddle": ("Paddle", ("paddle",)),
+}
+
+
+def model_of(built: Any, config: Config, base: type) -> Any:
+    """The model in what a builder returned, which must be a `base`."""
+    model = built.model if isinstance(built, Workload) else built
+    packages = {kind.__module__.partition(".")[0] for kind in type(model).__mro__}
+    name, frameworks = next((found for package, found in _MODELS_OF.items() if package in packages), ("", ()))
+    if frameworks and config.framework not in frameworks:
+        raise ProfkitError(
+            f"{config.model} gave a {name} model, and the framework is {config.framework}.",
+            f"Give {' or '.join(f'--framework {each}' for each in frameworks)}.",
+        )
+    if not isinstance(model, base):
+        raise ProfkitError(
+            f"{config.model} gave a {type(model).__name__}, not a {config.framework} model.",
+            f"Return Workload(model=..., batch=...) or a bare {base.__name__}, and check --framework.",
+        )
+    return model
+
+
+def no_batch(config: Config) -> ProfkitError:
+    return ProfkitError(
+        f"{config.model} gave a bare model, so there is no batch to run it on.",
+        "Add --input-shape, such as 3,224,224, or return Workload(model=..., batch=...).",
+    )
+
+
+def check_loss(loss: Any, *, is_tensor: bool) -> None:
+    if not is_tensor or any(size != 1 for size in loss.shape):
+        what = f"a tensor of shape {list(loss.shape)}" if is_tensor else f"a {type(loss).__name__}"
+        raise ProfkitError(f"The workload's `loss` gave {what}.", "It must give one number, as a tensor.")
+
+
+def laid_out(shape: tuple[int, ...], config: Config) -> tuple[int, ...]:
+    """A batch's shape, from that of one sample with its channels first."""
+    last = config.memory_format == "channels_last"
+    return (config.samples, *shape[1:], shape[0]) if last else (config.samples, *shape)
+
+
+def check_supported(config: Config) -> None:
+    if config.compile not in (modes := FRAMEWORKS[config.framework].compile_modes):
+        raise Unsupported(f"{config.framework} has no compile mode {config.compile}. It has {', '.join(modes)}.")
+    if config.framework == "torch":
+        return
+    if config.ranks > 1:
+        raise Unsupported(f"--ranks runs torch's DistributedDataParallel, and the framework is {config.framework}.")
+    if config.memory_format == "mkldnn":
+        raise Unsupported("The mkldnn layout is torch's own. Try channels_first or channels_last.")
+    if (config.optimizer or "").endswith("-fused") and not config.inference:
+        raise Unsupported(f"{config.framework} has no fused optimizers.")
+
+
+def without_effect(
+    config: Config, dtypes: Mapping[str, int], layouts: Mapping[str, int], samples: int | None
+) -> Iterator[str]:
+    """`dtypes` and `layouts` count the heavy operators that ran in each."""
+    if dtypes and config.dtype not in dtypes:
+        yield (
+            f"{config.precision} was asked for, but the step ran in {' and '.join(dtypes)}. "
+            "Look for a cast or a precision set in the model's code, or a model without matrix products."
+        )
+    if layouts and config.memory_format not in layouts:
+        yield f"{config.memory_format} was asked for, but every convolution ran in {' and '.join(layouts)}."
+    elif not layouts and config.memory_format != FRAMEWORKS[config.framework].memory_format:
+        yield f"{config.memory_format} changed nothing: the step has no convolution that it applies to."
+    if config.inference and config.optimizer:
+        yield f"--optimizer {config.optimizer} changed nothing: inference has no update."
+    if config.device == "cpu" and config.precision in ("tf32", "fp32-strict") and "torch" not in config.framework:
+        yield f"{config.precision} is the same as fp32 here: this device has no TF32 arithmetic."
+    if samples is None:
+        yield (
+            f"{NO_SUCH_BATCH} {config.batch_size}, so throughput is not given. "
+            "Make the batch from the builder's `batch_size`."
+        )
+
+
+def as_findings(*messages: str) -> list[Finding]:
+    return [Finding("setting_had_no_effect", message) for message in messages]

@@ -1,0 +1,1 @@
+"""What Keras 3 does alike on TensorFlow and on torch."""

@@ -1,0 +1,154 @@
+"""One Keras step. It is always Keras's own `train_step`: marked from within if eager, and timed whole if not."""
+
+import math
+from collections.abc import Callable
+from contextlib import nullcontext
+from typing import Any
+
+from keras import ops
+
+from profiler_kit.core.config import Config
+from profiler_kit.core.errors import Unsupported
+from profiler_kit.core.messages import Effects, Trace
+from profiler_kit.core.result import WHOLE_STEP, PhaseEstimate
+from profiler_kit.core.workload import Workload
+from profiler_kit.runtime.backends import OPTIMIZERS, TRAINING, Health, Mark, Run, nests, split
+from profiler_kit.runtime.backends.keras3.engine import Engine
+from profiler_kit.runtime.backends.keras3.layers import intercepted, named_layers
+from profiler_kit.runtime.backends.keras3.training import Training
+from profiler_kit.runtime.backends.keras3.workloads import floating, is_array, policy_of
+from profiler_kit.runtime.backends.ranges import module_label
+
+
+class KerasStep:
+    phases: tuple[str, ...]
+    min_warmup_steps = 0
+
+    def __init__(self, workload: Workload, config: Config, engine: Engine) -> None:
+        self.config, self.engine = config, engine
+        self.clock, self.gpu_ids = engine.clock, engine.gpu_ids
+        self.reset_peak_memory, self.peak_memory = engine.reset_peak_memory, engine.peak_memory
+        self.training = training = Training(workload, config)
+        self.feed = training.feed
+        training.build(engine.without_gradients)
+        self._graphs = engine.graphs()
+        self._last: Any = None
+        self._mark: Mark = lambda: None
+        self._iterations: list[Any] = []
+        self._scaling = config.uses_scaler
+        if config.inference:
+            self.phases = ("forward",)
+            self._function = engine.without_gradients(engine.compiled(training.predict))
+            return
+
+        self.optimizer = training.add_optimizer()
+        self._done = int(self.optimizer.iterations)
+        self._function = engine.train_function(training.trainer)
+        self.phases = (
+            TRAINING if config.compile == "off" and not training.own_step and engine.can_mark else (WHOLE_STEP,)
+        )
+        if self.phases == TRAINING:
+            # `train_step` scales the loss once forward is over, and applies the gradients once backward is.
+            for method in ("scale_loss", "apply"):
+                setattr(self.optimizer, method, self._marked(getattr(self.optimizer, method)))
+
+    def _marked(self, method: Callable[..., Any]) -> Callable[..., Any]:
+        def marked(*args: Any, **kwargs: Any) -> Any:
+            self._mark()
+            return method(*args, **kwargs)
+
+        return marked
+
+    def run(self, mark: Mark) -> None:
+        self._mark, self._last = mark, None
+        self._last = self._function(self.training.data)
+        if self._scaling:  # A skipped update leaves the count as it is.
+            self._iterations.append(ops.copy(self.optimizer.iterations))
+        mark()
+
+    def health(self) -> Health:
+        skipped = []
+        for index, count in enumerate(map(int, self._iterations)):
+            skipped += [index] * (count == self._done)
+            self._done = count
+        last = self._last
+        if not self.config.inference:
+            last = last.get("loss", last)
+        values = [ops.all(ops.isfinite(each)) for each in floating(last)]
+        finite = math.isfinite(last) if isinstance(last, float) else all(map(bool, values))
+        if not self.config.inference:
+            self.training.trainer.reset_metrics()  # The loss is a running mean.
+        graphs = self.engine.graphs()
+        health = Health(skipped, finite, graphs - self._graphs)
+        self._iterations, self._graphs, self._last = [], graphs, None
+        return health
+
+    def parameters(self) -> int:
+        """Frozen or not, and without statistics such as BatchNorm's, as in the other frameworks."""
+        layers = named_layers(self.training.model)
+        return sum(
+            {id(each): math.prod(each.shape) for _, layer in layers for each in layer._trainable_variables}.values()
+        )
+
+    def input_shapes(self) -> list[list[int]]:
+        return [list(tensor.shape) for tensor in nests.leaves(self.training.batch, is_array)]
+
+    def samples_per_step(self) -> int | None:
+        return nests.samples_in(self.training.batch, self.input_shapes(), self.config.samples)
+
+    def recipe(self) -> list[str]:
+        config, lines = self.config, []
+        if config.dtype != "float32":
+            lines.append(f'keras.mixed_precision.set_global_policy("{policy_of(config)}")')
+        if config.memory_format == "channels_first":
+            lines.append('keras.config.set_image_data_format("channels_first")')
+        if lines:
+            lines.insert(0, "# before building the model:")
+        if config.optimizer and not config.inference:
+            lines.append("optimizer = keras.optimizers.{}({})".format(*OPTIMIZERS[config.optimizer]))
+        return lines + self.engine.recipe()
+
+    def _forward(self, data: Any) -> tuple[Any, list[Any]]:
+        training = self.training
+        return (training.predict if self.config.inference or training.own_step else training.loss)(data), []
+
+    def estimate_phases(self, alive: Mark) -> PhaseEstimate:
+        if self.training.own_step:
+            raise Unsupported("the model has a train_step of its own, whose parts and FLOPs profkit cannot tell.")
+        engine, data, weights = self.engine, self.training.data, self.training.trainer.trainable_weights
+        forward, gradients = engine.compiled(self._forward), engine.differentiated(self._forward, weights, 1.0)
+        found = [(each, weight) for each, weight in zip(gradients(data)[1], weights, strict=True) if each is not None]
+        # Nearly zero, so that one gradient applied over and over leaves the weights fit for the trace.
+        small = [1e-6 * ops.convert_to_tensor(each) for each, _ in found]
+        trained = [weight for _, weight in found]
+        update = engine.without_gradients(engine.compiled(lambda given: self.optimizer.apply(given, trained)))
+        parts = split.Parts(
+            lambda: self._function(data), lambda: forward(data), lambda: gradients(data), lambda: update(small)
+        )
+        return split.estimate(parts, self.clock, alive)
+
+    def read_back(self) -> Effects:
+        config, training = self.config, self.training
+        weights = [] if config.inference or training.own_step else training.trainer.trainable_weights
+        effects = self.engine.read_back(self._forward, training.data, weights, self.samples_per_step())
+        if training.own_step:
+            effects.flops_per_step, effects.flops_left_out = None, []
+        inner = None if config.inference else getattr(self.optimizer, "inner_optimizer", self.optimizer)
+        effects.applied |= {
+            "policy": training.model.dtype_policy.name,
+            "optimizer": inner and type(inner).__name__,
+            "loss_scaling": inner is not None and inner is not self.optimizer,
+        }
+        return effects
+
+    def trace(self, run: Run, phases: tuple[str, ...], request: Trace, alive: Mark) -> None:
+        layers = list(named_layers(self.training.model))
+        labels = {id(layer): module_label(path, layer) for path, layer in layers}
+
+        def in_range(layer: Any, call: Callable[..., Any], *args: Any, **kwargs: Any) -> Any:
+            with self.engine.new_range(labels[id(layer)]):
+                return call(*args, **kwargs)
+
+        eager = self.config.compile == "off"
+        with intercepted((layer for _, layer in layers), in_range) if eager else nullcontext():
+            self.engine.capture(run, phases, request, alive)

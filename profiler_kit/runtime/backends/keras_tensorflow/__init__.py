@@ -1,0 +1,1 @@
+"""TensorFlow. Its models are Keras models."""

@@ -1,0 +1,27 @@
+"""The TensorFlow backend. Its models are Keras models."""
+
+import os
+
+os.environ["KERAS_BACKEND"] = "tensorflow"
+
+from profiler_kit.core.config import Config
+from profiler_kit.core.result import Numerics
+from profiler_kit.core.workload import Workload
+from profiler_kit.runtime.backends import Build, Mark, rebuilding
+from profiler_kit.runtime.backends.keras3.step import KerasStep
+from profiler_kit.runtime.backends.keras3.subject import KerasSubject
+from profiler_kit.runtime.backends.keras3.workloads import as_workload
+from profiler_kit.runtime.backends.keras_tensorflow.engine import Engine
+from profiler_kit.runtime.backends.keras_tensorflow.setup import configure, describe, explain, validate
+
+__all__ = ["as_workload", "check_numerics", "configure", "describe", "explain", "forkable", "prepare", "validate"]
+
+forkable = True
+
+
+def prepare(workload: Workload, config: Config) -> KerasStep:
+    return KerasStep(workload, config, Engine(config))
+
+
+def check_numerics(build: Build, config: Config, alive: Mark) -> Numerics:
+    return rebuilding.check(lambda config: KerasSubject(build(config), config, Engine(config)), config, alive)

@@ -1,0 +1,127 @@
+"""The backend for Keras on torch: the step is Keras's, and the runtime is the PyTorch backend's."""
+
+import os
+import sys
+from collections.abc import Callable
+from contextlib import ExitStack
+from typing import Any
+
+os.environ["KERAS_BACKEND"] = "torch"
+# Keras asks for a GPU as it is imported. Asked this way, CUDA stays unstarted, and workers can be forked.
+os.environ.setdefault("PYTORCH_NVML_BASED_CUDA_CHECK", "1")
+# Keras loads TensorFlow if it can, whose native libraries clash with Triton's.
+sys.modules["tensorflow"] = None  # type: ignore[assignment]
+
+import keras
+import torch
+
+from profiler_kit.core.config import Config
+from profiler_kit.core.messages import Effects, Machine, Trace
+from profiler_kit.core.result import Numerics, Status
+from profiler_kit.core.workload import Workload
+from profiler_kit.runtime.backends import Build, Mark, rebuilding
+from profiler_kit.runtime.backends.keras3 import workloads
+from profiler_kit.runtime.backends.keras3.engine import Forward
+from profiler_kit.runtime.backends.keras3.step import KerasStep
+from profiler_kit.runtime.backends.keras3.subject import KerasSubject
+from profiler_kit.runtime.backends.pytorch import backend as pytorch
+from profiler_kit.runtime.backends.pytorch import convert, effects, knobs, runtime, setup, tracing
+from profiler_kit.runtime.backends.pytorch.counting import Census
+
+forkable = True
+validate = pytorch.validate
+as_workload = workloads.as_workload
+
+_for_life = ExitStack()
+
+
+def describe() -> Machine:
+    found = pytorch.describe()
+    found.environment |= {"keras": keras.__version__, "keras-torch": f"{keras.__version__} on {torch.__version__}"}
+    found.classifiers = workloads.applications()
+    return found
+
+
+def configure(config: Config, memory_limit_bytes: int | None) -> None:
+    pytorch.configure(config, memory_limit_bytes)
+    workloads.configure(config)
+    _for_life.enter_context(keras.device(config.device))
+
+
+def prepare(workload: Workload, config: Config) -> KerasStep:
+    return KerasStep(workload, config, Engine(config))
+
+
+def check_numerics(build: Build, config: Config, alive: Mark) -> Numerics:
+    own = {name: value for name, value in knobs.read().items() if value is not None}
+
+    def subject(config: Config) -> KerasSubject:
+        knobs.apply(own)
+        return KerasSubject(build(config), config, Engine(config))
+
+    return rebuilding.check(subject, config, alive)
+
+
+def explain(error: BaseException, config: Config) -> tuple[Status, str] | None:
+    return pytorch.explain(error, config)
+
+
+class Engine:
+    can_mark = True
+    new_range = staticmethod(torch.profiler.record_function)
+
+    def __init__(self, config: Config) -> None:
+        convert.check_supported(config)
+        knobs.apply(knobs.wanted(config))
+        self._config, self._device = config, torch.device(config.device)
+        self.clock, self.gpu_ids = runtime.clock_for(self._device), setup.gpu_ids(self._device)
+        self._compiler: dict[str, Any] = {}
+
+    def train_function(self, trainer: Any) -> Callable[[Any], Any]:
+        trainer.jit_compile = self._config.compile != "off"
+        trainer.steps_per_execution = 1
+        trainer.make_train_function(force=True)
+        trainer.train()
+        trainer.zero_grad()  # Keras registers its weights with torch on first use, which would break the graph.
+        function = trainer.train_function
+        return lambda data: function([data])
+
+    def compiled(self, function: Callable[..., Any]) -> Callable[..., Any]:
+        return function if self._config.compile == "off" else torch.compile(function)
+
+    def without_gradients(self, function: Callable[[Any], Any]) -> Callable[[Any], Any]:
+        return torch.no_grad()(function)
+
+    def differentiated(self, forward: Forward, weights: list[Any], scale: float) -> Callable[[Any], Any]:
+        compiled = self.compiled(forward)
+
+        def run(data: Any) -> Any:
+            loss, outputs = compiled(data)
+            values = [weight.value for weight in weights]
+            return (loss, outputs), torch.autograd.grad(loss * scale, values, allow_unused=True)
+
+        return run
+
+    def graphs(self) -> int:
+        # Kept from the timed steps, because the estimate of the phases compiles graphs of its own.
+        self._compiler = effects.compiler_state()
+        return int(self._compiler["graphs"])
+
+    def reset_peak_memory(self) -> None:
+        runtime.reset_peak_memory(self._device)
+
+    def peak_memory(self) -> tuple[int | None, int | None]:
+        return runtime.peak_memory(self._device)
+
+    def recipe(self) -> list[str]:
+        return [*knobs.lines(self._config), *["model.compile(..., jit_compile=True)"] * (self._config.compile != "off")]
+
+    def read_back(self, forward: Forward, data: Any, weights: list[Any], samples: int | None) -> Effects:
+        with Census() as census, torch.set_grad_enabled(bool(weights)):
+            result, _ = forward(data)
+            if weights:
+                torch.autograd.grad(result, [weight.value for weight in weights], allow_unused=True)
+        return effects.judge(self._config, census, self._compiler, None, samples)
+
+    def capture(self, run: Callable[[Mark], None], phases: tuple[str, ...], request: Trace, alive: Mark) -> None:
+        tracing.capture(run, phases, self._device, request, alive)

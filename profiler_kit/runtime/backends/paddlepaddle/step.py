@@ -1,0 +1,173 @@
+"""One Paddle step, with phase marks in it."""
+
+import math
+from collections import Counter
+from collections.abc import Callable
+from typing import Any
+
+import paddle
+
+from profiler_kit.core.config import Config
+from profiler_kit.core.errors import NothingTrained
+from profiler_kit.core.messages import Effects, Trace
+from profiler_kit.core.workload import Workload
+from profiler_kit.runtime.backends import OPTIMIZERS, TRAINING, Clock, Health, Mark, Run, checks, nests
+from profiler_kit.runtime.backends.clock import EventClock, HostClock
+from profiler_kit.runtime.backends.paddlepaddle import knobs, tracing, workloads
+
+LOSS_SCALE = 1024
+
+
+class PaddleStep:
+    phases: tuple[str, ...]
+    run: Callable[[Mark], None]
+    min_warmup_steps = 0
+
+    def __init__(self, workload: Workload, config: Config) -> None:
+        self.config, self.on_gpu = config, config.device != "cpu"
+        self.gpu_ids: list[str] = []
+        self.clock: Clock = HostClock()
+        if self.on_gpu:
+            device = paddle.device
+            self.clock = EventClock(lambda: device.Event(enable_timing=True), device.current_stream, device.synchronize)
+        self.model, self.batch = workload.model, workloads.as_tensors(workload.batch)
+        self.forward, self.autocast = workloads.forward_of(workload, config), workloads.autocast(config)
+        self.optimizer = None if config.inference else workloads.optimizer_of(workload, config)
+        self.scaler = paddle.amp.GradScaler(init_loss_scaling=LOSS_SCALE) if workloads.uses_scaler(config) else None
+        (self.model.eval if config.inference else self.model.train)()
+        self._eager_forward = self.model.forward
+        workloads.convert(self.model, self.optimizer, config)
+        self._last: Any = None
+        self._skipped: list[bool] = []
+        self._graphs = 0
+        self.phases, self.run = (("forward",), self._infer) if config.inference else (TRAINING, self._train_first)
+
+    def feed(self, batch: Any) -> None:
+        self.batch = workloads.as_tensors(batch)
+
+    def _train(self, mark: Mark) -> None:
+        optimizer: Any = self.optimizer
+        scaler = self.scaler
+        with self.autocast():
+            loss = self.forward(self.model, self.batch)
+        mark()
+        (scaler.scale(loss) if scaler else loss).backward()
+        mark()
+        if scaler:
+            scaler.step(optimizer)
+            self._skipped.append(scaler._cache_founf_inf)  # Paddle's spelling.
+            scaler.update()
+        else:
+            optimizer.step()
+        optimizer.clear_grad()
+        self._last = loss
+        mark()
+
+    def _infer(self, mark: Mark) -> None:
+        self._last = None
+        with paddle.no_grad(), self.autocast():
+            self._last = self.forward(self.model, self.batch)
+        mark()
+
+    def _train_first(self, mark: Mark) -> None:
+        """An ordinary step that also makes sure that there is something to train."""
+        forward = self.forward
+        self.forward = lambda model, batch: _checked_loss(forward(model, batch))
+        self._train(mark)
+        self.forward, self.run = forward, self._train
+
+    def _count_graphs(self) -> int:
+        count = getattr(self.model.forward, "get_traced_count", None)
+        return int(count()) if count else 0
+
+    def health(self) -> Health:
+        finite = all(bool(paddle.isfinite(each.astype("float32")).all()) for each in workloads.floating(self._last))
+        graphs = self._count_graphs()
+        health = Health(
+            [index for index, flag in enumerate(self._skipped) if bool(flag)], finite, graphs - self._graphs
+        )
+        self._skipped, self._graphs, self._last = [], graphs, None
+        return health
+
+    def parameters(self) -> int:
+        """Without BatchNorm's statistics, as in the other frameworks."""
+        named = self.model.named_parameters()
+        return sum(math.prod(each.shape) for name, each in named if not name.endswith(("._mean", "._variance")))
+
+    def input_shapes(self) -> list[list[int]]:
+        return [list(tensor.shape) for tensor in nests.leaves(self.batch, workloads.is_array)]
+
+    def samples_per_step(self) -> int | None:
+        return nests.samples_in(self.batch, self.input_shapes(), self.config.samples)
+
+    def recipe(self) -> list[str]:
+        config, level = self.config, workloads.amp_level(self.config)
+        lines = [f"paddle.set_flags({flags})"] if (flags := knobs.flags(config)) else []
+        if config.memory_format == "channels_last":
+            lines.append('# build the model, and its inputs, with data_format="NHWC"')
+        if config.optimizer and not config.inference:
+            name, rate = OPTIMIZERS[config.optimizer]
+            lines.append(f"optimizer = paddle.optimizer.{name}({rate}, parameters=model.parameters())")
+        if level == "O2":
+            lines.append(f'paddle.amp.decorate(model, optimizer, level="O2", dtype="{config.dtype}")')
+        if config.compile != "off":
+            lines.append("model = paddle.jit.to_static(model, full_graph=True)")
+        if self.scaler:
+            lines.append(f"scaler = paddle.amp.GradScaler(init_loss_scaling={LOSS_SCALE})")
+        if level:
+            lists = "".join(f", {name}={value}" for name, value in knobs.amp_lists(config).items())
+            lines += ["# in each step:", f'with paddle.amp.auto_cast(level="{level}", dtype="{config.dtype}"{lists}):']
+            lines.append("    loss = criterion(model(inputs), targets)")
+        return lines + ["scaler.scale(loss).backward()", "scaler.step(optimizer)", "scaler.update()"] * bool(
+            self.scaler
+        )
+
+    def reset_peak_memory(self) -> None:
+        if self.on_gpu:
+            paddle.device.reset_max_memory_allocated()
+            paddle.device.reset_max_memory_reserved()
+
+    def peak_memory(self) -> tuple[int | None, int | None]:
+        if self.on_gpu:
+            return paddle.device.max_memory_allocated(), paddle.device.max_memory_reserved()
+        return None, None
+
+    def read_back(self) -> Effects:
+        config, graphs = self.config, self._count_graphs()
+        dtypes, layouts = Counter[str](), Counter[str]()
+
+        def note(layer: Any, inputs: Any, output: Any) -> None:
+            dtypes.update(str(each.dtype).rpartition(".")[2] for each in workloads.floating(output))
+            if layout := getattr(layer, "_data_format", None):
+                layouts["channels_last" if layout.endswith("C") else "channels_first"] += 1
+
+        self.model.forward = self._eager_forward
+        for layer in self.model.sublayers(include_self=True):
+            if getattr(getattr(layer, "weight", None), "ndim", 0) > 1 and not isinstance(layer, paddle.nn.Embedding):
+                layer.register_forward_post_hook(note)
+        with paddle.no_grad(), self.autocast():
+            self.forward(self.model, self.batch)
+        idle = [*checks.without_effect(config, dtypes, layouts, self.samples_per_step()), *knobs.without_effect(config)]
+        if config.compile != "off" and not graphs:
+            idle.append("Nothing was compiled, so this is an eager time. `loss` must call the model that it is given.")
+        elif config.compile == "off" and graphs:
+            idle.append("--compile is off, but the model's own code calls to_static, so this is no eager time.")
+        applied = {
+            "dtypes": dict(dtypes),
+            "layouts": dict(layouts),
+            "graphs": graphs,
+            "amp_level": workloads.amp_level(config),
+            "optimizer": self.optimizer and type(self.optimizer).__name__,
+            "loss_scaling": bool(self.scaler and self.scaler.is_enable()),
+        }
+        return Effects(applied | knobs.read(config), checks.as_findings(*idle))
+
+    def trace(self, run: Run, phases: tuple[str, ...], request: Trace, alive: Mark) -> None:
+        tracing.capture(run, phases, None if self._graphs else self.model, self.on_gpu, request, alive)
+
+
+def _checked_loss(loss: Any) -> Any:
+    checks.check_loss(loss, is_tensor=isinstance(loss, paddle.Tensor))
+    if loss.stop_gradient:
+        raise NothingTrained("The loss depends on no trainable parameter. Look for a detach() or no_grad().")
+    return loss

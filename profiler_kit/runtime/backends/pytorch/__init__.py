@@ -1,0 +1,1 @@
+"""PyTorch. A watched script imports only `hooks`, so this file imports nothing."""

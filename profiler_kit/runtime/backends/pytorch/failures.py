@@ -1,0 +1,46 @@
+"""Tell running out of memory and unsupported settings from faults in the model."""
+
+import re
+import traceback
+
+import torch
+
+from profiler_kit.core.config import Config
+from profiler_kit.core.result import Status
+
+_OUT_OF_MEMORY = re.compile(
+    r"can't allocate memory|out of memory|not enough memory|std::bad_alloc|_STATUS_ALLOC_FAILED", re.IGNORECASE
+)
+_NO_KERNEL = re.compile(r"not implemented for '|does not have a deterministic implementation|DNNL does not support")
+
+
+def explain(error: BaseException, config: Config) -> tuple[Status, str] | None:
+    text = str(error)
+    first_line = text.strip().partition("\n")[0]
+    from_torch = isinstance(error, RuntimeError)
+    if isinstance(error, torch.OutOfMemoryError) or (from_torch and _OUT_OF_MEMORY.search(text)):
+        size = re.search(r"(?i)tried to allocate ([\d.]+ \w+)", text)
+        asked = f" while allocating {size[1]}" if size else ""
+        return "out_of_memory", f"Out of memory{asked}. Try a smaller --batch-size."
+    if not from_torch:
+        return None
+    if config.ranks > 1 and "Expected to have finished reduction" in text:
+        return "unsupported", "Some parameters get no gradient, which DistributedDataParallel refuses. Freeze them."
+    if config.compile != "off" and ("InvalidCxxCompiler" in text or "TritonMissing" in type(error).__name__):
+        return "unsupported", "torch.compile found no working compiler. `profkit doctor` says what is missing."
+    if config.memory_format == "mkldnn" and re.search("mkldnn|opaque|onednn|not supported yet", text, re.IGNORECASE):
+        operator = re.search(r"aten::[\w.]+", text)
+        reason = f"{operator[0]} has no such kernel" if operator else text.strip().splitlines()[-1]
+        where = _innermost_module(error)
+        return "unsupported", f"{where} cannot run in the mkldnn layout ({reason}). Try channels_last."
+    if config.memory_format == "channels_last" and "view size is not compatible" in text:
+        return "unsupported", "The model calls .view() on a channels_last tensor. Use .reshape() there."
+    if not config.is_reference and _NO_KERNEL.search(text):
+        return "unsupported", f"torch has no kernel for this config: {first_line}"
+    return None
+
+
+def _innermost_module(error: BaseException) -> str:
+    owners = [frame.f_locals.get("self") for frame, _ in traceback.walk_tb(error.__traceback__)]
+    modules = [owner for owner in owners if isinstance(owner, torch.nn.Module)]
+    return f"This model's {type(modules[-1]).__name__}" if modules else "This model"

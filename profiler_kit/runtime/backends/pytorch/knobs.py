@@ -1,0 +1,113 @@
+"""torch's process-wide settings: what `--set` takes, and the TF32 switches behind `--precision`."""
+
+from collections.abc import Callable
+from dataclasses import dataclass
+from typing import Any
+
+import torch
+
+from profiler_kit.core import values
+from profiler_kit.core.config import Config
+from profiler_kit.core.errors import Unsupported
+
+
+@dataclass(frozen=True)
+class Knob:
+    get: Callable[[], Any]
+    set: Callable[[Any], object]
+    code: str
+    """The line that sets it, with `{}` for the value."""
+
+    choices: tuple[str, ...] = ()
+    """Empty for a switch."""
+
+    cuda_only: bool = False
+
+
+def _attribute(path: str, *, cuda_only: bool = True) -> Knob:
+    *parents, name = path.split(".")
+    owner = torch.backends
+    for parent in parents:
+        owner = getattr(owner, parent)
+    return Knob(
+        lambda: getattr(owner, name),
+        lambda value: setattr(owner, name, value),
+        f"torch.backends.{path} = {{}}",
+        cuda_only=cuda_only,
+    )
+
+
+KNOBS = {
+    "cudnn.benchmark": _attribute("cudnn.benchmark"),
+    "cudnn.deterministic": _attribute("cudnn.deterministic"),
+    "cudnn.enabled": _attribute("cudnn.enabled"),
+    "cudnn.allow_tf32": _attribute("cudnn.allow_tf32"),
+    "mkldnn.enabled": _attribute("mkldnn.enabled", cuda_only=False),
+    "deterministic": Knob(
+        torch.are_deterministic_algorithms_enabled,
+        torch.use_deterministic_algorithms,
+        "torch.use_deterministic_algorithms({})",
+    ),
+    "matmul_precision": Knob(
+        torch.get_float32_matmul_precision,
+        torch.set_float32_matmul_precision,
+        "torch.set_float32_matmul_precision({})",
+        choices=("highest", "high", "medium"),
+    ),
+}
+
+_IMPLIED: dict[str, dict[str, Any]] = {
+    "fp32-strict": {"matmul_precision": "highest", "cudnn.allow_tf32": False},
+    "tf32": {"matmul_precision": "high", "cudnn.allow_tf32": True},
+}
+
+
+def validate(config: Config) -> None:
+    given(config)
+
+
+def given(config: Config) -> dict[str, Any]:
+    """The config's `--set` values, checked."""
+    checked: dict[str, Any] = {}
+    for key, value in config.set.items():
+        name = values.pick(key, KNOBS, "--set key")
+        choices = KNOBS[name].choices
+        checked[name] = values.pick(value, choices, name) if choices else values.boolean(value, name)
+    return checked
+
+
+def wanted(config: Config) -> dict[str, Any]:
+    implied, own = _IMPLIED.get(config.precision, {}), given(config)
+    for name in implied.keys() & own.keys():
+        if implied[name] != own[name]:
+            raise Unsupported(f"{config.precision} means {name}={implied[name]}, but --set gives {own[name]}.")
+    return implied | own
+
+
+def apply(settings: dict[str, Any]) -> None:
+    for name, value in settings.items():
+        KNOBS[name].set(value)
+
+
+def lines(config: Config) -> list[str]:
+    return [KNOBS[name].code.format(repr(value)) for name, value in wanted(config).items()]
+
+
+def read() -> dict[str, Any]:
+    state = {}
+    for name, knob in KNOBS.items():
+        try:
+            state[name] = knob.get()
+        except RuntimeError:
+            # torch refuses to read the TF32 switches once user code has used their newer form.
+            state[name] = None
+    return state
+
+
+def narrow_matmul_exists(device: torch.device, level: str) -> bool:
+    """Whether this device has the arithmetic that a matmul precision of `high` or `medium` allows."""
+    if device.type == "cuda":
+        return torch.cuda.get_device_capability(device)[0] >= 8
+    if device.type != "cpu":
+        return False
+    return torch.cpu._is_avx512_bf16_supported() if level == "medium" else torch.cpu._is_amx_fp16_supported()

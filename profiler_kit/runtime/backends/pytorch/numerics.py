@@ -1,0 +1,153 @@
+"""The numerical check for torch, which converts one model from the reference to the variant."""
+
+import copy
+from collections.abc import Callable
+from contextlib import AbstractContextManager, nullcontext
+from typing import Any
+
+import numpy as np
+import torch
+from torch import Tensor, nn
+from torch.nn.modules.batchnorm import _BatchNorm
+from torch.nn.modules.dropout import _DropoutNd
+
+from profiler_kit.core.config import Config
+from profiler_kit.core.result import Numerics
+from profiler_kit.runtime.backends import Build, Mark, numerics
+from profiler_kit.runtime.backends.numerics import Arrays, Measures
+from profiler_kit.runtime.backends.pytorch import convert, knobs, nest, setup
+from profiler_kit.runtime.backends.pytorch.workloads import forward_of
+
+_STRICT = {"matmul_precision": "highest", "cudnn.allow_tf32": False}
+
+
+def check_numerics(build: Build, config: Config, alive: Mark) -> Numerics:
+    workload = build(config)
+    model, batch = convert.place(workload, config)
+    forward = forward_of(workload, inference=config.inference)
+    own_knobs = {name: value for name, value in knobs.read().items() if value is not None}
+    variant_knobs = own_knobs | knobs.wanted(config)
+
+    def measure(model: Any, batch: Any, context: AbstractContextManager[Any], scale: float = 1.0) -> Measures:
+        alive()
+        return _measure(forward, model, batch, context, scale, training=not config.inference)
+
+    knobs.apply(_STRICT)
+    # oneDNN's BatchNorm has no backward in eval mode.
+    frozen = (_DropoutNd,) if config.memory_format == "mkldnn" else (_DropoutNd, _BatchNorm)
+    for module in model.modules():
+        if isinstance(module, frozen):
+            module.eval()
+    _calibrate(model, lambda: forward(model, batch))
+    reference = _repeatable(model, lambda: measure(model, batch, nullcontext()))
+    if reference is None:
+        return numerics.random()
+    if not all(map(numerics.is_finite, reference.values())):
+        return numerics.not_finite()
+
+    bits = _mantissa_bits(config, variant_knobs)
+    # Rounded in place and restored, because `forward` may refer to this very model.
+    weights = copy.deepcopy(model.state_dict())
+    for parameter in model.parameters():
+        parameter.data = _rounded(parameter.data, bits)
+    control = measure(model, nest.map_tensors(lambda tensor: _rounded(tensor, bits), batch), nullcontext())
+    model.load_state_dict(weights)
+
+    knobs.apply(variant_knobs)
+    model, batch = convert.convert(model, batch, config)
+    runnable = convert.compiled(model, config)
+    for scale in numerics.loss_scales(config):
+        variant = measure(runnable, batch, convert.autocast(config), scale)
+        if numerics.is_finite(variant.get("gradients", [])):
+            break
+    return numerics.judge(reference, control, variant, bits)
+
+
+def _measure(
+    forward: Callable[[Any, Any], Any],
+    model: Any,
+    batch: Any,
+    context: AbstractContextManager[Any],
+    scale: float,
+    *,
+    training: bool,
+) -> Measures:
+    outputs: Arrays = []
+
+    def keep(module: nn.Module, inputs: Any, output: Any) -> None:
+        outputs.extend(_copy(tensor) for tensor in nest.floating(output))
+
+    model.zero_grad()
+    batch = nest.map_tensors(torch.clone, batch)  # The model may write to its input.
+    # On a compiled model the hook sits on the wrapper, outside the graph.
+    hook = nullcontext() if isinstance(model, torch.jit.ScriptModule) else model.register_forward_hook(keep)
+    with hook, torch.set_grad_enabled(training), context:
+        result = forward(model, batch)
+    if not training:
+        return {"outputs": outputs or [_copy(tensor) for tensor in nest.floating(result)]}
+    (result * scale).backward()
+    gradients = [
+        _copy(torch.zeros_like(parameter) if parameter.grad is None else parameter.grad) / scale
+        for parameter in model.parameters()
+        if parameter.requires_grad
+    ]
+    return {"loss": [_copy(result)], "outputs": outputs, "gradients": gradients}
+
+
+def _copy(tensor: Tensor) -> np.ndarray:
+    return tensor.detach().to_dense().to("cpu", torch.float32, copy=True).numpy()
+
+
+def _calibrate(model: nn.Module, run: Callable[[], Any]) -> None:
+    """Scale BatchNorm to this batch. With fresh statistics, deep models' outputs vanish or overflow.
+
+    The mean stays in. Taking it off magnifies rounding at every layer: sound bf16 outputs of ResNet-50 are
+    then 56% off instead of 0.7%, and any fault could hide behind that.
+    """
+    norms = [module for module in model.modules() if isinstance(module, _BatchNorm)]
+    if not norms:
+        return
+
+    def remember(norm: Any, inputs: tuple[Tensor, ...]) -> None:
+        if norm.running_mean is not None:
+            norm.running_mean.zero_()
+            norm.running_var.fill_(inputs[0].float().square().mean())
+
+    hooks = [norm.register_forward_pre_hook(remember) for norm in norms]
+    with torch.no_grad():
+        run()
+    for hook in hooks:
+        hook.remove()
+
+
+def _repeatable(model: nn.Module, measure: Callable[[], Measures]) -> Measures | None:
+    """Measure with randomness off, staying in training mode if that is enough: it may take other paths."""
+
+    def twice() -> Measures | None:
+        setup.seed(0)
+        first = measure()
+        setup.seed(1)
+        return first if numerics.agree(first, measure()) else None
+
+    if found := twice():
+        return found
+    model.eval()
+    try:
+        return twice()
+    except Exception:
+        return None  # Detectors, for one, give no loss in eval mode.
+
+
+def _mantissa_bits(config: Config, settings: dict[str, Any]) -> int:
+    device, level = torch.device(config.device), settings.get("matmul_precision", "highest")
+    narrow = level != "highest" and knobs.narrow_matmul_exists(device, level)
+    tf32_convolutions = device.type == "cuda" and settings.get("cudnn.allow_tf32", True)
+    return numerics.mantissa_bits(config, narrow and level == "medium", narrow or tf32_convolutions)
+
+
+def _rounded(tensor: Tensor, bits: int) -> Tensor:
+    if not tensor.is_floating_point():
+        return tensor
+    mantissa, exponent = torch.frexp(tensor)
+    steps = 2.0 ** (bits + 1)
+    return torch.where(tensor.isfinite(), torch.ldexp((mantissa * steps).round() / steps, exponent), tensor)

@@ -1,0 +1,43 @@
+"""Estimate the phases of a step that runs whole, by timing its parts as functions of their own."""
+
+import statistics
+import time
+from collections.abc import Callable
+from typing import NamedTuple
+
+from profiler_kit.core.result import PhaseEstimate
+from profiler_kit.runtime.backends import Clock, Mark
+
+BUDGET_S = 2.0
+MIN_REPEATS = 3
+MAX_REPEATS = 200
+
+Part = Callable[[], object]
+
+
+class Parts(NamedTuple):
+    whole: Part
+    forward: Part
+    gradients: Part
+    """Forward and backward together: a compiled backward cannot be timed alone without changing it."""
+
+    update: Part
+
+
+def estimate(parts: Parts, clock: Clock, alive: Mark) -> PhaseEstimate:
+    for part in parts * 2:  # Compile, then warm up.
+        alive()
+        part()
+    times: list[list[float]] = []
+    until = time.perf_counter() + BUDGET_S
+    while len(times) < MIN_REPEATS or (time.perf_counter() < until and len(times) < MAX_REPEATS):
+        alive()
+        mark = clock.start(1 + len(parts))
+        mark()
+        for part in parts:
+            part()
+            mark()
+        times.append(clock.stop()[0])
+    whole, forward, gradients, update = map(statistics.median, zip(*times, strict=True))
+    phases = {"forward": forward, "backward": max(0.0, gradients - forward), "update": update}
+    return PhaseEstimate(phase_ms=phases, sum_over_step=sum(phases.values()) / whole)

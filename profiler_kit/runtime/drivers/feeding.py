@@ -1,0 +1,59 @@
+"""A workload's `batches`, one epoch after another."""
+
+import time
+from collections.abc import Iterable
+from contextlib import suppress
+from typing import Any
+
+from profiler_kit.core.errors import ProfkitError
+from profiler_kit.core.messages import Effects
+from profiler_kit.runtime import loaders
+from profiler_kit.runtime.backends import checks
+
+_END = object()
+
+
+class Feeder:
+    def __init__(self, batches: Iterable[Any], batch_size: int) -> None:
+        own = getattr(batches, "batch_size", None)
+        self.own_batch_size = own if isinstance(own, int) and own != batch_size else None
+        """Set where the loader goes by another than the config's."""
+
+        self._batches, self._counter = batches, loaders.SampleCounter(self.own_batch_size or batch_size)
+        self.settings = loaders.settings_of(batches)
+        self.sizes: list[int | None] = []
+        """The samples in each batch, since the list was last cleared."""
+
+        started = time.perf_counter()
+        try:
+            self._epoch = iter(batches)
+        except TypeError:
+            if hasattr(batches, "__iter__"):
+                raise
+            hint = "Give a DataLoader, a tf.data.Dataset, a list or a generator."
+            raise ProfkitError(f"The workload's `batches` is a {type(batches).__name__}.", hint) from None
+        self.first = self.next()
+        self.first_size = self.sizes[0]
+        with suppress(TypeError, ValueError, RuntimeError):  # It may have no length.
+            self.settings["epoch_batches"] = len(batches)  # type: ignore[arg-type]
+            self.settings["epoch_start_ms"] = round(1000 * (time.perf_counter() - started), 1)
+
+    def correct(self, effects: Effects) -> Effects:
+        """What a backend says of the batch size assumes that the loader has the config's."""
+        if self.own_batch_size:
+            said = (
+                f"--batch-size changed nothing: the loader has its own of {self.own_batch_size}, and the figures are "
+                "of that. Pass it the builder's `batch_size`."
+            )
+            others = [finding for finding in effects.findings if not finding.message.startswith(checks.NO_SUCH_BATCH)]
+            effects.findings = [*others, *checks.as_findings(said)]
+        return effects
+
+    def next(self) -> Any:
+        if (batch := next(self._epoch, _END)) is _END:
+            self._epoch = iter(self._batches)
+            if (batch := next(self._epoch, _END)) is _END:
+                hint = "Give an iterable that can be read again, such as a DataLoader, or an endless generator."
+                raise ProfkitError("The workload's `batches` ran out.", hint)
+        self.sizes.append(self._counter.count(batch))
+        return batch

@@ -1,0 +1,134 @@
+"""A trial with several ranks. The parent sees one worker, which passes each request on and merges the answers."""
+
+import os
+import select
+import socket
+import tempfile
+import traceback
+from collections.abc import Callable
+from contextlib import suppress
+from typing import Any, cast
+
+from msgspec import structs
+
+from profiler_kit.core import messages as m
+from profiler_kit.core import ranks
+from profiler_kit.core.config import Config
+from profiler_kit.core.errors import ending
+from profiler_kit.runtime.backends import Mark
+
+Serve = Callable[[socket.socket, str, tuple[int, str]], None]
+
+LAST_WORDS_S = 0.5
+"""When a rank dies, the others fail in their next collective. The death is the cause to report."""
+
+
+class RankFailed(Exception):
+    def __init__(self, failure: m.Failed) -> None:
+        self.failure = failure
+
+
+class Group:
+    """The ranks stay in this worker's process group, and so end with it."""
+
+    def __init__(self, config: Config, serve: Serve, alive: Mark) -> None:
+        from profiler_kit.runtime.backends.pytorch import parallel
+
+        parallel.check_supported(config)
+        self._alive = alive
+        folder = tempfile.mkdtemp(dir=os.environ.get(m.SCRATCH_VARIABLE))
+        self._agent, theirs = socket.socketpair()
+        with socket.socket(socket.AF_UNIX) as listener, theirs:
+            listener.bind(address := _short(os.path.join(folder, "ranks")))
+            listener.listen(config.ranks)
+            if os.fork() == 0:
+                try:
+                    failed = parallel.launch(config.ranks, folder, _be_rank, serve, config.framework, folder, address)
+                    said = [f"Rank {rank} {ending(code)}." for rank, code in failed.items()]
+                    m.send(theirs, m.Failed("crashed", " ".join(said) or "A rank exited."))
+                except BaseException as error:
+                    traceback.print_exc()
+                    m.send(theirs, m.Failed("crashed", f"The ranks could not be started: {error}"))
+                finally:
+                    os._exit(0)
+            theirs.close()
+            joined: dict[int, socket.socket] = {}
+            while len(joined) < config.ranks:
+                if self._agent in select.select([listener, self._agent], [], [])[0]:
+                    raise self._death("A rank")
+                channel = listener.accept()[0]
+                joined[channel.recv(1)[0]] = channel
+        self._channels = [joined[rank] for rank in sorted(joined)]
+
+    def answer(self, request: m.Message) -> m.Message:
+        for rank, channel in enumerate(self._channels):
+            own = request
+            if isinstance(request, m.Trace):
+                own = structs.replace(request, path=ranks.beside(request.path, rank))
+            with suppress(OSError):  # A rank that is gone shows in its answer.
+                m.send(channel, own)
+        return _merged(self._answers())
+
+    def _answers(self) -> list[Any]:
+        answers: dict[socket.socket, m.Message] = {}
+        failure = None
+        while waiting := [channel for channel in self._channels if channel not in answers]:
+            ready = select.select(waiting, [], [], LAST_WORDS_S if failure else None)[0]
+            if not ready:
+                break
+            for channel in ready:
+                try:
+                    answer = m.receive(channel)
+                except (EOFError, OSError):
+                    raise self._death(f"Rank {self._channels.index(channel)}") from None
+                if isinstance(answer, m.Alive):
+                    self._alive()
+                    continue
+                answers[channel] = answer
+                if isinstance(answer, m.Failed) and failure is None:
+                    lead = "" if answer.bad_usage else f"Rank {self._channels.index(channel)}: "
+                    failure = structs.replace(answer, message=lead + answer.message)
+        if failure:
+            raise RankFailed(failure)
+        return [answers[channel] for channel in self._channels]
+
+    def _death(self, who: str) -> RankFailed:
+        self._agent.settimeout(10)  # A rank that exits with 0 is no failure to the agent, which then says nothing.
+        try:
+            return RankFailed(cast(m.Failed, m.receive(self._agent)))
+        except (EOFError, OSError):
+            return RankFailed(m.Failed("crashed", f"{who} ended."))
+
+
+def _short(path: str) -> str:
+    """A socket's path may have about 100 bytes, which a temporary folder alone can pass."""
+    if len(os.fsencode(path)) < 100:
+        return path
+    folder, name = os.path.split(path)
+    return f"/proc/{os.getpid()}/fd/{os.open(folder, os.O_RDONLY)}/{name}"
+
+
+def _be_rank(serve: Serve, framework: str, folder: str, address: str) -> None:
+    rank, channel = int(os.environ["RANK"]), socket.socket(socket.AF_UNIX)
+    channel.connect(address)
+    channel.sendall(bytes([rank]))
+    serve(channel, framework, (rank, folder))
+
+
+def _merged(answers: list[Any]) -> m.Message:
+    first, count = answers[0], len(answers)
+    match first:
+        case m.Timed():
+            return m.Timed(
+                ranks.merged([answer.block for answer in answers]), ranks.most([answer.memory for answer in answers])
+            )
+        case m.Ready():
+            return structs.replace(
+                first,
+                memory=ranks.most([answer.memory for answer in answers]),
+                samples_per_step=first.samples_per_step and count * first.samples_per_step,
+                tokens_per_step=first.tokens_per_step and count * first.tokens_per_step,
+            )
+        case m.Effects():
+            return structs.replace(first, flops_per_step=first.flops_per_step and count * first.flops_per_step)
+    return cast(m.Message, first)

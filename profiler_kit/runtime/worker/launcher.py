@@ -1,0 +1,87 @@
+"""A process that has imported the framework and nothing else, and forks a fresh worker for each trial."""
+
+import gc
+import importlib
+import os
+import signal
+import socket
+import sys
+import traceback
+from contextlib import suppress
+from pathlib import Path
+from typing import NoReturn
+
+from profiler_kit.core.messages import Failed, Launch, Launched, Reap, Reaped, receive, send
+from profiler_kit.runtime import backends
+from profiler_kit.runtime.worker.requests import serve
+
+
+def serve_launches(channel: socket.socket, framework: str, preload: list[str], *, spawn: bool) -> None:
+    children: set[int] = set()
+    try:
+        if not spawn and (failure := _import(framework, preload)):
+            send(channel, failure)
+            return
+        spawn = spawn or not backends.load(framework).forkable
+        send(channel, Launched(os.getpid()))
+        while True:
+            request = receive(channel)
+            if isinstance(request, Launch):
+                descriptor = socket.recv_fds(channel, 1, 1)[1][0]
+                if (pid := os.fork()) == 0:
+                    channel.close()
+                    _become_worker(descriptor, framework, request.log, spawn)
+                os.close(descriptor)
+                children.add(pid)
+                send(channel, Launched(pid))
+            elif isinstance(request, Reap):
+                children.remove(request.pid)
+                send(channel, Reaped(_end(request.pid)))
+    except (EOFError, ConnectionError):
+        pass  # The parent is gone, however it went, and the workers go with it.
+    finally:
+        for pid in children:
+            _end(pid)
+
+
+def _import(framework: str, preload: list[str]) -> Failed | None:
+    try:
+        backends.load(framework)
+    except Exception as error:
+        return Failed("error", f"Cannot import {framework}: {error}", traceback.format_exc())
+    for module in preload:
+        with suppress(Exception):  # The worker meets the same error, and reports it.
+            importlib.import_module(module)
+    # A worker's first full collection would otherwise copy every shared page, in the middle of a step.
+    gc.freeze()
+    return None
+
+
+def _become_worker(descriptor: int, framework: str, log: str, spawn: bool) -> NoReturn:
+    try:
+        os.setsid()  # Its own group, so that whatever it starts ends with it.
+        output = os.open(log, os.O_WRONLY | os.O_CREAT | os.O_APPEND, 0o666)
+        os.dup2(output, 1)
+        os.dup2(output, 2)
+        with suppress(OSError):
+            # If memory runs out, the kernel should take this process and none of the user's.
+            Path("/proc/self/oom_score_adj").write_text("1000")
+        if spawn:
+            os.set_inheritable(descriptor, True)
+            command = [sys.executable, "-P", "-u", "-m", __package__, "worker", framework, str(descriptor)]
+            os.execv(sys.executable, command)
+        # Forked workers share their addresses. A random offset keeps them from sharing one lucky alignment.
+        _offset = [bytearray(16 * (1 + byte)) for byte in os.urandom(1 + os.urandom(1)[0])]
+        os.set_inheritable(descriptor, False)
+        serve(socket.socket(fileno=descriptor), framework)
+    except BaseException:
+        traceback.print_exc()
+        os._exit(1)
+    os._exit(0)
+
+
+def _end(pid: int) -> int:
+    for kill in (os.killpg, os.kill):
+        with suppress(ProcessLookupError, PermissionError):
+            kill(pid, signal.SIGKILL)
+    return os.waitstatus_to_exitcode(os.waitpid(pid, 0)[1])

@@ -1,0 +1,188 @@
+"""A worker's life: answer the parent's requests, one at a time, and sleep in between."""
+
+import dataclasses
+import faulthandler
+import os
+import re
+import socket
+import time
+import traceback
+from pathlib import Path
+from typing import Any, cast
+
+from msgspec import structs
+
+from profiler_kit.core import messages as m
+from profiler_kit.core.catalog import Source
+from profiler_kit.core.config import Config
+from profiler_kit.core.errors import NothingTrained, OutOfMemory, ProfkitError, Unsupported
+from profiler_kit.core.result import Numerics
+from profiler_kit.core.workload import Workload
+from profiler_kit.runtime import backends
+from profiler_kit.runtime.backends import checks
+from profiler_kit.runtime.drivers.feeding import Feeder
+from profiler_kit.runtime.drivers.workload import Loop
+from profiler_kit.runtime.worker import environment, loading
+from profiler_kit.runtime.worker.group import Group, RankFailed
+
+_OURS = str(Path(__file__).parents[2]) + os.sep
+_FRAMEWORK_OF = {"tensorflow": "tensorflow", "keras": "keras-torch", "paddle": "paddle", "torch": "torch"}
+
+
+def serve(channel: socket.socket, framework: str, rank: tuple[int, str] | None = None) -> None:
+    """A rank gets its number, and the folder in which the ranks meet."""
+    faulthandler.enable()
+    # A data loader's child that kept the socket open would hide this process's death from the parent.
+    os.register_at_fork(after_in_child=channel.close)
+    worker = Worker(channel, framework, rank)
+    try:
+        while True:
+            request = m.receive(channel)
+            try:
+                answer = worker.answer(request)
+            except BaseException as error:  # The user's code may well call sys.exit().
+                traceback.print_exc()
+                answer = worker.explain(error)
+            m.send(channel, answer)
+    except (EOFError, ConnectionError):
+        return
+
+
+class Worker:
+    loop: Loop
+
+    def __init__(self, channel: socket.socket, framework: str, rank: tuple[int, str] | None) -> None:
+        self._channel, self._rank = channel, rank
+        self._group: Group | None = None
+        self._framework = framework
+        self._config: Config | None = None
+
+    @property
+    def _backend(self) -> backends.Backend:
+        return backends.load(self._framework)
+
+    def answer(self, request: m.Message) -> m.Message:
+        if isinstance(request, m.Start) and request.config.ranks > 1 and self._rank is None:
+            checks.check_supported(request.config)
+            self._group = Group(request.config, serve, self._alive)
+        if self._group:
+            return self._group.answer(request)
+        match request:
+            case m.Time():
+                return self.loop.time(request.steps, request.lead_steps)
+            case m.Start():
+                return self._start(request)
+            case m.ReadBack():
+                self.loop.rewind()
+                effects = self.loop.step.read_back()
+                return self.loop.feeder.correct(effects) if self.loop.feeder else effects
+            case m.Trace():
+                self.loop.step.trace(self.loop.fed_step, self.loop.phases, request, self._alive)
+                return m.Traced()
+            case m.EstimatePhases():
+                self.loop.rewind()
+                return m.Estimated(cast(backends.WholeStep, self.loop.step).estimate_phases(self._alive))
+            case m.CheckNumerics():
+                return m.Checked(self._check_numerics(request.source, request.config))
+            case m.Describe():
+                return environment.complete(self._backend.describe())
+            case m.Validate():
+                for config in request.configs:
+                    self._backend.validate(config)
+                builder = loading.find_builder(request.source)
+                for config in request.configs:
+                    loading.arguments(builder, request.source, config)
+                return m.Valid(environment.code_of(builder))
+        raise TypeError(f"A worker cannot answer {request!r}")
+
+    def _start(self, request: m.Start) -> m.Ready:
+        self._config = config = request.config
+        backend, options = self._backend, dict[str, Any]()
+        if self._rank:
+            from profiler_kit.runtime.backends.pytorch import parallel
+
+            config, options = parallel.join(config, *self._rank), {"agree": parallel.largest}
+        backend.configure(config, request.memory_limit_bytes)
+        started = time.perf_counter()
+        workload, feeder = self._build(request.source, config)
+        step = backend.prepare(workload, config)
+        built_at, build_s = time.time(), time.perf_counter() - started
+        self._alive()
+        on_cpu = config.device == "cpu"
+        limit, sole = request.memory_limit_bytes if on_cpu else None, on_cpu and not (feeder or self._rank)
+        self.loop = Loop(step, limit, sole_process=sole, feeder=feeder, **options)
+        shapes, samples = step.input_shapes(), step.samples_per_step()  # Of the first batch: an epoch's last is short.
+        if feeder and feeder.own_batch_size:
+            samples = feeder.first_size
+        warm_up = self.loop.warm_up(request.warmup, self._alive)
+        loading.check_isolation(request.source)
+        return m.Ready(
+            warm_up=warm_up,
+            memory=self.loop.reset_memory(),
+            built_at=built_at,
+            build_s=build_s,
+            parameters=step.parameters(),
+            input_shapes=shapes,
+            samples_per_step=samples,
+            tokens_per_step=workload.tokens_per_step and int(workload.tokens_per_step),
+            recipe=step.recipe(),
+            loader=feeder.settings if feeder else None,
+        )
+
+    def _build(self, source: Source, config: Config) -> tuple[Workload, Feeder | None]:
+        workload = self._backend.as_workload(loading.build(loading.find_builder(source), source, config), config)
+        if workload.batches is None:
+            return workload, None
+        if workload.batch is not None:
+            raise ProfkitError("The workload has both `batch` and `batches`.", "Keep one.")
+        feeder = Feeder(workload.batches, config.samples)
+        return dataclasses.replace(workload, batch=feeder.first), feeder
+
+    def _check_numerics(self, source: Source, config: Config) -> Numerics:
+        def build(config: Config) -> Workload:
+            self._backend.configure(config, None)
+            return self._build(source, config)[0]
+
+        self._config = config = structs.replace(config, ranks=1)
+        return self._backend.check_numerics(build, config, self._alive)
+
+    def _alive(self) -> None:
+        m.send(self._channel, m.Alive())
+
+    def explain(self, error: BaseException) -> m.Failed:
+        if isinstance(error, RankFailed):
+            return error.failure
+        if isinstance(error, ProfkitError):
+            return m.Failed("error", error.message, bad_usage=True, hint=error.hint)
+        if isinstance(error, Unsupported):
+            return m.Failed("unsupported", str(error))
+        if isinstance(error, NothingTrained):
+            return m.Failed("error", f"Nothing would be trained. {error}")
+        if isinstance(error, OutOfMemory | MemoryError):
+            return m.Failed(
+                "out_of_memory", f"{str(error).rstrip('.') or 'Out of memory'}. Try a smaller --batch-size."
+            )
+        if isinstance(error, ModuleNotFoundError) and error.name in _FRAMEWORK_OF:
+            message = f"The model imports {error.name}, which a {self._framework} worker cannot import."
+            hint = f"Give --framework {_FRAMEWORK_OF[error.name]}, in an environment that has it."
+            return m.Failed("error", message, bad_usage=True, hint=hint)
+        if self._config and (known := self._backend.explain(error, self._config)):
+            return m.Failed(*known)
+        # Keras wraps an error in a page of context, and sets the cause in bold.
+        cause = re.findall(r"\x1b\[1m((?:(?!\x1b).)+)\x1b\[0m", str(error), re.DOTALL)[-1:] or [str(error)]
+        message = f"{type(error).__name__}: {cause[0].strip()}".partition("\n")[0][:500]
+        return m.Failed("error", _encodable(message), _encodable(_users_traceback(error)))
+
+
+def _users_traceback(error: BaseException) -> str:
+    """The traceback without profkit's own frames. The worker's log has all of it."""
+    report = traceback.TracebackException.from_exception(error)
+    link: traceback.TracebackException | None = report
+    while link:
+        link.stack[:] = [frame for frame in link.stack if not frame.filename.startswith((_OURS, "<frozen "))]
+        link = link.__cause__ or link.__context__
+    return "".join(report.format())
+
+
+def _encodable(text: str) -> str:
+    return re.sub(r"\x1b\[\d+m", "", text).encode(errors="replace").decode()

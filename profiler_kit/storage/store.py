@@ -1,0 +1,235 @@
+"""The run folder: `profkit-runs/<run id>/run.json`, and a folder per config."""
+
+import logging
+import os
+import re
+import secrets
+from collections.abc import Iterator
+from contextlib import contextmanager, suppress
+from datetime import UTC, datetime
+from pathlib import Path
+
+import msgspec
+
+from profiler_kit.core.errors import ProfkitError
+from profiler_kit.core.listing import Entry, entry_of
+from profiler_kit.core.ranks import beside
+from profiler_kit.core.result import SCHEMA_VERSION, Result, Run
+from profiler_kit.core.values import suggest
+
+RUN_FILE = "run.json"
+TRACE_FILE = "trace.json.gz"
+XSPACE_FILE = "plugins/profile/trace/host.xplane.pb"
+REPORT_FILE = "report.html"
+ENTRY_FILE = ".entry.json"
+LOG_FILE = "worker.log"
+UNSAVED = "The run could not be saved"
+
+log = logging.getLogger(__name__)
+
+
+class _Version(msgspec.Struct):
+    schema_version: int
+
+
+class _Cached(msgspec.Struct):
+    """A run's entry, which holds while its file has this size and time."""
+
+    stamp: tuple[int, int]
+    entry: Entry
+
+
+class InUse(ProfkitError):
+    pass
+
+
+def create(runs_dir: Path) -> Run:
+    """A new, empty run with a folder of its own."""
+    now = datetime.now(UTC)
+    run_id = f"{now:%Y%m%d-%H%M%S}-{secrets.token_hex(2)}"
+    folder = (runs_dir / run_id).absolute()
+    try:
+        folder.mkdir(parents=True)
+    except OSError as error:
+        raise ProfkitError(f"Cannot create {folder}: {error.strerror}.", "Choose another --runs-dir.") from None
+    return Run(id=run_id, created_utc=now.isoformat(timespec="milliseconds"), folder=str(folder))
+
+
+def folder_of(run: Run) -> Path:
+    if run.folder is None:
+        raise ProfkitError(f"Run {run.id} is not stored on this machine.")
+    return Path(run.folder)
+
+
+def folder_name(index: int, label: str) -> str:
+    return f"{index + 1:02}-" + re.sub(r"[^A-Za-z0-9_.]+", "-", label)[-80:].strip("-.")
+
+
+def encode(run: Run) -> bytes:
+    """The stored form. It holds no path from outside the run's folder, so the folder can be moved."""
+    results = [_with_traces_in("", result) for result in run.results]
+    return msgspec.json.encode(msgspec.structs.replace(run, results=results, folder=None))
+
+
+def _with_traces_in(folder: str, result: Result) -> Result:
+    path = os.path.join(folder, result.folder, TRACE_FILE)
+    ranks = [msgspec.structs.replace(rank, trace=rank.trace and beside(path, rank.rank)) for rank in result.ranks]
+    return msgspec.structs.replace(result, trace=result.trace and path, ranks=ranks)
+
+
+def trace_names(result: Result) -> list[str]:
+    """The traces in a config's folder."""
+    ranks = [beside(TRACE_FILE, rank.rank) for rank in result.ranks if rank.trace and rank.rank]
+    return [TRACE_FILE] * bool(result.trace) + ranks
+
+
+def save(run: Run) -> None:
+    write_atomically(folder_of(run) / RUN_FILE, encode(run))
+    _cache_entry(folder_of(run) / RUN_FILE, run)
+
+
+def keep(run: Run) -> None:
+    """Save, if that can be done. A full disk must not end a run whose results can still be printed."""
+    warned = is_unsaved(run)
+    run.notes = [note for note in run.notes if not note.startswith(UNSAVED)]
+    try:
+        save(run)
+    except OSError as error:
+        run.notes.append(f"{UNSAVED} in {run.folder}: {error.strerror}.")
+        if not warned:
+            log.warning("%s", run.notes[-1])
+
+
+def is_unsaved(run: Run) -> bool:
+    return any(note.startswith(UNSAVED) for note in run.notes)
+
+
+@contextmanager
+def claimed(folder: Path) -> Iterator[None]:
+    """Only one process at a time may write a run. The claim ends with the process, however that ends."""
+    from filelock import FileLock, Timeout
+
+    lock = FileLock(folder / ".lock", blocking=False)
+    try:
+        lock.acquire()
+    except Timeout:
+        raise InUse(f"Another profkit is working on {folder}.", "Wait for it to end.") from None
+    except OSError:
+        pass  # Where no lock can be made, nothing else can be written either.
+    try:
+        yield
+    finally:
+        lock.release()
+
+
+def write_atomically(path: Path, data: bytes) -> None:
+    partial = path.with_name(f".{path.name}.{os.getpid()}.partial")
+    try:
+        with partial.open("wb") as file:
+            file.write(data)
+            file.flush()
+            os.fsync(file.fileno())
+        partial.replace(path)
+    finally:
+        partial.unlink(missing_ok=True)
+
+
+def decode(data: bytes, origin: str) -> Run:
+    try:
+        version = msgspec.json.decode(data, type=_Version).schema_version
+        if version > SCHEMA_VERSION:
+            raise ProfkitError(
+                f"{origin} is in format {version}, and this profkit reads up to {SCHEMA_VERSION}.",
+                "Upgrade profkit to open it.",
+            )
+        run = msgspec.json.decode(data, type=Run)
+    except (msgspec.DecodeError, UnicodeDecodeError, RecursionError) as error:
+        raise ProfkitError(f"{origin} is damaged, or is not a profkit run: {error}.") from None
+    indexes = [result.baseline or 0 for result in run.results]
+    indexes += [index for best in run.best for index in (best.baseline, best.best, *best.ties)]
+    if not all(0 <= index < len(run.results) for index in indexes):
+        raise ProfkitError(f"{origin} is damaged: it refers to a result that it does not hold.")
+    if not all(re.fullmatch(r"\w[\w.-]*", result.folder) for result in run.results):
+        raise ProfkitError(f"{origin} is damaged: it names a folder outside its own.")
+    return run
+
+
+def read(path: Path) -> Run:
+    try:
+        run = decode(path.read_bytes(), str(path))
+    except OSError as error:
+        raise ProfkitError(f"Cannot read {path}: {error.strerror}.") from None
+    run.folder = str(path.absolute().parent)
+    run.results = [_with_traces_in(run.folder, result) for result in run.results]
+    return run
+
+
+def files(runs_dir: Path) -> list[Path]:
+    """Newest first: an id starts with its time."""
+    try:
+        names = sorted(os.listdir(runs_dir), reverse=True)
+    except OSError:
+        return []
+    return [runs_dir / name / RUN_FILE for name in names if os.path.isfile(f"{runs_dir}/{name}/{RUN_FILE}")]
+
+
+def entries(runs_dir: Path) -> Iterator[Entry]:
+    """Every stored run that opens, newest first."""
+    decoder = msgspec.json.Decoder(_Cached)
+    for path in files(runs_dir):
+        with suppress(OSError, msgspec.DecodeError):
+            cached = decoder.decode(path.with_name(ENTRY_FILE).read_bytes())
+            if cached.stamp == _stamp(path):
+                yield cached.entry
+                continue
+        try:
+            yield _cache_entry(path, read(path))
+        except ProfkitError as error:
+            log.warning("%s", error)
+
+
+def _stamp(path: Path) -> tuple[int, int]:
+    status = path.stat()
+    return status.st_size, status.st_mtime_ns
+
+
+def _cache_entry(path: Path, run: Run) -> Entry:
+    entry = msgspec.structs.replace(entry_of(run), stored=True)
+    with suppress(OSError):
+        path.with_name(ENTRY_FILE).write_bytes(msgspec.json.encode(_Cached(_stamp(path), entry)))
+    return entry
+
+
+def find(reference: str | os.PathLike[str] | None, runs_dir: Path) -> Run | None:
+    """By path, id, unique prefix or name; the latest when `reference` is None."""
+    if reference is None or reference == "latest":
+        for path in files(runs_dir):
+            try:
+                return read(path)
+            except ProfkitError as error:
+                log.warning("%s", error)
+        return None
+    text = os.fspath(reference)
+    for path in (Path(text), Path(text) / RUN_FILE, runs_dir / text / RUN_FILE):
+        if os.path.isfile(path):
+            return read(path)
+    matches = [path for path in files(runs_dir) if text and path.parent.name.startswith(text)]
+    if len(matches) > 1:
+        raise ambiguous(text, [path.parent.name for path in matches])
+    named = (runs_dir / entry.id / RUN_FILE for entry in entries(runs_dir) if entry.name == text)
+    found = next(iter(matches), None) or next(named, None)
+    return read(found) if found else None
+
+
+def ambiguous(prefix: str, ids: list[str]) -> ProfkitError:
+    return ProfkitError(f"{len(ids)} runs start with {prefix!r}.", f"Give more of the id, as in {', '.join(ids[:3])}.")
+
+
+def not_found(reference: str | None, runs_dir: Path, elsewhere: list[str]) -> ProfkitError:
+    if reference is None:
+        return ProfkitError(f"There are no runs in {runs_dir}.", "Make one with `profkit run`, or give --runs-dir.")
+    ids = [path.parent.name for path in files(runs_dir)] + elsewhere
+    hint = suggest(
+        reference, ids, "`profkit list` shows the runs." + " --tracking-uri adds a server's." * (not elsewhere)
+    )
+    return ProfkitError(f"There is no run {reference!r} in {runs_dir}{' or in MLflow' * bool(elsewhere)}.", hint)
