@@ -15,7 +15,7 @@ from profiler_kit.core.listing import History
 from profiler_kit.core.result import Upload
 from profiler_kit.explanations import Analysis
 from profiler_kit.measure import runner
-from profiler_kit.measure.options import Keeping, read_pairs
+from profiler_kit.measure.options import RunOptions, read_pairs
 from profiler_kit.measure.studies import Request, read_request
 from profiler_kit.records import Run
 from profiler_kit.storage import store
@@ -55,34 +55,34 @@ def run(
 def execute(request: Request, *, dry_run: bool = False) -> Run:
     if dry_run:
         return runner.rehearse(request)
-    keeping = request.keeping
+    options = request.options
     with ExitStack() as held:
-        with _checking(keeping) as check:
+        with _checking(options) as check:
             measured = runner.measure(request, held, check)
-        exporting.export(measured, keeping.tracking_uri, keeping.experiment)
+        exporting.export(measured, options.tracking_uri, options.experiment)
     return measured
 
 
 @contextmanager
-def _checking(keeping: Keeping) -> Iterator[Callable[[], Upload | None]]:
+def _checking(options: RunOptions) -> Iterator[Callable[[], Upload | None]]:
     """MLflow loads while the framework does, and is gone before anything is timed."""
-    if not keeping.mlflow:
+    if not options.mlflow:
         yield lambda: None
         return
     with ExitStack() as stack:
-        tracker = stack.enter_context(mlflow.Tracker(keeping.tracking_uri))
+        tracker = stack.enter_context(mlflow.Tracker(options.tracking_uri))
 
         def check() -> Upload:
-            if problem := tracker.problem(keeping.experiment):
+            if problem := tracker.problem(options.experiment):
                 log.warning("MLflow (%s): %s The run will be saved, for `profkit sync`.", tracker.shown, problem)
-            elif not mlflow.chosen_uri(keeping.tracking_uri) and any(Path().glob("mlruns/*/meta.yaml")):
+            elif not mlflow.chosen_uri(options.tracking_uri) and any(Path().glob("mlruns/*/meta.yaml")):
                 log.warning(
                     "mlruns/ is an old MLflow file store, and is left as it is. Runs go to %s, which `profkit ui` "
                     "opens and a bare `mlflow ui` will not. `mlflow migrate-filestore` can move the old runs.",
                     mlflow.DATABASE,
                 )
             stack.close()
-            return mlflow.intent(keeping.tracking_uri, keeping.experiment)
+            return mlflow.intent(options.tracking_uri, options.experiment)
 
         yield check
 

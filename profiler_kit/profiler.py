@@ -65,7 +65,7 @@ class Profiler:
         tracking_uri: str | None = None,
         experiment: str | None = None,
     ) -> None:
-        self._plan, self._keeping = read_watch_options({key: it for key, it in locals().items() if key != "self"})
+        self._plan, self._options = read_watch_options({key: it for key, it in locals().items() if key != "self"})
         self._active: Recorder | None = None
         self._problem = "The profiler has not ended yet."
         self.run: Run | None = None
@@ -75,9 +75,9 @@ class Profiler:
         if self._active:
             raise ProfkitError("This Profiler is running already.")
         script = getattr(sys.modules.get("__main__"), "__file__", None)
-        config = Config(model=self._keeping.name or (os.path.basename(script) if script else "loop"))
+        config = Config(model=self._options.name or (os.path.basename(script) if script else "loop"))
         code = code_at(Path(script).absolute()) if script else None
-        self._session = Session(config, self._plan, self._keeping, code)
+        self._session = Session(config, self._plan, self._options, code)
         self._active = Recorder(self._plan, self._session.trace_request, self._session.receive)
         self._active.use(_runtime())
         self._active.marks.cut()

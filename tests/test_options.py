@@ -3,8 +3,9 @@ from hypothesis import given
 from hypothesis import strategies as st
 
 from profiler_kit.core import values
+from profiler_kit.core.axes import AXES
 from profiler_kit.core.errors import ProfkitError
-from profiler_kit.measure.options import AXES, KEYED_AXES, read_options
+from profiler_kit.measure.options import KEYED_AXES, read_options
 
 
 @pytest.mark.parametrize(

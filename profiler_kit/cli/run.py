@@ -1,47 +1,40 @@
 """`profkit run`."""
 
+import inspect
 import sys
+from collections.abc import Callable
 from typing import TYPE_CHECKING, Annotated
 
 import typer
 
-from profiler_kit.cli import console
-from profiler_kit.cli.flags import (
-    ExperimentOption,
-    FormatOption,
-    Many,
-    NameOption,
-    NoMlflowOption,
-    NoTraceOption,
-    One,
-    OutputOption,
-    RunsDirOption,
-    TagOption,
-    TraceStepsOption,
-    TrackingUriOption,
-    WithStackOption,
-    flag,
-    option,
-)
+from profiler_kit.cli import console, flags
+from profiler_kit.cli.flags import Many, One, flag, option
 from profiler_kit.cli.output import Output, exit_code, say_where
+from profiler_kit.core.axes import AXES
 from profiler_kit.core.errors import Interrupted, ProfkitError
 
 if TYPE_CHECKING:
     from profiler_kit.core.result import Run
 
+_MOST_USED = ("model", "batch_size", "precision", "memory_format", "channels_last", "compile", "device")
+"""They come first in the help."""
 
+
+def _with_axes(command: Callable[..., None]) -> Callable[..., None]:
+    """Typer reads a command's options from its signature, so give that a parameter for each axis."""
+    parameters = {name: each for name, each in inspect.signature(command).parameters.items() if name != "axes"}
+    for name, axis in AXES.items():
+        kind = Annotated[Many, option(f"--{name.replace('_', '-')}", "LIST", axis.help, *axis.short_flags)]
+        parameters[name] = inspect.Parameter(name, inspect.Parameter.KEYWORD_ONLY, default=None, annotation=kind)
+    order = dict.fromkeys([*_MOST_USED, *AXES, *parameters])
+    command.__signature__ = inspect.Signature([parameters[name] for name in order])  # type: ignore[attr-defined]
+    return command
+
+
+@_with_axes
 def run(
-    model: Annotated[Many, option("--model", "LIST", "A name from `profkit models`, all, any torchvision classifier or keras.applications name, timm:NAME, hf:NAME, file.py:function or package.module:function.", "-m")] = None,
-    batch_size: Annotated[Many, option("--batch-size", "LIST", "A number, reference (the model's GPU batch) or max.", "-b")] = None,
-    precision: Annotated[Many, option("--precision", "LIST", "fp32, fp32-strict, tf32, bf16, fp16, bf16-true, fp16-true. [fp32]")] = None,
-    memory_format: Annotated[Many, option("--memory-format", "LIST", "channels_first, channels_last, mkldnn.")] = None,
+    *,
     channels_last: Annotated[bool, flag("--channels-last", "Short for --memory-format channels_last.")] = False,
-    compile: Annotated[Many, option("--compile", "LIST", "off, on, reduce-overhead, max-autotune, xla. [off; on for tensorflow]")] = None,
-    device: Annotated[Many, option("--device", "LIST", "cpu, cuda, cuda:N, mps. [the best present]")] = None,
-    framework: Annotated[Many, option("--framework", "LIST", "torch, tensorflow, keras-torch, paddle. [the first that has the model]")] = None,
-    optimizer: Annotated[Many, option("--optimizer", "LIST", "sgd, adam, adamw, each also with -fused. [the workload's own]")] = None,
-    threads: Annotated[Many, option("--threads", "LIST", "CPU threads, for each rank. [the usable cores]")] = None,
-    ranks: Annotated[Many, option("--ranks", "LIST", "Data-parallel processes, each with a whole batch. [1]")] = None,
     arg: Annotated[Many, option("--arg", "KEY=LIST", "A keyword argument for the model's builder.")] = None,
     set: Annotated[Many, option("--set", "KEY=LIST", "A framework setting, such as cudnn.benchmark or matmul_precision.")] = None,
     env: Annotated[Many, option("--env", "KEY=LIST", "An environment variable for the worker.")] = None,
@@ -58,9 +51,9 @@ def run(
     spawn: Annotated[bool, flag("--spawn", "Start each trial as a new interpreter instead of a fork.")] = False,
     python: Annotated[Many, option("--python", "PATH", "Run the workers with this interpreter. FRAMEWORK=PATH is for one framework.")] = None,
     ray: Annotated[One, option("--ray", "ADDRESS", "Measure on this running Ray cluster: HOST:PORT, or auto.")] = None,
-    no_trace: NoTraceOption = False,
-    trace_steps: TraceStepsOption = None,
-    with_stack: WithStackOption = False,
+    no_trace: flags.NoTraceOption = False,
+    trace_steps: flags.TraceStepsOption = None,
+    with_stack: flags.WithStackOption = False,
     baseline: Annotated[Many, option("--baseline", "KEY=VALUE", "What the others are compared with. [the first config]")] = None,
     tolerance: Annotated[One, option("--tolerance", "PERCENT", "What counts as the same speed. [2%]")] = None,
     no_numerics: Annotated[bool, flag("--no-numerics", "Do not check the variants against fp32 eager.")] = False,
@@ -68,16 +61,17 @@ def run(
     against: Annotated[One, option("--against", "GIT_REF", "Measure that commit of your code as the baseline.")] = None,
     config: Annotated[One, option("--config", "FILE", "TOML with these options and named studies.")] = None,
     study: Annotated[Many, option("--study", "LIST", "Run only these studies of the file.")] = None,
-    name: NameOption = None,
-    tag: TagOption = None,
-    experiment: ExperimentOption = None,
-    tracking_uri: TrackingUriOption = None,
-    no_mlflow: NoMlflowOption = False,
-    runs_dir: RunsDirOption = None,
-    format: FormatOption = None,
-    output: OutputOption = None,
+    name: flags.NameOption = None,
+    tag: flags.TagOption = None,
+    experiment: flags.ExperimentOption = None,
+    tracking_uri: flags.TrackingUriOption = None,
+    no_mlflow: flags.NoMlflowOption = False,
+    runs_dir: flags.RunsDirOption = None,
+    format: flags.FormatOption = None,
+    output: flags.OutputOption = None,
     resume: Annotated[One, option("--resume", "RUN", "Finish an interrupted run.")] = None,
     dry_run: Annotated[bool, flag("--dry-run", "List the configs and stop.")] = False,
+    **axes: Many,
 ) -> None:  # fmt: skip
     """Measure one config, or many side by side.
 
@@ -86,7 +80,7 @@ def run(
     \b
       profkit run -m resnet50 --precision fp32,bf16 --compile off,on
     """
-    given = {key: value for key, value in locals().items() if value not in (None, False, [])}
+    given = {key: value for key, value in (axes | locals()).items() if key != "axes" and value not in (None, False, [])}
     if resume and (extra := given.keys() - {"resume", "runs_dir", "tracking_uri", "format", "output"}):
         hint = f"Leave out --{min(extra).replace('_', '-')}."
         raise ProfkitError("A run is resumed with the options that it began with.", hint)
@@ -102,7 +96,9 @@ def run(
             measured = api.resume(resume, runs_dir=runs_dir or "profkit-runs", tracking_uri=tracking_uri)
         else:
             request = read_request(given, config, study)
-            out = Output(request.format, request.output, [config, *(each.rpartition(":")[0] for each in model or [])])
+            out = Output(
+                request.format, request.output, [config, *(each.rpartition(":")[0] for each in axes["model"] or [])]
+            )
             measured = api.execute(request, dry_run=dry_run)
     except Interrupted as interrupt:
         measured = api.load_run(interrupt.folder)

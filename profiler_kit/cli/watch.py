@@ -5,22 +5,8 @@ from typing import Annotated
 
 import typer
 
-from profiler_kit.cli import console
-from profiler_kit.cli.flags import (
-    ExperimentOption,
-    FormatOption,
-    NameOption,
-    NoMlflowOption,
-    NoTraceOption,
-    One,
-    OutputOption,
-    RunsDirOption,
-    TagOption,
-    TraceStepsOption,
-    TrackingUriOption,
-    WithStackOption,
-    option,
-)
+from profiler_kit.cli import console, flags
+from profiler_kit.cli.flags import One, option
 from profiler_kit.cli.output import Output, exit_code, say_where
 
 SETTINGS = {"allow_interspersed_args": False}
@@ -34,18 +20,18 @@ def watch(
     steps: Annotated[One, option("--steps", "N", "End the script after N timed steps and the trace. [let it run]")] = None,
     warmup: Annotated[One, option("--warmup", "N", "Steps to leave out after the first. [5, or more if the loader reads ahead]")] = None,
     timeout: Annotated[One, option("--timeout", "SECONDS", "End a script that has begun and then takes no step for this long.")] = None,
-    no_trace: NoTraceOption = False,
-    trace_steps: TraceStepsOption = None,
+    no_trace: flags.NoTraceOption = False,
+    trace_steps: flags.TraceStepsOption = None,
     trace_after: Annotated[One, option("--trace-after", "N", "Timed steps before the trace. [10; on a GPU, --steps or 100]")] = None,
-    with_stack: WithStackOption = False,
-    name: NameOption = None,
-    tag: TagOption = None,
-    experiment: ExperimentOption = None,
-    tracking_uri: TrackingUriOption = None,
-    no_mlflow: NoMlflowOption = False,
-    runs_dir: RunsDirOption = None,
-    format: FormatOption = None,
-    output: OutputOption = None,
+    with_stack: flags.WithStackOption = False,
+    name: flags.NameOption = None,
+    tag: flags.TagOption = None,
+    experiment: flags.ExperimentOption = None,
+    tracking_uri: flags.TrackingUriOption = None,
+    no_mlflow: flags.NoMlflowOption = False,
+    runs_dir: flags.RunsDirOption = None,
+    format: flags.FormatOption = None,
+    output: flags.OutputOption = None,
 ) -> None:  # fmt: skip
     """Profile an unchanged training script, data loading included.
 

@@ -9,6 +9,7 @@ from typing import Any
 from msgspec import Struct
 
 from profiler_kit.core.errors import ProfkitError
+from profiler_kit.core.frameworks import DEFAULT_FRAMEWORK, FRAMEWORKS
 from profiler_kit.core.values import fold, match, suggest
 
 GPU_BATCH = 32
@@ -71,7 +72,7 @@ _KERAS = {
 }
 _PADDLE = {"resnet50": BuiltIn("ResNet-50, 3x224x224", "paddle_resnet:build", 32)}
 
-BUILT_IN = {"torch": _TORCH, "tensorflow": _KERAS, "keras-torch": _KERAS, "paddle": _PADDLE}
+BUILT_IN = {name: {"torch": _TORCH, "keras": _KERAS, "paddle": _PADDLE}[it.models] for name, it in FRAMEWORKS.items()}
 
 _KERAS_APPLICATION = re.compile(
     r"(ConvNeXt|DenseNet|EfficientNet|Inception|MobileNet|NASNet|ResNet|VGG)(?!_)[A-Z0-9a-z]*|Xception"
@@ -84,11 +85,14 @@ LIBRARIES = {"timm": ("from_timm:build", "timm"), "hf": ("from_hf:build", "trans
 
 def frameworks_for(model: str) -> list[str]:
     """The frameworks that may have this model, in the order in which they are asked."""
+    keras = [name for name, framework in FRAMEWORKS.items() if framework.models == "keras"]
     if fold(model) == "lraspp":
-        return ["keras-torch"]
+        return [name for name in keras if FRAMEWORKS[name].on_torch]
     if _KERAS_APPLICATION.fullmatch(model.strip()):
-        return ["tensorflow", "torch"]
-    return ["torch", "tensorflow"] if re.fullmatch(_KERAS_APPLICATION.pattern, model.strip(), re.I) else ["torch"]
+        return [keras[0], DEFAULT_FRAMEWORK]
+    if re.fullmatch(_KERAS_APPLICATION.pattern, model.strip(), re.I):
+        return [DEFAULT_FRAMEWORK, keras[0]]
+    return [DEFAULT_FRAMEWORK]
 
 
 def canonical(model: str, framework: str, classifiers: list[str]) -> str:
@@ -96,7 +100,7 @@ def canonical(model: str, framework: str, classifiers: list[str]) -> str:
     model = model.strip()
     prefix, colon, rest = model.partition(":")
     if colon and fold(prefix) in LIBRARIES:
-        if framework != "torch":
+        if FRAMEWORKS[framework].models != "torch":
             raise ProfkitError(f"{model} is a torch model, and the framework is {framework}.", "Check --framework.")
         return f"{fold(prefix)}:{rest.strip()}"
     if colon:
@@ -121,7 +125,7 @@ def needs_package(model: str) -> str | None:
     return LIBRARIES[prefix][1] if colon and prefix in LIBRARIES else None
 
 
-def source_of(model: str, framework: str = "torch") -> Source:
+def source_of(model: str, framework: str = DEFAULT_FRAMEWORK) -> Source:
     if is_users(model):
         where, _, function = model.rpartition(":")
         if not (where.endswith(".py") or os.sep in where):

@@ -5,13 +5,9 @@ from typing import Any
 
 from msgspec import Struct, structs
 
-from profiler_kit.core.frameworks import FRAMEWORKS
+from profiler_kit.core.axes import AXES
+from profiler_kit.core.frameworks import DEFAULT_FRAMEWORK, FRAMEWORKS
 from profiler_kit.core.values import hide_secrets
-
-PRECISIONS = ("fp32", "fp32-strict", "tf32", "bf16", "fp16", "bf16-true", "fp16-true")
-MEMORY_FORMATS = ("channels_first", "channels_last", "mkldnn")
-COMPILE_MODES = ("off", "on", "reduce-overhead", "max-autotune", "xla")
-OPTIMIZERS = ("sgd", "adam", "adamw", "sgd-fused", "adam-fused", "adamw-fused")
 
 UNKNOWN = "unknown"
 """A setting that a watched loop did not show."""
@@ -24,7 +20,7 @@ class Config(Struct, frozen=True, kw_only=True):
     """One way to run a workload. Equal configs measure the same thing."""
 
     model: str
-    framework: str = "torch"
+    framework: str = DEFAULT_FRAMEWORK
     device: str = "cpu"
     batch_size: int | None = 4
     """None only for a watched loop that does not show it."""
@@ -84,8 +80,8 @@ class Config(Struct, frozen=True, kw_only=True):
 
     def reference(self) -> "Config":
         """Plain fp32 eager in the framework's own layout, which the numerical check compares the others with."""
-        layout = FRAMEWORKS[self.framework].memory_format
-        return structs.replace(self, precision="fp32", memory_format=layout, compile="off", set={})
+        plain = {name: axis.reference for name, axis in AXES.items() if axis.reference and getattr(self, name)}
+        return structs.replace(self, **plain | {"memory_format": FRAMEWORKS[self.framework].memory_format}, set={})
 
     @property
     def is_reference(self) -> bool:
@@ -135,9 +131,13 @@ def spell(name: str, value: Any) -> str:
     return str(value)
 
 
+def label_of(name: str, value: Any) -> str:
+    form = AXES[name].label if name in AXES else "{value}" if name == "revision" else "{name}={value}"
+    return form.format(name=name.split(".", 1)[-1], value=spell(name, value))
+
+
 def labels(configs: list[Config], studies: list[str | None] | None = None) -> list[str]:
     """A distinct name for each config, made of its model and what tells it apart."""
-    speaks_for_itself = ("model", "framework", "device", "precision", "memory_format", "revision")
     names = dict.fromkeys(["model", *varying(configs)])
     models = {config.model for config in configs}
     files = {model: os.path.basename(model) if ".py:" in model else model for model in models}
@@ -147,10 +147,7 @@ def labels(configs: list[Config], studies: list[str | None] | None = None) -> li
     for config, study in zip(configs, studies or [None] * len(configs), strict=True):
         settings = config.settings() | {"model": short_models.get(config.model, config.model)}
         words = [f"{study}:"] if study else []
-        for name in (name for name in names if name in settings):
-            value = spell(name, settings[name])
-            short = "batch" if name == "batch_size" else name.split(".", 1)[-1]
-            words.append(value if name in speaks_for_itself else f"{short}={value}")
+        words += [label_of(name, settings[name]) for name in names if name in settings]
         label = " ".join(words)
         seen[label] = seen.get(label, 0) + 1
         result.append(label if seen[label] == 1 else f"{label} #{seen[label]}")

@@ -5,11 +5,15 @@ import json
 import math
 import os
 import re
-from collections.abc import Iterable, Mapping
+from collections.abc import Callable, Iterable, Mapping
+from functools import partial
 from typing import Any
 from urllib.parse import quote
 
 from profiler_kit.core.errors import ProfkitError
+
+Reader = Callable[[Any, str], Any]
+"""Checks a value, given the flag to name in an error."""
 
 HIDDEN = "***"
 LOGIN_VARIABLES = ("MLFLOW_TRACKING_PASSWORD", "MLFLOW_TRACKING_TOKEN")
@@ -49,6 +53,19 @@ def pick(value: object, choices: Iterable[str], what: str) -> str:
     if found := match(str(value), choices):
         return found
     raise ProfkitError(f"Unknown {what} {str(value).strip()!r}.", suggest(str(value), choices))
+
+
+def choice(*choices: str, **aliases: str) -> Callable[[Any, str], str]:
+    def read(value: Any, flag: str) -> str:
+        return aliases.get(fold(str(value))) or pick(value, choices, flag.removeprefix("--").replace("-", " "))
+
+    return read
+
+
+def one_text(value: Any, flag: str) -> str:
+    if isinstance(value, list | tuple | dict) or not str(value).strip():
+        raise ProfkitError(f"{flag} needs one value, not {value!r}.")
+    return str(value).strip()
 
 
 def split_list(text: str) -> list[str]:
@@ -107,6 +124,10 @@ def whole_number(value: object, what: str, *, least: int, most: float = 1e9) -> 
     if not result.is_integer():
         raise ProfkitError(f"{what} must be a whole number, not {value}.")
     return int(result)
+
+
+def count(least: int, most: float = 1e9) -> Reader:
+    return partial(whole_number, least=least, most=most)
 
 
 def boolean(value: object, what: str) -> bool:

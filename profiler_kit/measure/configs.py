@@ -9,10 +9,11 @@ from msgspec import structs
 
 from profiler_kit.core import catalog, values
 from profiler_kit.core import messages as m
+from profiler_kit.core.axes import AXES
 from profiler_kit.core.catalog import Source
 from profiler_kit.core.config import Config, Plan, spell
 from profiler_kit.core.errors import ProfkitError
-from profiler_kit.core.frameworks import FRAMEWORKS
+from profiler_kit.core.frameworks import DEFAULT_FRAMEWORK, FRAMEWORKS
 from profiler_kit.core.result import Result
 from profiler_kit.measure import interpreters, revision
 from profiler_kit.measure.jobs import Job
@@ -28,11 +29,11 @@ def packages_needed(studies: list[Study], *, here: bool) -> list[str]:
     for plan, model in ((study.plan, model) for study in studies for model in study.axes["model"]):
         if not isinstance(model, str) or not (":" in model or model.endswith(".py")):
             continue
-        model = catalog.canonical(model, "torch", [])
+        model = catalog.canonical(model, DEFAULT_FRAMEWORK, [])
         catalog.source_of(model)
         if package := catalog.needs_package(model):
             if here:
-                interpreters.require("torch", plan.python.get("torch"), (package,))
+                interpreters.require(DEFAULT_FRAMEWORK, plan.python.get(DEFAULT_FRAMEWORK), (package,))
             needed.append(package)
     return sorted(set(needed))
 
@@ -52,7 +53,7 @@ class Planner:
 
     def groups(self, study: Study) -> list[list[Job]]:
         """Each group is measured together, and starts with its baseline."""
-        first, *more = (catalog.BUILT_IN[name] for name in study.axes.get("framework", ["torch"]))
+        first, *more = (catalog.BUILT_IN[name] for name in study.axes.get("framework", [DEFAULT_FRAMEWORK]))
         everything = [name for name in first if all(values.match(name, models) for models in more)]
         models = [name for given in study.axes["model"] for name in (everything if is_all(given) else [given])]
         others = {name: items for name, items in study.axes.items() if name != "model"}
@@ -95,8 +96,13 @@ class Planner:
                 "Give a number, or add a limit such as --memory-limit 4GB.",
             )
         usual_batch = catalog.default_batch(name, framework, accelerator=device != "cpu" or size == "reference")
-        config = Config(
-            model=name,
+        defaults: dict[str, Any] = {
+            "memory_format": FRAMEWORKS[framework].memory_format,
+            "compile": FRAMEWORKS[framework].compile,
+        }
+        chosen = {name: value for name, value in choice.items() if name in AXES}
+        config = structs.replace(
+            Config(model=name, **defaults | chosen),
             framework=framework,
             device=device,
             batch_size=size if isinstance(size, int) else usual_batch,
@@ -104,9 +110,6 @@ class Planner:
             args=keyed("arg"),
             set=keyed("set"),
             env=env,
-            memory_format=choice.get("memory_format", FRAMEWORKS[framework].memory_format),
-            compile=choice.get("compile", FRAMEWORKS[framework].compile),
-            **{axis: choice[axis] for axis in ("precision", "optimizer", "ranks") if axis in choice},
             **study.fixed,
         )
         result = Result(
@@ -119,7 +122,7 @@ class Planner:
 
     def _framework_of(self, model: object, env: dict[str, str], plan: Plan) -> str:
         if not isinstance(model, str) or len(options := catalog.frameworks_for(model)) == 1:
-            return options[0] if isinstance(model, str) else "torch"
+            return options[0] if isinstance(model, str) else DEFAULT_FRAMEWORK
         for framework in options:
             if framework != options[0] and not self._has(framework, plan):
                 continue

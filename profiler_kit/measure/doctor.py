@@ -13,6 +13,7 @@ from msgspec import Struct
 
 from profiler_kit.core import messages as m
 from profiler_kit.core.config import Plan
+from profiler_kit.core.frameworks import DEFAULT_FRAMEWORK, FRAMEWORKS
 from profiler_kit.measure import host
 from profiler_kit.measure.processes import DEFAULT_TIMEOUT_S, WorkerFailed
 from profiler_kit.measure.runner import launchers_for
@@ -31,7 +32,10 @@ def checks() -> list[Check]:
 
 def _framework() -> Iterator[Check]:
     try:
-        with launchers_for([]) as launchers, launchers.worker("torch", {}, Plan(), DEFAULT_TIMEOUT_S) as worker:
+        with (
+            launchers_for([]) as launchers,
+            launchers.worker(DEFAULT_FRAMEWORK, {}, Plan(), DEFAULT_TIMEOUT_S) as worker,
+        ):
             found = worker.ask(m.Describe(), m.Machine)
     except WorkerFailed as error:
         yield Check("torch", "problem", f"{error} Reinstall torch and torchvision as a matching pair.")
@@ -57,9 +61,7 @@ def _packages() -> Iterator[Check]:
         ("mlflow", "runs without --no-mlflow"),
         ("tensorboard", "TensorBoard's charts"),
         ("xprof", "TensorBoard's timeline"),
-        ("tensorflow", "--framework tensorflow"),
-        ("keras", "--framework keras-torch"),
-        ("paddlepaddle", "--framework paddle"),
+        *((it.install[0], f"--framework {name}") for name, it in FRAMEWORKS.items() if name != DEFAULT_FRAMEWORK),
         ("timm", "timm: models"),
         ("transformers", "hf: models"),
     ):

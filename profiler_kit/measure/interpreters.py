@@ -23,7 +23,7 @@ def require(framework: str, python: str | None, packages: tuple[str, ...] = ()) 
     missing = _missing(python, (*needs.imports, *_WORKER_NEEDS, *packages))
     if not missing:
         return
-    wanted = [needs.install] if set(missing) & set(needs.imports) else []
+    wanted = list(needs.install) if set(missing) & set(needs.imports) else []
     wanted += [name for name in missing if name not in needs.imports]
     command = f"{shlex.quote(python or sys.executable)} -m pip install {' '.join(wanted)}"
     otherwise = "" if python else ", or give --python another environment's interpreter"

@@ -3,7 +3,7 @@
 import os
 import re
 import shutil
-from collections.abc import Callable, Mapping
+from collections.abc import Mapping
 from dataclasses import dataclass, field
 from functools import partial
 from pathlib import Path
@@ -12,18 +12,11 @@ from typing import Any
 import msgspec
 
 from profiler_kit.core import values
-from profiler_kit.core.config import (
-    COMPILE_MODES,
-    MEMORY_FORMATS,
-    MIN_ROUNDS,
-    OPTIMIZERS,
-    PRECISIONS,
-    Plan,
-)
+from profiler_kit.core.axes import AXES
+from profiler_kit.core.config import MIN_ROUNDS, Plan
 from profiler_kit.core.errors import ProfkitError
 from profiler_kit.core.frameworks import FRAMEWORKS
-
-Reader = Callable[[Any, str], Any]
+from profiler_kit.core.values import Reader, count, one_text
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -41,8 +34,8 @@ class Study:
 
 
 @dataclass(frozen=True, kw_only=True)
-class Keeping:
-    """Where a run is measured and kept."""
+class RunOptions:
+    """What holds for a whole run: where it is measured and stored, and its name."""
 
     runs_dir: Path = Path("profkit-runs")
     name: str | None = None
@@ -51,40 +44,6 @@ class Keeping:
     tracking_uri: str | None = None
     experiment: str | None = None
     ray: str | None = None
-
-
-def _choice(choices: tuple[str, ...], **aliases: str) -> Reader:
-    def read(value: Any, flag: str) -> str:
-        if alias := aliases.get(values.fold(str(value))):
-            return alias
-        return values.pick(value, choices, flag.removeprefix("--").replace("-", " "))
-
-    return read
-
-
-def _text(value: Any, flag: str) -> str:
-    if isinstance(value, list | tuple | dict) or not str(value).strip():
-        raise ProfkitError(f"{flag} needs one value, not {value!r}.")
-    return str(value).strip()
-
-
-def _model(value: Any, flag: str) -> Any:
-    return value if callable(value) else _text(value, flag)
-
-
-def _batch_size(value: Any, flag: str) -> int | str:
-    if str(value).strip()[:1].isalpha():
-        hint = "Give a number, reference or max."
-        if word := values.match(str(value), ("reference", "max")):
-            return word
-        raise ProfkitError(f"Unknown batch size {value!r}.", hint)
-    return values.whole_number(value, "Batch size", least=1)
-
-
-def _device(value: Any, flag: str) -> str:
-    if found := re.fullmatch(r"cuda:(\d+)", values.fold(str(value))):
-        return f"cuda:{int(found[1])}"
-    return _choice(("cpu", "cuda", "mps"), gpu="cuda")(value, flag)
 
 
 def _shape(value: Any, flag: str) -> tuple[int, ...]:
@@ -164,13 +123,10 @@ def _baseline(value: Any, flag: str) -> dict[str, Any]:
     chosen = {}
     for key, item in _pairs(value, flag):
         if (name := values.fold(key)) in AXES:
-            chosen[name] = AXES[name](item, f"--{name}")[0]
+            chosen[name] = _axis(AXES[name].read)(item, f"--{name}")[0]
         else:
             chosen[key] = values.literal(item) if isinstance(item, str) else item
     return chosen
-
-
-_framework = _choice(tuple(FRAMEWORKS), pytorch="torch", tf="tensorflow", paddlepaddle="paddle")
 
 
 def _pythons(value: Any, flag: str) -> dict[str, str]:
@@ -178,53 +134,35 @@ def _pythons(value: Any, flag: str) -> dict[str, str]:
     items = [f"{key}={path}" for key, path in value.items()] if isinstance(value, Mapping) else _as_list(value)
     for_all: dict[str, str] = {}
     named = {}
-    for item in (_text(item, flag) for item in items):
+    for item in (one_text(item, flag) for item in items):
         found = re.fullmatch(r"([\w-]+)=(.+)", item)
         path = os.path.expanduser(found[2] if found else item)
         path = os.path.join(path, "bin", "python") if os.path.isdir(path) else shutil.which(path) or path
         path = os.path.abspath(path)  # Not resolved: a virtual environment's Python is a link out of it.
         if found:
-            named[_framework(found[1], "--framework")] = path
+            named[AXES["framework"].read(found[1], "--framework")] = path
         else:
             for_all = dict.fromkeys(FRAMEWORKS, path)
     return for_all | named
 
 
-def _count(least: int, most: float = 1e9) -> Reader:
-    return partial(values.whole_number, least=least, most=most)
-
-
 _seconds: Reader = partial(values.number, least=0.001, most=1e6, unit="s")
 
-AXES: dict[str, Reader] = {
-    "model": _axis(_model),
-    "framework": _axis(_framework),
-    "device": _axis(_device),
-    "batch_size": _axis(_batch_size),
-    "precision": _axis(_choice(PRECISIONS, float32="fp32", float16="fp16", bfloat16="bf16")),
-    "memory_format": _axis(
-        _choice(MEMORY_FORMATS, contiguous="channels_first", nchw="channels_first", nhwc="channels_last")
-    ),
-    "compile": _axis(_choice(COMPILE_MODES, default="on", true="on", false="off")),
-    "optimizer": _axis(_choice(OPTIMIZERS)),
-    "threads": _axis(_count(1, 4096)),
-    "ranks": _axis(_count(1, 256)),
-}
 KEYED_AXES = ("arg", "set", "env")
 _FIXED: dict[str, Reader] = {
     "inference": values.boolean,
     "input_shape": _shape,
     "loss_scaling": values.boolean,
-    "seed": _count(0, 2**32 - 1),
+    "seed": count(0, 2**32 - 1),
 }
 _PLAN: dict[str, Reader] = {
     "time": _seconds,
-    "steps": _count(1),
-    "warmup": _count(0),
-    "rounds": _count(1),
+    "steps": count(1),
+    "warmup": count(0),
+    "rounds": count(1),
     "timeout": _seconds,
     "trace": values.boolean,
-    "trace_steps": _count(1),
+    "trace_steps": count(1),
     "with_stack": values.boolean,
     "numerics": values.boolean,
     "tolerance": values.percentage,
@@ -234,26 +172,26 @@ _PLAN: dict[str, Reader] = {
     "python": _pythons,
 }
 _PLAN_FIELDS = {"time": "time_s", "timeout": "timeout_s", "memory_limit": "memory_limit_bytes"}
-KEEPING: dict[str, Reader] = {
-    "runs_dir": lambda value, flag: Path(_text(value, flag)).expanduser(),
-    "name": _text,
+RUN_OPTIONS: dict[str, Reader] = {
+    "runs_dir": lambda value, flag: Path(one_text(value, flag)).expanduser(),
+    "name": one_text,
     "tag": _tags,
     "mlflow": values.boolean,
-    "tracking_uri": _text,
-    "experiment": _text,
-    "ray": _text,
+    "tracking_uri": one_text,
+    "experiment": one_text,
+    "ray": one_text,
 }
-OUTPUT: dict[str, Reader] = {"format": _text, "output": _text}
+OUTPUT: dict[str, Reader] = {"format": one_text, "output": one_text}
 _READERS: dict[str, Reader] = {
-    **AXES,
+    **{name: _axis(axis.read) for name, axis in AXES.items()},
     **dict.fromkeys(KEYED_AXES, _keyed_axes),
     **_FIXED,
     **_PLAN,
-    **KEEPING,
+    **RUN_OPTIONS,
     **OUTPUT,
     "channels_last": values.boolean,
     "baseline": _baseline,
-    "against": _text,
+    "against": one_text,
 }
 _NEGATED = ("no_trace", "no_mlflow", "no_loss_scaling", "no_numerics")
 _PLURALS = {"args": "arg", "tags": "tag", "models": "model"}
@@ -285,8 +223,8 @@ def merge(base: dict[str, Any], over: dict[str, Any]) -> dict[str, Any]:
     return base | over | keyed
 
 
-def keeping_of(options: dict[str, Any]) -> Keeping:
-    return Keeping(**{name: options[name] for name in KEEPING if name in options})
+def run_options_of(options: dict[str, Any]) -> RunOptions:
+    return RunOptions(**{name: options[name] for name in RUN_OPTIONS if name in options})
 
 
 def plan_of(options: dict[str, Any]) -> Plan:

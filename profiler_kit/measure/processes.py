@@ -15,6 +15,7 @@ from typing import Any, Self
 from profiler_kit.core import messages as m
 from profiler_kit.core.config import Plan
 from profiler_kit.core.errors import ProfkitError, ending
+from profiler_kit.core.frameworks import DEFAULT_FRAMEWORK
 from profiler_kit.core.values import LOGIN_VARIABLES, hide_logins
 from profiler_kit.measure import host, interpreters
 from profiler_kit.measure.sites import Answer
@@ -171,7 +172,7 @@ class Launchers:
         key = (framework, python, plan.spawn, *sorted(env.items()))
         launcher = self._launchers.pop(key, None)
         if launcher is None or not launcher.alive:
-            environ, preload = self._environ() | env, self._preload if framework == "torch" else []
+            environ, preload = self._environ() | env, self._preload if framework == DEFAULT_FRAMEWORK else []
             if python:
                 paths = (str(interpreters.lend_ourselves(self.scratch)), environ.get("PYTHONPATH"))
                 environ["PYTHONPATH"] = os.pathsep.join(filter(None, paths))

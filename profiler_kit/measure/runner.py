@@ -73,7 +73,7 @@ def _plan(request: Request, site: Site) -> tuple[list[list[Job]], dict[str, Any]
 
 def rehearse(request: Request) -> Run:
     """The configs that a run would measure. Nothing is built or stored."""
-    with _sites_for(request.studies, request.keeping.ray, 1) as sites:
+    with _sites_for(request.studies, request.options.ray, 1) as sites:
         groups, environment = sites.use(partial(_plan, request))
     run = Run(id="dry-run", created_utc="", environment=environment, results=_enrol(groups), notes=sites.notes)
     run.notes.append(_expectation(groups))
@@ -84,7 +84,7 @@ def rehearse(request: Request) -> Run:
 
 def measure(request: Request, held: ExitStack, before_timing: Callable[[], Upload | None]) -> Run:
     """The run stays claimed until `held` closes. `before_timing` says where it is meant to be uploaded."""
-    with _sites_for(request.studies, request.keeping.ray, sum(map(count_configs, request.studies))) as sites:
+    with _sites_for(request.studies, request.options.ray, sum(map(count_configs, request.studies))) as sites:
         log.debug("starting the framework")
         groups, environment = sites.use(partial(_plan, request))
         destination = before_timing()
@@ -92,11 +92,11 @@ def measure(request: Request, held: ExitStack, before_timing: Callable[[], Uploa
             if job.find_max_batch and not job.failed:
                 sites.use(partial(largest_batch.settle, job))
 
-        run = store.create(request.keeping.runs_dir)
+        run = store.create(request.options.runs_dir)
         held.enter_context(store.claimed(store.folder_of(run)))
-        run.name, run.tags, run.mlflow = request.keeping.name, request.keeping.tag, destination
+        run.name, run.tags, run.mlflow = request.options.name, request.options.tag, destination
         run.environment, run.results = environment, _enrol(groups)
-        run.cluster = request.keeping.ray and hide_logins(request.keeping.ray)
+        run.cluster = request.options.ray and hide_logins(request.options.ray)
         try:
             _measure_groups(run, groups, sites)
         except ProfkitError:

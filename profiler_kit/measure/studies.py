@@ -1,5 +1,7 @@
 """Turn options, and a TOML file of them, into the studies of one run."""
 
+import io
+import json
 import math
 import os
 import tomllib
@@ -10,7 +12,17 @@ from typing import Any
 
 from profiler_kit.core import catalog, values
 from profiler_kit.core.errors import ProfkitError
-from profiler_kit.measure.options import KEEPING, OUTPUT, Keeping, Study, keeping_of, merge, read_options, study_of
+from profiler_kit.core.frameworks import DEFAULT_FRAMEWORK
+from profiler_kit.measure.options import (
+    OUTPUT,
+    RUN_OPTIONS,
+    RunOptions,
+    Study,
+    merge,
+    read_options,
+    run_options_of,
+    study_of,
+)
 
 MAX_FILE_BYTES = 1_000_000
 MAX_CONFIGS = 1_000
@@ -21,7 +33,7 @@ class Request:
     """All that one invocation asks for."""
 
     studies: list[Study]
-    keeping: Keeping
+    options: RunOptions
     format: str | None = None
     output: str | None = None
 
@@ -30,22 +42,22 @@ def read_request(
     given: Mapping[str, Any], file: str | os.PathLike[str] | None = None, only: list[str] | str | None = None
 ) -> Request:
     """`given` wins over a study's own options, and those over the file's defaults."""
-    options = read_options(given)
+    own_options = read_options(given)
     defaults, named = _read_file(Path(file).expanduser()) if file else ({}, {})
     if only:
         if not named:
             raise ProfkitError("--study needs a --config file that has [study.NAME] tables.")
         wanted = values.split_list(only if isinstance(only, str) else ",".join(only))
         named = {name: named[name] for name in (values.pick(name, named, "study") for name in wanted)}
-    shared = merge(defaults, options)
-    studies = [study_of(merge(merge(defaults, own), options), name) for name, own in named.items()]
+    shared = merge(defaults, own_options)
+    studies = [study_of(merge(merge(defaults, own), own_options), name) for name, own in named.items()]
     studies = studies or [study_of(shared)]
     if (count := sum(map(count_configs, studies))) > MAX_CONFIGS:
         raise ProfkitError(
             f"That is {count:,} configs, and a run takes at most {MAX_CONFIGS:,}.",
             "Every axis multiplies the count: shorten a list, or split the run.",
         )
-    return Request(studies, keeping_of(shared), shared.get("format"), shared.get("output"))
+    return Request(studies, run_options_of(shared), shared.get("format"), shared.get("output"))
 
 
 def is_all(model: object) -> bool:
@@ -53,7 +65,7 @@ def is_all(model: object) -> bool:
 
 
 def count_configs(study: Study) -> int:
-    models = sum(len(catalog.BUILT_IN["torch"]) if is_all(model) else 1 for model in study.axes["model"])
+    models = sum(len(catalog.BUILT_IN[DEFAULT_FRAMEWORK]) if is_all(model) else 1 for model in study.axes["model"])
     others = math.prod(len(items) for name, items in study.axes.items() if name != "model")
     return models * others * (2 if study.against else 1)
 
@@ -71,7 +83,7 @@ def _read_file(path: Path) -> tuple[dict[str, Any], dict[str, dict[str, Any]]]:
                 if name in named:
                     raise ProfkitError(f"{path} has two studies named {name!r}.", "Rename one.")
                 named[name] = _read_table(table, path, f"study {name!r}")
-                if shared := [option for option in named[name] if option in KEEPING | OUTPUT]:
+                if shared := [option for option in named[name] if option in RUN_OPTIONS | OUTPUT]:
                     raise ProfkitError(
                         f"{path}, study {name!r}: {shared[0]} applies to the whole run.",
                         "Move it to [defaults].",
@@ -98,9 +110,9 @@ def _parse(path: Path) -> dict[str, Any]:
         raise ProfkitError(f"{path} is over 1 MB.", "--config takes a short TOML file of options.")
     try:
         # Windows editors and PowerShell write byte order marks and UTF-16.
-        text = data.decode("utf-16" if data[:2] in (b"\xff\xfe", b"\xfe\xff") else "utf-8-sig")
+        text = io.TextIOWrapper(io.BytesIO(data), json.detect_encoding(data)).read()
         # Text that is copied from a page may have no-break spaces, which nobody can see.
-        return tomllib.loads(text.replace("\r\n", "\n").replace("\r", "\n").replace("\xa0", " "))
+        return tomllib.loads(text.replace("\xa0", " "))
     except UnicodeDecodeError:
         raise ProfkitError(f"{path} is not UTF-8 text.", "Save it as UTF-8.") from None
     except (ValueError, RecursionError) as error:

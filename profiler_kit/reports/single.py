@@ -1,6 +1,7 @@
 """What to say about one config."""
 
-from profiler_kit.core.config import UNKNOWN, Config, spell
+from profiler_kit.core.axes import AXES
+from profiler_kit.core.config import UNKNOWN, Config, label_of, spell
 from profiler_kit.core.explanations import Explanation
 from profiler_kit.core.result import COMMUNICATION, PHASES, WHOLE_STEP, Result
 from profiler_kit.reports import explained
@@ -23,29 +24,24 @@ MAX_RANKS = 8
 
 def settings_line(config: Config, leave_out: list[str]) -> str:
     """The settings in words, less those named."""
-    plural = "s" if config.threads > 1 else ""
-    words = {
-        "framework": config.framework != "torch" and config.framework,
-        "inference": "inference" if config.inference else "training",
-        "device": f"on {config.device}",
-        "batch_size": config.batch_size and f"batch {config.batch_size}",
-        "input_shape": config.input_shape and f"input {spell('', config.input_shape)}",
-        "precision": config.precision,
-        "loss_scaling": config.loss_scaling is False and "no loss scaling",
-        "memory_format": config.memory_format,
-        "compile": (config.compile != "off" or config.framework != "torch") and f"compile {config.compile}",
-        "optimizer": config.optimizer,
-        "threads": f"{config.threads} thread{plural}",
-        "ranks": config.ranks > 1 and f"on each of {config.ranks} ranks",
+    words: dict[str, object] = {}
+    # The settings that are no axes, each after the axis that it belongs to.
+    after: dict[str, dict[str, object]] = {
+        "framework": {"inference": "inference" if config.inference else "training"},
+        "batch_size": {"input_shape": config.input_shape and f"input {spell('', config.input_shape)}"},
+        "precision": {"loss_scaling": config.loss_scaling is False and "no loss scaling"},
     }
+    for name, axis in AXES.items():
+        value = getattr(config, name)
+        words[name] = axis.heading(config) if axis.heading else value is not None and label_of(name, value)
+        words |= after.get(name, {})
     if config.framework == UNKNOWN:
         words = {"inference": "training", "batch_size": words["batch_size"]}
-    keyed = {name: value for name, value in config.settings().items() if "." in name}
-    words |= {name: f"{name.split('.', 1)[1]}={spell(name, value)}" for name, value in keyed.items()}
-    if "arg.argv" in words:
+    words |= {name: label_of(name, value) for name, value in config.settings().items() if "." in name}
+    if "argv" in config.args:
         words["arg.argv"] = f"with {config.args['argv']}"
-    text = joined(word for name, word in words.items() if name not in leave_out and word != UNKNOWN)
-    return text.replace(", on ", " on ", 1 + (config.ranks > 1))
+    text = joined(word for name, word in words.items() if name not in ("model", *leave_out) and word != UNKNOWN)
+    return text.replace(", on ", " on ", 2 if config.ranks > 1 else 1)
 
 
 def figures(result: Result) -> list[Part]:

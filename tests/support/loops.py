@@ -11,7 +11,7 @@ from torch import nn
 from torch.utils.data import DataLoader, IterableDataset, TensorDataset
 
 from profiler_kit.core.config import Config, Plan
-from profiler_kit.measure.options import Keeping
+from profiler_kit.measure.options import RunOptions
 from profiler_kit.measure.watching.session import Session
 from profiler_kit.runtime import clock as marks
 from profiler_kit.runtime.backends.pytorch.hooks import TorchHooks
@@ -234,7 +234,7 @@ def own_profiler():
 def _watched(name, arguments, plan):
     marks.perf_counter_ns = clock
     plan = Plan(**{"trace": False} | plan)
-    session = Session(Config(model=name), plan, Keeping(runs_dir=Path("runs"), mlflow=False), None)
+    session = Session(Config(model=name), plan, RunOptions(runs_dir=Path("runs"), mlflow=False), None)
     recorder = Recorder(plan, session.trace_request, session.receive)
     TorchHooks(recorder)
     globals()[name](**arguments)

@@ -11,6 +11,7 @@ from urllib.parse import urlsplit
 
 from profiler_kit.core import VERSION
 from profiler_kit.core.errors import ProfkitError
+from profiler_kit.core.frameworks import FRAMEWORKS
 from profiler_kit.core.values import hide_logins
 from profiler_kit.measure.cluster.choosing import Offer
 
@@ -68,6 +69,8 @@ def offers() -> tuple[list[Offer], dict[str, str]]:
     """The nodes that can measure, and for each other one the reason why it cannot."""
     import ray
 
+    packages = [framework.install[0] for framework in FRAMEWORKS.values()]
+
     def probe() -> tuple[str, str]:
         # Nested, so that it travels by value and can report a node without profkit.
         from contextlib import suppress
@@ -83,7 +86,7 @@ def offers() -> tuple[list[Offer], dict[str, str]]:
             pynvml.nvmlInit()
             for card in map(pynvml.nvmlDeviceGetHandleByIndex, range(pynvml.nvmlDeviceGetCount())):
                 words.append(f"{pynvml.nvmlDeviceGetName(card)} {pynvml.nvmlDeviceGetMemoryInfo(card).total >> 30} GiB")
-        for name in ("torch", "tensorflow", "keras", "paddlepaddle"):
+        for name in packages:
             with suppress(metadata.PackageNotFoundError):
                 words.append(f"{name} {metadata.version(name)}")
         return VERSION, ", ".join(words)

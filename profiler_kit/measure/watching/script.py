@@ -22,7 +22,7 @@ from profiler_kit.core.errors import ProfkitError, ending
 from profiler_kit.core.provenance import code_at
 from profiler_kit.core.result import Run, Script, Status
 from profiler_kit.measure import host
-from profiler_kit.measure.options import Keeping
+from profiler_kit.measure.options import RunOptions
 from profiler_kit.measure.watching import torchrun
 from profiler_kit.measure.watching.session import Session
 
@@ -40,7 +40,7 @@ class Outcome:
     problem: str | None = None
 
 
-def watch(target: str, arguments: list[str], plan: Plan, keeping: Keeping, *, module: bool) -> Outcome:
+def watch(target: str, arguments: list[str], plan: Plan, options: RunOptions, *, module: bool) -> Outcome:
     host.check_platform()
     if not module:
         _check_script(target)
@@ -49,8 +49,8 @@ def watch(target: str, arguments: list[str], plan: Plan, keeping: Keeping, *, mo
     rank, world_size = torchrun.place()
     with tempfile.TemporaryDirectory(prefix="profkit-", ignore_cleanup_errors=True) as scratch:
         if rank:
-            keeping = dataclasses.replace(keeping, runs_dir=Path(scratch, "runs"))
-        session = Session(config, plan, keeping, None if module else code_at(Path(target).absolute()))
+            options = dataclasses.replace(options, runs_dir=Path(scratch, "runs"))
+        session = Session(config, plan, options, None if module else code_at(Path(target).absolute()))
         command = [sys.executable, *["-m"] * module, target, *arguments]
         home = os.getcwd() if module else os.path.dirname(os.path.realpath(target))
         exit_code, status, message = _run(command, home, session, scratch)

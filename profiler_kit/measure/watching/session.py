@@ -18,7 +18,7 @@ from profiler_kit.core.config import Config, Plan
 from profiler_kit.core.errors import ProfkitError
 from profiler_kit.core.result import DATA, WHOLE_STEP, Code, Memory, PhaseEstimate, Result, Status, Trial, WarmUp
 from profiler_kit.measure import host
-from profiler_kit.measure.options import Keeping, keeping_of, plan_of, read_options
+from profiler_kit.measure.options import RunOptions, plan_of, read_options, run_options_of
 from profiler_kit.measure.watching.tally import Tally
 from profiler_kit.reports.document import duration
 from profiler_kit.storage import store
@@ -31,27 +31,27 @@ SCOPE = (
 )
 
 
-def read_watch_options(given: Mapping[str, Any]) -> tuple[Plan, Keeping]:
-    options = read_options({name: value for name, value in given.items() if name != "trace_after"})
-    plan, keeping = plan_of(options), keeping_of(options)
+def read_watch_options(given: Mapping[str, Any]) -> tuple[Plan, RunOptions]:
+    checked = read_options({name: value for name, value in given.items() if name != "trace_after"})
+    plan, options = plan_of(checked), run_options_of(checked)
     if (after := given.get("trace_after")) is not None:
         plan = structs.replace(plan, trace_after=values.whole_number(after, "--trace-after", least=1))
-    if keeping.mlflow:
+    if options.mlflow:
         mlflow.require()
-    return structs.replace(plan, numerics=False), keeping
+    return structs.replace(plan, numerics=False), options
 
 
 class Session:
-    def __init__(self, config: Config, plan: Plan, keeping: Keeping, code: Code | None) -> None:
-        self._keeping, self._uri = keeping, keeping.tracking_uri
-        self._made_runs_dir = not keeping.runs_dir.exists()
-        self.run = run = store.create(keeping.runs_dir)
+    def __init__(self, config: Config, plan: Plan, options: RunOptions, code: Code | None) -> None:
+        self._options, self._uri = options, options.tracking_uri
+        self._made_runs_dir = not options.runs_dir.exists()
+        self.run = run = store.create(options.runs_dir)
         self._claim = ExitStack()
         self._claim.enter_context(store.claimed(store.folder_of(run)))
         label = os.path.basename(config.model)
         config = structs.replace(config, batch_size=None, seed=None, loss_scaling=None)
         self.result = Result(config=config, label=label, plan=plan, code=code, folder=store.folder_name(0, label))
-        run.name, run.tags, run.scope, run.results = keeping.name, keeping.tag, SCOPE, [self.result]
+        run.name, run.tags, run.scope, run.results = options.name, options.tag, SCOPE, [self.result]
         run.environment, run.watched, run.interrupted = host.environment(), True, True
         self.folder = store.folder_of(run) / self.result.folder
         self.folder.mkdir()
@@ -80,16 +80,16 @@ class Session:
                 self._remarks[message.text] = None
 
     def _begin(self, began: m.Began) -> None:
-        run, result, keeping, self.began = self.run, self.result, self._keeping, began
+        run, result, options, self.began = self.run, self.result, self._options, began
         result.config = structs.replace(result.config, **{"threads": host.logical_cores()} | began.settings)
         result.applied, result.parameters = began.applied, began.parameters
         result.device_name = began.device_name or run.environment["cpu"]
         run.environment |= began.environment
         self._remarks |= dict.fromkeys(began.remarks)
-        if keeping.mlflow:
+        if options.mlflow:
             if began.outer_run and mlflow.tracking_uri(self._uri or began.outer_run[0]) == began.outer_run[0]:
                 self._uri, run.mlflow_outer_run_id = began.outer_run
-            run.mlflow = mlflow.intent(self._uri, keeping.experiment)
+            run.mlflow = mlflow.intent(self._uri, options.experiment)
 
     def conclude(self, status: Status, message: str | None) -> None:
         """The loop is over."""
@@ -149,7 +149,7 @@ class Session:
             _estimate_phases(self.run.results[0])
             self._summarize()
             store.keep(self.run)
-            exporting.export(self.run, self._uri, self._keeping.experiment)
+            exporting.export(self.run, self._uri, self._options.experiment)
 
     def discard(self) -> None:
         self._claim.close()

@@ -11,20 +11,16 @@ from profiler_kit.core.workload import Workload
 
 NO_SUCH_BATCH = "No input has a batch of"
 
-# Keras comes first, because its models on torch are torch modules too.
-_MODELS_OF = {
-    "keras": ("Keras", ("tensorflow", "keras-torch")),
-    "torch": ("torch", ("torch",)),
-    "paddle": ("Paddle", ("paddle",)),
-}
-
 
 def model_of(built: Any, config: Config, base: type) -> Any:
     """The model in what a builder returned, which must be a `base`."""
     model = built.model if isinstance(built, Workload) else built
-    packages = {kind.__module__.partition(".")[0] for kind in type(model).__mro__}
-    name, frameworks = next((found for package, found in _MODELS_OF.items() if package in packages), ("", ()))
+    # The model's own package comes first, which matters since Keras's models on torch are torch modules too.
+    known = {framework.models for framework in FRAMEWORKS.values()}
+    package = next((top for kind in type(model).__mro__ if (top := kind.__module__.partition(".")[0]) in known), "")
+    frameworks = [name for name, framework in FRAMEWORKS.items() if framework.models == package]
     if frameworks and config.framework not in frameworks:
+        name = package if package == "torch" else package.capitalize()
         raise ProfkitError(
             f"{config.model} gave a {name} model, and the framework is {config.framework}.",
             f"Give {' or '.join(f'--framework {each}' for each in frameworks)}.",
@@ -84,7 +80,11 @@ def without_effect(
         yield f"{config.memory_format} changed nothing: the step has no convolution that it applies to."
     if config.inference and config.optimizer:
         yield f"--optimizer {config.optimizer} changed nothing: inference has no update."
-    if config.device == "cpu" and config.precision in ("tf32", "fp32-strict") and "torch" not in config.framework:
+    if (
+        config.device == "cpu"
+        and config.precision in ("tf32", "fp32-strict")
+        and not FRAMEWORKS[config.framework].on_torch
+    ):
         yield f"{config.precision} is the same as fp32 here: this device has no TF32 arithmetic."
     if samples is None:
         yield (

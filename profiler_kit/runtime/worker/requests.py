@@ -16,6 +16,7 @@ from profiler_kit.core import messages as m
 from profiler_kit.core.catalog import Source
 from profiler_kit.core.config import Config
 from profiler_kit.core.errors import NothingTrained, OutOfMemory, ProfkitError, Unsupported
+from profiler_kit.core.frameworks import FRAMEWORKS
 from profiler_kit.core.result import Numerics
 from profiler_kit.core.workload import Workload
 from profiler_kit.runtime import backends
@@ -26,7 +27,7 @@ from profiler_kit.runtime.worker import environment, loading
 from profiler_kit.runtime.worker.group import Group, RankFailed
 
 _OURS = str(Path(__file__).parents[2]) + os.sep
-_FRAMEWORK_OF = {"tensorflow": "tensorflow", "keras": "keras-torch", "paddle": "paddle", "torch": "torch"}
+_FRAMEWORK_OF = {framework.imports[0]: name for name, framework in FRAMEWORKS.items()}
 
 
 def serve(channel: socket.socket, framework: str, rank: tuple[int, str] | None = None) -> None:

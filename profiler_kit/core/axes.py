@@ -1,0 +1,137 @@
+"""The settings that a run can vary. Flags, study keys, labels and headings all come from this table.
+
+A new axis is a row here, a field of `Config`, and a transform in each backend that has it.
+"""
+
+import re
+from collections.abc import Callable
+from dataclasses import dataclass
+from typing import Any
+
+from profiler_kit.core import values
+from profiler_kit.core.errors import ProfkitError
+from profiler_kit.core.frameworks import DEFAULT_FRAMEWORK, FRAMEWORK_ALIASES, FRAMEWORKS
+from profiler_kit.core.values import Reader, choice, count
+
+
+@dataclass(frozen=True)
+class Axis:
+    name: str
+    """Its field in `Config`, its key in a study file and, with dashes, its flag."""
+
+    read: Reader
+    """Checks one value as it was typed, and gives its one spelling."""
+
+    help: str
+    short_flags: tuple[str, ...] = ()
+    label: str = "{name}={value}"
+    """How it tells one config from the others."""
+
+    heading: Callable[[Any], object] | None = None
+    """From a config to its words in a report's heading, or to nothing. Without this, the label stands there."""
+
+    reference: str | None = None
+    """For an axis that changes the numerics, the value that the numerical check compares with."""
+
+    changes_training: bool = False
+    """Whether another value trains something else, and not just the same at another speed."""
+
+
+def _model(value: Any, flag: str) -> Any:
+    return value if callable(value) else values.one_text(value, flag)
+
+
+def _batch_size(value: Any, flag: str) -> int | str:
+    if str(value).strip()[:1].isalpha():
+        if word := values.match(str(value), ("reference", "max")):
+            return word
+        raise ProfkitError(f"Unknown batch size {value!r}.", "Give a number, reference or max.")
+    return values.whole_number(value, "Batch size", least=1)
+
+
+def _device(value: Any, flag: str) -> str:
+    if found := re.fullmatch(r"cuda:(\d+)", values.fold(str(value))):
+        return f"cuda:{int(found[1])}"
+    return choice("cpu", "cuda", "mps", gpu="cuda")(value, flag)
+
+
+_PRECISIONS = ("fp32", "fp32-strict", "tf32", "bf16", "fp16", "bf16-true", "fp16-true")
+_LAYOUT_ALIASES = {"contiguous": "channels_first", "nchw": "channels_first", "nhwc": "channels_last"}
+
+# The first row varies slowest in a run's list of configs.
+_ROWS = (
+    Axis(
+        "model",
+        _model,
+        "A name from `profkit models`, all, any torchvision classifier or keras.applications name, timm:NAME, "
+        "hf:NAME, file.py:function or package.module:function.",
+        short_flags=("-m",),
+        label="{value}",
+        changes_training=True,
+    ),
+    Axis(
+        "framework",
+        choice(*FRAMEWORKS, **FRAMEWORK_ALIASES),
+        f"{', '.join(FRAMEWORKS)}. [the first that has the model]",
+        label="{value}",
+        heading=lambda config: config.framework != DEFAULT_FRAMEWORK and config.framework,
+    ),
+    Axis(
+        "device",
+        _device,
+        "cpu, cuda, cuda:N, mps. [the best present]",
+        label="{value}",
+        heading=lambda config: f"on {config.device}",
+    ),
+    Axis(
+        "batch_size",
+        _batch_size,
+        "A number, reference (the model's GPU batch) or max.",
+        short_flags=("-b",),
+        label="batch={value}",
+        heading=lambda config: config.batch_size and f"batch {config.batch_size}",
+        changes_training=True,
+    ),
+    Axis(
+        "precision",
+        choice(*_PRECISIONS, float32="fp32", float16="fp16", bfloat16="bf16"),
+        f"{', '.join(_PRECISIONS)}. [fp32]",
+        label="{value}",
+        reference="fp32",
+    ),
+    Axis(
+        "memory_format",
+        choice("channels_first", "channels_last", "mkldnn", **_LAYOUT_ALIASES),
+        "channels_first, channels_last, mkldnn.",
+        label="{value}",
+        reference="channels_first",
+    ),
+    Axis(
+        "compile",
+        choice("off", "on", "reduce-overhead", "max-autotune", "xla", default="on", true="on", false="off"),
+        "off, on, reduce-overhead, max-autotune, xla. [off; on for tensorflow]",
+        heading=lambda c: (c.compile != "off" or c.framework != DEFAULT_FRAMEWORK) and f"compile {c.compile}",
+        reference="off",
+    ),
+    Axis(
+        "optimizer",
+        choice("sgd", "adam", "adamw", "sgd-fused", "adam-fused", "adamw-fused"),
+        "sgd, adam, adamw, each also with -fused. [the workload's own]",
+        heading=lambda config: config.optimizer,
+        changes_training=True,
+    ),
+    Axis(
+        "threads",
+        count(1, 4096),
+        "CPU threads, for each rank. [the usable cores]",
+        heading=lambda config: f"{config.threads} threads" if config.threads > 1 else "1 thread",
+    ),
+    Axis(
+        "ranks",
+        count(1, 256),
+        "Data-parallel processes, each with a whole batch. [1]",
+        heading=lambda config: config.ranks > 1 and f"on each of {config.ranks} ranks",
+        changes_training=True,
+    ),
+)
+AXES = {axis.name: axis for axis in _ROWS}
