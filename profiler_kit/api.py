@@ -8,7 +8,6 @@ from pathlib import Path
 from typing import Any
 
 from profiler_kit.analysis.stored import compare_runs
-from profiler_kit.analysis.why import explain_comparisons
 from profiler_kit.core import values
 from profiler_kit.core.errors import ProfkitError
 from profiler_kit.core.listing import History
@@ -54,7 +53,7 @@ def run(
 
 def execute(request: Request, *, dry_run: bool = False) -> Run:
     if dry_run:
-        return runner.rehearse(request)
+        return runner.dry_run(request)
     options = request.options
     with ExitStack() as held:
         with _checking(options) as check:
@@ -152,9 +151,7 @@ def compare(
     limit = None if fail_slower is None else values.percentage(fail_slower, "--fail-slower")
     with Finder(runs_dir, tracking_uri) as finder:
         loaded = [item if isinstance(item, Run) else finder.run(item) for item in given]
-    compared = compare_runs(loaded, values.percentage(tolerance, "--tolerance"), limit)
-    explain_comparisons(compared.results)
-    return compared
+    return compare_runs(loaded, values.percentage(tolerance, "--tolerance"), limit)
 
 
 def analyze(
@@ -164,7 +161,7 @@ def analyze(
     tracking_uri: str | None = None,
 ) -> Analysis:
     """Explain Chrome JSON or XSpace traces, folders of them, or runs. `against` adds what changed from that trace."""
-    from profiler_kit.traces.files import analyze_paths
+    from profiler_kit.analysis.trace_files import analyze_paths
 
     paths = [path for entry in traces for path in ([entry] if isinstance(entry, str | os.PathLike) else entry)]
     with Finder(runs_dir, tracking_uri) as finder:

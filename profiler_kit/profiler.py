@@ -13,15 +13,15 @@ from typing import Any, Self, TypeVar
 from profiler_kit.core import values
 from profiler_kit.core.config import Config
 from profiler_kit.core.errors import ProfkitError
+from profiler_kit.core.measurement import DATA, OTHER, PHASES
 from profiler_kit.core.provenance import code_at
-from profiler_kit.core.result import DATA, OTHER, PHASES
 from profiler_kit.measure.watching.session import Session, read_watch_options
 from profiler_kit.records import Run
 from profiler_kit.reports import runs, terminal
 from profiler_kit.runtime import loaders
 from profiler_kit.runtime.clock import VALIDATION
-from profiler_kit.runtime.drivers.runtime import Runtime
-from profiler_kit.runtime.recorder import Recorder
+from profiler_kit.runtime.drivers.observer import Observer
+from profiler_kit.runtime.drivers.user_loop import UserLoop
 
 Batch = TypeVar("Batch")
 
@@ -66,7 +66,7 @@ class Profiler:
         experiment: str | None = None,
     ) -> None:
         self._plan, self._options = read_watch_options({key: it for key, it in locals().items() if key != "self"})
-        self._active: Recorder | None = None
+        self._active: UserLoop | None = None
         self._problem = "The profiler has not ended yet."
         self.run: Run | None = None
         """The stored run, once the `with` block has ended. None if no step could be counted."""
@@ -78,25 +78,25 @@ class Profiler:
         config = Config(model=self._options.name or (os.path.basename(script) if script else "loop"))
         code = code_at(Path(script).absolute()) if script else None
         self._session = Session(config, self._plan, self._options, code)
-        self._active = Recorder(self._plan, self._session.trace_request, self._session.receive)
-        self._active.use(_runtime())
-        self._active.marks.cut()
+        self._active = UserLoop(self._plan, self._session.trace_request, self._session.receive)
+        self._active.observe(_observer())
+        self._active.clock.cut()
         self._samples = 0.0
         self._batch: tuple[int | None, dict[str, Any]] | None = None
         self.run = None
         return self
 
     def __exit__(self, kind: object, error: BaseException | None, traceback: object) -> None:
-        recorder, session, self._active = self._recorder, self._session, None
-        recorder.finish()
+        loop, session, self._active = self._loop, self._session, None
+        loop.finish()
         if error is None or (isinstance(error, SystemExit) and not error.code):
             session.conclude("ok", None)
         elif isinstance(error, KeyboardInterrupt):
             session.conclude("interrupted", None)
         else:
             session.conclude("crashed", f"The loop raised {type(error).__name__}.")
-        if not session.result.trials:
-            self._problem = session.why_unmeasured() + " Call step() after each update." * (not recorder.steps_seen)
+        if not session.measurement.trials:
+            self._problem = session.why_unmeasured() + " Call step() after each update." * (not loop.steps_seen)
             session.discard()
             log.warning("%s", self._problem)
             return
@@ -105,83 +105,89 @@ class Profiler:
         self.run = session.run
 
     @property
-    def _recorder(self) -> Recorder:
+    def _loop(self) -> UserLoop:
         if self._active is None:
             raise ProfkitError("The profiler is not running.", "Put the loop inside `with Profiler() as profiler:`.")
         return self._active
 
     def batches(self, loader: Iterable[Batch]) -> Iterator[Batch]:
         """The loader's batches. The wait for each is the `data` phase, and its samples are counted."""
-        recorder, size = self._recorder, getattr(loader, "batch_size", None)
+        loop, size = self._loop, getattr(loader, "batch_size", None)
         counter = loaders.SampleCounter(size) if isinstance(size, int) else None
-        if recorder.marks.phase == VALIDATION:
+        if loop.clock.phase == VALIDATION:
             yield from loader
             return
         if (settings := loaders.settings_of(loader)).get("num_workers"):
-            recorder.spoil_trace()  # A forked worker would go on profiling.
-        self._count_batch()
-        previous = recorder.enter(DATA, True)
+            loop.recorder.stop_tracing()  # A forked worker would go on profiling.
+        previous = self._await_batch()
         try:
             iterator = iter(loader)
             while (batch := next(iterator, _END)) is not _END:
-                recorder.enter(previous)
+                loop.clock.mark(previous)
                 self._batch = (counter.count(batch) if counter else None, settings)
                 yield batch
-                if self._active is not recorder:
+                if self._active is not loop:
                     yield from iterator
                     return
-                self._count_batch()
-                previous = recorder.enter(DATA, True)
+                previous = self._await_batch()
         finally:
-            if recorder.marks.phase == DATA:
-                recorder.enter(previous)
-                recorder.marks.pinned = None
+            if loop.clock.phase == DATA:
+                loop.clock.mark(previous)
+                loop.clock.pinned = None
+
+    def _await_batch(self) -> str:
+        """Gives the phase to go back to."""
+        clock, previous = self._loop.clock, self._loop.clock.phase
+        self._count_batch()
+        clock.pin()
+        clock.mark(DATA)
+        return previous
 
     def _count_batch(self) -> None:
         """The latest batch has turned out not to be for validation."""
-        recorder = self._recorder
-        recorder.marks.pinned = None
+        loop = self._loop
+        loop.clock.pinned = None
         if self._batch:
             (size, settings), self._batch = self._batch, None
             self._samples += size or math.nan
-            recorder.loader, recorder.batch_size = recorder.loader or settings, recorder.batch_size or size
+            loop.loader, loop.batch_size = loop.loader or settings, loop.batch_size or size
 
     @contextmanager
     def phase(self, name: str) -> Iterator[None]:
         """`data`, `forward`, `backward`, `communication` or `update`. Time in `validation` is left out."""
-        recorder = self._recorder
+        loop = self._loop
         if name not in _PHASES:
             name = values.pick(name, _PHASES, "phase")
-        if recorder.marks.phase == VALIDATION:
+        if loop.clock.phase == VALIDATION:
             yield
             return
-        previous = recorder.marks.phase
+        previous = loop.clock.phase
         if name == VALIDATION:
             self._batch = None
-            recorder.marks.leave_out_pinned()
-            recorder.validated()
+            loop.clock.leave_out_pinned()
+            loop.validated()
         elif name not in (DATA, OTHER):
             self._count_batch()
-        recorder.marks.limit()
-        recorder.enter(name)
+        loop.clock.limit()
+        loop.clock.mark(name)
         try:
             yield
         finally:
             if name == VALIDATION:
-                recorder.validated()
-            recorder.enter(previous)
+                loop.validated()
+            loop.clock.mark(previous)
 
     def step(self, samples: int | None = None) -> None:
         """End a step. Give its `samples` where `batches` cannot count them."""
-        recorder = self._recorder
+        loop = self._loop
         if samples is not None and (type(samples) is not int or samples < 1):
             samples = values.whole_number(samples, "`samples`", least=1)
         self._count_batch()
-        phase = recorder.marks.phase
-        recorder.end_step(self._samples if samples is None else samples)
-        recorder.batch_size, self._samples = recorder.batch_size or samples, 0.0
-        recorder.attend()
-        recorder.marks.rename(phase)
+        phase = loop.clock.phase
+        loop.end_step(self._samples if samples is None else samples)
+        loop.batch_size, self._samples = loop.batch_size or samples, 0.0
+        loop.between_steps()
+        loop.clock.rename(phase)
 
     def summary(self, width: int = 80) -> str:
         """The report that `profkit watch` prints, or why there is none."""
@@ -195,9 +201,9 @@ def keras_callback(name: str | None = None, **options: Any) -> Any:
     check_backend()
     profiler = Profiler(name, **options)
 
-    def begin() -> Recorder:
+    def begin() -> UserLoop:
         atexit.register(callback.detach, KeyboardInterrupt())  # Keras tells no callback that `fit` has failed.
-        return profiler.__enter__()._recorder
+        return profiler.__enter__()._loop
 
     def end(error: BaseException | None) -> None:
         atexit.unregister(callback.detach)
@@ -208,18 +214,18 @@ def keras_callback(name: str | None = None, **options: Any) -> Any:
     return callback
 
 
-def _runtime() -> Runtime:
+def _observer() -> Observer:
     """That of the framework which the program has imported. With both, torch is taken unless Keras says otherwise."""
     keras = sys.modules.get("keras")
     keras_on_tensorflow = keras and keras.backend.backend() == "tensorflow"
     if sys.modules.get("torch") and ("torch._dynamo" in sys.modules or not keras_on_tensorflow):
-        from profiler_kit.runtime.backends.pytorch.observer import TorchRuntime
+        from profiler_kit.runtime.backends.pytorch.observer import TorchObserver
 
-        runtime = TorchRuntime()
-        runtime.find_optimizers()
-        return runtime
+        observer = TorchObserver()
+        observer.find_optimizers()
+        return observer
     if sys.modules.get("tensorflow"):
-        from profiler_kit.runtime.backends.keras_tensorflow.observer import TensorFlowRuntime
+        from profiler_kit.runtime.backends.keras_tensorflow.observer import TensorFlowObserver
 
-        return TensorFlowRuntime()
-    return Runtime()
+        return TensorFlowObserver()
+    return Observer()

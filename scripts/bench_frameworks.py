@@ -11,9 +11,9 @@ from bench_common import bare_ms, in_turns, print_machine, ratio
 from profiler_kit.core import catalog
 from profiler_kit.core.config import Config
 from profiler_kit.core.frameworks import FRAMEWORKS
-from profiler_kit.core.result import WHOLE_STEP
+from profiler_kit.core.measurement import WHOLE_STEP
 from profiler_kit.runtime import backends
-from profiler_kit.runtime.drivers.workload import Loop
+from profiler_kit.runtime.drivers.workload import WorkloadLoop
 from profiler_kit.runtime.worker import loading
 
 MODES = [(name, mode) for name in ("tensorflow", "keras-torch", "paddle") for mode in FRAMEWORKS[name].compile_modes]
@@ -68,14 +68,14 @@ def measure(framework: str, mode: str, threads: int, seconds: float) -> str:
     backend.configure(config, None)
     workload = loading.build(loading.find_builder(source), source, config)
     step: Any = backend.prepare(workload, config)
-    loop = Loop(step)
-    step_ms = loop.warm_up(None, lambda: None).step_ms
+    loop = WorkloadLoop(step)
+    step_ms = loop.warm_up(None).step_ms
     plain = globals()[f"plain_{framework.replace('-', '_')}"](workload, config)
     bare_ms(plain, 5)
 
     logs, inside = in_turns(loop, plain, step_ms, seconds)
     phases = f"marked phases / wall clock {inside:.3f}"
-    if step.phases == (WHOLE_STEP,):
+    if WHOLE_STEP in loop.time(1).block.phase_ms:
         phases = f"estimated phases / step {step.estimate_phases(lambda: None).sum_over_step:.2f}"
     return f"{framework:12}{mode:4}{step_ms:6.0f} ms  reported / plain {ratio(logs)}  {phases}"
 

@@ -32,9 +32,9 @@ WORDS = {True: "ok", False: "differs", None: "cannot tell"}
 def check(config: Config, *, broken: bool) -> Any:
     real = convert.convert
 
-    def zero_first_layer(model: torch.nn.Module, batch: Any, config: Config) -> Any:
+    def zero_first_layer(model: torch.nn.Module, config: Config) -> Any:
         next(module for module in model.modules() if hasattr(module, "weight")).weight.data.zero_()
-        return real(model, batch, config)
+        return real(model, config)
 
     pytorch.configure(config, None)
     source = catalog.source_of(config.model)

@@ -15,14 +15,14 @@ from bench_workloads import STEP_SIZES, convnet, plain_step
 from profiler_kit.core.config import Config
 from profiler_kit.measure import turns
 from profiler_kit.runtime.backends.pytorch import backend as pytorch
-from profiler_kit.runtime.drivers.workload import Loop
+from profiler_kit.runtime.drivers.workload import WorkloadLoop
 
 
-def both_loops(size: dict[str, int], threads: int) -> tuple[Callable[[], None], Loop, float]:
+def both_loops(size: dict[str, int], threads: int) -> tuple[Callable[[], None], WorkloadLoop, float]:
     """A plain step and our loop on one model, so that they share its memory and its process's luck."""
     workload = convnet(4, **size)
-    loop = Loop(pytorch.prepare(workload, Config(model="bench", threads=threads)))
-    return plain_step(workload), loop, loop.warm_up(None, lambda: None).step_ms
+    loop = WorkloadLoop(pytorch.prepare(workload, Config(model="bench", threads=threads)))
+    return plain_step(workload), loop, loop.warm_up(None).step_ms
 
 
 def alone(size: dict[str, int], threads: int, seconds: float) -> str:
@@ -70,7 +70,7 @@ def overhead_us() -> float:
 
     nothing, count = Nothing(), 100_000
     step: Any = pytorch.prepare(convnet(4, **STEP_SIZES["1 ms"]), Config(model="bench"))
-    loop = Loop(step)
+    loop = WorkloadLoop(step)
     loop.time(1)
     step.optimizer, step.forward = nothing, lambda model, batch: nothing
     ours_us = 1000 * statistics.fmean(loop.time(count).block.step_ms())

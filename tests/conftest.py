@@ -21,6 +21,7 @@ import profiler_kit
 from profiler_kit.cli.main import main
 from profiler_kit.core.config import Plan
 from profiler_kit.measure import runner
+from profiler_kit.measure.runner import launchers_for
 
 settings.register_profile("seeded", derandomize=True, deadline=None, database=None, max_examples=60)
 settings.load_profile("seeded")
@@ -31,7 +32,34 @@ signal.signal(signal.SIGINT, signal.default_int_handler)
 Done = namedtuple("Done", "code out err")
 
 
+def pytest_addoption(parser):
+    parser.addoption("--quick", action="store_true", help="skip the tests that start a framework or a browser")
+
+
+@pytest.fixture(scope="session")
+def slow(request):
+    if request.config.getoption("quick"):
+        pytest.skip("not in the quick tier")
+
+
+@pytest.fixture(scope="session", autouse=True)
+def no_framework_in_the_quick_tier(request):
+    yield
+    if request.config.getoption("quick"):
+        assert not {"torch", "tensorflow", "keras", "paddle"} & sys.modules.keys()
+
+
+@pytest.fixture(autouse=True)
+def results_are_read_only(monkeypatch):
+    """Users may change a result, and our code must not."""
+    monkeypatch.setattr(
+        profiler_kit.Result, "__setattr__", lambda _, name, value: pytest.fail(f"Result.{name} was set.")
+    )
+
+
 def pytest_runtest_setup(item):
+    if item.get_closest_marker("slow") and item.config.getoption("quick"):
+        pytest.skip("not in the quick tier")
     if item.get_closest_marker("gpu"):
         import torch
 
@@ -56,18 +84,20 @@ def empty_folder(tmp_path, monkeypatch):
 
 
 @pytest.fixture(scope="session")
-def session_launchers(tmp_path_factory):
-    with pytest.MonkeyPatch.context() as patch, runner.launchers_for([]) as launchers:
+def session_launchers(tmp_path_factory, own_temporary_folder, slow):
+    with pytest.MonkeyPatch.context() as patch, launchers_for([]) as launchers:
         patch.chdir(tmp_path_factory.mktemp("launcher"))
+        for name in [name for name in os.environ if name.startswith("MLFLOW_TRACKING")]:
+            patch.delenv(name)
         launchers.worker("torch", {}, Plan(), 60).close()
         patch.undo()
         yield launchers
 
 
 @pytest.fixture
-def shared_launcher(session_launchers, monkeypatch):
+def shared_launcher(request, monkeypatch):
     """Real workers, forked from one launcher that the tests share: importing torch is most of a tiny run."""
-    monkeypatch.setattr(runner, "launchers_for", lambda packages: nullcontext(session_launchers))
+    monkeypatch.setattr(runner, "launchers_for", lambda _: nullcontext(request.getfixturevalue("session_launchers")))
 
 
 @pytest.fixture
@@ -97,7 +127,7 @@ def cli(shared_launcher, monkeypatch, capsys):
 
 
 @pytest.fixture(scope="session")
-def tracked(tmp_path_factory):
+def tracked(tmp_path_factory, slow):
     """A comparison that the real program made in an empty folder, with MLflow and traces."""
     folder = tmp_path_factory.mktemp("tracked")
     done = profkit(
@@ -111,7 +141,7 @@ def tracked(tmp_path_factory):
 
 
 @pytest.fixture(scope="session")
-def browser():
+def browser(slow):
     from playwright.sync_api import sync_playwright
 
     if not (path := shutil.which("chromium") or shutil.which("chromium-browser")):

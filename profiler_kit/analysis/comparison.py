@@ -3,46 +3,57 @@
 import math
 import statistics
 
-from msgspec import structs
+from msgspec import Struct, structs
 
 from profiler_kit.analysis import intervals
 from profiler_kit.analysis.intervals import Interval
-from profiler_kit.analysis.summary import counted_steps, full_step_ms, totals_of
+from profiler_kit.analysis.summary import Raw, Summary, counted_steps, full_step_ms, is_averaged, totals_of
 from profiler_kit.core.config import MIN_ROUNDS
-from profiler_kit.core.result import Best, Block, Comparison, Result, Trial
+from profiler_kit.core.measurement import Block, Measurement, Trial
+from profiler_kit.core.result import Best, Comparison
 
 KEPT_WAITING = 0.01
 
 
-def log_step_ms(result: Result, blocks: list[Block]) -> float | None:
+class Standing(Struct):
+    """How a config compares with the others of its group. `Result` has these fields too, and explains them."""
+
+    baseline: int | None = None
+    comparison: Comparison | None = None
+    break_even_steps: int | None = None
+    scaling_efficiency: float | None = None
+
+
+def log_step_ms(result: Raw, blocks: list[Block]) -> float | None:
     steps = counted_steps(result, blocks)
-    if steps and result.averaged:
+    if steps and is_averaged(result, blocks[0]):
         return math.log(full_step_ms(result, totals_of(result, blocks)))
     return math.log(statistics.median(map(sum, steps))) if steps else None
 
 
-def log_batch_ratio(baseline: Result, candidate: Result) -> float:
+def log_batch_ratio(baseline: Raw, candidate: Raw) -> float:
     """Speed-ups are of throughput, so that batch sizes can be compared."""
     if baseline.samples_per_step and candidate.samples_per_step:
         return math.log(candidate.samples_per_step / baseline.samples_per_step)
     return 0.0
 
 
-def sittings_of(baseline: Result) -> dict[int, Trial]:
+def by_sitting(baseline: Raw) -> dict[int, Trial]:
+    """Its trials, under the number that each shares with those that were measured beside it."""
     return {trial.sitting: trial for trial in baseline.trials}
 
 
-def round_ratios(baseline: Result, candidate: Result, sittings: dict[int, Trial] | None = None) -> dict[int, float]:
-    """The log speed-up in each round that the two shared. With many candidates, look the sittings up once."""
-    sittings = sittings or sittings_of(baseline)
+def round_ratios(baseline: Raw, candidate: Raw, trials: dict[int, Trial] | None = None) -> dict[int, float]:
+    """The log speed-up in each round that the two shared. With many candidates, pass `by_sitting(baseline)`."""
+    trials = trials or by_sitting(baseline)
     ratios = {}
     for trial in candidate.trials:
-        if trial.sitting in sittings and (gains := _gains(baseline, sittings[trial.sitting], candidate, trial)):
+        if trial.sitting in trials and (gains := _gains(baseline, trials[trial.sitting], candidate, trial)):
             ratios[trial.round] = intervals.trimmed_mean(gains) + log_batch_ratio(baseline, candidate)
     return ratios
 
 
-def _gains(baseline: Result, theirs: Trial, candidate: Result, ours: Trial) -> list[float]:
+def _gains(baseline: Raw, theirs: Trial, candidate: Raw, ours: Trial) -> list[float]:
     """Each turn against the baseline's turn beside it: what slowed the machine then slowed both."""
     if ours.took_turns:
         pairs = [([a], [b]) for a, b in zip(theirs.blocks, ours.blocks, strict=False)]
@@ -52,7 +63,7 @@ def _gains(baseline: Result, theirs: Trial, candidate: Result, ours: Trial) -> l
     return [gain for a, b in pairs if (gain := _gain(baseline, a, candidate, b)) is not None]
 
 
-def _gain(baseline: Result, theirs: list[Block], candidate: Result, ours: list[Block]) -> float | None:
+def _gain(baseline: Raw, theirs: list[Block], candidate: Raw, ours: list[Block]) -> float | None:
     before, after = log_step_ms(baseline, theirs), log_step_ms(candidate, ours)
     if before is None or after is None:
         return None
@@ -84,7 +95,7 @@ def to_comparison(interval: Interval, rounds: int, tolerance: float, fail_slower
 
 
 def compare_paired(
-    baseline: Result, candidate: Result, candidates: int, tolerance: float, fail_slower: float | None
+    baseline: Raw, candidate: Raw, candidates: int, tolerance: float, fail_slower: float | None
 ) -> Comparison | None:
     return _judged(list(round_ratios(baseline, candidate).values()), candidates, tolerance, fail_slower)
 
@@ -111,57 +122,55 @@ def _what_is_known(interval: Interval, rounds: int, candidates: int, tolerance: 
     )
 
 
-def compare_group(results: list[Result], members: list[int]) -> Best | None:
-    """Fill in the comparisons of a baseline (the first member that has figures) and its candidates."""
-    for index in members:
-        results[index].comparison = results[index].break_even_steps = results[index].scaling_efficiency = None
-    measured = [index for index in members if results[index].step_ms]
-    first = measured[0] if measured else members[0]
-    for index in members:
-        results[index].baseline = None if index == first else first
+def compare_group(
+    group: list[Measurement], summaries: list[Summary], offset: int = 0
+) -> tuple[list[Standing], Best | None]:
+    """The baseline is the first config that has figures. `offset` is the group's place among the run's results."""
+    measured = [index for index, summary in enumerate(summaries) if summary.step_ms]
+    first = measured[0] if measured else 0
+    standings = [Standing(baseline=None if index == first else offset + first) for index in range(len(group))]
     if len(measured) < 2:
-        return None
-    baseline, plan = results[first], results[first].plan
-    sittings = sittings_of(baseline)
-    ratios = {index: round_ratios(baseline, results[index], sittings) for index in measured}
+        return standings, None
+    baseline, plan = group[first], group[first].plan
+    theirs = by_sitting(baseline)
+    ratios = {index: round_ratios(baseline, group[index], theirs) for index in measured}
     for index in measured[1:]:
         own = list(ratios[index].values())
-        results[index].comparison = _judged(own, len(measured) - 1, plan.tolerance, plan.fail_slower)
+        standings[index].comparison = _judged(own, len(measured) - 1, plan.tolerance, plan.fail_slower)
 
     def versus(index: int, other: int) -> Interval:
         # Through the baseline, which every config met, even where memory kept these two apart.
         gaps = [ratio - ratios[other][round_] for round_, ratio in ratios[index].items() if round_ in ratios[other]]
         return intervals.paired(gaps, len(measured) - 1) if gaps else Interval(0.0, math.inf)
 
-    configs = {repr(results[index].config): index for index in reversed(measured)}
-    for index, twin in _on_fewer_ranks(results, measured).items():
-        if ratios[index].keys() & ratios[twin].keys() and results[index].samples_per_step:
-            more = results[index].config.ranks / results[twin].config.ranks
-            results[index].scaling_efficiency = versus(index, twin).ratio / more
+    for index, twin in _on_fewer_ranks(group, measured).items():
+        if ratios[index].keys() & ratios[twin].keys() and group[index].samples_per_step:
+            more = group[index].config.ranks / group[twin].config.ranks
+            standings[index].scaling_efficiency = versus(index, twin).ratio / more
+    configs = {repr(group[index].config): index for index in reversed(measured)}
     for index in measured:
-        result = results[index]
-        twin = configs.get(repr(structs.replace(result.config, compile="off")), index)
-        if twin != index and result.compile_s and result.typical_ms:
+        twin = configs.get(repr(structs.replace(group[index].config, compile="off")), index)
+        compile_s, step_ms = summaries[index].compile_s, summaries[index].typical_ms
+        if twin != index and compile_s and step_ms:
             gain = versus(index, twin)
             if intervals.verdict(gain, plan.tolerance) == "faster":
-                saved_ms = result.typical_ms * (gain.ratio - 1)
-                result.break_even_steps = math.ceil(result.compile_s * 1000 / saved_ms)
+                standings[index].break_even_steps = math.ceil(compile_s * 1000 / (step_ms * (gain.ratio - 1)))
 
-    sound = [index for index in measured if ratios[index] and not is_wrong(results[index])]
-    if not sound or any(result.status != "ok" for result in (results[index] for index in measured)):
-        return None
-    if len(ratios[first]) < MIN_ROUNDS:  # With no interval, all would count as tied.
-        return None
+    sound = [index for index in measured if ratios[index] and not is_wrong(group[index])]
+    # With too few rounds for an interval, all would count as tied.
+    if not sound or any(group[index].status != "ok" for index in measured) or len(ratios[first]) < MIN_ROUNDS:
+        return standings, None
     speed = {index: statistics.fmean(ratios[index].values()) for index in sound}
     top = max(sound, key=speed.__getitem__)
     leaders = [index for index in sound if intervals.verdict(versus(index, top), plan.tolerance) != "slower"]
     # A change is worth recommending only when it is shown to beat the baseline.
-    proven = [index for index in leaders if (found := results[index].comparison) and found.verdict == "faster"]
+    proven = [index for index in leaders if (found := standings[index].comparison) and found.verdict == "faster"]
     best = max(proven, key=speed.__getitem__, default=first if first in leaders else top)
-    return Best(baseline=first, best=best, ties=[index for index in leaders if index != best])
+    ties = [offset + index for index in leaders if index != best]
+    return standings, Best(baseline=offset + first, best=offset + best, ties=ties)
 
 
-def _on_fewer_ranks(results: list[Result], members: list[int]) -> dict[int, int]:
+def _on_fewer_ranks(results: list[Measurement], members: list[int]) -> dict[int, int]:
     """For each config, its like on the fewest ranks. Their threads may differ, since ranks share the cores."""
     fewest: dict[tuple[str, int | None], int] = {}
     found = {}
@@ -174,5 +183,5 @@ def _on_fewer_ranks(results: list[Result], members: list[int]) -> dict[int, int]
     return found
 
 
-def is_wrong(result: Result) -> bool:
+def is_wrong(result: Raw) -> bool:
     return result.numerics is not None and result.numerics.ok is False

@@ -1,17 +1,14 @@
-"""Intervals, verdicts and the stopping rule. The unit of evidence is one round's log ratio."""
+"""Intervals and verdicts. The unit of evidence is one round's log ratio."""
 
 import math
 import statistics
-from collections.abc import Mapping, Sequence
+from collections.abc import Sequence
 from dataclasses import dataclass
-from typing import TypeVar
 
 from profiler_kit.core.config import MIN_ROUNDS
 from profiler_kit.core.result import Verdict
 
 ALPHA = 0.05
-
-Key = TypeVar("Key")
 
 
 @dataclass(frozen=True, slots=True)
@@ -70,16 +67,6 @@ def verdict(interval: Interval, tolerance: float) -> Verdict:
 def shows_slowdown(interval: Interval, threshold: float) -> bool:
     """Whether the whole interval says that a sample takes more than `threshold` longer."""
     return interval.centre + interval.half_width < -math.log1p(threshold)
-
-
-def widest(intervals: Mapping[Key, Interval], tolerance: float) -> list[Key]:
-    """Who gets another round. Only widths count: stopping when a verdict appears would triple the false ones."""
-    enough = math.log1p(tolerance) / 4
-    most = max((interval.half_width for interval in intervals.values()), default=0.0)
-    # A stricter cut would drop the intervals that are narrow by luck, which are the ones that miss.
-    return [
-        key for key, interval in intervals.items() if interval.half_width > enough and interval.half_width >= most / 4
-    ]
 
 
 def trimmed_mean(values: Sequence[float]) -> float:

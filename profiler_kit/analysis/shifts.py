@@ -5,14 +5,14 @@ import statistics
 from itertools import pairwise
 
 from profiler_kit.analysis.intervals import t_critical
-from profiler_kit.core.listing import Shift, Sighting
+from profiler_kit.core.listing import HistoryPoint, Shift
 
 LEAST_SHIFT = 0.05
 LEAST_RUNS = 2
 """On each side. One run alone may have met a bad moment."""
 
 
-def find_shifts(sightings: list[Sighting]) -> list[Shift]:
+def find_shifts(sightings: list[HistoryPoint]) -> list[Shift]:
     counted = [index for index, each in enumerate(sightings) if not each.noisy and 0 < each.step_ms < math.inf]
     logs = [math.log(sightings[index].step_ms) for index in counted]
     if len(logs) < 2 * LEAST_RUNS:

@@ -1,4 +1,4 @@
-"""Compare results from different runs. They never took turns, so they carry less."""
+"""Compare results from different runs. They were measured at different times, so their intervals are wider."""
 
 import math
 from typing import Any
@@ -6,7 +6,8 @@ from typing import Any
 from msgspec import structs
 
 from profiler_kit.analysis import intervals
-from profiler_kit.analysis.comparison import compare_paired, log_batch_ratio, log_step_ms, to_comparison
+from profiler_kit.analysis.comparison import Standing, compare_paired, log_batch_ratio, log_step_ms, to_comparison
+from profiler_kit.analysis.why import with_why
 from profiler_kit.core.config import MIN_ROUNDS, labels, spell, varying
 from profiler_kit.core.errors import ProfkitError
 from profiler_kit.core.result import Comparison, Difference, Result, Run
@@ -19,60 +20,60 @@ _HARDWARE = ("device_name", "cpu", "cores")
 
 def compare_runs(runs: list[Run], tolerance: float, fail_slower: float | None) -> Run:
     """The first run holds the baselines: for each later result, the nearest config of its model."""
-    origins = [run for run in runs for _ in run.results]
-    results = [
-        structs.replace(
-            result,
-            baseline=None,
-            comparison=None,
-            break_even_steps=None,
-            study=None,
-            run_id=run.id,
-            plan=structs.replace(result.plan, tolerance=tolerance, fail_slower=fail_slower),
-        )
-        for run in runs
-        for result in run.results
-    ]
+    origins, results = [run for run in runs for _ in run.results], [result for run in runs for result in run.results]
     baselines = [index for index, result in enumerate(runs[0].results) if result.step_ms]
     if not baselines:
         raise ProfkitError(f"Run {runs[0].id} measured nothing, so it cannot be the baseline.", "Name another first.")
     later = range(len(runs[0].results), len(results))
     notes: list[str] = []
+    standings = [Standing(scaling_efficiency=result.scaling_efficiency) for result in results]
     for index in later:
-        result = results[index]
-        result.baseline = first = _nearest(result, results, baselines)
+        result, comparison = results[index], None
+        others = [each for each in origins[index].results if each is not result]
+        standings[index].baseline = first = _nearest(result, others, results, baselines)
         if first is None:
             notes.append(f"Run {runs[0].id} has nothing to hold {result.config.model} against.")
         if first is None or not result.step_ms:
             continue
         if origins[index].id == origins[first].id and result.folder != results[first].folder:
-            result.comparison = compare_paired(results[first], result, len(later), tolerance, fail_slower)
-        if result.comparison is None:
+            comparison = compare_paired(results[first], result, len(later), tolerance, fail_slower)
+        if comparison is None:
             facts = [_facts(origins[i], results[i]) for i in (first, index)]
             unlike = [f"{facts[0][key]} against {facts[1][key]}" for key in _HARDWARE if facts[0][key] != facts[1][key]]
             if unlike:
                 notes.append(f"The hardware differs ({unlike[0]}): that ratio compares machines, not settings.")
-            result.comparison = _unpaired(results[first], result, len(later), bool(unlike))
-    if any(result.comparison and not result.comparison.paired for result in results):
+            comparison = _unpaired(results[first], result, len(later), bool(unlike), tolerance, fail_slower)
+        standings[index].comparison = with_why(comparison, (results[first], results[first]), (result, result))
+    if any(each.comparison and not each.comparison.paired for each in standings):
         notes.append(
             f"Stored runs are unpaired: they did not take turns, so intervals are widened by {DRIFT:.0%} for the "
             "machine's drift. To resolve less, give both configs to one `profkit run`, or use --against."
         )
 
-    names = [run.name or run.id for run in origins]
-    for result, label in zip(results, labels([result.config for result in results], [*names]), strict=True):
-        result.label = label
+    names = labels([result.config for result in results], [run.name or run.id for run in origins])
+    # The figures and findings stay as they were stored.
+    copies = [
+        structs.replace(
+            result,
+            label=name,
+            study=None,
+            run_id=run.id,
+            plan=structs.replace(result.plan, tolerance=tolerance, fail_slower=fail_slower),
+            **structs.asdict(standing),
+        )
+        for result, run, name, standing in zip(results, origins, names, standings, strict=True)
+    ]
     return Run(
         id=" vs ".join(run.id for run in runs),
         created_utc=runs[-1].created_utc,
         environment=runs[0].environment,
-        results=results,
+        results=copies,
         notes=list(dict.fromkeys(notes)),
         differences=_differences([_facts(run, result) for run, result in zip(origins, results, strict=True)]),
     )
 
 
-def _nearest(result: Result, results: list[Result], baselines: list[int]) -> int | None:
+def _nearest(result: Result, others: list[Result], results: list[Result], baselines: list[int]) -> int | None:
     """Two models are held against each other only where the first run has just one."""
 
     def task(each: Result) -> tuple[str, bool]:
@@ -83,13 +84,14 @@ def _nearest(result: Result, results: list[Result], baselines: list[int]) -> int
 
     alike = [index for index in baselines if task(results[index]) == task(result)]
     only_one = len({task(results[index]) for index in baselines}) == 1
-    others = [each for each in results if each.run_id == result.run_id and each is not result]
     # Nor where this run has that one too, and so has only gained a model.
     gained = any(task(each) == task(results[baselines[0]]) for each in others)
     return min(alike or (baselines if only_one and not gained else []), key=distance, default=None)
 
 
-def _unpaired(baseline: Result, candidate: Result, candidates: int, unlike: bool) -> Comparison | None:
+def _unpaired(
+    baseline: Result, candidate: Result, candidates: int, unlike: bool, tolerance: float, fail_slower: float | None
+) -> Comparison | None:
     sides = [_log_throughputs(baseline), _log_throughputs(candidate)]
     if not all(sides):
         return None
@@ -108,13 +110,13 @@ def _unpaired(baseline: Result, candidate: Result, candidates: int, unlike: bool
         within.centre + log_batch_ratio(baseline, candidate),
         math.inf if doubt else within.half_width + math.log1p(DRIFT),
     )
-    comparison = to_comparison(interval, rounds, candidate.plan.tolerance, candidate.plan.fail_slower)
+    comparison = to_comparison(interval, rounds, tolerance, fail_slower)
     comparison.paired, comparison.note = False, doubt
     return comparison
 
 
 def _log_throughputs(result: Result) -> list[float]:
-    # A baseline may sit several times in one round; its first trial stands for the round.
+    # A baseline may have several trials in one round; its first trial stands for the round.
     trials = {trial.round: trial for trial in reversed(result.trials)}
     logs = (log_step_ms(result, trial.blocks) for trial in trials.values())
     return [-log for log in logs if log is not None]

@@ -3,29 +3,71 @@
 import statistics
 from collections.abc import Iterable
 
+from msgspec import Struct
+
 from profiler_kit.core.config import UNKNOWN
-from profiler_kit.core.ranks import beside
-from profiler_kit.core.result import (
+from profiler_kit.core.frameworks import DEFAULT_FRAMEWORK
+from profiler_kit.core.measurement import (
     COMMUNICATION,
     COMPUTE,
     DATA,
     PHASES,
     WHOLE_STEP,
     Block,
-    GpuUse,
+    Measurement,
     Rank,
-    Result,
-    StepTime,
     Totals,
 )
+from profiler_kit.core.ranks import rank_path
+from profiler_kit.core.result import GpuUse, Result, StepTime
 
 P95_MIN_STEPS = 20
 ENERGY_MIN_WINDOW_S = 5.0
 """The driver's energy counter moves only about every 100 ms."""
 
 
-def blocks_of(result: Result) -> list[Block]:
-    return [block for trial in result.trials for block in trial.blocks]
+class Summary(Struct, frozen=True, kw_only=True):
+    """`Result` has these fields too, and explains them."""
+
+    step_ms: StepTime | None = None
+    phase_ms: dict[str, float | None] | None = None
+    averaged: bool = False
+    timed_steps: int | None = None
+    skipped_updates: int | None = None
+    samples_per_s: float | None = None
+    tokens_per_s: float | None = None
+    flops_per_s: float | None = None
+    first_step_ms: float | None = None
+    compile_s: float | None = None
+    peak_memory_bytes: int | None = None
+    peak_reserved_bytes: int | None = None
+    cpu_cores_used: float | None = None
+    host_phase_ms: dict[str, float] | None = None
+    gpu: GpuUse | None = None
+    exposed_communication_ms: float | None = None
+    ranks: list[Rank] = []
+    nodes: list[str] = []
+
+    @property
+    def typical_ms(self) -> float | None:
+        return None if self.step_ms is None else self.step_ms.mean if self.averaged else self.step_ms.median
+
+
+Raw = Measurement | Result
+"""A stored result still holds its raw timings."""
+
+
+def watched_totals(raw: Raw) -> Totals | None:
+    return raw.trials[0].totals if raw.trials else None
+
+
+def is_averaged(raw: Raw, block: Block) -> bool:
+    """A loader's waits come in bursts, which a median would hide."""
+    return DATA in block.phase_ms or watched_totals(raw) is not None
+
+
+def blocks_of(raw: Raw) -> list[Block]:
+    return [block for trial in raw.trials for block in trial.blocks]
 
 
 def sound_steps(block: Block, *, inference: bool) -> list[tuple[float, ...]]:
@@ -36,84 +78,80 @@ def sound_steps(block: Block, *, inference: bool) -> list[tuple[float, ...]]:
     return [step for index, step in enumerate(zip(*block.phase_ms.values(), strict=True)) if index not in skipped]
 
 
-def counted_steps(result: Result, blocks: Iterable[Block] | None = None) -> list[tuple[float, ...]]:
+def counted_steps(raw: Raw, blocks: Iterable[Block] | None = None) -> list[tuple[float, ...]]:
     """Sound steps, less the blocks in which something was compiled, if there are others."""
-    blocks = blocks_of(result) if blocks is None else list(blocks)
+    blocks = blocks_of(raw) if blocks is None else list(blocks)
     for chosen in ([block for block in blocks if not block.compilations], blocks):
-        if steps := [step for block in chosen for step in sound_steps(block, inference=result.config.inference)]:
+        if steps := [step for block in chosen for step in sound_steps(block, inference=raw.config.inference)]:
             return steps
     return []
 
 
-def totals_of(result: Result, blocks: list[Block]) -> Totals:
-    steps = counted_steps(result, blocks)
+def totals_of(raw: Raw, blocks: list[Block]) -> Totals:
+    steps = counted_steps(raw, blocks)
     sums = [sum(phase) for phase in zip(*steps, strict=True)]
-    taken, given = sum(len(block.step_ms()) for block in blocks), [block.samples for block in blocks]
+    taken, given = sum(block.steps for block in blocks), [block.samples for block in blocks]
     samples = sum(filter(None, given)) * len(steps) / taken if all(given) else None
     return Totals(steps=len(steps), phase_ms=dict(zip(blocks[0].phase_ms, sums, strict=False)), samples=samples)
 
 
-def full_step_ms(result: Result, totals: Totals) -> float:
+def full_step_ms(raw: Raw, totals: Totals) -> float:
     """The mean time for a full batch: an epoch's last one may be short."""
-    steps = totals.samples / result.samples_per_step if totals.samples and result.samples_per_step else totals.steps
+    steps = totals.samples / raw.samples_per_step if totals.samples and raw.samples_per_step else totals.steps
     return sum(totals.phase_ms.values()) / steps
 
 
-def summarize(result: Result) -> None:
-    """Fill in the figures. A config that failed has none, whatever it timed first. A watched loop keeps them."""
-    blocks = blocks_of(result)
-    watched = result.totals
-    steps = sorted(counted_steps(result), key=sum) if watched or result.status in ("ok", "interrupted") else []
-    result.skipped_updates = sum(len(block.skipped) for block in blocks) if blocks else None
+def summarize(raw: Measurement) -> Summary:
+    """A config that failed has no figures, whatever it timed first. A watched loop keeps them."""
+    blocks, watched, config = blocks_of(raw), watched_totals(raw), raw.config
+    skipped = sum(len(block.skipped) for block in blocks) if blocks else None
+    if watched:  # Keras skips on the device, and asking would make the loop wait.
+        skipped = None if config.precision == "fp16" and config.framework != DEFAULT_FRAMEWORK else watched.skipped
+    steps = sorted(counted_steps(raw), key=sum) if watched or not raw.failed else []
     if not steps:
-        for figure in (
-            "step_ms", "phase_ms", "timed_steps", "samples_per_s", "tokens_per_s", "flops_per_s", "first_step_ms",
-            "compile_s", "peak_memory_bytes", "peak_reserved_bytes", "cpu_cores_used", "host_phase_ms", "gpu",
-            "exposed_communication_ms",
-        ):  # fmt: skip
-            setattr(result, figure, None)
-        return
+        return Summary(skipped_updates=skipped)
 
-    totals = [sum(step) for step in steps]
-    median = statistics.median(totals)
-    p95 = statistics.quantiles(totals, n=20, method="inclusive")[-1] if len(totals) >= P95_MIN_STEPS else None
-    result.step_ms = StepTime(median, statistics.fmean(totals), p95)
-    result.timed_steps = len(totals)
-    result.averaged = bool(watched) or DATA in blocks[0].phase_ms
-    if result.averaged:
-        sums = watched or totals_of(result, blocks)
-        shares = sums.mean_phase_ms()
-        result.step_ms, result.timed_steps = StepTime(median, sum(shares.values()), p95), sums.steps
-        result.skipped_updates = watched.skipped if watched else result.skipped_updates
-        per_s = 1000 / full_step_ms(result, sums)
+    times = [sum(step) for step in steps]
+    median = statistics.median(times)
+    p95 = statistics.quantiles(times, n=20, method="inclusive")[-1] if len(times) >= P95_MIN_STEPS else None
+    if averaged := is_averaged(raw, blocks[0]):
+        totals = watched or totals_of(raw, blocks)
+        shares, count, per_s = totals.mean_phase_ms(), totals.steps, 1000 / full_step_ms(raw, totals)
     else:
         # Shares come from the middle half of the steps, so that one stall cannot tilt them.
         middle = [sum(phase) for phase in zip(*steps[len(steps) // 4 : len(steps) - len(steps) // 4], strict=True)]
         shares = {name: median * part / sum(middle) for name, part in zip(blocks[0].phase_ms, middle, strict=True)}
-        per_s = 1000 / median
-    result.phase_ms = _phases(result, shares)
-    result.exposed_communication_ms = shares.get(COMMUNICATION)
-    result.nodes = sorted({trial.node for trial in result.trials if trial.node})
-    if blocks[0].ranks:
-        result.ranks = _ranks(result, [block for block in blocks if not block.compilations] or blocks)
+        count, per_s = len(times), 1000 / median
+    first_step_ms = raw.trials[0].warm_up.first_step_ms
+    compiled = not watched and config.compile != "off" and raw.applied.get("graphs", 1)
+    memories = [trial.memory for trial in raw.trials if trial.memory]
+    peaks = [memory.rss_bytes if config.device in ("cpu", UNKNOWN) else memory.allocated_bytes for memory in memories]
+    taken = sum(block.steps for block in blocks)
+    return Summary(
+        step_ms=StepTime(median, sum(shares.values()) if averaged else statistics.fmean(times), p95),
+        phase_ms=_phases(raw, shares),
+        averaged=averaged,
+        timed_steps=count,
+        skipped_updates=skipped,
+        samples_per_s=raw.samples_per_step and raw.samples_per_step * per_s,
+        tokens_per_s=raw.tokens_per_step and raw.tokens_per_step * per_s,
+        flops_per_s=raw.flops_per_step and raw.flops_per_step * per_s,
+        first_step_ms=first_step_ms,
+        compile_s=max(0.0, first_step_ms - median) / 1000 if compiled else None,
+        peak_memory_bytes=max(filter(None, peaks), default=None),
+        peak_reserved_bytes=max(filter(None, (memory.reserved_bytes for memory in memories)), default=None),
+        cpu_cores_used=sum(block.cpu_s for block in blocks) / max(sum(block.wall_s for block in blocks), 1e-9),
+        host_phase_ms={name: sum(b.host_ms[name] for b in blocks) / taken for name in blocks[0].host_ms} or None,
+        gpu=_gpu_use(raw),
+        exposed_communication_ms=shares.get(COMMUNICATION),
+        ranks=_ranks(raw, [b for b in blocks if not b.compilations] or blocks) if blocks[0].ranks else raw.ranks,
+        nodes=sorted({trial.node for trial in raw.trials if trial.node}),
+    )
 
-    result.samples_per_s = result.samples_per_step and result.samples_per_step * per_s
-    result.tokens_per_s = result.tokens_per_step and result.tokens_per_step * per_s
-    result.flops_per_s = result.flops_per_step and result.flops_per_step * per_s
-    result.first_step_ms = result.trials[0].warm_up.first_step_ms
-    if not watched and result.config.compile != "off" and result.applied.get("graphs", 1):
-        result.compile_s = max(0.0, result.first_step_ms - median) / 1000
-    result.cpu_cores_used = sum(block.cpu_s for block in blocks) / max(sum(b.wall_s for b in blocks), 1e-9)
-    if blocks[0].host_ms:
-        count = sum(len(block.step_ms()) for block in blocks)
-        result.host_phase_ms = {name: sum(b.host_ms[name] for b in blocks) / count for name in blocks[0].host_ms}
-    _summarize_memory(result)
-    result.gpu = _gpu_use(result)
 
-
-def _phases(result: Result, shares: dict[str, float]) -> dict[str, float | None]:
+def _phases(raw: Raw, shares: dict[str, float]) -> dict[str, float | None]:
     """In the order in which they run. A step that is timed whole is divided by its estimate, if it has one."""
-    parts = result.phase_estimate.phase_ms if result.phase_estimate else {}
+    parts = raw.phase_estimate.phase_ms if raw.phase_estimate else {}
     if WHOLE_STEP in shares and parts and all(parts.values()):
         shares = shares | {name: shares[WHOLE_STEP] * ms / sum(parts.values()) for name, ms in parts.items()}
     elif WHOLE_STEP in shares and len(shares) > 1:
@@ -122,37 +160,31 @@ def _phases(result: Result, shares: dict[str, float]) -> dict[str, float | None]
     return {name: shares.get(name) for name in (DATA, COMPUTE, *PHASES) if name in shares or name in always}
 
 
-def _ranks(result: Result, blocks: list[Block]) -> list[Rank]:
-    weights = [len(block.step_ms()) for block in blocks]
+def _ranks(raw: Raw, blocks: list[Block]) -> list[Rank]:
+    weights = [block.steps for block in blocks]
     found = []
     for rank, names in enumerate(blocks[0].ranks):
         means = {name: statistics.fmean([block.ranks[rank][name] for block in blocks], weights) for name in names}
-        trace = result.trace and beside(result.trace, rank)
+        trace = raw.trace and rank_path(raw.trace, rank)
         found.append(Rank(rank=rank, step_ms=sum(means.values()), phase_ms=means, trace=trace))
     return found
 
 
-def _summarize_memory(result: Result) -> None:
-    memories = [trial.memory for trial in result.trials if trial.memory]
-    on_cpu = result.config.device in ("cpu", UNKNOWN)
-    peaks = [memory.rss_bytes if on_cpu else memory.allocated_bytes for memory in memories]
-    result.peak_memory_bytes = max(filter(None, peaks), default=None)
-    result.peak_reserved_bytes = max(filter(None, (memory.reserved_bytes for memory in memories)), default=None)
-
-
-def _gpu_use(result: Result) -> GpuUse | None:
-    timed = [block.gpu for block in blocks_of(result) if block.gpu]
+def _gpu_use(raw: Raw) -> GpuUse | None:
+    timed = [block.gpu for block in blocks_of(raw) if block.gpu]
     if not timed:
         return None
     # The driver averages over the whole card and up to a second, so a reading between turns would mix configs.
-    window = result.solo_blocks or next((trial.blocks for trial in result.trials if not trial.took_turns), [])
+    window = raw.solo_blocks or next((trial.blocks for trial in raw.trials if not trial.took_turns), [])
     alone = [block.gpu for block in window if block.gpu]
     return GpuUse(
         utilization_percent=_median(sample.utilization_percent for sample in alone),
         power_w=_median(sample.power_w for sample in alone),
         sm_clock_mhz=_median(sample.sm_clock_mhz for sample in timed),
         memory_used_bytes=max(filter(None, (sample.memory_used_bytes for sample in alone)), default=None),
-        energy_j_per_sample=_energy_per_sample(window, result.samples_per_step),
+        energy_j_per_sample=(
+            _watched_energy(window) if watched_totals(raw) else _energy_per_sample(window, raw.samples_per_step)
+        ),
         throttle_reasons=sorted({reason for sample in timed for reason in sample.throttle_reasons}),
     )
 
@@ -164,8 +196,16 @@ def _energy_per_sample(window: list[Block], samples_per_step: int | None) -> flo
     if first is None or last is None or last <= first:
         return None
     # Readings come at the ends of blocks, so the first block lies before the window.
-    steps = sum(block.lead_steps + len(block.step_ms()) for block in window[1:])
+    steps = sum(block.lead_steps + block.steps for block in window[1:])
     return (last - first) / (steps * samples_per_step)
+
+
+def _watched_energy(blocks: list[Block]) -> float | None:
+    """These blocks are a sample with gaps between them, so each one brings its own energy."""
+    known = [block for block in blocks if block.energy_j is not None and block.samples]
+    if sum(block.wall_s for block in known) < ENERGY_MIN_WINDOW_S:
+        return None
+    return sum(block.energy_j or 0 for block in known) / sum(block.samples or 0 for block in known) or None
 
 
 def _median(values: Iterable[float | None]) -> float | None:

@@ -1,22 +1,31 @@
 """Why a candidate's step differs from its baseline's, from the traces of the two."""
 
-from profiler_kit.core.explanations import Change
-from profiler_kit.core.result import DATA, Result
+from msgspec import structs
+
+from profiler_kit.analysis.summary import Raw, Summary
+from profiler_kit.core.explanations import Change, Explanation
+from profiler_kit.core.measurement import DATA
+from profiler_kit.core.result import Comparison, Result
 from profiler_kit.traces.difference import OUTSIDE, by_kind, changes, has_phases
 
 WORTH_SAYING = 0.02
 MOST = 4
 
 
-def explain_comparisons(results: list[Result]) -> None:
-    for result in results:
-        if result.comparison and result.baseline is not None:
-            result.comparison.why = _why(results[result.baseline], result)
+Measured = tuple[Raw, Summary | Result]
 
 
-def _why(baseline: Result, candidate: Result) -> list[Change] | None:
+def with_why(comparison: Comparison | None, baseline: Measured, candidate: Measured) -> Comparison | None:
+    return comparison and structs.replace(comparison, why=_why(baseline, candidate))
+
+
+def _why(first: Measured, second: Measured) -> list[Change] | None:
+    baseline, candidate = first[0], second[0]
     phased = has_phases(*filter(None, (baseline.analysis, candidate.analysis)))
-    before, after = _timed_by_kind(baseline, phased), _timed_by_kind(candidate, phased)
+    before, after = (
+        _timed_by_kind(baseline.analysis, first[1], phased),
+        _timed_by_kind(candidate.analysis, second[1], phased),
+    )
     if not before or not after:
         return None
     if baseline.samples_per_step and candidate.samples_per_step:  # For as many samples as the baseline's step.
@@ -25,9 +34,8 @@ def _why(baseline: Result, candidate: Result) -> list[Change] | None:
     return [change for change in changes(before, after) if abs(change.ms) >= least_ms][:MOST]
 
 
-def _timed_by_kind(result: Result, phased: bool) -> dict[str, float] | None:
+def _timed_by_kind(found: Explanation | None, result: Summary | Result, phased: bool) -> dict[str, float] | None:
     """The timed step, divided among kinds of work. Traced steps are few and slowed, so they give only shares."""
-    found = result.analysis
     if not (found and found.kinds and (step_ms := result.typical_ms) and result.phase_ms):
         return None
     timed = {phase: ms for phase, ms in result.phase_ms.items() if ms and found.phase_ms.get(phase)}

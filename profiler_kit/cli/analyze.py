@@ -20,9 +20,9 @@ def analyze(
     output: OutputOption = None,
 ) -> None:
     """Explain traces from any source."""
+    from profiler_kit.analysis.trace_files import analyze_paths
     from profiler_kit.core import values
     from profiler_kit.reports import explained
-    from profiler_kit.traces.files import analyze_paths
     from profiler_kit.tracking.finder import Finder
 
     out, rows = Output(format, output, [*traces, against]), values.whole_number(top, "--top", least=2)

@@ -1,7 +1,6 @@
 """Progress, warnings and errors, all on stderr."""
 
 import logging
-import re
 import shutil
 import sys
 import textwrap
@@ -29,15 +28,17 @@ class _Progress(logging.Handler):
             self._rounds.clear()
             say(text, "warning: " if record.levelno >= logging.WARNING else "")
             return
-        stage = re.sub(r", \d+%$", "", text)
+        stage = printable(getattr(record, "stage", text))
+        later_round, timing = getattr(record, "later_round", False), getattr(record, "timing", False)
         if sys.stderr.isatty():
             if stage != self._stage or time.monotonic() - self._shown_at > 0.25:
                 sys.stderr.write(_CLEAR_LINE + text[: width() - 1])
                 sys.stderr.flush()
                 self._shown_at = time.monotonic()
-        elif stage != self._stage and stage not in self._rounds and not re.match(r"round (?!1:)\d+: (?!timing)", stage):
+        elif stage != self._stage and stage not in self._rounds and (timing or not later_round):
             say(stage)  # A log gets each stage once, and of later rounds only that they are timed.
-            self._rounds.update(re.findall(r"^round (?!1:)\d+: timing", stage))
+            if later_round:
+                self._rounds.add(stage)
         self._stage = stage
 
 

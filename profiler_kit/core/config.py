@@ -111,6 +111,11 @@ class Plan(Struct, frozen=True, kw_only=True):
     """For each framework whose workers run in another environment, its interpreter."""
 
 
+def read_ahead(loader: dict[str, Any]) -> int:
+    """How many batches a loader may have ready after a pause. The steps that use them up show no wait."""
+    return int(loader.get("num_workers", 0) * loader.get("prefetch_factor", 2))
+
+
 def varying(configs: list[Config]) -> list[str]:
     """The names of the settings that tell these configs apart."""
     flat = [config.settings() for config in configs]

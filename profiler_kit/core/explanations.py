@@ -2,9 +2,16 @@
 
 from msgspec import Struct
 
-from profiler_kit.core.finding import Finding
-
 SCHEMA_VERSION = 1
+QUEUED = "queued"
+"""Why a GPU was idle, where its next work was already launched."""
+
+
+class Finding(Struct, frozen=True):
+    """`code` is for scripts. `message` gives the evidence and the next thing to try."""
+
+    code: str
+    message: str
 
 
 class Operator(Struct, kw_only=True):
@@ -153,6 +160,28 @@ class Explanation(Struct, kw_only=True):
     def work_ms(self) -> float:
         """What shares are shares of: all device work, or without a GPU all operators' self time."""
         return sum(kind.ms for kind in self.kinds) or 1.0
+
+
+class TraceEvidence(Struct, kw_only=True):
+    """What the findings about a trace rest on, beyond its explanation."""
+
+    explanation: Explanation
+    losses: list[str]
+    """What could not be read, in the reader's words."""
+
+    first_damage: int | None
+    """The byte at which the first damaged event starts."""
+
+    syncs_per_step: float
+    sync_share: float
+    sync_operator: str
+    """The operator in which the host waits longest for the GPU."""
+
+    layout_share: float
+    cast_share: float
+    optimizer_share: float
+    resumed_regions: int
+    """Compiled regions that follow a graph break."""
 
 
 class Change(Struct, frozen=True):

@@ -8,7 +8,7 @@ from msgspec import Struct, structs
 from profiler_kit.core.result import Result, Run
 
 
-class Sighting(Struct, kw_only=True):
+class HistoryPoint(Struct, kw_only=True):
     """One measurement of a config."""
 
     series: str
@@ -41,7 +41,7 @@ class Entry(Struct, kw_only=True):
     """Whether it is in the runs folder."""
 
     mlflow_run_id: str | None = None
-    sightings: list[Sighting] = []
+    sightings: list[HistoryPoint] = []
 
 
 class Shift(Struct, kw_only=True):
@@ -58,7 +58,7 @@ class History(Struct, kw_only=True):
     schema_version: int = 1
     label: str
     hardware: str
-    sightings: list[Sighting]
+    sightings: list[HistoryPoint]
     """Oldest first."""
 
     shifts: list[Shift]
@@ -73,10 +73,10 @@ def series_of(run: Run, result: Result) -> str:
     return hashlib.sha256(json.dumps([chosen, hardware], sort_keys=True, default=str).encode()).hexdigest()[:20]
 
 
-def sighting_of(run: Run, result: Result) -> Sighting | None:
+def point_of(run: Run, result: Result) -> HistoryPoint | None:
     if result.status != "ok" or result.typical_ms is None:
         return None
-    return Sighting(
+    return HistoryPoint(
         series=series_of(run, result),
         run_id=run.id,
         created_utc=run.created_utc,
@@ -92,7 +92,7 @@ def entry_of(run: Run) -> Entry:
     results = run.results
     commits = (result.code.git_commit for result in results if result.code and not result.config.revision)
     # A commit measured with --against is an old one, and no point in time of its own.
-    sightings = (sighting_of(run, result) for result in results if not result.config.revision)
+    sightings = (point_of(run, result) for result in results if not result.config.revision)
     return Entry(
         id=run.id,
         created_utc=run.created_utc,

@@ -1,14 +1,29 @@
-"""What the parent and its workers say to each other, on a private socket."""
+"""What our processes say to each other, on a private socket or pipe."""
 
 import socket
+from collections.abc import Callable
+from functools import reduce
+from operator import or_
 from typing import Any
 
 from msgspec import Struct, msgpack
 
 from profiler_kit.core.catalog import Source
 from profiler_kit.core.config import Config, Plan
-from profiler_kit.core.finding import Finding
-from profiler_kit.core.result import Block, Code, Memory, Numerics, PhaseEstimate, Status, WarmUp
+from profiler_kit.core.measurement import (
+    Block,
+    Code,
+    Measurement,
+    Memory,
+    Numerics,
+    Observation,
+    PhaseEstimate,
+    Status,
+    WarmUp,
+)
+
+XSPACE_FILE = "plugins/profile/trace/host.xplane.pb"
+"""Where TensorBoard looks for a profile, within a config's folder."""
 
 SCRATCH_VARIABLE = "PROFKIT_SCRATCH"
 """Names the run's folder for temporary files, which the parent removes."""
@@ -73,18 +88,30 @@ class Start(Message):
     memory_limit_bytes: int | None = None
 
 
-class Ready(Message):
+class Began(Message, kw_only=True):
+    """What the first steps have shown: from a worker after warm-up, and from a watched loop after one step."""
+
     warm_up: WarmUp
-    memory: Memory
-    built_at: float
-    build_s: float
-    parameters: int
-    input_shapes: list[list[int]]
-    samples_per_step: int | None
-    tokens_per_step: int | None
-    recipe: list[str]
-    loader: dict[str, Any] | None = None
-    """Where the workload has `batches`, the settings that its loader shows."""
+    memory: Memory | None = None
+    built_at: float = 0.0
+    build_s: float = 0.0
+    parameters: int | None = None
+    input_shapes: list[list[int]] = []
+    samples_per_step: int | None = None
+    tokens_per_step: int | None = None
+    recipe: list[str] = []
+    has_loader: bool = False
+    applied: dict[str, Any] = {}
+    environment: dict[str, Any] = {}
+
+    # The parent knows the rest beforehand, except of a watched loop.
+    settings: dict[str, Any] = {}
+    versions: dict[str, Any] = {}
+    remarks: list[str] = []
+    world_size: int = 1
+    device_name: str | None = None
+    outer_run: tuple[str, str] | None = None
+    """The tracking URI and the id of the active MLflow run."""
 
 
 class Time(Message):
@@ -95,6 +122,11 @@ class Time(Message):
 class Timed(Message):
     block: Block
     memory: Memory
+    warming_up: bool = False
+    evaluation_ms: float = 0.0
+    skipped: int = 0
+    compiled: int = 0
+    """A watched loop's skipped and compiled steps are counted here, and are not in the block."""
 
 
 class EstimatePhases(Message):
@@ -111,16 +143,14 @@ class ReadBack(Message):
 
 class Effects(Message):
     applied: dict[str, Any]
-    findings: list[Finding]
+    observations: list[Observation]
     flops_per_step: int | None = None
     flops_left_out: list[str] = []
+    environment: dict[str, Any] = {}
 
 
 class Trace(Message):
     path: str
-    xspace_path: str
-    """Where a profiler that writes XSpace leaves it for TensorBoard."""
-
     steps: int
     with_stack: bool
     timed_step_ms: float | None
@@ -128,7 +158,16 @@ class Trace(Message):
 
 
 class Traced(Message):
-    pass
+    native_file: str | None = None
+    """Where a profiler has a format of its own: its file, within the trace's folder, for the parent to convert."""
+
+    timed_step_ms: float | None = None
+
+
+class Untraced(Message):
+    """From a watched loop that ends without a trace."""
+
+    reason: str
 
 
 class CheckNumerics(Message):
@@ -150,43 +189,15 @@ class Failed(Message):
     traceback: str | None = None
     bad_usage: bool = False
     hint: str | None = None
+    missing_file: bool = False
+    """Whether the user's code asked for a file or module that is not there."""
 
 
-class Watch(Struct):
-    """To a watched script, in its environment."""
+class Watch(Message):
+    """To a watched script, before it starts."""
 
-    descriptor: int
     plan: Plan
     trace: Trace
-
-
-class Began(Message):
-    """From a watched loop, after its first step."""
-
-    first_step_ms: float
-    settings: dict[str, Any] = {}
-    """The fields of its config that could be read."""
-
-    applied: dict[str, Any] = {}
-    environment: dict[str, Any] = {}
-    remarks: list[str] = []
-    world_size: int = 1
-    device_name: str | None = None
-    parameters: int | None = None
-    outer_run: tuple[str, str] | None = None
-    """The tracking URI and the id of the active MLflow run."""
-
-
-class Stepped(Message):
-    """From a watched loop: its latest steps."""
-
-    block: Block
-    memory: Memory
-    warming_up: bool
-    evaluation_ms: float = 0.0
-    skipped: int = 0
-    compiled: int = 0
-    """Skipped and compiled steps are counted here, and are not in the block."""
 
 
 class Remark(Message):
@@ -195,28 +206,61 @@ class Remark(Message):
     text: str
 
 
-_decoder = msgpack.Decoder(
-    Launch | Launched | Reap | Reaped | Describe | Machine | Validate | Valid | Start | Ready | Time | Timed
-    | EstimatePhases | Estimated | ReadBack | Effects | Trace | Traced | CheckNumerics | Checked | Alive | Failed
-    | Began | Stepped | Remark
-)  # fmt: skip
+class Finished(Message):
+    """From a watched rank to rank 0."""
+
+    rank: int
+    host: str
+    measurement: Measurement
+    untraced: str | None
+    trace: bytes | None = None
+
+
+class Track(Message):
+    """To the process that holds MLflow's client."""
+
+    action: str
+    arguments: dict[str, Any]
+
+
+class Tracked(Message):
+    result: Any = None
+    error: str | None = None
+    store_failed: bool = False
+    foreign_store: bool = False
+
+
+_decoder = msgpack.Decoder(reduce(or_, Message.__subclasses__()))
+
+
+def is_progress(message: Message) -> bool:
+    """Whether the answer to a request is still to come."""
+    return isinstance(message, Alive) or (isinstance(message, Timed) and message.warming_up)
+
+
+def encode(message: Message) -> bytes:
+    body = msgpack.encode(message)
+    return len(body).to_bytes(8) + body
+
+
+def decode(read: Callable[[int], bytes]) -> Message:
+    """Block for the next message. Raises EOFError once the other side is gone."""
+
+    def exactly(size: int) -> bytearray:
+        data = bytearray()
+        while len(data) < size:
+            if not (chunk := read(min(size - len(data), 1 << 20))):
+                raise EOFError
+            data += chunk
+        return data
+
+    message: Message = _decoder.decode(exactly(int.from_bytes(exactly(8))))
+    return message
 
 
 def send(channel: socket.socket, message: Message) -> None:
-    body = msgpack.encode(message)
-    channel.sendall(len(body).to_bytes(8) + body)
+    channel.sendall(encode(message))
 
 
 def receive(channel: socket.socket) -> Message:
-    """Block for the next message. Raises EOFError once the other side is gone."""
-    size = int.from_bytes(_read(channel, 8))
-    return _decoder.decode(_read(channel, size))
-
-
-def _read(channel: socket.socket, size: int) -> bytearray:
-    data = bytearray()
-    while len(data) < size:
-        if not (chunk := channel.recv(min(size - len(data), 1 << 20))):
-            raise EOFError
-        data += chunk
-    return data
+    return decode(channel.recv)

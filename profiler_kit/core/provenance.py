@@ -5,7 +5,7 @@ import os
 import subprocess
 from pathlib import Path
 
-from profiler_kit.core.result import Code
+from profiler_kit.core.measurement import Code
 
 
 def code_at(path: Path) -> Code:

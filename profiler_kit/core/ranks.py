@@ -1,13 +1,28 @@
 """Several ranks' timings as one."""
 
 import statistics
+from collections.abc import Sequence
+from typing import NamedTuple
 
 from msgspec import structs
 
-from profiler_kit.core.result import COMMUNICATION, DATA, OTHER, Block, GpuSample, Memory
+from profiler_kit.core.measurement import COMMUNICATION, DATA, OTHER, Block, GpuSample, Memory, Totals
 
 STRAGGLING = 0.10
 """The share of a step by which a rank must lag to be named."""
+
+
+class RankSteps(NamedTuple):
+    """What one rank has timed. Only a watched loop has totals."""
+
+    blocks: list[Block]
+    memory: Memory
+    totals: Totals | None = None
+
+    def mean_phase_ms(self) -> dict[str, float]:
+        if self.totals:
+            return self.totals.mean_phase_ms()
+        return {name: statistics.fmean(times) for name, times in self.blocks[0].phase_ms.items()}
 
 
 def slowest(ranks: list[dict[str, float]]) -> tuple[int, float]:
@@ -27,21 +42,38 @@ def slowest(ranks: list[dict[str, float]]) -> tuple[int, float]:
     return rank, lag
 
 
-def merged(blocks: list[Block]) -> Block:
-    """The slowest rank's steps, with what all ranks did in them."""
-    means = [{name: statistics.fmean(times) for name, times in block.phase_ms.items()} for block in blocks]
-    block = blocks[slowest(means)[0]]
-    cpu_s, samples = sum(each.cpu_s for each in blocks), [each.samples for each in blocks]
-    return structs.replace(
-        block,
-        ranks=means,
-        samples=sum(filter(None, samples)) if all(samples) else None,
-        finite=all(each.finite for each in blocks),
-        compilations=max(each.compilations for each in blocks),
-        gpu=_all_cards([each.gpu for each in blocks]),
-        cpu_s=cpu_s,
-        other_cpu_s=block.other_cpu_s + block.cpu_s - cpu_s,
-    )
+def merge(ranks: list[RankSteps]) -> tuple[int, RankSteps]:
+    """Which rank is the slowest, and its steps with what all ranks did in them."""
+    index = slowest([rank.mean_phase_ms() for rank in ranks])[0]
+    blocks, _, totals = ranks[index]
+    merged = []
+    for block in blocks:
+        # A trial's ranks time the same steps. Watched ones each keep a sample, so take the nearest in time.
+        same_steps = [min(rank.blocks, key=lambda other: abs(other.ended_at - block.ended_at)) for rank in ranks]
+        samples = _sum([other.samples and other.samples * block.steps / other.steps for other in same_steps])
+        together = structs.replace(
+            block,
+            samples=samples and round(samples),
+            finite=all(other.finite for other in same_steps),
+            compilations=max(other.compilations for other in same_steps),
+            gpu=_all_cards([other.gpu for other in same_steps]),
+            energy_j=_sum([other.energy_j and other.energy_j * block.steps / other.steps for other in same_steps]),
+        )
+        if totals is None:  # A trial's ranks share one machine, so one's CPU time is not other work to the rest.
+            together.cpu_s = sum(other.cpu_s for other in same_steps)
+            together.other_cpu_s += block.cpu_s - together.cpu_s
+            together.ranks = [rank.mean_phase_ms() for rank in ranks]
+        merged.append(together)
+    if totals:
+        per_step = _sum([each.samples and each.samples / each.steps for _, _, each in ranks if each])
+        totals = structs.replace(totals, samples=per_step and per_step * totals.steps)
+    # The rank that needs most decides whether the config fits a device.
+    return index, RankSteps(merged, most([rank.memory for rank in ranks]), totals)
+
+
+def _sum(values: Sequence[float | None]) -> float | None:
+    """A total that lacks a rank would look right, and be too low."""
+    return sum(filter(None, values)) if all(values) else None
 
 
 def _all_cards(samples: list[GpuSample | None]) -> GpuSample | None:
@@ -49,17 +81,15 @@ def _all_cards(samples: list[GpuSample | None]) -> GpuSample | None:
     cards = [sample for sample in samples if sample]
     if len(cards) < len(samples):
         return None
-    power, energy = [card.power_w for card in cards], [card.energy_j for card in cards]
     return structs.replace(
         cards[0],
-        power_w=sum(filter(None, power)) if all(power) else None,
-        energy_j=sum(filter(None, energy)) if all(energy) else None,
+        power_w=_sum([card.power_w for card in cards]),
+        energy_j=_sum([card.energy_j for card in cards]),
         throttle_reasons=sorted({reason for card in cards for reason in card.throttle_reasons}),
     )
 
 
 def most(memories: list[Memory]) -> Memory:
-    """The rank that needs most decides whether the config fits a device."""
     return Memory(
         rss_bytes=max(memory.rss_bytes for memory in memories),
         allocated_bytes=max(filter(None, (memory.allocated_bytes for memory in memories)), default=None),
@@ -67,7 +97,7 @@ def most(memories: list[Memory]) -> Memory:
     )
 
 
-def beside(path: str, rank: int) -> str:
+def rank_path(path: str, rank: int) -> str:
     """Where a rank's file goes, given rank 0's: `trace.json.gz`, then `trace-rank1.json.gz`."""
     folder, slash, name = path.rpartition("/")
     return f"{folder}{slash}{name.replace('.', f'-rank{rank}.', 1)}" if rank else path

@@ -14,7 +14,7 @@ from profiler_kit.core.catalog import Source
 from profiler_kit.core.config import Config, Plan, spell
 from profiler_kit.core.errors import ProfkitError
 from profiler_kit.core.frameworks import DEFAULT_FRAMEWORK, FRAMEWORKS
-from profiler_kit.core.result import Result
+from profiler_kit.core.measurement import Measurement
 from profiler_kit.measure import interpreters, revision
 from profiler_kit.measure.jobs import Job
 from profiler_kit.measure.options import Study
@@ -63,7 +63,7 @@ class Planner:
             if study.baseline:
                 raise ProfkitError("--against and --baseline both choose the baseline.", "Leave one out.")
             jobs = [job for group in groups for job in group]
-            groups = [[revision.twin(job, study.against, self._site.scratch), job] for job in jobs]
+            groups = [[revision.at_commit(job, study.against, self._site.scratch), job] for job in jobs]
         else:
             only_models_vary = len(choices) == 1 and not any(map(is_all, study.axes["model"]))
             if only_models_vary or "model" in study.baseline:
@@ -112,13 +112,15 @@ class Planner:
             env=env,
             **study.fixed,
         )
-        result = Result(
+        measurement = Measurement(
             config=config.without_secrets(),
             study=study.name,
             plan=study.plan,
             device_name=found.devices.get(device_id(device)) or self._host["cpu"],
         )
-        return Job(config, source, result, device_memory_bytes=memory_of(device, found), find_max_batch=size == "max")
+        return Job(
+            config, source, measurement, device_memory_bytes=memory_of(device, found), find_max_batch=size == "max"
+        )
 
     def _framework_of(self, model: object, env: dict[str, str], plan: Plan) -> str:
         if not isinstance(model, str) or len(options := catalog.frameworks_for(model)) == 1:
@@ -169,8 +171,10 @@ class Planner:
                 continue
             for job in same:
                 # Another commit is measured from an export, which git knows nothing of.
-                job.result.code = (
-                    structs.replace(job.result.code, sha256=valid.code.sha256) if job.result.code else valid.code
+                job.measurement.code = (
+                    structs.replace(job.measurement.code, sha256=valid.code.sha256)
+                    if job.measurement.code
+                    else valid.code
                 )
 
 
@@ -222,7 +226,9 @@ def _baseline_first(group: list[Job], wanted: dict[str, Any]) -> list[Job]:
 
         exact = values.match(spell(name, value), map(spelled, candidates))
         if exact is None:
-            have = ", ".join(dict.fromkeys(spell(name, job.result.config.settings().get(name)) for job in candidates))
+            have = ", ".join(
+                dict.fromkeys(spell(name, job.measurement.config.settings().get(name)) for job in candidates)
+            )
             raise ProfkitError(f"--baseline {key}={value} matches no config.", f"This run has {name} = {have}.")
         candidates = [job for job in candidates if spelled(job) == exact]
     return [candidates[0], *(job for job in group if job is not candidates[0])]

@@ -117,7 +117,7 @@ class Worker:
     def ask(self, request: m.Message, expected: type[Answer]) -> Answer:
         try:
             m.send(self._channel, request)
-            while isinstance(answer := m.receive(self._channel), m.Alive):
+            while m.is_progress(answer := m.receive(self._channel)):
                 pass
         except TimeoutError:
             waited = self._channel.gettimeout()

@@ -5,10 +5,11 @@ from typing import Any
 
 from msgspec import structs
 
+from profiler_kit.analysis.results import measurement_of
 from profiler_kit.core import catalog
 from profiler_kit.core.config import Config
 from profiler_kit.core.errors import ProfkitError
-from profiler_kit.core.result import Result, Run
+from profiler_kit.core.result import Run
 from profiler_kit.core.values import HIDDEN
 from profiler_kit.measure import revision
 from profiler_kit.measure.configs import Planner, device_id, memory_of
@@ -36,10 +37,10 @@ def unfinished(run: Run, site: Site) -> list[list[Job]]:
         if name in now and now[name] != then and name not in free:
             raise ProfkitError(f"Run {run.id} began with {name} {then}, and here it is {now[name]}.", _AFRESH)
     jobs = [job for group in groups for job in group if not job.failed]
-    digests = {job: job.result.code and job.result.code.sha256 for job in jobs}
+    digests = {job: job.measurement.code and job.measurement.code.sha256 for job in jobs}
     planner.validate(jobs)
     for job, digest in digests.items():
-        if job.failed or digest != (job.result.code and job.result.code.sha256):
+        if job.failed or digest != (job.measurement.code and job.measurement.code.sha256):
             raise ProfkitError(f"The code of {job.config.model} has changed since run {run.id} began.", _AFRESH)
     return groups
 
@@ -58,11 +59,9 @@ def _job(run: Run, index: int, planner: Planner, site: Site) -> Job:
         raise ProfkitError(error.message, "Resume from the folder in which the run began.") from None
     if config.device != "cpu" and found.devices.get(device_id(config.device)) != result.device_name:
         raise ProfkitError(f"Run {run.id} began on a {result.device_name}, which {config.device} is not.", _AFRESH)
-    job = Job(config, source, result, device_memory_bytes=memory_of(config.device, found), index=index)
+    job = Job(config, source, measurement_of(result), device_memory_bytes=memory_of(config.device, found), index=index)
     if config.revision and result.code.git_commit:
-        job.source = revision.twin(
-            Job(config, source, Result(config=config)), result.code.git_commit, site.scratch
-        ).source
+        job.source = revision.at_commit(job, result.code.git_commit, site.scratch).source
     return job
 
 

@@ -1,5 +1,7 @@
 """Get another commit of the user's code, without touching their working tree or their repository."""
 
+import copy
+import dataclasses
 import os
 import subprocess
 import sys
@@ -9,11 +11,11 @@ from msgspec import structs
 
 from profiler_kit.core import catalog
 from profiler_kit.core.errors import ProfkitError
-from profiler_kit.core.result import Code
+from profiler_kit.core.measurement import Code
 from profiler_kit.measure.jobs import Job
 
 
-def twin(job: Job, ref: str, scratch: Path) -> Job:
+def at_commit(job: Job, ref: str, scratch: Path) -> Job:
     """The same config, with its model's code taken from `ref`."""
     if not catalog.is_users(job.config.model) or job.source.pickled:
         raise ProfkitError(
@@ -53,15 +55,14 @@ def twin(job: Job, ref: str, scratch: Path) -> Job:
         paths=[str(path) for path in paths if path.is_relative_to(export)],
         off_limits=str(root),
     )
-    result = structs.replace(
-        job.result,
-        config=structs.replace(job.result.config, revision=ref),
+    measurement = structs.replace(
+        copy.deepcopy(job.measurement),
+        config=structs.replace(job.measurement.config, revision=ref),
         code=Code(file=str(file) if file else None, git_commit=commit, git_clean=True),
-        trials=[],
-        observed=[],
-        solo_blocks=[],
     )
-    return Job(structs.replace(job.config, revision=ref), source, result, job.device_memory_bytes, job.find_max_batch)
+    return dataclasses.replace(
+        job, config=structs.replace(job.config, revision=ref), source=source, measurement=measurement
+    )
 
 
 def _export(root: Path, commit: str, scratch: Path) -> Path:

@@ -12,11 +12,12 @@ from typing import Any
 
 from profiler_kit.core.config import MIN_ROUNDS, labels
 from profiler_kit.core.errors import Interrupted, ProfkitError
-from profiler_kit.core.finding import Finding
-from profiler_kit.core.result import Result, Run, Upload
+from profiler_kit.core.measurement import Observation
+from profiler_kit.core.result import Run, Upload
 from profiler_kit.core.values import hide_logins
-from profiler_kit.measure import host, largest_batch, neighbours, resuming
+from profiler_kit.measure import batch_search, host, neighbours, resuming
 from profiler_kit.measure.configs import Planner, packages_needed
+from profiler_kit.measure.groups import measure_group
 from profiler_kit.measure.jobs import Job
 from profiler_kit.measure.options import Study
 from profiler_kit.measure.processes import Launchers
@@ -71,11 +72,12 @@ def _plan(request: Request, site: Site) -> tuple[list[list[Job]], dict[str, Any]
     return [group for study in request.studies for group in planner.groups(study)], planner.environment
 
 
-def rehearse(request: Request) -> Run:
+def dry_run(request: Request) -> Run:
     """The configs that a run would measure. Nothing is built or stored."""
     with _sites_for(request.studies, request.options.ray, 1) as sites:
         groups, environment = sites.use(partial(_plan, request))
-    run = Run(id="dry-run", created_utc="", environment=environment, results=_enrol(groups), notes=sites.notes)
+    run = Run(id="dry-run", created_utc="", environment=environment, notes=sites.notes)
+    _add_rows(run, groups)
     run.notes.append(_expectation(groups))
     if any(job.find_max_batch for group in groups for job in group):
         run.notes.append("For --batch-size max, the size shown is where the search starts.")
@@ -90,12 +92,13 @@ def measure(request: Request, held: ExitStack, before_timing: Callable[[], Uploa
         destination = before_timing()
         for job in (job for group in groups for job in group):
             if job.find_max_batch and not job.failed:
-                sites.use(partial(largest_batch.settle, job))
+                sites.use(partial(batch_search.find_largest, job))
 
         run = store.create(request.options.runs_dir)
         held.enter_context(store.claimed(store.folder_of(run)))
         run.name, run.tags, run.mlflow = request.options.name, request.options.tag, destination
-        run.environment, run.results = environment, _enrol(groups)
+        run.environment = environment
+        _add_rows(run, groups)
         run.cluster = request.options.ray and hide_logins(request.options.ray)
         try:
             _measure_groups(run, groups, sites)
@@ -129,21 +132,21 @@ def _measure_groups(run: Run, groups: list[list[Job]], sites: Sites) -> None:
             if others and others.seen():
                 log.warning("Another profkit run is measuring on this machine. Each may slow the other.")
             sittings = itertools.count(1 + max((t.sitting for r in run.results for t in r.trials), default=0))
-            progress = Progress(lambda: store.keep(run))
+            progress = Progress(run)
 
-            def measure_group(index: int) -> None:
+            def measure_one(index: int) -> None:
                 group = groups[index]
                 if len(groups) > 1:
                     log.info("[%d/%d] %s", index + 1, len(groups), group[-1].config.model)
                 for job in group:
                     _open_log(job, store.folder_of(run))
                 try:
-                    Rounds(run, group, sites, sittings, progress, others).measure()
+                    measure_group(group, Rounds(group, progress, sittings, others), sites, progress)
                 finally:
                     for job in group:
                         _scrub_log(job)
 
-            sites.each(measure_group, range(len(groups)))
+            sites.each(measure_one, range(len(groups)))
         run.interrupted = False
     except KeyboardInterrupt:
         raise Interrupted(str(run.folder)) from None
@@ -155,27 +158,25 @@ def _measure_groups(run: Run, groups: list[list[Job]], sites: Sites) -> None:
 
 
 def _open_log(job: Job, folder: Path) -> None:
-    path = folder / job.result.folder / store.LOG_FILE
+    path = folder / job.measurement.folder / store.LOG_FILE
     with suppress(OSError):  # On a full disk the worker logs to the scratch folder.
         path.parent.mkdir(exist_ok=True)
         with path.open("a") as file:
-            file.write(job.result.traceback or "")
+            file.write(job.measurement.traceback or "")
         job.log = path
 
 
-def _enrol(groups: list[list[Job]]) -> list[Result]:
+def _add_rows(run: Run, groups: list[list[Job]]) -> None:
     jobs = [job for group in groups for job in group]
-    names = labels([job.result.config for job in jobs], [job.result.study for job in jobs])
+    names = labels([job.measurement.config for job in jobs], [job.measurement.study for job in jobs])
     for index, (job, label) in enumerate(zip(jobs, names, strict=True)):
-        job.index, job.result.label, job.result.folder = index, label, store.folder_name(index, label)
+        job.index, job.measurement.label, job.measurement.folder = index, label, store.folder_name(index, label)
         asked = job.config.env.get("OMP_NUM_THREADS")
         if asked and asked != str(job.config.threads):
             message = f"OMP_NUM_THREADS={asked} changed nothing: --threads {job.config.threads} overrides it."
-            job.result.observed.append(Finding("setting_had_no_effect", message))
+            job.measurement.observations.append(Observation("setting_had_no_effect", "env", message))
     for group in groups:
-        for job in group[1:]:
-            job.result.baseline = group[0].index
-    return [job.result for job in jobs]
+        Progress(run).update(group)
 
 
 def _expectation(groups: list[list[Job]]) -> str:
@@ -194,6 +195,6 @@ def _expectation(groups: list[list[Job]]) -> str:
 
 
 def _scrub_log(job: Job) -> None:
-    if job.log and job.config != job.result.config and job.log.exists():
+    if job.log and job.config != job.measurement.config and job.log.exists():
         with suppress(OSError):
             job.log.write_text(job.scrub(job.log.read_text(errors="replace")))

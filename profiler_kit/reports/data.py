@@ -19,7 +19,7 @@ def to_json(value: object) -> str:
 def run_data(run: Run) -> dict[str, Any]:
     """The run without its raw timings, which stay in run.json."""
     results = [msgspec.structs.replace(result, trials=[], solo_blocks=[]) for result in run.results]
-    data: dict[str, Any] = msgspec.to_builtins(msgspec.structs.replace(run, results=results))
+    data: dict[str, Any] = msgspec.to_builtins(msgspec.structs.replace(run, results=results, unsaved=msgspec.UNSET))
     for result in data["results"]:
         del result["trials"], result["solo_blocks"], result["observed"]
     return data

@@ -4,7 +4,7 @@ from typing import Any
 
 from msgspec import structs
 
-from profiler_kit.core.listing import History, Shift, Sighting
+from profiler_kit.core.listing import History, HistoryPoint, Shift
 from profiler_kit.reports.document import DASH, Bar, Heading, Items, Paragraph, Part, Table, duration, figure, joined
 
 METHOD = (
@@ -33,7 +33,7 @@ def table(history: History) -> Table:
     return Table(["When (UTC)", "Commit", "Step ms", "", "Shift"], rows, "llrll")
 
 
-def commit(sighting: Sighting) -> str:
+def commit(sighting: HistoryPoint) -> str:
     return f"{sighting.commit[:8]}{'+' * (sighting.clean is False)}" if sighting.commit else DASH
 
 

@@ -5,7 +5,8 @@ from msgspec import structs
 from profiler_kit.analysis.comparison import is_wrong
 from profiler_kit.core.config import labels, varying
 from profiler_kit.core.frameworks import FRAMEWORKS
-from profiler_kit.core.result import COMPUTE, DATA, PHASES, Best, Result, Run
+from profiler_kit.core.measurement import COMPUTE, DATA, PHASES
+from profiler_kit.core.result import Best, Result, Run
 from profiler_kit.reports import explained
 from profiler_kit.reports.document import (
     DASH,

@@ -3,7 +3,8 @@
 from profiler_kit.core.axes import AXES
 from profiler_kit.core.config import UNKNOWN, Config, label_of, spell
 from profiler_kit.core.explanations import Explanation
-from profiler_kit.core.result import COMMUNICATION, PHASES, WHOLE_STEP, Result
+from profiler_kit.core.measurement import COMMUNICATION, PHASES, WHOLE_STEP
+from profiler_kit.core.result import Result
 from profiler_kit.reports import explained
 from profiler_kit.reports.document import (
     DASH,

@@ -1,79 +1,123 @@
-"""The clock readings of the step under way, and the phase times that they come to."""
+"""The clock that times every phase. A mark names the phase that begins and ends the one before, so no time is lost."""
 
 from collections.abc import Callable
 from itertools import pairwise
 from time import perf_counter_ns
 from typing import Any
 
-from profiler_kit.core.result import OTHER
+from profiler_kit.core.measurement import OTHER
+from profiler_kit.runtime.device import Device
 
 OURS, VALIDATION = "profkit", "validation"
 """Time that belongs to no step."""
 
 MAX_MARKS = 100_000
 
-Mark = tuple[str, int, Any]
+Reading = tuple[str, int, Any]
 """The phase that begins, the host's clock, and on a GPU an event."""
 
 
-class Marks:
-    def __init__(self) -> None:
-        self.phase = OTHER
-        self.new_event: Callable[[], Any] | None = None
-        self.on_phase: Callable[[str], None] | None = None
-        self._marks: list[Mark] = []
-        self.pinned: int | None = None
+class Clock:
+    mark: Callable[[str], object]
 
-    def enter(self, phase: str, pin: bool = False) -> str:
-        """End the current phase, and give its name. `pin` remembers this moment, unless an earlier one is."""
-        if pin and self.pinned is None:
-            self.pinned = len(self._marks)
-        previous, self.phase = self.phase, phase
+    def __init__(self) -> None:
+        self.readings: list[Reading] = []
+        self.pinned: int | None = None
+        """Where a stretch begins that may yet turn out to be validation."""
+
+        self.on_phase: Callable[[str], None] | None = None
+        self.use(Device())
+
+    def use(self, device: Device, *, may_wait: bool = False) -> None:
+        """A device without events can be timed only by waiting for it at each mark."""
+        self._device, self._events = device, list[Any]()
+        self._drain = device.wait if may_wait and not device.new_event else None
+        self.tell(self.on_phase)
+
+    def tell(self, on_phase: Callable[[str], None] | None) -> None:
+        """Call `on_phase` at each mark from now on."""
+        self.on_phase, append = on_phase, self.readings.append
+        if on_phase or self._drain or self._device.new_event:
+            self.mark = self._mark_with_device
+        else:
+            self.mark = lambda phase: append((phase, perf_counter_ns(), None))
+
+    def _mark_with_device(self, phase: str) -> None:
+        device, event = self._device, None
+        if self._drain:
+            self._drain()
         if self.on_phase:
             self.on_phase(phase)
-        self._marks.append((phase, perf_counter_ns(), self.new_event and self.new_event()))
-        return previous
+        if device.new_event and (stream := device.stream()) is not None:
+            event = self._events.pop() if self._events else device.new_event()
+            event.record(stream)
+        self.readings.append((phase, perf_counter_ns(), event))
+
+    def reserve(self, marks: int) -> None:
+        """An event is only created by its first record, which should not happen inside a step."""
+        while self._device.new_event and len(self._events) < marks:
+            self._events.append(self._device.new_event())
+            self._events[-1].record(self._device.stream())
+
+    def release(self, readings: list[Reading]) -> None:
+        """Use a step's events again. Its last is the next step's first."""
+        self._events += [event for _, _, event in readings[:-1] if event]
+
+    @property
+    def phase(self) -> str:
+        return self.readings[-1][0] if self.readings else OTHER
+
+    def cut(self) -> list[Reading]:
+        """End the step, and give its readings."""
+        self.mark(OTHER)
+        readings, self.pinned = self.readings[:], None
+        del self.readings[:-1]
+        return readings
+
+    # In a loop of the user's own, what a phase was can show only from what follows it.
 
     def rename(self, phase: str) -> None:
-        """What the current phase is can show only from what follows it."""
-        if self._marks:
-            self.phase = phase
-            self._marks[-1] = (phase, *self._marks[-1][1:])
+        if self.readings:
+            self.readings[-1] = (phase, *self.readings[-1][1:])
 
-    def limit(self) -> None:
-        """A loop that never updates must not fill the memory."""
-        if len(self._marks) > MAX_MARKS:
-            self._marks, self.pinned = self._marks[-1:], None
+    def pin(self) -> None:
+        if self.pinned is None:
+            self.pinned = len(self.readings)
+
+    def rename_pinned(self, old: str, new: str) -> None:
+        if (pin := self.pinned) is not None:
+            self.readings[pin:] = [
+                (new if phase == old else phase, at, event) for phase, at, event in self.readings[pin:]
+            ]
 
     def leave_out_pinned(self) -> None:
-        """All since the pin was validation. However long that goes on, it takes one mark."""
+        """All since the pin was validation. However long that goes on, it takes one reading."""
         if (pin := self.pinned) is not None:
-            continues = pin > 0 and self._marks[pin - 1][0] == VALIDATION
-            del self._marks[pin + (not continues) :]
+            continues = pin > 0 and self.readings[pin - 1][0] == VALIDATION
+            del self.readings[pin if continues else pin + 1 :]
             self.rename(VALIDATION)
             self.pinned = None
 
-    def rename_pinned(self, old: str, new: str) -> None:
-        pin = len(self._marks) if self.pinned is None else self.pinned
-        self._marks[pin:] = [(new if phase == old else phase, at, event) for phase, at, event in self._marks[pin:]]
-
-    def cut(self) -> list[Mark]:
-        """The marks so far. Their last is the next step's first, so no time falls between steps."""
-        self.enter(OTHER)
-        marks, self._marks, self.pinned = self._marks, self._marks[-1:], None
-        return marks
+    def limit(self) -> None:
+        """A loop that never updates must not fill the memory."""
+        if len(self.readings) > MAX_MARKS:
+            self.pinned = None
+            del self.readings[:-1]
 
 
-def host_ms(marks: list[Mark]) -> dict[str, float]:
+def host_ms(readings: list[Reading]) -> dict[str, float]:
     times: dict[str, float] = {}
-    for (phase, start, _), (_, end, _) in pairwise(marks):
+    for (phase, start, _), (_, end, _) in pairwise(readings):
         times[phase] = times.get(phase, 0.0) + (end - start) / 1e6
     return times
 
 
-def device_ms(marks: list[Mark]) -> dict[str, float]:
+def device_ms(readings: list[Reading]) -> dict[str, float] | None:
+    """None unless every reading has an event."""
+    if not all(event for _, _, event in readings):
+        return None
     times: dict[str, float] = {}
-    for (phase, _, start), (_, _, end) in pairwise(marks):
+    for (phase, _, start), (_, _, end) in pairwise(readings):
         times[phase] = times.get(phase, 0.0) + start.elapsed_time(end)
     return times
 

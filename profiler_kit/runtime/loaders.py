@@ -11,11 +11,6 @@ def settings_of(loader: object) -> dict[str, Any]:
     return {name: value for name, value in found.items() if isinstance(value, int)}
 
 
-def read_ahead(settings: Mapping[str, Any]) -> int:
-    """How many batches may lie ready after a pause. The steps that use them up show no wait."""
-    return int(settings.get("num_workers", 0) * settings.get("prefetch_factor", 2))
-
-
 def first_shape(batch: Any) -> tuple[int, ...]:
     return _first_array(batch)[0]
 

@@ -1,9 +1,9 @@
 """The NVIDIA driver's readings. Any of them may be missing, and is then None."""
 
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from typing import Any
 
-from profiler_kit.core.result import GpuSample
+from profiler_kit.core.measurement import GpuSample
 
 _THROTTLE_REASONS = {
     0x4: "power cap",
@@ -20,7 +20,7 @@ class Card:
         self._handle = handle
 
     @classmethod
-    def find(cls, ids: list[str]) -> "Card | None":
+    def find(cls, ids: Sequence[str]) -> "Card | None":
         """By UUID or PCI bus id, never by index: NVML ignores CUDA_VISIBLE_DEVICES."""
         if not ids:
             return None
@@ -45,9 +45,12 @@ class Card:
             power_w=self._read("PowerUsage", then=_from_milli),
             sm_clock_mhz=self._read("ClockInfo", self._nvml.NVML_CLOCK_SM),
             memory_used_bytes=self._read("MemoryInfo", then=lambda memory: memory.used),
-            energy_j=self._read("TotalEnergyConsumption", then=_from_milli),
+            energy_j=self.energy_j(),
             throttle_reasons=[name for bit, name in _THROTTLE_REASONS.items() if reasons & bit],
         )
+
+    def energy_j(self) -> Any:
+        return self._read("TotalEnergyConsumption", then=_from_milli)
 
     def describe(self) -> dict[str, Any]:
         try:

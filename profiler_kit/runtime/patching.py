@@ -7,9 +7,19 @@ from typing import Any
 
 def patch(owner: Any, name: str, around: Callable[..., Any]) -> Callable[[], None]:
     """Each call becomes `around(original, *args, **kwargs)`. Gives the function that undoes this."""
-    own = vars(owner).get(name)
-    setattr(owner, name, wrapped(getattr(owner, name), around))
-    return lambda: delattr(owner, name) if own is None else setattr(owner, name, own)
+    # Past the owner's `__setattr__`: Keras's tracks what it is given.
+    kind, own, ours = (
+        type if isinstance(owner, type) else object,
+        vars(owner).get(name),
+        wrapped(getattr(owner, name), around),
+    )
+    kind.__setattr__(owner, name, ours)
+
+    def undo() -> None:
+        if vars(owner).get(name) is ours:  # Else the user's code has replaced it since.
+            kind.__delattr__(owner, name) if own is None else kind.__setattr__(owner, name, own)
+
+    return undo
 
 
 def wrapped(original: Callable[..., Any], around: Callable[..., Any]) -> Callable[..., Any]:

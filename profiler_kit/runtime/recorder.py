@@ -1,221 +1,202 @@
-"""Take a loop through its stages: the first step, warm-up, timing, the trace, and timing again."""
+"""The one recorder, with its stages: the first step, warm-up, timing and the trace.
+
+A stage is a generator. It yields how many steps it wants, and a driver sends it those steps once they are taken.
+"""
 
 import math
-import os
-import sys
-from collections.abc import Callable, Generator
-from contextlib import suppress
-from time import perf_counter_ns
-from typing import Any
+import time
+from collections import deque
+from collections.abc import Callable, Generator, Sequence
+from contextlib import ExitStack, suppress
+from typing import Any, TypeVar
 
-from msgspec import structs
+from msgspec import Struct
 
 from profiler_kit.core import messages as m
-from profiler_kit.core.config import Plan
-from profiler_kit.core.values import absolute_uri
-from profiler_kit.runtime.clock import OURS, Marks, host_ms, step_only
-from profiler_kit.runtime.drivers.outbox import Outbox, Step
-from profiler_kit.runtime.drivers.runtime import NoTrace, Runtime, Tracer
-from profiler_kit.runtime.loaders import read_ahead
+from profiler_kit.core.measurement import OTHER, Memory, WarmUp
+from profiler_kit.runtime.clock import OURS, VALIDATION, Clock, Reading, device_ms, host_ms, step_only
+from profiler_kit.runtime.device import Device, NoTrace, Tracer
+from profiler_kit.runtime.telemetry import Telemetry
 
-WARM_UP_STEPS = 5
-TRACE_AFTER_ON_CPU, TRACE_AFTER_ON_GPU = 10, 100
-TRACE_ATTEMPTS = 3
-MAX_CHUNK_STEPS, MAX_CHUNK_NS = 250, 10**9
+WINDOW_S = 0.05
+"""Warm-up looks at windows of about this length, or of one step if that is longer."""
 
-Stage = Generator[None, None, Any]
-"""Yields whenever it needs the loop to take more steps."""
+STILL_FALLING = 0.95
+SETTLE_CAP_S = 5.0
+MIN_WINDOWS = 2
+# A scaler that starts at 65536 needs up to 16 halvings, and torch gives up after 8 recompilations.
+TROUBLE_CAP_STEPS = 24
+TROUBLE_CAP_S = 60.0
+
+
+class Step(Struct):
+    readings: list[Reading]
+    skipped: Any = False
+    """Whether the scaler left out the update. A tensor holds its value once the last mark is reached."""
+
+    samples: float = math.nan
+    compilations: int = 0
+
+
+Outcome = TypeVar("Outcome")
+Stage = Generator[int, list[Step], Outcome]
+Agree = Callable[[Sequence[float]], Sequence[float]]
 
 
 class Recorder:
-    def __init__(
-        self, plan: Plan, trace: m.Trace, send: Callable[[m.Message], None], stop: Callable[[], None] | None = None
-    ) -> None:
-        """`stop` is called once `plan.steps` are timed."""
-        self.marks = Marks()
-        self.enter = self.marks.enter
-        self.runtime = Runtime()
-        self.loader: dict[str, Any] = {}
-        self.batch_size: int | None = None
-        self.steps_seen = 0
-        self._plan, self._request, self._send, self._stop = plan, trace, send, stop
-        # Ranks that stopped at different steps would leave each other waiting.
-        self._in_lockstep = os.environ.get("WORLD_SIZE", "1") != "1"
-        self._outbox = Outbox(send)
-        self._steps: list[Step] = []
-        self._graphs = self._timed = 0
-        self._wanted, self._deadline_ns, self._alive_at_ns = 1, math.inf, 0
-        self.due = self._enough = self._traced = self._finished = False
+    def __init__(self, send: Callable[[m.Message], object], *, watched: bool) -> None:
+        """A `watched` loop is real training. It is never made to wait for its device, and may run for days."""
+        self.clock, self._send, self._watched = Clock(), send, watched
+        self.is_finite: Callable[[], bool] = lambda: True
+        self.latest: m.Timed | None = None
+        self.traced = False
         self._tracer: Tracer | None = None
-        self._no_trace: str | None = None
-        self._trace_after = 0
-        self._stages = self._all_stages()
+        self._range = ExitStack()
+        self._unread: deque[tuple[list[Step], m.Timed]] = deque()
+        self._memory = Memory(rss_bytes=0)
+        self.use(Device())
 
-    def use(self, runtime: Runtime) -> None:
-        self.runtime, self._graphs = runtime, runtime.graphs()
+    def use(self, device: Device, rss_limit_bytes: int | None = None) -> None:
+        self.device, self.telemetry = device, Telemetry(device, rss_limit_bytes)
+        self.clock.use(device, may_wait=not self._watched)
 
-    def end_step(self, samples: float, skipped: Any = False) -> None:
-        """`samples` is NaN where a batch did not show its size."""
-        marks, graphs = self.marks.cut(), self.runtime.graphs()
-        self._steps.append(Step(marks, samples, skipped, graphs != self._graphs))
-        self._graphs = graphs
-        self.steps_seen += 1
-        self.due = len(self._steps) >= self._wanted or marks[-1][1] > self._deadline_ns
+    def wait(self) -> None:
+        if self.device.wait and not self._watched:
+            self.device.wait()
 
-    def attend(self) -> None:
-        """Do what is due, off the clock. Call it between steps, where a profiler can start and the loop can end."""
-        if not self.due:
-            return
-        previous, self.due = self.enter(OURS), False
-        self._advance()
-        self.enter(previous)
-        if self._enough and self._stop:
-            self._stop()
+    def first_step(self) -> Stage[float]:
+        readings = (yield 1)[0].readings
+        self.wait()
+        step_only(times := device_ms(readings) or host_ms(readings))
+        return sum(times.values())
 
-    def validated(self) -> None:
-        """The loop has spent time on validation: what that compiled is no step's."""
-        self._graphs = self.runtime.graphs()
-        self.spoil_trace()
-        self.alive()
+    def warm_up(self, first_step_ms: float, steps: int | None, least: int = 0, agree: Agree = list) -> Stage[WarmUp]:
+        """`steps` steps, or else as many as it takes for the time to stop falling.
 
-    def alive(self) -> None:
-        if (now := perf_counter_ns()) > self._alive_at_ns and self.steps_seen:
-            self._alive_at_ns = now + MAX_CHUNK_NS
-            self._tell(m.Alive())
+        Ranks must all take as many steps, so whatever decides goes through `agree`.
+        """
+        (first_step_ms,), started = agree([first_step_ms]), time.perf_counter()
+        found, windows = WarmUp(first_step_ms=first_step_ms, steps=0, step_ms=first_step_ms), list[float]()
+        while steps is None or found.steps < steps:
+            # Windows start small, because the first step says little about the next.
+            size = min(
+                round(WINDOW_S * 1000 / max(found.step_ms, 1e-4)), 4 * found.steps, (steps or 1 << 30) - found.steps
+            )
+            found.steps += (size := len((yield from self.time(max(1, size), warming_up=True))))
+            if not (self.latest and (block := self.latest.block).steps):
+                continue  # A watched GPU has not got there yet.
+            found.skipped_updates += len(block.skipped)
+            found.compilations += block.compilations
+            found.step_ms, elapsed_s, trouble = agree(
+                [max(block.typical_ms(), 1e-4), time.perf_counter() - started, len(block.skipped) + block.compilations]
+            )
+            if steps is not None:
+                continue
+            if trouble:
+                windows.clear()
+                found.settled = False
+                if found.steps >= TROUBLE_CAP_STEPS or elapsed_s > TROUBLE_CAP_S:
+                    break
+                continue
+            if size * found.step_ms >= WINDOW_S * 1000 / 2:
+                windows.append(found.step_ms)
+            if len(windows) >= MIN_WINDOWS and found.steps >= least:
+                found.settled = windows[-1] > STILL_FALLING * min(windows[:-1])
+                if found.settled or (elapsed_s > SETTLE_CAP_S and len(windows) > MIN_WINDOWS):
+                    break
+        return found
 
-    def spoil_trace(self, for_good: str | None = None) -> None:
-        self._no_trace = self._no_trace or for_good
-        if tracer := self._tracer:
-            self._tracer = self.marks.on_phase = None
-            with suppress(Exception):
-                tracer.stop()
-
-    def remark(self, text: str) -> None:
-        self._tell(m.Remark(text))
-
-    def finish(self) -> None:
-        if self._finished:
-            return
-        self._finished = True
-        if self._steps:
-            self._advance()
-        self.spoil_trace()
-        self.runtime.close()
-        with suppress(Exception):  # After a device error, the last events are never reached.
-            self._outbox.flush(wait=True)
-        if self._plan.trace and self._timed and not self._traced:
-            early = f"the loop ended first. It starts after {self._trace_after} timed steps (--trace-after)"
-            self.remark(f"No trace was captured: {self._no_trace or early}.")
-
-    def _tell(self, message: m.Message) -> None:
-        with suppress(OSError):
-            self._send(message)
-
-    def _advance(self) -> None:
-        try:
-            next(self._stages)
-        except Exception as error:  # No fault of ours may end a training run.
-            self.remark(f"profkit stopped measuring after step {self.steps_seen}: {type(error).__name__}: {error}")
-            self.spoil_trace("measuring had stopped")
-            self._enough, self._stages = self._plan.steps is not None, self._idle()
-            self._steps = []
-            next(self._stages)
-
-    def _all_stages(self) -> Stage:
-        plan, total = self._plan, self._plan.steps or math.inf
-        self._begin()
-        warm_up = max(WARM_UP_STEPS, 1 + read_ahead(self.loader)) if plan.warmup is None else plan.warmup
-        yield from self._measure(warm_up, warming_up=True)
-        if plan.trace:
-            usual = (plan.steps or TRACE_AFTER_ON_GPU) if self.runtime.on_gpu else TRACE_AFTER_ON_CPU
-            self._trace_after = int(min(plan.trace_after or usual, total))
-            yield from self._measure(self._trace_after)
-            profiled = yield from self._trace()
-            if profiled and self.runtime.on_gpu:
-                if total > self._timed:
-                    self.remark("The steps after the trace are left out, as the profiler slows a GPU for good.")
-                total = 0
-            elif profiled and total > self._timed:
-                yield from self._pass(1 + read_ahead(self.loader))
-        yield from self._measure(total - self._timed)
-        self._outbox.flush(wait=True)
-        self._enough, self.marks.new_event = plan.steps is not None, None
-        yield from self._idle()
-
-    def _idle(self) -> Stage:
-        while True:
-            yield from self._take(2 if self._enough and self._stop else MAX_CHUNK_STEPS)
-            self._tell(m.Alive())
-
-    def _take(self, count: float) -> Generator[None, None, list[Step]]:
-        """At least one step, and fewer than `count` only if they take long."""
-        self._wanted, self._deadline_ns = int(count), perf_counter_ns() + MAX_CHUNK_NS
-        yield
-        steps, self._steps = self._steps, []
+    def time(self, count: int, lead_steps: int = 0, *, warming_up: bool = False) -> Stage[list[Step]]:
+        """One block of consecutive steps, after some that are dropped. It is sent once the device has finished it."""
+        self.wait()
+        self.telemetry.start(energy=self._watched)
+        lead = (yield lead_steps) if lead_steps else []
+        self.telemetry.start_timed_steps()
+        steps = yield count
+        self.wait()
+        block = self.telemetry.block()
+        block.lead_steps, block.compilations = lead_steps, sum(step.compilations for step in lead)
+        block.finite = self.is_finite()
+        if not self.traced:  # The profiler's buffers would count.
+            self._memory = self.telemetry.memory()
+        self._unread.append((steps, m.Timed(block, self._memory, warming_up)))
+        self.send_finished(wait=not self._watched)
         return steps
 
-    def _pass(self, count: int) -> Stage:
-        while count > 0:
-            count -= len((yield from self._take(count)))
-        self._outbox.start_over()
+    def send_finished(self, *, wait: bool) -> None:
+        while self._unread:
+            steps, timed = self._unread[0]
+            if (event := steps[-1].readings[-1][2]) and not event.query():
+                if not wait:
+                    return
+                event.synchronize()
+            self._unread.popleft()
+            self._add_steps(timed, steps)
+            self.latest = timed
+            self._send(timed)
 
-    def _begin(self) -> None:
-        step_only(times := host_ms(self._steps[0].marks))
-        self._steps = []
-        began = m.Began(sum(times.values()), applied=dict(self.loader), outer_run=_active_mlflow_run())
-        self.runtime.describe(began)
-        began.settings["batch_size"] = self.batch_size
-        self._send(began)
-        if self.runtime.new_event:
-            self.marks.new_event = self.runtime.new_event
-            self.marks.cut()
-            self.enter(OURS)
-        self._outbox.start_over()
+    def _add_steps(self, timed: m.Timed, steps: list[Step]) -> None:
+        block, kept, samples = timed.block, list[dict[str, float]](), 0.0
+        for step in steps:
+            times, on_device = host_ms(step.readings), None
+            timed.evaluation_ms += step_only(times)
+            if has_events := bool(step.readings[0][2] or step.readings[-1][2]):
+                on_device = device_ms(step.readings)
+                self.clock.release(step.readings)
+            # Only sums and a sample are stored of a watched loop, so steps that do not count are left out here.
+            if self._watched and (step.compilations or (has_events and on_device is None)):
+                timed.compiled += 1
+                continue
+            if self._watched and step.skipped:
+                timed.skipped += 1
+                continue
+            if step.skipped:
+                block.skipped.append(len(kept))
+            if on_device is not None:
+                block.host_ms = {
+                    phase: block.host_ms.get(phase, 0.0) + times.get(phase, 0.0) for phase in block.host_ms | times
+                }
+                step_only(times := on_device)
+            kept.append(times)
+            block.compilations += step.compilations
+            samples += step.samples
+        block.samples = None if math.isnan(samples) else int(samples)
+        for phase in dict.fromkeys(phase for times in kept for phase in times):
+            block.phase_ms[phase] = [times.get(phase, 0.0) for times in kept]
+        if timed.evaluation_ms or len(kept) < len(steps):
+            block.energy_j = None
 
-    def _measure(self, count: float, *, warming_up: bool = False) -> Stage:
-        size = 1  # Small at first, so that a loop that dies early has still sent something.
-        while count > 0:
-            steps = yield from self._take(min(size, count))
-            size = min(2 * size, MAX_CHUNK_STEPS)
-            if not self._traced:  # The profiler's buffers would count.
-                self._outbox.read_memory(*self.runtime.peak_memory())
-            self._outbox.add(steps, warming_up=warming_up)
-            left_out = 0 if self._in_lockstep else sum(step.compiled or step.skipped is True for step in steps)
-            count -= len(steps) if warming_up else len(steps) - left_out
-            self._timed += 0 if warming_up else len(steps) - left_out
+    def trace(self, request: m.Trace, *, take_all_steps: bool = False) -> Stage[None]:
+        """`traced` says afterwards whether it got to the end, or `stop_tracing` was called first."""
+        if self.device.start_tracer is None:
+            raise NoTrace("only torch and TensorFlow loops can be traced")
+        tracer = self._tracer = self.device.start_tracer(request)
 
-    def _trace(self) -> Generator[None, None, bool]:
-        """Whether a profiler ran."""
-        self._outbox.flush(wait=True)
-        request, profiled = structs.replace(self._request, timed_step_ms=self._outbox.mean_ms), False
-        for _ in range(1 if self._in_lockstep else TRACE_ATTEMPTS):
-            if self._no_trace or self._finished:
-                return profiled
-            try:
-                tracer = self._tracer = self.runtime.tracer(request)
-                tracer.start()
-                profiled, self.marks.on_phase = True, tracer.enter
-                for _ in range(tracer.steps):
-                    yield from self._take(1)
-                    self._tell(m.Alive())
-                    if self._tracer:
-                        tracer.step()
-                    elif not self._in_lockstep:
-                        break
+        def open_range(phase: str) -> None:
+            self._range.close()
+            if phase not in (OTHER, OURS, VALIDATION):
+                self._range.enter_context(tracer.new_range(phase))
+
+        self.clock.tell(open_range)
+        try:
+            for _ in range(tracer.steps):
+                yield 1
+                self._send(m.Alive())
                 if self._tracer:
-                    self.spoil_trace()
-                    tracer.save()
-                    self._traced = True
-                    self._send(m.Traced())
-                    return True
-            except Exception as error:
-                self.spoil_trace(str(error) if isinstance(error, NoTrace) else f"{type(error).__name__}: {error}")
-        self.spoil_trace("validation or a new epoch fell into every attempt. Try --trace-steps 1")
-        return profiled
+                    tracer.end_step()
+                elif not take_all_steps:
+                    return
+            whole = self._tracer is not None
+        finally:
+            self.stop_tracing()
+        if whole:
+            self._send(tracer.save())
+            self.traced = True
 
-
-def _active_mlflow_run() -> tuple[str, str] | None:
-    mlflow = sys.modules.get("mlflow")
-    if not (active := mlflow and hasattr(mlflow, "active_run") and mlflow.active_run()) or mlflow is None:
-        return None
-    return absolute_uri(mlflow.get_tracking_uri()), active.info.run_id
+    def stop_tracing(self) -> None:
+        if tracer := self._tracer:
+            self._tracer = None
+            self.clock.tell(None)
+            with suppress(Exception):  # Then there is nothing to save, which is reported.
+                self._range.close()
+                tracer.stop()

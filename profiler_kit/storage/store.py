@@ -13,17 +13,15 @@ import msgspec
 
 from profiler_kit.core.errors import ProfkitError
 from profiler_kit.core.listing import Entry, entry_of
-from profiler_kit.core.ranks import beside
+from profiler_kit.core.ranks import rank_path
 from profiler_kit.core.result import SCHEMA_VERSION, Result, Run
 from profiler_kit.core.values import suggest
 
 RUN_FILE = "run.json"
 TRACE_FILE = "trace.json.gz"
-XSPACE_FILE = "plugins/profile/trace/host.xplane.pb"
 REPORT_FILE = "report.html"
 ENTRY_FILE = ".entry.json"
 LOG_FILE = "worker.log"
-UNSAVED = "The run could not be saved"
 
 log = logging.getLogger(__name__)
 
@@ -68,18 +66,18 @@ def folder_name(index: int, label: str) -> str:
 def encode(run: Run) -> bytes:
     """The stored form. It holds no path from outside the run's folder, so the folder can be moved."""
     results = [_with_traces_in("", result) for result in run.results]
-    return msgspec.json.encode(msgspec.structs.replace(run, results=results, folder=None))
+    return msgspec.json.encode(msgspec.structs.replace(run, results=results, folder=None, unsaved=msgspec.UNSET))
 
 
 def _with_traces_in(folder: str, result: Result) -> Result:
     path = os.path.join(folder, result.folder, TRACE_FILE)
-    ranks = [msgspec.structs.replace(rank, trace=rank.trace and beside(path, rank.rank)) for rank in result.ranks]
+    ranks = [msgspec.structs.replace(rank, trace=rank.trace and rank_path(path, rank.rank)) for rank in result.ranks]
     return msgspec.structs.replace(result, trace=result.trace and path, ranks=ranks)
 
 
 def trace_names(result: Result) -> list[str]:
     """The traces in a config's folder."""
-    ranks = [beside(TRACE_FILE, rank.rank) for rank in result.ranks if rank.trace and rank.rank]
+    ranks = [rank_path(TRACE_FILE, rank.rank) for rank in result.ranks if rank.trace and rank.rank]
     return [TRACE_FILE] * bool(result.trace) + ranks
 
 
@@ -91,17 +89,18 @@ def save(run: Run) -> None:
 def keep(run: Run) -> None:
     """Save, if that can be done. A full disk must not end a run whose results can still be printed."""
     warned = is_unsaved(run)
-    run.notes = [note for note in run.notes if not note.startswith(UNSAVED)]
+    run.notes, run.unsaved = [note for note in run.notes if note != run.unsaved], msgspec.UNSET
     try:
         save(run)
     except OSError as error:
-        run.notes.append(f"{UNSAVED} in {run.folder}: {error.strerror}.")
+        run.unsaved = f"The run could not be saved in {run.folder}: {error.strerror}."
+        run.notes.append(run.unsaved)
         if not warned:
-            log.warning("%s", run.notes[-1])
+            log.warning("%s", run.unsaved)
 
 
 def is_unsaved(run: Run) -> bool:
-    return any(note.startswith(UNSAVED) for note in run.notes)
+    return run.unsaved is not msgspec.UNSET
 
 
 @contextmanager

@@ -78,6 +78,9 @@ class Trace:
     dropped: int
     repaired: int
     damage: list[str]
+    """What could not be read at all."""
+
+    first_damage: int | None
 
     @property
     def is_work(self) -> np.ndarray:

@@ -2,7 +2,7 @@
 
 import numpy as np
 
-from profiler_kit.core.explanations import Gap, Gpu
+from profiler_kit.core.explanations import QUEUED, Gap, Gpu
 from profiler_kit.traces.calls import Calls, plain_name
 from profiler_kit.traces.columns import Role, Trace, ms
 from profiler_kit.traces.kinds import is_collective
@@ -11,7 +11,6 @@ from profiler_kit.traces.spans import Spans
 
 LONGEST_GAPS = 5
 MAX_DEVICES = 64
-QUEUED = "queued"
 
 
 def devices_of(calls: Calls, phases: Phases) -> tuple[Gpu | None, list[Gpu]]:

@@ -1,31 +1,20 @@
-"""From a trace file to all that can be said about it."""
+"""From a trace to its tables, and the evidence for its findings."""
 
 import math
-from pathlib import Path
 
-from profiler_kit.core.errors import ProfkitError
-from profiler_kit.core.explanations import Explanation
+from profiler_kit.core.explanations import Explanation, TraceEvidence
 from profiler_kit.traces import phases as phasing
 from profiler_kit.traces import tables
 from profiler_kit.traces.calls import calls_of
 from profiler_kit.traces.columns import Trace, ms
 from profiler_kit.traces.device import devices_of
-from profiler_kit.traces.findings import diagnose
+from profiler_kit.traces.evidence import evidence_of
 from profiler_kit.traces.kinds import kinds_of
 from profiler_kit.traces.memory import memory_of
 from profiler_kit.traces.modules import module_table, modules_of
-from profiler_kit.traces.reading import read_trace
 
 
-def explain_file(path: Path) -> Explanation:
-    trace = read_trace(path)
-    try:
-        return explain(trace, str(path))
-    except ProfkitError as error:
-        raise ProfkitError(f"Cannot analyse {path}. {error.message}", error.hint) from None
-
-
-def explain(trace: Trace, file: str) -> Explanation:
+def explain(trace: Trace, file: str) -> TraceEvidence:
     calls = calls_of(trace)
     phases = phasing.phases_of(calls)
     modules, kind = modules_of(calls, phases), kinds_of(calls, phases)
@@ -54,5 +43,4 @@ def explain(trace: Trace, file: str) -> Explanation:
     if calls.device_ns is not None:
         found.device_ms_without_operator = ms((trace.end - trace.start)[trace.is_work & (calls.owner < 0)].sum())
     found.gpu, found.devices = devices_of(calls, phases)
-    found.findings = diagnose(found, calls, phases)
-    return found
+    return evidence_of(found, calls, phases)

@@ -1,16 +1,13 @@
 """Write a trace as Chrome JSON. TensorFlow's profiler no longer does, and its converter drops events past a cap."""
 
 import gzip
-import shutil
 from collections.abc import Iterator
 from pathlib import Path
 from typing import Any
 
 import msgspec
 
-from profiler_kit.core import messages
 from profiler_kit.traces.columns import Role, Trace
-from profiler_kit.traces.reading import read_trace
 
 _CATEGORIES = {
     Role.STEP: "user_annotation",
@@ -23,14 +20,6 @@ _CATEGORIES = {
     Role.COPY: "gpu_memcpy",
     Role.SET: "gpu_memset",
 }
-
-
-def keep_xspace(folder: str, request: messages.Trace) -> None:
-    """Put what TensorFlow's profiler left in `folder` where it is wanted, in both forms."""
-    xspace = Path(request.xspace_path)
-    xspace.parent.mkdir(parents=True, exist_ok=True)
-    shutil.copy(next(Path(folder).rglob("*.xplane.pb")), xspace)
-    write_chrome(read_trace(xspace), Path(request.path), {"profkit": {"timed_step_ms": request.timed_step_ms}})
 
 
 def write_chrome(trace: Trace, path: Path, header: dict[str, Any]) -> None:

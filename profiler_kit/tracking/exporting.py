@@ -7,10 +7,12 @@ from typing import Literal
 
 from msgspec import Struct
 
-from profiler_kit.analysis.why import explain_comparisons
+from profiler_kit.analysis.findings.advice import Command
+from profiler_kit.analysis.results import measurement_of, with_analyses
 from profiler_kit.core.errors import Interrupted, ProfkitError
-from profiler_kit.core.finding import Finding
-from profiler_kit.core.result import DATA, Result, Run
+from profiler_kit.core.measurement import Measurement, Observation
+from profiler_kit.core.messages import XSPACE_FILE
+from profiler_kit.core.result import Run
 from profiler_kit.core.values import HIDDEN
 from profiler_kit.storage import store
 from profiler_kit.tracking import mlflow, tensorboard
@@ -43,14 +45,15 @@ def write_files(run: Run) -> None:
     from profiler_kit.reports import page
     from profiler_kit.reports.page.content import page_of
 
-    for result in run.results:
-        if result.trace:
+    measurements = list(map(measurement_of, run.results))
+    for each in measurements:
+        if each.trace:
             log.debug("reading the traces")
             try:
-                _explain(result, Path(result.trace))
+                _analyse(each, Path(each.trace), "watch" if run.watched else "run")
             except (ProfkitError, OSError, ImportError) as error:
-                result.findings.append(Finding("not_inspected", f"The trace could not be used: {error}"))
-    explain_comparisons(run.results)
+                each.observations.append(Observation("not_inspected", "analysis", str(error)))
+    run.results = with_analyses(run, measurements)
     store.keep(run)
     try:
         store.write_atomically(store.folder_of(run) / store.REPORT_FILE, page.render(page_of(run)).encode())
@@ -59,21 +62,16 @@ def write_files(run: Run) -> None:
         log.warning("The report or TensorBoard's files could not be written: %s", error)
 
 
-def _explain(result: Result, path: Path) -> None:
-    from profiler_kit.traces.explain import explain
+def _analyse(measurement: Measurement, path: Path, command: Command) -> None:
+    from profiler_kit.analysis.trace_files import explained
     from profiler_kit.traces.reading import read_trace
     from profiler_kit.traces.to_xspace import to_xspace
 
     trace = read_trace(path)
-    result.analysis = explain(trace, f"{result.folder}/{path.name}")
-    # A few traced steps say less of a loader than all the timed ones.
-    known = {finding.code for finding in result.findings} | (
-        {"input_bound"} if DATA in (result.phase_ms or {}) else set()
-    )
-    result.findings += [finding for finding in result.analysis.findings if finding.code not in known]
-    if not (path.parent / store.XSPACE_FILE).exists():  # TensorFlow's own says more than a conversion could.
+    measurement.analysis = explained(trace, f"{measurement.folder}/{path.name}", command)
+    if not (path.parent / XSPACE_FILE).exists():  # TensorFlow's own says more than a conversion could.
         tensorboard.write_profile(path.parent, "host", to_xspace(trace, "host"))
-    for rank in result.ranks[1:MAX_RANKS_CONVERTED]:
+    for rank in measurement.ranks[1:MAX_RANKS_CONVERTED]:
         if rank.trace:
             host = f"rank{rank.rank}"
             tensorboard.write_profile(path.parent, host, to_xspace(read_trace(Path(rank.trace)), host))

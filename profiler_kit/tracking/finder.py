@@ -106,7 +106,7 @@ class Finder(ExitStack):
                 f"Run {run.id} has {len(run.results)} config(s).", f"`profkit show {run.id}` numbers them."
             )
         result = run.results[number - 1] if number else next((r for r in run.results if r.status == "ok"), None)
-        if result is None or not (own := listing.sighting_of(run, result)):
+        if result is None or not (own := listing.point_of(run, result)):
             raise ProfkitError(f"That config of run {run.id} was not measured.", "Name another run, or --config.")
         found = [each for entry in entries for each in entry.sightings if each.series == own.series]
         if remote_only := {entry.id for entry in entries if not entry.stored}:

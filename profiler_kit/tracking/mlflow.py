@@ -1,6 +1,5 @@
 """Keep runs in MLflow, and get them back."""
 
-import base64
 import importlib.util
 import json
 import os
@@ -10,14 +9,16 @@ import sys
 import tempfile
 from contextlib import suppress
 from pathlib import Path
-from typing import Any, Self, TypeVar
+from typing import Any, Self, TypeVar, cast
 from urllib.parse import quote, unquote, urlsplit
 
 import msgspec
 
+from profiler_kit.core import messages as m
 from profiler_kit.core.errors import ProfkitError
-from profiler_kit.core.listing import Entry, Sighting
-from profiler_kit.core.result import Rank, Result, Run, Upload
+from profiler_kit.core.listing import Entry, HistoryPoint
+from profiler_kit.core.measurement import Rank
+from profiler_kit.core.result import Result, Run, Upload
 from profiler_kit.core.values import HIDDEN, LOGIN_VARIABLES, absolute_uri, hide_logins
 from profiler_kit.storage import store
 
@@ -27,13 +28,17 @@ TIMEOUT_S = 8
 """For one request. With MLflow's import, a silent server then costs under 15 s where its defaults cost minutes."""
 
 Record = TypeVar("Record")
+Traced = TypeVar("Traced", Result, Rank)
 
 
 class TrackingError(ProfkitError):
-    def __init__(self, message: str, store_failed: bool) -> None:
+    def __init__(self, message: str, answer: m.Tracked) -> None:
         super().__init__(message)
-        self.store_failed = store_failed
+        self.store_failed = answer.store_failed
         """Whether the next run would fare no better."""
+
+        self.foreign_store = answer.foreign_store
+        """Whether another version of MLflow made the database."""
 
 
 def require() -> None:
@@ -101,7 +106,6 @@ class Tracker:
             stdin=subprocess.PIPE,
             stdout=subprocess.PIPE,
             stderr=subprocess.DEVNULL,
-            text=True,
         )
 
     def __enter__(self) -> Self:
@@ -115,24 +119,24 @@ class Tracker:
     def _ask(self, action: str, **arguments: Any) -> Any:
         assert self._process.stdin and self._process.stdout
         try:
-            self._process.stdin.write(json.dumps({"action": action, "uri": self.uri, **arguments}) + "\n")
+            self._process.stdin.write(m.encode(m.Track(action, {"uri": self.uri, **arguments})))
             self._process.stdin.flush()
-            answer = json.loads(self._process.stdout.readline())
-        except (OSError, ValueError):
-            answer = {"error": "MLflow's client ended. Check that `import mlflow` works.", "store_failed": True}
-        if "error" not in answer:
-            return answer["result"]
-        message = hide_logins(answer["error"])
+            answer = cast(m.Tracked, m.decode(self._process.stdout.read))
+        except (OSError, EOFError, msgspec.DecodeError):
+            answer = m.Tracked(error="MLflow's client ended. Check that `import mlflow` works.", store_failed=True)
+        if answer.error is None:
+            return answer.result
+        message = hide_logins(answer.error)
         for secret in self._secrets:
             message = message.replace(secret, HIDDEN)
-        raise TrackingError(" ".join(message.split())[:400], answer.get("store_failed", False))
+        raise TrackingError(" ".join(message.split())[:400], answer)
 
-    def problem(self, experiment: str | None) -> str | None:
+    def problem(self, experiment: str | None) -> TrackingError | None:
         """Why an upload would fail, as far as that is known beforehand."""
         try:
             self._ask("check", experiment=experiment_name(experiment))
         except TrackingError as error:
-            return error.message
+            return error
         return None
 
     def upload(self, run: Run, experiment: str | None) -> bool:
@@ -141,7 +145,7 @@ class Tracker:
         if self._user:  # So that a run has one user, here and on the server.
             run.environment["user"] = self._user
         try:
-            packed, folder = base64.b64encode(msgspec.msgpack.encode(run)).decode(), str(store.folder_of(run))
+            packed, folder = msgspec.msgpack.encode(run), str(store.folder_of(run))
             answer = self._ask("upload", experiment=attempt.experiment, packed=packed, folder=folder)
         except TrackingError as error:
             if run.mlflow is None or run.mlflow.error:  # Else it is whole in another store.
@@ -151,8 +155,8 @@ class Tracker:
         return bool(answer["added"])
 
     def _note_ids(self, run: Run, experiment: str, answer: dict[str, Any]) -> None:
-        for result, run_id in zip(run.results, answer["run_ids"], strict=True):
-            result.mlflow_run_id = run_id
+        pairs = zip(run.results, answer["run_ids"], strict=True)
+        run.results = [msgspec.structs.replace(result, mlflow_run_id=run_id) for result, run_id in pairs]
         ids = {name: answer[name] for name in ("experiment_id", "parent_run_id")}
         run.mlflow = Upload(uri=self.shown, experiment=experiment, **ids)
 
@@ -164,9 +168,9 @@ class Tracker:
             if re.fullmatch(r"[0-9a-f]{32}", run_id)
         ]
 
-    def sightings(self, series: str, experiment: str | None) -> list[Sighting]:
+    def sightings(self, series: str, experiment: str | None) -> list[HistoryPoint]:
         texts = self._ask("sightings", experiment=experiment, series=series)
-        return [each for text in texts for each in _decoded(text, Sighting)]
+        return [each for text in texts for each in _decoded(text, HistoryPoint)]
 
     def fetch(self, run_id: str, folder: Path | None) -> Run:
         """With a `folder`, the run and its traces are put there."""
@@ -174,11 +178,16 @@ class Tracker:
             answer = self._ask("fetch", run_id=run_id, folder=str(folder or scratch), traces=folder is not None)
             run = store.read(Path(folder or scratch, store.RUN_FILE))
         self._note_ids(run, "", answer)
-        traced: list[Result | Rank] = [*run.results, *(rank for result in run.results for rank in result.ranks)]
-        for each in traced:
-            each.trace = each.trace if each.trace and os.path.isfile(each.trace) else None
+        run.results = [
+            _without_absent_trace(msgspec.structs.replace(result, ranks=list(map(_without_absent_trace, result.ranks))))
+            for result in run.results
+        ]
         run.folder = run.folder if folder else None
         return run
+
+
+def _without_absent_trace(each: Traced) -> Traced:
+    return each if each.trace and os.path.isfile(each.trace) else msgspec.structs.replace(each, trace=None)
 
 
 def _decoded(text: str, kind: type[Record]) -> list[Record]:

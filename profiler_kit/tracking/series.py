@@ -4,7 +4,8 @@ from collections.abc import Iterator
 from typing import NamedTuple
 
 from profiler_kit.analysis.summary import blocks_of, counted_steps
-from profiler_kit.core.result import WHOLE_STEP, Result
+from profiler_kit.core.measurement import WHOLE_STEP
+from profiler_kit.core.result import Result
 
 MAX_POINTS = 500
 """Per series. Longer ones are thinned evenly; run.json has every step."""

@@ -6,6 +6,7 @@ from pathlib import Path
 from typing import Any
 
 from profiler_kit.core.config import spell
+from profiler_kit.core.messages import XSPACE_FILE
 from profiler_kit.core.result import Result, Run
 from profiler_kit.reports import markdown
 from profiler_kit.reports.data import metrics
@@ -13,7 +14,7 @@ from profiler_kit.reports.runs import describe
 from profiler_kit.storage import store
 from profiler_kit.tracking import series
 
-PROFILE_SESSION = Path(store.XSPACE_FILE).parent.name
+PROFILE_SESSION = Path(XSPACE_FILE).parent.name
 MAX_REPORTS = 16
 """The report covers all configs, so a copy in each would grow with the square of their number."""
 
@@ -51,7 +52,7 @@ def write_events(run: Run) -> None:
 
 
 def write_profile(folder: Path, host: str, xspace: bytes) -> None:
-    path = (folder / store.XSPACE_FILE).with_name(f"{host}.xplane.pb")
+    path = (folder / XSPACE_FILE).with_name(f"{host}.xplane.pb")
     path.parent.mkdir(parents=True, exist_ok=True)
     store.write_atomically(path, xspace)
 

@@ -69,8 +69,8 @@ def viewing(run: Run, uri: str | None) -> Iterator[tuple[list[tuple[str, str]], 
             base = uri
             if not mlflow.is_server(uri):
                 with mlflow.Tracker(uri) as tracker:  # The server would migrate a database of another version.
-                    if (problem := tracker.problem(None)) and "not made by MLflow" in problem:
-                        raise ProfkitError(problem)
+                    if (problem := tracker.problem(None)) and problem.foreign_store:
+                        raise problem
                 # MLflow's defaults start 16 processes and take gigabytes.
                 env = mlflow.environment() | {
                     "MLFLOW_SERVER_ENABLE_JOB_EXECUTION": "false",

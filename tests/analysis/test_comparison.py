@@ -1,8 +1,8 @@
 import pytest
-from support.made_up import around, block, of_trials, result, run, trial
+from support.made_up import around, block, changed, of_trials, result, run, trial
 
 from profiler_kit import compare
-from profiler_kit.core.result import Numerics
+from profiler_kit.core.measurement import Numerics
 
 
 def test_drift_that_both_sides_share_cancels():
@@ -25,8 +25,7 @@ def test_unclear_says_what_is_known():
 
 
 def test_the_best_is_sound_and_its_ties_are_named():
-    wrong = result(around(2), precision="fp16")
-    wrong.numerics = Numerics(ok=False)
+    wrong = changed(result(around(2), precision="fp16"), numerics=Numerics(ok=False))
     close = [result(around(5), precision="bf16"), result(around(5.02), precision="bf16-true")]
     (best,) = run(result([10.0] * 5), wrong, *close).best
     assert (best.best, best.ties) == (2, [3])
@@ -39,8 +38,8 @@ def test_an_unproven_gain_leaves_the_baseline_best():
 
 def test_compiling_pays_off_against_the_same_config_uncompiled():
     compiled = result([4.0] * 5, first_step_ms=3004.5, precision="bf16", compile="on")
-    run(result([10.0] * 5), result([5.0] * 5, precision="bf16"), compiled)
-    assert compiled.break_even_steps == 3001
+    results = run(result([10.0] * 5), result([5.0] * 5, precision="bf16"), compiled).results
+    assert results[2].break_even_steps == 3001
 
 
 @pytest.mark.parametrize(

@@ -5,14 +5,14 @@ from support import made_up
 
 from profiler_kit import history
 from profiler_kit.analysis.shifts import find_shifts
-from profiler_kit.core.listing import Sighting
-from profiler_kit.core.result import Code
+from profiler_kit.core.listing import HistoryPoint
+from profiler_kit.core.measurement import Code
 from profiler_kit.storage import store
 
 
 def sightings(times, **fields):
     return [
-        Sighting(series="s", run_id=str(at), created_utc="", step_ms=ms, commit=f"c{at}", **fields)
+        HistoryPoint(series="s", run_id=str(at), created_utc="", step_ms=ms, commit=f"c{at}", **fields)
         for at, ms in enumerate(times)
     ]
 
@@ -58,9 +58,11 @@ def test_a_shift_of_three_times_the_noise_is_found():
 def test_history_keeps_to_one_config_on_like_hardware(cli, tmp_path):
     runs = [(10, "A CPU", 4), (10.1, "A CPU", 4), (50, "Another", 4), (70, "A CPU", 8), (9.9, "A CPU", 4)]
     for day, (ms, cpu, size) in enumerate([*runs, (15, "A CPU", 4), (15.1, "A CPU", 4), (15, "A CPU", 4)], 1):
-        run = made_up.run(made_up.result([ms], batch_size=size), id=f"2026010{day}-000000-aaaa", cpu=cpu)
+        code = Code(git_commit=str(day) * 40, git_clean=True)
+        run = made_up.run(
+            made_up.changed(made_up.result([ms], batch_size=size), code=code), id=f"2026010{day}-000000-aaaa", cpu=cpu
+        )
         run.created_utc, run.folder = f"2026-01-0{day}T00:00:00+00:00", str(tmp_path / "profkit-runs" / run.id)
-        run.results[0].code = Code(git_commit=str(day) * 40, git_clean=True)
         store.folder_of(run).mkdir(parents=True)
         store.save(run)
     assert [round(each.step_ms) for each in history().sightings] == [10, 10, 10, 15, 15, 15]

@@ -3,9 +3,7 @@ from support import made_up
 from support.made_up import block, of_trials, trial
 from support.program import codes
 
-from profiler_kit.analysis.findings import diagnose
-from profiler_kit.analysis.summary import summarize
-from profiler_kit.core.result import Block, GpuSample, PhaseEstimate
+from profiler_kit.core.measurement import Block, GpuSample, PhaseEstimate
 
 
 def alone(*blocks, **settings):
@@ -72,11 +70,6 @@ def test_energy_per_sample_needs_a_long_window_that_no_one_shared():
 )
 def test_an_estimate_divides_the_whole_step_and_says_when_it_is_poor(backward, ratio, shown, warned):
     result = made_up.of_trials([made_up.trial([Block(phase_ms={"step": [20.0] * 3})])])
-    result.phase_estimate = PhaseEstimate(
-        phase_ms={"forward": 3.0, "backward": backward, "update": 1.0}, sum_over_step=ratio
-    )
-    summarize(result)
-    assert (result.phase_ms["backward"], [each.code for each in diagnose(result, 2)]) == (
-        shown,
-        ["phases_uncertain"] * warned,
-    )
+    estimate = PhaseEstimate(phase_ms={"forward": 3.0, "backward": backward, "update": 1.0}, sum_over_step=ratio)
+    result = made_up.changed(result, phase_estimate=estimate)
+    assert (result.phase_ms["backward"], codes(result)) == (shown, ["phases_uncertain"] if warned else [])

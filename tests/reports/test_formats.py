@@ -3,9 +3,9 @@ import io
 
 import pytest
 from markdown_it import MarkdownIt
-from support.made_up import around, result, run
+from support.made_up import around, changed, result, run
 
-from profiler_kit.core.finding import Finding
+from profiler_kit.core.explanations import Finding
 from profiler_kit.reports import data, markdown, terminal
 from profiler_kit.reports.document import figure, scaled
 from profiler_kit.reports.runs import describe
@@ -22,7 +22,7 @@ def eight():
         for mode in ("off", "on")
     ]
     results = [result(around(12_000 / 1.2**at), 60_000, **each) for at, each in enumerate(settings)]
-    results[-1].recipe = ["model = torch.compile(model)"]
+    results[-1] = changed(results[-1], recipe=["model = torch.compile(model)"])
     return run(*results)
 
 

@@ -5,7 +5,7 @@ import io
 from pathlib import Path
 
 import pytest
-from support.made_up import result, run
+from support.made_up import changed, result, run
 from support.traces import gpu_step, host, mark, work, write
 
 HOSTILE = '=</script><img src=x onerror="window.hacked=1">[red]{{7*7}}\x1b[2J'
@@ -101,12 +101,12 @@ def test_a_run_displays_itself_in_a_notebook(page, tracked):
 
 
 def test_a_run_without_figures_still_has_a_page():
-    failed = result([])
-    failed.status, failed.message = "error", "my own bug"
+    failed = changed(result([]), status="error", message="my own bug")
     html = run(failed)._repr_html_()
     assert "Nothing was measured" in html and "my own bug" in html
 
 
+@pytest.mark.slow
 def test_many_large_traces_stay_under_3_mb(cli):
     events = [
         event

@@ -10,12 +10,12 @@ import torch
 from torch import nn
 from torch.utils.data import DataLoader, IterableDataset, TensorDataset
 
+import profiler_kit.runtime.clock
 from profiler_kit.core.config import Config, Plan
 from profiler_kit.measure.options import RunOptions
 from profiler_kit.measure.watching.session import Session
-from profiler_kit.runtime import clock as marks
 from profiler_kit.runtime.backends.pytorch.hooks import TorchHooks
-from profiler_kit.runtime.recorder import Recorder
+from profiler_kit.runtime.drivers.user_loop import UserLoop
 
 DATA, FORWARD, BACKWARD, UPDATE, OTHER = 7, 3, 5, 2, 1
 PHASES = {"data": DATA, "forward": FORWARD, "backward": BACKWARD, "update": UPDATE, "other": OTHER}
@@ -232,13 +232,13 @@ def own_profiler():
 
 
 def _watched(name, arguments, plan):
-    marks.perf_counter_ns = clock
+    profiler_kit.runtime.clock.perf_counter_ns = clock
     plan = Plan(**{"trace": False} | plan)
     session = Session(Config(model=name), plan, RunOptions(runs_dir=Path("runs"), mlflow=False), None)
-    recorder = Recorder(plan, session.trace_request, session.receive)
-    TorchHooks(recorder)
+    loop = UserLoop(plan, session.trace_request, session.receive)
+    TorchHooks(loop)
     globals()[name](**arguments)
-    recorder.finish()
+    loop.finish()
     session.conclude("ok", None)
     session.publish()
     return session.run

@@ -1,11 +1,11 @@
 """Runs with timings of our choosing, for the code that only computes or prints."""
 
-from profiler_kit.analysis.comparison import compare_group
-from profiler_kit.analysis.findings import diagnose
-from profiler_kit.analysis.summary import summarize
+from msgspec import structs
+
+from profiler_kit.analysis.results import measurement_of, results_of
 from profiler_kit.core.config import Config, labels
-from profiler_kit.core.result import Block, Memory, Trial, WarmUp
-from profiler_kit.records import Result, Run
+from profiler_kit.core.measurement import Block, Measurement, Memory, Trial, WarmUp
+from profiler_kit.records import Run
 
 
 def block(steps, **fields):
@@ -20,12 +20,20 @@ def trial(blocks, round=0, first_step_ms=50.0):
     return Trial(round=round, sitting=round + 1, took_turns=True, warm_up=warm_up, memory=memory, blocks=blocks)
 
 
-def of_trials(trials, **settings):
+def measurement(trials, status="ok", **settings):
     config = Config(**{"model": "toy"} | settings)
-    made = Result(config=config, status="ok", trials=trials, samples_per_step=config.batch_size, device_name="A CPU")
-    summarize(made)
-    made.findings = diagnose(made, cores=2)
-    return made
+    return Measurement(
+        config=config, status=status, trials=trials, samples_per_step=config.batch_size, device_name="A CPU"
+    )
+
+
+def of_trials(trials, **settings):
+    return results_of([measurement(trials, **settings)], cores=2)[0][0]
+
+
+def changed(result, **fields):
+    """As if its measurement had had these."""
+    return results_of([structs.replace(measurement_of(result), **fields)], cores=2)[0][0]
 
 
 def result(rounds_ms, first_step_ms=50.0, **settings):
@@ -39,10 +47,10 @@ def around(ms, wobble=0.002, rounds=5):
 
 
 def run(*results, id="20260101-000000-aaaa", **environment):
-    results = list(results)
-    for index, (made, label) in enumerate(zip(results, labels([made.config for made in results]), strict=True)):
+    group = list(map(measurement_of, results))
+    for index, (made, label) in enumerate(zip(group, labels([made.config for made in group]), strict=True)):
         made.label, made.folder = label, f"{index + 1:02}-toy"
-    best = compare_group(results, list(range(len(results))))
+    results, best = results_of(group, cores=2)
     return Run(
         id=id,
         created_utc="2026-01-01T00:00:00+00:00",

@@ -50,6 +50,10 @@ def mlp(batch_size):
     return Workload(model=nn.Sequential(nn.Linear(8, 8), nn.Tanh(), nn.Linear(8, 4)), batch=torch.randn(batch_size, 8))
 
 
+def fixed_batch(batch_size):
+    return mlp(4)
+
+
 def bare():
     return _net()
 

@@ -95,7 +95,11 @@ def test_a_cut_off_gzip_gives_what_can_be_unpacked():
         (b"[1, 2, 3]", "no event"),
         (b'{"schema_version":1,"id":"x"}', "stored run"),
         (b'{"traceEvents": [{"args": ' + b'{"a":' * 100_000, "nested too deeply"),
-        (gzip.compress(b'{"traceEvents": [{"name": "' + b"x" * (40 << 20), 1), "no whole event"),
+        pytest.param(
+            gzip.compress(b'{"traceEvents": [{"name": "' + b"x" * (40 << 20), 1),
+            "no whole event",
+            marks=pytest.mark.slow,
+        ),
         (b"\n\xff\xff\x12garbage", "damaged or cut-off XSpace"),
     ],
     ids=lambda value: value if isinstance(value, str) else "",

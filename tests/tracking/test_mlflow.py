@@ -1,13 +1,17 @@
 """Against a real SQLite store."""
 
+import gzip
+import json
 import math
 from pathlib import Path
 
 import pytest
 from mlflow import MlflowClient
+from msgspec import structs
 from support import made_up
+from support.stored import FORMAT_1, copy_runs, holds
 
-from profiler_kit import compare
+from profiler_kit import compare, load_run, sync
 from profiler_kit.storage import store
 from profiler_kit.tracking import mlflow
 
@@ -49,18 +53,40 @@ def test_mlflow_runs_can_be_compared_and_stay_paired(tracked, uri):
 def test_names_and_values_that_mlflow_cannot_hold(client, uri):
     args = {"a(b)": 1, "a[b]": 2, "k" * 2000: 3, "long": "x" * 7000, "../up": 4} | {f"p{n}": n for n in range(150)}
     result = made_up.of_trials([made_up.trial([made_up.block([1.0] * 1500)])], args=args)
-    result.flops_per_s, result.tokens_per_s = math.inf, math.nan
     run = made_up.run(result)
+    run.results = [structs.replace(run.results[0], flops_per_s=math.inf, tokens_per_s=math.nan)]
     run.folder = str(Path.cwd())
     store.save(run)
     with mlflow.Tracker(uri) as tracker:
         tracker.upload(run, "odd / name?")
+        (result,) = run.results
         assert tracker.fetch(result.mlflow_run_id, None).results[0].config.args == args
     params = client.get_run(result.mlflow_run_id).data.params
     assert len([name for name in params if name.startswith("arg.")]) == len(args)
     assert params["arg.long"].endswith("[cut: see run.json]")
     logged = client.get_run(result.mlflow_run_id).data
     assert (logged.tags["profkit.not_finite"], "flops_per_s" in logged.metrics) == ("flops_per_s tokens_per_s", False)
+
+
+def test_what_format_1_logged_opens_whole_and_is_not_uploaded_again(client, uri):
+    experiment, ids = client.create_experiment("format 1", artifact_location=Path("artifacts").absolute().as_uri()), {}
+    logged = json.loads(gzip.decompress((FORMAT_1 / "mlflow.json.gz").read_bytes()))
+    for old in logged:
+        tags = {key: ids.get(value, value) for key, value in old["tags"].items()}
+        ids[old["id"]] = client.create_run(experiment, tags=tags).info.run_id
+        client.log_text(ids[old["id"]], old["run.json"], "run.json")
+    fetched = load_run("comparison", tracking_uri=uri)
+    then = json.loads(logged[0]["run.json"])
+    for result, run_id in zip(then["results"], list(ids.values())[1:], strict=True):
+        result |= {"mlflow_run_id": run_id, "trace": None}
+    assert holds(json.loads(store.encode(fetched)), {key: then[key] for key in then if key != "mlflow"})
+
+    copy_runs()
+    assert [each.status for each in sync("comparison", tracking_uri=uri, experiment="format 1")] == ["present"]
+    sync("comparison", tracking_uri=uri, experiment="format 1, again")
+    for old, result in zip(logged[1:], load_run("comparison").results, strict=True):
+        now = client.get_run(result.mlflow_run_id).data
+        assert (now.params, now.metrics) == (old["params"], old["metrics"])
 
 
 def test_telemetry_is_off_unless_the_user_chose(monkeypatch):

@@ -58,9 +58,7 @@ class Node:
             tempfile.TemporaryDirectory(dir=self._folder) if isinstance(request, m.Trace) else nullcontext("") as folder
         ):
             if isinstance(request, m.Trace):
-                home = str(Path(request.path).parent)
-                paths = {name: folder + getattr(request, name).removeprefix(home) for name in ("path", "xspace_path")}
-                request = structs.replace(request, **paths)
+                request = structs.replace(request, path=str(Path(folder, Path(request.path).name)))
             try:
                 answer = self._workers[number].ask(request, m.Message)
             except WorkerFailed as error:

@@ -81,7 +81,7 @@ class RemoteWorker:
         if isinstance(answer, m.Failed):
             answer.message = answer.message.replace(site.root, "")
             answer.traceback = answer.traceback and answer.traceback.replace(site.root, "")
-            if answer.message.startswith(("FileNotFoundError", "ModuleNotFoundError")):
+            if answer.missing_file:
                 answer.hint = f"Node {site.node} gets code and small settings files. Name its data by absolute path."
             raise WorkerFailed(answer)
         if isinstance(request, m.Trace):

@@ -8,6 +8,7 @@ import socket
 import subprocess
 import sys
 import tempfile
+import threading
 from collections.abc import Iterator
 from contextlib import contextmanager, suppress
 from pathlib import Path
@@ -19,8 +20,9 @@ from profiler_kit.core import messages as m
 from profiler_kit.core import values
 from profiler_kit.core.config import Config, Plan
 from profiler_kit.core.errors import ProfkitError, ending
+from profiler_kit.core.measurement import Status
 from profiler_kit.core.provenance import code_at
-from profiler_kit.core.result import Run, Script, Status
+from profiler_kit.core.result import Run, Script
 from profiler_kit.measure import host
 from profiler_kit.measure.options import RunOptions
 from profiler_kit.measure.watching import torchrun
@@ -59,11 +61,11 @@ def watch(target: str, arguments: list[str], plan: Plan, options: RunOptions, *,
         # When one rank fails, torchrun tells the others to end, and gives them 30 s.
         with _handling((signal.SIGTERM,) if world_size > 1 else (), signal.SIG_IGN):
             if rank:
-                problem = torchrun.hand_in(session)
+                problem = torchrun.send(session, rank)
                 session.discard()
                 return Outcome(exit_code, problem=problem)
             torchrun.merge(session, world_size)
-            if not session.run.results[0].trials:
+            if not session.measurement.trials:
                 session.discard()
                 return Outcome(exit_code, problem=" ".join(filter(None, [message, session.why_unmeasured()])))
             session.publish()
@@ -81,13 +83,13 @@ def _check_script(target: str) -> None:
 
 
 def _run(command: list[str], home: str, session: Session, scratch: str) -> tuple[int, Status, str | None]:
-    plan, signalled, timed_out = session.result.plan, list[int](), False
+    plan, signalled, timed_out = session.measurement.plan, list[int](), False
     ours, theirs = socket.socketpair()
     with ours, theirs:
-        request = m.Watch(theirs.fileno(), plan, session.trace_request)
+        m.send(ours, m.Watch(plan, session.trace_request))
         theirs.set_inheritable(True)
         # The script also keeps whatever else it was given, such as a shell's <(...).
-        script = subprocess.Popen(command, env=_environment(request, home, scratch), close_fds=False)
+        script = subprocess.Popen(command, env=_environment(theirs.fileno(), home, scratch), close_fds=False)
         theirs.close()
 
         def forward(number: int, _: object) -> None:
@@ -113,12 +115,12 @@ def _run(command: list[str], home: str, session: Session, scratch: str) -> tuple
     return (code, "crashed", f"The script {ending(code)}.") if code else (0, "ok", None)
 
 
-def _environment(request: m.Watch, home: str, scratch: str) -> dict[str, str]:
+def _environment(descriptor: int, home: str, scratch: str) -> dict[str, str]:
     """Python imports a `sitecustomize` before the script, which then runs as the real `__main__`."""
     folder, path = Path(scratch, "site"), os.environ.get("PYTHONPATH")
     folder.mkdir()
     (folder / "sitecustomize.py").symlink_to(Path(__file__).parents[2] / "runtime/drivers/sitecustomize.py")
-    given = {"request": msgspec.json.encode(request).decode(), "home": home, "path": path}
+    given = {"descriptor": descriptor, "home": home, "path": path}
     return os.environ | {
         "PYTHONPATH": os.pathsep.join(filter(None, [str(folder), path])),
         "PROFKIT_WATCH": repr(given),
@@ -127,6 +129,8 @@ def _environment(request: m.Watch, home: str, scratch: str) -> dict[str, str]:
 
 @contextmanager
 def _handling(numbers: tuple[int, ...], handler: object) -> Iterator[None]:
+    if threading.current_thread() is not threading.main_thread():
+        numbers = ()  # Only the main thread gets signals.
     before = {number: old for number in numbers if (old := signal.getsignal(number)) != signal.SIG_IGN}
     for number in before:
         signal.signal(number, handler)  # type: ignore[arg-type]

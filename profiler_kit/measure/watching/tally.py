@@ -5,8 +5,8 @@ import random
 
 from msgspec import structs
 
-from profiler_kit.core.messages import Stepped
-from profiler_kit.core.result import PHASES, WHOLE_STEP, Block, Totals
+from profiler_kit.core.measurement import PHASES, WHOLE_STEP, Block, Totals
+from profiler_kit.core.messages import Timed
 
 MAX_STEPS = 5_000
 
@@ -15,26 +15,26 @@ class Tally:
     def __init__(self) -> None:
         self.totals = Totals()
         self._kept: list[tuple[float, int, Block]] = []
-        self._steps, self._bar = 0, -1.0
+        self._steps, self._least_draw = 0, -1.0
         self._random = random.Random(0)
 
-    def add(self, message: Stepped) -> None:
+    def add(self, message: Timed) -> None:
         block, totals = message.block, self.totals
         totals.skipped += message.skipped
         totals.compiled += message.compiled
         totals.evaluation_ms += message.evaluation_ms
-        if not (steps := len(next(iter(block.phase_ms.values()), []))):
+        if not (steps := block.steps):
             return
         totals.steps += steps
         totals.samples = None if block.samples is None or totals.samples is None else totals.samples + block.samples
         for phase, times in block.phase_ms.items():
             totals.phase_ms[phase] = totals.phase_ms.get(phase, 0.0) + sum(times)
-        # Each block draws a lot and the highest stay, so that early and late steps have the same chance.
-        if (lot := self._random.random()) > self._bar:
-            heapq.heappush(self._kept, (lot, steps, block))
+        # Each block draws a random number and the highest stay, so that early and late steps have the same chance.
+        if (draw := self._random.random()) > self._least_draw:
+            heapq.heappush(self._kept, (draw, steps, block))
             self._steps += steps
         while self._steps > MAX_STEPS:
-            self._bar, steps, _ = heapq.heappop(self._kept)
+            self._least_draw, steps, _ = heapq.heappop(self._kept)
             self._steps -= steps
 
     def blocks(self) -> list[Block]:

@@ -1,15 +1,26 @@
 """What every backend checks: that the model is its own, that the config can work, and that it took effect."""
 
-from collections.abc import Iterator, Mapping
+from collections.abc import Iterable, Iterator, Mapping
 from typing import Any
 
+from profiler_kit.core.axes import AXES
 from profiler_kit.core.config import Config
 from profiler_kit.core.errors import ProfkitError, Unsupported
-from profiler_kit.core.finding import Finding
 from profiler_kit.core.frameworks import FRAMEWORKS
+from profiler_kit.core.measurement import Observation
 from profiler_kit.core.workload import Workload
 
-NO_SUCH_BATCH = "No input has a batch of"
+_IN_EVERY_BACKEND = {
+    "model",
+    "framework",
+    "device",
+    "batch_size",
+    "precision",
+    "memory_format",
+    "compile",
+    "optimizer",
+    "threads",
+}
 
 
 def model_of(built: Any, config: Config, base: type) -> Any:
@@ -65,33 +76,39 @@ def check_supported(config: Config) -> None:
         raise Unsupported(f"{config.framework} has no fused optimizers.")
 
 
-def without_effect(
-    config: Config, dtypes: Mapping[str, int], layouts: Mapping[str, int], samples: int | None
-) -> Iterator[str]:
+def check_axes(config: Config, transformed: Iterable[str] = ()) -> None:
+    """An axis that the backend has no transform for must not be reported as measured."""
+    for name in AXES.keys() - _IN_EVERY_BACKEND - set(transformed):
+        if getattr(config, name) != getattr(Config(model=""), name):
+            raise Unsupported(f"profkit cannot set --{name.replace('_', '-')} in {config.framework}.")
+
+
+def no_effect(setting: str, reason: str) -> Observation:
+    return Observation("setting_had_no_effect", setting, reason)
+
+
+def without_effect(config: Config, dtypes: Mapping[str, int], layouts: Mapping[str, int]) -> Iterator[Observation]:
     """`dtypes` and `layouts` count the heavy operators that ran in each."""
     if dtypes and config.dtype not in dtypes:
-        yield (
-            f"{config.precision} was asked for, but the step ran in {' and '.join(dtypes)}. "
-            "Look for a cast or a precision set in the model's code, or a model without matrix products."
-        )
+        said = f"{config.precision} was asked for, but the step ran in {' and '.join(dtypes)}."
+        advice = "Look for a cast or a precision set in the model's code, or a model without matrix products."
+        yield no_effect("precision", f"{said} {advice}")
     if layouts and config.memory_format not in layouts:
-        yield f"{config.memory_format} was asked for, but every convolution ran in {' and '.join(layouts)}."
+        yield no_effect(
+            "memory_format",
+            f"{config.memory_format} was asked for, but every convolution ran in {' and '.join(layouts)}.",
+        )
     elif not layouts and config.memory_format != FRAMEWORKS[config.framework].memory_format:
-        yield f"{config.memory_format} changed nothing: the step has no convolution that it applies to."
+        yield no_effect(
+            "memory_format", f"{config.memory_format} changed nothing: the step has no convolution that it applies to."
+        )
     if config.inference and config.optimizer:
-        yield f"--optimizer {config.optimizer} changed nothing: inference has no update."
+        yield no_effect("optimizer", f"--optimizer {config.optimizer} changed nothing: inference has no update.")
     if (
         config.device == "cpu"
         and config.precision in ("tf32", "fp32-strict")
         and not FRAMEWORKS[config.framework].on_torch
     ):
-        yield f"{config.precision} is the same as fp32 here: this device has no TF32 arithmetic."
-    if samples is None:
-        yield (
-            f"{NO_SUCH_BATCH} {config.batch_size}, so throughput is not given. "
-            "Make the batch from the builder's `batch_size`."
+        yield no_effect(
+            "precision", f"{config.precision} is the same as fp32 here: this device has no TF32 arithmetic."
         )
-
-
-def as_findings(*messages: str) -> list[Finding]:
-    return [Finding("setting_had_no_effect", message) for message in messages]

@@ -10,7 +10,7 @@ import math
 import numpy as np
 
 from profiler_kit.core.config import Config
-from profiler_kit.core.result import Numerics
+from profiler_kit.core.measurement import Numerics
 
 ROOM = 4.0
 """How many times the control's error a sound variant may have."""

@@ -1,26 +1,6 @@
-"""Named ranges for a profiler, whichever framework's it is."""
+"""The name of a layer's range in a trace."""
 
 import re
-from collections.abc import Callable
-from contextlib import AbstractContextManager, ExitStack
-from typing import Any
-
-from profiler_kit.runtime.backends import Mark
-
-Range = Callable[[str], AbstractContextManager[Any]]
-
-
-def run_in_phases(run: Callable[[Mark], None], phases: tuple[str, ...], new_range: Range) -> None:
-    names = iter(phases)
-    with ExitStack() as open_range:
-
-        def mark() -> None:
-            open_range.close()
-            if name := next(names, None):
-                open_range.enter_context(new_range(name))
-
-        mark()
-        run(mark)
 
 
 def module_label(path: str, module: object) -> str:

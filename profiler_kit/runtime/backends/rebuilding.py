@@ -7,8 +7,8 @@ import numpy as np
 from msgspec import structs
 
 from profiler_kit.core.config import Config
-from profiler_kit.core.result import Numerics
-from profiler_kit.runtime.backends import Mark, numerics
+from profiler_kit.core.measurement import Numerics
+from profiler_kit.runtime.backends import Alive, numerics
 from profiler_kit.runtime.backends.numerics import Arrays, Measures
 
 
@@ -25,7 +25,7 @@ class Subject(Protocol):
     def measure(self, loss_scale: float) -> Measures: ...
 
 
-def check(subject: Callable[[Config], Subject], config: Config, alive: Mark) -> Numerics:
+def check(subject: Callable[[Config], Subject], config: Config, alive: Alive) -> Numerics:
     plain = subject(structs.replace(config.reference(), precision="fp32-strict"))
     plain.calibrate()
     weights, inputs = plain.weights(), plain.inputs()

@@ -5,8 +5,10 @@ import time
 from collections.abc import Callable
 from typing import NamedTuple
 
-from profiler_kit.core.result import PhaseEstimate
-from profiler_kit.runtime.backends import Clock, Mark
+from profiler_kit.core.measurement import PhaseEstimate
+from profiler_kit.runtime.backends import Alive
+from profiler_kit.runtime.clock import Clock, device_ms, host_ms
+from profiler_kit.runtime.device import Device
 
 BUDGET_S = 2.0
 MIN_REPEATS = 3
@@ -24,20 +26,25 @@ class Parts(NamedTuple):
     update: Part
 
 
-def estimate(parts: Parts, clock: Clock, alive: Mark) -> PhaseEstimate:
+def estimate(parts: Parts, device: Device, alive: Alive) -> PhaseEstimate:
     for part in parts * 2:  # Compile, then warm up.
         alive()
         part()
     times: list[list[float]] = []
+    clock = Clock()
+    clock.use(device, may_wait=True)
     until = time.perf_counter() + BUDGET_S
     while len(times) < MIN_REPEATS or (time.perf_counter() < until and len(times) < MAX_REPEATS):
         alive()
-        mark = clock.start(1 + len(parts))
-        mark()
-        for part in parts:
+        clock.reserve(2 + len(parts))
+        clock.readings.clear()
+        for name, part in parts._asdict().items():
+            clock.mark(name)
             part()
-            mark()
-        times.append(clock.stop()[0])
+        readings = clock.cut()
+        if device.wait:
+            device.wait()
+        times.append(list((device_ms(readings) or host_ms(readings)).values()))
     whole, forward, gradients, update = map(statistics.median, zip(*times, strict=True))
     phases = {"forward": forward, "backward": max(0.0, gradients - forward), "update": update}
     return PhaseEstimate(phase_ms=phases, sum_over_step=sum(phases.values()) / whole)

@@ -6,9 +6,7 @@ from contextlib import suppress
 from typing import Any
 
 from profiler_kit.core.errors import ProfkitError
-from profiler_kit.core.messages import Effects
 from profiler_kit.runtime import loaders
-from profiler_kit.runtime.backends import checks
 
 _END = object()
 
@@ -37,17 +35,6 @@ class Feeder:
         with suppress(TypeError, ValueError, RuntimeError):  # It may have no length.
             self.settings["epoch_batches"] = len(batches)  # type: ignore[arg-type]
             self.settings["epoch_start_ms"] = round(1000 * (time.perf_counter() - started), 1)
-
-    def correct(self, effects: Effects) -> Effects:
-        """What a backend says of the batch size assumes that the loader has the config's."""
-        if self.own_batch_size:
-            said = (
-                f"--batch-size changed nothing: the loader has its own of {self.own_batch_size}, and the figures are "
-                "of that. Pass it the builder's `batch_size`."
-            )
-            others = [finding for finding in effects.findings if not finding.message.startswith(checks.NO_SUCH_BATCH)]
-            effects.findings = [*others, *checks.as_findings(said)]
-        return effects
 
     def next(self) -> Any:
         if (batch := next(self._epoch, _END)) is _END:

@@ -9,15 +9,14 @@ import sys
 from collections.abc import Callable
 from contextlib import suppress
 from functools import partial
-from typing import Any
+from typing import Any, cast
 
-import msgspec
 from wrapt import register_post_import_hook
 
 from profiler_kit.core import messages as m
 from profiler_kit.core.errors import ProfkitError
+from profiler_kit.runtime.drivers.user_loop import UserLoop
 from profiler_kit.runtime.patching import patch
-from profiler_kit.runtime.recorder import Recorder
 
 _PR_SET_PDEATHSIG = 1
 
@@ -26,18 +25,17 @@ class Enough(SystemExit):
     """Ends the script as `sys.exit()` would, so that its own clean-up runs."""
 
 
-def begin(request_json: str) -> None:
-    request = msgspec.json.decode(request_json, type=m.Watch)
+def begin(descriptor: int) -> None:
     if sys.platform == "linux":
         ctypes.CDLL(None).prctl(_PR_SET_PDEATHSIG, signal.SIGKILL)
-    Watch(request)
+    Script(socket.socket(fileno=descriptor))
 
 
-class Watch:
-    def __init__(self, request: m.Watch) -> None:
-        self._channel = socket.socket(fileno=request.descriptor)
+class Script:
+    def __init__(self, channel: socket.socket) -> None:
+        self._channel, request = channel, cast(m.Watch, m.receive(channel))
         self._channel.set_inheritable(False)
-        self._recorder = Recorder(request.plan, request.trace, partial(m.send, self._channel), self._stop)
+        self._loop = UserLoop(request.plan, request.trace, partial(m.send, self._channel), self._stop)
         self._torch: Any = None
         self._forked = self._stopping = False
         self._obstacle: str | None = None
@@ -56,7 +54,7 @@ class Watch:
     def _hook_torch(self, torch: Any) -> None:
         from profiler_kit.runtime.backends.pytorch.hooks import TorchHooks
 
-        self._torch = TorchHooks(self._recorder)
+        self._torch = TorchHooks(self._loop)
 
     def _hook_keras(self, keras: Any) -> None:
         patch(keras.Model, "fit", self._fit)
@@ -70,7 +68,7 @@ class Watch:
             self._obstacle = str(error)
         if self._forked or self._obstacle:
             return original(model, *args, **kwargs)
-        callback = FitCallback(lambda: self._recorder, lambda error: None)
+        callback = FitCallback(lambda: self._loop, lambda error: None)
         args, kwargs = with_callback(callback, original, model, args, kwargs)
         if self._torch:
             self._torch.switch_off()
@@ -78,7 +76,7 @@ class Watch:
             return original(*args, **kwargs)
         finally:
             callback.detach()
-            self._recorder.spoil_trace()
+            self._loop.recorder.stop_tracing()
 
     def _stop(self) -> None:
         self._finish()
@@ -99,15 +97,15 @@ class Watch:
     def _finish(self) -> None:
         if self._forked or self._stopping:
             return
-        self._recorder.finish()
-        if not self._recorder.steps_seen:
-            self._recorder.remark(self._obstacle or self._why_no_step())
+        self._loop.finish()
+        if not self._loop.steps_seen:
+            self._loop.remark(self._obstacle or self._why_no_step())
 
     def _why_no_step(self) -> str:
         marks = "Mark the steps with profiler_kit.Profiler."
-        if self._torch and self._torch.cycles.saw_backward:
+        if self._torch and self._torch.steps.furthest == "backward":
             return f"It ran backward, but no torch.optim optimizer took a step outside of that. {marks}"
-        if self._torch and self._torch.cycles.saw_forward:
+        if self._torch and self._torch.steps.furthest:
             return "It ran a model but trained none. For inference, use `profkit run --inference`."
         if "keras" in sys.modules or "tensorflow" in sys.modules:
             return f"It did not call Keras 3's fit. {marks}"

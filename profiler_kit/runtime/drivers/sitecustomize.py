@@ -19,7 +19,7 @@ def _start() -> None:
 
     before = set(sys.modules)
     sys.path.append(os.path.normpath(os.path.realpath(__file__) + "/../../../.."))
-    import_module("profiler_kit.runtime.drivers.script").begin(given["request"])
+    import_module("profiler_kit.runtime.drivers.script").begin(given["descriptor"])
     sys.path.pop()
     # The script must get its own `statistics.py`, not the one that we have imported.
     for name in set(sys.modules) - before:

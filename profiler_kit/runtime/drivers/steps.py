@@ -1,171 +1,205 @@
-"""Make steps and phases out of what hooks can see of an unchanged loop.
+"""Find the steps and phases of an unchanged loop, from the events that hooks report. It knows no framework.
 
-A cycle runs from one batch to the next. One in which a model ran and nothing was trained may be validation, or
-work that the step needs, such as a teacher's pass. It is taken for validation if its loader is asked again at once,
-or if the trained model ran without gradients and does not do so in every step.
+A cycle runs from one batch to the next, and `TRANSITIONS` gives its state. One that ends with nothing trained may be
+validation, or work that the step needs, such as a teacher's pass. `_is_validation` decides.
 """
 
 import math
 import weakref
 from collections import deque
 from collections.abc import Callable
+from dataclasses import dataclass, field
 from typing import Any
 
-from profiler_kit.core.result import DATA, OTHER
+from profiler_kit.core.measurement import DATA, OTHER
+from profiler_kit.runtime.drivers.user_loop import UserLoop
 from profiler_kit.runtime.loaders import SampleCounter
-from profiler_kit.runtime.recorder import Recorder
+
+WAITING, RAN, EVALUATED, TRAINED = (
+    "no model has run",
+    "a model ran",
+    "the trained model ran without gradients",
+    "trained",
+)
+TRANSITIONS = {
+    WAITING: {"pass": RAN, "evaluation": EVALUATED, "training": TRAINED},
+    RAN: {"pass": RAN, "evaluation": RAN, "training": TRAINED},
+    EVALUATED: {"pass": EVALUATED, "evaluation": EVALUATED, "training": TRAINED},
+    TRAINED: {"pass": TRAINED, "evaluation": TRAINED, "training": TRAINED},
+}
+"""The end of a cycle leads from any state back to WAITING."""
 
 
+@dataclass(eq=False)
 class Epoch:
     """One pass through a loader."""
 
+    loader_id: int = 0
+    settings: dict[str, Any] = field(default_factory=dict)
+    sizes: deque[int | None] = field(default_factory=deque)
+    """Of the batches that it has been asked for and has not yet given."""
+
+    counter: SampleCounter | None = None
+
+
+@dataclass(slots=True)
+class _Batches:
+    """Those of one cycle: where the first came from, its size, and the samples in all."""
+
+    epoch: Epoch
+    size: int | None
+    samples: float
+
+
+class _LeadOptimizer:
+    """Of several optimizers, the one that updates most often ends the steps."""
+
     def __init__(self) -> None:
-        self.loader_id = 0
-        self.settings: dict[str, Any] = {}
-        self.sizes: deque[int | None] = deque()
-        """Of the batches that it has been asked for and has not yet given."""
+        self.get: Callable[[], Any] = lambda: None
+        self._others: set[int] = set()
 
-        self.counter: SampleCounter | None = None
+    def leads(self, optimizer: Any) -> bool:
+        """Another takes over when it updates for the second time since the lead did."""
+        if (lead := self.get()) is not optimizer:
+            if lead is not None and id(optimizer) not in self._others:
+                self._others.add(id(optimizer))
+                return False
+            self.get = weakref.ref(optimizer)
+        self._others.clear()
+        return True
 
 
-class Cycles:
-    def __init__(self, recorder: Recorder) -> None:
-        self._recorder, self._marks = recorder, recorder.marks
-        self._ran = self._trained = self._in_train_mode = self._judged = False
-        self._was_validation = self._after_backward = self._exhausted = self._judged_each_step = False
-        self._judged_at = -2
-        self._epoch: Epoch | None = None
-        """The one that gave this cycle its first batch."""
+class StepFinder:
+    def __init__(self, loop: UserLoop) -> None:
+        self._loop, self._clock, self._lead = loop, loop.clock, _LeadOptimizer()
+        self.state = WAITING
+        self.furthest: str | None = None
+        """How far any step has got: `forward` or `backward`."""
 
-        self._batch_size: int | None = None
-        self._cycle_samples = self._step_samples = 0.0
-        self._steps_without_batch = self._training_loader = 0
-        self._lead: Callable[[], Any] = lambda: None
-        self._since_lead: set[int] = set()
-        self.saw_forward = self.saw_backward = False
+        self._just_ended: str | None = None
+        """`backward` or `epoch`, if the latest event ended one."""
+
+        self._batches: _Batches | None = None
+        self._in_train_mode = self._after_validation = False
+        self._evaluated_in: deque[int] = deque(maxlen=2)
+        self._training_loader = self._steps_without_batch = 0
+        self._step_samples = 0.0
 
     def before_epoch(self) -> None:
-        is_set_up = not (self._recorder.steps_seen or self.saw_backward)  # Such as a look at one batch.
-        if not self._ran and (is_set_up or self._exhausted):
-            self._epoch, self._cycle_samples = None, 0.0  # No model ran on those batches.
-        self._exhausted = False
+        setting_up = not self._loop.steps_seen and self.furthest != "backward"  # Such as a look at one batch.
+        if self.state is WAITING and (setting_up or self._just_ended == "epoch"):
+            self._batches = None  # No model ran on them.
         self.before_batch(None)
-        if is_set_up:
-            self._marks.cut()
+        if setting_up:
+            self._clock.cut()
             self._step_samples = 0.0
             self.before_batch(None)
 
     def before_batch(self, epoch: Epoch | None) -> None:
-        if self._ran:
-            self._close(epoch)
-            self._marks.limit()
-        self._after_backward = False
-        if self._recorder.due:
-            self._recorder.attend()
-        self._marks.enter(DATA, True)
+        if self.state is not WAITING:
+            self._end_cycle(epoch)
+            self._clock.limit()
+        self._just_ended = None
+        if self._loop.due:
+            self._loop.between_steps()
+        self._clock.pin()
+        self._clock.mark(DATA)
 
     def after_batch(self, samples: int | None, epoch: Epoch) -> None:
-        self._marks.enter(OTHER)
-        if self._epoch is None:
-            self._epoch, self._batch_size = epoch, samples
+        self._clock.mark(OTHER)
+        if self._batches is None:
+            self._batches = _Batches(epoch, samples, samples or math.nan)
         else:
-            self._marks.limit()
-        self._cycle_samples += samples or math.nan
+            self._batches.samples += samples or math.nan
+            self._clock.limit()
 
     def after_epoch(self) -> None:
         """The wait that found no more batches belongs to the epoch that it ends."""
-        self._exhausted = True
-        if self._epoch is None:  # Else the loop reads ahead, and has yet to show what its batches are for.
-            if self._was_validation:
-                self._marks.leave_out_pinned()
-            self._marks.pinned = None
-        self._marks.enter(OTHER)
+        self._just_ended = "epoch"
+        if self._batches is None:  # Else the loop reads ahead, and has yet to show what its batches are for.
+            if self._after_validation:
+                self._clock.leave_out_pinned()
+            self._clock.pinned = None
+        self._clock.mark(OTHER)
 
-    def forward(self, in_train_mode: bool, judging: bool = False) -> None:
-        """`judging` says that a model under training runs without gradients."""
-        if self._judged and not judging and self._epoch is None:
-            self._close(None)  # Without a loader, nothing else ends validation.
-        if self._recorder.due:
-            self._recorder.attend()
-        self._marks.enter("forward", True)
-        if self._ran:
-            self._marks.limit()
-        else:
-            self._judged = judging
-        self._in_train_mode = in_train_mode
-        self._ran = self.saw_forward = True
-        self._after_backward = False
+    def forward(self, in_train_mode: bool, evaluating: bool = False) -> None:
+        """`evaluating` says that a model under training runs without gradients."""
+        if self.state is EVALUATED and not evaluating and self._batches is None:
+            self._end_cycle(None)  # Without a loader, nothing else ends validation.
+        if self._loop.due:
+            self._loop.between_steps()
+        self._clock.pin()
+        self._clock.mark("forward")
+        if self.state is not WAITING:
+            self._clock.limit()
+        self.state = TRANSITIONS[self.state]["evaluation" if evaluating else "pass"]
+        self._in_train_mode, self._just_ended, self.furthest = in_train_mode, None, self.furthest or "forward"
 
     def before_backward(self, into_weights: bool) -> None:
-        if not self._ran and self._marks.phase == OTHER:
-            self._marks.rename("forward")  # A model made of bare tensors.
-        elif self._after_backward:
-            self._marks.limit()
-        if self._recorder.due:
-            self._recorder.attend()
-        self._marks.enter("backward")
-        self._trained = self._trained or into_weights or self._in_train_mode
-        self._ran = self.saw_backward = True
+        if self.state is WAITING and self._clock.phase == OTHER:
+            self._clock.rename("forward")  # A model made of bare tensors.
+        elif self._just_ended == "backward":
+            self._clock.limit()
+        if self._loop.due:
+            self._loop.between_steps()
+        self._clock.mark("backward")
+        self.state = TRANSITIONS[self.state]["training" if into_weights or self._in_train_mode else "pass"]
+        self.furthest = "backward"
 
     def after_backward(self) -> None:
-        self._marks.enter(OTHER)
-        self._after_backward = True
+        self._clock.mark(OTHER)
+        self._just_ended = "backward"
 
     def before_update(self, optimizer: Any) -> None:
-        if self._after_backward:
-            self._after_backward = False
-            self._marks.rename("update")  # Unscaling and clipping.
-            if not self._marks.on_phase:
+        if self._just_ended == "backward":
+            self._just_ended = None
+            self._clock.rename("update")  # Unscaling and clipping.
+            if not self._clock.on_phase:
                 return
-        elif optimizer is self._lead():
-            self._recorder.attend()
-        self._marks.enter("update")
+        elif optimizer is self._lead.get():
+            self._loop.between_steps()
+        self._clock.mark("update")
 
-    def after_update(self, optimizer: Any, skipped: Any) -> None:
-        """Of several optimizers, the one that updates most often ends the steps."""
-        recorder, epoch, self._trained = self._recorder, self._epoch, True
-        if epoch and epoch.loader_id != self._training_loader:
-            self._training_loader = epoch.loader_id
-            recorder.loader, recorder.batch_size = epoch.settings, self._batch_size
-        self._close(None)
-        lead = self._lead()
-        if lead is not optimizer:
-            if lead is not None and id(optimizer) not in self._since_lead:
-                self._since_lead.add(id(optimizer))
-                self._marks.enter(OTHER)
-                return
-            self._lead = weakref.ref(optimizer)
+    def after_update(self, optimizer: Any, skipped: Any = False) -> None:
+        loop, batches, lead = self._loop, self._batches, self._lead.get()
+        if batches and batches.epoch.loader_id != self._training_loader:
+            self._training_loader = batches.epoch.loader_id
+            loop.loader, loop.batch_size = batches.epoch.settings, batches.size
+        self.state = TRAINED
+        self._end_cycle(None)
+        if not self._lead.leads(optimizer):
+            self._clock.mark(OTHER)
+            return
         # A loop that reads ahead takes one step without a batch. With more, batches come from elsewhere.
         self._steps_without_batch = 0 if self._step_samples else self._steps_without_batch + 1
-        if lead is optimizer or not recorder.steps_seen:
-            recorder.end_step(self._step_samples if self._steps_without_batch < 2 else math.nan, skipped)
+        if lead is optimizer or not loop.steps_seen:
+            loop.end_step(self._step_samples if self._steps_without_batch < 2 else math.nan, skipped)
         else:
-            self._marks.cut()
-            recorder.remark("Another optimizer took over. The steps before and after that are pooled.")
+            self._clock.cut()
+            loop.remark("Another optimizer took over. The steps before and after that are pooled.")
         self._step_samples = 0.0
-        self._since_lead.clear()
 
-    def _close(self, asked: Epoch | None) -> None:
-        self._was_validation = not self._trained and self._is_validation(asked)
-        if self._was_validation:
-            self._marks.leave_out_pinned()
-            self._recorder.validated()
-        else:
-            self._step_samples += self._cycle_samples
-        self._marks.pinned = self._epoch = None
-        self._cycle_samples = 0.0
-        self._ran = self._trained = self._judged = False
+    def _end_cycle(self, next_epoch: Epoch | None) -> None:
+        self._after_validation = self.state is not TRAINED and self._is_validation(next_epoch)
+        if self._after_validation:
+            self._clock.leave_out_pinned()
+            self._loop.validated()
+        elif self._batches:
+            self._step_samples += self._batches.samples
+        self.state, self._batches, self._clock.pinned = WAITING, None, None
 
-    def _is_validation(self, asked: Epoch | None) -> bool:
-        epoch, step = self._epoch, self._recorder.steps_seen
-        if epoch and epoch.loader_id == self._training_loader and self._in_train_mode and not self._judged:
+    def _is_validation(self, next_epoch: Epoch | None) -> bool:
+        """So it is if its loader is asked again at once, or if the trained model is evaluated in some steps only."""
+        epoch, step = self._batches and self._batches.epoch, self._loop.steps_seen
+        if epoch and epoch.loader_id == self._training_loader and self._in_train_mode and self.state is RAN:
             return False  # Losses are added up over several batches.
-        if self._was_validation or (epoch and epoch is asked):
+        if self._after_validation or (epoch and epoch is next_epoch):
             return True
-        if not self._judged:
+        if self.state is RAN:
             return False
-        if step != self._judged_at:
-            self._judged_each_step, self._judged_at = step == self._judged_at + 1, step
-        if self._judged_each_step and epoch is None and not self._in_train_mode:
-            self._marks.rename_pinned("forward", OTHER)  # An agent acts, say. The environment's turn follows.
-        return not self._judged_each_step
+        if step not in self._evaluated_in:
+            self._evaluated_in.append(step)
+        in_every_step = step - 1 in self._evaluated_in
+        if in_every_step and epoch is None and not self._in_train_mode:
+            self._clock.rename_pinned("forward", OTHER)  # An agent acts, say. The environment's turn follows.
+        return not in_every_step

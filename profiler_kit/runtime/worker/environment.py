@@ -6,9 +6,9 @@ from collections.abc import Callable
 from pathlib import Path
 from typing import Any
 
+from profiler_kit.core.measurement import Code
 from profiler_kit.core.messages import Machine
 from profiler_kit.core.provenance import code_at
-from profiler_kit.core.result import Code
 from profiler_kit.runtime.nvml import Card
 
 

@@ -15,11 +15,11 @@ from profiler_kit.core import messages as m
 from profiler_kit.core import ranks
 from profiler_kit.core.config import Config
 from profiler_kit.core.errors import ending
-from profiler_kit.runtime.backends import Mark
+from profiler_kit.runtime.backends import Alive
 
 Serve = Callable[[socket.socket, str, tuple[int, str]], None]
 
-LAST_WORDS_S = 0.5
+DEATH_NOTICE_S = 0.5
 """When a rank dies, the others fail in their next collective. The death is the cause to report."""
 
 
@@ -31,9 +31,7 @@ class RankFailed(Exception):
 class Group:
     """The ranks stay in this worker's process group, and so end with it."""
 
-    def __init__(self, config: Config, serve: Serve, alive: Mark) -> None:
-        from profiler_kit.runtime.backends.pytorch import parallel
-
+    def __init__(self, config: Config, parallel: Any, serve: Serve, alive: Alive) -> None:
         parallel.check_supported(config)
         self._alive = alive
         folder = tempfile.mkdtemp(dir=os.environ.get(m.SCRATCH_VARIABLE))
@@ -64,7 +62,7 @@ class Group:
         for rank, channel in enumerate(self._channels):
             own = request
             if isinstance(request, m.Trace):
-                own = structs.replace(request, path=ranks.beside(request.path, rank))
+                own = structs.replace(request, path=ranks.rank_path(request.path, rank))
             with suppress(OSError):  # A rank that is gone shows in its answer.
                 m.send(channel, own)
         return _merged(self._answers())
@@ -73,7 +71,7 @@ class Group:
         answers: dict[socket.socket, m.Message] = {}
         failure = None
         while waiting := [channel for channel in self._channels if channel not in answers]:
-            ready = select.select(waiting, [], [], LAST_WORDS_S if failure else None)[0]
+            ready = select.select(waiting, [], [], DEATH_NOTICE_S if failure else None)[0]
             if not ready:
                 break
             for channel in ready:
@@ -81,7 +79,7 @@ class Group:
                     answer = m.receive(channel)
                 except (EOFError, OSError):
                     raise self._death(f"Rank {self._channels.index(channel)}") from None
-                if isinstance(answer, m.Alive):
+                if m.is_progress(answer):
                     self._alive()
                     continue
                 answers[channel] = answer
@@ -119,10 +117,9 @@ def _merged(answers: list[Any]) -> m.Message:
     first, count = answers[0], len(answers)
     match first:
         case m.Timed():
-            return m.Timed(
-                ranks.merged([answer.block for answer in answers]), ranks.most([answer.memory for answer in answers])
-            )
-        case m.Ready():
+            merged = ranks.merge([ranks.RankSteps([answer.block], answer.memory) for answer in answers])[1]
+            return m.Timed(merged.blocks[0], merged.memory)
+        case m.Began():
             return structs.replace(
                 first,
                 memory=ranks.most([answer.memory for answer in answers]),

@@ -7,6 +7,7 @@ import re
 import socket
 import time
 import traceback
+from functools import partial
 from pathlib import Path
 from typing import Any, cast
 
@@ -17,12 +18,12 @@ from profiler_kit.core.catalog import Source
 from profiler_kit.core.config import Config
 from profiler_kit.core.errors import NothingTrained, OutOfMemory, ProfkitError, Unsupported
 from profiler_kit.core.frameworks import FRAMEWORKS
-from profiler_kit.core.result import Numerics
+from profiler_kit.core.measurement import Numerics, Observation
 from profiler_kit.core.workload import Workload
 from profiler_kit.runtime import backends
-from profiler_kit.runtime.backends import checks
+from profiler_kit.runtime.backends import checks, nests
 from profiler_kit.runtime.drivers.feeding import Feeder
-from profiler_kit.runtime.drivers.workload import Loop
+from profiler_kit.runtime.drivers.workload import WorkloadLoop
 from profiler_kit.runtime.worker import environment, loading
 from profiler_kit.runtime.worker.group import Group, RankFailed
 
@@ -44,16 +45,17 @@ def serve(channel: socket.socket, framework: str, rank: tuple[int, str] | None =
             except BaseException as error:  # The user's code may well call sys.exit().
                 traceback.print_exc()
                 answer = worker.explain(error)
-            m.send(channel, answer)
+            if answer:
+                m.send(channel, answer)
     except (EOFError, ConnectionError):
         return
 
 
 class Worker:
-    loop: Loop
+    loop: WorkloadLoop
 
     def __init__(self, channel: socket.socket, framework: str, rank: tuple[int, str] | None) -> None:
-        self._channel, self._rank = channel, rank
+        self._send, self._rank = partial(m.send, channel), rank
         self._group: Group | None = None
         self._framework = framework
         self._config: Config | None = None
@@ -62,24 +64,32 @@ class Worker:
     def _backend(self) -> backends.Backend:
         return backends.load(self._framework)
 
-    def answer(self, request: m.Message) -> m.Message:
+    @property
+    def _parallel(self) -> Any:
+        """Only a backend that passes `check_supported` with several ranks has this."""
+        return cast(Any, self._backend).parallel
+
+    def answer(self, request: m.Message) -> m.Message | None:
+        """None where the recorder has sent the answer."""
         if isinstance(request, m.Start) and request.config.ranks > 1 and self._rank is None:
             checks.check_supported(request.config)
-            self._group = Group(request.config, serve, self._alive)
+            self._group = Group(request.config, self._parallel, serve, self._alive)
         if self._group:
             return self._group.answer(request)
         match request:
             case m.Time():
-                return self.loop.time(request.steps, request.lead_steps)
+                self.loop.time(request.steps, request.lead_steps)
+                return None
             case m.Start():
                 return self._start(request)
             case m.ReadBack():
                 self.loop.rewind()
                 effects = self.loop.step.read_back()
-                return self.loop.feeder.correct(effects) if self.loop.feeder else effects
+                effects.observations += self._batch_size_unused
+                return effects
             case m.Trace():
-                self.loop.step.trace(self.loop.fed_step, self.loop.phases, request, self._alive)
-                return m.Traced()
+                self.loop.trace(request)
+                return None
             case m.EstimatePhases():
                 self.loop.rewind()
                 return m.Estimated(cast(backends.WholeStep, self.loop.step).estimate_phases(self._alive))
@@ -96,30 +106,30 @@ class Worker:
                 return m.Valid(environment.code_of(builder))
         raise TypeError(f"A worker cannot answer {request!r}")
 
-    def _start(self, request: m.Start) -> m.Ready:
+    def _start(self, request: m.Start) -> m.Began:
         self._config = config = request.config
-        backend, options = self._backend, dict[str, Any]()
+        backend = self._backend
         if self._rank:
-            from profiler_kit.runtime.backends.pytorch import parallel
-
-            config, options = parallel.join(config, *self._rank), {"agree": parallel.largest}
+            config = self._parallel.join(config, *self._rank)
         backend.configure(config, request.memory_limit_bytes)
         started = time.perf_counter()
         workload, feeder = self._build(request.source, config)
         step = backend.prepare(workload, config)
         built_at, build_s = time.time(), time.perf_counter() - started
         self._alive()
-        on_cpu = config.device == "cpu"
-        limit, sole = request.memory_limit_bytes if on_cpu else None, on_cpu and not (feeder or self._rank)
-        self.loop = Loop(step, limit, sole_process=sole, feeder=feeder, **options)
-        shapes, samples = step.input_shapes(), step.samples_per_step()  # Of the first batch: an epoch's last is short.
-        if feeder and feeder.own_batch_size:
-            samples = feeder.first_size
-        warm_up = self.loop.warm_up(request.warmup, self._alive)
+        on_cpu, shapes = config.device == "cpu", step.input_shapes()  # Of the first batch: an epoch's last is short.
+        samples, self._batch_size_unused = _samples_per_step(config, step.batch, shapes, feeder)
+        self.loop = WorkloadLoop(step, self._send, feeder, request.memory_limit_bytes if on_cpu else None)
+        warm_up = self.loop.warm_up(request.warmup, self._parallel.largest if self._rank else list)
         loading.check_isolation(request.source)
-        return m.Ready(
+        telemetry = self.loop.recorder.telemetry
+        memory = telemetry.memory()
+        telemetry.reset_memory()  # From here on, the peaks leave out compilation and the search for kernels.
+        if on_cpu and not (feeder or self._rank):
+            telemetry.count_waits()
+        return m.Began(
             warm_up=warm_up,
-            memory=self.loop.reset_memory(),
+            memory=memory,
             built_at=built_at,
             build_s=build_s,
             parameters=step.parameters(),
@@ -127,7 +137,8 @@ class Worker:
             samples_per_step=samples,
             tokens_per_step=workload.tokens_per_step and int(workload.tokens_per_step),
             recipe=step.recipe(),
-            loader=feeder.settings if feeder else None,
+            has_loader=feeder is not None,
+            applied=feeder.settings if feeder else {},
         )
 
     def _build(self, source: Source, config: Config) -> tuple[Workload, Feeder | None]:
@@ -148,7 +159,7 @@ class Worker:
         return self._backend.check_numerics(build, config, self._alive)
 
     def _alive(self) -> None:
-        m.send(self._channel, m.Alive())
+        self._send(m.Alive())
 
     def explain(self, error: BaseException) -> m.Failed:
         if isinstance(error, RankFailed):
@@ -172,7 +183,26 @@ class Worker:
         # Keras wraps an error in a page of context, and sets the cause in bold.
         cause = re.findall(r"\x1b\[1m((?:(?!\x1b).)+)\x1b\[0m", str(error), re.DOTALL)[-1:] or [str(error)]
         message = f"{type(error).__name__}: {cause[0].strip()}".partition("\n")[0][:500]
-        return m.Failed("error", _encodable(message), _encodable(_users_traceback(error)))
+        return m.Failed(
+            "error",
+            _encodable(message),
+            _encodable(_users_traceback(error)),
+            missing_file=isinstance(error, FileNotFoundError | ModuleNotFoundError),
+        )
+
+
+def _samples_per_step(
+    config: Config, batch: Any, shapes: list[list[int]], feeder: Feeder | None
+) -> tuple[int | None, list[Observation]]:
+    """With the reason, where that is not the config's batch size."""
+    if feeder and feeder.own_batch_size:
+        said = f"--batch-size changed nothing: the loader has its own of {feeder.own_batch_size}"
+        advice = "Pass it the builder's `batch_size`."
+        return feeder.first_size, [checks.no_effect("batch_size", f"{said}, and the figures are of that. {advice}")]
+    if samples := nests.samples_in(batch, shapes, config.samples):
+        return samples, []
+    said = f"No input has a batch of {config.batch_size}, so throughput is not given."
+    return None, [checks.no_effect("batch_size", f"{said} Make the batch from the builder's `batch_size`.")]
 
 
 def _users_traceback(error: BaseException) -> str:

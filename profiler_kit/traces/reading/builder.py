@@ -143,7 +143,8 @@ class Builder:
             events=self._events,
             dropped=self.dropped,
             repaired=self.repaired,
-            damage=self.damage + ([f"The first damage is at byte {self.first_damage:,}."] if self.first_damage else []),
+            damage=self.damage,
+            first_damage=self.first_damage,
         )
 
     def _allocations(self, origin: float, tracks: defaultdict[Any, int]) -> Allocations | None:

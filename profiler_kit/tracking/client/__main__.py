@@ -1,18 +1,19 @@
-"""Requests come on stdin, where no process list shows their credentials. Each gets one line on stdout."""
+"""Requests come on stdin, where no process list shows their credentials. Their answers go to stdout."""
 
-import json
 import os
 import re
 import sys
 import time
 from collections.abc import Callable
+from contextlib import suppress
 from typing import Any
 
 from mlflow.exceptions import MlflowException
 
+from profiler_kit.core import messages as m
 from profiler_kit.core.errors import ProfkitError
 from profiler_kit.tracking.client import download, upload
-from profiler_kit.tracking.client.connection import check
+from profiler_kit.tracking.client.connection import ForeignStore, check
 
 PAUSES_S = (0.5, 1.0, 2.0)
 PATIENCE_S = 4.0
@@ -27,18 +28,18 @@ ACTIONS: dict[str, Callable[..., Any]] = {
 }
 
 
-def answer(action: str, **arguments: Any) -> dict[str, Any]:
+def answer(request: m.Track) -> m.Tracked:
     """Every action is safe to repeat whole, which single requests are not: a repeated create makes two runs."""
     started = time.monotonic()
     for pause_s in (*PAUSES_S, None):
         try:
-            return {"result": ACTIONS[action](**arguments)}
+            return m.Tracked(ACTIONS[request.action](**request.arguments))
         except ProfkitError as error:
-            return {"error": str(error)}
+            return m.Tracked(error=str(error), foreign_store=isinstance(error, ForeignStore))
         except Exception as error:
             reason, passing = explain(error)
             if pause_s is None or not passing or time.monotonic() - started > PATIENCE_S:
-                return {"error": reason, "store_failed": True}
+                return m.Tracked(error=reason, store_failed=True)
             time.sleep(pause_s)
     raise AssertionError
 
@@ -65,9 +66,9 @@ def explain(error: Exception) -> tuple[str, bool]:
     )
 
 
-with os.fdopen(os.dup(1), "w") as answers:
+with os.fdopen(os.dup(1), "wb") as answers, suppress(EOFError):
     os.dup2(2, 1)
-    for line in sys.stdin:
-        answers.write(json.dumps(answer(**json.loads(line))) + "\n")
+    while isinstance(request := m.decode(sys.stdin.buffer.read), m.Track):
+        answers.write(m.encode(answer(request)))
         answers.flush()
 os._exit(0)

@@ -17,6 +17,10 @@ from profiler_kit.tracking.client import limits
 _DATABASES = ("sqlite", "postgresql", "mysql", "mssql")
 
 
+class ForeignStore(ProfkitError):
+    pass
+
+
 @cache
 def connect(uri: str, create: bool = False) -> MlflowClient:
     if not uri.startswith(_DATABASES):
@@ -71,7 +75,7 @@ def _refuse_other_schema(uri: str) -> None:
     finally:
         engine.dispose()
     if not known:
-        raise ProfkitError(
+        raise ForeignStore(
             f"This database was not made by MLflow {__version__}, so it is left as it is.",
             "Give another --tracking-uri, such as sqlite:///profkit.db, or back it up and run `mlflow db upgrade`.",
         )

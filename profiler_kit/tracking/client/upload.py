@@ -1,6 +1,5 @@
 """Put a run into MLflow, so that doing it again, after any interruption, adds only what is missing."""
 
-import base64
 import hashlib
 import json
 import os
@@ -42,14 +41,13 @@ SUPERSEDED = "superseded"
 _STATES = {"ok": "FINISHED", "interrupted": "KILLED"}
 
 
-def upload(uri: str, experiment: str, packed: str, folder: str) -> dict[str, Any]:
+def upload(uri: str, experiment: str, packed: bytes, folder: str) -> dict[str, Any]:
     """The run comes `packed`, since a full disk may have kept it from its file."""
-    run = msgspec.msgpack.decode(base64.b64decode(packed), type=Run)
+    run = msgspec.msgpack.decode(packed, type=Run)
     if not re.fullmatch(r"[\w-]+", run.id):
         raise ProfkitError(f"{run.id!r} is not a run's id.")
     run.mlflow = run.folder = None
-    for result in run.results:
-        result.mlflow_run_id = None
+    run.results = [structs.replace(result, mlflow_run_id=None) for result in run.results]
     lock: Any = nullcontext()
     with suppress(OSError):  # Two uploads at once would each create what the other has not yet.
         lock = FileLock(Path(folder, ".upload.lock")).acquire()
@@ -152,9 +150,13 @@ class Upload:
         if _is_done(target):
             return str(target.info.run_id)
         tags = _tags(result) | ({} if parent else top)
-        if not result.config.revision and (sighting := listing.sighting_of(run, result)):
+        if not result.config.revision and (sighting := listing.point_of(run, result)):
             tags |= {SERIES: sighting.series, SIGHTING: msgspec.json.encode(sighting).decode()}
-        facts = {f"environment.{name}": value for name, value in run.environment.items() if value != []}
+        facts = {
+            f"environment.{name}": value
+            for name, value in (run.environment | result.environment).items()
+            if value != []
+        }
         # Named to sort last: the compare page plots the first parameters that differ.
         facts |= {f"took_effect.{name}": value for name, value in result.applied.items()}
         facts["input_shapes"] = spell("", result.input_shapes)

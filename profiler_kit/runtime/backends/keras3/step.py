@@ -2,17 +2,17 @@
 
 import math
 from collections.abc import Callable
-from contextlib import nullcontext
-from typing import Any
+from contextlib import AbstractContextManager, nullcontext
+from typing import Any, NamedTuple
 
 from keras import ops
 
 from profiler_kit.core.config import Config
 from profiler_kit.core.errors import Unsupported
-from profiler_kit.core.messages import Effects, Trace
-from profiler_kit.core.result import WHOLE_STEP, PhaseEstimate
+from profiler_kit.core.measurement import WHOLE_STEP, PhaseEstimate
+from profiler_kit.core.messages import Effects
 from profiler_kit.core.workload import Workload
-from profiler_kit.runtime.backends import OPTIMIZERS, TRAINING, Health, Mark, Run, nests, split
+from profiler_kit.runtime.backends import OPTIMIZERS, Alive, Mark, nests, split
 from profiler_kit.runtime.backends.keras3.engine import Engine
 from profiler_kit.runtime.backends.keras3.layers import intercepted, named_layers
 from profiler_kit.runtime.backends.keras3.training import Training
@@ -20,68 +20,67 @@ from profiler_kit.runtime.backends.keras3.workloads import floating, is_array, p
 from profiler_kit.runtime.backends.ranges import module_label
 
 
+class _Unchanged(NamedTuple):
+    """A skipped update leaves the optimizer's count as it is. Reading that waits for the device, so it is put off."""
+
+    before: Any
+    after: Any
+
+    def __bool__(self) -> bool:
+        return int(self.before) == int(self.after)
+
+
 class KerasStep:
-    phases: tuple[str, ...]
     min_warmup_steps = 0
 
     def __init__(self, workload: Workload, config: Config, engine: Engine) -> None:
         self.config, self.engine = config, engine
-        self.clock, self.gpu_ids = engine.clock, engine.gpu_ids
-        self.reset_peak_memory, self.peak_memory = engine.reset_peak_memory, engine.peak_memory
+        self.device, self.graphs = engine.device, engine.graphs
         self.training = training = Training(workload, config)
-        self.feed = training.feed
+        self.feed, self.batch = training.feed, training.batch
         training.build(engine.without_gradients)
-        self._graphs = engine.graphs()
         self._last: Any = None
-        self._mark: Mark = lambda: None
-        self._iterations: list[Any] = []
-        self._scaling = config.uses_scaler
+        self._mark: Mark = lambda phase: None
+        self._first_phase, self._scaling = "forward", config.uses_scaler
         if config.inference:
-            self.phases = ("forward",)
             self._function = engine.without_gradients(engine.compiled(training.predict))
             return
 
         self.optimizer = training.add_optimizer()
-        self._done = int(self.optimizer.iterations)
+        self._updates = ops.copy(self.optimizer.iterations)
         self._function = engine.train_function(training.trainer)
-        self.phases = (
-            TRAINING if config.compile == "off" and not training.own_step and engine.can_mark else (WHOLE_STEP,)
-        )
-        if self.phases == TRAINING:
+        if config.compile == "off" and not training.own_step and engine.can_mark:
             # `train_step` scales the loss once forward is over, and applies the gradients once backward is.
-            for method in ("scale_loss", "apply"):
-                setattr(self.optimizer, method, self._marked(getattr(self.optimizer, method)))
+            self.optimizer.scale_loss = self._marked("backward", self.optimizer.scale_loss)
+            self.optimizer.apply = self._marked("update", self.optimizer.apply)
+        else:
+            self._first_phase = WHOLE_STEP
 
-    def _marked(self, method: Callable[..., Any]) -> Callable[..., Any]:
+    def _marked(self, phase: str, method: Callable[..., Any]) -> Callable[..., Any]:
         def marked(*args: Any, **kwargs: Any) -> Any:
-            self._mark()
+            self._mark(phase)
             return method(*args, **kwargs)
 
         return marked
 
-    def run(self, mark: Mark) -> None:
+    def run(self, mark: Mark) -> Any:
+        mark(self._first_phase)
         self._mark, self._last = mark, None
         self._last = self._function(self.training.data)
-        if self._scaling:  # A skipped update leaves the count as it is.
-            self._iterations.append(ops.copy(self.optimizer.iterations))
-        mark()
+        if not self._scaling:
+            return False
+        before, self._updates = self._updates, ops.copy(self.optimizer.iterations)
+        return _Unchanged(before, self._updates)
 
-    def health(self) -> Health:
-        skipped = []
-        for index, count in enumerate(map(int, self._iterations)):
-            skipped += [index] * (count == self._done)
-            self._done = count
-        last = self._last
+    def is_finite(self) -> bool:
+        last, self._last = self._last, None
         if not self.config.inference:
             last = last.get("loss", last)
         values = [ops.all(ops.isfinite(each)) for each in floating(last)]
         finite = math.isfinite(last) if isinstance(last, float) else all(map(bool, values))
         if not self.config.inference:
             self.training.trainer.reset_metrics()  # The loss is a running mean.
-        graphs = self.engine.graphs()
-        health = Health(skipped, finite, graphs - self._graphs)
-        self._iterations, self._graphs, self._last = [], graphs, None
-        return health
+        return finite
 
     def parameters(self) -> int:
         """Frozen or not, and without statistics such as BatchNorm's, as in the other frameworks."""
@@ -92,9 +91,6 @@ class KerasStep:
 
     def input_shapes(self) -> list[list[int]]:
         return [list(tensor.shape) for tensor in nests.leaves(self.training.batch, is_array)]
-
-    def samples_per_step(self) -> int | None:
-        return nests.samples_in(self.training.batch, self.input_shapes(), self.config.samples)
 
     def recipe(self) -> list[str]:
         config, lines = self.config, []
@@ -112,7 +108,7 @@ class KerasStep:
         training = self.training
         return (training.predict if self.config.inference or training.own_step else training.loss)(data), []
 
-    def estimate_phases(self, alive: Mark) -> PhaseEstimate:
+    def estimate_phases(self, alive: Alive) -> PhaseEstimate:
         if self.training.own_step:
             raise Unsupported("the model has a train_step of its own, whose parts and FLOPs profkit cannot tell.")
         engine, data, weights = self.engine, self.training.data, self.training.trainer.trainable_weights
@@ -125,12 +121,12 @@ class KerasStep:
         parts = split.Parts(
             lambda: self._function(data), lambda: forward(data), lambda: gradients(data), lambda: update(small)
         )
-        return split.estimate(parts, self.clock, alive)
+        return split.estimate(parts, self.device, alive)
 
     def read_back(self) -> Effects:
         config, training = self.config, self.training
         weights = [] if config.inference or training.own_step else training.trainer.trainable_weights
-        effects = self.engine.read_back(self._forward, training.data, weights, self.samples_per_step())
+        effects = self.engine.read_back(self._forward, training.data, weights)
         if training.own_step:
             effects.flops_per_step, effects.flops_left_out = None, []
         inner = None if config.inference else getattr(self.optimizer, "inner_optimizer", self.optimizer)
@@ -141,7 +137,7 @@ class KerasStep:
         }
         return effects
 
-    def trace(self, run: Run, phases: tuple[str, ...], request: Trace, alive: Mark) -> None:
+    def layer_ranges(self) -> AbstractContextManager[Any]:
         layers = list(named_layers(self.training.model))
         labels = {id(layer): module_label(path, layer) for path, layer in layers}
 
@@ -150,5 +146,4 @@ class KerasStep:
                 return call(*args, **kwargs)
 
         eager = self.config.compile == "off"
-        with intercepted((layer for _, layer in layers), in_range) if eager else nullcontext():
-            self.engine.capture(run, phases, request, alive)
+        return intercepted((layer for _, layer in layers), in_range) if eager else nullcontext()

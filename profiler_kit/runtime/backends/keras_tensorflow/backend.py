@@ -5,9 +5,9 @@ import os
 os.environ["KERAS_BACKEND"] = "tensorflow"
 
 from profiler_kit.core.config import Config
-from profiler_kit.core.result import Numerics
+from profiler_kit.core.measurement import Numerics
 from profiler_kit.core.workload import Workload
-from profiler_kit.runtime.backends import Build, Mark, rebuilding
+from profiler_kit.runtime.backends import Alive, Build, rebuilding
 from profiler_kit.runtime.backends.keras3.step import KerasStep
 from profiler_kit.runtime.backends.keras3.subject import KerasSubject
 from profiler_kit.runtime.backends.keras3.workloads import as_workload
@@ -23,5 +23,5 @@ def prepare(workload: Workload, config: Config) -> KerasStep:
     return KerasStep(workload, config, Engine(config))
 
 
-def check_numerics(build: Build, config: Config, alive: Mark) -> Numerics:
+def check_numerics(build: Build, config: Config, alive: Alive) -> Numerics:
     return rebuilding.check(lambda config: KerasSubject(build(config), config, Engine(config)), config, alive)

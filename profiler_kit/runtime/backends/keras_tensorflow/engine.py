@@ -1,20 +1,17 @@
-"""How TensorFlow runs, compiles and traces a Keras step."""
+"""How TensorFlow runs and compiles a Keras step."""
 
-import tempfile
 from collections.abc import Callable
 from typing import Any
 
 import tensorflow as tf
 
 from profiler_kit.core.config import Config
-from profiler_kit.core.messages import Effects, Trace
-from profiler_kit.runtime.backends import Clock, Mark, checks
-from profiler_kit.runtime.backends.clock import HostClock
+from profiler_kit.core.messages import Effects
+from profiler_kit.runtime.backends import checks
 from profiler_kit.runtime.backends.keras3.engine import Forward
 from profiler_kit.runtime.backends.keras_tensorflow import setup
-from profiler_kit.runtime.backends.keras_tensorflow.graphs import Census
-from profiler_kit.runtime.backends.ranges import run_in_phases
-from profiler_kit.traces.to_chrome import keep_xspace
+from profiler_kit.runtime.backends.keras_tensorflow.device import device_of
+from profiler_kit.runtime.backends.keras_tensorflow.graphs import OperatorCounts
 
 
 class Engine:
@@ -22,10 +19,7 @@ class Engine:
 
     def __init__(self, config: Config) -> None:
         self._config, self._on_gpu = config, config.device != "cpu"
-        # TensorFlow has no events to time with, so on a GPU each reading drains the device.
-        self.clock: Clock = HostClock(tf.test.experimental.sync_devices if self._on_gpu else None)
-        self.can_mark = not self._on_gpu
-        self.gpu_ids = [name for card in setup.cards() for name in card["ids"]]
+        self.device, self.can_mark = device_of(on_gpu=self._on_gpu), not self._on_gpu
         self._step: Any = None
 
     def train_function(self, trainer: Any) -> Callable[[Any], Any]:
@@ -47,13 +41,6 @@ class Engine:
     def graphs(self) -> int:
         return int(self._step.experimental_get_tracing_count()) if self._step else 0
 
-    def reset_peak_memory(self) -> None:
-        if self._on_gpu:
-            tf.config.experimental.reset_memory_stats("GPU:0")
-
-    def peak_memory(self) -> tuple[int | None, int | None]:
-        return tf.config.experimental.get_memory_info("GPU:0")["peak"] if self._on_gpu else None, None
-
     def recipe(self) -> list[str]:
         config, settings = self._config, setup.given(self._config)
         lines = ["tf.config.experimental.enable_op_determinism()"] * settings.pop("deterministic", False)
@@ -64,46 +51,40 @@ class Engine:
         mode = "run_eagerly=True" if config.compile == "off" else f"jit_compile={config.compile == 'xla'}"
         return [*lines, f"model.compile(..., {mode})"]
 
-    def read_back(self, forward: Forward, data: Any, weights: list[Any], samples: int | None) -> Effects:
+    def read_back(self, forward: Forward, data: Any, weights: list[Any]) -> Effects:
         config, asked = self._config, setup.given(self._config)
         function = _with_gradients(forward, weights, 1.0) if weights else forward
-        census = Census(tf.function(function).get_concrete_function(data).graph)
+        counts = OperatorCounts(tf.function(function).get_concrete_function(data).graph)
         options = tf.config.optimizer.get_experimental_options()
         graphs = 0 if tf.config.functions_run_eagerly() else self.graphs()
         applied = {
-            "dtypes": dict(census.dtypes),
-            "layouts": dict(census.layouts),
+            "dtypes": dict(counts.dtypes),
+            "layouts": dict(counts.layouts),
             "threads": tf.config.threading.get_intra_op_parallelism_threads(),
             "inter_op_threads": tf.config.threading.get_inter_op_parallelism_threads(),
             "graphs": graphs,
             "xla": bool(graphs and self._step._jit_compile),
-            "xla_calls": census.xla_calls,
+            "xla_calls": counts.xla_calls,
             "tf32": tf.config.experimental.tensor_float_32_execution_enabled() if self._on_gpu else None,
             **{name: options.get(name.partition(".")[2], value) for name, value in asked.items()},
         }
-        idle = list(checks.without_effect(config, census.dtypes, census.layouts, samples))
+        idle = list(checks.without_effect(config, counts.dtypes, counts.layouts))
         if config.compile != "off" and not graphs:
-            idle.append("Nothing was compiled, so this is an eager time: the model's code runs functions eagerly.")
-        if census.xla_calls and config.compile != "xla":
-            idle.append(
-                f"--compile {config.compile} is not all that ran: {census.xla_calls} call(s) in the step are compiled "
+            said = "Nothing was compiled, so this is an eager time: the model's code runs functions eagerly."
+            idle.append(checks.no_effect("compile", said))
+        if counts.xla_calls and config.compile != "xla":
+            said = (
+                f"--compile {config.compile} is not all that ran: {counts.xla_calls} call(s) in the step are compiled "
                 "by XLA all the same. Keras does that to grouped convolutions, and to channels_first ones on a CPU."
             )
+            idle.append(checks.no_effect("compile", said))
         if config.compile != "on":
-            idle += [f"{name} changed nothing: it applies to --compile on." for name in asked if "grappler" in name]
-        return Effects(applied, checks.as_findings(*idle), census.flops or None, sorted(census.left_out))
-
-    def capture(self, run: Callable[[Mark], None], phases: tuple[str, ...], request: Trace, alive: Mark) -> None:
-        options = tf.profiler.experimental.ProfilerOptions(python_tracer_level=int(request.with_stack))
-        with tempfile.TemporaryDirectory() as folder:
-            with tf.profiler.experimental.Profile(folder, options):
-                for index in range(request.steps):
-                    with self.new_range("train", step_num=index, _r=1):
-                        run_in_phases(run, phases, self.new_range)
-                        if self._on_gpu:
-                            tf.test.experimental.sync_devices()
-                    alive()
-            keep_xspace(folder, request)
+            idle += [
+                checks.no_effect("set", f"{name} changed nothing: it applies to --compile on.")
+                for name in asked
+                if "grappler" in name
+            ]
+        return Effects(applied, idle, counts.flops or None, sorted(counts.left_out))
 
 
 def _with_gradients(forward: Forward, weights: list[Any], scale: float) -> Callable[[Any], Any]:

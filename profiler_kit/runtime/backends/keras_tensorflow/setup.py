@@ -1,17 +1,17 @@
 """What TensorFlow finds on this machine, its process-wide settings, and its errors."""
 
 import re
-from typing import Any
 
 import keras
 import tensorflow as tf
-from tensorflow.python.client import device_lib
 
 from profiler_kit.core import values
 from profiler_kit.core.config import Config
+from profiler_kit.core.measurement import Status
 from profiler_kit.core.messages import Machine
-from profiler_kit.core.result import Status
+from profiler_kit.runtime.backends import checks
 from profiler_kit.runtime.backends.keras3 import workloads
+from profiler_kit.runtime.backends.keras_tensorflow.device import cards
 
 GRAPPLER = ("layout_optimizer", "remapping", "constant_folding", "arithmetic_optimization")
 KNOBS = ("deterministic", *(f"grappler.{name}" for name in GRAPPLER))
@@ -35,17 +35,6 @@ def describe() -> Machine:
         },
         advice={"cuda": "Install tensorflow[and-cuda] and check `nvidia-smi`", "mps": "Use torch or keras-torch"},
     )
-
-
-def cards() -> list[dict[str, Any]]:
-    """The visible GPUs. Only this description tells the bus id, by which the driver knows them."""
-    found = []
-    for device in device_lib.list_local_devices() if tf.config.get_visible_devices("GPU") else ():
-        if device.device_type == "GPU":
-            facts = dict(re.findall(r"(name|pci bus id): ([^,]+)", device.physical_device_desc))
-            ids = [facts["pci bus id"]] if "pci bus id" in facts else []
-            found.append({"name": facts.get("name", "GPU"), "memory_bytes": device.memory_limit, "ids": ids})
-    return found
 
 
 def given(config: Config) -> dict[str, bool]:
@@ -78,6 +67,7 @@ def configure(config: Config, memory_limit_bytes: int | None) -> None:
         tf.config.experimental.enable_op_determinism()
     tf.config.optimizer.set_experimental_options({name.partition(".")[2]: value for name, value in settings.items()})
     workloads.configure(config)
+    checks.check_axes(config)
 
 
 def explain(error: BaseException, config: Config) -> tuple[Status, str] | None:

@@ -16,20 +16,22 @@ import keras
 import torch
 
 from profiler_kit.core.config import Config
-from profiler_kit.core.messages import Effects, Machine, Trace
-from profiler_kit.core.result import Numerics, Status
+from profiler_kit.core.measurement import Numerics
+from profiler_kit.core.messages import Effects, Machine
 from profiler_kit.core.workload import Workload
-from profiler_kit.runtime.backends import Build, Mark, rebuilding
+from profiler_kit.runtime.backends import Alive, Build, checks, rebuilding
 from profiler_kit.runtime.backends.keras3 import workloads
 from profiler_kit.runtime.backends.keras3.engine import Forward
 from profiler_kit.runtime.backends.keras3.step import KerasStep
 from profiler_kit.runtime.backends.keras3.subject import KerasSubject
 from profiler_kit.runtime.backends.pytorch import backend as pytorch
-from profiler_kit.runtime.backends.pytorch import convert, effects, knobs, runtime, setup, tracing
-from profiler_kit.runtime.backends.pytorch.counting import Census
+from profiler_kit.runtime.backends.pytorch import compiling, convert, effects, knobs, process
+from profiler_kit.runtime.backends.pytorch.counting import OperatorCounts
+from profiler_kit.runtime.backends.pytorch.device import device_of
+from profiler_kit.runtime.backends.pytorch.transform import Recipe
 
 forkable = True
-validate = pytorch.validate
+validate, explain = pytorch.validate, pytorch.explain
 as_workload = workloads.as_workload
 
 _for_life = ExitStack()
@@ -52,7 +54,7 @@ def prepare(workload: Workload, config: Config) -> KerasStep:
     return KerasStep(workload, config, Engine(config))
 
 
-def check_numerics(build: Build, config: Config, alive: Mark) -> Numerics:
+def check_numerics(build: Build, config: Config, alive: Alive) -> Numerics:
     own = {name: value for name, value in knobs.read().items() if value is not None}
 
     def subject(config: Config) -> KerasSubject:
@@ -62,19 +64,15 @@ def check_numerics(build: Build, config: Config, alive: Mark) -> Numerics:
     return rebuilding.check(subject, config, alive)
 
 
-def explain(error: BaseException, config: Config) -> tuple[Status, str] | None:
-    return pytorch.explain(error, config)
-
-
 class Engine:
     can_mark = True
     new_range = staticmethod(torch.profiler.record_function)
 
     def __init__(self, config: Config) -> None:
         convert.check_supported(config)
-        knobs.apply(knobs.wanted(config))
-        self._config, self._device = config, torch.device(config.device)
-        self.clock, self.gpu_ids = runtime.clock_for(self._device), setup.gpu_ids(self._device)
+        checks.check_axes(config, process.TRANSFORMS)
+        process.apply(config)
+        self._config, self.device = config, device_of(torch.device(config.device))
         self._compiler: dict[str, Any] = {}
 
     def train_function(self, trainer: Any) -> Callable[[Any], Any]:
@@ -104,24 +102,18 @@ class Engine:
 
     def graphs(self) -> int:
         # Kept from the timed steps, because the estimate of the phases compiles graphs of its own.
-        self._compiler = effects.compiler_state()
+        self._compiler = compiling.compiler_state()
         return int(self._compiler["graphs"])
 
-    def reset_peak_memory(self) -> None:
-        runtime.reset_peak_memory(self._device)
-
-    def peak_memory(self) -> tuple[int | None, int | None]:
-        return runtime.peak_memory(self._device)
-
     def recipe(self) -> list[str]:
-        return [*knobs.lines(self._config), *["model.compile(..., jit_compile=True)"] * (self._config.compile != "off")]
+        recipe = Recipe(None)
+        for transform in process.TRANSFORMS.values():
+            transform.write(self._config, recipe)
+        return recipe.before + ([] if self._config.compile == "off" else ["model.compile(..., jit_compile=True)"])
 
-    def read_back(self, forward: Forward, data: Any, weights: list[Any], samples: int | None) -> Effects:
-        with Census() as census, torch.set_grad_enabled(bool(weights)):
+    def read_back(self, forward: Forward, data: Any, weights: list[Any]) -> Effects:
+        with OperatorCounts() as counts, torch.set_grad_enabled(bool(weights)):
             result, _ = forward(data)
             if weights:
                 torch.autograd.grad(result, [weight.value for weight in weights], allow_unused=True)
-        return effects.judge(self._config, census, self._compiler, None, samples)
-
-    def capture(self, run: Callable[[Mark], None], phases: tuple[str, ...], request: Trace, alive: Mark) -> None:
-        tracing.capture(run, phases, self._device, request, alive)
+        return effects.judge(self._config, counts, self._compiler, None)

@@ -8,8 +8,8 @@ import paddle
 
 from profiler_kit.core.config import Config
 from profiler_kit.core.errors import Unsupported
+from profiler_kit.core.measurement import Status
 from profiler_kit.core.messages import Machine
-from profiler_kit.core.result import Status
 from profiler_kit.runtime.backends import checks
 from profiler_kit.runtime.backends.paddlepaddle import knobs
 
@@ -37,6 +37,7 @@ def describe() -> Machine:
 
 def configure(config: Config, memory_limit_bytes: int | None) -> None:
     checks.check_supported(config)
+    checks.check_axes(config)
     if config.device == "cpu" and config.dtype != "float32":
         raise Unsupported("Paddle's AMP does nothing on a CPU: the step would run in float32. It needs a GPU.")
     if config.device != "cpu" and memory_limit_bytes:

@@ -3,33 +3,29 @@
 import math
 from collections import Counter
 from collections.abc import Callable
+from contextlib import AbstractContextManager, nullcontext
+from functools import partial
 from typing import Any
 
 import paddle
 
 from profiler_kit.core.config import Config
 from profiler_kit.core.errors import NothingTrained
-from profiler_kit.core.messages import Effects, Trace
+from profiler_kit.core.messages import Effects
 from profiler_kit.core.workload import Workload
-from profiler_kit.runtime.backends import OPTIMIZERS, TRAINING, Clock, Health, Mark, Run, checks, nests
-from profiler_kit.runtime.backends.clock import EventClock, HostClock
+from profiler_kit.runtime.backends import OPTIMIZERS, Mark, checks, nests
 from profiler_kit.runtime.backends.paddlepaddle import knobs, tracing, workloads
+from profiler_kit.runtime.device import Device
 
 LOSS_SCALE = 1024
 
 
 class PaddleStep:
-    phases: tuple[str, ...]
-    run: Callable[[Mark], None]
+    run: Callable[[Mark], Any]
     min_warmup_steps = 0
 
     def __init__(self, workload: Workload, config: Config) -> None:
-        self.config, self.on_gpu = config, config.device != "cpu"
-        self.gpu_ids: list[str] = []
-        self.clock: Clock = HostClock()
-        if self.on_gpu:
-            device = paddle.device
-            self.clock = EventClock(lambda: device.Event(enable_timing=True), device.current_stream, device.synchronize)
+        self.config, self.device = config, _device(on_gpu=config.device != "cpu")
         self.model, self.batch = workload.model, workloads.as_tensors(workload.batch)
         self.forward, self.autocast = workloads.forward_of(workload, config), workloads.autocast(config)
         self.optimizer = None if config.inference else workloads.optimizer_of(workload, config)
@@ -38,56 +34,51 @@ class PaddleStep:
         self._eager_forward = self.model.forward
         workloads.convert(self.model, self.optimizer, config)
         self._last: Any = None
-        self._skipped: list[bool] = []
-        self._graphs = 0
-        self.phases, self.run = (("forward",), self._infer) if config.inference else (TRAINING, self._train_first)
+        self.run = self._infer if config.inference else self._train_first
 
     def feed(self, batch: Any) -> None:
         self.batch = workloads.as_tensors(batch)
 
-    def _train(self, mark: Mark) -> None:
+    def _train(self, mark: Mark) -> Any:
+        mark("forward")
         optimizer: Any = self.optimizer
-        scaler = self.scaler
+        scaler, skipped = self.scaler, False
         with self.autocast():
             loss = self.forward(self.model, self.batch)
-        mark()
+        mark("backward")
         (scaler.scale(loss) if scaler else loss).backward()
-        mark()
+        mark("update")
         if scaler:
             scaler.step(optimizer)
-            self._skipped.append(scaler._cache_founf_inf)  # Paddle's spelling.
+            skipped = scaler._cache_founf_inf  # Paddle's spelling.
             scaler.update()
         else:
             optimizer.step()
         optimizer.clear_grad()
         self._last = loss
-        mark()
+        return skipped
 
     def _infer(self, mark: Mark) -> None:
+        mark("forward")
         self._last = None
         with paddle.no_grad(), self.autocast():
             self._last = self.forward(self.model, self.batch)
-        mark()
 
-    def _train_first(self, mark: Mark) -> None:
+    def _train_first(self, mark: Mark) -> Any:
         """An ordinary step that also makes sure that there is something to train."""
         forward = self.forward
         self.forward = lambda model, batch: _checked_loss(forward(model, batch))
-        self._train(mark)
+        skipped = self._train(mark)
         self.forward, self.run = forward, self._train
+        return skipped
 
-    def _count_graphs(self) -> int:
+    def graphs(self) -> int:
         count = getattr(self.model.forward, "get_traced_count", None)
         return int(count()) if count else 0
 
-    def health(self) -> Health:
-        finite = all(bool(paddle.isfinite(each.astype("float32")).all()) for each in workloads.floating(self._last))
-        graphs = self._count_graphs()
-        health = Health(
-            [index for index, flag in enumerate(self._skipped) if bool(flag)], finite, graphs - self._graphs
-        )
-        self._skipped, self._graphs, self._last = [], graphs, None
-        return health
+    def is_finite(self) -> bool:
+        last, self._last = self._last, None
+        return all(bool(paddle.isfinite(each.astype("float32")).all()) for each in workloads.floating(last))
 
     def parameters(self) -> int:
         """Without BatchNorm's statistics, as in the other frameworks."""
@@ -96,9 +87,6 @@ class PaddleStep:
 
     def input_shapes(self) -> list[list[int]]:
         return [list(tensor.shape) for tensor in nests.leaves(self.batch, workloads.is_array)]
-
-    def samples_per_step(self) -> int | None:
-        return nests.samples_in(self.batch, self.input_shapes(), self.config.samples)
 
     def recipe(self) -> list[str]:
         config, level = self.config, workloads.amp_level(self.config)
@@ -118,22 +106,12 @@ class PaddleStep:
             lists = "".join(f", {name}={value}" for name, value in knobs.amp_lists(config).items())
             lines += ["# in each step:", f'with paddle.amp.auto_cast(level="{level}", dtype="{config.dtype}"{lists}):']
             lines.append("    loss = criterion(model(inputs), targets)")
-        return lines + ["scaler.scale(loss).backward()", "scaler.step(optimizer)", "scaler.update()"] * bool(
-            self.scaler
-        )
-
-    def reset_peak_memory(self) -> None:
-        if self.on_gpu:
-            paddle.device.reset_max_memory_allocated()
-            paddle.device.reset_max_memory_reserved()
-
-    def peak_memory(self) -> tuple[int | None, int | None]:
-        if self.on_gpu:
-            return paddle.device.max_memory_allocated(), paddle.device.max_memory_reserved()
-        return None, None
+        if self.scaler:
+            lines += ["scaler.scale(loss).backward()", "scaler.step(optimizer)", "scaler.update()"]
+        return lines
 
     def read_back(self) -> Effects:
-        config, graphs = self.config, self._count_graphs()
+        config, graphs = self.config, self.graphs()
         dtypes, layouts = Counter[str](), Counter[str]()
 
         def note(layer: Any, inputs: Any, output: Any) -> None:
@@ -147,11 +125,14 @@ class PaddleStep:
                 layer.register_forward_post_hook(note)
         with paddle.no_grad(), self.autocast():
             self.forward(self.model, self.batch)
-        idle = [*checks.without_effect(config, dtypes, layouts, self.samples_per_step()), *knobs.without_effect(config)]
+        idle = list(checks.without_effect(config, dtypes, layouts))
+        idle += [checks.no_effect("set", said) for said in knobs.without_effect(config)]
         if config.compile != "off" and not graphs:
-            idle.append("Nothing was compiled, so this is an eager time. `loss` must call the model that it is given.")
+            said = "Nothing was compiled, so this is an eager time. `loss` must call the model that it is given."
+            idle.append(checks.no_effect("compile", said))
         elif config.compile == "off" and graphs:
-            idle.append("--compile is off, but the model's own code calls to_static, so this is no eager time.")
+            said = "--compile is off, but the model's own code calls to_static, so this is no eager time."
+            idle.append(checks.no_effect("compile", said))
         applied = {
             "dtypes": dict(dtypes),
             "layouts": dict(layouts),
@@ -160,10 +141,26 @@ class PaddleStep:
             "optimizer": self.optimizer and type(self.optimizer).__name__,
             "loss_scaling": bool(self.scaler and self.scaler.is_enable()),
         }
-        return Effects(applied | knobs.read(config), checks.as_findings(*idle))
+        return Effects(applied | knobs.read(config), idle)
 
-    def trace(self, run: Run, phases: tuple[str, ...], request: Trace, alive: Mark) -> None:
-        tracing.capture(run, phases, None if self._graphs else self.model, self.on_gpu, request, alive)
+    def layer_ranges(self) -> AbstractContextManager[Any]:
+        return nullcontext() if self.graphs() else tracing.layer_ranges(self.model)
+
+
+def _device(*, on_gpu: bool) -> Device:
+    tracer = partial(tracing.PaddleTracer, on_gpu)
+    if not on_gpu:
+        return Device(start_tracer=tracer)
+    gpu, stream = paddle.device, paddle.device.current_stream()
+    return Device(
+        is_gpu=True,
+        new_event=lambda: gpu.Event(enable_timing=True),
+        stream=lambda: stream,
+        wait=gpu.synchronize,
+        peak_memory=lambda: (gpu.max_memory_allocated(), gpu.max_memory_reserved()),
+        reset_peak_memory=lambda: (gpu.reset_max_memory_allocated(), gpu.reset_max_memory_reserved()),
+        start_tracer=tracer,
+    )
 
 
 def _checked_loss(loss: Any) -> Any:

@@ -6,14 +6,14 @@ import numpy as np
 import paddle
 
 from profiler_kit.core.config import Config
-from profiler_kit.core.result import Numerics
+from profiler_kit.core.measurement import Numerics
 from profiler_kit.core.workload import Workload
-from profiler_kit.runtime.backends import Build, Mark, nests, rebuilding
+from profiler_kit.runtime.backends import Alive, Build, nests, rebuilding
 from profiler_kit.runtime.backends.numerics import Arrays, Measures
 from profiler_kit.runtime.backends.paddlepaddle import workloads
 
 
-def check_numerics(build: Build, config: Config, alive: Mark) -> Numerics:
+def check_numerics(build: Build, config: Config, alive: Alive) -> Numerics:
     return rebuilding.check(lambda config: PaddleSubject(build(config), config), config, alive)
 
 

@@ -1,7 +1,6 @@
 """Record a few steps with Paddle's profiler."""
 
-import tempfile
-from collections.abc import Callable, Iterator
+from collections.abc import Iterator
 from contextlib import ExitStack, contextmanager
 from pathlib import Path
 from typing import Any
@@ -9,37 +8,40 @@ from typing import Any
 import paddle
 from paddle.profiler import Profiler, ProfilerTarget, RecordEvent
 
-from profiler_kit.core.messages import Trace
-from profiler_kit.runtime.backends import Mark
-from profiler_kit.runtime.backends.ranges import module_label, run_in_phases
-from profiler_kit.traces.reading import read_trace
-from profiler_kit.traces.to_chrome import write_chrome
+from profiler_kit.core.messages import Trace, Traced
+from profiler_kit.runtime.backends.ranges import module_label
 
 
-def capture(
-    run: Callable[[Mark], None], phases: tuple[str, ...], model: Any, on_gpu: bool, request: Trace, alive: Mark
-) -> None:
-    """A `model` gets a range around each of its layers."""
-    with tempfile.TemporaryDirectory() as folder, _layer_ranges(model):
-        path = Path(folder, "trace.json")
-        with Profiler(
-            targets=[ProfilerTarget.CPU, *[ProfilerTarget.GPU] * on_gpu],
-            on_trace_ready=lambda profiler: profiler.export(str(path), "json"),
+class PaddleTracer:
+    new_range = staticmethod(RecordEvent)
+
+    def __init__(self, on_gpu: bool, request: Trace) -> None:
+        self.steps = self._left = request.steps
+        self._on_gpu, self._request = on_gpu, request
+        self._profiler = Profiler(
+            targets=[ProfilerTarget.CPU, *([ProfilerTarget.GPU] if on_gpu else [])],
+            on_trace_ready=lambda profiler: profiler.export(request.path, "json"),
             record_shapes=True,
-        ) as profiler:
-            for index in range(request.steps):
-                if index:  # After the last step, this would open an empty one.
-                    profiler.step()
-                run_in_phases(run, phases, RecordEvent)
-                alive()
-            if on_gpu:
-                paddle.device.synchronize()
-        # Paddle puts each event's length in its name, so that no viewer can add them up.
-        write_chrome(read_trace(path), Path(request.path), {"profkit": {"timed_step_ms": request.timed_step_ms}})
+        )
+        self._profiler.start()
+
+    def end_step(self) -> None:
+        self._left -= 1
+        if self._left:  # After the last step, this would open an empty one.
+            self._profiler.step()
+
+    def stop(self) -> None:
+        if self._on_gpu:
+            paddle.device.synchronize()
+        self._profiler.stop()
+
+    def save(self) -> Traced:
+        # Paddle puts each event's length in its name, so no viewer can add them up until the file is converted.
+        return Traced(Path(self._request.path).name, self._request.timed_step_ms)
 
 
 @contextmanager
-def _layer_ranges(model: Any) -> Iterator[None]:
+def layer_ranges(model: Any) -> Iterator[None]:
     open_ranges: list[Any] = []
 
     def enter(label: str) -> None:
@@ -47,7 +49,7 @@ def _layer_ranges(model: Any) -> Iterator[None]:
         open_ranges[-1].begin()
 
     with ExitStack() as hooks:
-        for path, layer in model.named_sublayers(include_self=True) if model is not None else ():
+        for path, layer in model.named_sublayers(include_self=True):
             label = module_label(path, layer)
             hooks.callback(layer.register_forward_pre_hook(lambda *_, label=label: enter(label)).remove)
             hooks.callback(layer.register_forward_post_hook(lambda *_: open_ranges.pop().end()).remove)

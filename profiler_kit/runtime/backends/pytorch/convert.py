@@ -1,49 +1,76 @@
-"""Put a workload's model and batch on the device, in the config's precision, layout and compile mode."""
+"""The transforms that change a workload's model and batch."""
 
-from collections.abc import Callable
-from contextlib import AbstractContextManager, nullcontext
+from collections.abc import Iterator
 from typing import Any
 
 import torch
-import torch._functorch.config
-import torch.utils.mkldnn
-from torch import Tensor, nn
+from torch import nn
 
 from profiler_kit.core.config import Config
 from profiler_kit.core.errors import Unsupported
 from profiler_kit.core.workload import Workload
-from profiler_kit.runtime.backends import checks
-from profiler_kit.runtime.backends.pytorch import nest
-from profiler_kit.runtime.backends.pytorch.workloads import forward_of
-
-DTYPES = {"bf16": torch.bfloat16, "fp16": torch.float16}
-CHANNELS_LAST = {4: torch.channels_last, 5: torch.channels_last_3d}
+from profiler_kit.runtime.backends import OPTIMIZERS, checks
+from profiler_kit.runtime.backends.pytorch import compiling, knobs, layout, nest, parallel, process
+from profiler_kit.runtime.backends.pytorch.transform import Parts, Recipe, Transform
+from profiler_kit.runtime.backends.pytorch.workloads import forward_of, trainable
 
 
-def dtype_of(config: Config) -> torch.dtype:
-    return DTYPES.get(config.precision.removesuffix("-true"), torch.float32)
+def _apply_precision(config: Config, parts: Parts) -> None:
+    """Integer tensors, such as token ids, keep their type."""
+    dtype = getattr(torch, config.dtype)
+    if config.is_mixed:
+        parts.autocast = torch.autocast(torch.device(config.device).type, dtype=dtype)
+    elif config.precision.endswith("-true"):
+        parts.model.to(dtype)
+        parts.batch_changes.append(lambda tensor: tensor.to(dtype) if tensor.is_floating_point() else tensor)
 
 
-def uses_cuda_graphs(config: Config) -> bool:
-    return config.device.startswith("cuda") and config.compile in ("reduce-overhead", "max-autotune")
+def _verify_precision(config: Config, applied: dict[str, Any]) -> Iterator[str]:
+    if config.precision in ("tf32", "fp32-strict") and not knobs.narrow_matmul_exists(
+        torch.device(config.device), "high"
+    ):
+        yield f"{config.precision} is the same as fp32 here: this device has no TF32 arithmetic."
 
 
-def autocast(config: Config) -> AbstractContextManager[Any]:
-    if config.precision not in DTYPES:
-        return nullcontext()
-    return torch.autocast(torch.device(config.device).type, dtype=DTYPES[config.precision])
+def _write_precision(config: Config, recipe: Recipe) -> None:
+    if config.precision.endswith("-true"):
+        recipe.before.append(f"model = model.to(torch.{config.dtype})")
+        recipe.each_step.append(f"inputs = inputs.to(torch.{config.dtype})  # floating inputs only")
+
+
+def _apply_optimizer(config: Config, parts: Parts) -> None:
+    if config.optimizer and not config.inference:
+        kind, _, fused = config.optimizer.partition("-")
+        name, rate = OPTIMIZERS[kind]
+        try:
+            parts.optimizer = getattr(torch.optim, name)(trainable(parts.model), lr=rate, fused=True if fused else None)
+        except RuntimeError as error:
+            raise Unsupported(f"{config.optimizer} cannot run here: {error}") from error
+
+
+def _write_optimizer(config: Config, recipe: Recipe) -> None:
+    if config.optimizer and not config.inference:
+        kind, _, fused = config.optimizer.partition("-")
+        name, rate = OPTIMIZERS[kind]
+        recipe.before.append(f"optimizer = torch.optim.{name}(model.parameters(), lr={rate}{fused and ', fused=True'})")
+
+
+# In the order in which they are applied. `checks.without_effect` verifies dtypes and layouts for every framework.
+TRANSFORMS = {
+    "precision": Transform(_apply_precision, _verify_precision, _write_precision),
+    "memory_format": Transform(layout.apply, write=layout.write),
+    "optimizer": Transform(_apply_optimizer, write=_write_optimizer),
+    "ranks": Transform(parallel.apply, write=parallel.write),
+    "compile": Transform(compiling.apply, compiling.verify, compiling.write),
+}
 
 
 def check_supported(config: Config) -> None:
-    device = torch.device(config.device)
     checks.check_supported(config)
-    if config.memory_format == "mkldnn":
-        if device.type != "cpu" or not torch.backends.mkldnn.is_available():
-            raise Unsupported("The mkldnn layout needs a CPU and a torch built with oneDNN.")
-        if config.compile != "off":
-            raise Unsupported("torch.compile cannot trace mkldnn tensors. Try channels_last.")
-    emulated = device.type == "cuda" and not torch.cuda.is_bf16_supported(including_emulation=False)
-    if emulated and dtype_of(config) == torch.bfloat16:
+    checks.check_axes(config, process.TRANSFORMS | TRANSFORMS)
+    layout.check_supported(config)
+    on_gpu = config.device.startswith("cuda")
+    if on_gpu and config.dtype == "bfloat16" and not torch.cuda.is_bf16_supported(including_emulation=False):
         raise Unsupported("This GPU has no bfloat16 arithmetic. Try fp16.")
 
 
@@ -58,74 +85,39 @@ def place(workload: Workload, config: Config) -> tuple[nn.Module, Any]:
     return model, batch
 
 
-def convert(model: nn.Module, batch: Any, config: Config) -> tuple[nn.Module, Any]:
-    """Changes the model in place. Integer tensors, such as token ids, keep their type."""
-    change = converter(model, config)
-    if config.precision.endswith("-true"):
-        model.to(dtype_of(config))
-    batch = nest.map_tensors(change, batch)
-    if config.memory_format == "mkldnn":
-        return _in_mkldnn(model, config), batch
-    for parameter in model.parameters():
-        parameter.data = change(parameter.data)
-    return model, batch
+def convert(model: nn.Module, config: Config) -> Parts:
+    """Changes the model in place."""
+    parts = Parts(model)
+    for transform in TRANSFORMS.values():
+        transform.apply(config, parts)
+    if parts.wrapped is None:
+        parts.wrapped = parts.model
+    return parts
 
 
-def converter(model: nn.Module, config: Config) -> Callable[[Tensor], Tensor]:
-    """What gives a tensor the config's precision and layout."""
-    # `Module.to(memory_format=...)` fails on a mix of 2-D and 3-D convolutions, so go by each tensor's
-    # rank. A rank that no weight has is not an image or a volume: [B, T, C, H, W] is a series.
-    ranks = {parameter.dim() for parameter in model.parameters()} & CHANNELS_LAST.keys()
-    last = config.memory_format == "channels_last"
+def convert_batch(batch: Any, parts: Parts, device: torch.device | None = None) -> Any:
+    def change(tensor: torch.Tensor) -> torch.Tensor:
+        # As in a good loop, the copy from pinned memory does not hold up the host.
+        tensor = tensor.to(device, non_blocking=True) if device else tensor
+        for each in parts.batch_changes:
+            tensor = each(tensor)
+        return tensor
 
-    def change(tensor: Tensor) -> Tensor:
-        if not tensor.is_floating_point():
-            return tensor
-        if config.precision.endswith("-true"):
-            tensor = tensor.to(dtype_of(config))
-        if tensor.dim() not in ranks or tensor.layout != torch.strided or config.memory_format == "mkldnn":
-            return tensor
-        return tensor.to(memory_format=CHANNELS_LAST[tensor.dim()]) if last else tensor.contiguous()
-
-    return change
+    return nest.map_tensors(change, batch)
 
 
-def compiled(model: nn.Module, config: Config) -> Any:
-    if config.compile == "off":
-        return model
-    # Backward runs outside autocast, as in eager mode; the compiler assumes otherwise unless told.
-    torch._functorch.config.backward_pass_autocast = "off"
-    return torch.compile(model, mode=None if config.compile == "on" else config.compile)
-
-
-def users_model(model: nn.Module) -> nn.Module:
-    return model.model if isinstance(model, _Blocked) else model
-
-
-def _in_mkldnn(model: nn.Module, config: Config) -> nn.Module:
-    if config.inference:
-        model = torch.utils.mkldnn.to_mkldnn(model, dtype_of(config))
-
-    def enter(tensor: Tensor) -> Tensor:
-        if not tensor.is_floating_point() or tensor.dim() < 2:
-            return tensor
-        # Prepacked layers are outside autocast, so their input is cast here.
-        return tensor.to_mkldnn(dtype_of(config)) if config.inference else tensor.to_mkldnn()
-
-    def leave(tensor: Tensor) -> Tensor:
-        return tensor.to_dense() if tensor.is_mkldnn else tensor
-
-    return _Blocked(model, enter, leave)
-
-
-class _Blocked(nn.Module):
-    """Runs a model in oneDNN's blocked layout, and gives dense outputs, which is all that losses take."""
-
-    def __init__(self, model: nn.Module, enter: Any, leave: Any) -> None:
-        super().__init__()
-        self.model, self.enter, self.leave = model, enter, leave
-        self.training = model.training
-
-    def forward(self, *args: Any, **kwargs: Any) -> Any:
-        args, kwargs = nest.map_tensors(self.enter, (args, kwargs))
-        return nest.map_tensors(self.leave, self.model(*args, **kwargs))
+def lines(config: Config, model: nn.Module) -> list[str]:
+    """What applies the config in a training loop of the user's own."""
+    recipe, device = Recipe(model), torch.device(config.device).type
+    for transform in (process.TRANSFORMS | TRANSFORMS).values():
+        transform.write(config, recipe)
+    outputs = "model(inputs).to_dense()" if config.memory_format == "mkldnn" else "model(inputs)"
+    forward = f"outputs = {outputs}" if config.inference else f"loss = criterion({outputs}, targets)"
+    if config.is_mixed:
+        recipe.each_step += [f'with torch.autocast("{device}", dtype=torch.{config.dtype}):', f"    {forward}"]
+    elif config.memory_format == "mkldnn":
+        recipe.each_step.append(forward)
+    if config.uses_scaler:
+        recipe.before.append(f'scaler = torch.amp.GradScaler("{device}")')
+        recipe.each_step += ["scaler.scale(loss).backward()", "scaler.step(optimizer)", "scaler.update()"]
+    return recipe.before + (["# in each step:", *recipe.each_step] if recipe.each_step else [])

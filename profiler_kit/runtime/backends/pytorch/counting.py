@@ -11,7 +11,7 @@ from torch.utils._python_dispatch import TorchDispatchMode
 from torch.utils.flop_counter import flop_registry
 
 from profiler_kit.runtime.backends.pytorch import nest
-from profiler_kit.runtime.backends.pytorch.convert import CHANNELS_LAST
+from profiler_kit.runtime.backends.pytorch.layout import CHANNELS_LAST
 
 # Operators whose work is matrix products. One of these without a formula makes the count a lower bound.
 _HEAVY = re.compile(
@@ -58,7 +58,7 @@ for _kernel in ("flash_attention_for_cpu", "flash_attention", "efficient_attenti
     _FORMULAS[f"_scaled_dot_product_{_kernel}_backward"] = _attention_backward
 
 
-class Census(TorchDispatchMode):
+class OperatorCounts(TorchDispatchMode):
     def __init__(self) -> None:
         super().__init__()
         self.flops = 0

@@ -9,7 +9,6 @@ import sys
 import time
 from datetime import timedelta
 
-from msgspec import msgpack
 from torch.distributed import TCPStore
 
 CHUNK_BYTES = 4 << 20
@@ -28,14 +27,13 @@ def main(wait_s: float) -> None:
         store.set(f"{prefix}/{rank}", str(len(starts)))
         store.get(f"{prefix}/{rank}")  # `set` does not wait for the store to have it.
         return
-    deadline, arrived = time.monotonic() + wait_s, {}
-    keys = {rank: f"{prefix}/{rank}" for rank in range(1, int(env["WORLD_SIZE"]))}
-    while not store.check(list(keys.values())) and time.monotonic() < deadline:
+    deadline = time.monotonic() + wait_s
+    keys = [f"{prefix}/{rank}" for rank in range(1, int(env["WORLD_SIZE"]))]
+    while not store.check(keys) and time.monotonic() < deadline:
         time.sleep(0.1)
-    for rank, key in keys.items():
+    for key in keys:
         if store.check([key]):
-            arrived[rank] = b"".join(store.get(f"{key}/{index}") for index in range(int(store.get(key))))
-    sys.stdout.buffer.write(msgpack.encode(arrived))
+            sys.stdout.buffer.writelines(store.get(f"{key}/{index}") for index in range(int(store.get(key))))
 
 
 if __name__ == "__main__":

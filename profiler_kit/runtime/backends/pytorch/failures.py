@@ -6,7 +6,7 @@ import traceback
 import torch
 
 from profiler_kit.core.config import Config
-from profiler_kit.core.result import Status
+from profiler_kit.core.measurement import Status
 
 _OUT_OF_MEMORY = re.compile(
     r"can't allocate memory|out of memory|not enough memory|std::bad_alloc|_STATUS_ALLOC_FAILED", re.IGNORECASE

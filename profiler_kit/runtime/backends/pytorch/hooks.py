@@ -16,14 +16,15 @@ from torch.optim.optimizer import _global_optimizer_post_hooks, _global_optimize
 from torch.utils.data import DataLoader, IterableDataset
 from torch.utils.data.dataloader import _BaseDataLoaderIter
 
-from profiler_kit.core.result import COMMUNICATION, OTHER
+from profiler_kit.core.measurement import COMMUNICATION, OTHER
 from profiler_kit.runtime import loaders
 from profiler_kit.runtime.backends.pytorch.autograd import when_computed
 from profiler_kit.runtime.backends.pytorch.compiled_calls import follow_compiled
-from profiler_kit.runtime.backends.pytorch.observer import TorchRuntime
-from profiler_kit.runtime.drivers.steps import Cycles, Epoch
+from profiler_kit.runtime.backends.pytorch.observer import TorchObserver
+from profiler_kit.runtime.backends.pytorch.tracing import TorchTracer
+from profiler_kit.runtime.drivers.steps import Epoch, StepFinder
+from profiler_kit.runtime.drivers.user_loop import UserLoop
 from profiler_kit.runtime.patching import hide_our_frames, patch, wrapped
-from profiler_kit.runtime.recorder import Recorder
 
 Function = Callable[..., Any]
 
@@ -36,9 +37,9 @@ class _OnFirstUse:
 
 
 class TorchHooks:
-    def __init__(self, recorder: Recorder) -> None:
-        self.cycles = Cycles(recorder)
-        self._recorder, self._marks, self._runtime = recorder, recorder.marks, TorchRuntime()
+    def __init__(self, loop: UserLoop) -> None:
+        self.steps = StepFinder(loop)
+        self._loop, self._clock, self._observer = loop, loop.clock, TorchObserver()
         self._main: int | None = get_ident()
         self._thread: int | None = self._main
         """The one that is watched. None inside a loader or backward, whose own doings are no phases."""
@@ -48,7 +49,7 @@ class TorchHooks:
         self._skipped: Any = False
         self._trained: set[int] = set()
         self._optimizers: set[int] = set()
-        recorder.use(self._runtime)
+        loop.observe(self._observer)
 
         _BaseDataLoaderIter._profkit = _OnFirstUse()  # type: ignore[attr-defined]
         self._replaced = [
@@ -101,15 +102,15 @@ class TorchHooks:
                 persistent._profkit.sizes.clear()
             if get_ident() != self._thread:
                 return original(loader)
-            self.cycles.before_epoch()
+            self.steps.before_epoch()
             if loader.num_workers and persistent is None:
-                self._recorder.spoil_trace()  # A forked worker would go on profiling.
+                self._loop.recorder.stop_tracing()  # A forked worker would go on profiling.
             self._thread = None
             try:
                 iterator = original(loader)
             finally:
                 self._thread = self._main
-                self._marks.enter(OTHER)
+                self._clock.mark(OTHER)
             if epoch := getattr(iterator, "_profkit", None):
                 epoch.loader_id, epoch.settings = id(loader), loaders.settings_of(loader)
                 if isinstance(loader.dataset, IterableDataset) and loader.batch_size:  # It asks for full batches.
@@ -124,12 +125,12 @@ class TorchHooks:
             if get_ident() != self._thread:
                 epoch.sizes.clear()
                 return original(iterator)
-            self.cycles.before_batch(epoch)
+            self.steps.before_batch(epoch)
             self._thread = None
             try:
                 batch = original(iterator)
             except BaseException as error:
-                self.cycles.after_epoch()
+                self.steps.after_epoch()
                 hide_our_frames(error)
                 raise
             finally:
@@ -137,7 +138,7 @@ class TorchHooks:
                 if not self._awaiting_forward:
                     self._await_forward(True)
             size = epoch.sizes.popleft() if epoch.sizes else None
-            self.cycles.after_batch((epoch.counter and epoch.counter.count(batch)) or size, epoch)
+            self.steps.after_batch((epoch.counter and epoch.counter.count(batch)) or size, epoch)
             return batch
 
         return fetch
@@ -147,8 +148,8 @@ class TorchHooks:
         with_gradients = torch.is_grad_enabled()
         if get_ident() != self._thread:
             return
-        if not with_gradients and self._marks.phase == "forward":
-            self._recorder.alive()
+        if not with_gradients and self._clock.phase == "forward":
+            self._loop.alive()
             return
         if module is not None and id(module) != self._model_id:
             if next(module.parameters(), None) is None:
@@ -156,11 +157,11 @@ class TorchHooks:
             self._model_id = id(module)
         training = module is None or module.training
         if with_gradients:
-            self.cycles.forward(training)
+            self.steps.forward(training)
             self._await_forward(False)
         else:
             is_trained = module is None or not self._trained.isdisjoint(map(id, module.parameters()))
-            self.cycles.forward(module is not None and training, judging=is_trained)
+            self.steps.forward(module is not None and training, evaluating=is_trained)
 
     def _running_backward(self, original: Function) -> Function:
         def backward(outputs: Any, *args: Any, **kwargs: Any) -> Any:
@@ -169,10 +170,10 @@ class TorchHooks:
             if self._awaiting_forward:
                 self._await_forward(False)
             self._update_depth = 0  # No hook says that an update has raised.
-            self.cycles.before_backward(kwargs.get("accumulate_grad", True))
+            self.steps.before_backward(kwargs.get("accumulate_grad", True))
             # Not while tracing: on a GPU the call comes on another thread, which cannot close this one's range.
-            if self._has_ranks and not self._marks.on_phase and getattr(next(iter(outputs), None), "grad_fn", None):
-                when_computed(outputs[0], lambda: self._marks.enter(COMMUNICATION))
+            if self._has_ranks and not self._clock.on_phase and getattr(next(iter(outputs), None), "grad_fn", None):
+                when_computed(outputs[0], lambda: self._clock.mark(COMMUNICATION))
             self._thread = None
             try:
                 return original(outputs, *args, **kwargs)
@@ -181,20 +182,21 @@ class TorchHooks:
                 raise
             finally:
                 self._thread = self._main
-                self.cycles.after_backward()
+                self.steps.after_backward()
                 self._await_forward(True)
 
         return backward
 
     def _clearing(self, original: Function) -> Function:
         def zero_grad(*args: Any, **kwargs: Any) -> Any:
-            if get_ident() != self._thread or not self.cycles.saw_backward:
+            if get_ident() != self._thread or self.steps.furthest != "backward":
                 return original(*args, **kwargs)
-            previous = self._marks.enter("update")
+            previous = self._clock.phase
+            self._clock.mark("update")
             try:
                 return original(*args, **kwargs)
             finally:
-                self._marks.enter(previous)
+                self._clock.mark(previous)
 
         return zero_grad
 
@@ -207,7 +209,7 @@ class TorchHooks:
         if id(optimizer) not in self._optimizers:
             self._meet(optimizer)
         self._skipped = False
-        self.cycles.before_update(optimizer)
+        self.steps.before_update(optimizer)
         # Lightning and L-BFGS run forward and backward inside the update.
         if len(args) > 1 and callable(args[1]):
             return (args[0], wrapped(args[1], self._closure), *args[2:]), kwargs
@@ -219,15 +221,15 @@ class TorchHooks:
         if len(self._optimizers) < 100:  # Some loops make one for each step.
             self._optimizers.add(id(optimizer))
             self._trained.update(id(each) for group in optimizer.param_groups for each in group["params"])
-            self._runtime.note_optimizer(optimizer)
+            self._observer.note_optimizer(optimizer)
             self._has_ranks = dist.is_available() and dist.is_initialized() and dist.get_world_size() > 1
 
     def _closure(self, original: Function, *args: Any, **kwargs: Any) -> Any:
-        self._marks.enter(OTHER)
+        self._clock.mark(OTHER)
         depth, self._update_depth = self._update_depth, 0
         loss = original(*args, **kwargs)
         self._update_depth = depth
-        self.cycles.before_update(None)
+        self.steps.before_update(None)
         return loss
 
     def _after_update(self, optimizer: Any, args: Any = None, kwargs: Any = None) -> None:
@@ -239,7 +241,7 @@ class TorchHooks:
             found_inf = getattr(optimizer, "found_inf", None)
             self._skipped = found_inf is not None and found_inf.to("cpu", non_blocking=found_inf.is_cuda)
             return
-        self.cycles.after_update(optimizer, self._skipped)
+        self.steps.after_update(optimizer, self._skipped)
         if not self._awaiting_forward:
             self._await_forward(True)
 
@@ -260,8 +262,8 @@ class TorchHooks:
         return wrapped(original, step)
 
     def _new_profiler(self, original: Function, *args: Any, **kwargs: Any) -> None:
-        if not getattr(self._recorder.runtime, "tracing_itself", False):
-            self._recorder.spoil_trace("the script has a profiler of its own, and torch allows one at a time")
+        if not TorchTracer.starting:
+            self._loop.give_up_tracing("the script has a profiler of its own, and torch allows one at a time")
         original(*args, **kwargs)
 
     def _enter_compiled(self, first: Any) -> bool:

@@ -12,21 +12,22 @@ from torch.nn.modules.batchnorm import _BatchNorm
 from torch.nn.modules.dropout import _DropoutNd
 
 from profiler_kit.core.config import Config
-from profiler_kit.core.result import Numerics
-from profiler_kit.runtime.backends import Build, Mark, numerics
+from profiler_kit.core.measurement import Numerics
+from profiler_kit.runtime.backends import Alive, Build, numerics
 from profiler_kit.runtime.backends.numerics import Arrays, Measures
-from profiler_kit.runtime.backends.pytorch import convert, knobs, nest, setup
+from profiler_kit.runtime.backends.pytorch import convert, knobs, nest, process, setup
 from profiler_kit.runtime.backends.pytorch.workloads import forward_of
 
 _STRICT = {"matmul_precision": "highest", "cudnn.allow_tf32": False}
 
 
-def check_numerics(build: Build, config: Config, alive: Mark) -> Numerics:
+def check_numerics(build: Build, config: Config, alive: Alive) -> Numerics:
     workload = build(config)
     model, batch = convert.place(workload, config)
     forward = forward_of(workload, inference=config.inference)
     own_knobs = {name: value for name, value in knobs.read().items() if value is not None}
     variant_knobs = own_knobs | knobs.wanted(config)
+    process.apply(config.reference())
 
     def measure(model: Any, batch: Any, context: AbstractContextManager[Any], scale: float = 1.0) -> Measures:
         alive()
@@ -54,10 +55,11 @@ def check_numerics(build: Build, config: Config, alive: Mark) -> Numerics:
     model.load_state_dict(weights)
 
     knobs.apply(variant_knobs)
-    model, batch = convert.convert(model, batch, config)
-    runnable = convert.compiled(model, config)
+    process.apply(config)
+    parts = convert.convert(model, config)
+    batch = convert.convert_batch(batch, parts)
     for scale in numerics.loss_scales(config):
-        variant = measure(runnable, batch, convert.autocast(config), scale)
+        variant = measure(parts.wrapped, batch, parts.autocast or nullcontext(), scale)
         if numerics.is_finite(variant.get("gradients", [])):
             break
     return numerics.judge(reference, control, variant, bits)

@@ -12,6 +12,7 @@ from torch import nn
 
 from profiler_kit.core.config import Config
 from profiler_kit.core.errors import Unsupported
+from profiler_kit.runtime.backends.pytorch.transform import Parts, Recipe
 
 
 def check_supported(config: Config) -> None:
@@ -77,8 +78,19 @@ def largest(values: Sequence[float]) -> list[float]:
     return shared.tolist()
 
 
-def wrap(model: nn.Module, device: torch.device) -> nn.Module:
-    return nn.parallel.DistributedDataParallel(model, device_ids=None if device.type == "cpu" else [device])
+def apply(config: Config, parts: Parts) -> None:
+    if config.ranks > 1:
+        cards = None if config.device == "cpu" else [torch.device(config.device)]
+        parts.wrapped = parts.shared = nn.parallel.DistributedDataParallel(parts.model, device_ids=cards)
+
+
+def write(config: Config, recipe: Recipe) -> None:
+    if config.ranks > 1:
+        recipe.before += [
+            f"# start with torchrun --nproc-per-node {config.ranks}",
+            "torch.distributed.init_process_group()",
+            "model = torch.nn.parallel.DistributedDataParallel(model)",
+        ]
 
 
 def has_synchronised(model: nn.Module) -> bool:

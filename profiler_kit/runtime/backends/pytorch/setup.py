@@ -9,6 +9,7 @@ import torchvision
 
 from profiler_kit.core.config import Config
 from profiler_kit.core.messages import Machine
+from profiler_kit.runtime.backends.pytorch.device import gpu_ids
 
 
 def describe() -> Machine:
@@ -40,15 +41,6 @@ def describe() -> Machine:
         environment=environment,
         advice={"cuda": cause, "mps": "It needs a Mac with Apple silicon"},
     )
-
-
-def gpu_ids(device: torch.device) -> list[str]:
-    """The driver numbers cards differently from torch, so they are matched by UUID or bus id."""
-    if device.type != "cuda":
-        return []
-    card: Any = torch.cuda.get_device_properties(device)
-    bus = f"{card.pci_domain_id:08X}:{card.pci_bus_id:02X}:{card.pci_device_id:02X}.0"
-    return [f"GPU-{card.uuid}", f"MIG-{card.uuid}", bus]
 
 
 def configure(config: Config, memory_limit_bytes: int | None) -> None:

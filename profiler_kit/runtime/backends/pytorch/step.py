@@ -1,133 +1,125 @@
 """One PyTorch step, with phase marks in it."""
 
+import dataclasses
 from collections.abc import Callable
-from contextlib import nullcontext
+from contextlib import AbstractContextManager, nullcontext
+from functools import partial
 from typing import Any
 
 import torch
 from torch import Tensor
-from torch._dynamo.utils import counters
 
 from profiler_kit.core.config import Config
 from profiler_kit.core.errors import NothingTrained
-from profiler_kit.core.messages import Effects, Trace
-from profiler_kit.core.result import COMMUNICATION
+from profiler_kit.core.measurement import COMMUNICATION
+from profiler_kit.core.messages import Effects
 from profiler_kit.core.workload import Workload
-from profiler_kit.runtime.backends import TRAINING, Health, Mark, Run, checks, nests
-from profiler_kit.runtime.backends.pytorch import convert, effects, knobs, nest, parallel, recipe, runtime, tracing
+from profiler_kit.runtime.backends import Mark, checks
+from profiler_kit.runtime.backends.pytorch import compiling, convert, effects, layout, nest, parallel, process, tracing
 from profiler_kit.runtime.backends.pytorch.autograd import when_computed
-from profiler_kit.runtime.backends.pytorch.counting import Census
-from profiler_kit.runtime.backends.pytorch.setup import gpu_ids
-from profiler_kit.runtime.backends.pytorch.workloads import forward_of, optimizer_of
-from profiler_kit.runtime.backends.torch_tracing import module_ranges
+from profiler_kit.runtime.backends.pytorch.counting import OperatorCounts
+from profiler_kit.runtime.backends.pytorch.device import device_of
+from profiler_kit.runtime.backends.pytorch.workloads import forward_of, own_optimizer
 
 
 class TorchStep:
-    phases: tuple[str, ...]
-    run: Callable[[Mark], None]
+    run: Callable[[Mark], Any]
+    graphs = staticmethod(tracing.graphs)
 
     def __init__(self, workload: Workload, config: Config) -> None:
         convert.check_supported(config)
-        # After the build, so that the config wins over whatever the model's own code set.
-        knobs.apply(knobs.wanted(config))
-        torch.set_num_threads(config.threads)
-        self.config = config
-        self.device = torch.device(config.device)
-        self.clock = runtime.clock_for(self.device)
-        self.gpu_ids = gpu_ids(self.device)
-        self.cuda_graphs = convert.uses_cuda_graphs(config)
+        process.apply(config)
+        self.config, self._device = config, torch.device(config.device)
+        self.device = device_of(self._device)
+        self.cuda_graphs = compiling.uses_cuda_graphs(config)
         self.min_warmup_steps = 3 if self.cuda_graphs else 0  # They warm up, record, then replay.
+        if self.cuda_graphs:  # A replayed graph allocates nothing: what it uses shows only while it is recorded.
+            self.device = dataclasses.replace(self.device, reset_peak_memory=lambda: None)
 
         model, batch = convert.place(workload, config)
         self._parameters = sum(parameter.numel() for parameter in model.parameters())
-        self._convert = convert.converter(model, config)
-        self.eager, self.batch = convert.convert(model, batch, config)
-        self.shared = parallel.wrap(self.eager, self.device) if config.ranks > 1 else None
-        self.model = convert.compiled(self.eager if self.shared is None else self.shared, config)
+        self._parts = parts = convert.convert(model, config)
+        self.batch = convert.convert_batch(batch, parts)
+        self.eager, self.model, self.shared, self.autocast = parts.model, parts.wrapped, parts.shared, parts.autocast
         self.forward = forward_of(workload, inference=config.inference)
-        self.autocast = convert.autocast(config)
+
         self._last: Any = None
-        self._updates: list[Tensor | bool] = []
-        self._graphs = counters["stats"]["unique_graphs"]
+        self._skipped: Tensor | bool = False
         self.optimizer: Any = None
         self.scaler: Any = None
+        self.run = self._infer if config.inference else self._train_first
         if config.inference:
-            self.phases, self.run = ("forward",), self._infer
             return
-
-        self.phases = TRAINING if self.shared is None else ("forward", "backward", COMMUNICATION, "update")
-        self.run = self._train_first
-        self.optimizer = optimizer_of(workload, self.eager, config.optimizer)
+        self.optimizer = parts.optimizer or own_optimizer(workload, self.eager)
         self.trained = [parameter for group in self.optimizer.param_groups for parameter in group["params"]]
         self.clip = workload.clip_grad_norm
         if config.uses_scaler:
-            self.scaler = torch.amp.GradScaler(self.device.type)
+            self.scaler = torch.amp.GradScaler(self._device.type)
             self.optimizer.register_step_post_hook(self._note_update)
 
     def feed(self, batch: Any) -> None:
-        # As in a good loop, the copy from pinned memory does not hold up the host.
-        self.batch = nest.map_tensors(lambda tensor: self._convert(tensor.to(self.device, non_blocking=True)), batch)
+        self.batch = convert.convert_batch(batch, self._parts, self._device)
 
-    def _train(self, mark: Mark) -> None:
+    def _train(self, mark: Mark) -> Tensor | bool:
+        mark("forward")
         optimizer, scaler = self.optimizer, self.scaler
         if self.cuda_graphs:
             torch.compiler.cudagraph_mark_step_begin()
-        with self.autocast:
+        if self.autocast:
+            with self.autocast:
+                loss = self.forward(self.model, self.batch)
+        else:  # An empty context would cost as much as the marks do.
             loss = self.forward(self.model, self.batch)
-        mark()
+        mark("backward")
         scaled = scaler.scale(loss) if scaler else loss
         if self.shared is not None:
-            when_computed(scaled, mark)
+            when_computed(scaled, partial(mark, COMMUNICATION))
         scaled.backward()
-        mark()
+        mark("update")
         if self.clip is not None:
             if scaler:
                 scaler.unscale_(optimizer)
             torch.nn.utils.clip_grad_norm_(self.trained, self.clip)
         if scaler:
-            self._updates.append(True)  # Skipped, unless the optimizer's hook says otherwise.
+            self._skipped = True  # Unless the optimizer's hook says otherwise.
             scaler.step(optimizer)
             scaler.update()
         else:
             optimizer.step()
         optimizer.zero_grad()
         self._last = loss
-        mark()
+        return self._skipped
 
     def _infer(self, mark: Mark) -> None:
+        mark("forward")
         self._last = None  # Holding the last outputs through this step would raise its peak memory.
         if self.cuda_graphs:
             torch.compiler.cudagraph_mark_step_begin()
-        with torch.no_grad(), self.autocast:
+        with torch.no_grad(), self.autocast or nullcontext():
             self._last = self.forward(self.model, self.batch)
-        mark()
 
-    def _train_first(self, mark: Mark) -> None:
+    def _train_first(self, mark: Mark) -> Tensor | bool:
         """An ordinary step that also makes sure that there is something to train."""
         forward = self.forward
-        phases = iter(self.phases)
 
-        def checking_mark() -> None:
-            if next(phases) == "backward" and all(parameter.grad is None for parameter in self.trained):
+        def checking_mark(phase: str) -> None:
+            if phase == "update" and all(parameter.grad is None for parameter in self.trained):
                 raise NothingTrained("No parameter of the optimizer got a gradient. Look for a detach().")
-            mark()
+            mark(phase)
 
         self.forward = lambda model, batch: _checked_loss(forward(model, batch))
-        self._train(checking_mark)
+        skipped = self._train(checking_mark)
         self.forward, self.run = forward, self._train
+        return skipped
 
     def _note_update(self, optimizer: Any, *_: Any) -> None:
         # A fused optimizer is always called, and skips on the device. Its flag is read after the block.
         found_inf = getattr(optimizer, "found_inf", None)
-        self._updates[-1] = False if found_inf is None else found_inf
+        self._skipped = False if found_inf is None else found_inf
 
-    def health(self) -> Health:
-        skipped = [index for index, flag in enumerate(self._updates) if bool(flag)]
-        finite = all(bool(tensor.isfinite().all()) for tensor in nest.floating(self._last))
-        graphs = counters["stats"]["unique_graphs"]
-        health = Health(skipped, finite, graphs - self._graphs)
-        self._updates, self._graphs, self._last = [], graphs, None
-        return health
+    def is_finite(self) -> bool:
+        last, self._last = self._last, None
+        return all(bool(tensor.isfinite().all()) for tensor in nest.floating(last))
 
     def parameters(self) -> int:
         return self._parameters
@@ -135,40 +127,28 @@ class TorchStep:
     def input_shapes(self) -> list[list[int]]:
         return [list(tensor.shape) for tensor in nest.tensors(self.batch)]
 
-    def samples_per_step(self) -> int | None:
-        return nests.samples_in(self.batch, self.input_shapes(), self.config.samples)
-
     def recipe(self) -> list[str]:
-        return recipe.lines(self.config, self.eager)
-
-    def reset_peak_memory(self) -> None:
-        # A replayed CUDA graph allocates nothing: what it uses shows only while it is recorded.
-        if not self.cuda_graphs:
-            runtime.reset_peak_memory(self.device)
-
-    def peak_memory(self) -> tuple[int | None, int | None]:
-        return runtime.peak_memory(self.device)
+        return convert.lines(self.config, self.eager)
 
     def read_back(self) -> Effects:
-        # Taken first: the census runs the model again, which may move the compiler's counters.
-        compiler = effects.compiler_state()
-        census = Census()
-        with census:
-            with torch.set_grad_enabled(not self.config.inference), self.autocast:
+        # Taken first: the counts runs the model again, which may move the compiler's counters.
+        compiler = compiling.compiler_state()
+        counts = OperatorCounts()
+        with counts:
+            with torch.set_grad_enabled(not self.config.inference), self.autocast or nullcontext():
                 output = self.forward(self.eager, self.batch)
             if not self.config.inference:
                 output.backward()
         self.eager.zero_grad()
-        found = effects.judge(self.config, census, compiler, self.optimizer, self.samples_per_step())
+        found = effects.judge(self.config, counts, compiler, self.optimizer)
         if self.shared is not None and not parallel.has_synchronised(self.shared):
             apart = "The ranks exchanged no gradients. `loss` must call the model that it is given."
-            found.findings += checks.as_findings(apart)
+            found.observations.append(checks.no_effect("ranks", apart))
         return found
 
-    def trace(self, run: Run, phases: tuple[str, ...], request: Trace, alive: Mark) -> None:
+    def layer_ranges(self) -> AbstractContextManager[Any]:
         # Hooks would break a compiled graph, or have it compiled again.
-        with nullcontext() if self._graphs else module_ranges(convert.users_model(self.eager)):
-            tracing.capture(run, phases, self.device, request, alive)
+        return nullcontext() if self.graphs() else tracing.module_ranges(layout.users_model(self.eager))
 
 
 def _checked_loss(loss: Any) -> Tensor:

@@ -1,18 +1,128 @@
-"""Trace the steps of the measuring loop."""
+"""Record a few steps with torch.profiler. A watched script imports this too, so it stays light."""
+
+import json
+import os
+import sys
+import threading
+import warnings
+from collections import Counter
+from collections.abc import Callable, Iterator
+from contextlib import ExitStack, contextmanager
+from typing import Any
 
 import torch
-from torch.profiler import record_function
+from torch import nn
+from torch.nn.modules.module import register_module_forward_hook, register_module_forward_pre_hook
+from torch.profiler import ProfilerActivity, profile, record_function, schedule
 
-from profiler_kit.core.messages import Trace
-from profiler_kit.runtime.backends import Mark, Run
-from profiler_kit.runtime.backends.ranges import run_in_phases
-from profiler_kit.runtime.backends.torch_tracing import Recording
+from profiler_kit.core.messages import Trace, Traced
+from profiler_kit.runtime.backends.ranges import module_label
+from profiler_kit.runtime.device import NoTrace
 
 
-def capture(run: Run, phases: tuple[str, ...], device: torch.device, request: Trace, alive: Mark) -> None:
-    with Recording(device, request, memory=True) as recording:
-        for _ in range(request.steps + 1):
-            run_in_phases(run, phases, record_function)
-            recording.step()
-            alive()
-    recording.save()
+class TorchTracer:
+    """Takes one step more than it keeps: the profiler can miss kernels at its start."""
+
+    new_range = staticmethod(record_function)
+    starting = False
+    """Whether a profiler that is being made is ours, and not the script's."""
+
+    def __init__(self, device: torch.device, request: Trace, *, watched: bool) -> None:
+        if watched and torch.autograd._profiler_enabled():
+            raise NoTrace("another profiler was running, and torch allows one at a time")
+        self._gpu, self._request = device if device.type == "cuda" else None, request
+        self.steps, self._done, self._running = 1 + request.steps, 0, ExitStack()
+        with _quietly():
+            self._profiler = profile(
+                activities=[ProfilerActivity.CPU, *([ProfilerActivity.CUDA] if self._gpu else [])],
+                schedule=schedule(wait=0, warmup=1, active=request.steps, repeat=1),
+                record_shapes=True,
+                # A CPU's allocator complains, on the script's stderr, of each block that outlives the trace.
+                profile_memory=not watched or self._gpu is not None,
+                with_stack=request.with_stack,
+            )
+            self._running.enter_context(self._profiler)
+        # Hooks would have a graph compiled again.
+        self._forget = self._running.enter_context(module_ranges(None)) if watched and not graphs() else None
+
+    def end_step(self) -> None:
+        if (
+            self._forget and not self._done
+        ):  # The trace may have begun inside the model, whose layers passed for models.
+            self._forget()
+        with _quietly():
+            if self._done == self._request.steps:
+                self._profiler.add_metadata_json("profkit", json.dumps({"timed_step_ms": self._request.timed_step_ms}))
+            if self._gpu and self._done in (0, self._request.steps):
+                # The trace then holds the kernels of the kept steps: all of them, and no others.
+                torch.cuda.synchronize(self._gpu)
+            self._profiler.step()
+        self._done += 1
+
+    def stop(self) -> None:
+        with _quietly():
+            self._running.close()
+
+    def save(self) -> Traced:
+        partial = f"{self._request.path}.partial.gz"
+        self._profiler.export_chrome_trace(partial)
+        os.replace(partial, self._request.path)
+        return Traced()
+
+
+def graphs() -> int:
+    """How many torch.compile has made. Asking must not import the compiler."""
+    counters = getattr(sys.modules.get("torch._dynamo.utils"), "counters", None)
+    return 0 if counters is None else int(counters["stats"].get("unique_graphs", 0))
+
+
+@contextmanager
+def _quietly() -> Iterator[None]:
+    """The profiler announces its stages on stderr, which may be a script's."""
+    sys.stderr.flush()
+    stderr, TorchTracer.starting = os.dup(2), True
+    try:
+        with open(os.devnull, "w") as nowhere, warnings.catch_warnings(action="ignore"):
+            os.dup2(nowhere.fileno(), 2)
+            yield
+    finally:
+        TorchTracer.starting = False
+        os.dup2(stderr, 2)
+        os.close(stderr)
+
+
+@contextmanager
+def module_ranges(model: nn.Module | None) -> Iterator[Callable[[], None]]:
+    """A range around each module's forward.
+
+    Without a model, each outermost module that runs is taken for one and named by its class, until the function
+    that this yields is called.
+    """
+    names = {} if model is None else _labels(model, "")
+    roots: Counter[str] = Counter()
+    local = threading.local()  # Checkpointing runs modules again on autograd's threads.
+
+    def enter(module: nn.Module, inputs: Any) -> None:
+        if model is None and id(module) not in names and next(module.parameters(), None) is not None:
+            if isinstance(module, nn.parallel.DistributedDataParallel | nn.DataParallel):
+                return
+            roots[kind := type(module).__name__] += 1
+            names.update(_labels(module, kind if roots[kind] == 1 else f"{kind}_{roots[kind]}"))
+        if name := names.get(id(module)):
+            vars(local).setdefault("open", []).append(record_function(name).__enter__())
+
+    def leave(module: nn.Module, inputs: Any, output: Any) -> None:
+        if id(module) in names and getattr(local, "open", None):
+            local.open.pop().__exit__(None, None, None)
+
+    def forget() -> None:
+        names.clear()
+        roots.clear()
+
+    # Global hooks, because nn.Transformer's layers leave their fast path once they have hooks of their own.
+    with register_module_forward_pre_hook(enter), register_module_forward_hook(leave, always_call=True):
+        yield forget
+
+
+def _labels(model: nn.Module, prefix: str) -> dict[int, str]:
+    return {id(module): module_label(path, module) for path, module in model.named_modules(prefix=prefix)}

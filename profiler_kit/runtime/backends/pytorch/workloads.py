@@ -7,7 +7,7 @@ import torch
 from torch import Tensor, nn
 
 from profiler_kit.core.config import Config
-from profiler_kit.core.errors import NothingTrained, ProfkitError, Unsupported
+from profiler_kit.core.errors import NothingTrained, ProfkitError
 from profiler_kit.core.workload import Workload
 from profiler_kit.runtime.backends import OPTIMIZERS, checks
 from profiler_kit.runtime.backends.nests import call
@@ -41,23 +41,19 @@ def default_loss(model: Any, batch: Any) -> Tensor:
     return sum(terms[1:], terms[0])
 
 
-def optimizer_of(workload: Workload, model: nn.Module, name: str | None) -> torch.optim.Optimizer:
-    parameters = [parameter for parameter in model.parameters() if parameter.requires_grad]
-    if not parameters:
+def trainable(model: nn.Module) -> list[nn.Parameter]:
+    if not (parameters := [parameter for parameter in model.parameters() if parameter.requires_grad]):
         raise NothingTrained("The model has no parameter that requires a gradient. Try --inference.")
-    if name is None and isinstance(workload.optimizer, torch.optim.Optimizer):
-        return workload.optimizer
-    if name is None and workload.optimizer is not None:
-        optimizer = workload.optimizer(parameters)
-        if not hasattr(optimizer, "param_groups"):
-            raise ProfkitError(
-                f"The workload's `optimizer` gave a {type(optimizer).__name__}.",
-                "Write it like optimizer=lambda parameters: torch.optim.AdamW(parameters).",
-            )
-        return optimizer
-    kind, _, fused = (name or "sgd").partition("-")
-    class_name, rate = OPTIMIZERS[kind]
-    try:
-        return getattr(torch.optim, class_name)(parameters, lr=rate, fused=True if fused else None)
-    except RuntimeError as error:
-        raise Unsupported(f"{name} cannot run here: {error}") from error
+    return parameters
+
+
+def own_optimizer(workload: Workload, model: nn.Module) -> Any:
+    parameters = trainable(model)
+    if workload.optimizer is None:
+        return torch.optim.SGD(parameters, lr=OPTIMIZERS["sgd"][1])
+    is_made = isinstance(workload.optimizer, torch.optim.Optimizer)
+    optimizer = workload.optimizer if is_made else workload.optimizer(parameters)
+    if not hasattr(optimizer, "param_groups"):
+        hint = "Write it like optimizer=lambda parameters: torch.optim.AdamW(parameters)."
+        raise ProfkitError(f"The workload's `optimizer` gave a {type(optimizer).__name__}.", hint)
+    return optimizer

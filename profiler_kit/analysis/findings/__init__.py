@@ -1,0 +1,21 @@
+"""Turn evidence into findings."""
+
+from profiler_kit.analysis.findings import timings, traces
+from profiler_kit.analysis.findings.advice import Command, worded
+from profiler_kit.analysis.findings.timings import TimingEvidence
+from profiler_kit.core.explanations import Explanation, Finding, TraceEvidence
+from profiler_kit.core.measurement import DATA
+
+
+def diagnose(evidence: TimingEvidence | TraceEvidence | list[Explanation], command: Command) -> list[Finding]:
+    """Every finding comes from here: of a config, of a trace, or of several ranks' traces."""
+    if isinstance(evidence, TraceEvidence):
+        return [worded(each, command) for rule in traces.RULES for each in rule(evidence)]
+    if isinstance(evidence, list):
+        return [worded(each, command) for each in traces.stragglers(evidence)]
+    found = list(dict.fromkeys(worded(each, command) for rule in timings.RULES for each in rule(evidence)))
+    known = {finding.code for finding in found}
+    if DATA in (evidence.summary.phase_ms or {}):
+        known.add("input_bound")  # A few traced steps say less of a loader than all the timed ones.
+    traced = evidence.raw.analysis.findings if evidence.raw.analysis else []
+    return found + [finding for finding in traced if finding.code not in known]

@@ -1,0 +1,41 @@
+"""What a rule finds, and how its suggestions are worded for the command in use."""
+
+from typing import Literal, NamedTuple
+
+from profiler_kit.core.explanations import Finding
+
+Command = Literal["run", "watch", "analyze"]
+
+
+class Suggestion(NamedTuple):
+    axis: str
+    value: str | None
+    """None is whichever value is not in use."""
+
+    in_code: str
+    """The same change, for someone who runs code of their own."""
+
+
+class Diagnosis(NamedTuple):
+    code: str
+    text: str
+    advice: str = ""
+    """It follows the text, and has `{}` where each suggestion goes."""
+
+    suggestions: tuple[Suggestion, ...] = ()
+
+
+OTHER_LAYOUT = Suggestion("memory_format", None, "the other memory format (channels_last or contiguous)")
+BF16_WEIGHTS = Suggestion("precision", "bf16-true", "keeping the weights in bfloat16")
+FUSED_OPTIMIZER = Suggestion("optimizer", "adamw-fused", "fused=True")
+
+
+def worded(diagnosis: Diagnosis, command: Command) -> Finding:
+    """Only `run` has options for the axes."""
+    words = [_as_option(each) if command == "run" else each.in_code for each in diagnosis.suggestions]
+    return Finding(diagnosis.code, " ".join(filter(None, [diagnosis.text, diagnosis.advice.format(*words)])))
+
+
+def _as_option(suggestion: Suggestion) -> str:
+    flag = "--" + suggestion.axis.replace("_", "-")
+    return f"{flag} {suggestion.value}" if suggestion.value else f"the other {flag}"

@@ -1,0 +1,134 @@
+"""The rules for traces."""
+
+import re
+import statistics
+from collections.abc import Iterator
+
+from profiler_kit.analysis.findings.advice import BF16_WEIGHTS, FUSED_OPTIMIZER, OTHER_LAYOUT, Diagnosis
+from profiler_kit.core.explanations import QUEUED, Explanation, TraceEvidence
+
+WORTH_SAYING = 0.10
+IDLE = 0.30
+HEAVY_OPTIMIZER = 0.25
+SHORT_KERNEL_MS = 0.03
+
+
+def _is_cut(seen: TraceEvidence) -> bool:
+    """What is missing from such a file would look like time in which the GPU waits."""
+    return seen.explanation.dropped_events > seen.explanation.events / 100 or bool(seen.losses)
+
+
+def _damage(seen: TraceEvidence) -> Iterator[Diagnosis]:
+    dropped, repaired = seen.explanation.dropped_events, seen.explanation.repaired_events
+    first = [f"The first damage is at byte {seen.first_damage:,}."] if seen.first_damage else []
+    if dropped or repaired or seen.losses or first:
+        counts = f"Of what is there, {dropped:,} event(s) were dropped and {repaired:,} repaired."
+        effect = "Their time is missing from the figures." if dropped else "No time is lost."
+        if _is_cut(seen):
+            effect = "The figures cover only what was read, and a gap may be the missing part. Capture it again."
+        yield Diagnosis("trace_damaged", " ".join([*(seen.losses + first)[:5], counts, effect]))
+
+
+def _input(seen: TraceEvidence) -> Iterator[Diagnosis]:
+    found = seen.explanation
+    share = found.phase_ms.get("data", 0) / (sum(found.phase_ms.values()) or 1)
+    evidence = f"Loading data takes {share:.0%} of the host's step"
+    if gpu := found.gpu:  # While the GPU has work, the host may wait for free.
+        share = min(share, gpu.idle_ms.get("data", 0) / (gpu.span_ms or 1))
+        evidence += f", and the GPU waits for it {share:.0%} of the time"
+    if share > WORTH_SAYING and not _is_cut(seen):
+        yield Diagnosis("input_bound", f"{evidence}. Raise the loader's num_workers, pin memory, or decode ahead.")
+
+
+def _idle(seen: TraceEvidence) -> Iterator[Diagnosis]:
+    found = seen.explanation
+    for gpu in sorted(found.devices, key=lambda device: -device.busy_ms):
+        if gpu.kernel_count < 10 or not gpu.span_ms or _is_cut(seen):
+            continue
+        share = sum(time for cause, time in gpu.idle_ms.items() if cause not in ("data", QUEUED)) / gpu.span_ms
+        # Tracing slows the host and not the kernels, so part of the waiting may be of its making.
+        untraced = 1 - (1 - share) * max(1.0, found.tracing_slowdown or 1.0)
+        if untraced <= IDLE:
+            continue
+        evidence = f"{gpu.name} waits for the host {untraced:.0%} of the time"
+        mean_ms = gpu.kernel_ms / gpu.kernel_count
+        if gpu.gaps[0].ms > share * gpu.span_ms / 4 or mean_ms > 10 * SHORT_KERNEL_MS:
+            cause = f"; in the longest gap, {gpu.gaps[0].ms:,.1f} ms, the host was in {gpu.gaps[0].host}. Start there."
+        else:
+            bound = "launch-bound" if mean_ms < SHORT_KERNEL_MS else "limited by the host"
+            cause = (
+                f", and a kernel takes {1000 * mean_ms:.0f} µs on average: the step is {bound}. "
+                "Try a larger batch, or compile the step: with CUDA graphs in torch, or XLA in TensorFlow."
+            )
+        yield Diagnosis("gpu_idle", evidence + cause)
+        return
+
+
+def _synchronisation(seen: TraceEvidence) -> Iterator[Diagnosis]:
+    if seen.sync_share > WORTH_SAYING / 2 or seen.syncs_per_step >= 5:
+        yield Diagnosis(
+            "host_sync",
+            f"The host stops to wait for the GPU {seen.syncs_per_step:.3g} time(s) a step, for {seen.sync_share:.1%} "
+            f"of it, most in {seen.sync_operator}. After each wait the GPU's queue is empty. Look for .item(), "
+            ".cpu(), a tensor in an `if`, or a copy without non_blocking=True.",
+        )
+
+
+def _communication(seen: TraceEvidence) -> Iterator[Diagnosis]:
+    gpu = seen.explanation.gpu
+    if gpu and gpu.exposed_communication_ms > WORTH_SAYING * gpu.span_ms and not _is_cut(seen):
+        yield Diagnosis(
+            "exposed_communication",
+            f"For {gpu.exposed_communication_ms / gpu.span_ms:.0%} of the time the GPU only communicates; computation "
+            f"hides {1 - gpu.exposed_communication_ms / gpu.communication_ms:.0%} of all communication. Check for a "
+            "slow rank, then try a larger batch per rank, gradient accumulation or other bucket sizes.",
+        )
+
+
+def _costly_kinds(seen: TraceEvidence) -> Iterator[Diagnosis]:
+    found = seen.explanation
+    of = "of device time" if found.basis == "device" else "of operator time"
+    if seen.layout_share > WORTH_SAYING:
+        text = f"Changing the layout of tensors takes {seen.layout_share:.0%} {of}."
+        advice = "Try {}, and look for .contiguous() or .reshape() after a permute."
+        yield Diagnosis("layout_conversions", text, advice, (OTHER_LAYOUT,))
+    if seen.cast_share > WORTH_SAYING:
+        advice = "Mixed precision casts every weight in every step: try a larger batch, compiling, or {}."
+        yield Diagnosis(
+            "dtype_conversions", f"Casting tensors takes {seen.cast_share:.0%} {of}.", advice, (BF16_WEIGHTS,)
+        )
+    if seen.optimizer_share > HEAVY_OPTIMIZER:
+        text = f"The update takes {seen.optimizer_share:.0%} {of}."
+        if any(re.match(r"aten::_fused_(adam|sgd)", operator.name) for operator in found.operators):
+            yield Diagnosis("heavy_optimizer", text, "Try a larger batch.")
+        else:
+            advice = "Try a fused or compiled optimizer (in torch, {}), or a larger batch."
+            yield Diagnosis("heavy_optimizer", text, advice, (FUSED_OPTIMIZER,))
+
+
+def _graph_breaks(seen: TraceEvidence) -> Iterator[Diagnosis]:
+    if seen.resumed_regions:
+        yield Diagnosis(
+            "graph_breaks",
+            f"The compiled model resumes in {seen.resumed_regions} further region(s) after graph breaks, and nothing "
+            "is fused across them. Run with TORCH_LOGS=graph_breaks to see where.",
+        )
+
+
+RULES = (_damage, _input, _idle, _communication, _synchronisation, _costly_kinds, _graph_breaks)
+
+
+def stragglers(traces: list[Explanation]) -> Iterator[Diagnosis]:
+    """A collective ends for all ranks at once, so the rank that spends least time in them is the one waited for."""
+    ranks = {found.rank: (gpu, found.steps) for found in traces if (gpu := found.gpu) and gpu.communication_ms}
+    if len(ranks) < max(2, len(traces)) or None in ranks or len({steps for _, steps in ranks.values()}) > 1:
+        return
+    shares = {rank: gpu.communication_ms / gpu.span_ms for rank, (gpu, _) in ranks.items()}
+    last = min(shares, key=shares.__getitem__)
+    others = statistics.median(share for rank, share in shares.items() if rank != last)
+    if others - shares[last] > WORTH_SAYING:
+        yield Diagnosis(
+            "straggler",
+            f"Rank {last} spends {shares[last]:.0%} of the time in collectives and the others {others:.0%}, so they "
+            "wait for it. Compare its trace with another rank's, using --against.",
+        )

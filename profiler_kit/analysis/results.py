@@ -1,0 +1,60 @@
+"""From measurements to results."""
+
+from msgspec import structs
+
+from profiler_kit.analysis.comparison import Standing, compare_group
+from profiler_kit.analysis.findings import diagnose
+from profiler_kit.analysis.findings.timings import OBSERVED, TimingEvidence
+from profiler_kit.analysis.summary import Summary, summarize, watched_totals
+from profiler_kit.analysis.why import with_why
+from profiler_kit.core.measurement import DATA, WHOLE_STEP, Measurement, PhaseEstimate
+from profiler_kit.core.result import Best, Result, Run
+
+_RAW_FIELDS = [name for name in Measurement.__struct_fields__ if name in Result.__struct_fields__]
+
+
+def assemble(measurement: Measurement, summary: Summary, standing: Standing, cores: int) -> Result:
+    """Every result is made here. `cores` is how many logical CPUs its trials could run on."""
+    findings = diagnose(TimingEvidence(measurement, summary, cores), "watch" if watched_totals(measurement) else "run")
+    fields = {name: getattr(measurement, name) for name in _RAW_FIELDS} | structs.asdict(summary)
+    # Copies, since the measurement goes on growing.
+    fields["trials"] = [structs.replace(trial, blocks=list(trial.blocks)) for trial in measurement.trials]
+    fields["solo_blocks"] = list(measurement.solo_blocks)
+    fields["observed"] = [finding for finding in findings if finding.code in OBSERVED]
+    return Result(**fields, **structs.asdict(standing), findings=findings)
+
+
+def results_of(group: list[Measurement], cores: int, offset: int = 0) -> tuple[list[Result], Best | None]:
+    """Of a baseline and its candidates, which start at `offset` among the run's results."""
+    summaries = list(map(summarize, group))
+    standings, best = compare_group(group, summaries, offset)
+    return [assemble(*parts, cores) for parts in zip(group, summaries, standings, strict=True)], best
+
+
+def measurement_of(result: Result) -> Measurement:
+    """What a stored result was made from, to add further trials or its trace's analysis to."""
+    fields = {name: getattr(result, name) for name in _RAW_FIELDS}
+    return structs.replace(Measurement(**fields), trials=list(result.trials), solo_blocks=list(result.solo_blocks))
+
+
+def with_analyses(run: Run, measurements: list[Measurement]) -> list[Result]:
+    """The run's results once their measurements have the analyses of their traces. The verdicts stay."""
+    measured = [(each, summarize(each)) for each in map(_with_estimated_phases, measurements)]
+    results = []
+    for old, own in zip(run.results, measured, strict=True):
+        comparison = old.comparison if old.baseline is None else with_why(old.comparison, measured[old.baseline], own)
+        standing = Standing(old.baseline, comparison, old.break_even_steps, old.scaling_efficiency)
+        results.append(assemble(*own, standing, run.environment["logical_cores"]))
+    return results
+
+
+def _with_estimated_phases(measurement: Measurement) -> Measurement:
+    """A watched step that is one compiled call cannot be marked from within, but its trace may show the parts."""
+    totals, found = watched_totals(measurement), measurement.analysis
+    if not (found and totals and {DATA, WHOLE_STEP} <= totals.phase_ms.keys()):
+        return measurement
+    parts = {
+        name: (found.phase_device_ms or found.phase_ms).get(name, 0.0) for name in ("forward", "backward", "update")
+    }
+    estimate = PhaseEstimate(phase_ms=parts, sum_over_step=sum(parts.values()) / totals.mean_phase_ms()[WHOLE_STEP])
+    return structs.replace(measurement, phase_estimate=estimate) if all(parts.values()) else measurement

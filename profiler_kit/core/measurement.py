@@ -1,0 +1,233 @@
+"""What is measured of one config, before anything is worked out from it. What was not measured is None, never 0."""
+
+import statistics
+from typing import Any, Literal
+
+from msgspec import Struct
+
+from profiler_kit.core.config import Config, Plan
+from profiler_kit.core.explanations import Explanation, Finding
+
+Status = Literal["ok", "unsupported", "out_of_memory", "error", "crashed", "timeout", "interrupted"]
+WHOLE_STEP = "step"
+"""The one phase of a step that cannot be marked from within."""
+
+COMPUTE = "compute"
+"""What a result calls that phase where it has others beside it, and no estimate to divide it by."""
+
+DATA, COMMUNICATION, OTHER = "data", "communication", "other"
+"""The phases that only some steps have: waiting for a batch, waiting for other ranks, and a loop's remainder."""
+
+PHASES = (DATA, "forward", "backward", COMMUNICATION, "update", OTHER)
+
+
+class GpuSample(Struct, kw_only=True, omit_defaults=True):
+    """The driver's view of the whole card, at the end of a block."""
+
+    utilization_percent: float | None = None
+    power_w: float | None = None
+    sm_clock_mhz: float | None = None
+    memory_used_bytes: int | None = None
+    energy_j: float | None = None
+    """A counter: only differences mean anything."""
+
+    throttle_reasons: list[str] = []
+
+
+class Block(Struct, kw_only=True, omit_defaults=True):
+    """Consecutive timed steps: one turn of one trial, or a stretch of a watched loop."""
+
+    phase_ms: dict[str, list[float]]
+    """Each phase's time in every step."""
+
+    host_ms: dict[str, float] = {}
+    """On a GPU, the host's total time in each phase."""
+
+    lead_steps: int = 0
+    """Steps that ran first and were dropped."""
+
+    skipped: list[int] = []
+    """The steps whose update the gradient scaler left out."""
+
+    finite: bool = True
+    compilations: int = 0
+    ended_at: float = 0.0
+    """Unix time."""
+
+    wall_s: float = 0.0
+    cpu_s: float = 0.0
+    other_cpu_s: float = 0.0
+    """CPU time that went to other work on the cores that this trial may use."""
+
+    waited_ms: float | None = None
+    """How long the timed steps were ready to run and had no core. None unless only other work can be the cause."""
+
+    rss_bytes: int = 0
+    gpu: GpuSample | None = None
+    energy_j: float | None = None
+    """In a watched loop, what the card used during these steps. None if other work fell between them."""
+
+    samples: int | None = None
+    """How many a loader gave in these steps."""
+
+    ranks: list[dict[str, float]] = []
+    """Each rank's mean phase times. `phase_ms` is then the slowest rank's."""
+
+    @property
+    def steps(self) -> int:
+        return len(next(iter(self.phase_ms.values()), ()))
+
+    def step_ms(self) -> list[float]:
+        return [sum(phases) for phases in zip(*self.phase_ms.values(), strict=True)]
+
+    def typical_ms(self) -> float:
+        return (statistics.fmean if DATA in self.phase_ms else statistics.median)(self.step_ms())
+
+
+class Totals(Struct, kw_only=True):
+    """Sums over all the counted steps of a watched loop. Its blocks hold only a sample of a long one."""
+
+    steps: int = 0
+    phase_ms: dict[str, float] = {}
+    samples: float | None = 0
+    skipped: int = 0
+    compiled: int = 0
+    """Steps that are left out because something was compiled in them."""
+
+    evaluation_ms: float = 0.0
+    """Time between the steps that went to validation, and is left out."""
+
+    def mean_phase_ms(self) -> dict[str, float]:
+        return {phase: ms / self.steps for phase, ms in self.phase_ms.items()}
+
+
+class Memory(Struct, kw_only=True):
+    """A trial's peaks since its warm-up."""
+
+    rss_bytes: int
+    allocated_bytes: int | None = None
+    reserved_bytes: int | None = None
+
+
+class WarmUp(Struct, kw_only=True):
+    first_step_ms: float
+    steps: int
+    step_ms: float
+    """A rough step time, for scheduling only."""
+
+    settled: bool | None = None
+    """None when the count was given."""
+
+    skipped_updates: int = 0
+    compilations: int = 0
+    """After the first step."""
+
+
+class Trial(Struct, kw_only=True):
+    """One config in one fresh process."""
+
+    round: int
+    sitting: int
+    """Trials with the same number were measured together, and can be paired. The stored format fixes this name."""
+
+    took_turns: bool = False
+    start_s: float = 0.0
+    """From asking for a process to having a model, less `build_s`."""
+
+    build_s: float = 0.0
+    warm_up: WarmUp
+    memory: Memory | None = None
+    blocks: list[Block] = []
+    totals: Totals | None = None
+    node: str | None = None
+    """The cluster's node that it ran on."""
+
+
+class Rank(Struct, kw_only=True):
+    """One data-parallel process, and its mean step."""
+
+    rank: int
+    step_ms: float
+    phase_ms: dict[str, float]
+    host: str | None = None
+    trace: str | None = None
+
+
+class PhaseEstimate(Struct, kw_only=True):
+    """The phases of a step that is timed whole, from a separate pass that times its parts."""
+
+    phase_ms: dict[str, float]
+    sum_over_step: float
+    """How well the parts added up to the whole step in that pass."""
+
+
+class Numerics(Struct, kw_only=True):
+    """Agreement with the fp32 eager model."""
+
+    ok: bool | None
+    """None when the check could not tell."""
+
+    message: str = ""
+    errors: dict[str, float | None] = {}
+    """Relative error of the loss, outputs and gradients; None where it is not finite."""
+
+    limits: dict[str, float] = {}
+
+
+class Code(Struct, kw_only=True):
+    """The source file of a model's builder."""
+
+    file: str | None = None
+    sha256: str | None = None
+    git_commit: str | None = None
+    git_clean: bool | None = None
+    """Whether the tracked files were unchanged, and the file is one of them."""
+
+
+class Observation(Struct, frozen=True):
+    """Something that the timings cannot show. `reason` is only ever printed."""
+
+    kind: Literal["concurrent_run", "back_to_back", "setting_had_no_effect", "not_inspected"]
+    subject: str = ""
+    """The setting that had no effect, or the inspection that failed."""
+
+    reason: str = ""
+
+
+class Measurement(Struct, kw_only=True):
+    """The parent appends samples to it as they arrive. `Result` has these fields too, and explains them."""
+
+    config: Config
+    plan: Plan = Plan()
+    label: str = ""
+    folder: str = ""
+    study: str | None = None
+    device_name: str | None = None
+    code: Code | None = None
+    status: Status = "interrupted"
+    message: str | None = None
+    traceback: str | None = None
+    trials: list[Trial] = []
+    solo_blocks: list[Block] = []
+    ranks: list[Rank] = []
+    parameters: int | None = None
+    input_shapes: list[list[int]] = []
+    samples_per_step: int | None = None
+    tokens_per_step: int | None = None
+    flops_per_step: int | None = None
+    flops_left_out: list[str] = []
+    applied: dict[str, Any] = {}
+    environment: dict[str, Any] = {}
+    recipe: list[str] = []
+    phase_estimate: PhaseEstimate | None = None
+    numerics: Numerics | None = None
+    trace: str | None = None
+    analysis: Explanation | None = None
+    mlflow_run_id: str | None = None
+    observations: list[Observation] = []
+    observed: list[Finding] = []
+    """The observations of a stored run, which keeps them as findings."""
+
+    @property
+    def failed(self) -> bool:
+        return self.status not in ("ok", "interrupted")

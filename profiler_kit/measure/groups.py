@@ -1,0 +1,93 @@
+"""Measure a baseline and its candidates: ask the policy for a round, and run it, until it has enough."""
+
+import itertools
+import logging
+import time
+from functools import partial
+
+from profiler_kit.core import messages as m
+from profiler_kit.core.config import MIN_ROUNDS
+from profiler_kit.core.measurement import Measurement, Numerics
+from profiler_kit.measure.jobs import Job
+from profiler_kit.measure.policies.compare import least_rounds, next_round, starting_s, timed_s
+from profiler_kit.measure.processes import WorkerFailed
+from profiler_kit.measure.progress import Progress
+from profiler_kit.measure.rounds import Rounds
+from profiler_kit.measure.sites import NoSiteLeft, Site, Sites
+from profiler_kit.measure.turns import MIN_STEPS
+
+log = logging.getLogger(__name__)
+
+
+def measure_group(group: list[Job], rounds: Rounds, sites: Sites, progress: Progress) -> None:
+    measurements = [job.measurement for job in group]
+
+    def take(number: int) -> bool:
+        if chosen := next_round(measurements, number):
+            sites.use(partial(rounds.run_round, number, [group[index] for index in chosen.members], chosen.budget_s))
+        return chosen is not None
+
+    # A run that is resumed takes its last round again, which may have been cut short.
+    taken = {trial.round for each in measurements for trial in each.trials}
+    start = max(0, next(number for number in itertools.count() if number not in taken) - 1)
+    try:
+        if start == 0:
+            take(0)
+            if len(group) > 1 and group[0].plan.numerics:
+                variants = [job for job in group if not job.failed and not job.config.is_reference]
+                sites.each(lambda job: sites.use(partial(_check_numerics, job)), variants)
+            _announce_the_rest(_alive(measurements))
+        else:
+            rounds.inspected.update(group)
+        certain = range(max(start, 1), least_rounds(measurements))
+        sites.each(take, certain)
+        for number in itertools.count(max(start, certain.stop)):
+            if not take(number):
+                break
+        for each in _alive(measurements):
+            each.status, each.message = "ok", None
+        _note_limits(measurements, progress)
+    except NoSiteLeft:
+        for each in _alive(measurements):
+            each.message = f"Every reserved node was lost. `profkit run --resume {progress.run.id}` goes on."
+    finally:
+        progress.update(group)
+        progress.save()
+
+
+def _alive(measurements: list[Measurement]) -> list[Measurement]:
+    return [each for each in measurements if not each.failed]
+
+
+def _check_numerics(job: Job, site: Site) -> None:
+    log.debug("checking the numerics of %s", job.measurement.label)
+    try:
+        with job.worker(site) as worker:
+            job.measurement.numerics = worker.ask(m.CheckNumerics(job.source, job.config), m.Checked).numerics
+    except WorkerFailed as error:
+        lead = "" if error.failure.status == "unsupported" else "It failed to run: "
+        job.measurement.numerics = Numerics(ok=None, message=job.scrub(f"{lead}{error}"))
+
+
+def _announce_the_rest(alive: list[Measurement]) -> None:
+    if len(alive) < 2:
+        return
+    plan, spent_s = alive[0].plan, sum(map(timed_s, alive))
+    # A compiled trial starts much faster from the cache than it did cold.
+    starts_s = sum(starting_s(each) / (1 if each.config.compile == "off" else 4) for each in alive)
+    least_s = (least_rounds(alive) - 1) * (starts_s + spent_s)
+    spare_s = 0 if plan.rounds or plan.steps else plan.time_s * len(alive) - MIN_ROUNDS * spent_s
+    until = time.strftime("%H:%M:%S", time.localtime(time.time() + least_s + 1.3 * max(0, spare_s)))
+    log.info("First round done; the rest should end by about %s.", until)
+
+
+def _note_limits(measurements: list[Measurement], progress: Progress) -> None:
+    first, alive = measurements[0], _alive(measurements)
+    if alive and first.failed:
+        progress.note(f"The baseline, {first.label}, failed; {alive[0].label} stands in.")
+    plan, spent_s = first.plan, sum(map(timed_s, alive))
+    if len(alive) > 1 and not (plan.steps or plan.rounds) and spent_s > 1.25 * plan.time_s * len(alive):
+        progress.note(
+            f"A comparison needs {MIN_ROUNDS} rounds of {MIN_STEPS} steps. That took "
+            f"{spent_s / len(alive):.3g} s a config, over the --time of {plan.time_s:g} s."
+        )

@@ -1,0 +1,51 @@
+"""Once a trial's timing is over: trace it, and read back what ran. A failure here costs no timing."""
+
+from collections.abc import Iterator
+from contextlib import contextmanager
+from pathlib import Path
+
+from profiler_kit.analysis.summary import ENERGY_MIN_WINDOW_S, summarize
+from profiler_kit.core import messages as m
+from profiler_kit.core.errors import ProfkitError
+from profiler_kit.core.measurement import WHOLE_STEP, Observation
+from profiler_kit.measure import samples, turns
+from profiler_kit.measure.jobs import Job
+from profiler_kit.measure.processes import WorkerFailed
+from profiler_kit.measure.trials import LiveTrial, show_stage
+from profiler_kit.storage import store
+
+
+def inspect(live: LiveTrial, run_folder: Path, round_: int | None) -> None:
+    job, measurement, worker, last = live.job, live.job.measurement, live.worker, live.trial.blocks[-1]
+    if live.trial.took_turns and last.gpu and job.plan.time_s >= ENERGY_MIN_WINDOW_S:
+        with _attempt(job, "power"):
+            blocks, count = measurement.solo_blocks, turns.sizes([live.step_ms], [True], float("inf"))[0][0]
+            while not blocks or blocks[-1].ended_at - blocks[0].ended_at < ENERGY_MIN_WINDOW_S:
+                blocks.append(worker.ask(m.Time(count), m.Timed).block)
+    if WHOLE_STEP in last.phase_ms:
+        show_stage(round_, f"estimating the phases of {measurement.label}")
+        with _attempt(job, "estimate"):
+            measurement.phase_estimate = worker.ask(m.EstimatePhases(), m.Estimated).estimate
+    # Before the read-back, whose eager pass would disturb a compiled model's state.
+    if job.plan.trace:
+        show_stage(round_, f"tracing {measurement.label}")
+        with _attempt(job, "trace"):
+            path = str(run_folder / measurement.folder / store.TRACE_FILE)
+            request = m.Trace(path, job.plan.trace_steps, job.plan.with_stack, summarize(measurement).typical_ms)
+            samples.add_trace(measurement, path, worker.ask(request, m.Traced))
+    show_stage(round_, f"reading back {measurement.label}")
+    with _attempt(job, "read_back"):
+        effects = worker.ask(m.ReadBack(), m.Effects)
+        measurement.applied = measurement.applied | effects.applied
+        measurement.environment = measurement.environment | effects.environment
+        measurement.observations += effects.observations
+        measurement.flops_per_step, measurement.flops_left_out = effects.flops_per_step, effects.flops_left_out
+    worker.close()
+
+
+@contextmanager
+def _attempt(job: Job, inspection: str) -> Iterator[None]:
+    try:
+        yield
+    except (WorkerFailed, ProfkitError, OSError) as error:
+        job.measurement.observations.append(Observation("not_inspected", inspection, job.scrub(str(error))))

@@ -1,0 +1,66 @@
+"""Which configs of a comparison get another round, and when it stops."""
+
+import math
+from typing import NamedTuple
+
+from profiler_kit.analysis import intervals
+from profiler_kit.analysis.comparison import by_sitting, round_ratios
+from profiler_kit.analysis.summary import blocks_of
+from profiler_kit.core.config import MIN_ROUNDS
+from profiler_kit.core.measurement import Measurement
+from profiler_kit.measure.turns import MIN_STEPS
+
+ROUNDS_IN_BUDGET = 10
+"""A round takes this share of the budget. The five that every config gets leave half of it to spare."""
+
+MAX_ROUNDS = 4 * ROUNDS_IN_BUDGET
+
+
+class Round(NamedTuple):
+    members: list[int]
+    """Indexes into the group, with the baseline first."""
+
+    budget_s: float
+    """How long each of them is timed."""
+
+
+def least_rounds(group: list[Measurement]) -> int:
+    """These depend on no timing, so a cluster can take them side by side."""
+    return group[0].plan.rounds or (MIN_ROUNDS if sum(not each.failed for each in group) > 1 else 1)
+
+
+def next_round(group: list[Measurement], number: int) -> Round | None:
+    """Round `number`, counted from 0, or None once there is enough."""
+    plan, alive = group[0].plan, [index for index, each in enumerate(group) if not each.failed]
+    usual_s = plan.time_s / (plan.rounds or (ROUNDS_IN_BUDGET if len(alive) > 1 else 1))
+    if alive and number < least_rounds(group):
+        return Round(alive, usual_s)
+    if plan.rounds or plan.steps or len(alive) < 2 or number >= MAX_ROUNDS:
+        return None
+
+    baseline = group[alive[0]]
+    theirs = by_sitting(baseline)
+    ratios = {index: list(round_ratios(baseline, group[index], theirs).values()) for index in alive[1:]}
+    widths = {index: intervals.paired(own, len(ratios)).half_width for index, own in ratios.items() if own}
+    # Only widths count: stopping when a verdict appears would triple the false ones. And a stricter cut among
+    # them would drop the intervals that are narrow by luck, which are the ones that miss.
+    enough, widest = math.log1p(plan.tolerance) / 4, max(widths.values(), default=0.0)
+    members = [alive[0], *(index for index, width in widths.items() if width > enough and width >= widest / 4)]
+
+    left_s = sum(plan.time_s - timed_s(group[index]) for index in alive) / len(members)
+    shortest_s = max(usual_s, MIN_STEPS * max(group[index].trials[-1].warm_up.step_ms for index in members) / 1000)
+    if len(members) < 2 or left_s <= shortest_s / 2:
+        return None
+    # Where starting is costly, as with a compiler, spare budget goes into fewer and longer rounds.
+    return Round(members, min(left_s, max(usual_s, sum(starting_s(group[index]) for index in members) / len(members))))
+
+
+def timed_s(measurement: Measurement) -> float:
+    return sum(block.wall_s for block in blocks_of(measurement))
+
+
+def starting_s(measurement: Measurement) -> float:
+    """What its latest trial took before the timed steps."""
+    trial = measurement.trials[-1]
+    warm_up = trial.warm_up
+    return trial.start_s + trial.build_s + (warm_up.first_step_ms + warm_up.steps * warm_up.step_ms) / 1000

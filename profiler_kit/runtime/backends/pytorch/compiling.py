@@ -1,0 +1,60 @@
+"""The transform for `--compile`, and what the compiler has done."""
+
+from collections.abc import Iterator
+from typing import Any
+
+import torch
+import torch._functorch.config
+from torch._dynamo.utils import counters
+
+from profiler_kit.core.config import Config
+from profiler_kit.runtime.backends.pytorch.transform import Parts, Recipe
+
+
+def uses_cuda_graphs(config: Config) -> bool:
+    return config.device.startswith("cuda") and config.compile in ("reduce-overhead", "max-autotune")
+
+
+def apply(config: Config, parts: Parts) -> None:
+    if config.compile != "off":
+        # Backward runs outside autocast, as in eager mode; the compiler assumes otherwise unless told.
+        torch._functorch.config.backward_pass_autocast = "off"
+        mode = None if config.compile == "on" else config.compile
+        parts.wrapped = torch.compile(parts.model if parts.wrapped is None else parts.wrapped, mode=mode)
+
+
+def verify(config: Config, applied: dict[str, Any]) -> Iterator[str]:
+    if config.compile == "off":
+        if applied.get("graphs"):
+            yield "--compile is off, but the model's own code calls torch.compile, so this is no eager time."
+    elif not applied["graphs"]:
+        yield "Nothing was compiled, so this is an eager time. `loss` must call the model that it is given."
+    elif config.compile == "reduce-overhead" and not uses_cuda_graphs(config):
+        yield "reduce-overhead is the same as --compile on here: CUDA graphs need an NVIDIA GPU."
+    elif uses_cuda_graphs(config) and applied["cuda_graphs_skipped"]:
+        yield f"CUDA graphs were skipped {applied['cuda_graphs_skipped']} time(s). The worker's log says why."
+
+
+def write(config: Config, recipe: Recipe) -> None:
+    if config.compile != "off":
+        if config.is_mixed and not config.inference:
+            recipe.before += [
+                "import torch._functorch.config",
+                'torch._functorch.config.backward_pass_autocast = "off"',
+            ]
+        mode = "" if config.compile == "on" else f', mode="{config.compile}"'
+        recipe.before.append(f"model = torch.compile(model{mode})")
+    if uses_cuda_graphs(config):
+        recipe.each_step.append("torch.compiler.cudagraph_mark_step_begin()")
+
+
+def compiler_state() -> dict[str, Any]:
+    breaks = counters["graph_break"]
+    return {
+        "graphs": counters["stats"]["unique_graphs"],
+        "graph_breaks": sum(breaks.values()),
+        "first_graph_break": next(iter(breaks), "").partition("\n")[0] or None,
+        "recompile_limit_hit": any("limit" in reason.partition("\n")[0] for reason in counters["unimplemented"]),
+        "cuda_graphs_skipped": counters["inductor"]["cudagraph_skips"],
+        "compile_cache_hits": counters["inductor"]["fxgraph_cache_hit"],
+    }

@@ -1,0 +1,48 @@
+"""What the recorder needs from a framework's device. The defaults suit a CPU under any framework, or none."""
+
+from collections.abc import Callable
+from contextlib import AbstractContextManager
+from dataclasses import dataclass
+from typing import Any, Protocol
+
+from profiler_kit.core.messages import Trace, Traced
+
+
+class NoTrace(Exception):
+    """Why none can be taken."""
+
+
+class Tracer(Protocol):
+    """A framework's profiler, which runs from when this is made."""
+
+    steps: int
+    """How many it must see, with any that only warm it up."""
+
+    def new_range(self, name: str) -> AbstractContextManager[Any]: ...
+
+    def end_step(self) -> None: ...
+
+    def stop(self) -> None:
+        """May be called at any point."""
+
+    def save(self) -> Traced: ...
+
+
+@dataclass(frozen=True, kw_only=True)
+class Device:
+    is_gpu: bool = False
+    gpu_ids: tuple[str, ...] = ()
+    """Names under which the driver may know the GPU, best first."""
+
+    new_event: Callable[[], Any] | None = None
+    stream: Callable[[], Any] = lambda: None
+    """Where to record the next event. None while none can be, as during the capture of a CUDA graph."""
+
+    wait: Callable[[], object] | None = None
+    """Returns once all queued work is done."""
+
+    peak_memory: Callable[[], tuple[int | None, int | None]] = lambda: (None, None)
+    """Allocated and reserved bytes."""
+
+    reset_peak_memory: Callable[[], object] = lambda: None
+    start_tracer: Callable[[Trace], Tracer] | None = None

@@ -1,0 +1,30 @@
+"""Find out what a loop of the user's own runs with. As it stands, this suits a loop in any framework or none."""
+
+import platform
+import sys
+
+from profiler_kit.core.config import UNKNOWN
+from profiler_kit.core.messages import Began
+from profiler_kit.runtime.device import Device
+
+QUEUED = (
+    "The device works through a queue, and these are the host's times. The mean step holds, but a phase may be "
+    "charged for work that an earlier one queued."
+)
+
+
+class Observer:
+    def describe(self, began: Began) -> Device:
+        """Fill in what the first step has shown, and give the device that it ran on."""
+        began.versions["python"] = platform.python_version()
+        began.settings = dict.fromkeys(("framework", "device", "precision", "memory_format", "compile"), UNKNOWN)
+        if "jax" in sys.modules or "paddle" in sys.modules:
+            began.remarks.append("These are the host's times. On a GPU, wait for it at the end of each phase.")
+        return Device()
+
+    def graphs(self) -> int:
+        """A number that moves whenever something is compiled."""
+        return 0
+
+    def close(self) -> None:
+        """Undo whatever was put into the framework."""

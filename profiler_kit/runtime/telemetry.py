@@ -1,0 +1,96 @@
+"""What the machine did during a block of steps: CPU time, other work, memory and the GPU driver's readings."""
+
+import os
+import re
+import resource
+import sys
+import time
+import weakref
+from contextlib import suppress
+from pathlib import Path
+
+import psutil
+
+from profiler_kit.core.errors import OutOfMemory
+from profiler_kit.core.measurement import Block, Memory
+from profiler_kit.runtime.device import Device
+from profiler_kit.runtime.nvml import Card
+
+ONE_THREAD = 0.98
+"""The share of a process's CPU time that makes it single-threaded."""
+
+
+class Telemetry:
+    def __init__(self, device: Device, rss_limit_bytes: int | None = None) -> None:
+        self._device, self._rss_limit_bytes = device, rss_limit_bytes
+        self._card = Card.find(device.gpu_ids)
+        self._process = psutil.Process()
+        self._cores = os.sched_getaffinity(0) if sys.platform == "linux" else None
+        self._schedule: int | None = None
+        self._waited_from: float | None = None
+
+    def count_waits(self) -> None:
+        """For a step that runs on the CPU and in no other process. Only Linux tells the wait for a core."""
+        with suppress(OSError):
+            if not self._process.children():
+                self._schedule = os.open("/proc/thread-self/schedstat", os.O_RDONLY)
+                weakref.finalize(self, os.close, self._schedule).atexit = False
+
+    def start(self, *, energy: bool) -> None:
+        self._energy_j = self._card.energy_j() if energy and self._card else None
+        self._started = self._times()
+
+    def start_timed_steps(self) -> None:
+        self._waited_from = self._waited_ms()
+
+    def block(self) -> Block:
+        """All of a block but its steps."""
+        waited_to = self._waited_ms()
+        wall_s, own_s, thread_s, busy_s = (now - then for now, then in zip(self._times(), self._started, strict=True))
+        block = Block(
+            phase_ms={},
+            ended_at=time.time(),
+            wall_s=round(wall_s, 6),
+            cpu_s=round(own_s, 6),
+            other_cpu_s=round(busy_s - own_s, 6),
+            rss_bytes=self._process.memory_info().rss,
+            gpu=self._card.sample() if self._card else None,
+        )
+        # Threads of its own compete for cores too, and that wait is the config's cost.
+        if self._waited_from is not None and waited_to is not None and thread_s >= ONE_THREAD * own_s:
+            block.waited_ms = round(waited_to - self._waited_from, 3)
+        if self._energy_j is not None and block.gpu and block.gpu.energy_j is not None:
+            block.energy_j = block.gpu.energy_j - self._energy_j
+        return block
+
+    def memory(self) -> Memory:
+        rss, limit = _peak_rss_bytes(), self._rss_limit_bytes
+        if limit and rss > limit:
+            raise OutOfMemory(f"It took {rss / 1e6:,.0f} MB, and --memory-limit is {limit / 1e6:,.0f} MB")
+        allocated, reserved = self._device.peak_memory()
+        return Memory(rss_bytes=rss, allocated_bytes=allocated, reserved_bytes=reserved)
+
+    def reset_memory(self) -> None:
+        with suppress(OSError):  # Only Linux can; elsewhere the peak covers the whole process.
+            Path("/proc/self/clear_refs").write_text("5")
+        self._device.reset_peak_memory()
+
+    def _waited_ms(self) -> float | None:
+        """How long this thread has stood in line for a core."""
+        return None if self._schedule is None else int(os.pread(self._schedule, 64, 0).split()[1]) / 1e6
+
+    def _times(self) -> tuple[float, ...]:
+        """The last is all work on the cores that this process may use, with what a hypervisor took from them."""
+        busy = sum(
+            core.user + core.nice + core.system + getattr(core, "steal", 0.0)
+            for index, core in enumerate(psutil.cpu_times(percpu=True))
+            if self._cores is None or index in self._cores
+        )
+        return time.perf_counter(), time.process_time(), time.thread_time(), busy
+
+
+def _peak_rss_bytes() -> int:
+    with suppress(OSError):
+        if found := re.search(rb"VmHWM:\s*(\d+)", Path("/proc/self/status").read_bytes()):
+            return int(found[1]) * 1024
+    return resource.getrusage(resource.RUSAGE_SELF).ru_maxrss * (1 if sys.platform == "darwin" else 1024)

@@ -1,0 +1,88 @@
+"""The stopping rule itself, on made-up noise."""
+
+import itertools
+import math
+import random
+
+import pytest
+from support import made_up
+
+from profiler_kit.analysis.comparison import compare_paired
+from profiler_kit.core.config import Plan
+from profiler_kit.core.measurement import Block
+from profiler_kit.measure.policies.compare import next_round
+
+
+def simulate(configs, log_step, failed=(), start_s=0.0, **plan):
+    """`log_step(config, round)` is how long that trial's step is. Gives the measurements and the rounds."""
+    group = [made_up.measurement([], "error" if index in failed else "interrupted") for index in range(configs)]
+    group[0].plan, rounds = Plan(**plan), []
+    for number in itertools.count():
+        if not (chosen := next_round(group, number)):
+            return group, rounds
+        rounds.append(chosen)
+        for index in chosen.members:
+            block = Block(phase_ms={"forward": [10 * math.exp(log_step(index, number))]}, wall_s=chosen.budget_s)
+            group[index].trials.append(made_up.trial([block], number))
+            group[index].trials[-1].start_s = start_s
+
+
+def wobbling(*sizes):
+    return lambda config, round: sizes[config] * (-1) ** round
+
+
+def test_a_config_alone_gets_one_round_with_all_the_time():
+    assert simulate(1, wobbling(0))[1] == [([0], 10)]
+
+
+def test_narrow_intervals_stop_at_five_rounds():
+    assert simulate(2, wobbling(0, 0.001))[1] == [([0, 1], 1)] * 5
+
+
+def test_spare_time_goes_to_the_wide_intervals_whatever_their_verdict():
+    clear, unclear, narrow = (
+        lambda round, gap=gap, size=size: gap + size * (-1) ** round for gap, size in ((2, 0.2), (0, 0.15), (0, 0.02))
+    )
+    _, rounds = simulate(4, lambda config, round: [lambda _: 0, clear, unclear, narrow][config](round))
+    assert rounds[5].members == [0, 1, 2]
+    assert sum(len(members) * budget_s for members, budget_s in rounds) == pytest.approx(4 * 10, rel=0.05)
+
+
+def test_costly_starts_get_fewer_and_longer_rounds():
+    assert [budget_s for _, budget_s in simulate(2, wobbling(0, 0.2), start_s=30)[1]] == [1] * 5 + [5]
+
+
+@pytest.mark.parametrize(("plan", "rounds"), [({"rounds": 7}, 7), ({"steps": 3}, 5)])
+def test_given_counts_are_kept(plan, rounds):
+    assert len(simulate(2, wobbling(0, 0.2), **plan)[1]) == rounds
+
+
+def test_a_failed_config_gets_no_round():
+    assert simulate(3, wobbling(0, 0, 0), failed=[0])[1] == [([1, 2], 1)] * 5
+
+
+def identical(rng, candidates, noise):
+    baseline, *others = simulate(1 + candidates, lambda *_: noise(rng))[0]
+    return [compare_paired(baseline, other, candidates, 0.02, None) for other in others]
+
+
+NOISES = {
+    "quiet": lambda rng: rng.gauss(0, 0.003),
+    "at the stopping width": lambda rng: rng.gauss(0, 0.006),
+    "noisy": lambda rng: rng.gauss(0, 0.04),
+    "now and then a slow process": lambda rng: rng.gauss(0, 0.01) + 0.1 * (rng.random() < 0.1),
+}
+
+
+@pytest.mark.parametrize("noise", NOISES)
+def test_intervals_cover_the_truth(noise):
+    rng = random.Random(1)
+    found = [identical(rng, 1, NOISES[noise])[0] for _ in range(2000)]
+    assert 0.93 <= sum(each.low <= 1 <= each.high for each in found) / len(found) <= 0.98
+
+
+@pytest.mark.parametrize("candidates", [3, *(pytest.param(count, marks=pytest.mark.slow) for count in (7, 15))])
+def test_many_candidates_do_not_raise_the_rate_of_false_verdicts(candidates):
+    rng = random.Random(2)
+    runs = [identical(rng, candidates, NOISES["noisy"]) for _ in range(500)]
+    assert sum(any(each.verdict in ("faster", "slower") for each in run) for run in runs) / len(runs) <= 0.07

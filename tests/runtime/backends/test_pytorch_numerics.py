@@ -1,0 +1,69 @@
+import pytest
+import torch
+from support import toys
+from torch import nn
+
+from profiler_kit import Workload
+from profiler_kit.core import catalog
+from profiler_kit.core.config import Config
+from profiler_kit.runtime.backends.pytorch import backend as pytorch
+from profiler_kit.runtime.backends.pytorch import convert
+from profiler_kit.runtime.worker import loading
+
+SMALL = {
+    "mobilenet_v2": {"input_shape": (3, 64, 64)},  # Its fresh BatchNorm statistics hide a zeroed layer.
+    "squeezenet1_0": {"input_shape": (3, 64, 64)},  # Its dropout mask follows the layout.
+    "unet": {"input_shape": (3, 16, 16), "args": {"width": 8, "levels": 2}},
+    "gpt": {"args": {"depth": 2, "width": 32, "seq_len": 16, "vocab": 64}},
+}
+
+
+pytestmark = pytest.mark.usefixtures("own_settings")
+
+
+def check(workload, **settings):
+    return pytorch.check_numerics(lambda _: workload, Config(model="toy", **settings), lambda: None)
+
+
+@pytest.mark.parametrize("variant", [{"precision": "bf16"}, {"memory_format": "channels_last"}], ids=str)
+@pytest.mark.parametrize("inference", [False, True])
+@pytest.mark.parametrize("name", SMALL)
+def test_sound_variants_pass_and_a_zeroed_first_layer_does_not(name, inference, variant, monkeypatch):
+    config, source = Config(model=name, inference=inference, **SMALL[name], **variant), catalog.source_of(name)
+
+    def verdict():
+        return pytorch.check_numerics(
+            lambda _: loading.build(loading.find_builder(source), source, config), config, lambda: None
+        )
+
+    def zeroing(model, config, real=convert.convert):
+        next(module for module in model.modules() if hasattr(module, "weight")).weight.data.zero_()
+        return real(model, config)
+
+    assert verdict().ok is True
+    monkeypatch.setattr(convert, "convert", zeroing)
+    assert verdict().ok is False
+
+
+def test_a_fault_in_backward_alone_is_caught():
+    def halve_the_gradient(x):
+        return x if x.dtype == torch.float32 else 0.1 * x + 0.9 * x.detach()
+
+    model = nn.Sequential(nn.Linear(32, 32), nn.Tanh(), nn.Linear(32, 32), toys.Calls(halve_the_gradient))
+    found = check(Workload(model=model, batch=torch.randn(8, 32)), precision="bf16")
+    assert (found.ok, found.message.split()[0]) == (False, "gradients")
+
+
+def test_fp16_that_overflows_is_caught():
+    model = nn.Sequential(nn.Linear(8, 8), toys.Calls(lambda x: x * 1e6), nn.Linear(8, 8))
+    found = check(Workload(model=model, batch=torch.randn(4, 8)), precision="fp16")
+    assert (found.ok, "not finite" in found.message) == (False, True)
+
+
+@pytest.mark.parametrize(
+    ("layer", "said"), [(lambda x: x + torch.randn_like(x), "random"), (lambda x: torch.sin(1e4 * x), "Rounding")]
+)
+def test_says_so_where_it_cannot_tell(layer, said):
+    model = nn.Sequential(nn.Linear(8, 8), toys.Calls(layer))
+    found = check(Workload(model=model, batch=torch.randn(4, 8)), precision="bf16")
+    assert (found.ok, said in found.message) == (None, True)

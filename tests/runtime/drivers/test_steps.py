@@ -1,0 +1,111 @@
+"""The state machine that finds a script's steps, given lists of events."""
+
+import pytest
+
+from profiler_kit.core import messages as m
+from profiler_kit.core.config import Plan
+from profiler_kit.runtime import clock
+from profiler_kit.runtime.drivers.steps import Epoch, StepFinder
+from profiler_kit.runtime.drivers.user_loop import UserLoop
+
+
+class Optimizer:
+    pass
+
+
+MAIN, SECOND = Optimizer(), Optimizer()
+TRAINING_DATA, HELD_OUT = Epoch(loader_id=1), Epoch(loader_id=2)
+
+
+def batch(epoch=TRAINING_DATA, size=4):
+    return [("before_batch", epoch), 7, ("after_batch", size, epoch)]
+
+
+def update(optimizer=MAIN):
+    return [("before_update", optimizer), 2, ("after_update", optimizer)]
+
+
+# A number is that many milliseconds.
+FORWARD, TEACHER, EVALUATION = ([("forward", *how), 3] for how in ((True,), (False,), (False, True)))
+BACKWARD = [("before_backward", True), 5, ("after_backward",)]
+STEP = [*batch(), *FORWARD, *BACKWARD, *update()]
+PHASES = {"data": 7, "forward": 3, "backward": 5, "update": 2}
+
+
+@pytest.fixture
+def follow(monkeypatch):
+    """Gives each step after the first as its phases and samples, and then the time left out as validation."""
+
+    def follow(events):
+        now, sent = [0], []
+        monkeypatch.setattr(clock, "perf_counter_ns", lambda: now[0] * 10**6)
+        loop = UserLoop(Plan(warmup=0, trace=False), m.Trace("", 1, False, None), sent.append)
+        finder = StepFinder(loop)
+        for event in events:
+            if isinstance(event, int):
+                now[0] += event
+            else:
+                getattr(finder, event[0])(*event[1:])
+        loop.finish()
+        timed = [each for each in sent if isinstance(each, m.Timed)]
+        steps = [
+            (
+                {name: times[index] for name, times in block.phase_ms.items() if times[index]},
+                block.samples and block.samples / block.steps,
+            )
+            for block in (each.block for each in timed)
+            for index in range(block.steps)
+        ]
+        return steps, sum(each.evaluation_ms for each in timed)
+
+    return follow
+
+
+@pytest.mark.parametrize(
+    ("step", "phases", "samples"),
+    [
+        (STEP, PHASES, 4),
+        ([1, *STEP], PHASES | {"other": 1}, 4),
+        ([*batch(), *FORWARD, *BACKWARD, 10, *update()], PHASES | {"update": 12}, 4),
+        ([*batch(), *FORWARD, *BACKWARD, *STEP], {"data": 14, "forward": 6, "backward": 10, "update": 2}, 8),
+        ([*batch(), *FORWARD, *STEP], PHASES | {"data": 14, "forward": 6}, 8),
+        ([*batch(), *TEACHER, *FORWARD, *BACKWARD, *update()], PHASES | {"forward": 6}, 4),
+        ([*STEP, *BACKWARD, *update(SECOND)], PHASES | {"backward": 10, "update": 4}, 4),
+        ([3, *BACKWARD, *update()], {"forward": 3, "backward": 5, "update": 2}, None),
+    ],
+    ids=["plain", "logging", "clipping", "accumulation", "summed losses", "teacher", "two optimizers", "bare tensors"],
+)
+def test_a_step_is_all_from_one_update_to_the_next(follow, step, phases, samples):
+    steps, validation_ms = follow(STEP + step * 5)
+    assert (steps[-3:], validation_ms) == ([(phases, samples)] * 3, 0)
+
+
+@pytest.mark.parametrize(
+    ("validation", "ms"),
+    [
+        (
+            [("before_epoch",), *[*batch(HELD_OUT), *EVALUATION] * 3, ("before_batch", HELD_OUT), 1, ("after_epoch",)],
+            31,
+        ),
+        ([*batch(HELD_OUT), *FORWARD] * 2, 20),
+        (EVALUATION * 2, 6),
+    ],
+    ids=["a loader", "in training mode", "no loader"],
+)
+def test_validation_is_left_out(follow, validation, ms):
+    assert follow(STEP * 3 + validation + STEP * 2) == ([(PHASES, 4)] * 4, ms)
+
+
+def test_an_evaluation_in_every_step_belongs_to_it(follow):
+    steps, validation_ms = follow([*STEP, *EVALUATION] * 6)
+    assert (steps[-3:], validation_ms) == ([(PHASES | {"other": 3}, 4)] * 3, 3)
+
+
+def test_a_batch_that_an_epochs_end_throws_away_is_not_counted(follow):
+    unused = [*batch(), ("before_batch", HELD_OUT), ("after_epoch",), ("before_epoch",)]
+    assert follow(STEP + unused + STEP)[0] == [(PHASES | {"data": 14}, 4)]
+
+
+def test_an_optimizer_that_updates_more_often_takes_over(follow):
+    other = [*batch(size=6), *FORWARD, *BACKWARD, *update(SECOND)]
+    assert follow(STEP * 2 + other * 4)[0] == [(PHASES, 4), (PHASES, 6), (PHASES, 6)]

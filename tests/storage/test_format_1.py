@@ -1,0 +1,53 @@
+"""What the release of format 1 stored opens whole, and means the same."""
+
+import json
+import shutil
+from pathlib import Path
+
+import msgspec
+import pytest
+from support.program import ROOT, codes
+from support.stored import NAMES, copy_runs, holds
+
+from profiler_kit import history, load_run, resume
+from profiler_kit.analysis.results import measurement_of, results_of, with_analyses
+from profiler_kit.storage import store
+
+
+@pytest.mark.parametrize("name", [*NAMES, "run-v1"])
+def test_it_opens_whole(name, cli):
+    copy_runs()
+    shutil.copytree(ROOT / "tests/fixtures/run-v1", "run-v1")
+    run = load_run(name)
+    assert holds(json.loads(store.encode(run)), json.loads(Path(run.folder, "run.json").read_text()))
+    for format in ("table", "json", "csv", "markdown", "html"):
+        done = cli("show", name, "--format", format)
+        assert (done.code, "channels_" in done.out) == (0, True)
+
+
+@pytest.mark.parametrize("name", NAMES)
+def test_its_timings_still_give_its_figures_verdicts_and_findings(name):
+    copy_runs()
+    stored = load_run(name)
+    measurements = list(map(measurement_of, stored.results))
+    results, best = results_of(measurements, stored.environment["logical_cores"])
+    results = with_analyses(msgspec.structs.replace(stored, results=results), measurements)
+    assert msgspec.to_builtins(results) == msgspec.to_builtins(stored.results)
+    assert ([best] if best else []) == stored.best
+
+
+def test_its_config_keeps_its_series():
+    copy_runs()
+    assert history("one").sightings[0].series == "64fe59e7ec51fedb6036"
+
+
+def test_an_interrupted_one_resumes(shared_launcher):
+    copy_runs()
+    cut = load_run("interrupted")
+    cut.environment = {"logical_cores": cut.environment["logical_cores"]}  # Else only its own machine could.
+    store.save(cut)
+    whole = resume("interrupted")
+    found = whole.results[1].comparison
+    assert (whole.interrupted, found.verdict, found.rounds, load_run("interrupted")) == (False, "slower", 5, whole)
+    assert whole.results[0].trials[0] == cut.results[0].trials[0]
+    assert codes(whole.results[0]).count("setting_had_no_effect") == 1
