@@ -7,7 +7,7 @@ from typing import Annotated
 
 import typer
 
-from profiler_kit.cli import analyze, info, run, stored, watch
+from profiler_kit.cli import info, run, stored, watch
 from profiler_kit.cli.console import fail, show_progress
 from profiler_kit.core import VERSION
 from profiler_kit.core.errors import ProfkitError
@@ -22,7 +22,7 @@ app = typer.Typer(
 app.command()(run.run)
 app.command(context_settings=watch.SETTINGS)(watch.watch)
 app.command()(stored.compare)
-app.command()(analyze.analyze)
+app.command()(stored.analyze)
 app.command("list")(stored.list_runs)
 app.command()(stored.show)
 app.command()(stored.history)

@@ -3,8 +3,10 @@
 import hashlib
 import os
 import subprocess
+from contextlib import suppress
 from pathlib import Path
 
+from profiler_kit.core.errors import ProfkitError
 from profiler_kit.core.measurement import Code
 
 
@@ -21,17 +23,18 @@ def code_at(path: Path) -> Code:
     return code
 
 
-def _git(folder: Path, *arguments: str) -> str | None:
+def git(folder: Path, *arguments: str, env: dict[str, str] | None = None, timeout_s: float | None = None) -> str:
+    env = os.environ | {"GIT_OPTIONAL_LOCKS": "0"} | (env or {})
     try:
-        done = subprocess.run(
-            ["git", *arguments],
-            cwd=folder,
-            env=os.environ | {"GIT_OPTIONAL_LOCKS": "0"},
-            capture_output=True,
-            text=True,
-            errors="replace",
-            timeout=30,
-        )
-    except (OSError, subprocess.TimeoutExpired):
-        return None
-    return done.stdout.strip() if done.returncode == 0 else None
+        done = subprocess.run(["git", *arguments], cwd=folder, env=env, capture_output=True, timeout=timeout_s)
+    except (OSError, subprocess.TimeoutExpired) as error:
+        raise ProfkitError(f"Cannot run git: {getattr(error, 'strerror', error)}.") from None
+    if done.returncode:
+        raise ProfkitError(f"git says: {done.stderr.decode(errors='replace').strip()}")
+    return os.fsdecode(done.stdout)
+
+
+def _git(folder: Path, *arguments: str) -> str | None:
+    with suppress(ProfkitError):
+        return git(folder, *arguments, timeout_s=30).strip()
+    return None

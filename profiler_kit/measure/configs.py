@@ -3,6 +3,7 @@
 import itertools
 import sys
 from collections.abc import Callable
+from contextlib import closing
 from typing import Any
 
 from msgspec import structs
@@ -15,7 +16,7 @@ from profiler_kit.core.config import Config, Plan, spell
 from profiler_kit.core.errors import ProfkitError
 from profiler_kit.core.frameworks import DEFAULT_FRAMEWORK, FRAMEWORKS
 from profiler_kit.core.measurement import Measurement
-from profiler_kit.measure import interpreters, revision
+from profiler_kit.measure import host, interpreters, revision
 from profiler_kit.measure.jobs import Job
 from profiler_kit.measure.options import Study
 from profiler_kit.measure.processes import DEFAULT_TIMEOUT_S, WorkerFailed
@@ -41,7 +42,7 @@ def packages_needed(studies: list[Study], *, here: bool) -> list[str]:
 class Planner:
     def __init__(self, site: Site) -> None:
         self._site = site
-        self._host = site.environment()
+        self._host = site.call(host.environment)
         self._machines: dict[tuple[object, ...], m.Machine] = {}
 
     @property
@@ -106,7 +107,8 @@ class Planner:
             framework=framework,
             device=device,
             batch_size=size if isinstance(size, int) else usual_batch,
-            threads=choice.get("threads") or self._site.default_threads(env, choice.get("ranks", 1)),
+            threads=choice.get("threads")
+            or host.default_threads(env, choice.get("ranks", 1), self._site.reserved_cores),
             args=keyed("arg"),
             set=keyed("set"),
             env=env,
@@ -134,7 +136,7 @@ class Planner:
 
     def _has(self, framework: str, plan: Plan) -> bool:
         try:
-            self._site.require(framework, plan.python.get(framework))
+            self._site.call(interpreters.require, framework, plan.python.get(framework))
         except ProfkitError:
             return False
         return True
@@ -144,9 +146,9 @@ class Planner:
         python = plan.python.get(framework)
         key = (framework, python, *sorted(item for item in env.items() if "VISIBLE_DEVICES" in item[0]))
         if key not in self._machines:
-            self._site.require(framework, python)
+            self._site.call(interpreters.require, framework, python)
             try:
-                with self._site.worker(framework, env, plan, DEFAULT_TIMEOUT_S) as worker:
+                with closing(self._site.worker(framework, env, plan, DEFAULT_TIMEOUT_S)) as worker:
                     self._machines[key] = worker.ask(m.Describe(), m.Machine)
             except WorkerFailed as error:
                 hint = "Check the values of --env." if env else "`profkit doctor` checks the installation."

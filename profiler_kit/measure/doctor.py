@@ -6,6 +6,7 @@ import shutil
 import statistics
 import time
 from collections.abc import Iterator
+from contextlib import closing
 from typing import Literal
 
 import psutil
@@ -34,7 +35,7 @@ def _framework() -> Iterator[Check]:
     try:
         with (
             launchers_for([]) as launchers,
-            launchers.worker(DEFAULT_FRAMEWORK, {}, Plan(), DEFAULT_TIMEOUT_S) as worker,
+            closing(launchers.worker(DEFAULT_FRAMEWORK, {}, Plan(), DEFAULT_TIMEOUT_S)) as worker,
         ):
             found = worker.ask(m.Describe(), m.Machine)
     except WorkerFailed as error:

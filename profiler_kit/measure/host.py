@@ -35,9 +35,10 @@ def usable_cores() -> int:
     return cores
 
 
-def default_threads(env: dict[str, str], ranks: int = 1) -> int:
-    asked = env.get("OMP_NUM_THREADS", os.environ.get("OMP_NUM_THREADS", "")).strip()
-    return int(asked) if asked.isdecimal() and int(asked) > 0 else max(1, usable_cores() // ranks)
+def default_threads(env: dict[str, str], ranks: int, reserved_cores: int | None) -> int:
+    """On a cluster's node, the parent's own environment does not apply."""
+    asked = (env if reserved_cores else os.environ | env).get("OMP_NUM_THREADS", "").strip()
+    return int(asked) if asked.isdecimal() and int(asked) > 0 else max(1, (reserved_cores or usable_cores()) // ranks)
 
 
 def free_memory_bytes() -> int:

@@ -1,5 +1,6 @@
 """A job is a config on its way to being measured."""
 
+from contextlib import closing
 from dataclasses import dataclass
 from pathlib import Path
 
@@ -38,10 +39,10 @@ class Job:
     def failed(self) -> bool:
         return self.measurement.failed
 
-    def worker(self, site: Site) -> Worker:
+    def worker(self, site: Site) -> closing[Worker]:
         config = self.config
         timeout_s = self.plan.timeout_s or (DEFAULT_TIMEOUT_S if config.compile == "off" else COMPILE_TIMEOUT_S)
-        return site.worker(config.framework, config.env, self.plan, timeout_s, self.log)
+        return closing(site.worker(config.framework, config.env, self.plan, timeout_s, self.log))
 
     def fail(self, failure: m.Failed) -> None:
         self.measurement.status = failure.status

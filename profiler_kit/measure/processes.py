@@ -8,17 +8,18 @@ import socket
 import subprocess
 import sys
 import tempfile
+from collections.abc import Callable
 from contextlib import suppress
 from pathlib import Path
-from typing import Any, Self
+from typing import Any
 
 from profiler_kit.core import messages as m
 from profiler_kit.core.config import Plan
 from profiler_kit.core.errors import ProfkitError, ending
 from profiler_kit.core.frameworks import DEFAULT_FRAMEWORK
 from profiler_kit.core.values import LOGIN_VARIABLES, hide_logins
-from profiler_kit.measure import host, interpreters
-from profiler_kit.measure.sites import Answer
+from profiler_kit.measure import interpreters
+from profiler_kit.measure.sites import Answer, Item
 
 DEFAULT_TIMEOUT_S = 600.0
 COMPILE_TIMEOUT_S = 3600.0
@@ -146,12 +147,6 @@ class Worker:
         with self._channel:
             return self._launcher.reap(self._pid)
 
-    def __enter__(self) -> Self:
-        return self
-
-    def __exit__(self, *_: object) -> None:
-        self.close()
-
 
 class Launchers:
     """This machine as a site: one launcher for each framework and environment, started when first needed."""
@@ -159,6 +154,7 @@ class Launchers:
     KEPT = 8
 
     node: str | None = None
+    reserved_cores: int | None = None
 
     def __init__(self, scratch: Path, preload: list[str]) -> None:
         self.scratch = scratch
@@ -183,17 +179,8 @@ class Launchers:
             self._launchers.pop(next(iter(self._launchers))).close()
         return Worker(launcher, log or self.scratch / "worker.log", timeout_s)
 
-    def environment(self) -> dict[str, Any]:
-        return host.environment()
-
-    def default_threads(self, env: dict[str, str], ranks: int) -> int:
-        return host.default_threads(env, ranks)
-
-    def free_memory_bytes(self) -> int:
-        return host.free_memory_bytes()
-
-    def require(self, framework: str, python: str | None) -> None:
-        interpreters.require(framework, python)
+    def call(self, function: Callable[..., Item], *arguments: Any) -> Item:
+        return function(*arguments)
 
     def _environ(self) -> dict[str, str]:
         # What the user's code prints goes to a log.

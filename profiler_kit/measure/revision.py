@@ -3,7 +3,6 @@
 import copy
 import dataclasses
 import os
-import subprocess
 import sys
 from pathlib import Path
 
@@ -12,6 +11,7 @@ from msgspec import structs
 from profiler_kit.core import catalog
 from profiler_kit.core.errors import ProfkitError
 from profiler_kit.core.measurement import Code
+from profiler_kit.core.provenance import git
 from profiler_kit.measure.jobs import Job
 
 
@@ -26,11 +26,11 @@ def at_commit(job: Job, ref: str, scratch: Path) -> Job:
     file = Path(where).resolve() if where.endswith(".py") else None
     start = file.parent if file else Path.cwd()
     try:
-        root = Path(_git(start, "rev-parse", "--show-toplevel").strip()).resolve()
+        root = Path(git(start, "rev-parse", "--show-toplevel").strip()).resolve()
     except ProfkitError as error:
         raise ProfkitError(f"--against needs a git repository, and {start} is in none.", error.message) from None
     try:
-        commit = _git(root, "rev-parse", "--verify", "--end-of-options", f"{ref}^{{commit}}").strip()
+        commit = git(root, "rev-parse", "--verify", "--end-of-options", f"{ref}^{{commit}}").strip()
     except ProfkitError:
         hint = "Check `git log`. A shallow clone, as in CI, has to fetch it first."
         raise ProfkitError(f"{root} has no commit {ref!r}.", hint) from None
@@ -72,21 +72,11 @@ def _export(root: Path, commit: str, scratch: Path) -> Path:
     export.mkdir(parents=True)
     # Through an index of our own; `git archive` would leave out what is marked export-ignore.
     index = {"GIT_INDEX_FILE": str(scratch / commit / ".index")}
-    _git(root, "read-tree", commit, env=index)
-    _git(root, "checkout-index", "--all", f"--prefix={export}/", env=index)
+    git(root, "read-tree", commit, env=index)
+    git(root, "checkout-index", "--all", f"--prefix={export}/", env=index)
     # Data that git does not track belongs to both sides. Code that leaks this way is caught in the worker.
-    for name in filter(None, _git(root, "ls-files", "-z", "--others", "--directory").split("\0")):
+    for name in filter(None, git(root, "ls-files", "-z", "--others", "--directory").split("\0")):
         link = export / name
         if link.parent.is_dir() and not os.path.lexists(link) and link.suffix != ".py" and link.name != "__pycache__":
             link.symlink_to(root / name)
     return export
-
-
-def _git(folder: Path, *arguments: str, env: dict[str, str] | None = None) -> str:
-    try:
-        done = subprocess.run(["git", *arguments], cwd=folder, env=os.environ | (env or {}), capture_output=True)
-    except OSError as error:
-        raise ProfkitError(f"Cannot run git: {error.strerror}.") from None
-    if done.returncode:
-        raise ProfkitError(f"git says: {done.stderr.decode(errors='replace').strip()}")
-    return os.fsdecode(done.stdout)

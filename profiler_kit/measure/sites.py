@@ -2,7 +2,7 @@
 
 from collections.abc import Callable, Iterable
 from pathlib import Path
-from typing import Any, Protocol, Self, TypeVar
+from typing import Any, Protocol, TypeVar
 
 from profiler_kit.core import messages as m
 from profiler_kit.core.config import Plan
@@ -21,9 +21,7 @@ class NoSiteLeft(Exception):
 
 class Worker(Protocol):
     def ask(self, request: m.Message, expected: type[Answer]) -> Answer: ...
-    def close(self) -> int | None: ...
-    def __enter__(self) -> Self: ...
-    def __exit__(self, *_: object) -> None: ...
+    def close(self) -> object: ...
 
 
 class Site(Protocol):
@@ -33,14 +31,14 @@ class Site(Protocol):
     """A folder on the parent's machine."""
 
     node: str | None
+    reserved_cores: int | None
 
     def worker(
         self, framework: str, env: dict[str, str], plan: Plan, timeout_s: float, log: Path | None = None
     ) -> Worker: ...
-    def environment(self) -> dict[str, Any]: ...
-    def default_threads(self, env: dict[str, str], ranks: int) -> int: ...
-    def free_memory_bytes(self) -> int: ...
-    def require(self, framework: str, python: str | None) -> None: ...
+
+    def call(self, function: Callable[..., Item], *arguments: Any) -> Item:
+        """Run a function of ours there."""
 
 
 class Sites(Protocol):

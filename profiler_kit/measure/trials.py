@@ -10,7 +10,7 @@ from dataclasses import dataclass
 
 from profiler_kit.core import messages as m
 from profiler_kit.core.measurement import Trial
-from profiler_kit.measure import samples, turns
+from profiler_kit.measure import host, samples, turns
 from profiler_kit.measure.jobs import Job
 from profiler_kit.measure.processes import WorkerFailed
 from profiler_kit.measure.sites import Site, Worker
@@ -48,7 +48,7 @@ class Trials:
         """Start a fresh process, build the model in it and warm it up."""
         on_cpu = job.config.device == "cpu"
         guess = job.needs_bytes or max((each.job.needs_bytes for each in self.live), default=0)
-        if self.live and on_cpu and self._site.free_memory_bytes() < 1.2 * guess:
+        if self.live and on_cpu and self._site.call(host.free_memory_bytes) < 1.2 * guess:
             raise DoNotFit
         show_stage(
             self._shown_round, f"{'warming up' if job.config.compile == 'off' else 'compiling'} {job.measurement.label}"

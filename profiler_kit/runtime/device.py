@@ -1,5 +1,6 @@
 """What the recorder needs from a framework's device. The defaults suit a CPU under any framework, or none."""
 
+import re
 from collections.abc import Callable
 from contextlib import AbstractContextManager
 from dataclasses import dataclass
@@ -46,3 +47,9 @@ class Device:
 
     reset_peak_memory: Callable[[], object] = lambda: None
     start_tracer: Callable[[Trace], Tracer] | None = None
+
+
+def module_label(path: str, module: object) -> str:
+    """The name of a layer's range in a trace."""
+    # Profilers write names into their JSON unescaped, and TensorFlow's reads what follows a # as arguments.
+    return re.sub(r'["#\\\x00-\x1f]', "_", f"module: {path}{' ' * bool(path)}({type(module).__name__})")

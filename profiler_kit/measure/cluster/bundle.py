@@ -1,4 +1,8 @@
-"""The user's code, packed for a machine that shares no disk with this one."""
+"""The user's code, packed for a machine that shares no disk with this one.
+
+Ray's `runtime_env` does not serve. It uploads folders only as the cluster is joined, when another commit's export does
+not exist yet. It also limits no file's size, and does not keep several folders in their places beside each other.
+"""
 
 import os
 import sys

@@ -2,6 +2,7 @@
 
 import itertools
 import tempfile
+from collections.abc import Callable
 from contextlib import nullcontext
 from pathlib import Path
 from typing import Any
@@ -11,8 +12,6 @@ from msgspec import structs
 from profiler_kit.core import messages as m
 from profiler_kit.core.config import Plan
 from profiler_kit.core.errors import ProfkitError
-from profiler_kit.measure import host
-from profiler_kit.measure.cluster import bundle
 from profiler_kit.measure.processes import Launchers, Worker, WorkerFailed
 
 
@@ -28,21 +27,12 @@ class Node:
         """Under which shipped files keep their paths."""
         return str(self._folder / "shipped")
 
-    def receive(self, folder: str, files: dict[str, bytes]) -> None:
-        bundle.unpack(folder, files, Path(self.root()))
-
-    def environment(self) -> dict[str, Any]:
-        return host.environment()
-
-    def free_memory_bytes(self) -> int:
-        return host.free_memory_bytes()
-
-    def lacks(self, framework: str, python: str | None) -> tuple[str, str | None] | None:
+    def call(self, function: Callable[..., Any], *arguments: Any) -> Any:
+        """An error that is raised would count as the node's loss."""
         try:
-            self._launchers.require(framework, python)
+            return function(*arguments)
         except ProfkitError as error:
-            return error.message, error.hint
-        return None
+            return m.Failed("error", error.message, hint=error.hint)
 
     def start(self, framework: str, env: dict[str, str], plan: Plan, timeout_s: float) -> int | m.Failed:
         number = next(self._numbers)
@@ -66,12 +56,12 @@ class Node:
             left = filter(Path.is_file, Path(folder).rglob("*")) if folder else []
             return answer, {str(path.relative_to(folder)): path.read_bytes() for path in left}
 
-    def end(self, number: int) -> tuple[int | None, bytes]:
-        """The worker's exit code and its log."""
-        code, log = self._workers.pop(number).close(), self._log(number)
-        text = log.read_bytes() if log.exists() else b""
+    def end(self, number: int) -> bytes:
+        """Gives the worker's log."""
+        self._workers.pop(number).close()
+        text = log.read_bytes() if (log := self._log(number)).exists() else b""
         log.unlink(missing_ok=True)
-        return code, text
+        return text
 
     def close(self) -> None:
         self._launchers.close()

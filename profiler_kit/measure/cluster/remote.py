@@ -3,7 +3,7 @@
 from collections.abc import Callable
 from contextlib import suppress
 from pathlib import Path
-from typing import Any, Self
+from typing import Any, cast
 
 from msgspec import structs
 
@@ -14,7 +14,7 @@ from profiler_kit.core.errors import ProfkitError
 from profiler_kit.core.provenance import code_at
 from profiler_kit.measure.cluster import bundle
 from profiler_kit.measure.processes import WorkerFailed
-from profiler_kit.measure.sites import Answer, SiteLost
+from profiler_kit.measure.sites import Answer, Item, SiteLost
 
 
 class RemoteSite:
@@ -30,38 +30,30 @@ class RemoteSite:
         """`get` waits for the result of a call, and raises SiteLost."""
         self.node: str | None = node
         self.actor, self.scratch = actor, scratch
-        self._cores, self._get, self._pack = cores, get, pack
+        self.reserved_cores: int | None = cores
+        self._get, self._pack = get, pack
         self._shipped: set[str] = set()
         self.root = ""
 
-    def call(self, method: str, *arguments: Any) -> Any:
+    def on_actor(self, method: str, *arguments: Any) -> Any:
         return self._get(getattr(self.actor, method).remote(*arguments))
 
     def worker(
         self, framework: str, env: dict[str, str], plan: Plan, timeout_s: float, log: Path | None = None
     ) -> "RemoteWorker":
-        if isinstance(started := self.call("start", framework, env, plan, timeout_s), m.Failed):
+        if isinstance(started := self.on_actor("start", framework, env, plan, timeout_s), m.Failed):
             raise WorkerFailed(started)
         return RemoteWorker(self, started, log)
 
-    def environment(self) -> dict[str, Any]:
-        return dict(self.call("environment"))
-
-    def default_threads(self, env: dict[str, str], ranks: int) -> int:
-        asked = env.get("OMP_NUM_THREADS", "").strip()
-        return int(asked) if asked.isdecimal() and int(asked) else max(1, self._cores // ranks)
-
-    def free_memory_bytes(self) -> int:
-        return int(self.call("free_memory_bytes"))
-
-    def require(self, framework: str, python: str | None) -> None:
-        if lacking := self.call("lacks", framework, python):
-            raise ProfkitError(f"On node {self.node}: {lacking[0]}", lacking[1])
+    def call(self, function: Callable[..., Item], *arguments: Any) -> Item:
+        if isinstance(outcome := self.on_actor("call", function, *arguments), m.Failed):
+            raise ProfkitError(f"On node {self.node}: {outcome.message}", outcome.hint)
+        return cast(Item, outcome)
 
     def ship(self, source: Source) -> Source:
         for folder in bundle.folders_of(source):
             if folder not in self._shipped:
-                self.call("receive", folder, self._pack(folder))
+                self.call(bundle.unpack, folder, self._pack(folder), Path(self.root))
                 self._shipped.add(folder)
         return bundle.moved(source, self.root)
 
@@ -77,7 +69,7 @@ class RemoteWorker:
             raise WorkerFailed(m.Failed("crashed", "The worker was lost."))
         if isinstance(request, m.Start | m.Validate | m.CheckNumerics):
             request = structs.replace(request, source=site.ship(request.source))
-        answer, files = site.call("ask", self._number, request)
+        answer, files = site.on_actor("ask", self._number, request)
         if isinstance(answer, m.Failed):
             answer.message = answer.message.replace(site.root, "")
             answer.traceback = answer.traceback and answer.traceback.replace(site.root, "")
@@ -91,23 +83,12 @@ class RemoteWorker:
         assert isinstance(answer, expected)
         return answer
 
-    def close(self) -> int | None:
-        if not self._open:
-            return None
-        self._open = False
+    def close(self) -> None:
+        was_open, self._open = self._open, False
         with suppress(SiteLost, OSError):
-            code, text = self._site.call("end", self._number)
-            if self._log and text:
+            if was_open and (text := self._site.on_actor("end", self._number)) and self._log:
                 with self._log.open("ab") as file:
                     file.write(text)
-            return code
-        return None
-
-    def __enter__(self) -> Self:
-        return self
-
-    def __exit__(self, *_: object) -> None:
-        self.close()
 
 
 def _keep(files: dict[str, bytes], folder: Path) -> None:

@@ -5,7 +5,7 @@ from typing import Any
 
 from profiler_kit.core.axes import AXES
 from profiler_kit.core.config import Config
-from profiler_kit.core.errors import ProfkitError, Unsupported
+from profiler_kit.core.errors import NothingTrained, ProfkitError, Unsupported
 from profiler_kit.core.frameworks import FRAMEWORKS
 from profiler_kit.core.measurement import Observation
 from profiler_kit.core.workload import Workload
@@ -51,10 +51,20 @@ def no_batch(config: Config) -> ProfkitError:
     )
 
 
-def check_loss(loss: Any, *, is_tensor: bool) -> None:
+def check_loss(loss: Any, *, is_tensor: bool, has_gradient: bool = True) -> Any:
     if not is_tensor or any(size != 1 for size in loss.shape):
         what = f"a tensor of shape {list(loss.shape)}" if is_tensor else f"a {type(loss).__name__}"
         raise ProfkitError(f"The workload's `loss` gave {what}.", "It must give one number, as a tensor.")
+    if not has_gradient:
+        raise NothingTrained("The loss depends on no trainable parameter. Look for a detach() or no_grad().")
+    return loss
+
+
+def sum_of(terms: list[Any]) -> Any:
+    """The default loss, from a term for each floating output."""
+    if not terms:
+        raise NothingTrained("The model returned no floating tensor to make a loss from. Give it a `loss`.")
+    return sum(terms[1:], terms[0])
 
 
 def laid_out(shape: tuple[int, ...], config: Config) -> tuple[int, ...]:

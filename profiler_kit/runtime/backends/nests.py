@@ -52,6 +52,10 @@ def leaves(nest: Any, is_leaf: Test) -> list[Any]:
     return [part for part in parts(nest) if is_leaf(part)]
 
 
+def shapes(nest: Any) -> list[list[int]]:
+    return [list(part.shape) for part in parts(nest) if hasattr(part, "shape") and hasattr(part, "dtype")]
+
+
 def call(model: Any, batch: Any) -> Any:
     if isinstance(batch, tuple):
         return model(*batch)

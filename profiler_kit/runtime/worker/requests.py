@@ -99,7 +99,7 @@ class Worker:
                 return environment.complete(self._backend.describe())
             case m.Validate():
                 for config in request.configs:
-                    self._backend.validate(config)
+                    self._backend.given(config)
                 builder = loading.find_builder(request.source)
                 for config in request.configs:
                     loading.arguments(builder, request.source, config)
@@ -117,7 +117,10 @@ class Worker:
         step = backend.prepare(workload, config)
         built_at, build_s = time.time(), time.perf_counter() - started
         self._alive()
-        on_cpu, shapes = config.device == "cpu", step.input_shapes()  # Of the first batch: an epoch's last is short.
+        on_cpu, shapes = (
+            config.device == "cpu",
+            nests.shapes(step.batch),
+        )  # Of the first batch: an epoch's last is short.
         samples, self._batch_size_unused = _samples_per_step(config, step.batch, shapes, feeder)
         self.loop = WorkloadLoop(step, self._send, feeder, request.memory_limit_bytes if on_cpu else None)
         warm_up = self.loop.warm_up(request.warmup, self._parallel.largest if self._rank else list)

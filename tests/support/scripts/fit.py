@@ -27,6 +27,7 @@ if sys.argv[1:]:
     callbacks.append(profiler_kit.keras_callback("fit", mlflow=False))
 model = keras.Sequential([keras.Input((8,)), keras.layers.Dense(8), keras.layers.Dense(1)])
 model.compile("adam", "mse")
+model.save("best.keras")  # The first save imports TensorFlow, which would outweigh all the steps.
 checkpoint = keras.callbacks.ModelCheckpoint("best.keras")
 model.fit(Slow(15, 0.03), validation_data=Slow(2, 0.2), epochs=2, verbose=0, callbacks=[checkpoint, *callbacks])
 keras.saving.load_model("best.keras")

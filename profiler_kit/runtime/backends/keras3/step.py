@@ -3,7 +3,7 @@
 import math
 from collections.abc import Callable
 from contextlib import AbstractContextManager, nullcontext
-from typing import Any, NamedTuple
+from typing import Any, NamedTuple, Protocol
 
 from keras import ops
 
@@ -12,12 +12,41 @@ from profiler_kit.core.errors import Unsupported
 from profiler_kit.core.measurement import WHOLE_STEP, PhaseEstimate
 from profiler_kit.core.messages import Effects
 from profiler_kit.core.workload import Workload
-from profiler_kit.runtime.backends import OPTIMIZERS, Alive, Mark, nests, split
-from profiler_kit.runtime.backends.keras3.engine import Engine
+from profiler_kit.runtime.backends import OPTIMIZERS, Alive, Mark, split
 from profiler_kit.runtime.backends.keras3.layers import intercepted, named_layers
 from profiler_kit.runtime.backends.keras3.training import Training
-from profiler_kit.runtime.backends.keras3.workloads import floating, is_array, policy_of
-from profiler_kit.runtime.backends.ranges import module_label
+from profiler_kit.runtime.backends.keras3.workloads import floating, policy_of
+from profiler_kit.runtime.device import Device, module_label
+
+Forward = Callable[[Any], tuple[Any, list[Any]]]
+"""From the data to the loss, and the model's outputs."""
+
+
+class Engine(Protocol):
+    """What the step needs from the framework beneath Keras."""
+
+    device: Device
+    can_mark: bool
+    """Whether the clock can be read inside a step without changing the step."""
+
+    def new_range(self, name: str) -> AbstractContextManager[Any]: ...
+
+    def train_function(self, trainer: Any) -> Callable[[Any], Any]:
+        """The trainer's own step, as `fit` runs it."""
+
+    def compiled(self, function: Callable[..., Any]) -> Callable[..., Any]: ...
+    def without_gradients(self, function: Callable[[Any], Any]) -> Callable[[Any], Any]: ...
+
+    def differentiated(self, forward: Forward, weights: list[Any], scale: float) -> Callable[[Any], Any]:
+        """Compiled, from the data to what `forward` gives and the gradients of `scale` times the loss."""
+
+    def graphs(self) -> int:
+        """How many were compiled so far."""
+
+    def recipe(self) -> list[str]: ...
+
+    def read_back(self, forward: Forward, data: Any, weights: list[Any]) -> Effects:
+        """With no `weights`, of inference."""
 
 
 class _Unchanged(NamedTuple):
@@ -88,9 +117,6 @@ class KerasStep:
         return sum(
             {id(each): math.prod(each.shape) for _, layer in layers for each in layer._trainable_variables}.values()
         )
-
-    def input_shapes(self) -> list[list[int]]:
-        return [list(tensor.shape) for tensor in nests.leaves(self.training.batch, is_array)]
 
     def recipe(self) -> list[str]:
         config, lines = self.config, []

@@ -11,8 +11,8 @@ from profiler_kit.core.config import Config
 from profiler_kit.core.errors import Unsupported
 from profiler_kit.core.workload import Workload
 from profiler_kit.runtime.backends import nests
-from profiler_kit.runtime.backends.keras3.engine import Engine
 from profiler_kit.runtime.backends.keras3.layers import intercepted, named_layers
+from profiler_kit.runtime.backends.keras3.step import Engine
 from profiler_kit.runtime.backends.keras3.training import Training
 from profiler_kit.runtime.backends.keras3.workloads import floating, is_array
 from profiler_kit.runtime.backends.numerics import Arrays, Measures

@@ -131,7 +131,4 @@ def _default_loss(model: Any, batch: Any) -> Any:
     output = model(batch)
     if isinstance(output, Mapping) and "loss" in output:
         return ops.mean(output["loss"])
-    terms = [ops.mean(ops.abs(ops.cast(tensor, "float32"))) for tensor in floating(output)]
-    if not terms:
-        raise NothingTrained("The model returned no floating tensor to make a loss from. Give it a `loss`.")
-    return sum(terms[1:], terms[0])
+    return checks.sum_of([ops.mean(ops.abs(ops.cast(tensor, "float32"))) for tensor in floating(output)])

@@ -12,9 +12,9 @@ from profiler_kit.runtime.backends.keras3.step import KerasStep
 from profiler_kit.runtime.backends.keras3.subject import KerasSubject
 from profiler_kit.runtime.backends.keras3.workloads import as_workload
 from profiler_kit.runtime.backends.keras_tensorflow.engine import Engine
-from profiler_kit.runtime.backends.keras_tensorflow.setup import configure, describe, explain, validate
+from profiler_kit.runtime.backends.keras_tensorflow.setup import configure, describe, explain, given
 
-__all__ = ["as_workload", "check_numerics", "configure", "describe", "explain", "forkable", "prepare", "validate"]
+__all__ = ["as_workload", "check_numerics", "configure", "describe", "explain", "forkable", "given", "prepare"]
 
 forkable = True
 

@@ -8,7 +8,7 @@ import tensorflow as tf
 from profiler_kit.core.config import Config
 from profiler_kit.core.messages import Effects
 from profiler_kit.runtime.backends import checks
-from profiler_kit.runtime.backends.keras3.engine import Forward
+from profiler_kit.runtime.backends.keras3.step import Forward
 from profiler_kit.runtime.backends.keras_tensorflow import setup
 from profiler_kit.runtime.backends.keras_tensorflow.device import device_of
 from profiler_kit.runtime.backends.keras_tensorflow.graphs import OperatorCounts

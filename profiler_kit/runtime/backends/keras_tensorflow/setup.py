@@ -42,10 +42,6 @@ def given(config: Config) -> dict[str, bool]:
     return {name: values.boolean(value, name) for name, value in names.items()}
 
 
-def validate(config: Config) -> None:
-    given(config)
-
-
 def configure(config: Config, memory_limit_bytes: int | None) -> None:
     """All of it must come before TensorFlow's first operator."""
     chosen = []

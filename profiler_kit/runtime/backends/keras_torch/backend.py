@@ -21,17 +21,16 @@ from profiler_kit.core.messages import Effects, Machine
 from profiler_kit.core.workload import Workload
 from profiler_kit.runtime.backends import Alive, Build, checks, rebuilding
 from profiler_kit.runtime.backends.keras3 import workloads
-from profiler_kit.runtime.backends.keras3.engine import Forward
-from profiler_kit.runtime.backends.keras3.step import KerasStep
+from profiler_kit.runtime.backends.keras3.step import Forward, KerasStep
 from profiler_kit.runtime.backends.keras3.subject import KerasSubject
 from profiler_kit.runtime.backends.pytorch import backend as pytorch
-from profiler_kit.runtime.backends.pytorch import compiling, convert, effects, knobs, process
+from profiler_kit.runtime.backends.pytorch import compiling, convert, knobs, process
 from profiler_kit.runtime.backends.pytorch.counting import OperatorCounts
 from profiler_kit.runtime.backends.pytorch.device import device_of
 from profiler_kit.runtime.backends.pytorch.transform import Recipe
 
 forkable = True
-validate, explain = pytorch.validate, pytorch.explain
+given, explain = pytorch.given, pytorch.explain
 as_workload = workloads.as_workload
 
 _for_life = ExitStack()
@@ -116,4 +115,4 @@ class Engine:
             result, _ = forward(data)
             if weights:
                 torch.autograd.grad(result, [weight.value for weight in weights], allow_unused=True)
-        return effects.judge(self._config, counts, self._compiler, None)
+        return convert.verify(self._config, counts, self._compiler, None)

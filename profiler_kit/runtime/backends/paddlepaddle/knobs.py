@@ -16,10 +16,6 @@ FUSIONS = tuple(
 )
 
 
-def validate(config: Config) -> None:
-    given(config)
-
-
 def given(config: Config) -> dict[str, Any]:
     checked: dict[str, Any] = {}
     for key, value in config.set.items():

@@ -10,10 +10,9 @@ from typing import Any
 import paddle
 
 from profiler_kit.core.config import Config
-from profiler_kit.core.errors import NothingTrained
 from profiler_kit.core.messages import Effects
 from profiler_kit.core.workload import Workload
-from profiler_kit.runtime.backends import OPTIMIZERS, Mark, checks, nests
+from profiler_kit.runtime.backends import OPTIMIZERS, Mark, checks
 from profiler_kit.runtime.backends.paddlepaddle import knobs, tracing, workloads
 from profiler_kit.runtime.device import Device
 
@@ -84,9 +83,6 @@ class PaddleStep:
         """Without BatchNorm's statistics, as in the other frameworks."""
         named = self.model.named_parameters()
         return sum(math.prod(each.shape) for name, each in named if not name.endswith(("._mean", "._variance")))
-
-    def input_shapes(self) -> list[list[int]]:
-        return [list(tensor.shape) for tensor in nests.leaves(self.batch, workloads.is_array)]
 
     def recipe(self) -> list[str]:
         config, level = self.config, workloads.amp_level(self.config)
@@ -164,7 +160,5 @@ def _device(*, on_gpu: bool) -> Device:
 
 
 def _checked_loss(loss: Any) -> Any:
-    checks.check_loss(loss, is_tensor=isinstance(loss, paddle.Tensor))
-    if loss.stop_gradient:
-        raise NothingTrained("The loss depends on no trainable parameter. Look for a detach() or no_grad().")
-    return loss
+    is_tensor = isinstance(loss, paddle.Tensor)
+    return checks.check_loss(loss, is_tensor=is_tensor, has_gradient=is_tensor and not loss.stop_gradient)

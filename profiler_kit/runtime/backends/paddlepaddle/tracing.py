@@ -9,7 +9,7 @@ import paddle
 from paddle.profiler import Profiler, ProfilerTarget, RecordEvent
 
 from profiler_kit.core.messages import Trace, Traced
-from profiler_kit.runtime.backends.ranges import module_label
+from profiler_kit.runtime.device import module_label
 
 
 class PaddleTracer:

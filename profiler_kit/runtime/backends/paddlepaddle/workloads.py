@@ -48,10 +48,9 @@ def _default_loss(model: Any, batch: Any) -> Any:
     output = nests.call(model, batch)
     if isinstance(output, Mapping) and "loss" in output:
         return output["loss"].mean()
-    terms = [(tensor.abs() if tensor.ndim else tensor).astype("float32").mean() for tensor in floating(output)]
-    if not terms:
-        raise NothingTrained("The model returned no floating tensor to make a loss from. Give it a `loss`.")
-    return sum(terms[1:], terms[0])
+    return checks.sum_of(
+        [(tensor.abs() if tensor.ndim else tensor).astype("float32").mean() for tensor in floating(output)]
+    )
 
 
 def optimizer_of(workload: Workload, config: Config) -> Any:

@@ -1,4 +1,4 @@
-"""The transforms that change a workload's model and batch."""
+"""The transforms that change a workload's model and batch, and the three passes over them: apply, verify, write."""
 
 from collections.abc import Iterator
 from typing import Any
@@ -8,9 +8,11 @@ from torch import nn
 
 from profiler_kit.core.config import Config
 from profiler_kit.core.errors import Unsupported
+from profiler_kit.core.messages import Effects
 from profiler_kit.core.workload import Workload
 from profiler_kit.runtime.backends import OPTIMIZERS, checks
 from profiler_kit.runtime.backends.pytorch import compiling, knobs, layout, nest, parallel, process
+from profiler_kit.runtime.backends.pytorch.counting import OperatorCounts
 from profiler_kit.runtime.backends.pytorch.transform import Parts, Recipe, Transform
 from profiler_kit.runtime.backends.pytorch.workloads import forward_of, trainable
 
@@ -121,3 +123,20 @@ def lines(config: Config, model: nn.Module) -> list[str]:
         recipe.before.append(f'scaler = torch.amp.GradScaler("{device}")')
         recipe.each_step += ["scaler.scale(loss).backward()", "scaler.step(optimizer)", "scaler.update()"]
     return recipe.before + (["# in each step:", *recipe.each_step] if recipe.each_step else [])
+
+
+def verify(config: Config, counts: OperatorCounts, compiler: dict[str, Any], optimizer: Any) -> Effects:
+    applied = {
+        "dtypes": dict(counts.heavy_dtypes or counts.all_dtypes),
+        "layouts": dict(counts.layouts),
+        "threads": torch.get_num_threads(),
+        "optimizer": optimizer and type(optimizer).__name__,
+        "fused": optimizer and bool(optimizer.defaults.get("fused")),
+        "loss_scaling": config.uses_scaler,
+        **knobs.read(),
+        **(compiler if config.compile != "off" or compiler["graphs"] or compiler["graph_breaks"] else {}),
+    }
+    observations = list(checks.without_effect(config, applied["dtypes"], counts.layouts))
+    for name, transform in (TRANSFORMS | process.TRANSFORMS).items():
+        observations += [checks.no_effect(name, reason) for reason in transform.verify(config, applied)]
+    return Effects(applied, observations, counts.flops or None, sorted(counts.left_out), process.state())

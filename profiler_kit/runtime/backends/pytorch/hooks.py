@@ -18,9 +18,9 @@ from torch.utils.data.dataloader import _BaseDataLoaderIter
 
 from profiler_kit.core.measurement import COMMUNICATION, OTHER
 from profiler_kit.runtime import loaders
-from profiler_kit.runtime.backends.pytorch.autograd import when_computed
 from profiler_kit.runtime.backends.pytorch.compiled_calls import follow_compiled
 from profiler_kit.runtime.backends.pytorch.observer import TorchObserver
+from profiler_kit.runtime.backends.pytorch.parallel import when_computed
 from profiler_kit.runtime.backends.pytorch.tracing import TorchTracer
 from profiler_kit.runtime.drivers.steps import Epoch, StepFinder
 from profiler_kit.runtime.drivers.user_loop import UserLoop

@@ -62,10 +62,6 @@ _IMPLIED: dict[str, dict[str, Any]] = {
 }
 
 
-def validate(config: Config) -> None:
-    given(config)
-
-
 def given(config: Config) -> dict[str, Any]:
     """The config's `--set` values, checked."""
     checked: dict[str, Any] = {}

@@ -1,6 +1,7 @@
 """The numerical check for torch, which converts one model from the reference to the variant."""
 
 import copy
+import random
 from collections.abc import Callable
 from contextlib import AbstractContextManager, nullcontext
 from typing import Any
@@ -15,7 +16,7 @@ from profiler_kit.core.config import Config
 from profiler_kit.core.measurement import Numerics
 from profiler_kit.runtime.backends import Alive, Build, numerics
 from profiler_kit.runtime.backends.numerics import Arrays, Measures
-from profiler_kit.runtime.backends.pytorch import convert, knobs, nest, process, setup
+from profiler_kit.runtime.backends.pytorch import convert, knobs, nest, process
 from profiler_kit.runtime.backends.pytorch.workloads import forward_of
 
 _STRICT = {"matmul_precision": "highest", "cudnn.allow_tf32": False}
@@ -63,6 +64,12 @@ def check_numerics(build: Build, config: Config, alive: Alive) -> Numerics:
         if numerics.is_finite(variant.get("gradients", [])):
             break
     return numerics.judge(reference, control, variant, bits)
+
+
+def seed(value: int) -> None:
+    random.seed(value)
+    np.random.seed(value)
+    torch.manual_seed(value)
 
 
 def _measure(
@@ -126,9 +133,9 @@ def _repeatable(model: nn.Module, measure: Callable[[], Measures]) -> Measures |
     """Measure with randomness off, staying in training mode if that is enough: it may take other paths."""
 
     def twice() -> Measures | None:
-        setup.seed(0)
+        seed(0)
         first = measure()
-        setup.seed(1)
+        seed(1)
         return first if numerics.agree(first, measure()) else None
 
     if found := twice():

@@ -8,7 +8,8 @@ from typing import Any
 import torch
 import torch.distributed as dist
 from msgspec import structs
-from torch import nn
+from torch import Tensor, nn
+from torch.autograd import Variable
 
 from profiler_kit.core.config import Config
 from profiler_kit.core.errors import Unsupported
@@ -95,3 +96,11 @@ def write(config: Config, recipe: Recipe) -> None:
 
 def has_synchronised(model: nn.Module) -> bool:
     return bool(getattr(model, "_has_rebuilt_buckets", True))
+
+
+def when_computed(loss: Tensor, call: Callable[[], Any]) -> None:
+    """Calls back when backward has only communication left.
+
+    DistributedDataParallel waits for its last bucket in a callback like this one, and queues it later.
+    """
+    loss.register_hook(lambda _: Variable._execution_engine.queue_callback(call))

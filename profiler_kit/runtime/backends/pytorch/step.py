@@ -15,10 +15,10 @@ from profiler_kit.core.measurement import COMMUNICATION
 from profiler_kit.core.messages import Effects
 from profiler_kit.core.workload import Workload
 from profiler_kit.runtime.backends import Mark, checks
-from profiler_kit.runtime.backends.pytorch import compiling, convert, effects, layout, nest, parallel, process, tracing
-from profiler_kit.runtime.backends.pytorch.autograd import when_computed
+from profiler_kit.runtime.backends.pytorch import compiling, convert, layout, nest, parallel, process, tracing
 from profiler_kit.runtime.backends.pytorch.counting import OperatorCounts
 from profiler_kit.runtime.backends.pytorch.device import device_of
+from profiler_kit.runtime.backends.pytorch.parallel import when_computed
 from profiler_kit.runtime.backends.pytorch.workloads import forward_of, own_optimizer
 
 
@@ -102,12 +102,18 @@ class TorchStep:
         """An ordinary step that also makes sure that there is something to train."""
         forward = self.forward
 
+        def checking_forward(model: Any, batch: Any) -> Any:
+            loss = forward(model, batch)
+            return checks.check_loss(
+                loss, is_tensor=isinstance(loss, Tensor), has_gradient=getattr(loss, "requires_grad", False)
+            )
+
         def checking_mark(phase: str) -> None:
             if phase == "update" and all(parameter.grad is None for parameter in self.trained):
                 raise NothingTrained("No parameter of the optimizer got a gradient. Look for a detach().")
             mark(phase)
 
-        self.forward = lambda model, batch: _checked_loss(forward(model, batch))
+        self.forward = checking_forward
         skipped = self._train(checking_mark)
         self.forward, self.run = forward, self._train
         return skipped
@@ -124,9 +130,6 @@ class TorchStep:
     def parameters(self) -> int:
         return self._parameters
 
-    def input_shapes(self) -> list[list[int]]:
-        return [list(tensor.shape) for tensor in nest.tensors(self.batch)]
-
     def recipe(self) -> list[str]:
         return convert.lines(self.config, self.eager)
 
@@ -140,7 +143,7 @@ class TorchStep:
             if not self.config.inference:
                 output.backward()
         self.eager.zero_grad()
-        found = effects.judge(self.config, counts, compiler, self.optimizer)
+        found = convert.verify(self.config, counts, compiler, self.optimizer)
         if self.shared is not None and not parallel.has_synchronised(self.shared):
             apart = "The ranks exchanged no gradients. `loss` must call the model that it is given."
             found.observations.append(checks.no_effect("ranks", apart))
@@ -149,10 +152,3 @@ class TorchStep:
     def layer_ranges(self) -> AbstractContextManager[Any]:
         # Hooks would break a compiled graph, or have it compiled again.
         return nullcontext() if self.graphs() else tracing.module_ranges(layout.users_model(self.eager))
-
-
-def _checked_loss(loss: Any) -> Tensor:
-    checks.check_loss(loss, is_tensor=isinstance(loss, Tensor))
-    if not loss.requires_grad:
-        raise NothingTrained("The loss depends on no trainable parameter. Look for a detach() or no_grad().")
-    return loss

@@ -16,8 +16,7 @@ from torch.nn.modules.module import register_module_forward_hook, register_modul
 from torch.profiler import ProfilerActivity, profile, record_function, schedule
 
 from profiler_kit.core.messages import Trace, Traced
-from profiler_kit.runtime.backends.ranges import module_label
-from profiler_kit.runtime.device import NoTrace
+from profiler_kit.runtime.device import NoTrace, module_label
 
 
 class TorchTracer:

@@ -35,10 +35,7 @@ def default_loss(model: Any, batch: Any) -> Tensor:
     if isinstance(own, Tensor) and (own.dim() == 0 or own is not output):
         return own if own.dim() == 0 else own.mean()
     # Every head takes part, so that backward covers it. Absolute values keep the gradients bounded.
-    terms = [tensor.abs().mean(dtype=torch.float32) for tensor in nest.floating(output)]
-    if not terms:
-        raise NothingTrained("The model returned no floating tensor to make a loss from. Give it a `loss`.")
-    return sum(terms[1:], terms[0])
+    return checks.sum_of([tensor.abs().mean(dtype=torch.float32) for tensor in nest.floating(output)])
 
 
 def trainable(model: nn.Module) -> list[nn.Parameter]:
