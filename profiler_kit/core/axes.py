@@ -133,5 +133,11 @@ _ROWS = (
         heading=lambda config: config.ranks > 1 and f"on each of {config.ranks} ranks",
         changes_training=True,
     ),
+    Axis(
+        "flush_denormal",
+        choice("off", "on", true="on", false="off"),
+        "off, on: whether the CPU treats denormal numbers as zero. [left alone]",
+        reference="off",
+    ),
 )
 AXES = {axis.name: axis for axis in _ROWS}

@@ -49,6 +49,9 @@ class Config(Struct, frozen=True, kw_only=True):
     revision: str | None = None
     """The git ref that the model's code comes from. None is the working tree."""
 
+    flush_denormal: str | None = None
+    """None leaves it to the framework and the model's code."""
+
     def settings(self) -> dict[str, Any]:
         """Every setting under a flat name, such as `precision` or `arg.depth`."""
         flat = structs.asdict(self)

@@ -54,6 +54,24 @@ def fixed_batch(batch_size):
     return mlp(4)
 
 
+def denormal(batch_size, file=None, own_mode=None):
+    """Its whole output comes from denormal numbers. It notes the share of them that survives a product."""
+    count = 1 << 18
+    torch.ones(count).sum()  # Starts the threads, as building a real model does.
+    tiny = torch.full((count,), 1 << 20, dtype=torch.int32).view(torch.float32)
+
+    def scale(x):
+        kept = tiny * 1e38
+        if own_mode is not None:
+            torch.set_flush_denormal(own_mode)
+        if file:
+            with Path(file).open("a") as out:
+                out.write(f"{kept.count_nonzero() / count:g}\n")
+        return x * kept.mean()
+
+    return Workload(model=nn.Sequential(nn.Linear(8, 8), Calls(scale)), batch=torch.randn(batch_size, 8))
+
+
 def bare():
     return _net()
 

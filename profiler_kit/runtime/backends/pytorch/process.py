@@ -1,13 +1,19 @@
 """The transforms that hold for a whole process. Keras on torch has them too."""
 
+import ctypes
 from collections.abc import Iterator
 from typing import Any
 
 import torch
 
 from profiler_kit.core.config import Config
+from profiler_kit.core.errors import Unsupported
 from profiler_kit.runtime.backends.pytorch import knobs
-from profiler_kit.runtime.backends.pytorch.transform import Transform
+from profiler_kit.runtime.backends.pytorch.transform import Recipe, Transform
+
+_OMP_PAUSE_HARD = 2
+_GRAIN = 32_768
+"""The fewest elements for which torch gives a thread work."""
 
 
 def _verify_knobs(config: Config, state: dict[str, Any]) -> Iterator[str]:
@@ -31,7 +37,40 @@ def _verify_threads(config: Config, applied: dict[str, Any]) -> Iterator[str]:
         yield f"{config.threads} threads were asked for, but the model's code set {applied['threads']}."
 
 
+def _flush_denormal(config: Config, _: None) -> None:
+    if config.flush_denormal is None:
+        return
+    if not torch.set_flush_denormal(wanted := config.flush_denormal == "on") and wanted:
+        raise Unsupported("This CPU cannot flush denormal numbers.")
+    # The mode is each thread's own, and is inherited as it starts. So OpenMP's threads must start anew.
+    if end_threads := getattr(ctypes.CDLL(None), "omp_pause_resource_all", None):
+        end_threads(_OMP_PAUSE_HARD)
+
+
+def _flushes_denormals() -> bool | str:
+    """Tried on enough of them to reach every thread. They are made from bits, which no mode changes."""
+    bits = torch.ones(_GRAIN * torch.get_num_threads(), dtype=torch.int32, device="cpu")
+    bits.view(torch.float32).mul_(2)
+    return not bits.any() or (False if bits.all() else "in some threads")
+
+
+def _verify_flush_denormal(config: Config, applied: dict[str, Any]) -> Iterator[str]:
+    if config.flush_denormal and config.device != "cpu":
+        yield "--flush-denormal applies to the CPU only, and the step runs on a GPU."
+    elif config.flush_denormal and (found := _flushes_denormals()) is not (config.flush_denormal == "on"):
+        words = {True: "flushed", False: "not flushed"}.get(found, f"flushed {found}")  # type: ignore[arg-type]
+        yield f"--flush-denormal {config.flush_denormal} was asked for, but denormal numbers are {words}."
+
+
+def _write_flush_denormal(config: Config, recipe: Recipe) -> None:
+    if config.flush_denormal:
+        recipe.before.append(
+            f"torch.set_flush_denormal({config.flush_denormal == 'on'})  # before any other torch call"
+        )
+
+
 TRANSFORMS = {
+    "flush_denormal": Transform(_flush_denormal, _verify_flush_denormal, _write_flush_denormal, _flushes_denormals),
     "set": Transform(
         lambda config, _: knobs.apply(knobs.wanted(config)),
         _verify_knobs,

@@ -1,0 +1,34 @@
+"""`--flush-denormal`, in real workers."""
+
+from pathlib import Path
+
+import pytest
+from support.program import KERAS_TOYS, PADDLE_TOYS, codes
+
+
+@pytest.mark.parametrize(("mode", "surviving", "state"), [("on", "0", True), ("off", "1", False), (None, "1", False)])
+def test_it_reaches_every_thread_and_the_results_environment(measure, tmp_path, mode, surviving, state):
+    (result,) = measure(":denormal", flush_denormal=mode, threads=2, arg={"file": str(tmp_path / "kept")}).results
+    assert (set(Path("kept").read_text().split()), result.environment) == ({surviving}, {"flush_denormal": state})
+    assert ("setting_had_no_effect" in codes(result), len(result.recipe)) == (False, 1 if mode else 0)
+
+
+@pytest.mark.parametrize(("model", "sound"), [(":convnet", True), (":denormal", False)])
+def test_it_is_an_axis_and_is_checked_against_not_flushing(measure, model, sound):
+    off, on = measure(model, flush_denormal="OFF, on", threads=2).results
+    assert (on.label.split()[-1], off.numerics, on.numerics.ok) == ("flush_denormal=on", None, sound)
+
+
+def test_a_model_that_overrides_it_is_not_reported_as_measured(measure):
+    (result,) = measure(":denormal", flush_denormal="on", threads=2, arg={"own_mode": False}).results
+    said = [finding.message for finding in result.findings if finding.code == "setting_had_no_effect"]
+    assert said == ["--flush-denormal on was asked for, but denormal numbers are flushed in some threads."]
+
+
+@pytest.mark.parametrize(
+    ("framework", "toys", "status", "environment"),
+    [("keras-torch", KERAS_TOYS, "ok", {"flush_denormal": True}), ("paddle", PADDLE_TOYS, "unsupported", {})],
+)
+def test_a_framework_without_the_transform_refuses_it(measure, framework, toys, status, environment):
+    (result,) = measure(f"{toys}:convnet", framework=framework, flush_denormal="on").results
+    assert (result.status, result.environment) == (status, environment)
