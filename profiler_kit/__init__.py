@@ -6,7 +6,7 @@ from typing import TYPE_CHECKING, Any
 from profiler_kit.core import VERSION
 
 if TYPE_CHECKING:
-    from profiler_kit.api import analyze, compare, history, load_run, resume, run, sync
+    from profiler_kit.api import analyze, compare, history, list_runs, load_run, resume, run, sync, ui, watch
     from profiler_kit.errors import ProfkitError
     from profiler_kit.explanations import Analysis
     from profiler_kit.profiler import Profiler, keras_callback
@@ -14,26 +14,14 @@ if TYPE_CHECKING:
     from profiler_kit.workload import Workload
 
 __version__ = VERSION
+
 __all__ = [
-    "Analysis",
-    "Profiler",
-    "ProfkitError",
-    "Result",
-    "Run",
-    "Workload",
-    "__version__",
-    "analyze",
-    "compare",
-    "history",
-    "keras_callback",
-    "load_run",
-    "resume",
-    "run",
-    "sync",
-]
+    "Analysis", "Profiler", "ProfkitError", "Result", "Run", "Workload", "__version__", "analyze", "compare", "history",
+    "keras_callback", "list_runs", "load_run", "resume", "run", "sync", "ui", "watch",
+]  # fmt: skip
 
 # Loaded on first use, so that `profkit --help` and a user's model file pay only for what they touch.
-_HOMES = {
+_OUTSIDE_THE_API = {
     "Analysis": "explanations",
     "ProfkitError": "errors",
     "Profiler": "profiler",
@@ -41,20 +29,13 @@ _HOMES = {
     "Result": "records",
     "Run": "records",
     "Workload": "workload",
-    "analyze": "api",
-    "compare": "api",
-    "load_run": "api",
-    "history": "api",
-    "resume": "api",
-    "run": "api",
-    "sync": "api",
 }
 
 
 def __getattr__(name: str) -> Any:
-    if name not in _HOMES:
+    if name not in __all__:
         raise AttributeError(f"module {__name__!r} has no attribute {name!r}")
-    return getattr(importlib.import_module(f"{__name__}.{_HOMES[name]}"), name)
+    return getattr(importlib.import_module(f"{__name__}.{_OUTSIDE_THE_API.get(name, 'api')}"), name)
 
 
 def __dir__() -> list[str]:

@@ -1,25 +1,28 @@
-"""The commands as functions."""
+"""The commands as functions. Each imports what only it needs, so that reading a run or a trace starts quickly."""
 
 import logging
 import os
+import shlex
 from collections.abc import Callable, Iterator, Mapping, Sequence
 from contextlib import ExitStack, contextmanager
 from pathlib import Path
-from typing import Any
+from typing import TYPE_CHECKING, Any
 
 from profiler_kit.analysis.stored import compare_runs
 from profiler_kit.core import values
-from profiler_kit.core.errors import ProfkitError
-from profiler_kit.core.listing import History
+from profiler_kit.core.errors import Interrupted, ProfkitError
+from profiler_kit.core.listing import Entry, History
 from profiler_kit.core.result import Upload
 from profiler_kit.explanations import Analysis
-from profiler_kit.measure import runner
 from profiler_kit.measure.options import RunOptions, read_pairs
 from profiler_kit.measure.studies import Request, read_request
 from profiler_kit.records import Run
 from profiler_kit.storage import store
 from profiler_kit.tracking import exporting, mlflow
 from profiler_kit.tracking.finder import Finder
+
+if TYPE_CHECKING:
+    from profiler_kit.tracking.viewers import Viewers
 
 PathLike = str | os.PathLike[str]
 Model = str | Callable[..., Any]
@@ -44,14 +47,20 @@ def run(
     Bad input raises ProfkitError. A config that fails is a result with a `status` other than "ok".
     Progress goes to the `profiler_kit` logger.
     """
+    _refuse_printing(options)
+    return execute(read_request({"model": model, **options}, config, study), dry_run=dry_run)
+
+
+def _refuse_printing(options: Mapping[str, Any]) -> None:
     if printing := sorted({"format", "output"} & options.keys()):
         raise ProfkitError(
             f"`{printing[0]}` belongs to the command line.", "Read the returned Run, or use `profkit show`."
         )
-    return execute(read_request({"model": model, **options}, config, study), dry_run=dry_run)
 
 
 def execute(request: Request, *, dry_run: bool = False) -> Run:
+    from profiler_kit.measure import runner
+
     if dry_run:
         return runner.dry_run(request)
     options = request.options
@@ -86,8 +95,30 @@ def _checking(options: RunOptions) -> Iterator[Callable[[], Upload | None]]:
         yield check
 
 
+def watch(
+    script: PathLike, arguments: str | Sequence[object] = (), *, module: bool = False, **options: Any
+) -> Run | None:
+    """Run a script as `profkit watch` does, with its options, and store the run.
+
+    A script that fails keeps its figures, and `run.script.exit_code` says how it ended. One that takes no step
+    raises ProfkitError. Under torchrun only rank 0 gets the run, and the other ranks get None.
+    """
+    from profiler_kit.measure.watching.script import watch_script
+
+    _refuse_printing(options)
+    words = shlex.split(arguments) if isinstance(arguments, str) else list(map(str, arguments))
+    outcome = watch_script(os.fspath(script), words, options, module=module)
+    if outcome.problem:
+        raise ProfkitError(outcome.problem)
+    if outcome.run and outcome.run.interrupted:
+        raise Interrupted(str(outcome.run.folder))
+    return outcome.run
+
+
 def resume(run: PathLike, *, runs_dir: PathLike = "profkit-runs", tracking_uri: str | None = None) -> Run:
     """Finish an interrupted run, on the machine and in the folder where it began."""
+    from profiler_kit.measure import runner
+
     folder = _stored(run, runs_dir)
     with store.claimed(folder):
         stored = store.read(folder / store.RUN_FILE)
@@ -120,6 +151,36 @@ def load_run(
     """Open a run by its id, a unique prefix, its name, its path or an MLflow run id. None is the latest."""
     with Finder(runs_dir, tracking_uri) as finder:
         return finder.run(run)
+
+
+def list_runs(
+    *,
+    where: Mapping[str, str] | Sequence[str] | None = None,
+    local: bool = False,
+    runs_dir: PathLike = "profkit-runs",
+    tracking_uri: str | None = None,
+    experiment: str | None = None,
+) -> list[Entry]:
+    """The stored runs and, unless `local`, those of a tracking server, newest first."""
+    with Finder(runs_dir, tracking_uri, experiment) as finder:
+        return finder.entries(read_pairs(where, "--where"), local=local)
+
+
+@contextmanager
+def ui(
+    run: PathLike | Run | None = None, *, runs_dir: PathLike = "profkit-runs", tracking_uri: str | None = None
+) -> Iterator["Viewers"]:
+    """Serve a run in MLflow and TensorBoard, on loopback, until the `with` block ends."""
+    from profiler_kit.tracking.viewers import viewing
+
+    with Finder(runs_dir, tracking_uri) as finder:
+        stored = finder.run((run.folder or run.id) if isinstance(run, Run) else run, with_files=True)
+    if not (store.folder_of(stored) / store.REPORT_FILE).exists():  # It was fetched, or cut short.
+        with store.claimed(store.folder_of(stored)):
+            exporting.write_files(stored)
+    log.info("Starting the viewers...")
+    with viewing(stored, tracking_uri) as viewers:
+        yield viewers
 
 
 def history(

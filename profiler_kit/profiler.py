@@ -96,7 +96,9 @@ class Profiler:
         else:
             session.conclude("crashed", f"The loop raised {type(error).__name__}.")
         if not session.measurement.trials:
-            self._problem = session.why_unmeasured() + " Call step() after each update." * (not loop.steps_seen)
+            self._problem = session.why_unmeasured() + (
+                " Call step() after each update." if not loop.steps_seen else ""
+            )
             session.discard()
             log.warning("%s", self._problem)
             return

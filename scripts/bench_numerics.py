@@ -9,8 +9,7 @@ import torch
 
 from profiler_kit.core import catalog
 from profiler_kit.core.config import Config
-from profiler_kit.runtime.backends.pytorch import backend as pytorch
-from profiler_kit.runtime.backends.pytorch import convert
+from profiler_kit.runtime.backends.pytorch import backend as pytorch, convert
 from profiler_kit.runtime.worker import loading
 
 VARIANTS: dict[str, dict[str, Any]] = {

@@ -21,7 +21,7 @@ class _Progress(logging.Handler):
         self._rounds: set[str] = set()  # A cluster's run side by side.
 
     def emit(self, record: logging.LogRecord) -> None:
-        from profiler_kit.reports.document import printable
+        from profiler_kit.reports.text import printable
 
         text = printable(record.getMessage())
         if record.levelno > logging.DEBUG:
@@ -60,7 +60,7 @@ def clear_status() -> None:
 
 
 def say(text: str, lead: str = "") -> None:
-    from profiler_kit.reports.document import printable
+    from profiler_kit.reports.text import printable
 
     clear_status()
     text = lead + printable(text)

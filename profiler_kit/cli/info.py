@@ -33,7 +33,8 @@ def doctor(tracking_uri: TrackingUriOption = None, format: FormatOption = None, 
     import msgspec
 
     from profiler_kit.measure.doctor import Check, checks
-    from profiler_kit.reports.document import Table, joined
+    from profiler_kit.reports.document import Table
+    from profiler_kit.reports.text import joined
     from profiler_kit.tracking import mlflow
 
     out = Output(format, output)

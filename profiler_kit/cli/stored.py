@@ -70,13 +70,12 @@ def list_runs(
     """List the stored runs, and those of a tracking server."""
     from msgspec import structs
 
-    from profiler_kit.measure.options import read_pairs
-    from profiler_kit.reports.document import Bar, Table, figure, joined
-    from profiler_kit.tracking.finder import Finder
+    from profiler_kit import api
+    from profiler_kit.reports.document import Bar, Table
+    from profiler_kit.reports.text import figure, joined
 
-    out = Output(format, output)
-    with Finder(runs_dir or DEFAULT_DIR, tracking_uri, experiment) as finder:
-        entries = finder.entries(read_pairs(where, "--where"), local=local)
+    out, folder = Output(format, output), runs_dir or DEFAULT_DIR
+    entries = api.list_runs(where=where, local=local, runs_dir=folder, tracking_uri=tracking_uri, experiment=experiment)
     if not entries:
         console.say("No run fits." if where else "There are no runs yet. Try `profkit run --model unet`.")
         if out.format != "json":
@@ -86,13 +85,15 @@ def list_runs(
         [
             entry.id,
             f"{entry.name} ({entry.models})" if entry.name not in (None, entry.models) else entry.models,
-            *[joined([entry.user, entry.host], "@")] * shared,
+            *([joined([entry.user, entry.host], "@")] if shared else []),
             f"{entry.measured} of {entry.configs}",
             figure(entry.baseline_step_ms),
         ]
         for entry in entries
     ]
-    table = Table(["Run", "What", *["Who"] * shared, "Measured", "#1 ms"], cells, f"lw{'w' * shared}rr")
+    table = Table(
+        ["Run", "What", *(["Who"] if shared else []), "Measured", "#1 ms"], cells, f"lw{'w' if shared else ''}rr"
+    )
     rows = [{key: value for key, value in structs.asdict(entry).items() if key != "sightings"} for entry in entries]
     out.show(lambda: [table], lambda: rows, lambda: rows)
 
@@ -130,35 +131,30 @@ def sync(
     import msgspec
 
     from profiler_kit import api
-    from profiler_kit.reports.document import Paragraph, Table, joined
+    from profiler_kit.reports.document import Paragraph, Table
+    from profiler_kit.reports.text import joined
 
     out = Output(format, output)
     done = api.sync(*runs or (), runs_dir=runs_dir or DEFAULT_DIR, tracking_uri=tracking_uri, experiment=experiment)
     news = [each for each in done if each.status != "present"]
     table = Table(["Run", "Status", ""], [[e.id, e.status, joined([e.uri, e.message], ": ")] for e in news], "llw")
     rest = Paragraph(f"{len(done) - len(news)} run(s) were in MLflow already.")
-    out.show(lambda: [*[table] * bool(news), rest], lambda: msgspec.to_builtins(done), lambda: done)
+    out.show(lambda: [*([table] if news else []), rest], lambda: msgspec.to_builtins(done), lambda: done)
     raise typer.Exit(4 if any(each.status == "failed" for each in done) else 0)
 
 
 def ui(run: RunArgument = None, runs_dir: RunsDirOption = None, tracking_uri: TrackingUriOption = None) -> None:
     """Open the runs in MLflow and TensorBoard, on loopback."""
-    from profiler_kit.storage import store
-    from profiler_kit.tracking import exporting
-    from profiler_kit.tracking.finder import Finder
-    from profiler_kit.tracking.viewers import viewing
+    from profiler_kit import api
 
-    with Finder(runs_dir or DEFAULT_DIR, tracking_uri) as finder:
-        stored = finder.run(run, with_files=True)
-    if not (store.folder_of(stored) / store.REPORT_FILE).exists():  # It was fetched, or cut short.
-        with store.claimed(store.folder_of(stored)):
-            exporting.write_files(stored)
-    console.say("Starting the viewers...")
-    with suppress(KeyboardInterrupt), viewing(stored, tracking_uri) as (links, wait):
-        for name, link in links:
+    with (
+        suppress(KeyboardInterrupt),
+        api.ui(run, runs_dir=runs_dir or DEFAULT_DIR, tracking_uri=tracking_uri) as viewers,
+    ):
+        for name, link in viewers.links.items():
             typer.echo(f"{name}\n  {link}")
         console.say("Ctrl-C stops them.")
-        wait()
+        viewers.wait()
 
 
 def analyze(
@@ -173,12 +169,10 @@ def analyze(
     output: OutputOption = None,
 ) -> None:
     """Explain traces from any source."""
-    from profiler_kit.analysis.trace_files import analyze_paths
+    from profiler_kit import api
     from profiler_kit.core import values
     from profiler_kit.reports import explained
-    from profiler_kit.tracking.finder import Finder
 
     out, rows = Output(format, output, [*traces, against]), values.whole_number(top, "--top", least=2)
-    with Finder(runs_dir or "profkit-runs", tracking_uri) as finder:
-        analysis = analyze_paths(list(map(finder.traces, traces)), against and finder.traces(against))
+    analysis = api.analyze(traces, against=against, runs_dir=runs_dir or DEFAULT_DIR, tracking_uri=tracking_uri)
     out.show(lambda: explained.describe(analysis, rows), lambda: explained.rows(analysis), lambda: analysis, analysis)

@@ -44,11 +44,10 @@ def watch(
     for key in ("script", "arguments", "module", "format", "output"):
         given.pop(key, None)
 
-    from profiler_kit.measure.watching import script as scripts
-    from profiler_kit.measure.watching.session import read_watch_options
+    from profiler_kit.measure.watching.script import watch_script
 
     out = Output(format, output, [script], sys.stderr)
-    outcome = scripts.watch(script, arguments or [], *read_watch_options(given), module=module)
+    outcome = watch_script(script, arguments or [], given, module=module)
     code = outcome.exit_code if outcome.exit_code >= 0 else 128 - outcome.exit_code
     if outcome.problem:
         console.say(outcome.problem, "profkit: ")

@@ -8,8 +8,7 @@ from typing import Any
 
 from msgspec import structs
 
-from profiler_kit.core import catalog, values
-from profiler_kit.core import messages as m
+from profiler_kit.core import catalog, messages as m, values
 from profiler_kit.core.axes import AXES
 from profiler_kit.core.catalog import Source
 from profiler_kit.core.config import Config, Plan, spell

@@ -32,7 +32,7 @@ def unfinished(run: Run, site: Site) -> list[list[Job]]:
     ]
     if not groups:
         return []
-    now, free = planner.environment, ["user", "memory_bytes", "gpus", *["host"] * bool(run.cluster)]
+    now, free = planner.environment, ["user", "memory_bytes", "gpus", *(["host"] if run.cluster else [])]
     for name, then in run.environment.items():
         if name in now and now[name] != then and name not in free:
             raise ProfkitError(f"Run {run.id} began with {name} {then}, and here it is {now[name]}.", _AFRESH)

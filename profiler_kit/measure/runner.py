@@ -185,11 +185,11 @@ def _expectation(groups: list[list[Job]]) -> str:
     if compared := [group[0].plan for group in groups if len(group) > 1]:
         plan = compared[0]
         text += f" in {plan.rounds or MIN_ROUNDS}{'' if plan.rounds or plan.steps else ' or more'} round"
-        text += "s" * (plan.rounds != 1)
+        text += "s" if plan.rounds != 1 else ""
     seconds = sum(job.plan.time_s for job in jobs if not job.plan.steps)
     timed = [f"about {seconds:g} s" if seconds < 120 else f"about {seconds / 60:.0f} min"] if seconds else []
     if steps := sum(job.plan.steps or 0 for job in jobs):
-        timed.append(f"{steps} steps{' a round' * bool(compared)}")
+        timed.append(f"{steps} steps{' a round' if compared else ''}")
     compiling = " and compiling" if any(job.config.compile != "off" for job in jobs) else ""
     return f"{text}: {' and '.join(timed)} to time, plus warm-up{compiling}."
 

@@ -9,7 +9,7 @@ import msgspec
 
 from profiler_kit.core.config import spell
 from profiler_kit.core.result import Result, Run
-from profiler_kit.reports.document import printable
+from profiler_kit.reports.text import printable
 
 
 def to_json(value: object) -> str:

@@ -9,22 +9,8 @@ from typing import Any
 from msgspec import structs
 
 from profiler_kit.core.explanations import Analysis, Change, Explanation, Gpu, MemoryUse, Module, TraceDifference
-from profiler_kit.reports.document import (
-    DASH,
-    Bar,
-    Facts,
-    Heading,
-    Items,
-    Paragraph,
-    Part,
-    Table,
-    duration,
-    figure,
-    joined,
-    percent,
-    scaled,
-    signed,
-)
+from profiler_kit.reports.document import Bar, Facts, Heading, Items, Paragraph, Part, Table
+from profiler_kit.reports.text import DASH, duration, figure, joined, percent, scaled, signed
 
 Row = list[str | Bar]
 
@@ -65,7 +51,7 @@ def short_path(file: str) -> str:
 
 
 def extent(found: Explanation) -> str:
-    return f"the whole trace ({found.steps} step{'s' * (found.steps > 1)})" if found.steps else "the whole trace"
+    return f"the whole trace ({found.steps} step{'s' if found.steps > 1 else ''})" if found.steps else "the whole trace"
 
 
 def overview(found: Explanation) -> list[tuple[str, str]]:
@@ -149,7 +135,14 @@ def operators(found: Explanation, top: int, by_phase: bool = False) -> list[Part
         ]
         for op in found.operators[:top]
     ]
-    columns = ["Operator", "Calls", "Self ms", *["Device ms"] * on_device, *(f"In {p}" for p in shown), "Share"]
+    columns = [
+        "Operator",
+        "Calls",
+        "Self ms",
+        *(["Device ms"] if on_device else []),
+        *(f"In {p}" for p in shown),
+        "Share",
+    ]
     return [Table(columns, rows, "w" + "r" * (len(columns) - 1)), *without_operator(found)] if rows else []
 
 
@@ -211,12 +204,14 @@ def module_table(title: str, found: Explanation, chosen: list[Module], steps: in
         [
             name(module),
             figure(module.forward_ms / steps),
-            *[figure(module.backward_ms / steps)] * backward,
+            *([figure(module.backward_ms / steps)] if backward else []),
             percent((module.forward_ms + module.backward_ms) / total),
         ]
         for module in chosen
     ]
-    return Table([title, "Forward ms", *["Backward ms"] * backward, "Share"], rows, "wrr" + "r" * backward)
+    return Table(
+        [title, "Forward ms", *(["Backward ms"] if backward else []), "Share"], rows, "wrr" + ("r" if backward else "")
+    )
 
 
 def unattributed(found: Explanation) -> Module:

@@ -5,7 +5,8 @@ from typing import Any
 from msgspec import structs
 
 from profiler_kit.core.listing import History, HistoryPoint, Shift
-from profiler_kit.reports.document import DASH, Bar, Heading, Items, Paragraph, Part, Table, duration, figure, joined
+from profiler_kit.reports.document import Bar, Heading, Items, Paragraph, Part, Table
+from profiler_kit.reports.text import DASH, duration, figure, joined
 
 METHOD = (
     "A shift is a change of 5% or more that lasts for two runs, beyond what this config varies from run to run. "
@@ -34,7 +35,7 @@ def table(history: History) -> Table:
 
 
 def commit(sighting: HistoryPoint) -> str:
-    return f"{sighting.commit[:8]}{'+' * (sighting.clean is False)}" if sighting.commit else DASH
+    return f"{sighting.commit[:8]}{'+' if sighting.clean is False else ''}" if sighting.commit else DASH
 
 
 def shifts(history: History) -> list[Part]:
@@ -53,7 +54,7 @@ def shifts(history: History) -> list[Part]:
 def where(history: History, shift: Shift) -> str:
     if shift.from_commit and shift.to_commit and shift.from_commit != shift.to_commit:
         return f"in the commits {shift.from_commit[:8]}..{shift.to_commit[:8]}"
-    return f"at run {history.sightings[shift.index].run_id}" + ", with no change of commit" * bool(shift.to_commit)
+    return f"at run {history.sightings[shift.index].run_id}" + (", with no change of commit" if shift.to_commit else "")
 
 
 def _change(shift: Shift) -> str:

@@ -2,8 +2,9 @@
 
 import re
 
-from profiler_kit.reports.document import Bar, Facts, Heading, Items, Listing, Paragraph, Part, Table, printable
+from profiler_kit.reports.document import Bar, Facts, Heading, Items, Listing, Paragraph, Part, Table
 from profiler_kit.reports.terminal import bar
+from profiler_kit.reports.text import printable
 
 # An underscore inside a word is plain already. `@name`, `#1` and bare URLs would become links on GitHub.
 _SPECIAL = re.compile(r"[\\`*\[\]<>|&~$@#]|(?<![A-Za-z0-9])_|_(?![A-Za-z0-9])|:(?=//)|(?<=www)\.")

@@ -5,7 +5,8 @@ from pathlib import Path
 
 from profiler_kit.core.result import Run
 from profiler_kit.reports import side_by_side, single
-from profiler_kit.reports.document import Bar, Heading, Items, Listing, Paragraph, Part, Table, joined
+from profiler_kit.reports.document import Bar, Heading, Items, Listing, Paragraph, Part, Table
+from profiler_kit.reports.text import joined
 from profiler_kit.storage import store
 
 TRACEBACK_LINES = 30
@@ -63,7 +64,7 @@ def differences(run: Run) -> list[Part]:
 
 
 def notes(run: Run) -> list[Part]:
-    cut_short = ["The run was interrupted; these are the steps timed until then."] * run.interrupted
+    cut_short = ["The run was interrupted; these are the steps timed until then."] if run.interrupted else []
     return [Paragraph(note) for note in cut_short + run.notes]
 
 
@@ -93,7 +94,10 @@ def failures(run: Run) -> list[Part]:
                 half = TRACEBACK_LINES // 2
                 lines_ = [*lines_[:half], "  ...", *lines_[-half:]]
             which = f" of #{index + 1}" if len(run.results) > 1 else ""
-            parts += [Paragraph(f"The {'traceback and ' * bool(lines_)}worker's log{which}:"), Listing([*lines_, log])]
+            parts += [
+                Paragraph(f"The {'traceback and ' if lines_ else ''}worker's log{which}:"),
+                Listing([*lines_, log]),
+            ]
     return parts
 
 

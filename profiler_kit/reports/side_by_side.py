@@ -8,20 +8,9 @@ from profiler_kit.core.frameworks import FRAMEWORKS
 from profiler_kit.core.measurement import COMPUTE, DATA, PHASES
 from profiler_kit.core.result import Best, Result, Run
 from profiler_kit.reports import explained
-from profiler_kit.reports.document import (
-    DASH,
-    Bar,
-    Heading,
-    Items,
-    Listing,
-    Paragraph,
-    Part,
-    Table,
-    figure,
-    joined,
-    scaled,
-)
+from profiler_kit.reports.document import Bar, Heading, Items, Listing, Paragraph, Part, Table
 from profiler_kit.reports.single import compile_time, phase_title, scaling_line, settings_line
+from profiler_kit.reports.text import DASH, figure, joined, scaled
 
 
 def groups_of(run: Run) -> list[list[int]]:
@@ -75,7 +64,7 @@ def group(run: Run, members: list[int]) -> list[Part]:
             parts += _recommend(run, best, names)
     several = len({result.config.framework for result in results}) > 1
     remarks = [(str(index + 1), text) for index in members for text in _remarks(run, run.results[index], several)]
-    return [*parts, *[Items(merged(remarks))] * bool(remarks), *_why(run, members)]
+    return [*parts, *([Items(merged(remarks))] if remarks else []), *_why(run, members)]
 
 
 def merged(remarks: list[tuple[str, str]]) -> list[tuple[str, str]]:
@@ -101,7 +90,7 @@ def _why(run: Run, members: list[int]) -> list[Part]:
         if (found := run.results[index].comparison) and found.why is not None
     ]
     sizes = {run.results[index].samples_per_step for index in members}
-    title = f"Why, estimated from the traces{', for one baseline batch' * (len(sizes) > 1)}"
+    title = f"Why, estimated from the traces{', for one baseline batch' if len(sizes) > 1 else ''}"
     return [Heading(title), Items(rows)] if rows else []
 
 
@@ -121,7 +110,7 @@ def _details(run: Run, members: list[int]) -> Table:
         checked = result.numerics
         return {
             **{
-                f"{phase_title(name)} ms": f"{'~' * bool(ms and result.phase_estimate)}{figure(ms)}"
+                f"{phase_title(name)} ms": f"{'~' if ms and result.phase_estimate else ''}{figure(ms)}"
                 for name, ms in (dict.fromkeys((DATA, COMPUTE, *PHASES)) | (result.phase_ms or {})).items()
             },
             "Samples/s": figure(result.samples_per_s),

@@ -6,18 +6,8 @@ from profiler_kit.core.explanations import Explanation
 from profiler_kit.core.measurement import COMMUNICATION, PHASES, WHOLE_STEP
 from profiler_kit.core.result import Result
 from profiler_kit.reports import explained
-from profiler_kit.reports.document import (
-    DASH,
-    Bar,
-    Facts,
-    Part,
-    Table,
-    duration,
-    figure,
-    joined,
-    percent,
-    scaled,
-)
+from profiler_kit.reports.document import Bar, Facts, Part, Table
+from profiler_kit.reports.text import DASH, duration, figure, joined, percent, scaled
 
 TOP = 5
 MAX_RANKS = 8
@@ -55,8 +45,11 @@ def figures(result: Result) -> list[Part]:
     ]
     return [
         Facts([("Step time", step_line(result))]),
-        *[Table(["Phase, estimated" if result.phase_estimate else "Phase", "Time", "Share", ""], rows, "lrrl")]
-        * bool(rows),
+        *(
+            [Table(["Phase, estimated" if result.phase_estimate else "Phase", "Time", "Share", ""], rows, "lrrl")]
+            if rows
+            else []
+        ),
         *ranks(result),
         Facts(facts(result)),
         *(_traced(result.analysis) if result.analysis else []),
@@ -106,7 +99,7 @@ def facts(result: Result) -> list[tuple[str, str]]:
         result.peak_reserved_bytes and f"{scaled(result.peak_reserved_bytes, 'B')} reserved",
     ]
     compute = [
-        result.flops_per_s and f"{'at least ' * bool(result.flops_left_out)}{scaled(result.flops_per_s, 'FLOP/s')}",
+        result.flops_per_s and f"{'at least ' if result.flops_left_out else ''}{scaled(result.flops_per_s, 'FLOP/s')}",
         result.flops_per_step and f"{scaled(result.flops_per_step, 'FLOP')} a step",
         result.parameters and f"{scaled(result.parameters, '')} parameters",
     ]
@@ -114,7 +107,7 @@ def facts(result: Result) -> list[tuple[str, str]]:
     host = [f"{name} {duration(ms)}" for name, ms in (result.host_phase_ms or {}).items()]
     rows = [
         ("Phases", estimate_line(result)),
-        ("Throughput", joined(throughput) + " over all ranks" * bool(result.ranks and result.samples_per_s)),
+        ("Throughput", joined(throughput) + (" over all ranks" if result.ranks and result.samples_per_s else "")),
         ("Scaling", scaling_line(result)),
         ("Peak memory", joined(memory)),
         ("Compute", joined(compute)),
@@ -160,7 +153,7 @@ def gpu_line(result: Result) -> str:
             gpu.utilization_percent is not None and f"{gpu.utilization_percent:.0f}% busy",
             gpu.power_w and f"{gpu.power_w:.0f} W",
             gpu.sm_clock_mhz
-            and f"{gpu.sm_clock_mhz:.0f} MHz{' at the power cap' * ('power cap' in gpu.throttle_reasons)}",
+            and f"{gpu.sm_clock_mhz:.0f} MHz{' at the power cap' if 'power cap' in gpu.throttle_reasons else ''}",
             gpu.energy_j_per_sample and f"{figure(gpu.energy_j_per_sample)} J a sample",
         ]
     )
@@ -180,5 +173,5 @@ def _traced(found: Explanation) -> list[Part]:
     return [
         Table(columns, rows, "wrrr"),
         *explained.without_operator(found),
-        *[explained.module_table("Slowest layers", found, layers, steps)] * bool(layers),
+        *([explained.module_table("Slowest layers", found, layers, steps)] if layers else []),
     ]

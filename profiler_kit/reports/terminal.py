@@ -7,7 +7,8 @@ from rich.cells import cell_len
 from rich.console import Console, RenderableType
 from rich.text import Text
 
-from profiler_kit.reports.document import Bar, Facts, Heading, Items, Listing, Paragraph, Part, Table, printable
+from profiler_kit.reports.document import Bar, Facts, Heading, Items, Listing, Paragraph, Part, Table
+from profiler_kit.reports.text import printable
 
 BAR_WIDTH = 30
 LONG = 100

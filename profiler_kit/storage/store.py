@@ -78,7 +78,7 @@ def _with_traces_in(folder: str, result: Result) -> Result:
 def trace_names(result: Result) -> list[str]:
     """The traces in a config's folder."""
     ranks = [rank_path(TRACE_FILE, rank.rank) for rank in result.ranks if rank.trace and rank.rank]
-    return [TRACE_FILE] * bool(result.trace) + ranks
+    return ([TRACE_FILE] if result.trace else []) + ranks
 
 
 def save(run: Run) -> None:
@@ -229,6 +229,6 @@ def not_found(reference: str | None, runs_dir: Path, elsewhere: list[str]) -> Pr
         return ProfkitError(f"There are no runs in {runs_dir}.", "Make one with `profkit run`, or give --runs-dir.")
     ids = [path.parent.name for path in files(runs_dir)] + elsewhere
     hint = suggest(
-        reference, ids, "`profkit list` shows the runs." + " --tracking-uri adds a server's." * (not elsewhere)
+        reference, ids, "`profkit list` shows the runs." + (" --tracking-uri adds a server's." if not elsewhere else "")
     )
-    return ProfkitError(f"There is no run {reference!r} in {runs_dir}{' or in MLflow' * bool(elsewhere)}.", hint)
+    return ProfkitError(f"There is no run {reference!r} in {runs_dir}{' or in MLflow' if elsewhere else ''}.", hint)

@@ -6,8 +6,7 @@ import re
 import numpy as np
 
 from profiler_kit.core.explanations import Explanation, TraceEvidence
-from profiler_kit.traces import kinds, tables, tree
-from profiler_kit.traces import phases as phasing
+from profiler_kit.traces import kinds, phases as phasing, tables, tree
 from profiler_kit.traces.calls import Calls, calls_of, plain_name
 from profiler_kit.traces.columns import Role, Trace, ms, totals
 from profiler_kit.traces.device import devices_of

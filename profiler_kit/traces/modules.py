@@ -44,7 +44,7 @@ def _ours(calls: Calls, phases: Phases) -> Modules | None:
     if not matches:
         return None
     taken = {found[1] for found in matches.values()}
-    root = next((found[2] + "()" * (found[2] in taken) for found in matches.values() if not found[1]), None)
+    root = next((found[2] + ("()" if found[2] in taken else "") for found in matches.values() if not found[1]), None)
     types = {found[1] or root or "": found[2] for found in matches.values()}
     index = {path: number for number, path in enumerate(types)}
     by_name = np.full(len(trace.names), -1)

@@ -27,7 +27,10 @@ def write_chrome(trace: Trace, path: Path, header: dict[str, Any]) -> None:
     # What was lost on the way here must not look whole to the next reader.
     document = (
         header
-        | {"profkitDamage": trace.damage + [f"{trace.dropped:,} event(s) were dropped earlier."] * bool(trace.dropped)}
+        | {
+            "profkitDamage": trace.damage
+            + ([f"{trace.dropped:,} event(s) were dropped earlier."] if trace.dropped else [])
+        }
         | {"traceEvents": list(_events(trace))}
     )
     partial.write_bytes(gzip.compress(msgspec.json.encode(document), 3))

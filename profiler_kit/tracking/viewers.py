@@ -9,9 +9,9 @@ import subprocess
 import sys
 import tempfile
 import time
-from collections.abc import Callable, Iterator
+from collections.abc import Iterator
 from contextlib import ExitStack, closing, contextmanager, suppress
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from pathlib import Path
 from typing import IO
 from urllib.parse import quote, unquote
@@ -56,9 +56,23 @@ class Server:
         raise ProfkitError(f"{self.name} did not answer within {START_TIMEOUT_S} s.")
 
 
+@dataclass
+class Viewers:
+    links: dict[str, str]
+    """Pages that show the run, by name."""
+
+    _servers: list[Server] = field(repr=False)
+
+    def wait(self) -> None:
+        """Until Ctrl-C, or until a server fails."""
+        while True:
+            time.sleep(1)
+            for server in self._servers:
+                server.check()
+
+
 @contextmanager
-def viewing(run: Run, uri: str | None) -> Iterator[tuple[list[tuple[str, str]], Callable[[], None]]]:
-    """Gives named links into the run, and a function that returns only if a server fails."""
+def viewing(run: Run, uri: str | None) -> Iterator[Viewers]:
     folder = store.folder_of(run)
     uri = _store_of(run, uri)
     with ExitStack() as stack:
@@ -87,14 +101,7 @@ def viewing(run: Run, uri: str | None) -> Iterator[tuple[list[tuple[str, str]], 
             session = quote(f"{folder.name}/{traced.folder}/{PROFILE_SESSION}")
             links.append(("TensorBoard, timeline", f"{servers[0].url}/?run={session}&tag=trace_viewer@#profile"))
         links.append(("TensorBoard, configs side by side", f"{servers[0].url}/#hparams"))
-
-        def wait() -> None:
-            while True:
-                time.sleep(1)
-                for server in servers:
-                    server.check()
-
-        yield links, wait
+        yield Viewers(dict(links), servers)
 
 
 def _store_of(run: Run, given: str | None) -> str | None:

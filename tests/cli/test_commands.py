@@ -6,6 +6,9 @@ from pathlib import Path
 import pytest
 from support.program import TOYS
 
+from profiler_kit import load_run
+from profiler_kit.reports.text import duration, figure, scaled
+
 QUICK = ["--device", "cpu", "--steps", "3", "--warmup", "1", "--rounds", "1", "--no-mlflow"]
 
 
@@ -20,8 +23,16 @@ def test_help_imports_no_framework():
 def test_one_config_shows_where_the_time_goes(cli):
     done = cli("run", "-m", f"{TOYS}:convnet", "--channels-last", *QUICK)
     assert done.code == 0
-    for expected in ("median", "p95", "forward", "backward", "update", "samples/s", "Peak memory", "FLOP/s", "aten::"):
-        assert expected in done.out
+    (result,), lines = load_run().results, [" ".join(line.split()) for line in done.out.splitlines()]
+    expected = [
+        f"Step time {duration(result.step_ms.median)} median of 3,",
+        *(f"{phase} {duration(result.phase_ms[phase])} " for phase in ("forward", "backward", "update")),
+        f"Throughput {figure(result.samples_per_s)} samples/s",
+        f"Peak memory {scaled(result.peak_memory_bytes, 'B')} ",
+        f"Compute {scaled(result.flops_per_s, 'FLOP/s')},",
+        f"{result.analysis.operators[0].name} ",
+    ]
+    assert [start for start in expected if not any(line.startswith(start) for line in lines)] == []
     assert "profkit ui" in done.err
     assert cli("show").out == done.out
 

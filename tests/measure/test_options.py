@@ -1,6 +1,6 @@
+import msgspec
 import pytest
-from hypothesis import given
-from hypothesis import strategies as st
+from hypothesis import given, strategies as st
 
 from profiler_kit.core import values
 from profiler_kit.core.axes import AXES
@@ -48,12 +48,14 @@ def test_names_the_mistake(typed, said):
 
 
 @given(st.sampled_from([*AXES, *KEYED_AXES, "time", "input_shape", "baseline", "memory_limit"]), st.text())
-def test_any_text_is_read_or_refused(name, text):
+def test_any_text_is_refused_with_a_message_or_read_into_values_that_can_be_stored(name, text):
     try:
-        read = read_options({name: text})
+        read = read_options({name: text})[name]
     except ProfkitError as error:
-        read = {name: error.message}
-    assert name in read
+        read = error.message
+    assert read and msgspec.msgpack.decode(msgspec.msgpack.encode(read)) == msgspec.to_builtins(
+        list(read) if name == "input_shape" and isinstance(read, tuple) else read
+    )
 
 
 def test_secrets_are_hidden_and_the_rest_is_kept():

@@ -7,8 +7,8 @@ from support.made_up import around, changed, result, run
 
 from profiler_kit.core.explanations import Finding
 from profiler_kit.reports import data, markdown, terminal
-from profiler_kit.reports.document import figure, scaled
 from profiler_kit.reports.runs import describe
+from profiler_kit.reports.text import figure, scaled
 
 HOSTILE = "=1+1 [red]x[/red] <img src=x> | `a` *b* [c](http://d) @e \x1b[2J"
 

@@ -5,7 +5,7 @@ from pathlib import Path
 import pytest
 from support import made_up
 
-from profiler_kit import ProfkitError, load_run
+from profiler_kit import ProfkitError, list_runs, load_run
 from profiler_kit.storage import store
 
 
@@ -27,6 +27,24 @@ def test_a_run_is_found_by_id_prefix_name_or_path():
         load_run("2026")
     with pytest.raises(ProfkitError, match=f"Did you mean {first.id}"):
         load_run("20260101-000000-aaab")
+
+
+def test_list_runs_gives_the_newest_first_and_filters():
+    first, latest = stored("20260101-000000-aaaa", name="before"), stored("20260102-000000-bbbb")
+    assert [(entry.id, entry.baseline_step_ms) for entry in list_runs()] == [(latest.id, 10), (first.id, 10)]
+    assert [entry.id for entry in list_runs(where={"name": "before"})] == [first.id]
+
+
+def test_a_failed_save_is_one_note_until_a_save_succeeds():
+    run = stored("20260101-000000-aaaa")
+    run.notes = ["The run could not be saved in an earlier life."]
+    shutil.rmtree(run.folder)
+    store.keep(run)
+    store.keep(run)
+    assert (store.is_unsaved(run), len(run.notes)) == (True, 2)
+    Path(run.folder).mkdir()
+    store.keep(run)
+    assert (store.is_unsaved(run), len(run.notes), load_run()) == (False, 1, run)
 
 
 def test_a_moved_run_finds_its_trace():

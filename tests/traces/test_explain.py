@@ -4,8 +4,7 @@ import json
 
 import numpy as np
 import pytest
-from hypothesis import given
-from hypothesis import strategies as st
+from hypothesis import given, strategies as st
 from support.traces import explain, gpu_step, host, launched, mark, node, recorded, work, write
 
 from profiler_kit import analyze

@@ -7,9 +7,13 @@ from ipaddress import ip_address
 
 import psutil
 import pytest
+import requests
 from support.pages import slices_drawn
 from support.program import PROFKIT, still_running, wait_for
+from support.stored import copy_runs
 from tensorboard.backend.event_processing.plugin_event_multiplexer import EventMultiplexer
+
+import profiler_kit
 
 
 @pytest.fixture(scope="module")
@@ -32,6 +36,15 @@ def test_tensorboard_reads_one_run_per_config_with_the_same_tags(tracked):
     assert sorted(tags) == [result.folder for result in tracked.run.results]
     for found in tags.values():
         assert {"summary/step_ms_median", "steps/forward_ms", "report", "_hparams_/session_start_info"} <= found
+
+
+def test_from_python_the_viewers_last_as_long_as_the_block():
+    copy_runs()
+    with profiler_kit.ui(profiler_kit.load_run("one")) as viewers:
+        link = viewers.links["TensorBoard, timeline"]
+        assert requests.get(link).ok
+    with pytest.raises(requests.ConnectionError):
+        requests.get(link)
 
 
 def test_the_runs_table_lists_the_run(ui, page):

@@ -92,7 +92,7 @@ def _epochs(seen: TimingEvidence) -> Iterator[Diagnosis]:
     taken = (1 + trial.warm_up.steps + sum(block.steps for block in trial.blocks) for trial in seen.raw.trials)
     added_ms = (start_ms - seen.summary.typical_ms) / batches
     if max(taken) <= batches and added_ms > seen.raw.plan.tolerance * seen.summary.typical_ms:
-        advice = " persistent_workers=True spares that." * bool(seen.raw.applied.get("num_workers"))
+        advice = " persistent_workers=True spares that." if seen.raw.applied.get("num_workers") else ""
         yield Diagnosis(
             "epoch_start_not_timed",
             f"No epoch began during the timed steps. Starting one took {start_ms:,.0f} ms, which over its {batches:,} "

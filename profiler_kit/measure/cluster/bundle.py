@@ -70,7 +70,7 @@ def moved(source: Source, root: str) -> Source:
     in_file = source.target.rpartition(":")[0].endswith(".py")
     return structs.replace(
         source,
-        target=root * in_file + source.target,
+        target=root + source.target if in_file else source.target,
         cwd=source.cwd and root + source.cwd,
         paths=[root + path for path in map(os.path.abspath, source.paths) if not _is_installed(path)],
     )

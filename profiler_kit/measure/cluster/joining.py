@@ -98,8 +98,10 @@ def offers() -> tuple[list[Offer], dict[str, str]]:
     found, unfit = [], {}
     for node, answer in zip(nodes, asked, strict=True):
         name, resources = f"{node['NodeManagerHostname']}@{node['NodeManagerAddress']}", node["Resources"]
-        name += f"/{node['NodeID'][:6]}" * (
-            sum(n["NodeManagerAddress"] == node["NodeManagerAddress"] for n in nodes) > 1
+        name += (
+            f"/{node['NodeID'][:6]}"
+            if sum(n["NodeManagerAddress"] == node["NodeManagerAddress"] for n in nodes) > 1
+            else ""
         )
         try:
             version, kind = ray.get(answer, timeout=0)

@@ -70,7 +70,7 @@ class Pool:
             if site.root and len(self._sites) < most:
                 self._sites.append(site)
             else:
-                busy += [offer.name] * (not site.root)
+                busy += [offer.name] if not site.root else []
                 _release(site)
         self._free = list(self._sites)
         return busy if len(self._sites) < most else []
@@ -110,11 +110,11 @@ class Pool:
             except SiteLost as lost:
                 self._sites.remove(site)
                 ray.kill(site.actor)
-                again = ", and its round was run again on another" * bool(self._sites)
+                again = ", and its round was run again on another" if self._sites else ""
                 self.notes.append(f"Node {site.node} {lost}{again}.")
                 log.warning("Node %s %s.", site.node, lost)
             finally:
-                self._free += [site] * (site in self._sites)
+                self._free += [site] if site in self._sites else []
                 self._turn.notify_all()
 
     def each(self, action: Callable[[Item], object], items: Iterable[Item]) -> None:

@@ -9,24 +9,23 @@ import subprocess
 import sys
 import tempfile
 import threading
-from collections.abc import Iterator
+from collections.abc import Iterator, Mapping
 from contextlib import contextmanager, suppress
 from pathlib import Path
+from typing import Any
 
 import msgspec
 import psutil
 
-from profiler_kit.core import messages as m
-from profiler_kit.core import values
-from profiler_kit.core.config import Config, Plan
+from profiler_kit.core import messages as m, values
+from profiler_kit.core.config import Config
 from profiler_kit.core.errors import ProfkitError, ending
 from profiler_kit.core.measurement import Status
 from profiler_kit.core.provenance import code_at
 from profiler_kit.core.result import Run, Script
 from profiler_kit.measure import host
-from profiler_kit.measure.options import RunOptions
 from profiler_kit.measure.watching import torchrun
-from profiler_kit.measure.watching.session import Session
+from profiler_kit.measure.watching.session import Session, read_watch_options
 
 _FORWARDED = (signal.SIGINT, signal.SIGTERM, signal.SIGHUP, signal.SIGUSR1, signal.SIGUSR2)
 
@@ -42,7 +41,8 @@ class Outcome:
     problem: str | None = None
 
 
-def watch(target: str, arguments: list[str], plan: Plan, options: RunOptions, *, module: bool) -> Outcome:
+def watch_script(target: str, arguments: list[str], given: Mapping[str, Any], *, module: bool) -> Outcome:
+    plan, options = read_watch_options(given)
     host.check_platform()
     if not module:
         _check_script(target)
@@ -53,7 +53,7 @@ def watch(target: str, arguments: list[str], plan: Plan, options: RunOptions, *,
         if rank:
             options = dataclasses.replace(options, runs_dir=Path(scratch, "runs"))
         session = Session(config, plan, options, None if module else code_at(Path(target).absolute()))
-        command = [sys.executable, *["-m"] * module, target, *arguments]
+        command = [sys.executable, *(["-m"] if module else []), target, *arguments]
         home = os.getcwd() if module else os.path.dirname(os.path.realpath(target))
         exit_code, status, message = _run(command, home, session, scratch)
         session.run.script = Script(arguments=shown, exit_code=exit_code)

@@ -11,8 +11,7 @@ from typing import Any
 from msgspec import structs
 
 from profiler_kit.analysis.results import results_of
-from profiler_kit.core import messages as m
-from profiler_kit.core import values
+from profiler_kit.core import messages as m, values
 from profiler_kit.core.config import Config, Plan
 from profiler_kit.core.errors import ProfkitError
 from profiler_kit.core.measurement import (
@@ -26,10 +25,14 @@ from profiler_kit.core.measurement import (
 from profiler_kit.measure import host, samples
 from profiler_kit.measure.options import RunOptions, plan_of, read_options, run_options_of
 from profiler_kit.measure.watching.tally import Tally
-from profiler_kit.reports.document import duration
+from profiler_kit.reports.text import duration
 from profiler_kit.storage import store
 from profiler_kit.tracking import exporting, mlflow
 
+OPTIONS = (
+    "steps", "warmup", "timeout", "trace", "no_trace", "trace_steps", "trace_after", "with_stack", "name", "tag",
+    "experiment", "tracking_uri", "mlflow", "no_mlflow", "runs_dir",
+)  # fmt: skip
 SAVE_EVERY_S = 30.0
 SCOPE = (
     "Timed in a loop of your own. A step is all that happens from one optimizer update to the next, data loading "
@@ -38,6 +41,7 @@ SCOPE = (
 
 
 def read_watch_options(given: Mapping[str, Any]) -> tuple[Plan, RunOptions]:
+    given = {values.pick(name, OPTIONS, "option of watch"): value for name, value in given.items()}
     checked = read_options({name: value for name, value in given.items() if name != "trace_after"})
     plan, options = plan_of(checked), run_options_of(checked)
     if (after := given.get("trace_after")) is not None:

@@ -10,8 +10,7 @@ from typing import cast
 
 from msgspec import structs
 
-from profiler_kit.core import messages as m
-from profiler_kit.core import ranks
+from profiler_kit.core import messages as m, ranks
 from profiler_kit.core.measurement import Measurement, Memory, Rank
 from profiler_kit.measure.watching.session import Session
 

@@ -5,14 +5,14 @@ from typing import Any
 
 import jinja2
 
-from profiler_kit.reports import document
+from profiler_kit.reports import text
 from profiler_kit.reports.page.figures import Page
 
 
 @cache
 def _template() -> jinja2.Template:
     def clean(value: Any) -> Any:
-        return document.printable(value) if type(value) is str else value
+        return text.printable(value) if type(value) is str else value
 
     environment = jinja2.Environment(
         loader=jinja2.PackageLoader(__name__, "."),
@@ -25,8 +25,8 @@ def _template() -> jinja2.Template:
     environment.policies["json.dumps_kwargs"] = {"separators": (",", ":")}
     environment.filters |= {
         "kind": lambda part: type(part).__name__,
-        "figure": document.figure,
-        "percent": document.percent,
+        "figure": text.figure,
+        "percent": text.percent,
         "css": lambda share: f"{100 * min(1.0, max(0.0, share)):.2f}%",
     }
     return environment.get_template("page.html")

@@ -12,9 +12,10 @@ from profiler_kit.core.explanations import Analysis, Explanation
 from profiler_kit.core.listing import History
 from profiler_kit.core.result import Result, Run
 from profiler_kit.reports import explained, history, runs, side_by_side, single
-from profiler_kit.reports.document import Facts, Heading, Paragraph, Part, duration, figure, percent, scaled
+from profiler_kit.reports.document import Facts, Heading, Paragraph, Part
 from profiler_kit.reports.page import figures
 from profiler_kit.reports.page.figures import Page, Piece, Section, Tabs
+from profiler_kit.reports.text import duration, figure, percent, scaled
 from profiler_kit.traces.reading import read_trace
 from profiler_kit.traces.timeline import timeline_of
 
@@ -88,7 +89,7 @@ def _mostly(phases: dict[str, float], estimated: bool = False) -> str:
     if len(named) < 2 or phases.get("other", 0) > max(named.values()):
         return ""
     largest = max(named, key=named.__getitem__)
-    share = "an estimated " * estimated + percent(named[largest] / sum(phases.values()))
+    share = ("an estimated " if estimated else "") + percent(named[largest] / sum(phases.values()))
     return f", {share} of it in {largest.replace('data', 'loading data')}"
 
 
@@ -119,7 +120,7 @@ def _phase_bars(rows: list[tuple[str, Result]]) -> Piece:
     return figures.stacks(
         [
             (
-                name + " (phases estimated)" * bool(result.phase_estimate),
+                name + (" (phases estimated)" if result.phase_estimate else ""),
                 _phases(result),
                 duration(result.typical_ms),
             )
@@ -205,7 +206,7 @@ def _of_history(found: History) -> Page:
             f"The step went from {duration(last.before_ms)} to {duration(last.after_ms)} {history.where(found, last)}"
         )
     parts = [
-        Section("Over time", [*[chart] * (len(points) > 1), *history.shifts(found)]),
+        Section("Over time", [*([chart] if len(points) > 1 else []), *history.shifts(found)]),
         Section("Runs", [history.table(found)]),
     ]
     return Page(f"{found.label}, on {found.hardware}", answer, parts)
@@ -225,7 +226,7 @@ def _of_analysis(analysis: Analysis) -> Page:
     tabs = [Section(name, _one_trace(found, len(shown))) for name, found in zip(names, shown, strict=True)]
     parts += _tabbed("Each trace", tabs, len(analysis.against + traces))
 
-    subject = explained.title(first) + f" and {len(traces) - 1} more" * (len(traces) > 1)
+    subject = explained.title(first) + (f" and {len(traces) - 1} more" if len(traces) > 1 else "")
     if analysis.differences:
         step = analysis.differences[0].step
         return Page(
@@ -240,7 +241,7 @@ def _of_analysis(analysis: Analysis) -> Page:
             (percent(first.gpu.busy_ms / first.gpu.span_ms), "GPU busy"),
             (f"{first.gpu.kernel_count:,}", "kernels"),
         ]
-    return Page(subject, f"{length}{' on the host' * bool(first.gpu)}{_mostly(first.phase_ms)}", parts, stats)
+    return Page(subject, f"{length}{' on the host' if first.gpu else ''}{_mostly(first.phase_ms)}", parts, stats)
 
 
 def _one_trace(found: Explanation, tabs: int) -> list[Piece]:
@@ -275,7 +276,7 @@ def _trace(found: Explanation, file: str | None, tabs: int) -> list[Piece]:
         except ProfkitError as error:
             log.warning("%s", error.message)
         else:
-            cut = f", less its {timeline.left_out:,} shortest slices" * bool(timeline.left_out)
+            cut = f", less its {timeline.left_out:,} shortest slices" if timeline.left_out else ""
             about = f"{timeline.step}{cut}. For all of it, open {Path(file).name} in Perfetto."
             sections.append(Section("Timeline", [figures.flames(timeline)], about))
     return [section for section in sections if section.parts]

@@ -6,6 +6,8 @@ the variant's precision. A sound variant errs about as much as the control, and 
 """
 
 import math
+from collections.abc import Callable
+from typing import Any
 
 import numpy as np
 
@@ -29,6 +31,11 @@ def mantissa_bits(config: Config, bfloat16_products: bool, tf32_products: bool) 
     if config.dtype == "float16" or tf32_products:
         return 10
     return 16  # Of float32's 23: another order of summation, or Winograd, may cost the rest.
+
+
+def denormal_state(double: Callable[[np.ndarray], Any]) -> dict[str, bool]:
+    """For the environment of a framework that has no switch: whether it flushes what `double` works on."""
+    return {"flush_denormal": not np.asarray(double(np.ones(64, np.int32).view(np.float32))).view(np.int32).any()}
 
 
 def loss_scales(config: Config) -> tuple[float, ...]:

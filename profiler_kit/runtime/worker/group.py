@@ -11,8 +11,7 @@ from typing import Any, cast
 
 from msgspec import structs
 
-from profiler_kit.core import messages as m
-from profiler_kit.core import ranks
+from profiler_kit.core import messages as m, ranks
 from profiler_kit.core.config import Config
 from profiler_kit.core.errors import ending
 from profiler_kit.runtime.backends import Alive

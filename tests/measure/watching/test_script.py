@@ -3,6 +3,7 @@ import os
 import signal
 import subprocess
 import sys
+from concurrent.futures import ThreadPoolExecutor
 from pathlib import Path
 
 import pytest
@@ -38,7 +39,22 @@ def test_steps_ends_the_script_and_the_run_goes_where_others_do():
     assert max(map(len, done.stderr.splitlines())) <= 80
     run = profiler_kit.load_run()
     assert run.results[0].mlflow_run_id and run.results[0].trace and Path(run.folder, "report.html").exists()
-    assert profiler_kit.compare(run, run).results[1].comparison.verdict == "unclear"
+    assert profiler_kit.compare(run, run).results[1].comparison.note.startswith("No verdict: a watched loop")
+
+
+def test_from_python_a_failing_script_is_a_run_and_one_without_steps_is_an_error(capfd):
+    with ThreadPoolExecutor(1) as thread:  # Where no signal handler can be set.
+        run = thread.submit(
+            profiler_kit.watch, Path(PLAIN), "--epochs 2 --then die", mlflow=False, trace=False
+        ).result()
+    (result,) = run.results
+    assert (run.script.exit_code, result.status, result.environment) == (7, "crashed", {"flush_denormal": False})
+    assert run == profiler_kit.load_run() and "['--epochs', '2', '--then', 'die']" in capfd.readouterr().out
+    Path("idle.py").touch()
+    with pytest.raises(profiler_kit.ProfkitError, match="No training step was seen"):
+        profiler_kit.watch("idle.py", mlflow=False)
+    with pytest.raises(profiler_kit.ProfkitError, match="Unknown option of watch 'precision'"):
+        profiler_kit.watch(PLAIN, precision="bf16")
 
 
 def test_a_script_that_hangs_is_ended():

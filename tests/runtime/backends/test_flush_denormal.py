@@ -26,9 +26,16 @@ def test_a_model_that_overrides_it_is_not_reported_as_measured(measure):
 
 
 @pytest.mark.parametrize(
-    ("framework", "toys", "status", "environment"),
-    [("keras-torch", KERAS_TOYS, "ok", {"flush_denormal": True}), ("paddle", PADDLE_TOYS, "unsupported", {})],
+    ("framework", "toys", "own_state", "status"),
+    [
+        ("keras-torch", KERAS_TOYS, False, "ok"),
+        ("tensorflow", KERAS_TOYS, True, "unsupported"),
+        ("paddle", PADDLE_TOYS, False, "unsupported"),
+    ],
 )
-def test_a_framework_without_the_transform_refuses_it(measure, framework, toys, status, environment):
-    (result,) = measure(f"{toys}:convnet", framework=framework, flush_denormal="on").results
-    assert (result.status, result.environment) == (status, environment)
+def test_every_framework_gives_its_state_and_one_without_a_switch_refuses(measure, framework, toys, own_state, status):
+    (left_alone,), (asked,) = (
+        measure(f"{toys}:convnet", framework=framework, flush_denormal=mode).results for mode in (None, "on")
+    )
+    assert (left_alone.environment, asked.status) == ({"flush_denormal": own_state}, status)
+    assert asked.environment == ({"flush_denormal": True} if status == "ok" else {})

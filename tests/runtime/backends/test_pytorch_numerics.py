@@ -6,8 +6,7 @@ from torch import nn
 from profiler_kit import Workload
 from profiler_kit.core import catalog
 from profiler_kit.core.config import Config
-from profiler_kit.runtime.backends.pytorch import backend as pytorch
-from profiler_kit.runtime.backends.pytorch import convert
+from profiler_kit.runtime.backends.pytorch import backend as pytorch, convert
 from profiler_kit.runtime.worker import loading
 
 SMALL = {

@@ -11,6 +11,7 @@ import tensorflow as tf
 from tensorflow.python.client import device_lib
 
 from profiler_kit.core.messages import XSPACE_FILE, Trace, Traced
+from profiler_kit.runtime.backends.numerics import denormal_state
 from profiler_kit.runtime.device import Device
 
 
@@ -26,6 +27,11 @@ def device_of(*, on_gpu: bool) -> Device:
         reset_peak_memory=lambda: tf.config.experimental.reset_memory_stats("GPU:0"),
         start_tracer=TensorFlowTracer,
     )
+
+
+def environment() -> dict[str, bool]:
+    with tf.device("CPU"):
+        return denormal_state(lambda values: tf.multiply(values, 2))
 
 
 def cards() -> list[dict[str, Any]]:

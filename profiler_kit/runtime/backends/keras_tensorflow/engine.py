@@ -10,7 +10,7 @@ from profiler_kit.core.messages import Effects
 from profiler_kit.runtime.backends import checks
 from profiler_kit.runtime.backends.keras3.step import Forward
 from profiler_kit.runtime.backends.keras_tensorflow import setup
-from profiler_kit.runtime.backends.keras_tensorflow.device import device_of
+from profiler_kit.runtime.backends.keras_tensorflow.device import device_of, environment
 from profiler_kit.runtime.backends.keras_tensorflow.graphs import OperatorCounts
 
 
@@ -43,7 +43,7 @@ class Engine:
 
     def recipe(self) -> list[str]:
         config, settings = self._config, setup.given(self._config)
-        lines = ["tf.config.experimental.enable_op_determinism()"] * settings.pop("deterministic", False)
+        lines = ["tf.config.experimental.enable_op_determinism()"] if settings.pop("deterministic", False) else []
         if options := {name.partition(".")[2]: value for name, value in settings.items()}:
             lines.append(f"tf.config.optimizer.set_experimental_options({options})")
         if config.precision == "fp32-strict":
@@ -84,7 +84,7 @@ class Engine:
                 for name in asked
                 if "grappler" in name
             ]
-        return Effects(applied, idle, counts.flops or None, sorted(counts.left_out))
+        return Effects(applied, idle, counts.flops or None, sorted(counts.left_out), environment())
 
 
 def _with_gradients(forward: Forward, weights: list[Any], scale: float) -> Callable[[Any], Any]:

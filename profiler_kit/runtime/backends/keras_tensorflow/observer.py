@@ -6,7 +6,7 @@ import tensorflow as tf
 from tensorflow.python.eager.polymorphic_function import tracing_compilation
 
 from profiler_kit.core.messages import Began
-from profiler_kit.runtime.backends.keras_tensorflow.device import device_of
+from profiler_kit.runtime.backends.keras_tensorflow.device import device_of, environment
 from profiler_kit.runtime.device import Device
 from profiler_kit.runtime.drivers.observer import QUEUED, Observer
 
@@ -23,6 +23,7 @@ class TensorFlowObserver(Observer):
         began.settings |= {"framework": "tensorflow", "device": "cuda:0" if gpus else "cpu"}
         began.settings |= {"threads": int(threads)} if threads else {}
         began.versions["tensorflow"] = tf.__version__
+        began.environment = environment()
         if gpus:
             began.device_name = tf.config.experimental.get_device_details(gpus[0]).get("device_name")
             began.remarks.append(QUEUED)

@@ -23,8 +23,7 @@ from profiler_kit.runtime.backends import Alive, Build, checks, rebuilding
 from profiler_kit.runtime.backends.keras3 import workloads
 from profiler_kit.runtime.backends.keras3.step import Forward, KerasStep
 from profiler_kit.runtime.backends.keras3.subject import KerasSubject
-from profiler_kit.runtime.backends.pytorch import backend as pytorch
-from profiler_kit.runtime.backends.pytorch import compiling, convert, knobs, process
+from profiler_kit.runtime.backends.pytorch import backend as pytorch, compiling, convert, knobs, process
 from profiler_kit.runtime.backends.pytorch.counting import OperatorCounts
 from profiler_kit.runtime.backends.pytorch.device import device_of
 from profiler_kit.runtime.backends.pytorch.transform import Recipe

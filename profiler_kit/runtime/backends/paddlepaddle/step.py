@@ -12,7 +12,7 @@ import paddle
 from profiler_kit.core.config import Config
 from profiler_kit.core.messages import Effects
 from profiler_kit.core.workload import Workload
-from profiler_kit.runtime.backends import OPTIMIZERS, Mark, checks
+from profiler_kit.runtime.backends import OPTIMIZERS, Mark, checks, numerics
 from profiler_kit.runtime.backends.paddlepaddle import knobs, tracing, workloads
 from profiler_kit.runtime.device import Device
 
@@ -137,7 +137,8 @@ class PaddleStep:
             "optimizer": self.optimizer and type(self.optimizer).__name__,
             "loss_scaling": bool(self.scaler and self.scaler.is_enable()),
         }
-        return Effects(applied | knobs.read(config), idle)
+        state = numerics.denormal_state(lambda values: 2 * paddle.to_tensor(values, place="cpu"))
+        return Effects(applied | knobs.read(config), idle, environment=state)
 
     def layer_ranges(self) -> AbstractContextManager[Any]:
         return nullcontext() if self.graphs() else tracing.layer_ranges(self.model)

@@ -1,0 +1,29 @@
+"""Advice fits the command in use."""
+
+import re
+
+import pytest
+from support.traces import host, mark, write
+
+from profiler_kit.analysis.trace_files import explained
+from profiler_kit.traces.reading import read_trace
+
+COSTLY = [
+    mark("ProfilerStep#1", 0, 1000),
+    host("aten::contiguous", 0, 300),
+    host("aten::copy_", 0, 299, **{"Input type": ["float", "float", "Scalar"]}),
+    host("aten::_to_copy", 300, 300),
+    host("aten::copy_", 300, 299, **{"Input type": ["c10::Half", "float", "Scalar"]}),
+    mark("Optimizer.step#Adam.step", 600, 400),
+    host("aten::mul_", 600, 400),
+]
+
+
+@pytest.mark.parametrize(
+    ("command", "options"), [("run", ["--memory-format", "--precision", "--optimizer"]), ("watch", []), ("analyze", [])]
+)
+def test_only_run_is_told_of_its_options(tmp_path, command, options):
+    findings = explained(read_trace(tmp_path / write(COSTLY)), "", command).findings
+    assert [finding.code for finding in findings] == ["layout_conversions", "dtype_conversions", "heavy_optimizer"]
+    assert re.findall(r"--[a-z-]+", " ".join(finding.message for finding in findings)) == options
+    assert ("fused=True" in findings[2].message) == (command != "run")
