@@ -49,7 +49,7 @@ def _missing(python: str | None, names: tuple[str, ...]) -> list[str]:
     return answer.split()[:-1]
 
 
-def lend_ourselves(scratch: Path) -> Path:
+def import_path(scratch: Path) -> Path:
     """A folder to import this very profkit from, without the rest of this environment's packages."""
     folder = scratch / "profkit"
     if not folder.exists():

@@ -170,7 +170,7 @@ class Launchers:
         if launcher is None or not launcher.alive:
             environ, preload = self._environ() | env, self._preload if framework == DEFAULT_FRAMEWORK else []
             if python:
-                paths = (str(interpreters.lend_ourselves(self.scratch)), environ.get("PYTHONPATH"))
+                paths = (str(interpreters.import_path(self.scratch)), environ.get("PYTHONPATH"))
                 environ["PYTHONPATH"] = os.pathsep.join(filter(None, paths))
             output = self.scratch / "launcher.log"
             launcher = Launcher(python or sys.executable, framework, environ, preload, output, plan.spawn)

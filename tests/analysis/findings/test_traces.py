@@ -79,7 +79,14 @@ def test_the_rank_that_the_others_wait_for(late_us, expected):
     assert all(finding.message.startswith("Rank 1 ") for finding in analysis.findings)
 
 
-def test_the_missing_part_of_a_file_is_not_blamed_on_the_host():
+@pytest.mark.parametrize("ending", [b', {"ph": "X", "ca', b","], ids=["within an event", "between events"])
+def test_the_missing_part_of_a_file_is_not_blamed_on_the_host(ending):
     whole = Path(write(launching(5)))
-    whole.write_bytes(whole.read_bytes()[:-40])
+    whole.write_bytes(whole.read_bytes().removesuffix(b"]}") + ending)
     assert codes(analyze(whole).traces[0]) == ["trace_damaged"]
+
+
+def test_a_repaired_name_hides_no_finding():
+    whole = Path(write(launching(5)))
+    whole.write_bytes(whole.read_bytes().replace(b"aten::mm", b'aten::"mm'))
+    assert codes(analyze(whole).traces[0]) == ["trace_damaged", "gpu_idle"]
