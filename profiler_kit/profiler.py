@@ -96,9 +96,7 @@ class Profiler:
         else:
             session.conclude("crashed", f"The loop raised {type(error).__name__}.")
         if not session.measurement.trials:
-            self._problem = session.why_unmeasured() + (
-                " Call step() after each update." if not loop.steps_seen else ""
-            )
+            self._problem = session.why_unmeasured() + ("" if loop.steps_seen else " Call step() after each update.")
             session.discard()
             log.warning("%s", self._problem)
             return

@@ -22,10 +22,7 @@ def with_why(comparison: Comparison | None, baseline: Measured, candidate: Measu
 def _why(first: Measured, second: Measured) -> list[Change] | None:
     baseline, candidate = first[0], second[0]
     phased = has_phases(*filter(None, (baseline.analysis, candidate.analysis)))
-    before, after = (
-        _timed_by_kind(baseline.analysis, first[1], phased),
-        _timed_by_kind(candidate.analysis, second[1], phased),
-    )
+    before, after = (_timed_by_kind(raw.analysis, figures, phased) for raw, figures in (first, second))
     if not before or not after:
         return None
     if baseline.samples_per_step and candidate.samples_per_step:  # For as many samples as the baseline's step.

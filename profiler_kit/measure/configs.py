@@ -172,11 +172,8 @@ class Planner:
                 continue
             for job in same:
                 # Another commit is measured from an export, which git knows nothing of.
-                job.measurement.code = (
-                    structs.replace(job.measurement.code, sha256=valid.code.sha256)
-                    if job.measurement.code
-                    else valid.code
-                )
+                known = job.measurement.code
+                job.measurement.code = structs.replace(known, sha256=valid.code.sha256) if known else valid.code
 
 
 def device_id(device: str) -> str:

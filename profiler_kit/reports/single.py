@@ -43,13 +43,10 @@ def figures(result: Result) -> list[Part]:
         for name, ms in (result.phase_ms or {}).items()
         if ms is not None
     ]
+    title = "Phase, estimated" if result.phase_estimate else "Phase"
     return [
         Facts([("Step time", step_line(result))]),
-        *(
-            [Table(["Phase, estimated" if result.phase_estimate else "Phase", "Time", "Share", ""], rows, "lrrl")]
-            if rows
-            else []
-        ),
+        *([Table([title, "Time", "Share", ""], rows, "lrrl")] if rows else []),
         *ranks(result),
         Facts(facts(result)),
         *(_traced(result.analysis) if result.analysis else []),

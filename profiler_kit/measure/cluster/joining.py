@@ -98,11 +98,8 @@ def offers() -> tuple[list[Offer], dict[str, str]]:
     found, unfit = [], {}
     for node, answer in zip(nodes, asked, strict=True):
         name, resources = f"{node['NodeManagerHostname']}@{node['NodeManagerAddress']}", node["Resources"]
-        name += (
-            f"/{node['NodeID'][:6]}"
-            if sum(n["NodeManagerAddress"] == node["NodeManagerAddress"] for n in nodes) > 1
-            else ""
-        )
+        if sum(other["NodeManagerAddress"] == node["NodeManagerAddress"] for other in nodes) > 1:
+            name += f"/{node['NodeID'][:6]}"
         try:
             version, kind = ray.get(answer, timeout=0)
         except ray.exceptions.RayError as error:

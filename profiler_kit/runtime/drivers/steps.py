@@ -15,12 +15,10 @@ from profiler_kit.core.measurement import DATA, OTHER
 from profiler_kit.runtime.drivers.user_loop import UserLoop
 from profiler_kit.runtime.loaders import SampleCounter
 
-WAITING, RAN, EVALUATED, TRAINED = (
-    "no model has run",
-    "a model ran",
-    "the trained model ran without gradients",
-    "trained",
-)
+WAITING = "no model has run"
+RAN = "a model ran"
+EVALUATED = "the model under training ran first, and without gradients"
+TRAINED = "something was trained"
 TRANSITIONS = {
     WAITING: {"pass": RAN, "evaluation": EVALUATED, "training": TRAINED},
     RAN: {"pass": RAN, "evaluation": RAN, "training": TRAINED},

@@ -32,9 +32,8 @@ class WorkloadLoop:
         return self._drive(self.recorder.warm_up(self._drive(self.recorder.first_step()), steps, least, agree))
 
     def time(self, steps: int, lead_steps: int = 0) -> m.Timed:
-        self.recorder.clock.reserve(
-            (steps + lead_steps + 1) * len(PHASES)
-        )  # Now, so that the device's queue stays full.
+        # All at once, so that the device's queue does not run empty after the lead steps.
+        self.recorder.clock.reserve((lead_steps + steps + 1) * len(PHASES))
         self._drive(self.recorder.time(steps, lead_steps))
         assert self.recorder.latest
         return self.recorder.latest

@@ -59,6 +59,7 @@ class Worker:
         self._group: Group | None = None
         self._framework = framework
         self._config: Config | None = None
+        self._batch_size_unused: list[Observation] = []
 
     @property
     def _backend(self) -> backends.Backend:
@@ -117,10 +118,8 @@ class Worker:
         step = backend.prepare(workload, config)
         built_at, build_s = time.time(), time.perf_counter() - started
         self._alive()
-        on_cpu, shapes = (
-            config.device == "cpu",
-            nests.shapes(step.batch),
-        )  # Of the first batch: an epoch's last is short.
+        on_cpu = config.device == "cpu"
+        shapes = nests.shapes(step.batch)  # Of the first batch: an epoch's last is short.
         samples, self._batch_size_unused = _samples_per_step(config, step.batch, shapes, feeder)
         self.loop = WorkloadLoop(step, self._send, feeder, request.memory_limit_bytes if on_cpu else None)
         warm_up = self.loop.warm_up(request.warmup, self._parallel.largest if self._rank else list)
