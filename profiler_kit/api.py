@@ -106,6 +106,10 @@ def watch(
     from profiler_kit.measure.watching.script import watch_script
 
     _refuse_printing(options)
+    if not isinstance(script, str | os.PathLike) or not isinstance(arguments, Sequence):
+        raise ProfkitError(
+            "`watch` takes a script's path and a list.", 'Write it like watch("train.py", ["--lr", 0.1]).'
+        )
     words = shlex.split(arguments) if isinstance(arguments, str) else list(map(str, arguments))
     outcome = watch_script(os.fspath(script), words, options, module=module)
     if outcome.problem:
@@ -166,12 +170,11 @@ def list_runs(
         return finder.entries(read_pairs(where, "--where"), local=local)
 
 
-@contextmanager
 def ui(
     run: PathLike | Run | None = None, *, runs_dir: PathLike = "profkit-runs", tracking_uri: str | None = None
-) -> Iterator["Viewers"]:
-    """Serve a run in MLflow and TensorBoard, on loopback, until the `with` block ends."""
-    from profiler_kit.tracking.viewers import viewing
+) -> "Viewers":
+    """Serve a run in MLflow and TensorBoard, on loopback, until the viewers are closed or Python ends."""
+    from profiler_kit.tracking.viewers import start_viewers
 
     with Finder(runs_dir, tracking_uri) as finder:
         stored = finder.run((run.folder or run.id) if isinstance(run, Run) else run, with_files=True)
@@ -179,8 +182,7 @@ def ui(
         with store.claimed(store.folder_of(stored)):
             exporting.write_files(stored)
     log.info("Starting the viewers...")
-    with viewing(stored, tracking_uri) as viewers:
-        yield viewers
+    return start_viewers(stored, tracking_uri)
 
 
 def history(

@@ -63,13 +63,17 @@ def compare_runs(runs: list[Run], tolerance: float, fail_slower: float | None) -
         )
         for result, run, name, standing in zip(results, origins, names, standings, strict=True)
     ]
+    rows = [_facts(run, result) for run, result in zip(origins, results, strict=True)]
+    if all(result.environment for result in results):  # Not recorded is no difference.
+        for row, result in zip(rows, results, strict=True):
+            row |= {f"environment.{name}": value for name, value in result.environment.items()}
     return Run(
         id=" vs ".join(run.id for run in runs),
         created_utc=runs[-1].created_utc,
         environment=runs[0].environment,
         results=copies,
         notes=list(dict.fromkeys(notes)),
-        differences=_differences([_facts(run, result) for run, result in zip(origins, results, strict=True)]),
+        differences=_differences(rows),
     )
 
 

@@ -1,7 +1,9 @@
 """Several ranks' timings as one."""
 
 import statistics
+from bisect import bisect_left
 from collections.abc import Sequence
+from operator import attrgetter
 from typing import NamedTuple
 
 from msgspec import structs
@@ -48,8 +50,8 @@ def merge(ranks: list[RankSteps]) -> tuple[int, RankSteps]:
     blocks, _, totals = ranks[index]
     merged = []
     for block in blocks:
-        # A trial's ranks time the same steps. Watched ones each keep a sample, so take the nearest in time.
-        same_steps = [min(rank.blocks, key=lambda other: abs(other.ended_at - block.ended_at)) for rank in ranks]
+        # A trial's ranks time the same steps. Watched ones each keep a sample, so take the next in time.
+        same_steps = [_at(block.ended_at, rank.blocks) for rank in ranks]
         samples = _sum([other.samples and other.samples * block.steps / other.steps for other in same_steps])
         together = structs.replace(
             block,
@@ -69,6 +71,10 @@ def merge(ranks: list[RankSteps]) -> tuple[int, RankSteps]:
         totals = structs.replace(totals, samples=per_step and per_step * totals.steps)
     # The rank that needs most decides whether the config fits a device.
     return index, RankSteps(merged, most([rank.memory for rank in ranks]), totals)
+
+
+def _at(moment: float, blocks: list[Block]) -> Block:
+    return blocks[bisect_left(blocks, moment, hi=len(blocks) - 1, key=attrgetter("ended_at"))]
 
 
 def _sum(values: Sequence[float | None]) -> float | None:

@@ -23,9 +23,15 @@ def measure_group(group: list[Job], rounds: Rounds, sites: Sites, progress: Prog
     measurements = [job.measurement for job in group]
 
     def take(number: int) -> bool:
-        if chosen := next_round(measurements, number):
-            sites.use(partial(rounds.run_round, number, [group[index] for index in chosen.members], chosen.budget_s))
-        return chosen is not None
+        if not (chosen := next_round(measurements, number)):
+            return False
+
+        def budget_s() -> float:
+            now = next_round(measurements, 0) if number == 0 else None
+            return (now or chosen).budget_s
+
+        sites.use(partial(rounds.run_round, number, [group[index] for index in chosen.members], budget_s))
+        return True
 
     # A run that is resumed takes its last round again, which may have been cut short.
     taken = {trial.round for each in measurements for trial in each.trials}

@@ -1,7 +1,7 @@
 """Run one round: a fresh trial of each config, with as many of them alive together as can be."""
 
 import itertools
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from contextlib import ExitStack
 
 from profiler_kit.analysis.summary import blocks_of, counted_steps
@@ -20,6 +20,9 @@ from profiler_kit.storage import store
 MAX_AT_ONCE = 7
 """Candidates that are measured beside the baseline at once. With more, a turn is far from the one it is paired with."""
 
+Budget = Callable[[], float]
+"""How long to time each config. It is asked anew after a config fails, which may leave the rest more."""
+
 
 class _LoadsAhead(Exception):
     """A loader would work ahead during the others' turns: it would slow them, and its own waits would vanish."""
@@ -37,7 +40,7 @@ class Rounds:
         self._one_at_a_time = False
         self.inspected: set[Job] = set()
 
-    def run_round(self, round_: int, members: list[Job], budget_s: float, site: Site) -> None:
+    def run_round(self, round_: int, members: list[Job], budget: Budget, site: Site) -> None:
         waiting, sittings = dict.fromkeys(members), []
         try:
             while any(not job.failed for job in waiting):
@@ -46,19 +49,19 @@ class Rounds:
                 candidates = list(itertools.islice((job for job in rest if job not in self._apart), self._at_once))
                 jobs = [baseline, *(candidates or itertools.islice(first, 1))]
                 sittings.append(next(self._sittings))
-                if self._pair(jobs, round_, sittings[-1], budget_s, site):
+                if self._pair(jobs, round_, sittings[-1], budget, site):
                     for job in jobs:
                         waiting.pop(job, None)
         except SiteLost:
             _forget(self._group, sittings)
             raise
 
-    def _pair(self, jobs: list[Job], round_: int, sitting: int, budget_s: float, site: Site) -> bool:
+    def _pair(self, jobs: list[Job], round_: int, sitting: int, budget: Budget, site: Site) -> bool:
         """Measure a baseline with some candidates. False if they turn out not to go together."""
         ordered, apart = turns.order(jobs, round_), self._one_at_a_time or self._apart.intersection(jobs[1:])
         try:
             for together in [[job] for job in ordered] if apart else [ordered]:
-                self._time(together, round_, sitting, budget_s, site)
+                self._time(together, round_, sitting, budget, site)
             return True
         except DoNotFit as error:
             _forget(jobs, [sitting])
@@ -71,8 +74,8 @@ class Rounds:
             )
         return False
 
-    def _time(self, jobs: list[Job], round_: int, sitting: int, budget_s: float, site: Site) -> None:
-        plan = self._group[0].plan
+    def _time(self, jobs: list[Job], round_: int, sitting: int, budget: Budget, site: Site) -> None:
+        plan, budget_s = self._group[0].plan, budget()
         shown_round = round_ if plan.rounds or len(self._group) > 1 else None
         self._has_neighbours()  # From here on, one that comes and goes counts too.
         with ExitStack() as workers:

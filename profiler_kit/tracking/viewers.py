@@ -1,5 +1,6 @@
 """Start MLflow's and TensorBoard's web interfaces on loopback, and stop them."""
 
+import atexit
 import ctypes
 import http.client
 import os
@@ -13,7 +14,7 @@ from collections.abc import Iterator
 from contextlib import ExitStack, closing, contextmanager, suppress
 from dataclasses import dataclass, field
 from pathlib import Path
-from typing import IO
+from typing import IO, Self
 from urllib.parse import quote, unquote
 
 from profiler_kit.core.errors import ProfkitError
@@ -62,6 +63,16 @@ class Viewers:
     """Pages that show the run, by name."""
 
     _servers: list[Server] = field(repr=False)
+    _running: ExitStack = field(repr=False)
+
+    def close(self) -> None:
+        self._running.close()
+
+    def __enter__(self) -> Self:
+        return self
+
+    def __exit__(self, *_: object) -> None:
+        self.close()
 
     def wait(self) -> None:
         """Until Ctrl-C, or until a server fails."""
@@ -71,8 +82,7 @@ class Viewers:
                 server.check()
 
 
-@contextmanager
-def viewing(run: Run, uri: str | None) -> Iterator[Viewers]:
+def start_viewers(run: Run, uri: str | None) -> Viewers:
     folder = store.folder_of(run)
     uri = _store_of(run, uri)
     with ExitStack() as stack:
@@ -101,7 +111,9 @@ def viewing(run: Run, uri: str | None) -> Iterator[Viewers]:
             session = quote(f"{folder.name}/{traced.folder}/{PROFILE_SESSION}")
             links.append(("TensorBoard, timeline", f"{servers[0].url}/?run={session}&tag=trace_viewer@#profile"))
         links.append(("TensorBoard, configs side by side", f"{servers[0].url}/#hparams"))
-        yield Viewers(dict(links), servers)
+        viewers = Viewers(dict(links), servers, stack.pop_all())
+    atexit.register(viewers.close)
+    return viewers
 
 
 def _store_of(run: Run, given: str | None) -> str | None:

@@ -67,6 +67,12 @@ def test_stored_runs_show_what_differs():
     }
 
 
+@pytest.mark.parametrize(("before", "shown"), [({"flush_denormal": False}, ["environment.flush_denormal"]), ({}, [])])
+def test_the_state_of_the_process_is_a_difference_where_both_recorded_it(before, shown):
+    first, later = (changed(result([10.0]), environment=state) for state in (before, {"flush_denormal": True}))
+    assert [row.name for row in compare(run(first), run(later, id="later")).differences] == shown
+
+
 def test_a_stored_result_is_held_against_its_own_model():
     def stored(id, *names, **settings):
         return run(*(result(around(10 * len(name)), model=name, **settings) for name in names), id=id)

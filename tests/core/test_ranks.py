@@ -27,6 +27,15 @@ def test_a_trials_ranks_give_the_slowest_ones_steps_and_all_ranks_work():
     assert (merged.gpu, merged.cpu_s, merged.other_cpu_s) == (GpuSample(power_w=400, energy_j=4000), 2.0, 0.5)
 
 
+def test_each_block_of_a_watched_rank_gets_the_others_power_at_about_its_time():
+    def rank(ms, *readings):
+        blocks = [block([ms], ended_at=at, gpu=GpuSample(power_w=watts)) for at, watts in readings]
+        return RankSteps(blocks, Memory(rss_bytes=1), Totals(steps=1, phase_ms={"forward": ms}))
+
+    _, merged = ranks.merge([rank(20, (1, 100), (5, 100), (9, 100)), rank(10, (2, 10), (4, 20), (6, 30))])
+    assert [each.gpu.power_w for each in merged.blocks] == [110, 130, 130]
+
+
 @pytest.mark.parametrize(("others_samples", "total"), [(300, 100 * (4 + 6)), (None, None)])
 def test_watched_ranks_add_up_by_the_step_or_give_no_total(others_samples, total):
     def rank(ms, steps, samples, kept, energy_j):

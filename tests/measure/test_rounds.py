@@ -43,6 +43,11 @@ def test_a_config_alone_takes_one_round_with_automatic_counts(measure):
     assert sum(result.phase_ms.values()) == pytest.approx(result.step_ms.median)
 
 
+def test_a_config_whose_rival_runs_out_of_memory_gets_all_the_time(measure):
+    left, _ = measure(":faulty", arg={"fault": ["none", "memory"]}, rounds=None, steps=None, time=1).results
+    assert sum(block.wall_s for block in left.trials[0].blocks) >= 1
+
+
 def test_fast_but_wrong_is_never_recommended(measure):
     run = measure(":wrong_in_channels_last", memory_format="nchw,nhwc", rounds=5)
     wrong = run.results[1]

@@ -55,6 +55,8 @@ def test_from_python_a_failing_script_is_a_run_and_one_without_steps_is_an_error
         profiler_kit.watch("idle.py", mlflow=False)
     with pytest.raises(profiler_kit.ProfkitError, match="Unknown option of watch 'precision'"):
         profiler_kit.watch(PLAIN, precision="bf16")
+    with pytest.raises(profiler_kit.ProfkitError, match="path and a list"):
+        profiler_kit.watch(PLAIN, {"--epochs": 1})
 
 
 def test_a_script_that_hangs_is_ended():

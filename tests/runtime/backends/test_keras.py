@@ -74,7 +74,7 @@ def test_a_tensorflow_graph_is_timed_whole_and_its_phases_are_labelled_estimates
 
 def test_keras_on_torch_compiles(measure):
     (result,) = measure(CONVNET, framework="keras-torch", compile="on", trace=True).results
-    assert (result.status, result.applied["graphs"] > 0, result.compile_s > 0) == ("ok", True, True), result.message
+    assert (result.status, result.applied["graphs"], result.compile_s > 0) == ("ok", 1, True), result.message
     assert result.phase_estimate and result.analysis.steps == 3
     assert not {"graph_breaks", "recompiled", "not_inspected", "setting_had_no_effect"} & set(codes(result)), (
         result.findings

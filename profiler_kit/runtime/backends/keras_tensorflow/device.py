@@ -15,13 +15,14 @@ from profiler_kit.runtime.backends.numerics import denormal_state
 from profiler_kit.runtime.device import Device
 
 
-def device_of(*, on_gpu: bool) -> Device:
+def device_of(*, on_gpu: bool, watched: bool = False) -> Device:
     """TensorFlow has no events to time with."""
     if not on_gpu:
         return Device(start_tracer=TensorFlowTracer)
     return Device(
         is_gpu=True,
-        gpu_ids=tuple(name for card in cards()[:1] for name in card["ids"]),
+        # Listing the cards ignores those that a script has hidden, and would open them.
+        gpu_ids=() if watched else tuple(name for card in cards() for name in card["ids"]),
         wait=tf.test.experimental.sync_devices,
         peak_memory=lambda: (tf.config.experimental.get_memory_info("GPU:0")["peak"], None),
         reset_peak_memory=lambda: tf.config.experimental.reset_memory_stats("GPU:0"),

@@ -27,7 +27,7 @@ class TensorFlowObserver(Observer):
         if gpus:
             began.device_name = tf.config.experimental.get_device_details(gpus[0]).get("device_name")
             began.remarks.append(QUEUED)
-        return device_of(on_gpu=bool(gpus))
+        return device_of(on_gpu=bool(gpus), watched=True)
 
     def graphs(self) -> int:
         return self._building.value() if self._building else 0

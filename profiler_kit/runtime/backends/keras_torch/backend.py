@@ -23,7 +23,7 @@ from profiler_kit.runtime.backends import Alive, Build, checks, rebuilding
 from profiler_kit.runtime.backends.keras3 import workloads
 from profiler_kit.runtime.backends.keras3.step import Forward, KerasStep
 from profiler_kit.runtime.backends.keras3.subject import KerasSubject
-from profiler_kit.runtime.backends.pytorch import backend as pytorch, compiling, convert, knobs, process
+from profiler_kit.runtime.backends.pytorch import backend as pytorch, compiling, convert, knobs, process, tracing
 from profiler_kit.runtime.backends.pytorch.counting import OperatorCounts
 from profiler_kit.runtime.backends.pytorch.device import device_of
 from profiler_kit.runtime.backends.pytorch.transform import Recipe
@@ -64,6 +64,7 @@ def check_numerics(build: Build, config: Config, alive: Alive) -> Numerics:
 
 class Engine:
     can_mark = True
+    graphs = staticmethod(tracing.graphs)
     new_range = staticmethod(torch.profiler.record_function)
 
     def __init__(self, config: Config) -> None:
@@ -89,6 +90,8 @@ class Engine:
         return torch.no_grad()(function)
 
     def differentiated(self, forward: Forward, weights: list[Any], scale: float) -> Callable[[Any], Any]:
+        # Kept from the timed steps, because the estimate of the phases compiles graphs of its own.
+        self._compiler = compiling.compiler_state()
         compiled = self.compiled(forward)
 
         def run(data: Any) -> Any:
@@ -98,11 +101,6 @@ class Engine:
 
         return run
 
-    def graphs(self) -> int:
-        # Kept from the timed steps, because the estimate of the phases compiles graphs of its own.
-        self._compiler = compiling.compiler_state()
-        return int(self._compiler["graphs"])
-
     def recipe(self) -> list[str]:
         recipe = Recipe(None)
         for transform in process.TRANSFORMS.values():
@@ -110,8 +108,9 @@ class Engine:
         return recipe.before + ([] if self._config.compile == "off" else ["model.compile(..., jit_compile=True)"])
 
     def read_back(self, forward: Forward, data: Any, weights: list[Any]) -> Effects:
+        compiler = self._compiler or compiling.compiler_state()
         with OperatorCounts() as counts, torch.set_grad_enabled(bool(weights)):
             result, _ = forward(data)
             if weights:
                 torch.autograd.grad(result, [weight.value for weight in weights], allow_unused=True)
-        return convert.verify(self._config, counts, self._compiler, None)
+        return convert.verify(self._config, counts, compiler, None)
