@@ -14,7 +14,7 @@ from profiler_kit.core.errors import Interrupted, ProfkitError
 from profiler_kit.core.listing import Entry, History
 from profiler_kit.core.result import Upload
 from profiler_kit.explanations import Analysis
-from profiler_kit.measure.options import RunOptions, read_pairs
+from profiler_kit.measure.options import RunOptions, ScriptCall, read_pairs
 from profiler_kit.measure.studies import Request, read_request
 from profiler_kit.records import Run
 from profiler_kit.storage import store
@@ -33,6 +33,9 @@ log = logging.getLogger(__name__)
 def run(
     model: Model | Sequence[Model] | None = None,
     *,
+    script: PathLike | None = None,
+    arguments: str | Sequence[object] = (),
+    module: bool = False,
     config: PathLike | None = None,
     study: str | list[str] | None = None,
     dry_run: bool = False,
@@ -42,13 +45,29 @@ def run(
 
     The options are those of `profkit run`, with `_` for `-`. An axis takes a value or a list, and `arg`,
     `set`, `env` and `tag` take a dict: `run("gpt", precision=["fp32", "bf16"], arg={"depth": [2, 4]})`.
-    `model` may be a function, even one defined in a notebook.
+    `model` may be a function, even one defined in a notebook. In its place, `script` is a training script that
+    gets `arguments`, or with `module` a module: `run(script="train.py", arguments=["--lr", 0.1], workers=[0, 4])`.
 
     Bad input raises ProfkitError. A config that fails is a result with a `status` other than "ok".
     Progress goes to the `profiler_kit` logger.
     """
     _refuse_printing(options)
-    return execute(read_request({"model": model, **options}, config, study), dry_run=dry_run)
+    if script is None and isinstance(model, str | os.PathLike) and os.fspath(model).endswith(".py"):
+        script, model = model, None
+    if script is None and (arguments or module):
+        raise ProfkitError("`arguments` and `module` are for a script.", 'Add script="train.py".')
+    call = None if script is None else _script_call(script, arguments, module)
+    return execute(read_request({"model": model, **options}, config, study, call), dry_run=dry_run)
+
+
+def _script_call(script: PathLike, arguments: str | Sequence[object], module: bool) -> ScriptCall:
+    if not isinstance(script, str | os.PathLike) or not isinstance(arguments, Sequence):
+        raise ProfkitError("A script is given as a path and a list.", 'Write it like "train.py", ["--lr", 0.1].')
+    try:
+        words = shlex.split(arguments) if isinstance(arguments, str) else list(map(str, arguments))
+    except ValueError as error:
+        raise ProfkitError(f"The script's arguments cannot be split: {error}.", "Give them as a list.") from None
+    return ScriptCall(os.fspath(script), words, module)
 
 
 def _refuse_printing(options: Mapping[str, Any]) -> None:
@@ -106,12 +125,7 @@ def watch(
     from profiler_kit.measure.watching.script import watch_script
 
     _refuse_printing(options)
-    if not isinstance(script, str | os.PathLike) or not isinstance(arguments, Sequence):
-        raise ProfkitError(
-            "`watch` takes a script's path and a list.", 'Write it like watch("train.py", ["--lr", 0.1]).'
-        )
-    words = shlex.split(arguments) if isinstance(arguments, str) else list(map(str, arguments))
-    outcome = watch_script(os.fspath(script), words, options, module=module)
+    outcome = watch_script(_script_call(script, arguments, module), options)
     if outcome.problem:
         raise ProfkitError(outcome.problem)
     if outcome.run and outcome.run.interrupted:

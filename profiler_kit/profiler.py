@@ -20,7 +20,7 @@ from profiler_kit.records import Run
 from profiler_kit.reports import runs, terminal
 from profiler_kit.runtime import loaders
 from profiler_kit.runtime.clock import VALIDATION
-from profiler_kit.runtime.drivers.observer import Observer
+from profiler_kit.runtime.drivers.observers import observer_of_imports
 from profiler_kit.runtime.drivers.user_loop import UserLoop
 
 Batch = TypeVar("Batch")
@@ -65,7 +65,7 @@ class Profiler:
         tracking_uri: str | None = None,
         experiment: str | None = None,
     ) -> None:
-        self._plan, self._options = read_watch_options({key: it for key, it in locals().items() if key != "self"})
+        self._plan, self._options, _ = read_watch_options({key: it for key, it in locals().items() if key != "self"})
         self._active: UserLoop | None = None
         self._problem = "The profiler has not ended yet."
         self.run: Run | None = None
@@ -79,7 +79,7 @@ class Profiler:
         code = code_at(Path(script).absolute()) if script else None
         self._session = Session(config, self._plan, self._options, code)
         self._active = UserLoop(self._plan, self._session.trace_request, self._session.receive)
-        self._active.observe(_observer())
+        self._active.observe(observer_of_imports())
         self._active.clock.cut()
         self._samples = 0.0
         self._batch: tuple[int | None, dict[str, Any]] | None = None
@@ -212,20 +212,3 @@ def keras_callback(name: str | None = None, **options: Any) -> Any:
     callback = FitCallback(begin, end)
     callback.profiler = profiler
     return callback
-
-
-def _observer() -> Observer:
-    """That of the framework which the program has imported. With both, torch is taken unless Keras says otherwise."""
-    keras = sys.modules.get("keras")
-    keras_on_tensorflow = keras and keras.backend.backend() == "tensorflow"
-    if sys.modules.get("torch") and ("torch._dynamo" in sys.modules or not keras_on_tensorflow):
-        from profiler_kit.runtime.backends.pytorch.observer import TorchObserver
-
-        observer = TorchObserver()
-        observer.find_optimizers()
-        return observer
-    if sys.modules.get("tensorflow"):
-        from profiler_kit.runtime.backends.keras_tensorflow.observer import TensorFlowObserver
-
-        return TensorFlowObserver()
-    return Observer()

@@ -8,8 +8,9 @@ from msgspec import Struct, structs
 from profiler_kit.analysis import intervals
 from profiler_kit.analysis.intervals import Interval
 from profiler_kit.analysis.summary import Raw, Summary, counted_steps, full_step_ms, is_averaged, totals_of
-from profiler_kit.core.config import MIN_ROUNDS
-from profiler_kit.core.measurement import Block, Measurement, Trial
+from profiler_kit.core.axes import AS_IS
+from profiler_kit.core.config import MIN_ROUNDS, varying
+from profiler_kit.core.measurement import NO_EFFECT, Block, Measurement, Trial
 from profiler_kit.core.result import Best, Comparison
 
 KEPT_WAITING = 0.01
@@ -38,6 +39,14 @@ def log_batch_ratio(baseline: Raw, candidate: Raw) -> float:
     return 0.0
 
 
+def can_compare(baseline: Raw, candidate: Raw) -> bool:
+    """Not if they differ in a setting that a script did not take: the figure would pass for that setting's worth."""
+    if not (without_effect := {*baseline.applied.get(NO_EFFECT, []), *candidate.applied.get(NO_EFFECT, [])}):
+        return True
+    names = varying([baseline.config, candidate.config])
+    return without_effect.isdisjoint([*names, *(name.partition(".")[0] for name in names)])
+
+
 def by_sitting(baseline: Raw) -> dict[int, Trial]:
     """Its trials, under the number that each shares with those that were measured beside it."""
     return {trial.sitting: trial for trial in baseline.trials}
@@ -55,7 +64,8 @@ def round_ratios(baseline: Raw, candidate: Raw, trials: dict[int, Trial] | None 
 
 def _gains(baseline: Raw, theirs: Trial, candidate: Raw, ours: Trial) -> list[float]:
     """Each turn against the baseline's turn beside it: what slowed the machine then slowed both."""
-    if ours.took_turns:
+    # Not for a script: leaving out the odd turns would hide what it does only now and then.
+    if ours.took_turns and not candidate.config.script:
         pairs = [([a], [b]) for a, b in zip(theirs.blocks, ours.blocks, strict=False)]
         pairs = [(a, b) for a, b in pairs if not a[0].compilations and not b[0].compilations] or pairs
     else:
@@ -129,6 +139,7 @@ def compare_group(
     measured = [index for index, summary in enumerate(summaries) if summary.step_ms]
     first = measured[0] if measured else 0
     standings = [Standing(baseline=None if index == first else offset + first) for index in range(len(group))]
+    measured = [index for index in measured if can_compare(group[first], group[index])]
     if len(measured) < 2:
         return standings, None
     baseline, plan = group[first], group[first].plan
@@ -149,7 +160,8 @@ def compare_group(
             standings[index].scaling_efficiency = versus(index, twin).ratio / more
     configs = {repr(group[index].config): index for index in reversed(measured)}
     for index in measured:
-        twin = configs.get(repr(structs.replace(group[index].config, compile="off")), index)
+        eager = (repr(structs.replace(group[index].config, compile=mode)) for mode in ("off", AS_IS))
+        twin = next((configs[key] for key in eager if key in configs), index)
         compile_s, step_ms = summaries[index].compile_s, summaries[index].typical_ms
         if twin != index and compile_s and step_ms:
             gain = versus(index, twin)

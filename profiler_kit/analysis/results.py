@@ -4,6 +4,7 @@ from msgspec import structs
 
 from profiler_kit.analysis.comparison import Standing, compare_group
 from profiler_kit.analysis.findings import diagnose
+from profiler_kit.analysis.findings.advice import Command
 from profiler_kit.analysis.findings.timings import OBSERVED, TimingEvidence
 from profiler_kit.analysis.summary import Summary, summarize, watched_totals
 from profiler_kit.analysis.why import with_why
@@ -15,13 +16,17 @@ _RAW_FIELDS = [name for name in Measurement.__struct_fields__ if name in Result.
 
 def assemble(measurement: Measurement, summary: Summary, standing: Standing, cores: int) -> Result:
     """Every result is made here. `cores` is how many logical CPUs its trials could run on."""
-    findings = diagnose(TimingEvidence(measurement, summary, cores), "watch" if watched_totals(measurement) else "run")
+    findings = diagnose(TimingEvidence(measurement, summary, cores), command_of(measurement))
     fields = {name: getattr(measurement, name) for name in _RAW_FIELDS} | structs.asdict(summary)
     # Copies, since the measurement goes on growing.
     fields["trials"] = [structs.replace(trial, blocks=list(trial.blocks)) for trial in measurement.trials]
     fields["solo_blocks"] = list(measurement.solo_blocks)
     fields["observed"] = [finding for finding in findings if finding.code in OBSERVED]
     return Result(**fields, **structs.asdict(standing), findings=findings)
+
+
+def command_of(measurement: Measurement) -> Command:
+    return "watch" if watched_totals(measurement) else "script" if measurement.config.script else "run"
 
 
 def results_of(group: list[Measurement], cores: int, offset: int = 0) -> tuple[list[Result], Best | None]:

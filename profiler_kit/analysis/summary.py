@@ -1,6 +1,7 @@
 """One config's figures, from its raw timings."""
 
 import statistics
+from collections import Counter
 from collections.abc import Iterable
 
 from msgspec import Struct
@@ -11,7 +12,10 @@ from profiler_kit.core.measurement import (
     COMMUNICATION,
     COMPUTE,
     DATA,
+    EPOCH_START,
+    OTHER,
     PHASES,
+    STEADY_WAIT,
     WHOLE_STEP,
     Block,
     Measurement,
@@ -22,6 +26,7 @@ from profiler_kit.core.ranks import rank_path
 from profiler_kit.core.result import GpuUse, Result, StepTime
 
 P95_MIN_STEPS = 20
+MOST_PARTS, WORTH_NAMING = 6, 0.02
 ENERGY_MIN_WINDOW_S = 5.0
 """The driver's energy counter moves only about every 100 ms."""
 
@@ -31,6 +36,7 @@ class Summary(Struct, frozen=True, kw_only=True):
 
     step_ms: StepTime | None = None
     phase_ms: dict[str, float | None] | None = None
+    phase_parts_ms: dict[str, dict[str, float]] = {}
     averaged: bool = False
     timed_steps: int | None = None
     skipped_updates: int | None = None
@@ -63,7 +69,7 @@ def watched_totals(raw: Raw) -> Totals | None:
 
 def is_averaged(raw: Raw, block: Block) -> bool:
     """A loader's waits come in bursts, which a median would hide."""
-    return DATA in block.phase_ms or watched_totals(raw) is not None
+    return DATA in block.phase_ms or watched_totals(raw) is not None or bool(raw.config.script)
 
 
 def blocks_of(raw: Raw) -> list[Block]:
@@ -123,13 +129,16 @@ def summarize(raw: Measurement) -> Summary:
         shares = {name: median * part / sum(middle) for name, part in zip(blocks[0].phase_ms, middle, strict=True)}
         count, per_s = len(times), 1000 / median
     first_step_ms = raw.trials[0].warm_up.first_step_ms
-    compiled = not watched and config.compile != "off" and raw.applied.get("graphs", 1)
+    compiled = not watched and config.compiles and raw.applied.get("graphs", 1)
+    # A script's first step also starts its loader, so there the compiler itself is asked.
+    compile_s = raw.applied.get("compile_s") if config.script else max(0.0, first_step_ms - median) / 1000
     memories = [trial.memory for trial in raw.trials if trial.memory]
     peaks = [memory.rss_bytes if config.device in ("cpu", UNKNOWN) else memory.allocated_bytes for memory in memories]
     taken = sum(block.steps for block in blocks)
     return Summary(
         step_ms=StepTime(median, sum(shares.values()) if averaged else statistics.fmean(times), p95),
         phase_ms=_phases(raw, shares),
+        phase_parts_ms=_parts([block for block in blocks if not block.compilations] or blocks, shares),
         averaged=averaged,
         timed_steps=count,
         skipped_updates=skipped,
@@ -137,11 +146,12 @@ def summarize(raw: Measurement) -> Summary:
         tokens_per_s=raw.tokens_per_step and raw.tokens_per_step * per_s,
         flops_per_s=raw.flops_per_step and raw.flops_per_step * per_s,
         first_step_ms=first_step_ms,
-        compile_s=max(0.0, first_step_ms - median) / 1000 if compiled else None,
+        compile_s=compile_s if compiled else None,
         peak_memory_bytes=max(filter(None, peaks), default=None),
         peak_reserved_bytes=max(filter(None, (memory.reserved_bytes for memory in memories)), default=None),
         cpu_cores_used=sum(block.cpu_s for block in blocks) / max(sum(block.wall_s for block in blocks), 1e-9),
-        host_phase_ms={name: sum(b.host_ms[name] for b in blocks) / taken for name in blocks[0].host_ms} or None,
+        host_phase_ms={name: sum(b.host_ms.get(name, 0.0) for b in blocks) / taken for name in blocks[0].host_ms}
+        or None,
         gpu=_gpu_use(raw),
         exposed_communication_ms=shares.get(COMMUNICATION),
         ranks=_ranks(raw, [b for b in blocks if not b.compilations] or blocks) if blocks[0].ranks else raw.ranks,
@@ -160,11 +170,35 @@ def _phases(raw: Raw, shares: dict[str, float]) -> dict[str, float | None]:
     return {name: shares.get(name) for name in (DATA, COMPUTE, *PHASES) if name in shares or name in always}
 
 
+def _parts(blocks: list[Block], phase_ms: dict[str, float]) -> dict[str, dict[str, float]]:
+    """Each part's share of its phase in these blocks, times the phase's mean."""
+    found = {}
+    for phase in (phase for phase in PHASES if any(phase in block.parts_ms for block in blocks)):
+        # The functions in `other` are sampled, and only from some block on.
+        known = [block for block in blocks if phase != OTHER or phase in block.parts_ms]
+        sums: Counter[str] = Counter()
+        for block in known:
+            sums.update(block.parts_ms.get(phase, {}))
+        if not (total := sum(sum(block.phase_ms.get(phase, ())) for block in known)):
+            continue
+        parts = {name: phase_ms[phase] * ms / total for name, ms in sums.most_common(MOST_PARTS)}
+        if phase == DATA:
+            parts[STEADY_WAIT] = max(0.0, phase_ms[DATA] - parts[EPOCH_START])
+        if phase == OTHER:
+            parts = {name: ms for name, ms in parts.items() if ms >= WORTH_NAMING * sum(phase_ms.values())}
+        if len(parts) > (phase != OTHER):
+            found[phase] = parts
+    return found
+
+
 def _ranks(raw: Raw, blocks: list[Block]) -> list[Rank]:
     weights = [block.steps for block in blocks]
     found = []
-    for rank, names in enumerate(blocks[0].ranks):
-        means = {name: statistics.fmean([block.ranks[rank][name] for block in blocks], weights) for name in names}
+    for rank in range(len(blocks[0].ranks)):
+        names = dict.fromkeys(name for block in blocks for name in block.ranks[rank])
+        means = {
+            name: statistics.fmean([block.ranks[rank].get(name, 0.0) for block in blocks], weights) for name in names
+        }
         trace = raw.trace and rank_path(raw.trace, rank)
         found.append(Rank(rank=rank, step_ms=sum(means.values()), phase_ms=means, trace=trace))
     return found

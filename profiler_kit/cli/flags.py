@@ -19,6 +19,13 @@ def option(name: str, metavar: str, help: str, *short: str) -> Any:
     return typer.Option(name, *short, metavar=metavar, help=help, show_default=False)
 
 
+SCRIPT_LAST = {"allow_interspersed_args": False}
+"""All that follows a script's name is the script's."""
+
+ArgumentsArgument = Annotated[Many, typer.Argument(metavar="ARGS", help="The script's own.", show_default=False)]
+ChannelsLastOption = Annotated[bool, flag("--channels-last", "Short for --memory-format channels_last.")]
+DataFnOption = Annotated[Many, option("--data-fn", "NAME", "The script's function that fetches a batch.")]
+StepFnOption = Annotated[One, option("--step-fn", "NAME", "The script's function that takes one step.")]
 FormatOption = Annotated[One, option("--format", "FORMAT", f"{', '.join(FORMATS)}. [table, or by the file's ending]")]
 OutputOption = Annotated[One, option("--output", "FILE", "Write the results there.", "-o")]
 RunsDirOption = Annotated[One, option("--runs-dir", "DIR", "Where runs are stored. [profkit-runs]")]

@@ -7,7 +7,7 @@ from typing import Annotated
 
 import typer
 
-from profiler_kit.cli import info, run, stored, watch
+from profiler_kit.cli import flags, info, run, stored, watch
 from profiler_kit.cli.console import fail, show_progress
 from profiler_kit.core import VERSION
 from profiler_kit.core.errors import ProfkitError
@@ -19,8 +19,8 @@ app = typer.Typer(
     pretty_exceptions_enable=False,
     context_settings={"help_option_names": ["-h", "--help"]},
 )
-app.command()(run.run)
-app.command(context_settings=watch.SETTINGS)(watch.watch)
+app.command(context_settings=flags.SCRIPT_LAST)(run.run)
+app.command(context_settings=flags.SCRIPT_LAST)(watch.watch)
 app.command()(stored.compare)
 app.command()(stored.analyze)
 app.command("list")(stored.list_runs)

@@ -34,14 +34,20 @@ def _with_axes(command: Callable[..., None]) -> Callable[..., None]:
 @_with_axes
 def run(
     *,
-    channels_last: Annotated[bool, flag("--channels-last", "Short for --memory-format channels_last.")] = False,
-    arg: Annotated[Many, option("--arg", "KEY=LIST", "A keyword argument for the model's builder.")] = None,
+    script: Annotated[One, typer.Argument(metavar="[SCRIPT]", help="Your training script, in place of --model.", show_default=False)] = None,
+    arguments: flags.ArgumentsArgument = None,
+    channels_last: flags.ChannelsLastOption = False,
+    arg: Annotated[Many, option("--arg", "KEY=LIST", "A keyword argument for the model's builder, or what {KEY} stands for in the script's arguments.")] = None,
     set: Annotated[Many, option("--set", "KEY=LIST", "A framework setting, such as cudnn.benchmark or matmul_precision.")] = None,
     env: Annotated[Many, option("--env", "KEY=LIST", "An environment variable for the worker.")] = None,
     inference: Annotated[bool, flag("--inference", "Forward only, in eval mode, without gradients.")] = False,
     input_shape: Annotated[One, option("--input-shape", "C,H,W", "One sample's shape, channels first.")] = None,
     no_loss_scaling: Annotated[bool, flag("--no-loss-scaling", "fp16 without a gradient scaler.")] = False,
     seed: Annotated[One, option("--seed", "N", "For weights and data. [42]")] = None,
+    module: Annotated[bool, flag("--module", "Run SCRIPT as `python -m` does.")] = False,
+    data_fn: flags.DataFnOption = None,
+    step_fn: flags.StepFnOption = None,
+    allow_writes: Annotated[bool, flag("--allow-writes", "Let the script write to your files where profkit cannot redirect that.")] = False,
     time: Annotated[One, option("--time", "SECONDS", "Budget of timed steps per config. [10]")] = None,
     steps: Annotated[One, option("--steps", "N", "Timed steps per trial. [automatic]")] = None,
     warmup: Annotated[One, option("--warmup", "N", "Warm-up steps after the first step. [automatic]")] = None,
@@ -79,25 +85,41 @@ def run(
 
     \b
       profkit run -m resnet50 --precision fp32,bf16 --compile off,on
+
+    A script comes after our options, and its own come after it. The value as-is leaves a setting to the script:
+
+    \b
+      profkit run --precision as-is,bf16 --workers 0,4 train.py --data ./images
+      profkit run --arg bs=16,32 train.py --batch-size {bs}
     """
     given = {key: value for key, value in (axes | locals()).items() if key != "axes" and value not in (None, False, [])}
     if resume and (extra := given.keys() - {"resume", "runs_dir", "tracking_uri", "format", "output"}):
-        hint = f"Leave out --{min(extra).replace('_', '-')}."
+        hint = "Leave out the script." if script else f"Leave out --{min(extra).replace('_', '-')}."
         raise ProfkitError("A run is resumed with the options that it began with.", hint)
-    for key in ("config", "study", "dry_run", "resume"):
+    for key in ("config", "study", "dry_run", "resume", "script", "arguments", "module"):
         given.pop(key, None)
 
     from profiler_kit import api
+    from profiler_kit.measure.options import ScriptCall
     from profiler_kit.measure.studies import read_request
+
+    if module and not script:
+        raise ProfkitError("--module needs the name of a module.", "Write it like `--module package.train`.")
+    if script and axes["model"] and not script.endswith(".py"):
+        raise ProfkitError(f"{script!r} belongs to no option.", "A list takes commas and no spaces, as in fp32,bf16.")
 
     try:
         if resume:
             out = Output(format, output)
             measured = api.resume(resume, runs_dir=runs_dir or "profkit-runs", tracking_uri=tracking_uri)
         else:
-            request = read_request(given, config, study)
+            request = read_request(
+                given, config, study, ScriptCall(script, arguments or [], module) if script else None
+            )
             out = Output(
-                request.format, request.output, [config, *(each.rpartition(":")[0] for each in axes["model"] or [])]
+                request.format,
+                request.output,
+                [config, script, *(each.rpartition(":")[0] for each in axes["model"] or [])],
             )
             measured = api.execute(request, dry_run=dry_run)
     except Interrupted as interrupt:

@@ -6,20 +6,30 @@ from typing import Annotated
 import typer
 
 from profiler_kit.cli import console, flags
-from profiler_kit.cli.flags import One, option
+from profiler_kit.cli.flags import Many, One, option
 from profiler_kit.cli.output import Output, exit_code, say_where
-
-SETTINGS = {"allow_interspersed_args": False}
-"""All that follows the script's name is the script's."""
 
 
 def watch(
     script: Annotated[str, typer.Argument(metavar="SCRIPT", help="A Python file, or with -m a module.")],
-    arguments: Annotated[list[str] | None, typer.Argument(metavar="ARGS", help="The script's own.")] = None,
+    arguments: flags.ArgumentsArgument = None,
     module: Annotated[bool, typer.Option("--module", "-m", help="Run SCRIPT as `python -m` does.")] = False,
     steps: Annotated[One, option("--steps", "N", "End the script after N timed steps and the trace. [let it run]")] = None,
     warmup: Annotated[One, option("--warmup", "N", "Steps to leave out after the first. [5, or more if the loader reads ahead]")] = None,
     timeout: Annotated[One, option("--timeout", "SECONDS", "End a script that has begun and then takes no step for this long.")] = None,
+    precision: Annotated[One, option("--precision", "VALUE", "Train with bf16, fp16, tf32 or fp32-strict.")] = None,
+    memory_format: Annotated[One, option("--memory-format", "VALUE", "Train in channels_last.")] = None,
+    channels_last: flags.ChannelsLastOption = False,
+    compile: Annotated[One, option("--compile", "VALUE", "Compile the models: on, reduce-overhead or max-autotune.")] = None,
+    optimizer: Annotated[One, option("--optimizer", "fused", "Fuse the script's optimizers.")] = None,
+    workers: Annotated[One, option("--workers", "N", "num_workers of every torch DataLoader.")] = None,
+    threads: Annotated[One, option("--threads", "N", "CPU threads.")] = None,
+    flush_denormal: Annotated[One, option("--flush-denormal", "VALUE", "off or on: whether the CPU treats denormal numbers as zero.")] = None,
+    set: Annotated[Many, option("--set", "KEY=VALUE", "A torch setting, such as cudnn.benchmark.")] = None,
+    env: Annotated[Many, option("--env", "KEY=VALUE", "An environment variable for the script.")] = None,
+    inference: Annotated[bool, flags.flag("--inference", "The script only runs its model: time that.")] = False,
+    data_fn: flags.DataFnOption = None,
+    step_fn: flags.StepFnOption = None,
     no_trace: flags.NoTraceOption = False,
     trace_steps: flags.TraceStepsOption = None,
     trace_after: Annotated[One, option("--trace-after", "N", "Timed steps before the trace. [10; on a GPU, --steps or 100]")] = None,
@@ -39,15 +49,17 @@ def watch(
 
     \b
       profkit watch --steps 200 train.py --epochs 3
+      profkit watch --precision bf16 --channels-last train.py
     """
     given = {key: value for key, value in locals().items() if value not in (None, False, [])}
     for key in ("script", "arguments", "module", "format", "output"):
         given.pop(key, None)
 
+    from profiler_kit.measure.options import ScriptCall
     from profiler_kit.measure.watching.script import watch_script
 
     out = Output(format, output, [script], sys.stderr)
-    outcome = watch_script(script, arguments or [], given, module=module)
+    outcome = watch_script(ScriptCall(script, arguments or [], module), given)
     code = outcome.exit_code if outcome.exit_code >= 0 else 128 - outcome.exit_code
     if outcome.problem:
         console.say(outcome.problem, "profkit: ")

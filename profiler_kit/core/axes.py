@@ -13,6 +13,9 @@ from profiler_kit.core.errors import ProfkitError
 from profiler_kit.core.frameworks import DEFAULT_FRAMEWORK, FRAMEWORK_ALIASES, FRAMEWORKS
 from profiler_kit.core.values import Reader, choice, count
 
+AS_IS = "as-is"
+"""Any axis takes this value, which leaves the setting alone. A field of `Config` that can be None is then None."""
+
 
 @dataclass(frozen=True)
 class Axis:
@@ -35,6 +38,12 @@ class Axis:
 
     changes_training: bool = False
     """Whether another value trains something else, and not just the same at another speed."""
+
+    for_scripts: tuple[str, ...] | bool = True
+    """Whether a script takes it, or which of its values."""
+
+    instead: str = ""
+    """What to do for a script that does not take it."""
 
 
 def _model(value: Any, flag: str) -> Any:
@@ -68,6 +77,8 @@ _ROWS = (
         short_flags=("-m",),
         label="{value}",
         changes_training=True,
+        for_scripts=False,
+        instead="Give a script or a model, not both.",
     ),
     Axis(
         "framework",
@@ -75,6 +86,8 @@ _ROWS = (
         f"{', '.join(FRAMEWORKS)}. [the first that has the model]",
         label="{value}",
         heading=lambda config: config.framework != DEFAULT_FRAMEWORK and config.framework,
+        for_scripts=False,
+        instead="The script chooses its framework. For Keras's backend, try --env KERAS_BACKEND=torch,tensorflow.",
     ),
     Axis(
         "device",
@@ -82,6 +95,8 @@ _ROWS = (
         "cpu, cuda, cuda:N, mps. [the best present]",
         label="{value}",
         heading=lambda config: f"on {config.device}",
+        for_scripts=False,
+        instead="Vary the script's own option, as in: --arg dev=cpu,cuda train.py --device {dev}",
     ),
     Axis(
         "batch_size",
@@ -91,6 +106,8 @@ _ROWS = (
         label="batch={value}",
         heading=lambda config: config.batch_size and f"batch {config.batch_size}",
         changes_training=True,
+        for_scripts=False,
+        instead="Vary the script's own option, as in: --arg bs=16,32 train.py --batch-size {bs}",
     ),
     Axis(
         "precision",
@@ -98,6 +115,7 @@ _ROWS = (
         f"{', '.join(_PRECISIONS)}. [fp32]",
         label="{value}",
         reference="fp32",
+        for_scripts=_PRECISIONS[:5],
     ),
     Axis(
         "memory_format",
@@ -105,6 +123,7 @@ _ROWS = (
         "channels_first, channels_last, mkldnn.",
         label="{value}",
         reference="channels_first",
+        for_scripts=("channels_first", "channels_last"),
     ),
     Axis(
         "compile",
@@ -112,20 +131,23 @@ _ROWS = (
         "off, on, reduce-overhead, max-autotune, xla. [off; on for tensorflow]",
         heading=lambda c: (c.compile != "off" or c.framework != DEFAULT_FRAMEWORK) and f"compile {c.compile}",
         reference="off",
+        for_scripts=("off", "on", "reduce-overhead", "max-autotune"),
     ),
     Axis(
         "optimizer",
-        choice("sgd", "adam", "adamw", "sgd-fused", "adam-fused", "adamw-fused"),
-        "sgd, adam, adamw, each also with -fused. [the workload's own]",
-        heading=lambda config: config.optimizer,
+        choice("sgd", "adam", "adamw", "sgd-fused", "adam-fused", "adamw-fused", "fused"),
+        "sgd, adam, adamw, each also with -fused. For a script: fused. [the workload's own]",
+        heading=lambda config: "fused optimizer" if config.optimizer == "fused" else config.optimizer,
         changes_training=True,
+        for_scripts=("fused",),
     ),
     Axis(
         "threads",
         count(1, 4096),
         "CPU threads, for each rank. [the usable cores]",
-        heading=lambda config: f"{config.threads} threads" if config.threads > 1 else "1 thread",
+        heading=lambda config: config.threads and f"{config.threads} thread{'s' * (config.threads > 1)}",
     ),
+    Axis("workers", count(0, 1024), "num_workers of every torch DataLoader. [left alone]"),
     Axis(
         "ranks",
         count(1, 256),

@@ -17,10 +17,16 @@ CPU_BATCH = 4
 
 
 class Source(Struct, frozen=True, kw_only=True):
-    """Where a worker finds a model's builder."""
+    """Where a worker finds a model's builder, or a script."""
 
     target: str
-    """`file.py:function` or `package.module:function`."""
+    """`file.py:function` or `package.module:function`. For a script, its path or its module."""
+
+    arguments: list[str] = []
+    """A script's, with each `{NAME}` filled in."""
+
+    torchrun: bool = False
+    """Whether a script gets torchrun's environment, which it then does on one rank too."""
 
     args: dict[str, Any] = {}
     pickled: bytes | None = None
@@ -106,7 +112,10 @@ def canonical(model: str, framework: str, classifiers: list[str]) -> str:
     if colon:
         return model
     if model.endswith(".py"):
-        raise ProfkitError(f"{model} needs the name of a function.", f"Write it like {model}:build.")
+        raise ProfkitError(
+            f"{model} needs the name of a function.",
+            f"Write it like {model}:build. To run it as a script, leave out -m.",
+        )
     known = [*BUILT_IN[framework], *classifiers]
     if found := match(model, known):
         return found

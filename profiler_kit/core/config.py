@@ -1,23 +1,26 @@
 """A config (one way to run a workload) and a plan (how to measure configs)."""
 
 import os
-from typing import Any
+from typing import Any, Literal
 
 from msgspec import Struct, structs
 
-from profiler_kit.core.axes import AXES
+from profiler_kit.core.axes import AS_IS, AXES
 from profiler_kit.core.frameworks import DEFAULT_FRAMEWORK, FRAMEWORKS
 from profiler_kit.core.values import hide_secrets
 
 UNKNOWN = "unknown"
 """A setting that a watched loop did not show."""
 
+SEEN_IN_SCRIPTS = ("framework", "device", "batch_size", "inference")
+"""A script chooses these itself, so they are no settings to tell its configs apart by."""
+
 MIN_ROUNDS = 5
 """Fewer rounds than this carry no verdict."""
 
 
 class Config(Struct, frozen=True, kw_only=True):
-    """One way to run a workload. Equal configs measure the same thing."""
+    """One way to run a workload or a script. Equal configs measure the same thing."""
 
     model: str
     framework: str = DEFAULT_FRAMEWORK
@@ -34,7 +37,9 @@ class Config(Struct, frozen=True, kw_only=True):
     optimizer: str | None = None
     """None is the workload's own."""
 
-    threads: int = 1
+    threads: int | None = 1
+    """None only for a script that is left to choose."""
+
     ranks: int = 1
     """Data-parallel processes. The batch size and the threads are each one's."""
 
@@ -51,6 +56,10 @@ class Config(Struct, frozen=True, kw_only=True):
 
     flush_denormal: str | None = None
     """None leaves it to the framework and the model's code."""
+
+    workers: int | None = None
+    script: Literal["file", "module"] | None = None
+    """Set where `model` is a script that profkit runs in trials. Its framework, device and batch size are as seen."""
 
     def settings(self) -> dict[str, Any]:
         """Every setting under a flat name, such as `precision` or `arg.depth`."""
@@ -69,6 +78,16 @@ class Config(Struct, frozen=True, kw_only=True):
         return self.batch_size
 
     @property
+    def thread_count(self) -> int:
+        """Of a config that profkit runs itself."""
+        assert self.threads is not None
+        return self.threads
+
+    @property
+    def compiles(self) -> bool:
+        return self.compile not in ("off", AS_IS)
+
+    @property
     def dtype(self) -> str:
         """What the heavy operators should compute in."""
         return {"bf16": "bfloat16", "fp16": "float16"}.get(self.precision.removesuffix("-true"), "float32")
@@ -82,13 +101,36 @@ class Config(Struct, frozen=True, kw_only=True):
         return self.precision == "fp16" and bool(self.loss_scaling) and not self.inference
 
     def reference(self) -> "Config":
-        """Plain fp32 eager in the framework's own layout, which the numerical check compares the others with."""
+        """Plain fp32 eager in the framework's own layout, which the numerical check compares the others with.
+
+        For a script, it is the script as it was written.
+        """
+        if self.script:
+            return structs.replace(self, **_AS_WRITTEN, flush_denormal=None, set={})
         plain = {name: axis.reference for name, axis in AXES.items() if axis.reference and getattr(self, name)}
         return structs.replace(self, **plain | {"memory_format": FRAMEWORKS[self.framework].memory_format}, set={})
 
     @property
     def is_reference(self) -> bool:
+        if self.script:
+            changed = (getattr(self, name) not in (None, AS_IS, a.reference) for name, a in AXES.items() if a.reference)
+            return not (self.set or any(changed))
         return self == self.reference()
+
+
+_AS_WRITTEN: dict[str, Any] = dict.fromkeys(("precision", "memory_format", "compile"), AS_IS)
+
+
+def script_config(model: str, **given: Any) -> Config:
+    """What is not given, or is given as `as-is`, is left to the script."""
+    unseen: dict[str, Any] = {"framework": UNKNOWN, "device": UNKNOWN, "batch_size": None, "threads": None}
+    return Config(model=model, **unseen | _AS_WRITTEN | {name: it for name, it in given.items() if it != AS_IS})
+
+
+def given_to_script(config: Config) -> list[str]:
+    """The settings that have to be patched into a script's framework."""
+    names = [name for name, axis in AXES.items() if axis.for_scripts and name not in ("ranks", "threads")]
+    return [name for name in (*names, "set") if getattr(config, name) not in (None, AS_IS, {})]
 
 
 class Plan(Struct, frozen=True, kw_only=True):
@@ -113,23 +155,27 @@ class Plan(Struct, frozen=True, kw_only=True):
     python: dict[str, str] = {}
     """For each framework whose workers run in another environment, its interpreter."""
 
+    data_fn: list[str] = []
+    step_fn: str | None = None
+    """The names of a script's functions that fetch a batch, and of the one that takes a step."""
 
-def read_ahead(loader: dict[str, Any]) -> int:
-    """How many batches a loader may have ready after a pause. The steps that use them up show no wait."""
-    return int(loader.get("num_workers", 0) * loader.get("prefetch_factor", 2))
+    allow_writes: bool = False
+    """Whether a script's trial may write to the user's files where profkit cannot redirect it."""
 
 
 def varying(configs: list[Config]) -> list[str]:
     """The names of the settings that tell these configs apart."""
     flat = [config.settings() for config in configs]
     names = dict.fromkeys(name for settings in flat for name in settings)
+    if all(config.script for config in configs):
+        names = {name: None for name in names if name not in SEEN_IN_SCRIPTS}
     return [name for name in names if len({repr(settings.get(name)) for settings in flat}) > 1]
 
 
 def spell(name: str, value: Any) -> str:
     """A setting's value as a user would type it."""
     if value is None:
-        return {"revision": "working tree", "optimizer": "own"}.get(name, "-")
+        return {"revision": "working tree", "optimizer": "own", "threads": AS_IS, "workers": AS_IS}.get(name, "-")
     if isinstance(value, bool):
         return str(value).lower()
     if isinstance(value, tuple):
@@ -140,7 +186,9 @@ def spell(name: str, value: Any) -> str:
 
 
 def label_of(name: str, value: Any) -> str:
-    form = AXES[name].label if name in AXES else "{value}" if name == "revision" else "{name}={value}"
+    form = "{value}" if name == "revision" else "{name}={value}"
+    if name in AXES and value != AS_IS:
+        form = AXES[name].label
     return form.format(name=name.split(".", 1)[-1], value=spell(name, value))
 
 
@@ -148,7 +196,7 @@ def labels(configs: list[Config], studies: list[str | None] | None = None) -> li
     """A distinct name for each config, made of its model and what tells it apart."""
     names = dict.fromkeys(["model", *varying(configs)])
     models = {config.model for config in configs}
-    files = {model: os.path.basename(model) if ".py:" in model else model for model in models}
+    files = {model: os.path.basename(model) if ".py:" in model or model.endswith(".py") else model for model in models}
     short_models = files if len(set(files.values())) == len(models) else {}
     seen: dict[str, int] = {}
     result = []

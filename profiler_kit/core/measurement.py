@@ -20,6 +20,12 @@ DATA, COMMUNICATION, OTHER = "data", "communication", "other"
 
 PHASES = (DATA, "forward", "backward", COMMUNICATION, "update", OTHER)
 
+NO_EFFECT, SCRIPT_STEPS = "no_effect", "script_steps"
+"""In `applied`: the settings that a script did not take, and after how many steps it ended by itself."""
+
+EPOCH_START, STEADY_WAIT = "epoch's start", "steady wait"
+"""The two parts of `data`."""
+
 
 class GpuSample(Struct, kw_only=True, omit_defaults=True):
     """The driver's view of the whole card, at the end of a block."""
@@ -69,6 +75,10 @@ class Block(Struct, kw_only=True, omit_defaults=True):
 
     samples: int | None = None
     """How many a loader gave in these steps."""
+
+    tokens: int | None = None
+    parts_ms: dict[str, dict[str, float]] = {}
+    """Within a script's phases, the total time of each model, named function or epoch's start."""
 
     ranks: list[dict[str, float]] = []
     """Each rank's mean phase times. `phase_ms` is then the slowest rank's."""
@@ -175,7 +185,7 @@ class Numerics(Struct, kw_only=True):
 
 
 class Code(Struct, kw_only=True):
-    """The source file of a model's builder."""
+    """A script, or the source file of a model's builder."""
 
     file: str | None = None
     sha256: str | None = None
@@ -210,6 +220,7 @@ class Measurement(Struct, kw_only=True):
     trials: list[Trial] = []
     solo_blocks: list[Block] = []
     ranks: list[Rank] = []
+    run_memory_bytes: int | None = None
     parameters: int | None = None
     input_shapes: list[list[int]] = []
     samples_per_step: int | None = None

@@ -73,6 +73,7 @@ class Validate(Message):
 
     source: Source
     configs: list[Config]
+    plan: Plan = Plan()
 
 
 class Valid(Message):
@@ -80,16 +81,18 @@ class Valid(Message):
 
 
 class Start(Message):
-    """To a worker: build the workload, take the first step and warm up."""
+    """To a worker: build the workload or start the script, take the first step and warm up."""
 
     source: Source
     config: Config
     warmup: int | None
     memory_limit_bytes: int | None = None
+    plan: Plan = Plan()
+    """For a script."""
 
 
 class Began(Message, kw_only=True):
-    """What the first steps have shown: from a worker after warm-up, and from a watched loop after one step."""
+    """What the first steps have shown: from a worker after warm-up, and from a watched loop as it learns more."""
 
     warm_up: WarmUp
     memory: Memory | None = None
@@ -100,16 +103,23 @@ class Began(Message, kw_only=True):
     samples_per_step: int | None = None
     tokens_per_step: int | None = None
     recipe: list[str] = []
-    has_loader: bool = False
+    loads_ahead: bool = False
+    """Whether a loader might go on working during another trial's turn, and so look free."""
+
     applied: dict[str, Any] = {}
     environment: dict[str, Any] = {}
 
-    # The parent knows the rest beforehand, except of a watched loop.
+    # The parent knows the rest beforehand, except of a script.
     settings: dict[str, Any] = {}
     versions: dict[str, Any] = {}
     remarks: list[str] = []
+    observations: list[Observation] = []
+    unchanged: dict[str, str] = {}
+    """For each count, such as of workers, that the script had chosen too: how to say so."""
+
     world_size: int = 1
     device_name: str | None = None
+    device_memory_bytes: int | None = None
     outer_run: tuple[str, str] | None = None
     """The tracking URI and the id of the active MLflow run."""
 
@@ -175,6 +185,35 @@ class CheckNumerics(Message):
     config: Config
 
 
+class Sample(Message):
+    """To a worker: start a script, and sample its first step."""
+
+    source: Source
+    config: Config
+    plan: Plan
+    rounded_to: int = 0
+    """For the control, the bits of the mantissa to round weights and inputs to."""
+
+
+class Judge(Message):
+    """To a worker: does the variant compute what the reference does?"""
+
+    reference: "Sampled"
+    control: "Sampled"
+    variant: "Sampled"
+
+
+class Sampled(Message):
+    """From a script that was started for the numerical check: samples of its first step, as float32."""
+
+    measures: dict[str, list[bytes]]
+    bits: int
+    """Of the mantissa that its settings compute with."""
+
+    draws_numbers: bool
+    """Whether the model uses a random generator, even with dropout off."""
+
+
 class Checked(Message):
     numerics: Numerics
 
@@ -192,18 +231,46 @@ class Failed(Message):
     missing_file: bool = False
     """Whether the user's code asked for a file or module that is not there."""
 
+    ended_after: int | None = None
+    """The steps that a script took, if all that went wrong is that it came to its end."""
+
 
 class Watch(Message):
-    """To a watched script, before it starts."""
+    """To a script, before it starts."""
 
+    config: Config
     plan: Plan
-    trace: Trace
+    trace: Trace | None = None
+    """For a watched script. A trial is asked for its trace."""
+
+    source: Source | None = None
+    """For a trial."""
+
+    rounded_to: int | None = None
+    """For the numerical check: as in `Sample`."""
 
 
 class Remark(Message):
     """From a watched loop: something for the report to say."""
 
     text: str
+
+
+class Warn(Message):
+    """From a script: something that the user should hear at once."""
+
+    text: str
+
+
+class Ended(Message):
+    """From a watched loop that has ended."""
+
+    applied: dict[str, Any]
+    run_memory: Memory
+
+
+class Restart(Message):
+    """From a watched script: what looked like inference was only the prelude to training."""
 
 
 class Finished(Message):
@@ -235,7 +302,7 @@ _decoder = msgpack.Decoder(reduce(or_, Message.__subclasses__()))
 
 def is_progress(message: Message) -> bool:
     """Whether the answer to a request is still to come."""
-    return isinstance(message, Alive) or (isinstance(message, Timed) and message.warming_up)
+    return isinstance(message, Alive | Warn) or (isinstance(message, Timed) and message.warming_up)
 
 
 def encode(message: Message) -> bytes:

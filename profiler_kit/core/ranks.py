@@ -53,9 +53,11 @@ def merge(ranks: list[RankSteps]) -> tuple[int, RankSteps]:
         # A trial's ranks time the same steps. Watched ones each keep a sample, so take the next in time.
         same_steps = [_at(block.ended_at, rank.blocks) for rank in ranks]
         samples = _sum([other.samples and other.samples * block.steps / other.steps for other in same_steps])
+        tokens = _sum([other.tokens and other.tokens * block.steps / other.steps for other in same_steps])
         together = structs.replace(
             block,
             samples=samples and round(samples),
+            tokens=tokens and round(tokens),
             finite=all(other.finite for other in same_steps),
             compilations=max(other.compilations for other in same_steps),
             gpu=_all_cards([other.gpu for other in same_steps]),

@@ -55,6 +55,9 @@ class Result(Struct, kw_only=True):
     message: str | None = None
     step_ms: StepTime | None = None
     phase_ms: dict[str, float | None] | None = None
+    phase_parts_ms: dict[str, dict[str, float]] = {}
+    """Within a script's phases, the mean time of each model, named function or epoch's start."""
+
     phase_estimate: PhaseEstimate | None = None
     """Where this is set, `phase_ms` is an estimate: the median step, divided in these proportions."""
 
@@ -71,6 +74,9 @@ class Result(Struct, kw_only=True):
     """The allocator's peak on a GPU; the process's peak resident size on a CPU."""
 
     peak_reserved_bytes: int | None = None
+    run_memory_bytes: int | None = None
+    """The same peak over a watched script's whole run, with its evaluation and our trace."""
+
     parameters: int | None = None
     flops_per_step: int | None = None
     """A multiply-add counts 2."""
@@ -173,11 +179,12 @@ class Upload(Struct, kw_only=True):
 
 
 class Script(Struct, kw_only=True):
-    """What `profkit watch` ran."""
+    """How the user's script was run."""
 
     arguments: list[str]
+    torchrun: bool = False
     exit_code: int | None = None
-    """Negative for a signal."""
+    """Of a watched script. Negative for a signal."""
 
 
 class Run(Struct, kw_only=True):

@@ -9,15 +9,15 @@ from typing import Any
 from msgspec import structs
 
 from profiler_kit.core import catalog, messages as m, values
-from profiler_kit.core.axes import AXES
+from profiler_kit.core.axes import AS_IS, AXES
 from profiler_kit.core.catalog import Source
-from profiler_kit.core.config import Config, Plan, spell
+from profiler_kit.core.config import UNKNOWN, Config, Plan, spell
 from profiler_kit.core.errors import ProfkitError
 from profiler_kit.core.frameworks import DEFAULT_FRAMEWORK, FRAMEWORKS
 from profiler_kit.core.measurement import Measurement
-from profiler_kit.measure import host, interpreters, revision
+from profiler_kit.measure import host, interpreters, revision, scripts
 from profiler_kit.measure.jobs import Job
-from profiler_kit.measure.options import Study
+from profiler_kit.measure.options import ScriptCall, Study
 from profiler_kit.measure.processes import DEFAULT_TIMEOUT_S, WorkerFailed
 from profiler_kit.measure.sites import Site
 from profiler_kit.measure.studies import is_all
@@ -26,7 +26,7 @@ from profiler_kit.measure.studies import is_all
 def packages_needed(studies: list[Study], *, here: bool) -> list[str]:
     """The optional packages that the models need. Also fails at once on a missing file."""
     needed = []
-    for plan, model in ((study.plan, model) for study in studies for model in study.axes["model"]):
+    for plan, model in ((study.plan, model) for study in studies if not study.script for model in study.axes["model"]):
         if not isinstance(model, str) or not (":" in model or model.endswith(".py")):
             continue
         model = catalog.canonical(model, DEFAULT_FRAMEWORK, [])
@@ -53,9 +53,16 @@ class Planner:
 
     def groups(self, study: Study) -> list[list[Job]]:
         """Each group is measured together, and starts with its baseline."""
-        first, *more = (catalog.BUILT_IN[name] for name in study.axes.get("framework", [DEFAULT_FRAMEWORK]))
+        if study.script:
+            scripts.check_exists(study.script, "run")
+        frameworks = [name for name in study.axes.get("framework", []) if name != AS_IS] or [DEFAULT_FRAMEWORK]
+        first, *more = (catalog.BUILT_IN[name] for name in frameworks)
         everything = [name for name in first if all(values.match(name, models) for models in more)]
-        models = [name for given in study.axes["model"] for name in (everything if is_all(given) else [given])]
+        models = [
+            name
+            for given in study.axes["model"]
+            for name in (everything if is_all(given) and not study.script else [given])
+        ]
         others = {name: items for name, items in study.axes.items() if name != "model"}
         choices = [dict(zip(others, picked, strict=True)) for picked in itertools.product(*others.values())]
         groups = [[self._job(model, choice, study) for choice in choices] for model in models]
@@ -76,6 +83,10 @@ class Planner:
         return groups
 
     def _job(self, model: str | Callable[..., Any], choice: dict[str, Any], study: Study) -> Job:
+        if study.script:
+            return self._script_job(study.script, choice, study)
+        choice = {name: value for name, value in choice.items() if name not in AXES or value != AS_IS}
+
         def keyed(kind: str) -> dict[str, Any]:
             return {name.split(".", 1)[1]: value for name, value in choice.items() if name.startswith(f"{kind}.")}
 
@@ -123,6 +134,11 @@ class Planner:
             config, source, measurement, device_memory_bytes=memory_of(device, found), find_max_batch=size == "max"
         )
 
+    def _script_job(self, call: ScriptCall, choice: dict[str, Any], study: Study) -> Job:
+        config = scripts.config_of(call, choice, script="module" if call.module else "file", **study.fixed)
+        measurement = Measurement(config=config.without_secrets(), study=study.name, plan=study.plan)
+        return Job(config, scripts.source_of(call, config, torchrun="ranks" in study.axes), measurement)
+
     def _framework_of(self, model: object, env: dict[str, str], plan: Plan) -> str:
         if not isinstance(model, str) or len(options := catalog.frameworks_for(model)) == 1:
             return options[0] if isinstance(model, str) else DEFAULT_FRAMEWORK
@@ -160,9 +176,11 @@ class Planner:
             key = (job.config.model, job.config.framework, job.config.revision, job.source.pickled)
             by_source.setdefault(key, []).append(job)
         for same in by_source.values():
+            if same[0].config.script and (python := same[0].plan.python.get(DEFAULT_FRAMEWORK)):
+                interpreters.require(UNKNOWN, python)
             try:
                 with same[0].worker(self._site) as worker:
-                    valid = worker.ask(m.Validate(same[0].source, [job.config for job in same]), m.Valid)
+                    valid = worker.ask(m.Validate(same[0].source, [job.config for job in same], same[0].plan), m.Valid)
             except WorkerFailed as error:
                 if ref := same[0].config.revision:
                     error.failure.message = f"At {ref}: {error.failure.message}"

@@ -5,15 +5,14 @@ import logging
 import time
 from functools import partial
 
-from profiler_kit.core import messages as m
 from profiler_kit.core.config import MIN_ROUNDS
-from profiler_kit.core.measurement import Measurement, Numerics
+from profiler_kit.core.measurement import Measurement
+from profiler_kit.measure import numerics
 from profiler_kit.measure.jobs import Job
 from profiler_kit.measure.policies.compare import least_rounds, next_round, starting_s, timed_s
-from profiler_kit.measure.processes import WorkerFailed
 from profiler_kit.measure.progress import Progress
 from profiler_kit.measure.rounds import Rounds
-from profiler_kit.measure.sites import NoSiteLeft, Site, Sites
+from profiler_kit.measure.sites import NoSiteLeft, Sites
 from profiler_kit.measure.turns import MIN_STEPS
 
 log = logging.getLogger(__name__)
@@ -40,8 +39,10 @@ def measure_group(group: list[Job], rounds: Rounds, sites: Sites, progress: Prog
         if start == 0:
             take(0)
             if len(group) > 1 and group[0].plan.numerics:
-                variants = [job for job in group if not job.failed and not job.config.is_reference]
-                sites.each(lambda job: sites.use(partial(_check_numerics, job)), variants)
+                checker = numerics.Checker()
+                sites.each(
+                    lambda job: sites.use(partial(checker.check, job)), list(filter(numerics.needs_check, group))
+                )
             _announce_the_rest(_alive(measurements))
         else:
             rounds.inspected.update(group)
@@ -65,22 +66,12 @@ def _alive(measurements: list[Measurement]) -> list[Measurement]:
     return [each for each in measurements if not each.failed]
 
 
-def _check_numerics(job: Job, site: Site) -> None:
-    log.debug("checking the numerics of %s", job.measurement.label)
-    try:
-        with job.worker(site) as worker:
-            job.measurement.numerics = worker.ask(m.CheckNumerics(job.source, job.config), m.Checked).numerics
-    except WorkerFailed as error:
-        lead = "" if error.failure.status == "unsupported" else "It failed to run: "
-        job.measurement.numerics = Numerics(ok=None, message=job.scrub(f"{lead}{error}"))
-
-
 def _announce_the_rest(alive: list[Measurement]) -> None:
     if len(alive) < 2:
         return
     plan, spent_s = alive[0].plan, sum(map(timed_s, alive))
     # A compiled trial starts much faster from the cache than it did cold.
-    starts_s = sum(starting_s(each) / (1 if each.config.compile == "off" else 4) for each in alive)
+    starts_s = sum(starting_s(each) / (4 if each.config.compiles else 1) for each in alive)
     least_s = (least_rounds(alive) - 1) * (starts_s + spent_s)
     spare_s = 0 if plan.rounds or plan.steps else plan.time_s * len(alive) - MIN_ROUNDS * spent_s
     until = time.strftime("%H:%M:%S", time.localtime(time.time() + least_s + 1.3 * max(0, spare_s)))
@@ -91,9 +82,12 @@ def _note_limits(measurements: list[Measurement], progress: Progress) -> None:
     first, alive = measurements[0], _alive(measurements)
     if alive and first.failed:
         progress.note(f"The baseline, {first.label}, failed; {alive[0].label} stands in.")
+    if first.config.script and len(alive) > 1 and not all(each.samples_per_step for each in alive):
+        progress.note("The script's batch size could not be seen, so speed-ups are of steps, whatever each holds.")
     plan, spent_s = first.plan, sum(map(timed_s, alive))
     if len(alive) > 1 and not (plan.steps or plan.rounds) and spent_s > 1.25 * plan.time_s * len(alive):
+        least = f"{MIN_STEPS} steps{', or of whole epochs' if first.config.script else ''}"
         progress.note(
-            f"A comparison needs {MIN_ROUNDS} rounds of {MIN_STEPS} steps. That took "
+            f"A comparison needs {MIN_ROUNDS} rounds of {least}. That took "
             f"{spent_s / len(alive):.3g} s a config, over the --time of {plan.time_s:g} s."
         )

@@ -4,25 +4,27 @@ from collections.abc import Iterator
 from contextlib import contextmanager
 from pathlib import Path
 
-from profiler_kit.analysis.summary import ENERGY_MIN_WINDOW_S, summarize
+from profiler_kit.analysis.summary import ENERGY_MIN_WINDOW_S, blocks_of, summarize
 from profiler_kit.core import messages as m
 from profiler_kit.core.errors import ProfkitError
 from profiler_kit.core.measurement import WHOLE_STEP, Observation
 from profiler_kit.measure import samples, turns
 from profiler_kit.measure.jobs import Job
 from profiler_kit.measure.processes import WorkerFailed
+from profiler_kit.measure.sites import Site
 from profiler_kit.measure.trials import LiveTrial, show_stage
 from profiler_kit.storage import store
 
 
-def inspect(live: LiveTrial, run_folder: Path, round_: int | None) -> None:
-    job, measurement, worker, last = live.job, live.job.measurement, live.worker, live.trial.blocks[-1]
-    if live.trial.took_turns and last.gpu and job.plan.time_s >= ENERGY_MIN_WINDOW_S:
+def inspect(live: LiveTrial, site: Site, run_folder: Path, round_: int | None) -> None:
+    job, measurement, worker = live.job, live.job.measurement, live.worker
+    last = blocks_of(measurement)[-1]
+    if live.trial.took_turns and last.gpu and not live.has_ended and job.plan.time_s >= ENERGY_MIN_WINDOW_S:
         with _attempt(job, "power"):
             blocks, count = measurement.solo_blocks, turns.sizes([live.step_ms], [True], float("inf"))[0][0]
             while not blocks or blocks[-1].ended_at - blocks[0].ended_at < ENERGY_MIN_WINDOW_S:
                 blocks.append(worker.ask(m.Time(count), m.Timed).block)
-    if WHOLE_STEP in last.phase_ms:
+    if WHOLE_STEP in last.phase_ms and not job.config.script:
         show_stage(round_, f"estimating the phases of {measurement.label}")
         with _attempt(job, "estimate"):
             measurement.phase_estimate = worker.ask(m.EstimatePhases(), m.Estimated).estimate
@@ -32,7 +34,10 @@ def inspect(live: LiveTrial, run_folder: Path, round_: int | None) -> None:
         with _attempt(job, "trace"):
             path = str(run_folder / measurement.folder / store.TRACE_FILE)
             request = m.Trace(path, job.plan.trace_steps, job.plan.with_stack, summarize(measurement).typical_ms)
-            samples.add_trace(measurement, path, worker.ask(request, m.Traced))
+            samples.add_trace(measurement, path, _trace(live, site, request))
+    if job.config.script:  # It has verified its settings during its warm-up.
+        worker.close()
+        return
     show_stage(round_, f"reading back {measurement.label}")
     with _attempt(job, "read_back"):
         effects = worker.ask(m.ReadBack(), m.Effects)
@@ -41,6 +46,19 @@ def inspect(live: LiveTrial, run_folder: Path, round_: int | None) -> None:
         measurement.observations += effects.observations
         measurement.flops_per_step, measurement.flops_left_out = effects.flops_per_step, effects.flops_left_out
     worker.close()
+
+
+def _trace(live: LiveTrial, site: Site, request: m.Trace) -> m.Traced:
+    try:
+        if not live.has_ended:
+            return live.worker.ask(request, m.Traced)
+    except WorkerFailed as error:
+        if error.failure.ended_after is None:
+            raise
+    live.worker.close()
+    with live.job.worker(site) as worker:  # The script had too few steps left.
+        worker.ask(live.job.start(2), m.Began)
+        return worker.ask(request, m.Traced)
 
 
 @contextmanager

@@ -7,9 +7,10 @@ import sys
 from pathlib import Path
 
 from profiler_kit.core.errors import ProfkitError
-from profiler_kit.core.frameworks import FRAMEWORKS
+from profiler_kit.core.frameworks import FRAMEWORKS, Framework
 
 _WORKER_NEEDS = ("msgspec", "numpy", "psutil")
+_FOR_A_SCRIPT = Framework(backend="", models="", imports=("wrapt",), install=("wrapt",))
 _OURS = ("profiler_kit", "profiler_kit_models")
 _PROBE = """
 import importlib.util, sys
@@ -19,7 +20,7 @@ print("missing:", *[name for name in sys.argv[1:] if not importlib.util.find_spe
 
 def require(framework: str, python: str | None, packages: tuple[str, ...] = ()) -> None:
     """Fail, with the command that installs it, on whatever the workers would miss."""
-    needs = FRAMEWORKS[framework]
+    needs = FRAMEWORKS.get(framework, _FOR_A_SCRIPT)
     missing = _missing(python, (*needs.imports, *_WORKER_NEEDS, *packages))
     if not missing:
         return

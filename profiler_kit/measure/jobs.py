@@ -1,5 +1,6 @@
 """A job is a config on its way to being measured."""
 
+import re
 from contextlib import closing
 from dataclasses import dataclass
 from pathlib import Path
@@ -8,9 +9,12 @@ from profiler_kit.core import messages as m
 from profiler_kit.core.catalog import Source
 from profiler_kit.core.config import Config, Plan
 from profiler_kit.core.measurement import Measurement
-from profiler_kit.core.values import hide_logins
+from profiler_kit.core.values import HIDDEN, hide_arguments, hide_logins
 from profiler_kit.measure.processes import COMPILE_TIMEOUT_S, DEFAULT_TIMEOUT_S
 from profiler_kit.measure.sites import Site, Worker
+
+LAST_LINES = 20
+_COLOURS = re.compile(r"\x1b\[[\d;?]*[A-Za-z]")
 
 
 @dataclass(eq=False)
@@ -29,7 +33,14 @@ class Job:
     needs_bytes: int = 0
     """The most memory that it was seen to take, warm-up included."""
 
-    has_loader: bool = False
+    loads_ahead: bool = False
+    warmup: int | None = None
+    """Set for a script that is too short for the plan's."""
+
+    began: m.Began | None = None
+    """What its latest trial said of itself."""
+
+    _log_start: int = 0
 
     @property
     def plan(self) -> Plan:
@@ -41,18 +52,46 @@ class Job:
 
     def worker(self, site: Site) -> closing[Worker]:
         config = self.config
-        timeout_s = self.plan.timeout_s or (DEFAULT_TIMEOUT_S if config.compile == "off" else COMPILE_TIMEOUT_S)
+        timeout_s = self.plan.timeout_s or (COMPILE_TIMEOUT_S if config.compiles else DEFAULT_TIMEOUT_S)
+        self._log_start = self.log.stat().st_size if self.log and self.log.exists() else 0
         return closing(site.worker(config.framework, config.env, self.plan, timeout_s, self.log))
+
+    def start(self, warmup: int | None = None) -> m.Start:
+        steps = warmup or self.warmup or self.plan.warmup
+        return m.Start(self.source, self.config, steps, self.plan.memory_limit_bytes, self.plan)
 
     def fail(self, failure: m.Failed) -> None:
         self.measurement.status = failure.status
         self.measurement.message = self.scrub(" ".join(filter(None, (failure.message, failure.hint))))
-        self.measurement.traceback = failure.traceback and self.scrub(failure.traceback)
+        text = self._last_output() if self.config.script else failure.traceback
+        self.measurement.traceback = text and self.scrub(text)
+
+    def _last_output(self) -> str | None:
+        if not (self.log and self.log.exists()):
+            return None
+        with self.log.open("rb") as file:
+            file.seek(max(self._log_start, self.log.stat().st_size - 64_000))
+            lines = file.read().decode(errors="replace").split("\n")
+        # As a terminal would have left it: a progress bar writes over its own line.
+        shown = (_COLOURS.sub("", line).rstrip().rpartition("\r")[2][:300] for line in lines)
+        return "\n".join(list(filter(None, shown))[-LAST_LINES:]) or None
+
+    @property
+    def has_secrets(self) -> bool:
+        return bool(self._secrets())
+
+    def _secrets(self) -> list[tuple[str, str]]:
+        """Each one, and what stands for it."""
+        shown, arguments = self.config.without_secrets().settings(), self.source.arguments
+        pairs = [(value, shown[name]) for name, value in self.config.settings().items()]
+        for argument, hidden in zip(arguments, hide_arguments(arguments), strict=True):
+            pairs.append((argument.partition("=")[2], HIDDEN) if hidden.endswith(f"={HIDDEN}") else (argument, hidden))
+        return [
+            (value, hidden) for value, hidden in pairs if isinstance(value, str) and len(value) > 3 and value != hidden
+        ]
 
     def scrub(self, text: str) -> str:
         """The user's errors may quote the secrets that they were given."""
-        shown = self.measurement.config.settings()
-        for name, value in self.config.settings().items():
-            if isinstance(value, str) and len(value) > 3 and value != shown[name]:
-                text = text.replace(value, shown[name])
+        for value, hidden in self._secrets():
+            text = text.replace(value, hidden)
         return hide_logins(text)

@@ -3,7 +3,7 @@
 import os
 import re
 import shutil
-from collections.abc import Mapping
+from collections.abc import Callable, Mapping
 from dataclasses import dataclass, field
 from functools import partial
 from pathlib import Path
@@ -12,11 +12,20 @@ from typing import Any
 import msgspec
 
 from profiler_kit.core import values
-from profiler_kit.core.axes import AXES
+from profiler_kit.core.axes import AS_IS, AXES
 from profiler_kit.core.config import MIN_ROUNDS, Plan
 from profiler_kit.core.errors import ProfkitError
 from profiler_kit.core.frameworks import FRAMEWORKS
 from profiler_kit.core.values import Reader, count, one_text
+
+
+@dataclass(frozen=True)
+class ScriptCall:
+    """A script as the user would start it."""
+
+    target: str
+    arguments: list[str]
+    module: bool = False
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -31,6 +40,7 @@ class Study:
     plan: Plan = field(default_factory=Plan)
     baseline: dict[str, Any] = field(default_factory=dict)
     against: str | None = None
+    script: ScriptCall | None = None
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -55,6 +65,10 @@ def _as_list(value: Any) -> list[Any]:
     return list(value) if isinstance(value, list | tuple | range) else [value]
 
 
+def _is_as_is(value: Any) -> bool:
+    return isinstance(value, str) and values.fold(value).replace(" ", "_") in ("as_is", "asis")
+
+
 def _axis(read: Reader) -> Reader:
     def read_all(value: Any, flag: str) -> list[Any]:
         parts = [
@@ -65,7 +79,7 @@ def _axis(read: Reader) -> Reader:
         ]
         if not parts:
             raise ProfkitError(f"{flag} needs a value.")
-        return [read(part, flag) for part in parts]
+        return [AS_IS if _is_as_is(part) else read(part, flag) for part in parts]
 
     return read_all
 
@@ -86,11 +100,17 @@ def _pairs(value: Any, flag: str, prefix: str = "") -> list[tuple[str, Any]]:
     return pairs
 
 
-def _keyed_axes(value: Any, flag: str) -> dict[str, list[Any]]:
+def _as_typed(text: str) -> Any:
+    """A script gets the very text: to its parser, `True` may not be `true`, nor `010` be `10`."""
+    value = values.literal(text)
+    return value if str(value) == text else values.unquote(text)
+
+
+def _keyed_axes(value: Any, flag: str, literal: Callable[[str], Any] = values.literal) -> dict[str, list[Any]]:
     axes: dict[str, list[Any]] = {}
     for key, given in _pairs(value, flag):
         if isinstance(given, str):
-            read = values.unquote if flag == "--env" else values.literal
+            read = values.unquote if flag == "--env" else literal
             items = [read(part) for part in values.split_list(given)]
         else:
             items = _as_list(given)
@@ -146,6 +166,21 @@ def _pythons(value: Any, flag: str) -> dict[str, str]:
     return for_all | named
 
 
+def _functions(value: Any, flag: str) -> list[str]:
+    names = [name.removesuffix("()") for item in _as_list(value) for name in values.split_list(str(item)) if name]
+    if not names or not all(part.isidentifier() for name in names for part in name.split(".")):
+        raise ProfkitError(
+            f"{flag} takes a function's name, not {value!r}.", "Write it like get_batch or Class.method."
+        )
+    return names
+
+
+def _function(value: Any, flag: str) -> str:
+    if len(names := _functions(value, flag)) > 1:
+        raise ProfkitError(f"{flag} takes one function.", "Name the one that takes a whole step.")
+    return names[0]
+
+
 _seconds: Reader = partial(values.number, least=0.001, most=1e6, unit="s")
 
 KEYED_AXES = ("arg", "set", "env")
@@ -170,6 +205,9 @@ _PLAN: dict[str, Reader] = {
     "memory_limit": values.byte_size,
     "spawn": values.boolean,
     "python": _pythons,
+    "data_fn": _functions,
+    "step_fn": _function,
+    "allow_writes": values.boolean,
 }
 _PLAN_FIELDS = {"time": "time_s", "timeout": "timeout_s", "memory_limit": "memory_limit_bytes"}
 RUN_OPTIONS: dict[str, Reader] = {
@@ -197,7 +235,7 @@ _NEGATED = ("no_trace", "no_mlflow", "no_loss_scaling", "no_numerics")
 _PLURALS = {"args": "arg", "tags": "tag", "models": "model"}
 
 
-def read_options(given: Mapping[str, Any]) -> dict[str, Any]:
+def read_options(given: Mapping[str, Any], *, for_script: bool = False) -> dict[str, Any]:
     """Checked values under their canonical names. None means not given."""
     options: dict[str, Any] = {}
     for key, value in given.items():
@@ -211,7 +249,8 @@ def read_options(given: Mapping[str, Any]) -> dict[str, Any]:
             name, value = name.removeprefix("no_"), not values.boolean(value, flag)
         if name in options:
             raise ProfkitError(f"The option {name} is given twice.", "Keep one, with a list of values.")
-        options[name] = _READERS[name](value, flag)
+        read = partial(_keyed_axes, literal=_as_typed) if for_script and name == "arg" else _READERS[name]
+        options[name] = read(value, flag)
     if options.pop("channels_last", False) and "channels_last" not in options.setdefault("memory_format", []):
         options["memory_format"].append("channels_last")
     return options
@@ -231,10 +270,37 @@ def plan_of(options: dict[str, Any]) -> Plan:
     return Plan(**{_PLAN_FIELDS.get(key, key): options[key] for key in _PLAN if key in options})
 
 
-def study_of(options: dict[str, Any], name: str | None = None) -> Study:
+def check_for_script(options: dict[str, Any]) -> None:
+    for name, axis in AXES.items():
+        flag = "--" + name.replace("_", "-")
+        if name in options and not axis.for_scripts:
+            raise ProfkitError(f"A script takes no {flag}.", axis.instead)
+        for value in options.get(name, []) if isinstance(axis.for_scripts, tuple) else ():
+            if value not in (choices := (AS_IS, *axis.for_scripts)):  # type: ignore[misc]
+                hint = f"Choose from {', '.join(choices)}, or vary an option of the script's own with --arg."
+                raise ProfkitError(f"{flag} {value} cannot be applied to a script from outside.", hint)
+    if "input_shape" in options:
+        raise ProfkitError("A script takes no --input-shape.", "Vary the script's own option with --arg.")
+    if "ray" in options:
+        raise ProfkitError("A script cannot be measured on a Ray cluster.", "Run profkit on the node itself.")
+
+
+def _check_for_model(options: dict[str, Any]) -> None:
+    if unused := [name for name in ("data_fn", "step_fn", "allow_writes") if options.get(name)]:
+        raise ProfkitError(f"--{unused[0].replace('_', '-')} is for a script.", "Write `profkit run ... train.py`.")
+    if "fused" in options.get("optimizer", []):
+        raise ProfkitError("--optimizer fused is for a script.", "For a model, name the kind, as in adamw-fused.")
+
+
+def study_of(options: dict[str, Any], name: str | None = None, script: ScriptCall | None = None) -> Study:
+    if script:
+        check_for_script(options)
+        options = options | {"model": [script.target]}
+    else:
+        _check_for_model(options)
     if "model" not in options:
         where = f"Study {name!r} names no model." if name else "No model was given."
-        raise ProfkitError(where, "Try --model unet; `profkit models` lists the others.")
+        raise ProfkitError(where, "Give a script, or try --model unet; `profkit models` lists the others.")
     axes = {axis: options[axis] for axis in AXES if axis in options}
     for kind in KEYED_AXES:
         axes |= {f"{kind}.{key}": items for key, items in options.get(kind, {}).items()}
@@ -250,4 +316,5 @@ def study_of(options: dict[str, Any], name: str | None = None) -> Study:
         plan=plan,
         baseline=options.get("baseline", {}),
         against=options.get("against"),
+        script=script,
     )

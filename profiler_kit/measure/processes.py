@@ -1,6 +1,7 @@
 """Start workers, talk to them and end them."""
 
 import getpass
+import logging
 import os
 import re
 import signal
@@ -14,7 +15,7 @@ from pathlib import Path
 from typing import Any
 
 from profiler_kit.core import messages as m
-from profiler_kit.core.config import Plan
+from profiler_kit.core.config import UNKNOWN, Plan
 from profiler_kit.core.errors import ProfkitError, ending
 from profiler_kit.core.frameworks import DEFAULT_FRAMEWORK
 from profiler_kit.core.values import LOGIN_VARIABLES, hide_logins
@@ -23,6 +24,8 @@ from profiler_kit.measure.sites import Answer, Item
 
 DEFAULT_TIMEOUT_S = 600.0
 COMPILE_TIMEOUT_S = 3600.0
+
+log = logging.getLogger(__name__)
 
 
 class WorkerFailed(Exception):
@@ -56,6 +59,7 @@ class Launcher:
             )
         self._log = log
         self._up = False
+        self.warnings: set[str] = set()
         self._workers: set[int] = set()
 
     @property
@@ -119,7 +123,9 @@ class Worker:
         try:
             m.send(self._channel, request)
             while m.is_progress(answer := m.receive(self._channel)):
-                pass
+                if isinstance(answer, m.Warn) and answer.text not in self._launcher.warnings:
+                    self._launcher.warnings.add(answer.text)
+                    log.warning("%s", answer.text)
         except TimeoutError:
             waited = self._channel.gettimeout()
             self.close()
@@ -164,7 +170,7 @@ class Launchers:
     def worker(
         self, framework: str, env: dict[str, str], plan: Plan, timeout_s: float, log: Path | None = None
     ) -> Worker:
-        python = plan.python.get(framework)
+        python = plan.python.get(DEFAULT_FRAMEWORK if framework == UNKNOWN else framework)
         key = (framework, python, plan.spawn, *sorted(env.items()))
         launcher = self._launchers.pop(key, None)
         if launcher is None or not launcher.alive:

@@ -7,13 +7,15 @@ from msgspec import structs
 
 from profiler_kit.analysis.results import measurement_of
 from profiler_kit.core import catalog
-from profiler_kit.core.config import Config
+from profiler_kit.core.config import UNKNOWN, Config
 from profiler_kit.core.errors import ProfkitError
 from profiler_kit.core.result import Run
+from profiler_kit.core.starting import ARGV
 from profiler_kit.core.values import HIDDEN
-from profiler_kit.measure import revision
+from profiler_kit.measure import revision, scripts
 from profiler_kit.measure.configs import Planner, device_id, memory_of
 from profiler_kit.measure.jobs import Job
+from profiler_kit.measure.options import ScriptCall
 from profiler_kit.measure.sites import Site
 
 _AFRESH = "New timings could not be pooled with the old ones. Start a new run."
@@ -48,6 +50,11 @@ def unfinished(run: Run, site: Site) -> list[list[Job]]:
 def _job(run: Run, index: int, planner: Planner, site: Site) -> Job:
     result = run.results[index]
     config = _with_secrets(result.config)
+    if config.script:
+        job = _script_job(run, index, config)
+        if config.revision and result.code and result.code.git_commit:
+            job.source = revision.at_commit(job, result.code.git_commit, site.scratch).source
+        return job
     found = planner.machine(config.framework, config.env, result.plan)
     if result.code is None or result.code.file is None:
         raise ProfkitError(f"{config.model} is in no file, so its run cannot be resumed.", "Start a new run.")
@@ -65,11 +72,24 @@ def _job(run: Run, index: int, planner: Planner, site: Site) -> Job:
     return job
 
 
+def _script_job(run: Run, index: int, config: Config) -> Job:
+    assert run.script
+    if any(HIDDEN in argument for argument in run.script.arguments):
+        hint = "Start a new run. A secret that the script reads from the environment allows resuming."
+        raise ProfkitError("One of the script's arguments is a secret, and was not stored.", hint)
+    call = ScriptCall(config.model, run.script.arguments, config.script == "module")
+    if not (call.module or os.path.exists(call.target)):
+        raise ProfkitError(f"There is no script {call.target}.", "Resume from the folder in which the run began.")
+    config = structs.replace(config, framework=UNKNOWN, device=UNKNOWN, batch_size=None)
+    source = scripts.source_of(call, config, torchrun=run.script.torchrun)
+    return Job(config, source, measurement_of(run.results[index]), index=index)
+
+
 def _with_secrets(config: Config) -> Config:
     """Secrets were never stored, so they come from this environment."""
 
     def restored(values: dict[str, Any]) -> dict[str, Any]:
-        hidden = [key for key, value in values.items() if isinstance(value, str) and HIDDEN in value]
+        hidden = [key for key, value in values.items() if isinstance(value, str) and HIDDEN in value and key != ARGV]
         if missing := [key for key in hidden if key not in os.environ]:
             hint = f"Set the environment variable {missing[0]} to it, and resume again."
             raise ProfkitError(f"The value of {missing[0]} is a secret, and was not stored.", hint)

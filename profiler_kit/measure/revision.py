@@ -2,8 +2,10 @@
 
 import copy
 import dataclasses
+import itertools
 import os
 import sys
+from contextlib import suppress
 from pathlib import Path
 
 from msgspec import structs
@@ -17,13 +19,15 @@ from profiler_kit.measure.jobs import Job
 
 def at_commit(job: Job, ref: str, scratch: Path) -> Job:
     """The same config, with its model's code taken from `ref`."""
-    if not catalog.is_users(job.config.model) or job.source.pickled:
+    if not (job.config.script or catalog.is_users(job.config.model)) or job.source.pickled:
         raise ProfkitError(
             f"--against compares commits of your own code, and {job.config.model} is not in a file of yours.",
             "Give the model as file.py:function.",
         )
     where, _, function = job.source.target.rpartition(":")
     file = Path(where).resolve() if where.endswith(".py") else None
+    if job.config.script:
+        file = Path(job.source.target).resolve() if job.config.script == "file" else None
     start = file.parent if file else Path.cwd()
     try:
         root = Path(git(start, "rev-parse", "--show-toplevel").strip()).resolve()
@@ -41,8 +45,8 @@ def at_commit(job: Job, ref: str, scratch: Path) -> Job:
         inside = path.is_relative_to(root) and not path.is_relative_to(Path(sys.prefix).resolve())
         return export / path.relative_to(root) if inside else path
 
-    if file and not moved(file).is_file():
-        hint = "Commit the model's file first, or choose a later commit."
+    if file and not moved(file).exists():
+        hint = "Commit that file first, or choose a later commit."
         raise ProfkitError(f"{file.relative_to(root)} does not exist at {ref}.", hint)
     cwd = moved(Path.cwd())
     cwd.mkdir(parents=True, exist_ok=True)
@@ -50,7 +54,11 @@ def at_commit(job: Job, ref: str, scratch: Path) -> Job:
     paths = [moved(Path(path)) for path in sys.path] + [export, export / "src"]
     source = structs.replace(
         job.source,
-        target=f"{moved(file)}:{function}" if file else job.source.target,
+        target=job.source.target
+        if not file
+        else str(moved(file))
+        if job.config.script
+        else f"{moved(file)}:{function}",
         cwd=str(cwd),
         paths=[str(path) for path in paths if path.is_relative_to(export)],
         off_limits=str(root),
@@ -79,4 +87,8 @@ def _export(root: Path, commit: str, scratch: Path) -> Path:
         link = export / name
         if link.parent.is_dir() and not os.path.lexists(link) and link.suffix != ".py" and link.name != "__pycache__":
             link.symlink_to(root / name)
+    with suppress(OSError):  # For a path such as ../data.
+        for other in itertools.islice(root.parent.iterdir(), 1000):
+            if not os.path.lexists(link := export.parent / other.name):
+                link.symlink_to(other)
     return export

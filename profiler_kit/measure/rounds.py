@@ -7,7 +7,7 @@ from contextlib import ExitStack
 from profiler_kit.analysis.summary import blocks_of, counted_steps
 from profiler_kit.core import messages as m
 from profiler_kit.core.measurement import Observation
-from profiler_kit.measure import turns
+from profiler_kit.measure import samples, turns
 from profiler_kit.measure.inspection import inspect
 from profiler_kit.measure.jobs import Job
 from profiler_kit.measure.neighbours import Neighbours
@@ -82,7 +82,10 @@ class Rounds:
             trials = Trials(site, workers, round_, sitting, shown_round)
             for job in jobs:
                 trials.start(job, self._refuse_bad_usage)
-                if job.has_loader and len(jobs) > 1:
+                self._note_script(job)
+                # Loaders with other numbers of workers would take unequal shares of each other's turns.
+                counts = {live.job.measurement.applied.get("num_workers") or 0 for live in trials.live}
+                if len(jobs) > 1 and (job.loads_ahead or len(counts) > 1):
                     raise _LoadsAhead
             trials.take_turns(budget_s, plan.steps, max(turns.MIN_STEPS, int(turns.MAX_STEPS * budget_s / plan.time_s)))
             shared = self._has_neighbours()
@@ -94,8 +97,19 @@ class Rounds:
             # In the first round, so that a run that is cut short still has its traces.
             for live in trials.live:
                 if live.job not in self.inspected and not live.job.failed:
-                    inspect(live, store.folder_of(self._progress.run), shown_round)
+                    inspect(live, site, store.folder_of(self._progress.run), shown_round)
                     self.inspected.add(live.job)
+
+    def _note_script(self, job: Job) -> None:
+        if not (job.config.script and (began := job.began)):
+            return
+        self._progress.run.environment |= began.versions
+        for remark in began.remarks:
+            self._progress.note(remark)
+        # Beside another count, the script's own is one of the values to compare. Beside `as-is` it is no change.
+        left_alone = [name for name in began.unchanged if any(getattr(x.config, name) is None for x in self._group)]
+        reasons = [Observation("setting_had_no_effect", name, began.unchanged[name]) for name in left_alone]
+        samples.add_effects(job.measurement, reasons)
 
     def _has_neighbours(self) -> bool:
         return bool(self._neighbours and self._neighbours.seen())
@@ -112,10 +126,11 @@ class Rounds:
             # A config is out of memory only if it fails alone.
             try:
                 with suspect.worker(site) as worker:
-                    worker.ask(m.Start(suspect.source, suspect.config, 3, suspect.plan.memory_limit_bytes), m.Began)
+                    worker.ask(suspect.start(3), m.Began)
             except WorkerFailed as error:
-                suspect.fail(error.failure)
-                return
+                if error.failure.ended_after is None:
+                    suspect.fail(error.failure)
+                    return
         if len(candidates) > 1:
             self._at_once = 1
             self._progress.note(
@@ -136,4 +151,6 @@ def _refuse_untrained(live: LiveTrial) -> None:
     if not counted_steps(measurement, live.trial.blocks) and not counted_steps(measurement):
         finite = all(block.finite for block in blocks_of(measurement))
         reason = "the gradient scaler skipped every update" if finite else "the loss is not finite"
+        if not blocks_of(measurement):
+            reason = "the script ended right after its warm-up. Give it more steps, or a shorter --warmup"
         live.job.fail(m.Failed("error", f"No step can be counted: {reason}."))

@@ -13,8 +13,8 @@ from typing import Any
 from profiler_kit.core.config import MIN_ROUNDS, labels
 from profiler_kit.core.errors import Interrupted, ProfkitError
 from profiler_kit.core.measurement import Observation
-from profiler_kit.core.result import Run, Upload
-from profiler_kit.core.values import hide_logins
+from profiler_kit.core.result import Run, Script, Upload
+from profiler_kit.core.values import hide_arguments, hide_logins
 from profiler_kit.measure import batch_search, host, neighbours, resuming
 from profiler_kit.measure.configs import Planner, packages_needed
 from profiler_kit.measure.groups import measure_group
@@ -30,6 +30,11 @@ from profiler_kit.storage import store
 LOADER_SCOPE = (
     "A step is forward with the loss, backward and the optimizer update, or forward alone for inference. Where a "
     "config has a data phase, that is the wait for the loader's next batch and its move to the device."
+)
+
+SCRIPT_SCOPE = (
+    "Timed in the user's own script. A step is all that happens from one update to the next, data loading included. "
+    "Validation, warm-up and the traced steps are left out."
 )
 
 log = logging.getLogger(__name__)
@@ -87,7 +92,7 @@ def dry_run(request: Request) -> Run:
 def measure(request: Request, held: ExitStack, before_timing: Callable[[], Upload | None]) -> Run:
     """The run stays claimed until `held` closes. `before_timing` says where it is meant to be uploaded."""
     with _sites_for(request.studies, request.options.ray, sum(map(count_configs, request.studies))) as sites:
-        log.debug("starting the framework")
+        log.debug("checking the script" if request.studies[0].script else "starting the framework")
         groups, environment = sites.use(partial(_plan, request))
         destination = before_timing()
         for job in (job for group in groups for job in group):
@@ -98,6 +103,9 @@ def measure(request: Request, held: ExitStack, before_timing: Callable[[], Uploa
         held.enter_context(store.claimed(store.folder_of(run)))
         run.name, run.tags, run.mlflow = request.options.name, request.options.tag, destination
         run.environment = environment
+        if call := request.studies[0].script:
+            torchrun = any(job.source.torchrun for group in groups for job in group)
+            run.script, run.scope = Script(arguments=hide_arguments(call.arguments), torchrun=torchrun), SCRIPT_SCOPE
         _add_rows(run, groups)
         run.cluster = request.options.ray and hide_logins(request.options.ray)
         try:
@@ -152,7 +160,7 @@ def _measure_groups(run: Run, groups: list[list[Job]], sites: Sites) -> None:
         raise Interrupted(str(run.folder)) from None
     finally:
         run.notes += sites.notes
-        if any(result.averaged for result in run.results):
+        if not run.script and any(result.averaged for result in run.results):
             run.scope = LOADER_SCOPE
         store.keep(run)
 
@@ -162,7 +170,7 @@ def _open_log(job: Job, folder: Path) -> None:
     with suppress(OSError):  # On a full disk the worker logs to the scratch folder.
         path.parent.mkdir(exist_ok=True)
         with path.open("a") as file:
-            file.write(job.measurement.traceback or "")
+            file.write("" if job.config.script else job.measurement.traceback or "")
         job.log = path
 
 
@@ -172,7 +180,7 @@ def _add_rows(run: Run, groups: list[list[Job]]) -> None:
     for index, (job, label) in enumerate(zip(jobs, names, strict=True)):
         job.index, job.measurement.label, job.measurement.folder = index, label, store.folder_name(index, label)
         asked = job.config.env.get("OMP_NUM_THREADS")
-        if asked and asked != str(job.config.threads):
+        if asked and job.config.threads and asked != str(job.config.threads):
             message = f"OMP_NUM_THREADS={asked} changed nothing: --threads {job.config.threads} overrides it."
             job.measurement.observations.append(Observation("setting_had_no_effect", "env", message))
     for group in groups:
@@ -190,11 +198,12 @@ def _expectation(groups: list[list[Job]]) -> str:
     timed = [f"about {seconds:g} s" if seconds < 120 else f"about {seconds / 60:.0f} min"] if seconds else []
     if steps := sum(job.plan.steps or 0 for job in jobs):
         timed.append(f"{steps} steps{' a round' if compared else ''}")
-    compiling = " and compiling" if any(job.config.compile != "off" for job in jobs) else ""
-    return f"{text}: {' and '.join(timed)} to time, plus warm-up{compiling}."
+    compiling = " and compiling" if any(job.config.compiles for job in jobs) else ""
+    starting = "starting the script and " if jobs[0].config.script else ""
+    return f"{text}: {' and '.join(timed)} to time, plus {starting}warm-up{compiling}."
 
 
 def _scrub_log(job: Job) -> None:
-    if job.log and job.config != job.measurement.config and job.log.exists():
+    if job.log and job.has_secrets and job.log.exists():
         with suppress(OSError):
             job.log.write_text(job.scrub(job.log.read_text(errors="replace")))

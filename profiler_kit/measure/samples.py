@@ -1,9 +1,12 @@
 """Add what a measured process reports to its measurement, alike for a trial and a watched loop."""
 
+from collections.abc import Collection
 from pathlib import Path
 
+from msgspec import structs
+
 from profiler_kit.core import messages as m
-from profiler_kit.core.measurement import Measurement
+from profiler_kit.core.measurement import NO_EFFECT, PHASES, WHOLE_STEP, Block, Measurement, Observation, Trial
 
 _FACTS = ("parameters", "input_shapes", "samples_per_step", "tokens_per_step", "recipe")
 
@@ -11,8 +14,50 @@ _FACTS = ("parameters", "input_shapes", "samples_per_step", "tokens_per_step", "
 def add_facts(measurement: Measurement, began: m.Began) -> None:
     for name in _FACTS:
         setattr(measurement, name, getattr(began, name))
-    measurement.applied = measurement.applied | began.applied
+    # Later trials compile from the cache.
+    first = {
+        name: measurement.applied[name]
+        for name in ("compile_s", "compile_cache_hits")
+        if measurement.trials and name in measurement.applied
+    }
+    measurement.applied = measurement.applied | began.applied | first
     measurement.environment = measurement.environment | began.environment
+
+
+def add_effects(measurement: Measurement, observations: list[Observation]) -> None:
+    """Of a script: the settings that it did not take."""
+    measurement.observations += [each for each in observations if each not in measurement.observations]
+    if observations:
+        names = {*measurement.applied.get(NO_EFFECT, []), *(each.subject for each in observations)}
+        measurement.applied = measurement.applied | {NO_EFFECT: sorted(names)}
+
+
+def add_block(measurement: Measurement, trial: Trial, block: Block) -> None:
+    """A script may have a phase in some steps only. All its blocks get the same phases, in the same order."""
+    first = next((each.blocks[0] for each in measurement.trials if each.blocks), block)
+    trial.blocks.append(block)
+    if measurement.config.script:
+        phases = {*first.phase_ms, *block.phase_ms}
+        for each in measurement.trials if len(phases) > len(first.phase_ms) else []:
+            each.blocks = [with_phases(old, phases) for old in each.blocks]
+        trial.blocks[-1] = with_phases(block, phases)
+
+
+def with_phases(block: Block, phases: Collection[str]) -> Block:
+    ordered = [phase for phase in (*PHASES, WHOLE_STEP) if phase in phases]
+    return structs.replace(
+        block,
+        phase_ms={phase: block.phase_ms.get(phase) or [0.0] * block.steps for phase in ordered},
+        host_ms={phase: block.host_ms.get(phase, 0.0) for phase in ordered if block.host_ms},
+    )
+
+
+def count_tokens(measurement: Measurement) -> None:
+    """A script's steps differ, so this is the mean, for a step of `samples_per_step`."""
+    blocks = [block for trial in measurement.trials for block in trial.blocks if block.tokens and block.samples]
+    if blocks and measurement.samples_per_step:
+        per_sample = sum(block.tokens or 0 for block in blocks) / sum(block.samples or 0 for block in blocks)
+        measurement.tokens_per_step = round(per_sample * measurement.samples_per_step)
 
 
 def add_trace(measurement: Measurement, path: str, traced: m.Traced) -> None:

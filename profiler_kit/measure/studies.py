@@ -17,6 +17,7 @@ from profiler_kit.measure.options import (
     OUTPUT,
     RUN_OPTIONS,
     RunOptions,
+    ScriptCall,
     Study,
     merge,
     read_options,
@@ -39,10 +40,13 @@ class Request:
 
 
 def read_request(
-    given: Mapping[str, Any], file: str | os.PathLike[str] | None = None, only: list[str] | str | None = None
+    given: Mapping[str, Any],
+    file: str | os.PathLike[str] | None = None,
+    only: list[str] | str | None = None,
+    script: ScriptCall | None = None,
 ) -> Request:
     """`given` wins over a study's own options, and those over the file's defaults."""
-    own_options = read_options(given)
+    own_options = read_options(given, for_script=bool(script))
     defaults, named = _read_file(Path(file).expanduser()) if file else ({}, {})
     if only:
         if not named:
@@ -50,8 +54,8 @@ def read_request(
         wanted = values.split_list(only if isinstance(only, str) else ",".join(only))
         named = {name: named[name] for name in (values.pick(name, named, "study") for name in wanted)}
     shared = merge(defaults, own_options)
-    studies = [study_of(merge(merge(defaults, own), own_options), name) for name, own in named.items()]
-    studies = studies or [study_of(shared)]
+    studies = [study_of(merge(merge(defaults, own), own_options), name, script) for name, own in named.items()]
+    studies = studies or [study_of(shared, None, script)]
     if (count := sum(map(count_configs, studies))) > MAX_CONFIGS:
         raise ProfkitError(
             f"That is {count:,} configs, and a run takes at most {MAX_CONFIGS:,}.",
@@ -65,7 +69,11 @@ def is_all(model: object) -> bool:
 
 
 def count_configs(study: Study) -> int:
-    models = sum(len(catalog.BUILT_IN[DEFAULT_FRAMEWORK]) if is_all(model) else 1 for model in study.axes["model"])
+    models = (
+        1
+        if study.script
+        else sum(len(catalog.BUILT_IN[DEFAULT_FRAMEWORK]) if is_all(model) else 1 for model in study.axes["model"])
+    )
     others = math.prod(len(items) for name, items in study.axes.items() if name != "model")
     return models * others * (2 if study.against else 1)
 

@@ -8,8 +8,12 @@ from collections.abc import Callable
 from contextlib import ExitStack
 from dataclasses import dataclass
 
+from msgspec import structs
+
+from profiler_kit.analysis.summary import summarize
 from profiler_kit.core import messages as m
-from profiler_kit.core.measurement import Trial
+from profiler_kit.core.config import SEEN_IN_SCRIPTS, UNKNOWN
+from profiler_kit.core.measurement import SCRIPT_STEPS, Trial
 from profiler_kit.measure import host, samples, turns
 from profiler_kit.measure.jobs import Job
 from profiler_kit.measure.processes import WorkerFailed
@@ -17,6 +21,9 @@ from profiler_kit.measure.sites import Site, Worker
 
 GPU_SHARE = 0.8
 """On a fuller card, the search for kernels starts to pass over the fast ones that need room."""
+
+SCRIPT_MIN_STEPS = 4
+"""The first step, two to warm up, and one to time."""
 
 log = logging.getLogger(__name__)
 
@@ -35,6 +42,8 @@ class LiveTrial:
     trial: Trial
     step_ms: float
     steps: int = 0
+    has_ended: bool = False
+    """Whether it is a script that came to its end."""
 
 
 class Trials:
@@ -46,24 +55,27 @@ class Trials:
 
     def start(self, job: Job, on_failure: Callable[[WorkerFailed], None]) -> None:
         """Start a fresh process, build the model in it and warm it up."""
-        on_cpu = job.config.device == "cpu"
+        on_cpu = job.measurement.config.device in ("cpu", UNKNOWN)
         guess = job.needs_bytes or max((each.job.needs_bytes for each in self.live), default=0)
         if self.live and on_cpu and self._site.call(host.free_memory_bytes) < 1.2 * guess:
             raise DoNotFit
-        show_stage(
-            self._shown_round, f"{'warming up' if job.config.compile == 'off' else 'compiling'} {job.measurement.label}"
-        )
+        show_stage(self._shown_round, f"{'compiling' if job.config.compiles else 'warming up'} {job.measurement.label}")
         asked_at, worker = time.time(), None
         try:
             worker = self._workers.enter_context(job.worker(self._site))
-            began = worker.ask(m.Start(job.source, job.config, job.plan.warmup, job.plan.memory_limit_bytes), m.Began)
+            began = worker.ask(job.start(), m.Began)
         except WorkerFailed as error:
             if worker:
                 worker.close()
+            if _shorten_warm_up(job, error.failure):
+                return self.start(job, on_failure)
             on_failure(error)
             self._fail(job, error, alone=not self.live)
             return
         samples.add_facts(job.measurement, began)
+        job.began = began
+        if job.config.script:
+            _add_what_the_script_chose(job, began)
         trial = Trial(
             round=self._round,
             sitting=self._sitting,
@@ -73,13 +85,17 @@ class Trials:
             node=self._site.node,
         )
         job.measurement.trials.append(trial)
-        job.has_loader = began.has_loader
+        job.loads_ahead = began.loads_ahead
         assert began.memory
         needs = began.memory.reserved_bytes or job.config.ranks * began.memory.rss_bytes
         job.needs_bytes = max(job.needs_bytes, needs)
         self.live.append(LiveTrial(job, worker, trial, began.warm_up.step_ms))
         room = job.plan.memory_limit_bytes or GPU_SHARE * (job.device_memory_bytes or float("inf"))
-        sharing = [each.job.needs_bytes for each in self.live if each.job.config.device == job.config.device]
+        sharing = [
+            each.job.needs_bytes
+            for each in self.live
+            if each.job.measurement.config.device == job.measurement.config.device
+        ]
         if len(sharing) > 1 and sum(sharing) > room:
             raise DoNotFit
 
@@ -87,6 +103,9 @@ class Trials:
         """Time `steps` steps of each trial, or else about `budget_s` of each."""
         for each in self.live:
             each.trial.took_turns = len(self.live) > 1
+        if self.live and self.live[0].job.config.script:
+            self._take_script_turns(budget_s, steps)
+            return
         spent_s = 0.0
         for cycle in itertools.count():
             live = list(self.live)
@@ -110,19 +129,45 @@ class Trials:
             for each, (count, lead) in turns.order(list(zip(live, sizes, strict=True)), cycle + self._round):
                 spent_s += self._turn(each, count, lead) / len(live)
 
+    def _take_script_turns(self, budget_s: float, steps: int | None) -> None:
+        """All take the same steps, so that whatever the script does now and then falls alike on each."""
+        paces = [summarize(each.job.measurement).typical_ms or each.step_ms for each in self.live]
+        first, alone = self.live[0], len(self.live) == 1
+        loader, pace = first.job.measurement.applied, statistics.fmean(paces)
+        steps = steps or turns.script_steps(
+            pace, budget_s, first.job.plan.time_s / 2, loader, first.trial.warm_up.steps
+        )
+        on_gpu = first.job.measurement.config.device not in ("cpu", UNKNOWN)
+        turn_s = turns.GPU_BLOCK_S if on_gpu else turns.SOLO_BLOCK_S if alone else turns.SCRIPT_TURN_S
+        size = max(1, min(round(1000 * turn_s / pace), steps // turns.MIN_STEPS))
+        for cycle in itertools.count():
+            if not (live := [each for each in self.live if each.steps < steps]) or any(x.has_ended for x in live):
+                break
+            show_stage(self._shown_round, "timing", live[0].steps / steps)
+            for each in turns.order(live, cycle + self._round):
+                self._turn(each, min(size, steps - each.steps), 0)
+        for each in self.live:
+            samples.count_tokens(each.job.measurement)
+
     def _turn(self, live: LiveTrial, steps: int, lead_steps: int) -> float:
-        if len(self.live) > 1 and any(other.job.config.threads * other.job.config.ranks > 1 for other in self.live):
+        if len(self.live) > 1 and any(
+            (other.job.config.threads or 2) * other.job.config.ranks > 1 for other in self.live
+        ):
             time.sleep(turns.PAUSE_S)
         try:
             timed = live.worker.ask(m.Time(steps, lead_steps), m.Timed)
         except WorkerFailed as error:
+            if error.failure.ended_after is not None:
+                live.has_ended = True
+                live.job.measurement.applied = live.job.measurement.applied | {SCRIPT_STEPS: error.failure.ended_after}
+                return 0.0
             self._fail(live.job, error, alone=len(self.live) == 1)
             live.worker.close()
             self.live.remove(live)
             return 0.0
-        live.trial.blocks.append(timed.block)
+        samples.add_block(live.job.measurement, live.trial, timed.block)
         live.trial.memory = timed.memory
-        live.steps += steps
+        live.steps += timed.block.steps
         live.step_ms = statistics.median(block.typical_ms() for block in live.trial.blocks[-9:])
         return timed.block.wall_s
 
@@ -130,6 +175,25 @@ class Trials:
         if error.failure.status == "out_of_memory" and not alone:
             raise DoNotFit(job)
         job.fail(error.failure)
+
+
+def _shorten_warm_up(job: Job, failure: m.Failed) -> bool:
+    """Whether a script that ended during its warm-up is worth another try."""
+    if not (steps := failure.ended_after):
+        return False
+    if steps < SCRIPT_MIN_STEPS or job.warmup:
+        failure.hint = f"A trial needs at least {SCRIPT_MIN_STEPS}: give it more data or more epochs."
+        return False
+    job.warmup = max(2, steps // 4)
+    return True
+
+
+def _add_what_the_script_chose(job: Job, began: m.Began) -> None:
+    seen = {name: began.settings[name] for name in SEEN_IN_SCRIPTS if name in began.settings}
+    job.measurement.config = structs.replace(job.measurement.config, **seen)
+    job.measurement.device_name = began.device_name or host.cpu_name()
+    job.device_memory_bytes = began.device_memory_bytes
+    samples.add_effects(job.measurement, began.observations)
 
 
 def show_stage(round_: int | None, text: str, done: float | None = None) -> None:

@@ -31,7 +31,7 @@ def describe(run: Run) -> list[Part]:
 
 def _scope(run: Run) -> str:
     averaged = {result.averaged for result in run.results if result.step_ms}
-    if any(result.totals for result in run.results):
+    if any(result.totals or result.config.script for result in run.results):
         return "Timed in your own loop: a step is all that happens from one update to the next."
     if averaged == {True}:
         return "Timed with the workload's loader. Its waits come in bursts, so steps are means."
@@ -94,8 +94,11 @@ def failures(run: Run) -> list[Part]:
                 half = TRACEBACK_LINES // 2
                 lines_ = [*lines_[:half], "  ...", *lines_[-half:]]
             which = f" of #{index + 1}" if len(run.results) > 1 else ""
+            title = f"The {'traceback and ' if lines_ else ''}worker's log{which}:"
+            if result.config.script:
+                title = f"The last output{which}, and the log with all of it:" if lines_ else f"The log{which}:"
             parts += [
-                Paragraph(f"The {'traceback and ' if lines_ else ''}worker's log{which}:"),
+                Paragraph(title),
                 Listing([*lines_, log]),
             ]
     return parts

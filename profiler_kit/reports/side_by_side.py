@@ -1,11 +1,14 @@
 """What to say about several configs."""
 
+import shlex
+
 from msgspec import structs
 
 from profiler_kit.analysis.comparison import is_wrong
-from profiler_kit.core.config import labels, varying
+from profiler_kit.core import starting
+from profiler_kit.core.config import SEEN_IN_SCRIPTS, Config, given_to_script, labels, spell, varying
 from profiler_kit.core.frameworks import FRAMEWORKS
-from profiler_kit.core.measurement import COMPUTE, DATA, PHASES
+from profiler_kit.core.measurement import COMPUTE, DATA, NO_EFFECT, PHASES
 from profiler_kit.core.result import Best, Result, Run
 from profiler_kit.reports import explained
 from profiler_kit.reports.document import Bar, Heading, Items, Listing, Paragraph, Part, Table
@@ -42,7 +45,12 @@ def _one_model(results: list[Result]) -> bool:
 
 def heading(results: list[Result]) -> Heading:
     first = results[0]
-    common = settings_line(first.config, varying([result.config for result in results]))
+    config, differing = first.config, varying([result.config for result in results])
+    if config.script:  # A config that failed has not shown these, and an option of the script's may change them.
+        configs = [result.config for result in results if result.trials] or [config]
+        config = configs[0]
+        differing += [name for name in SEEN_IN_SCRIPTS if len({getattr(each, name) for each in configs}) > 1]
+    common = settings_line(config, differing)
     return Heading(joined([first.study, first.config.model if _one_model(results) else None, common], ": "))
 
 
@@ -62,7 +70,7 @@ def group(run: Run, members: list[int]) -> list[Part]:
     for best in run.best:
         if best.baseline in members:
             parts += _recommend(run, best, names)
-    several = len({result.config.framework for result in results}) > 1
+    several = "framework" in varying([result.config for result in results])
     remarks = [(str(index + 1), text) for index in members for text in _remarks(run, run.results[index], several)]
     return [*parts, *([Items(merged(remarks))] if remarks else []), *_why(run, members)]
 
@@ -80,6 +88,8 @@ def verdict(result: Result, is_baseline: bool) -> str:
         return "differs"
     if result.status != "ok":
         return result.status
+    if not (result.comparison or is_baseline) and result.applied.get(NO_EFFECT):
+        return "no effect"
     return result.comparison.verdict if result.comparison else "baseline" if is_baseline else DASH
 
 
@@ -147,15 +157,38 @@ def _recommend(run: Run, best: Best, names: dict[int, str]) -> list[Part]:
     lines = list(result.recipe)
     for name in varying([baseline, result.config]):
         value = result.config.settings().get(name)
-        if name == "threads":
+        if value is None:
+            continue
+        if name == "threads" and result.config.framework in FRAMEWORKS:
             lines.insert(0, FRAMEWORKS[result.config.framework].threads_code.format(value))
+        elif result.config.script and name == "ranks":
+            lines.insert(0, f"# start it with torchrun --nproc-per-node {value}")
+        elif result.config.script and name.startswith("arg."):
+            lines.insert(0, f"# start it with {value!r} for {{{name.removeprefix('arg.')}}}")
         elif name.startswith("env."):
             lines.insert(0, f"# start Python with {name.removeprefix('env.')}={value!r}")
         elif name == "batch_size" or name.startswith("arg."):
             lines.insert(0, f"{name.removeprefix('arg.')} = {value!r}")
     if not lines or not result.comparison or result.config.framework != baseline.framework:
         return [Paragraph(text)]
-    return [Paragraph(f"{text} To apply it:"), Listing(lines, "python")]
+    parts: list[Part] = [Paragraph(f"{text} To apply it:"), Listing(lines, "python")]
+    if result.config.script and result.recipe and result.config.ranks == 1:
+        parts += [Paragraph("Until then, this trains with it:"), Listing(_watch_command(result.config), "sh")]
+    return parts
+
+
+def _watch_command(config: Config) -> list[str]:
+    words = ["profkit watch"]
+    for name in (*given_to_script(config), *(["threads"] if config.threads else []), "env"):
+        value, flag = getattr(config, name), f"--{name.replace('_', '-')}"
+        items = [f"{key}={spell('', item)}" for key, item in value.items()] if isinstance(value, dict) else [value]
+        words += [f"{flag} {shlex.quote(str(item))}" for item in items]
+    words.append(f"{'-m ' if config.script == 'module' else ''}{shlex.quote(config.model)}")
+    words += map(shlex.quote, starting.filled(shlex.split(config.args.get(starting.ARGV, "")), config.args))
+    lines = [words[0]]
+    for word in words[1:]:
+        lines[-1:] = [f"{lines[-1]} {word}"] if len(lines[-1]) + len(word) < 72 else [f"{lines[-1]} \\", f"  {word}"]
+    return lines
 
 
 def _remarks(run: Run, result: Result, several_frameworks: bool) -> list[str]:
@@ -173,6 +206,8 @@ def _remarks(run: Run, result: Result, several_frameworks: bool) -> list[str]:
         remarks.append("The step is timed whole, and the phases marked ~ are estimates.")
     if scaling := scaling_line(result):
         remarks.append(f"{scaling}.")
+    if count := result.applied.get("accumulation"):
+        remarks.append(f"A step accumulates {count} batches.")
     if result.nodes:
         remarks.append(f"Measured on {joined(result.nodes)}.")
     if several_frameworks:

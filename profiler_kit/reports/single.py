@@ -1,15 +1,16 @@
 """What to say about one config."""
 
-from profiler_kit.core.axes import AXES
+from profiler_kit.core.axes import AS_IS, AXES
 from profiler_kit.core.config import UNKNOWN, Config, label_of, spell
 from profiler_kit.core.explanations import Explanation
-from profiler_kit.core.measurement import COMMUNICATION, PHASES, WHOLE_STEP
+from profiler_kit.core.measurement import COMMUNICATION, DATA, OTHER, PHASES, WHOLE_STEP
 from profiler_kit.core.result import Result
 from profiler_kit.reports import explained
 from profiler_kit.reports.document import Bar, Facts, Part, Table
 from profiler_kit.reports.text import DASH, duration, figure, joined, percent, scaled
 
 TOP = 5
+WORTH_DIVIDING = 0.02
 MAX_RANKS = 8
 
 
@@ -25,8 +26,10 @@ def settings_line(config: Config, leave_out: list[str]) -> str:
     for name, axis in AXES.items():
         value = getattr(config, name)
         words[name] = axis.heading(config) if axis.heading else value is not None and label_of(name, value)
+        if value == AS_IS or (config.script and value == UNKNOWN):
+            words[name] = None
         words |= after.get(name, {})
-    if config.framework == UNKNOWN:
+    if config.framework == UNKNOWN and not config.script:
         words = {"inference": "training", "batch_size": words["batch_size"]}
     words |= {name: label_of(name, value) for name, value in config.settings().items() if "." in name}
     if "argv" in config.args:
@@ -47,10 +50,25 @@ def figures(result: Result) -> list[Part]:
     return [
         Facts([("Step time", step_line(result))]),
         *([Table([title, "Time", "Share", ""], rows, "lrrl")] if rows else []),
+        *phase_parts(result),
         *ranks(result),
         Facts(facts(result)),
         *(_traced(result.analysis) if result.analysis else []),
     ]
+
+
+def phase_parts(result: Result) -> list[Part]:
+    """A line for each of a script's models, and for what fills `data` and `other`."""
+    parts, step_ms, tables = result.phase_parts_ms, result.typical_ms or 1.0, list[Part]()
+    passes = [phase for phase in parts if phase not in (DATA, OTHER)]
+    if names := dict.fromkeys(name for phase in passes for name in parts[phase]):
+        rows: list[list[str | Bar]] = [[name, *(duration(parts[x].get(name)) for x in passes)] for name in names]
+        tables.append(Table(["Model", *map(phase_title, passes)], rows, "w" + "r" * len(passes)))
+    for phase in (DATA, OTHER):
+        if sum(parts.get(phase, {}).values()) >= WORTH_DIVIDING * step_ms:
+            rows = [[name, duration(ms), percent(ms / step_ms)] for name, ms in parts[phase].items()]
+            tables.append(Table([f"In {phase}", "Time", "Share"], rows, "wrr"))
+    return tables
 
 
 def step_line(result: Result) -> str:
@@ -91,9 +109,12 @@ def facts(result: Result) -> list[tuple[str, str]]:
         result.tokens_per_s and f"{figure(result.tokens_per_s)} tokens/s",
     ]
     kind = "resident, whole process" if result.config.device in ("cpu", UNKNOWN) else "allocated"
+    if result.totals:
+        kind = f"{kind.partition(',')[0]} {'up to the trace' if result.trace else 'during the loop'}"
     memory = [
         result.peak_memory_bytes and f"{scaled(result.peak_memory_bytes, 'B')} {kind}",
         result.peak_reserved_bytes and f"{scaled(result.peak_reserved_bytes, 'B')} reserved",
+        result.run_memory_bytes and f"{scaled(result.run_memory_bytes, 'B')} over the whole run",
     ]
     compute = [
         result.flops_per_s and f"{'at least ' if result.flops_left_out else ''}{scaled(result.flops_per_s, 'FLOP/s')}",
@@ -105,6 +126,7 @@ def facts(result: Result) -> list[tuple[str, str]]:
     rows = [
         ("Phases", estimate_line(result)),
         ("Throughput", joined(throughput) + (" over all ranks" if result.ranks and result.samples_per_s else "")),
+        ("Accumulation", f"{count} batches a step" if (count := result.applied.get("accumulation")) else ""),
         ("Scaling", scaling_line(result)),
         ("Peak memory", joined(memory)),
         ("Compute", joined(compute)),

@@ -17,6 +17,17 @@ Reading = tuple[str, int, Any]
 """The phase that begins, the host's clock, and on a GPU an event."""
 
 
+class Part(str):
+    """A phase that also says whose time it is, such as one model's forward. It equals the plain phase."""
+
+    name: str
+
+    def __new__(cls, phase: str, name: str) -> "Part":
+        part = super().__new__(cls, phase)
+        part.name = name
+        return part
+
+
 class Clock:
     mark: Callable[[str], object]
 
@@ -80,6 +91,12 @@ class Clock:
         if self.readings:
             self.readings[-1] = (phase, *self.readings[-1][1:])
 
+    def name_all(self, phase: str, part: Part) -> None:
+        """Give `part` this step's time in a phase that is no one's yet."""
+        self.readings[:] = [
+            (part if old == phase and type(old) is str else old, at, event) for old, at, event in self.readings
+        ]
+
     def pin(self) -> None:
         if self.pinned is None:
             self.pinned = len(self.readings)
@@ -120,6 +137,13 @@ def device_ms(readings: list[Reading]) -> dict[str, float] | None:
     for (phase, _, start), (_, _, end) in pairwise(readings):
         times[phase] = times.get(phase, 0.0) + start.elapsed_time(end)
     return times
+
+
+def add_parts(readings: list[Reading], totals: dict[str, dict[str, float]]) -> None:
+    for index, (phase, _, _) in enumerate(readings):
+        if type(phase) is Part and len(pair := readings[index : index + 2]) == 2:
+            parts = totals.setdefault(str(phase), {})
+            parts[phase.name] = parts.get(phase.name, 0.0) + (device_ms(pair) or host_ms(pair))[phase]
 
 
 def step_only(times: dict[str, float]) -> float:

@@ -5,7 +5,7 @@ A stage is a generator. It yields how many steps it wants, and a driver sends it
 
 import math
 import time
-from collections import deque
+from collections import Counter, deque
 from collections.abc import Callable, Generator, Sequence
 from contextlib import ExitStack, suppress
 from typing import Any, TypeVar
@@ -14,7 +14,7 @@ from msgspec import Struct
 
 from profiler_kit.core import messages as m
 from profiler_kit.core.measurement import OTHER, Memory, WarmUp
-from profiler_kit.runtime.clock import OURS, VALIDATION, Clock, Reading, device_ms, host_ms, step_only
+from profiler_kit.runtime.clock import OURS, VALIDATION, Clock, Reading, add_parts, device_ms, host_ms, step_only
 from profiler_kit.runtime.device import Device, NoTrace, Tracer
 from profiler_kit.runtime.telemetry import Telemetry
 
@@ -36,6 +36,9 @@ class Step(Struct):
 
     samples: float = math.nan
     compilations: int = 0
+    tokens: int = 0
+    sampled: Sequence[str] = ()
+    """The function that was running at each look into `other`."""
 
 
 Outcome = TypeVar("Outcome")
@@ -49,7 +52,7 @@ class Recorder:
         self.clock, self._send, self._watched = Clock(), send, watched
         self.is_finite: Callable[[], bool] = lambda: True
         self.latest: m.Timed | None = None
-        self.traced = False
+        self.traced, self.reads_memory = False, True
         self._tracer: Tracer | None = None
         self._range = ExitStack()
         self._unread: deque[tuple[list[Step], m.Timed]] = deque()
@@ -117,7 +120,7 @@ class Recorder:
         block = self.telemetry.block()
         block.lead_steps, block.compilations = lead_steps, sum(step.compilations for step in lead)
         block.finite = self.is_finite()
-        if not self.traced:  # The profiler's buffers would count.
+        if self.reads_memory and not self.traced:  # The profiler's buffers would count.
             self._memory = self.telemetry.memory()
         self._unread.append((steps, m.Timed(block, self._memory, warming_up)))
         self.send_finished(wait=not self._watched)
@@ -137,6 +140,7 @@ class Recorder:
 
     def _add_steps(self, timed: m.Timed, steps: list[Step]) -> None:
         block, kept, samples = timed.block, list[dict[str, float]](), 0.0
+        sampled: Counter[str] = Counter()
         for step in steps:
             times, on_device = host_ms(step.readings), None
             timed.evaluation_ms += step_only(times)
@@ -160,9 +164,19 @@ class Recorder:
             kept.append(times)
             block.compilations += step.compilations
             samples += step.samples
+            if step.tokens:
+                block.tokens = (block.tokens or 0) + step.tokens
+            if step.sampled:
+                sampled.update(step.sampled)
+            add_parts(step.readings, block.parts_ms)
         block.samples = None if math.isnan(samples) else int(samples)
-        for phase in dict.fromkeys(phase for times in kept for phase in times):
+        block.host_ms = {str(phase): ms for phase, ms in block.host_ms.items()}  # Plain text, where it is a Part.
+        for phase in map(str, dict.fromkeys(phase for times in kept for phase in times)):
             block.phase_ms[phase] = [times.get(phase, 0.0) for times in kept]
+        if sampled and (other_ms := sum(block.phase_ms.get(OTHER, ()))):
+            block.parts_ms[OTHER] = {
+                name: other_ms * count / sampled.total() for name, count in sampled.most_common(20)
+            }
         if timed.evaluation_ms or len(kept) < len(steps):
             block.energy_j = None
 
@@ -171,11 +185,16 @@ class Recorder:
         if self.device.start_tracer is None:
             raise NoTrace("only torch and TensorFlow loops can be traced")
         tracer = self._tracer = self.device.start_tracer(request)
+        opened = False
 
         def open_range(phase: str) -> None:
+            nonlocal opened
+            if phase == self.clock.phase == "forward" and opened:
+                return  # Another model's share of it.
+            opened = True
             self._range.close()
             if phase not in (OTHER, OURS, VALIDATION):
-                self._range.enter_context(tracer.new_range(phase))
+                self._range.enter_context(tracer.new_range(str(phase)))
 
         self.clock.tell(open_range)
         try:

@@ -8,7 +8,7 @@ from typing import Literal
 from msgspec import Struct
 
 from profiler_kit.analysis.findings.advice import Command
-from profiler_kit.analysis.results import measurement_of, with_analyses
+from profiler_kit.analysis.results import command_of, measurement_of, with_analyses
 from profiler_kit.core.errors import Interrupted, ProfkitError
 from profiler_kit.core.measurement import Measurement, Observation
 from profiler_kit.core.messages import XSPACE_FILE
@@ -50,7 +50,7 @@ def write_files(run: Run) -> None:
         if each.trace:
             log.debug("reading the traces")
             try:
-                _analyse(each, Path(each.trace), "watch" if run.watched else "run")
+                _analyse(each, Path(each.trace), command_of(each))
             except (ProfkitError, OSError, ImportError) as error:
                 each.observations.append(Observation("not_inspected", "analysis", str(error)))
     run.results = with_analyses(run, measurements)

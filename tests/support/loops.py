@@ -1,7 +1,9 @@
 """Real torch loops whose parts take known times, on a clock that moves only when one of them says so."""
 
+import io
 import itertools
 import multiprocessing
+from collections import namedtuple
 from concurrent.futures import ProcessPoolExecutor
 from contextlib import suppress
 from pathlib import Path
@@ -11,10 +13,13 @@ from torch import nn
 from torch.utils.data import DataLoader, IterableDataset, TensorDataset
 
 import profiler_kit.runtime.clock
-from profiler_kit.core.config import Config, Plan
+import profiler_kit.runtime.drivers.survey
+from profiler_kit.core import messages
+from profiler_kit.core.config import Plan, script_config
 from profiler_kit.measure.options import RunOptions
 from profiler_kit.measure.watching.session import Session
-from profiler_kit.runtime.backends.pytorch.hooks import TorchHooks
+from profiler_kit.runtime.backends.pytorch.script.following import follow
+from profiler_kit.runtime.drivers.steps import StepFinder
 from profiler_kit.runtime.drivers.user_loop import UserLoop
 
 DATA, FORWARD, BACKWARD, UPDATE, OTHER = 7, 3, 5, 2, 1
@@ -25,7 +30,11 @@ now_ns = 0
 
 def spend(ms):
     global now_ns
-    now_ns += ms * 10**6
+    now_ns += int(ms * 10**6)
+
+
+# It stands for lines of the loop itself, which no hook can be put around.
+spend.__code__ = spend.__code__.replace(co_name="<lines>")
 
 
 def clock():
@@ -98,10 +107,9 @@ def clipping():
     optimizer = torch.optim.SGD(model.parameters(), lr=0.01)
     for batch in loader(120):
         model(batch).backward()
-        nn.utils.clip_grad_norm_(model.parameters(), 1.0)
-        spend(UPDATE)
-        optimizer.step()
         spend(OTHER)
+        nn.utils.clip_grad_norm_((spend(UPDATE / 4) or each for each in model.parameters()), 1.0)
+        optimizer.step()
 
 
 def checkpointed():
@@ -231,24 +239,154 @@ def own_profiler():
     assert len([event for event in profiler.events() if event.name == "aten::mean"]) == 30
 
 
-def _watched(name, arguments, plan):
-    profiler_kit.runtime.clock.perf_counter_ns = clock
-    plan = Plan(**{"trace": False} | plan)
-    session = Session(Config(model=name), plan, RunOptions(runs_dir=Path("runs"), mlflow=False), None)
-    loop = UserLoop(plan, session.trace_request, session.receive)
-    TorchHooks(loop)
-    globals()[name](**arguments)
-    loop.finish()
+def get_batch():
+    spend(DATA)
+    return torch.ones(4, 4)
+
+
+def fetching_after_forward(inline):
+    model = Net()
+    optimizer = SGD(model.parameters(), lr=0.01)
+    for _ in range(30):
+        loss = model(torch.ones(4, 4)).square()
+        spend(DATA) if inline else get_batch()
+        loss.backward()
+        optimizer.step()
+
+
+class Mixing(nn.Module):
+    def __init__(self):
+        super().__init__()
+        self.mix, self.net = nn.Parameter(torch.eye(4)), Net()
+
+    def forward(self, x):
+        spend(FORWARD)
+        return self.net(x @ self.mix)
+
+    def training_step(self, x):
+        spend(FORWARD)
+        return self.net(x @ self.mix)
+
+
+def round_call(how):
+    model = Mixing()
+    optimizer = SGD(model.parameters(), lr=0.01)
+
+    def function(x):
+        spend(FORWARD)
+        return model.net(x @ model.mix)
+
+    for batch in loader(120):
+        (function if how == "function" else getattr(model, how))(batch).backward()
+        optimizer.step()
+        spend(OTHER)
+
+
+def descend(model):
+    spend(UPDATE)
+    for weight in model.parameters():
+        weight.data -= 0.01 * weight.grad
+        weight.grad.data.zero_()
+
+
+def log():
+    spend(OTHER)
+
+
+def by_hand(inline, every=1, batches=True):
+    model = Net()
+    for index, batch in enumerate(loader(120 * every) if batches else [torch.ones(4, 4)] * 30 * every, 1):
+        model(batch).backward()
+        if index % every:
+            continue
+        if inline:
+            spend(UPDATE)
+            with torch.no_grad():
+                for weight in model.parameters():
+                    weight -= 0.01 * weight.grad
+            model.zero_grad()
+        else:
+            descend(model)
+        log()
+
+
+def within_backward():
+    model = Net()
+    optimizer = SGD([model.first.weight], lr=0.01)
+    model.first.weight.register_post_accumulate_grad_hook(lambda _: (optimizer.step(), optimizer.zero_grad())[0])
+    for batch in loader(120):
+        model(batch).backward()
+        spend(OTHER)
+
+
+def inference(batches=True, then_train=False):
+    model = Net().eval()
+    with torch.no_grad():
+        for batch in loader(120) if batches else [torch.ones(4, 4)] * 30:
+            model(batch)
+            spend(OTHER)
+    if then_train:
+        plain()
+
+
+def never_updating():
+    model = Net()
+    SGD(model.parameters(), lr=0.01)
+    for batch in loader(80):
+        model(batch).backward()
+
+
+class Language(nn.Module):
+    def __init__(self, batch_first):
+        super().__init__()
+        self.embed, self.rnn = nn.Embedding(9, 4), nn.GRU(4, 4, batch_first=batch_first)
+
+    def forward(self, ids):
+        spend(FORWARD)
+        return self.rnn(self.embed(ids))[0].mean()
+
+
+def language(batch_first):
+    model = Language(batch_first)
+    optimizer = SGD(model.parameters(), lr=0.01)
+    for _ in range(30):
+        for _ in range(3):
+            model(torch.ones((2, 7) if batch_first else (7, 2), dtype=torch.long)).backward()
+        optimizer.step()
+
+
+def _watched(loop, arguments, plan, settings):
+    if isinstance(loop, str):  # One of this file's.
+        profiler_kit.runtime.clock.perf_counter_ns = profiler_kit.runtime.drivers.survey.perf_counter_ns = clock
+    function = globals()[loop] if isinstance(loop, str) else loop
+    plan, config = Plan(**{"trace": False} | plan), script_config(function.__name__, **settings)
+    session, said = Session(config, plan, RunOptions(runs_dir=Path("runs"), mlflow=False), None), []
+
+    def receive(message):
+        said.append(message)
+        session.receive(messages.decode(io.BytesIO(messages.encode(message)).read))
+
+    steps = StepFinder(UserLoop(plan, session.trace_request, receive))
+    follow(steps, messages.Watch(config, plan), may_infer=True)
+    returned = function(**arguments)
+    steps.loop.finish()
     session.conclude("ok", None)
     session.publish()
-    return session.run
+    return Watched(session.run, returned, [each.text for each in said if isinstance(each, messages.Warn)])
 
 
-def watched(name, plan=None, **arguments):
-    """The run that hooks make of a loop. They cannot be taken off again, so it has a process of its own."""
+Watched = namedtuple("Watched", "run returned warnings")
+
+
+def follow_loop(loop, plan=None, settings=None, **arguments):
+    """What hooks make of a loop. They cannot be taken off again, so it has a process of its own."""
     context = multiprocessing.get_context("forkserver")
     context.set_forkserver_preload(
         ["torch._dynamo", "profiler_kit.measure.watching.session", "profiler_kit.reports.page"]
     )
     with ProcessPoolExecutor(1, context) as pool:
-        return pool.submit(_watched, name, arguments, plan or {}).result()
+        return pool.submit(_watched, loop, arguments, plan or {}, settings or {}).result()
+
+
+def watched(name, plan=None, **arguments):
+    return follow_loop(name, plan, **arguments).run

@@ -4,7 +4,8 @@ from typing import Literal, NamedTuple
 
 from profiler_kit.core.explanations import Finding
 
-Command = Literal["run", "watch", "analyze"]
+Command = Literal["run", "script", "watch", "analyze"]
+"""`script` is `run` on a script."""
 
 
 class Suggestion(NamedTuple):
@@ -14,6 +15,9 @@ class Suggestion(NamedTuple):
 
     in_code: str
     """The same change, for someone who runs code of their own."""
+
+    for_script: str | None = None
+    """The option that applies it to a script, if there is one."""
 
 
 class Diagnosis(NamedTuple):
@@ -25,14 +29,19 @@ class Diagnosis(NamedTuple):
     suggestions: tuple[Suggestion, ...] = ()
 
 
-OTHER_LAYOUT = Suggestion("memory_format", None, "the other memory format (channels_last or contiguous)")
+OTHER_LAYOUT = Suggestion(
+    "memory_format", None, "the other memory format (channels_last or contiguous)", "the other --memory-format"
+)
 BF16_WEIGHTS = Suggestion("precision", "bf16-true", "keeping the weights in bfloat16")
-FUSED_OPTIMIZER = Suggestion("optimizer", "adamw-fused", "fused=True")
+FUSED_OPTIMIZER = Suggestion("optimizer", "adamw-fused", "fused=True", "--optimizer fused")
 
 
 def worded(diagnosis: Diagnosis, command: Command) -> Finding:
     """Only `run` has options for the axes."""
-    words = [_as_option(each) if command == "run" else each.in_code for each in diagnosis.suggestions]
+    words = [
+        _as_option(each) if command == "run" else (command == "script" and each.for_script) or each.in_code
+        for each in diagnosis.suggestions
+    ]
     return Finding(diagnosis.code, " ".join(filter(None, [diagnosis.text, diagnosis.advice.format(*words)])))
 
 

@@ -6,9 +6,9 @@ from typing import NamedTuple, get_args
 
 from profiler_kit.analysis.findings.advice import Diagnosis
 from profiler_kit.analysis.summary import Summary, blocks_of, counted_steps, watched_totals
-from profiler_kit.core.config import read_ahead
 from profiler_kit.core.frameworks import DEFAULT_FRAMEWORK, FRAMEWORKS
-from profiler_kit.core.measurement import COMMUNICATION, DATA, OTHER, Measurement, Observation
+from profiler_kit.core.loaders import epoch_start_ms, epoch_steps, read_ahead
+from profiler_kit.core.measurement import COMMUNICATION, DATA, EPOCH_START, OTHER, STEADY_WAIT, Measurement, Observation
 from profiler_kit.core.ranks import STRAGGLING, slowest
 
 DRIFT = 0.15
@@ -45,9 +45,10 @@ def _numerics(seen: TimingEvidence) -> Iterator[Diagnosis]:
     if seen.raw.numerics.ok is None:
         yield Diagnosis("numerics_unchecked", f"The numerical check cannot tell. {seen.raw.numerics.message}")
     else:
+        reference = "the script as written" if seen.raw.config.script else "fp32 eager"
         yield Diagnosis(
             "numerics_differ",
-            f"This config computes something else than fp32 eager: {seen.raw.numerics.message} "
+            f"This config computes something else than {reference}: {seen.raw.numerics.message} "
             "Try its settings one at a time to find the cause.",
         )
 
@@ -60,7 +61,7 @@ def _loss(seen: TimingEvidence) -> Iterator[Diagnosis]:
     else:
         message = (
             "The loss became NaN or infinite, and the steps from there on are not counted. "
-            "Lower the workload's learning rate, or try bf16 or fp32."
+            f"Lower the {'script' if seen.raw.config.script else 'workload'}'s learning rate, or try bf16 or fp32."
         )
     yield Diagnosis("loss_not_finite", message)
 
@@ -73,11 +74,23 @@ def _input(seen: TimingEvidence) -> Iterator[Diagnosis]:
     if (share := _share(seen, DATA)) <= WORTH_SAYING:
         return
     workers = seen.raw.applied.get("num_workers")
-    if workers == 0:
+    parts = seen.summary.phase_parts_ms.get(DATA)
+    if parts and parts[EPOCH_START] > parts[STEADY_WAIT]:
+        advice = f"Most of that, {parts[EPOCH_START] / sum(parts.values()):.0%}, is at the start of each epoch. "
+        if workers and not seen.raw.applied.get("persistent_workers"):
+            advice += "persistent_workers=True spares the workers' restart."
+        else:
+            advice += "Make the epochs longer, by repeating the data, or let one iterator run through all of them."
+    elif workers == 0:
         advice = "The loader works in the training process: give it num_workers=2 or more."
     elif workers:
         advice = f"Its {workers} worker(s) do not keep up: raise num_workers, or decode and resize ahead of time."
-        advice += "" if seen.raw.applied.get("persistent_workers") else " persistent_workers=True spares their restart."
+        if not (
+            parts
+            or seen.raw.applied.get("persistent_workers")
+            or ("epoch_start_ms" in seen.raw.applied and _is_users_loop(seen))
+        ):
+            advice += " persistent_workers=True spares their restart."
     else:
         advice = FRAMEWORKS.get(seen.raw.config.framework, FRAMEWORKS[DEFAULT_FRAMEWORK]).loading_advice
     if workers is not None and seen.raw.config.device.startswith("cuda") and not seen.raw.applied.get("pin_memory"):
@@ -85,7 +98,30 @@ def _input(seen: TimingEvidence) -> Iterator[Diagnosis]:
     yield Diagnosis("input_bound", f"The step waits for data {share:.0%} of the time. {advice}")
 
 
+def _is_users_loop(seen: TimingEvidence) -> bool:
+    return bool(seen.raw.config.script or watched_totals(seen.raw))
+
+
+def _scripts_epochs(seen: TimingEvidence) -> Iterator[Diagnosis]:
+    """A start may fall into the warm-up or the trace, or a trial may end before the second epoch."""
+    applied, step_ms, parts = seen.raw.applied, seen.summary.typical_ms, seen.summary.phase_parts_ms.get(DATA, {})
+    if not (step_ms and _is_users_loop(seen)):
+        return
+    wait_ms = parts.get(STEADY_WAIT, _share(seen, DATA) * step_ms)
+    missing_ms = epoch_start_ms(applied, wait_ms) - parts.get(EPOCH_START, 0.0)
+    if missing_ms > (WORTH_SAYING if parts else seen.raw.plan.tolerance) * step_ms:
+        advice = "" if applied.get("persistent_workers") else " persistent_workers=True spares that."
+        yield Diagnosis(
+            "epoch_start_not_timed",
+            f"{'Too few epochs' if parts else 'No epoch'} began during the timed steps. Starting one took "
+            f"{applied['epoch_start_ms']:,.0f} ms, which over its {applied['epoch_batches']:,} batches would make each "
+            f"step about {missing_ms / step_ms:.0%} longer than shown.{advice}",
+        )
+
+
 def _epochs(seen: TimingEvidence) -> Iterator[Diagnosis]:
+    if _is_users_loop(seen):
+        return
     batches, start_ms = seen.raw.applied.get("epoch_batches"), seen.raw.applied.get("epoch_start_ms")
     if not (batches and start_ms and seen.summary.typical_ms) or seen.raw.applied.get("persistent_workers"):
         return
@@ -107,7 +143,8 @@ def _bursts(seen: TimingEvidence) -> Iterator[Diagnosis]:
         return
     timed = min(sum(block.steps for block in trial.blocks) for trial in seen.raw.trials)
     ahead = read_ahead(seen.raw.applied)
-    if timed < 10 * workers and (timed % workers or seen.raw.trials[0].warm_up.steps < ahead):
+    whole_epochs = seen.raw.config.script and not timed % (epoch_steps(seen.raw.applied) or timed + 1)
+    if not whole_epochs and timed < 10 * workers and (timed % workers or seen.raw.trials[0].warm_up.steps < ahead):
         yield Diagnosis(
             "unsettled",
             f"So few steps can miss the waits of a loader with {workers} worker(s). Leave out --steps and --warmup, "
@@ -117,6 +154,12 @@ def _bursts(seen: TimingEvidence) -> Iterator[Diagnosis]:
 
 def _remainder(seen: TimingEvidence) -> Iterator[Diagnosis]:
     if (share := _share(seen, OTHER)) > LARGE_REMAINDER:
+        if named := seen.summary.phase_parts_ms.get(OTHER):
+            name, ms = max(named.items(), key=lambda part: part[1])
+            advice = " If a function of yours fetches the batches, name it with --data-fn, and it counts as data."
+            said = f"{share:.0%} of the step is in no phase, and {ms / (seen.summary.typical_ms or ms):.0%} in {name}."
+            yield Diagnosis("large_remainder", said + ("" if DATA in (seen.summary.phase_ms or {}) else advice))
+            return
         unseen = "" if DATA in (seen.summary.phase_ms or {}) else "loading data by other means than a DataLoader, "
         yield Diagnosis(
             "large_remainder",
@@ -216,7 +259,8 @@ def _load(seen: TimingEvidence) -> Iterator[Diagnosis]:
     if wall_s < 0.2 or seen.raw.applied.get("num_workers") or (seen.summary.ranks and watched_totals(seen.raw)):
         return
     others = sum(block.other_cpu_s for block in blocks) / wall_s
-    needed = min(cores, seen.raw.config.ranks * (seen.raw.config.threads if seen.raw.config.device == "cpu" else 2))
+    threads = seen.raw.config.threads or seen.raw.applied.get("threads", cores)
+    needed = min(cores, seen.raw.config.ranks * (threads if seen.raw.config.device == "cpu" else 2))
     if others > min(cores - needed + 0.15 * needed, 0.4 * cores):
         yield Diagnosis(
             "noisy_machine",
@@ -283,6 +327,7 @@ def _flops(seen: TimingEvidence) -> Iterator[Diagnosis]:
 
 
 RULES = (
-    _numerics, _loss, _input, _epochs, _bursts, _remainder, _stalls, _ranks, _updates, _observed, _recompiles,
+    _numerics, _loss, _input, _epochs, _scripts_epochs,
+    _bursts, _remainder, _stalls, _ranks, _updates, _observed, _recompiles,
     _graph_breaks, _load, _settling, _throttling, _estimate, _flops,
 )  # fmt: skip

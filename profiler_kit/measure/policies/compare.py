@@ -4,10 +4,10 @@ import math
 from typing import NamedTuple
 
 from profiler_kit.analysis import intervals
-from profiler_kit.analysis.comparison import by_sitting, round_ratios
+from profiler_kit.analysis.comparison import by_sitting, can_compare, round_ratios
 from profiler_kit.analysis.summary import blocks_of
 from profiler_kit.core.config import MIN_ROUNDS
-from profiler_kit.core.measurement import Measurement
+from profiler_kit.core.measurement import SCRIPT_STEPS, Measurement
 from profiler_kit.measure.turns import MIN_STEPS
 
 ROUNDS_IN_BUDGET = 10
@@ -26,15 +26,34 @@ class Round(NamedTuple):
 
 def least_rounds(group: list[Measurement]) -> int:
     """These depend on no timing, so a cluster can take them side by side."""
-    return group[0].plan.rounds or (MIN_ROUNDS if sum(not each.failed for each in group) > 1 else 1)
+    return group[0].plan.rounds or (MIN_ROUNDS if len(_worth_timing(group)) > 1 else 1)
+
+
+def _worth_timing(group: list[Measurement]) -> list[int]:
+    alive = [index for index, each in enumerate(group) if not each.failed]
+    return [index for index in alive if can_compare(group[alive[0]], group[index])]
+
+
+def _again(alone: Measurement, number: int) -> float | None:
+    """The time left for a script that ended before it had given enough, if it is to be started again."""
+    plan, left_s = alone.plan, alone.plan.time_s - timed_s(alone)
+    if SCRIPT_STEPS not in alone.applied or plan.rounds:
+        return None
+    if plan.steps:
+        return (
+            plan.time_s if sum(block.steps for block in blocks_of(alone)) < plan.steps and number < MAX_ROUNDS else None
+        )
+    return left_s if left_s > plan.time_s / 4 and number < MIN_ROUNDS else None
 
 
 def next_round(group: list[Measurement], number: int) -> Round | None:
     """Round `number`, counted from 0, or None once there is enough."""
-    plan, alive = group[0].plan, [index for index, each in enumerate(group) if not each.failed]
+    plan, alive = group[0].plan, _worth_timing(group)
     usual_s = plan.time_s / (plan.rounds or (ROUNDS_IN_BUDGET if len(alive) > 1 else 1))
     if alive and number < least_rounds(group):
         return Round(alive, usual_s)
+    if len(group) == len(alive) == 1 and (left_s := _again(group[0], number)):
+        return Round(alive, left_s)
     if plan.rounds or plan.steps or len(alive) < 2 or number >= MAX_ROUNDS:
         return None
 

@@ -2,11 +2,9 @@
 
 import dataclasses
 import os
-import shlex
 import signal
 import socket
 import subprocess
-import sys
 import tempfile
 import threading
 from collections.abc import Iterator, Mapping
@@ -17,13 +15,14 @@ from typing import Any
 import msgspec
 import psutil
 
-from profiler_kit.core import messages as m, values
+from profiler_kit.core import messages as m, starting, values
 from profiler_kit.core.config import Config
 from profiler_kit.core.errors import ProfkitError, ending
 from profiler_kit.core.measurement import Status
 from profiler_kit.core.provenance import code_at
 from profiler_kit.core.result import Run, Script
-from profiler_kit.measure import host
+from profiler_kit.measure import host, scripts
+from profiler_kit.measure.options import ScriptCall
 from profiler_kit.measure.watching import torchrun
 from profiler_kit.measure.watching.session import Session, read_watch_options
 
@@ -41,21 +40,25 @@ class Outcome:
     problem: str | None = None
 
 
-def watch_script(target: str, arguments: list[str], given: Mapping[str, Any], *, module: bool) -> Outcome:
-    plan, options = read_watch_options(given)
+def watch_script(call: ScriptCall, given: Mapping[str, Any]) -> Outcome:
+    plan, options, settings = read_watch_options(given)
     host.check_platform()
-    if not module:
-        _check_script(target)
-    shown = values.hide_arguments(arguments)
-    config = Config(model=target, args={"argv": shlex.join(shown)} if shown else {})
+    scripts.check_exists(call, "watch")
+    shown = values.hide_arguments(call.arguments)
+    if plan.warmup == 0 and settings.keys() - {"inference"}:
+        raise ProfkitError("A setting is verified in the first step of the warm-up.", "Give --warmup 1 or more.")
+    asked = scripts.config_of(call, settings, inference=settings.pop("inference", False))
     rank, world_size = torchrun.place()
     with tempfile.TemporaryDirectory(prefix="profkit-", ignore_cleanup_errors=True) as scratch:
         if rank:
             options = dataclasses.replace(options, runs_dir=Path(scratch, "runs"))
-        session = Session(config, plan, options, None if module else code_at(Path(target).absolute()))
-        command = [sys.executable, *(["-m"] if module else []), target, *arguments]
-        home = os.getcwd() if module else os.path.dirname(os.path.realpath(target))
-        exit_code, status, message = _run(command, home, session, scratch)
+        session = Session(
+            asked.without_secrets(), plan, options, None if call.module else code_at(Path(call.target).absolute())
+        )
+        exit_code, status, message = _run(call, asked, session, scratch)
+        if (failure := session.failure) and not session.began:
+            session.discard()
+            raise ProfkitError(failure.message, failure.hint)
         session.run.script = Script(arguments=shown, exit_code=exit_code)
         session.conclude(status, message)
         # When one rank fails, torchrun tells the others to end, and gives them 30 s.
@@ -72,24 +75,17 @@ def watch_script(target: str, arguments: list[str], given: Mapping[str, Any], *,
     return Outcome(exit_code, session.run)
 
 
-def _check_script(target: str) -> None:
-    if os.path.isfile(target) or os.path.isfile(os.path.join(target, "__main__.py")):
-        return
-    if os.path.basename(target).startswith(("python", "torchrun")):
-        launcher = "torchrun ... -m profiler_kit" if "torchrun" in target else "profkit"
-        raise ProfkitError(f"{target} is no Python script.", f"Write `{launcher} watch train.py ...`.")
-    others = list(map(str, Path(target).parent.glob("*.py")))
-    raise ProfkitError(f"There is no script {target}.", values.suggest(target, others, "For a module, add -m."))
-
-
-def _run(command: list[str], home: str, session: Session, scratch: str) -> tuple[int, Status, str | None]:
+def _run(call: ScriptCall, config: Config, session: Session, scratch: str) -> tuple[int, Status, str | None]:
     plan, signalled, timed_out = session.measurement.plan, list[int](), False
     ours, theirs = socket.socketpair()
     with ours, theirs:
-        m.send(ours, m.Watch(plan, session.trace_request))
+        m.send(ours, m.Watch(config, plan, session.trace_request))
         theirs.set_inheritable(True)
         # The script also keeps whatever else it was given, such as a shell's <(...).
-        script = subprocess.Popen(command, env=_environment(theirs.fileno(), home, scratch), close_fds=False)
+        env = starting.environment(call.target, scratch, config, module=call.module, descriptor=theirs.fileno())
+        script = subprocess.Popen(
+            starting.command(call.target, call.arguments, module=call.module), env=env, close_fds=False
+        )
         theirs.close()
 
         def forward(number: int, _: object) -> None:
@@ -113,18 +109,6 @@ def _run(command: list[str], home: str, session: Session, scratch: str) -> tuple
     if code == -signal.SIGINT or (code and {signal.SIGINT, signal.SIGTERM, signal.SIGHUP} & {*signalled}):
         return code, "interrupted", None
     return (code, "crashed", f"The script {ending(code)}.") if code else (0, "ok", None)
-
-
-def _environment(descriptor: int, home: str, scratch: str) -> dict[str, str]:
-    """Python imports a `sitecustomize` before the script, which then runs as the real `__main__`."""
-    folder, path = Path(scratch, "site"), os.environ.get("PYTHONPATH")
-    folder.mkdir()
-    (folder / "sitecustomize.py").symlink_to(Path(__file__).parents[2] / "runtime/drivers/sitecustomize.py")
-    given = {"descriptor": descriptor, "home": home, "path": path}
-    return os.environ | {
-        "PYTHONPATH": os.pathsep.join(filter(None, [str(folder), path])),
-        "PROFKIT_WATCH": repr(given),
-    }
 
 
 @contextmanager

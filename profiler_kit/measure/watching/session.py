@@ -1,6 +1,7 @@
 """One watched loop's run, from its first message until it is stored and uploaded."""
 
 import copy
+import logging
 import os
 import shutil
 import time
@@ -12,9 +13,11 @@ from msgspec import structs
 
 from profiler_kit.analysis.results import results_of
 from profiler_kit.core import messages as m, values
-from profiler_kit.core.config import Config, Plan
+from profiler_kit.core.axes import AXES
+from profiler_kit.core.config import UNKNOWN, Config, Plan, given_to_script
 from profiler_kit.core.errors import ProfkitError
 from profiler_kit.core.measurement import (
+    NO_EFFECT,
     Code,
     Measurement,
     Memory,
@@ -23,7 +26,7 @@ from profiler_kit.core.measurement import (
     WarmUp,
 )
 from profiler_kit.measure import host, samples
-from profiler_kit.measure.options import RunOptions, plan_of, read_options, run_options_of
+from profiler_kit.measure.options import RunOptions, check_for_script, plan_of, read_options, run_options_of
 from profiler_kit.measure.watching.tally import Tally
 from profiler_kit.reports.text import duration
 from profiler_kit.storage import store
@@ -31,7 +34,11 @@ from profiler_kit.tracking import exporting, mlflow
 
 OPTIONS = (
     "steps", "warmup", "timeout", "trace", "no_trace", "trace_steps", "trace_after", "with_stack", "name", "tag",
-    "experiment", "tracking_uri", "mlflow", "no_mlflow", "runs_dir",
+    "experiment", "tracking_uri", "mlflow", "no_mlflow", "runs_dir", "data_fn", "step_fn",
+)  # fmt: skip
+SETTINGS = (
+    "precision", "memory_format", "channels_last", "compile", "optimizer", "workers", "threads", "flush_denormal",
+    "set", "env", "inference",
 )  # fmt: skip
 SAVE_EVERY_S = 30.0
 SCOPE = (
@@ -39,16 +46,27 @@ SCOPE = (
     "included. Validation, warm-up and the traced steps are left out."
 )
 
+log = logging.getLogger(__name__)
 
-def read_watch_options(given: Mapping[str, Any]) -> tuple[Plan, RunOptions]:
-    given = {values.pick(name, OPTIONS, "option of watch"): value for name, value in given.items()}
+
+def read_watch_options(given: Mapping[str, Any]) -> tuple[Plan, RunOptions, dict[str, Any]]:
+    """The last holds the settings to train with, by their flat names."""
+    given = {values.pick(name, OPTIONS + SETTINGS, "option of watch"): value for name, value in given.items()}
     checked = read_options({name: value for name, value in given.items() if name != "trace_after"})
     plan, options = plan_of(checked), run_options_of(checked)
     if (after := given.get("trace_after")) is not None:
         plan = structs.replace(plan, trace_after=values.whole_number(after, "--trace-after", least=1))
     if options.mlflow:
         mlflow.require()
-    return structs.replace(plan, numerics=False), options
+    check_for_script(checked)
+    lists = {name: checked[name] for name in AXES if name in checked}
+    lists |= {f"{kind}.{key}": items for kind in ("set", "env") for key, items in checked.get(kind, {}).items()}
+    for name, items in lists.items():
+        if len(items) > 1:
+            flag = f"--{name.replace('.', ' ', 1) if '.' in name else name.replace('_', '-')}"
+            raise ProfkitError(f"watch trains with one value of {flag}.", "To compare several, use `profkit run`.")
+    settings = {name: items[0] for name, items in lists.items()} | {"inference": checked.get("inference", False)}
+    return structs.replace(plan, numerics=False), options, settings
 
 
 class Session:
@@ -59,7 +77,7 @@ class Session:
         self._claim = ExitStack()
         self._claim.enter_context(store.claimed(store.folder_of(run)))
         label = os.path.basename(config.model)
-        config = structs.replace(config, batch_size=None, seed=None, loss_scaling=None)
+        self._asked = config = structs.replace(config, batch_size=None, seed=None, loss_scaling=None)
         self.measurement = Measurement(
             config=config, label=label, plan=plan, code=code, folder=store.folder_name(0, label)
         )
@@ -68,6 +86,7 @@ class Session:
         (folder := store.folder_of(run) / self.measurement.folder).mkdir()
         self.trace_request = m.Trace(str(folder / store.TRACE_FILE), plan.trace_steps, plan.with_stack, None)
         self.began: m.Began | None = None
+        self.failure: m.Failed | None = None
         self.untraced: str | None = None
         """Why there is no trace, though one was wanted."""
 
@@ -96,11 +115,32 @@ class Session:
                 self.untraced = message.reason
             case m.Remark():
                 self._remarks[message.text] = None
+            case m.Warn():
+                log.warning("%s", message.text)
+            case m.Failed():
+                self.failure = message
+            case m.Restart():
+                self.began, self._traced, self.measurement.trace, self.measurement.trials = None, None, None, []
+                self._warming, self._timed = Tally(), Tally()
+            case m.Ended():
+                self.measurement.applied = self.measurement.applied | message.applied
+                on_cpu, memory = self.measurement.config.device in ("cpu", UNKNOWN), message.run_memory
+                self.measurement.run_memory_bytes = memory.rss_bytes if on_cpu else memory.allocated_bytes
 
     def _begin(self, began: m.Began) -> None:
         run, measurement, options, self.began = self.run, self.measurement, self._options, began
         samples.add_facts(measurement, began)
-        measurement.config = structs.replace(measurement.config, **{"threads": host.logical_cores()} | began.settings)
+        for new in (each for each in began.observations if each not in measurement.observations):
+            log.warning("%s", new.reason)  # Now, since the training may go on for days.
+        samples.add_effects(measurement, began.observations)
+        # The config says what ran: each setting that took effect, and for the rest what was seen.
+        given = {name: getattr(self._asked, name) for name in given_to_script(self._asked)}
+        failed = {
+            name: getattr(Config(model=""), name) for name in given if name in measurement.applied.get(NO_EFFECT, [])
+        }
+        took_effect = {name: value for name, value in given.items() if name not in failed}
+        seen = {"threads": host.logical_cores()} | failed | began.settings | took_effect
+        measurement.config = structs.replace(self._asked, **seen)
         measurement.device_name = began.device_name or run.environment["cpu"]
         run.environment |= began.versions
         self._remarks |= dict.fromkeys(began.remarks)
@@ -158,6 +198,7 @@ class Session:
                 Trial(round=0, sitting=0, warm_up=warm_up, memory=self._memory, blocks=tally.blocks(), totals=totals)
             ]
             measurement.samples_per_step = max(1, round(totals.samples / totals.steps)) if totals.samples else None
+            samples.count_tokens(measurement)
             if tally is self._warming:
                 notes.append("The loop ended during warm-up, so these are its first steps, which are often slower.")
             if totals.evaluation_ms:

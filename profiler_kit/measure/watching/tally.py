@@ -3,10 +3,9 @@
 import heapq
 import random
 
-from msgspec import structs
-
-from profiler_kit.core.measurement import PHASES, WHOLE_STEP, Block, Totals
+from profiler_kit.core.measurement import Block, Totals
 from profiler_kit.core.messages import Timed
+from profiler_kit.measure.samples import with_phases
 
 MAX_STEPS = 5_000
 
@@ -39,12 +38,5 @@ class Tally:
 
     def blocks(self) -> list[Block]:
         """In order, and all with the same phases."""
-        phases = [phase for phase in (*PHASES, WHOLE_STEP) if phase in self.totals.phase_ms]
-        return [
-            structs.replace(
-                block,
-                phase_ms={phase: block.phase_ms.get(phase) or [0.0] * steps for phase in phases},
-                host_ms={phase: block.host_ms.get(phase, 0.0) for phase in phases if block.host_ms},
-            )
-            for _, steps, block in sorted(self._kept, key=lambda kept: kept[2].ended_at)
-        ]
+        kept = sorted((block for _, _, block in self._kept), key=lambda block: block.ended_at)
+        return [with_phases(block, self.totals.phase_ms) for block in kept]

@@ -13,6 +13,7 @@ import numpy as np
 
 from profiler_kit.core.config import Config
 from profiler_kit.core.measurement import Numerics
+from profiler_kit.core.messages import Sampled
 
 ROOM = 4.0
 """How many times the control's error a sound variant may have."""
@@ -100,6 +101,17 @@ def judge(reference: Measures, control: Measures, variant: Measures, bits: int) 
         errors={name: error if math.isfinite(error) else None for name, error in errors.items()},
         limits={name: limit for name, limit in limits.items() if math.isfinite(limit)},
     )
+
+
+def judge_samples(reference: Sampled, control: Sampled, variant: Sampled) -> Numerics:
+    """Of a script's first step, from three of its processes."""
+    expected, rounded, found = [
+        {name: [np.frombuffer(each, np.float32) for each in parts] for name, parts in sample.measures.items()}
+        for sample in (reference, control, variant)
+    ]
+    if not all(map(is_finite, expected.values())):
+        return Numerics(ok=None, message="The script itself gives values that are not finite in its first step.")
+    return judge(expected, rounded, found, variant.bits)
 
 
 def _describe(name: str, error: float, limit: float) -> str:

@@ -4,7 +4,7 @@ import platform
 import sys
 
 from profiler_kit.core.config import UNKNOWN
-from profiler_kit.core.messages import Began
+from profiler_kit.core.messages import Began, Sampled
 from profiler_kit.runtime.device import Device
 
 QUEUED = (
@@ -22,9 +22,33 @@ class Observer:
             began.remarks.append("These are the host's times. On a GPU, wait for it at the end of each phase.")
         return Device()
 
+    def verify(self, began: Began) -> None:
+        """Add what became of the settings that were applied to a script."""
+
+    def is_finite(self) -> bool:
+        """Of the latest loss."""
+        return True
+
+    def loads_unseen(self) -> bool:
+        """Whether data may be loaded in the background, by other means than a DataLoader's workers."""
+        return True
+
+    def empty_queue(self) -> None:
+        """Throw away the batches that the loader has ready, at its next batch."""
+
+    def sample(self) -> Sampled | None:
+        """For the numerical check. None if it needs one more step."""
+        raise NotImplementedError("only a torch script can be checked")
+
     def graphs(self) -> int:
         """A number that moves whenever something is compiled."""
         return 0
+
+    def begin_survey(self) -> None:
+        """The second step follows, which may be slowed in order to learn from it."""
+
+    def end_survey(self, began: Began) -> None:
+        """Add what was learned. This is called even where no step could be spared."""
 
     def close(self) -> None:
         """Undo whatever was put into the framework."""

@@ -1,24 +1,35 @@
-"""The first thing that runs in a watched script's process. It waits for a framework to be imported."""
+"""The first thing that runs in a script's process, watched or as a trial. It waits for a framework to be imported."""
 
 import atexit
 import ctypes
 import os
+import random
+import re
 import signal
 import socket
 import sys
 from collections.abc import Callable
 from contextlib import suppress
 from functools import partial
+from threading import get_ident
 from typing import Any, cast
 
 from wrapt import register_post_import_hook
 
 from profiler_kit.core import messages as m
-from profiler_kit.core.errors import ProfkitError
+from profiler_kit.core.config import given_to_script
+from profiler_kit.core.errors import ProfkitError, Unsupported
+from profiler_kit.core.measurement import DATA, WHOLE_STEP, Observation
+from profiler_kit.runtime.drivers.named import NamedFunctions
+from profiler_kit.runtime.drivers.steps import StepFinder
+from profiler_kit.runtime.drivers.trial import TrialLoop
 from profiler_kit.runtime.drivers.user_loop import UserLoop
+from profiler_kit.runtime.loaders import first_shape
 from profiler_kit.runtime.patching import patch
+from profiler_kit.runtime.worker.isolation import check_isolation
 
 _PR_SET_PDEATHSIG = 1
+_TRAINS = re.compile(rb"backward|optim|\.fit\(|Trainer")
 
 
 class Enough(SystemExit):
@@ -33,31 +44,71 @@ def begin(descriptor: int) -> None:
 
 class Script:
     def __init__(self, channel: socket.socket) -> None:
-        self._channel, request = channel, cast(m.Watch, m.receive(channel))
+        self._channel, self._request = channel, cast(m.Watch, m.receive(channel))
         self._channel.set_inheritable(False)
-        self._loop = UserLoop(request.plan, request.trace, partial(m.send, self._channel), self._stop)
+        request, plan = self._request, self._request.plan
+        if request.source:
+            self._loop: UserLoop = TrialLoop(request, channel)
+            self._seed((request.config.seed or 0) + int(os.environ.get("RANK", "0")))
+        else:
+            self._loop = UserLoop(plan, request.trace, partial(m.send, self._channel), self._stop)
+        self._steps = StepFinder(self._loop)
+        self._steps.marked, self._steps.inference = bool(plan.step_fn), request.config.inference
+        self._loop.check = self._check
         self._torch: Any = None
-        self._forked = self._stopping = False
+        self._forked = self._stopping = self._in_step = False
         self._obstacle: str | None = None
-        register_post_import_hook(partial(self._hook, self._hook_torch), "torch")
-        register_post_import_hook(partial(self._hook, self._hook_keras), "keras")
+        for name, install in (("torch", self._hook_torch), ("keras", self._hook_keras), ("paddle", self._hook_paddle)):
+            register_post_import_hook(partial(self._hook, install), name)
         os.register_at_fork(after_in_child=self._leave)
         atexit.register(self._finish)
+        named = dict.fromkeys(plan.data_fn, self._as_data) | ({plan.step_fn: self._as_step} if plan.step_fn else {})
+        self._named = NamedFunctions(named)
+
+    def _seed(self, seed: int) -> None:
+        seed %= 2**32
+        random.seed(seed)
+        register_post_import_hook(lambda numpy: numpy.random.seed(seed), "numpy")
+        register_post_import_hook(lambda torch: torch.manual_seed(seed), "torch")
+        register_post_import_hook(lambda paddle: paddle.seed(seed), "paddle")
 
     def _hook(self, install: Callable[[Any], None], module: Any) -> None:
         try:
             if not self._forked:
                 install(module)
+        except (ProfkitError, Unsupported) as error:  # In a setting. The script has only begun, so nothing is lost.
+            hint = getattr(error, "hint", None)
+            status: Any = "unsupported" if isinstance(error, Unsupported) else "error"
+            self._loop.tell(m.Failed(status, getattr(error, "message", str(error)), bad_usage=bool(hint), hint=hint))
+            os._exit(2)
         except Exception as error:
             self._obstacle = f"profkit could not follow {module.__name__}: {type(error).__name__}: {error}"
+            self._loop.fail(self._obstacle)
 
     def _hook_torch(self, torch: Any) -> None:
-        from profiler_kit.runtime.backends.pytorch.hooks import TorchHooks
+        from profiler_kit.runtime.backends.pytorch.script.following import follow
 
-        self._torch = TorchHooks(self._loop)
+        self._torch = follow(self._steps, self._request, may_infer=self._may_infer())
+        self._torch.models.listen(self._named)
+
+    def _may_infer(self) -> bool:
+        """Training may come after some evaluation. Where we would end the script before that shows, we read it."""
+        if self._request.plan.step_fn:
+            return False
+        if self._loop.watched and not self._request.plan.steps:
+            return True
+        with suppress(OSError, IndexError), open(sys.argv[0], "rb") as file:
+            return not _TRAINS.search(file.read())
+        return False
+
+    def _hook_paddle(self, paddle: Any) -> None:
+        from profiler_kit.runtime.backends.paddlepaddle.hooks import PaddleHooks
+
+        PaddleHooks(self._steps)
 
     def _hook_keras(self, keras: Any) -> None:
-        patch(keras.Model, "fit", self._fit)
+        if not self._steps.marked:
+            patch(keras.Model, "fit", self._fit)
 
     def _fit(self, original: Any, model: Any, *args: Any, **kwargs: Any) -> Any:
         from profiler_kit.runtime.backends.keras3.fit import FitCallback, check_backend, with_callback
@@ -78,6 +129,67 @@ class Script:
             callback.detach()
             self._loop.recorder.stop_tracing()
 
+    def _as_data(self, original: Any, *args: Any, **kwargs: Any) -> Any:
+        steps, clock = self._steps, self._loop.clock
+        if get_ident() != steps.thread:
+            return original(*args, **kwargs)
+        previous, steps.thread = clock.phase, None
+        clock.mark(DATA)
+        try:
+            batch = original(*args, **kwargs)
+        finally:
+            steps.thread = steps.main
+            clock.mark(previous)
+        if not steps.furthest:  # Else the model's inputs tell.
+            steps.inputs(next(iter(first_shape(batch)), None), 0)
+        return batch
+
+    def _as_step(self, original: Any, *args: Any, **kwargs: Any) -> Any:
+        steps, loop = self._steps, self._loop
+        if get_ident() != steps.thread or self._in_step:
+            return original(*args, **kwargs)
+        if not steps.furthest:  # No hook sees into it.
+            loop.clock.mark(WHOLE_STEP)
+        self._in_step = True
+        try:
+            result = original(*args, **kwargs)
+        finally:
+            self._in_step = False
+        if not loop.steps_seen and not steps.furthest:
+            from profiler_kit.runtime.drivers.observers import observer_of_imports
+
+            loop.observer.close()
+            loop.observe(observer_of_imports())
+        if steps.wants_inputs and not steps.furthest:
+            steps.inputs(next(iter(first_shape([each for each in args if first_shape(each)])), None), 0)
+        steps.end_step()
+        loop.between_steps()
+        return result
+
+    def _check(self, began: m.Began) -> None:
+        """What holds for every framework: each setting took effect, and each named function was found."""
+        config, found = self._request.config, {each.subject for each in began.observations}
+
+        def no_effect(setting: str, reason: str) -> None:
+            if setting not in found:
+                began.observations.append(Observation("setting_had_no_effect", setting, reason))
+
+        if self._request.source:
+            check_isolation(self._request.source)
+        for name in self._named.give_up():
+            began.remarks.append(f"The first steps called no function named {name}, so --data-fn changed nothing.")
+        if (framework := began.settings["framework"]) != "torch":
+            for name in given_to_script(config):
+                flag = f"--{name.replace('_', '-')}"
+                no_effect(name, f"{flag} is for a torch script, and this one's framework is {framework}. Use --arg.")
+        if config.threads and (threads := began.settings.get("threads", config.threads)) != config.threads:
+            no_effect("threads", f"The script overrides --threads {config.threads} with its own {threads}.")
+        for name, value in config.env.items():
+            if os.environ.get(name) != value and name != "PYTHONPATH":
+                no_effect(f"env.{name}", f"The script overrides --env {name} with a value of its own.")
+        if config.ranks > 1 and began.world_size != config.ranks:
+            no_effect("ranks", "The ranks joined no process group, so each trained alone.")
+
     def _stop(self) -> None:
         self._finish()
         if not self._stopping:
@@ -90,30 +202,57 @@ class Script:
 
     def _leave(self) -> None:
         self._forked = True
+        self._steps.main = self._steps.thread = None
         self._channel.close()
+        self._named.give_up()
         if self._torch:
             self._torch.switch_off()
 
     def _finish(self) -> None:
         if self._forked or self._stopping:
             return
+        self._named.pause()
+        error = getattr(sys, "last_value", None)
+        if error and not self._loop.watched:
+            self._loop.tell(self._explain(error))
+            return
         self._loop.finish()
-        if not self._loop.steps_seen:
+        steps = self._loop.steps_seen
+        if not self._loop.watched:
+            why = f"It took no step. {self._obstacle or self._why_no_step()}"
+            self._loop.tell(
+                m.Failed("error", f"The script ended after {steps} step(s)." if steps else why, ended_after=steps)
+            )
+        elif not steps:
             self._loop.remark(self._obstacle or self._why_no_step())
 
+    def _explain(self, error: BaseException) -> m.Failed:
+        if self._torch:
+            from profiler_kit.runtime.backends.pytorch.failures import explain
+
+            if known := explain(error, self._request.config):
+                return m.Failed(known[0], known[1].replace("a smaller --batch-size", "a smaller batch"))
+        if isinstance(error, EOFError) and "reading a line" in str(error):
+            return m.Failed("error", "The script asks for input, and a trial has none. Give the answer as an option.")
+        said = f"{type(error).__name__}: {error}".strip().partition("\n")[0][:500]
+        hint = None
+        if "Permission denied" in f"{error}" and not self._request.plan.allow_writes:
+            hint = "A trial may not change your files, and profkit cannot redirect this write. See --allow-writes."
+        return m.Failed("error", f"The script raised {said.encode(errors='replace').decode()}", hint=hint)
+
     def _why_no_step(self) -> str:
-        marks = "Mark the steps with profiler_kit.Profiler."
-        if self._torch and self._torch.steps.furthest == "backward":
-            return f"It ran backward, but no torch.optim optimizer took a step outside of that. {marks}"
-        if self._torch and self._torch.steps.furthest:
-            return "It ran a model but trained none. For inference, use `profkit run --inference`."
+        marks = "Put one step into a function and name it with --step-fn, or mark the steps with profiler_kit.Profiler."
+        if (name := self._request.plan.step_fn) and name in self._named.missing:
+            return f"It called no function named {name}. Check --step-fn, which also takes Class.method."
+        if self._steps.furthest == "backward":
+            return f"It ran backward, but no optimizer took a step and no weight was seen to change. {marks}"
+        if self._steps.furthest:
+            return "It ran a model but trained none. To time its forward passes, add --inference."
         if "keras" in sys.modules or "tensorflow" in sys.modules:
             return f"It did not call Keras 3's fit. {marks}"
-        if "paddle" in sys.modules or "jax" in sys.modules:
-            return f"Steps are found by themselves only in torch and Keras. {marks}"
-        if self._torch:
-            return (
-                "No model ran in its main thread. If it starts processes of its own, launch it as "
-                "`torchrun ... -m profiler_kit watch SCRIPT` instead."
-            )
+        if "jax" in sys.modules:
+            return f"Steps are found by themselves only in torch, Keras and Paddle. {marks}"
+        if self._torch or "paddle" in sys.modules:
+            launch = "launch it as `torchrun ... -m profiler_kit watch SCRIPT`" if self._loop.watched else "use --ranks"
+            return f"No model ran in its main thread. If it starts processes of its own, {launch} instead."
         return "It imported neither torch nor Keras."

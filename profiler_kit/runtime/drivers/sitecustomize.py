@@ -1,4 +1,4 @@
-"""Python runs this before a watched script. It starts the hooks, then removes every sign of itself."""
+"""Python runs this before a script. It starts the hooks, and then gets out of the way."""
 
 import ast
 import os
@@ -8,9 +8,13 @@ from importlib import import_module, machinery, util
 
 def _start() -> None:
     given = ast.literal_eval(os.environ.pop("PROFKIT_WATCH"))
+    descriptor = given.pop("descriptor", None)
     sys.path.remove(os.path.dirname(__file__))
-    os.environ.pop("PYTHONPATH")
-    if given["path"] is not None:
+    if "redirect" in given:  # The Pythons that a trial starts must have their writes redirected too.
+        os.environ["PROFKIT_WATCH"] = repr(given)
+    elif given["path"] is None:
+        os.environ.pop("PYTHONPATH")
+    else:
         os.environ["PYTHONPATH"] = given["path"]
     if spec := machinery.PathFinder.find_spec("sitecustomize"):
         sys.modules["sitecustomize"] = theirs = util.module_from_spec(spec)
@@ -19,7 +23,10 @@ def _start() -> None:
 
     before = set(sys.modules)
     sys.path.append(os.path.normpath(os.path.realpath(__file__) + "/../../../.."))
-    import_module("profiler_kit.runtime.drivers.script").begin(given["descriptor"])
+    if "redirect" in given:
+        import_module("profiler_kit.runtime.sandbox.libraries").protect(**given["redirect"])
+    if descriptor is not None:
+        import_module("profiler_kit.runtime.drivers.script").begin(descriptor)
     sys.path.pop()
     # The script must get its own `statistics.py`, not the one that we have imported.
     for name in set(sys.modules) - before:

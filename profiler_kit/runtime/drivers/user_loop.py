@@ -2,21 +2,27 @@
 
 import math
 import os
+import statistics
 import sys
+from collections import deque
 from collections.abc import Callable
 from contextlib import suppress
 from time import perf_counter_ns
+from types import CodeType
 from typing import Any
 
 from msgspec import structs
 
 from profiler_kit.core import messages as m
-from profiler_kit.core.config import Plan, read_ahead
+from profiler_kit.core.config import Plan
+from profiler_kit.core.loaders import read_ahead
 from profiler_kit.core.measurement import WarmUp
 from profiler_kit.core.values import absolute_uri
+from profiler_kit.runtime import functions
 from profiler_kit.runtime.clock import OURS
 from profiler_kit.runtime.device import Device, NoTrace
 from profiler_kit.runtime.drivers.observer import Observer
+from profiler_kit.runtime.drivers.sampler import Sampler
 from profiler_kit.runtime.recorder import Recorder, Stage, Step
 
 WARM_UP_STEPS = 5
@@ -26,33 +32,64 @@ MAX_BLOCK_STEPS, MAX_BLOCK_NS = 250, 10**9
 
 
 class UserLoop:
+    watched = True
+    """Whether it is real training, which must not be held up."""
+
     def __init__(
-        self, plan: Plan, trace: m.Trace, send: Callable[[m.Message], None], stop: Callable[[], None] | None = None
+        self,
+        plan: Plan,
+        trace: m.Trace | None,
+        send: Callable[[m.Message], None],
+        stop: Callable[[], None] | None = None,
     ) -> None:
         """`stop` is called once `plan.steps` are timed."""
         self._plan, self._request, self._send, self._stop = plan, trace, send, stop
-        self.recorder = Recorder(self._pass_on, watched=True)
+        self.recorder = Recorder(self._pass_on, watched=self.watched)
         self.clock, self.observer = self.recorder.clock, Observer()
+        self.code: set[CodeType] = set()
+        """The functions that hold the loop, as opposed to those that it calls."""
+
+        self.sampler = Sampler(self.clock, self.code)
+        self.check: Callable[[m.Began], None] = lambda began: None
         self.loader: dict[str, Any] = {}
         self.batch_size: int | None = None
-        self.steps_seen = 0
         # Ranks that stopped at different steps would leave each other waiting.
         self._in_lockstep = os.environ.get("WORLD_SIZE", "1") != "1"
+        self._graphs = self._alive_at_ns = 0
+        self._finished = False
+        self._start()
+
+    def _start(self) -> None:
         self._steps: list[Step] = []
-        self._graphs = self._timed = self._alive_at_ns = self._trace_after = self._sent_steps = 0
+        self.steps_seen = self._timed = self._trace_after = self._sent_steps = 0
         self._sent_ms = 0.0
-        self.due = self._enough = self._finished = False
+        self._latest_samples: deque[float] = deque(maxlen=9)
+        self.due = self._enough = False
         self._no_trace: str | None = None
         self._stages = self._all_stages()
-        self._wanted, self._deadline_ns = next(self._stages), 0
+        self._wanted, self._deadline_ns = next(self._stages), math.inf
+
+    def restart(self) -> None:
+        """Forget the steps so far."""
+        self._stages.close()
+        self.recorder.send_finished(wait=True)
+        self.recorder.traced = False
+        self.clock.cut()
+        self.tell(m.Restart())
+        self._start()
 
     def observe(self, observer: Observer) -> None:
         self.observer, self._graphs = observer, observer.graphs()
 
-    def end_step(self, samples: float, skipped: Any = False) -> None:
+    def note_loop_code(self) -> None:
+        """Call it from a hook that the loop itself sets off."""
+        self.code.update(frame.f_code for frame in functions.frames())
+
+    def end_step(self, samples: float, skipped: Any = False, tokens: int = 0) -> None:
         """`samples` is NaN where a batch did not show its size."""
         readings, graphs = self.clock.cut(), self.observer.graphs()
-        self._steps.append(Step(readings, skipped, samples, graphs - self._graphs))
+        sampled = self.sampler.take() if self.sampler.seen else ()
+        self._steps.append(Step(readings, skipped, samples, graphs - self._graphs, tokens, sampled))
         self._graphs = graphs
         self.steps_seen += 1
         self.due = len(self._steps) >= self._wanted or readings[-1][1] > self._deadline_ns
@@ -71,67 +108,88 @@ class UserLoop:
     def validated(self) -> None:
         """The loop has spent time on validation: what that compiled is no step's."""
         self._graphs = self.observer.graphs()
+        self.sampler.take()
         self.recorder.stop_tracing()
         self.alive()
 
     def alive(self) -> None:
         if (now := perf_counter_ns()) > self._alive_at_ns and self.steps_seen:
             self._alive_at_ns = now + MAX_BLOCK_NS
-            self._tell(m.Alive())
+            self.tell(m.Alive())
 
     def give_up_tracing(self, reason: str) -> None:
         self._no_trace = self._no_trace or reason
         self.recorder.stop_tracing()
 
     def remark(self, text: str) -> None:
-        self._tell(m.Remark(text))
+        self.tell(m.Remark(text))
+
+    def fail(self, message: str) -> None:
+        """Nothing can be measured. Real training goes on all the same."""
 
     def finish(self) -> None:
         if self._finished:
             return
         self._finished = True
+        self.recorder.reads_memory = not self.recorder.latest  # What the script did after its loop is no step's.
         if self._steps:
             self._advance()
+        self._stages.close()
+        self.sampler.stop()
         self.recorder.stop_tracing()
         self.observer.close()
         with suppress(Exception):  # After a device error, the last events are never reached.
             self.recorder.send_finished(wait=True)
+            if self.watched and self.steps_seen:
+                self.tell(m.Ended(self.loader, self.recorder.telemetry.memory()))
         if self._plan.trace and self._timed and not self.recorder.traced:
             early = f"the loop ended first. It starts after {self._trace_after} timed steps (--trace-after)"
-            self._tell(m.Untraced(self._no_trace or early))
+            self.tell(m.Untraced(self._no_trace or early))
 
     def _pass_on(self, message: m.Message) -> None:
+        if isinstance(message, m.Timed):
+            self.sampler.start_if_needed(message.block)
         if isinstance(message, m.Timed) and not message.warming_up:
             self._sent_steps += message.block.steps
             self._sent_ms += sum(map(sum, message.block.phase_ms.values()))
         self._send(message)
 
-    def _tell(self, message: m.Message) -> None:
+    def tell(self, message: m.Message) -> None:
         with suppress(OSError):
             self._send(message)
 
     def _advance(self) -> None:
         """A stage gets fewer steps than it wanted only if they take long."""
         steps, self._steps = self._steps, []
+        self._latest_samples.extend(step.samples for step in steps[-9:] if step.samples > 0)
         try:
             self._wanted = self._stages.send(steps)
         except Exception as error:  # No fault of ours may end a training run.
-            self.remark(f"profkit stopped measuring after step {self.steps_seen}: {type(error).__name__}: {error}")
-            self.give_up_tracing("measuring had stopped")
+            self._give_up(error)
             self._stages = self._idle()
             self._wanted = next(self._stages)
-        self._deadline_ns = perf_counter_ns() + MAX_BLOCK_NS
+        self._deadline_ns = perf_counter_ns() + MAX_BLOCK_NS if self.watched else math.inf
+
+    def _give_up(self, error: Exception) -> None:
+        self.remark(f"profkit stopped measuring after step {self.steps_seen}: {type(error).__name__}: {error}")
+        self.give_up_tracing("measuring had stopped")
 
     def _all_stages(self) -> Stage[None]:
         plan, recorder, total = self._plan, self.recorder, self._plan.steps or math.inf
-        self._begin(first_step_ms := (yield from recorder.first_step()))
+        began = yield from self._first_step()
+        self._send(began)
         warm_up = max(WARM_UP_STEPS, 1 + read_ahead(self.loader)) if plan.warmup is None else plan.warmup
-        yield from recorder.warm_up(first_step_ms, warm_up)
+        yield from self._survey(began, min(1, warm_up))
+        try:
+            yield from recorder.warm_up(began.warm_up.first_step_ms, warm_up - 1)
+        finally:  # Also if the loop ends here.
+            self._complete(began)
+            self.tell(began)
         if plan.trace:
             usual = (plan.steps or TRACE_AFTER_ON_GPU) if recorder.device.is_gpu else TRACE_AFTER_ON_CPU
             self._trace_after = int(min(plan.trace_after or usual, total))
             yield from self._time_until(self._trace_after)
-            if (yield from self._trace()) and total > self._timed:
+            if (yield from self._trace(self._own_request())) and total > self._timed:
                 if recorder.device.is_gpu:
                     self.remark("The steps after the trace are left out, as the profiler slows a GPU for good.")
                     total = 0
@@ -148,17 +206,41 @@ class UserLoop:
         self._enough = self._plan.steps is not None
         while True:
             yield 2 if self._enough and self._stop else MAX_BLOCK_STEPS
-            self._tell(m.Alive())
+            self.tell(m.Alive())
 
-    def _begin(self, first_step_ms: float) -> None:
+    def _first_step(self, rss_limit_bytes: int | None = None) -> Stage[m.Began]:
+        first_step_ms = yield from self.recorder.first_step()
         warm_up = WarmUp(first_step_ms=first_step_ms, steps=0, step_ms=first_step_ms)
         began = m.Began(warm_up=warm_up, applied=dict(self.loader), outer_run=_active_mlflow_run())
-        self.recorder.use(self.observer.describe(began))
+        self.recorder.use(self.observer.describe(began), rss_limit_bytes)
         began.settings["batch_size"] = self.batch_size
-        self._send(began)
         if self.recorder.device.new_event:  # The step under way began without one.
             self.clock.cut()
             self.clock.mark(OURS)
+        return began
+
+    def _survey(self, began: m.Began, count: int) -> Stage[None]:
+        """The first step of the warm-up, if there is one."""
+        observer = self.observer
+        try:
+            if count and not self._finished:
+                observer.begin_survey()
+            if count:
+                yield from self.recorder.time(1, warming_up=True)
+        finally:
+            observer.end_survey(began)
+
+    def _complete(self, began: m.Began) -> None:
+        """With what only the whole warm-up has shown."""
+        began.settings["batch_size"] = self.batch_size
+        began.applied |= self.loader
+        # The first step may have read ahead, and an epoch's last batch may be short.
+        usual = list(self._latest_samples)[1:] or self._latest_samples
+        began.samples_per_step = int(statistics.median_high(usual)) if usual else None
+        if self.batch_size and (batches := round((began.samples_per_step or 0) / self.batch_size)) > 1:
+            began.applied["accumulation"] = batches
+        self.observer.verify(began)
+        self.check(began)
 
     def _time_until(self, total: float) -> Stage[None]:
         size = 1  # Small at first, so that a loop that dies early has still sent something.
@@ -167,11 +249,15 @@ class UserLoop:
             size = min(2 * size, MAX_BLOCK_STEPS)
             self._timed += sum(self._in_lockstep or not (step.compilations or step.skipped is True) for step in steps)
 
-    def _trace(self) -> Stage[bool]:
-        """Whether a profiler ran."""
+    def _own_request(self) -> m.Trace:
+        assert self._request
         self.recorder.send_finished(wait=True)
         mean_ms = self._sent_ms / self._sent_steps if self._sent_steps else None
-        request, seen = structs.replace(self._request, timed_step_ms=mean_ms), self.steps_seen
+        return structs.replace(self._request, timed_step_ms=mean_ms)
+
+    def _trace(self, request: m.Trace) -> Stage[bool]:
+        """Whether a profiler ran."""
+        seen = self.steps_seen
         for _ in range(1 if self._in_lockstep else TRACE_ATTEMPTS):
             try:
                 if not (self._no_trace or self._finished or self.recorder.traced):

@@ -6,7 +6,7 @@ from itertools import pairwise
 from typing import Any
 
 from profiler_kit.core import messages as m
-from profiler_kit.core.config import read_ahead
+from profiler_kit.core.loaders import read_ahead
 from profiler_kit.core.measurement import DATA, PHASES, WarmUp
 from profiler_kit.runtime.backends import Mark, PreparedStep
 from profiler_kit.runtime.clock import OURS

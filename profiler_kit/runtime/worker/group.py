@@ -14,7 +14,6 @@ from msgspec import structs
 from profiler_kit.core import messages as m, ranks
 from profiler_kit.core.config import Config
 from profiler_kit.core.errors import ending
-from profiler_kit.runtime.backends import Alive
 
 Serve = Callable[[socket.socket, str, tuple[int, str]], None]
 
@@ -30,9 +29,9 @@ class RankFailed(Exception):
 class Group:
     """The ranks stay in this worker's process group, and so end with it."""
 
-    def __init__(self, config: Config, parallel: Any, serve: Serve, alive: Alive) -> None:
+    def __init__(self, config: Config, parallel: Any, serve: Serve, send: Callable[[m.Message], object]) -> None:
         parallel.check_supported(config)
-        self._alive = alive
+        self._send = send
         folder = tempfile.mkdtemp(dir=os.environ.get(m.SCRATCH_VARIABLE))
         self._agent, theirs = socket.socketpair()
         with socket.socket(socket.AF_UNIX) as listener, theirs:
@@ -52,7 +51,7 @@ class Group:
             joined: dict[int, socket.socket] = {}
             while len(joined) < config.ranks:
                 if self._agent in select.select([listener, self._agent], [], [])[0]:
-                    raise self._death("A rank")
+                    raise self._death(None)
                 channel = listener.accept()[0]
                 joined[channel.recv(1)[0]] = channel
         self._channels = [joined[rank] for rank in sorted(joined)]
@@ -64,7 +63,11 @@ class Group:
                 own = structs.replace(request, path=ranks.rank_path(request.path, rank))
             with suppress(OSError):  # A rank that is gone shows in its answer.
                 m.send(channel, own)
-        return _merged(self._answers())
+        return self.next_answer()
+
+    def next_answer(self) -> m.Message:
+        answers = self._answers()
+        return _merged(answers) if len(answers) > 1 else cast(m.Message, answers[0])
 
     def _answers(self) -> list[Any]:
         answers: dict[socket.socket, m.Message] = {}
@@ -77,24 +80,26 @@ class Group:
                 try:
                     answer = m.receive(channel)
                 except (EOFError, OSError):
-                    raise self._death(f"Rank {self._channels.index(channel)}") from None
+                    raise self._death(self._channels.index(channel)) from None
                 if m.is_progress(answer):
-                    self._alive()
+                    self._send(answer if channel is self._channels[0] else m.Alive())
                     continue
                 answers[channel] = answer
                 if isinstance(answer, m.Failed) and failure is None:
-                    lead = "" if answer.bad_usage else f"Rank {self._channels.index(channel)}: "
-                    failure = structs.replace(answer, message=lead + answer.message)
+                    failure = self._failure(self._channels.index(channel), answer)
         if failure:
             raise RankFailed(failure)
         return [answers[channel] for channel in self._channels]
 
-    def _death(self, who: str) -> RankFailed:
+    def _failure(self, rank: int, failure: m.Failed) -> m.Failed:
+        return failure if failure.bad_usage else structs.replace(failure, message=f"Rank {rank}: {failure.message}")
+
+    def _death(self, rank: int | None) -> RankFailed:
         self._agent.settimeout(10)  # A rank that exits with 0 is no failure to the agent, which then says nothing.
         try:
             return RankFailed(cast(m.Failed, m.receive(self._agent)))
         except (EOFError, OSError):
-            return RankFailed(m.Failed("crashed", f"{who} ended."))
+            return RankFailed(m.Failed("crashed", "A rank ended." if rank is None else f"Rank {rank} ended."))
 
 
 def _short(path: str) -> str:

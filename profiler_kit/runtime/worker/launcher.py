@@ -3,6 +3,7 @@
 import gc
 import importlib
 import os
+import shutil
 import signal
 import socket
 import sys
@@ -11,18 +12,25 @@ from contextlib import suppress
 from pathlib import Path
 from typing import NoReturn
 
+import psutil
+
+from profiler_kit.core.config import UNKNOWN
 from profiler_kit.core.messages import Failed, Launch, Launched, Reap, Reaped, receive, send
 from profiler_kit.runtime import backends
 from profiler_kit.runtime.worker.requests import serve
+from profiler_kit.runtime.worker.scripts import trial_folder
 
 
 def serve_launches(channel: socket.socket, framework: str, preload: list[str], *, spawn: bool) -> None:
     children: set[int] = set()
     try:
-        if not spawn and (failure := _import(framework, preload)):
+        if framework == UNKNOWN:  # A script imports its own, in a process of its own.
+            spawn = False
+        elif not spawn and (failure := _import(framework, preload)):
             send(channel, failure)
             return
-        spawn = spawn or not backends.load(framework).forkable
+        else:
+            spawn = spawn or not backends.load(framework).forkable
         send(channel, Launched(os.getpid()))
         while True:
             request = receive(channel)
@@ -81,7 +89,20 @@ def _become_worker(descriptor: int, framework: str, log: str, spawn: bool) -> No
 
 
 def _end(pid: int) -> int:
+    """Also ends what has left the worker's group. Stopped first, so that none of them can start another."""
+    stopped: set[psutil.Process] = set()
+    with suppress(psutil.Error):
+        while more := set(psutil.Process(pid).children(recursive=True)) - stopped:
+            stopped |= more
+            for process in more:
+                with suppress(psutil.Error):
+                    process.suspend()
+    for process in stopped:
+        with suppress(psutil.Error):
+            process.kill()
     for kill in (os.killpg, os.kill):
         with suppress(ProcessLookupError, PermissionError):
             kill(pid, signal.SIGKILL)
-    return os.waitstatus_to_exitcode(os.waitpid(pid, 0)[1])
+    code = os.waitstatus_to_exitcode(os.waitpid(pid, 0)[1])
+    shutil.rmtree(trial_folder(pid), ignore_errors=True)
+    return code

@@ -18,6 +18,7 @@ from profiler_kit.core.errors import ProfkitError, Unsupported
 from profiler_kit.core.frameworks import FRAMEWORKS
 from profiler_kit.core.values import suggest
 from profiler_kit.core.workload import Workload
+from profiler_kit.runtime.worker.isolation import check_isolation
 
 Builder = Callable[..., Any]
 
@@ -109,22 +110,6 @@ def build(builder: Builder, source: Source, config: Config) -> Any:
                 "Leave it out, or use a builder that has an `input_shape` parameter.",
             )
     return built
-
-
-def check_isolation(source: Source) -> None:
-    """Another commit that imported from the working tree would be compared with itself."""
-    if source.off_limits is None:
-        return
-    installed = (sys.prefix + os.sep, sys.base_prefix + os.sep)
-    for name, module in list(sys.modules.items()):
-        file = getattr(module, "__dict__", {}).get("__file__")
-        if not isinstance(file, str) or not os.path.isabs(file) or name.startswith(("profiler_kit", "__m")):
-            continue
-        if not file.startswith(installed) and os.path.realpath(file).startswith(source.off_limits + os.sep):
-            raise ProfkitError(
-                f"The baseline commit imported {name} from the working tree ({file}).",
-                "Commit that file, or import it by a path relative to the model's file.",
-            )
 
 
 def _import_from(folders: list[str]) -> None:

@@ -8,7 +8,6 @@ import socket
 import time
 import traceback
 from functools import partial
-from pathlib import Path
 from typing import Any, cast
 
 from msgspec import structs
@@ -21,13 +20,13 @@ from profiler_kit.core.frameworks import FRAMEWORKS
 from profiler_kit.core.measurement import Numerics, Observation
 from profiler_kit.core.workload import Workload
 from profiler_kit.runtime import backends
-from profiler_kit.runtime.backends import checks, nests
+from profiler_kit.runtime.backends import checks, nests, numerics
 from profiler_kit.runtime.drivers.feeding import Feeder
 from profiler_kit.runtime.drivers.workload import WorkloadLoop
-from profiler_kit.runtime.worker import environment, loading
+from profiler_kit.runtime.functions import OURS
+from profiler_kit.runtime.worker import environment, isolation, loading, scripts
 from profiler_kit.runtime.worker.group import Group, RankFailed
 
-_OURS = str(Path(__file__).parents[2]) + os.sep
 _FRAMEWORK_OF = {framework.imports[0]: name for name, framework in FRAMEWORKS.items()}
 
 
@@ -43,7 +42,8 @@ def serve(channel: socket.socket, framework: str, rank: tuple[int, str] | None =
             try:
                 answer = worker.answer(request)
             except BaseException as error:  # The user's code may well call sys.exit().
-                traceback.print_exc()
+                if not isinstance(error, RankFailed):  # Else the rank has printed its own.
+                    traceback.print_exc()
                 answer = worker.explain(error)
             if answer:
                 m.send(channel, answer)
@@ -59,7 +59,7 @@ class Worker:
         self._group: Group | None = None
         self._framework = framework
         self._config: Config | None = None
-        self._batch_size_unused: list[Observation] = []
+        self._without_effect: list[Observation] = []
 
     @property
     def _backend(self) -> backends.Backend:
@@ -72,9 +72,16 @@ class Worker:
 
     def answer(self, request: m.Message) -> m.Message | None:
         """None where the recorder has sent the answer."""
+        if isinstance(request, m.Start | m.Sample) and request.config.script:
+            plan = (
+                structs.replace(request.plan, warmup=request.warmup) if isinstance(request, m.Start) else request.plan
+            )
+            bits = request.rounded_to if isinstance(request, m.Sample) else None
+            self._group = scripts.ScriptGroup(m.Watch(request.config, plan, None, request.source, bits), self._send)
+            return self._group.next_answer()
         if isinstance(request, m.Start) and request.config.ranks > 1 and self._rank is None:
             checks.check_supported(request.config)
-            self._group = Group(request.config, self._parallel, serve, self._alive)
+            self._group = Group(request.config, self._parallel, serve, self._send)
         if self._group:
             return self._group.answer(request)
         match request:
@@ -86,7 +93,7 @@ class Worker:
             case m.ReadBack():
                 self.loop.rewind()
                 effects = self.loop.step.read_back()
-                effects.observations += self._batch_size_unused
+                effects.observations += self._without_effect
                 return effects
             case m.Trace():
                 self.loop.trace(request)
@@ -98,6 +105,10 @@ class Worker:
                 return m.Checked(self._check_numerics(request.source, request.config))
             case m.Describe():
                 return environment.complete(self._backend.describe())
+            case m.Judge():
+                return m.Checked(numerics.judge_samples(request.reference, request.control, request.variant))
+            case m.Validate() if request.configs[0].script:
+                return m.Valid(scripts.validate(request.source, request.configs[0], request.plan))
             case m.Validate():
                 for config in request.configs:
                     self._backend.given(config)
@@ -120,10 +131,13 @@ class Worker:
         self._alive()
         on_cpu = config.device == "cpu"
         shapes = nests.shapes(step.batch)  # Of the first batch: an epoch's last is short.
-        samples, self._batch_size_unused = _samples_per_step(config, step.batch, shapes, feeder)
+        samples, self._without_effect = _samples_per_step(config, step.batch, shapes, feeder)
+        if config.workers is not None:  # Only a backend that passes `check_axes` with it has this.
+            reasons = cast(Any, backend).workers.verify(config, feeder.settings if feeder else {})
+            self._without_effect += [checks.no_effect("workers", reason) for reason in reasons]
         self.loop = WorkloadLoop(step, self._send, feeder, request.memory_limit_bytes if on_cpu else None)
         warm_up = self.loop.warm_up(request.warmup, self._parallel.largest if self._rank else list)
-        loading.check_isolation(request.source)
+        isolation.check_isolation(request.source)
         telemetry = self.loop.recorder.telemetry
         memory = telemetry.memory()
         telemetry.reset_memory()  # From here on, the peaks leave out compilation and the search for kernels.
@@ -139,7 +153,7 @@ class Worker:
             samples_per_step=samples,
             tokens_per_step=workload.tokens_per_step and int(workload.tokens_per_step),
             recipe=step.recipe(),
-            has_loader=feeder is not None,
+            loads_ahead=feeder is not None,
             applied=feeder.settings if feeder else {},
         )
 
@@ -212,7 +226,7 @@ def _users_traceback(error: BaseException) -> str:
     report = traceback.TracebackException.from_exception(error)
     link: traceback.TracebackException | None = report
     while link:
-        link.stack[:] = [frame for frame in link.stack if not frame.filename.startswith((_OURS, "<frozen "))]
+        link.stack[:] = [frame for frame in link.stack if not frame.filename.startswith((OURS, "<frozen "))]
         link = link.__cause__ or link.__context__
     return "".join(report.format())
 

@@ -1,5 +1,5 @@
 import pytest
-from support.loops import BACKWARD, DATA, FORWARD, OTHER, PHASES, UPDATE, watched
+from support.loops import BACKWARD, DATA, FORWARD, OTHER, PHASES, UPDATE, follow_loop, watched
 from support.program import codes
 
 
@@ -30,7 +30,7 @@ def test_without_a_loader_a_teacher_is_forward_and_validation_is_not(teachers):
     run = watched("without_loader", teachers=teachers)
     (result,) = run.results
     assert result.phase_ms == {"forward": (1 + teachers) * FORWARD, "backward": BACKWARD, "update": UPDATE, "other": 0}
-    assert (result.samples_per_s, result.config.batch_size) == (None, None)
+    assert (result.samples_per_s, result.config.batch_size) == (pytest.approx(4000 / result.step_ms.mean), 4)
     assert result.trials[0].totals.evaluation_ms == (0 if teachers else FORWARD)
 
 
@@ -55,13 +55,15 @@ def test_the_optimizer_that_updates_most_often_makes_the_steps(critic_steps):
     (result,) = watched("adversarial", critic_steps=critic_steps).results
     assert result.step_ms.mean == pytest.approx(DATA + (1 + 1 / critic_steps) * (FORWARD + BACKWARD + UPDATE), rel=0.01)
     assert result.samples_per_step == 4
+    for phase, ms in (("forward", FORWARD), ("backward", BACKWARD), ("update", UPDATE)):
+        assert result.phase_parts_ms[phase] == pytest.approx({"critic": ms, "generator": ms / critic_steps}, rel=0.03)
 
 
 @pytest.mark.parametrize(
     ("what", "more", "samples"),
     [
         ("pseudo_labels", {"data": DATA, "forward": FORWARD}, 8),
-        ("momentum_encoder", {"forward": FORWARD + OTHER, "other": -OTHER}, 4),
+        ("momentum_encoder", {"forward": FORWARD}, 4),
         ("acting", {"other": FORWARD}, 4),
         ("statistics", {}, 4),
         ("validation_in_train_mode", {}, 4),
@@ -74,8 +76,8 @@ def test_what_every_step_needs_is_kept_and_validation_is_not(what, more, samples
     assert (result.config.batch_size, result.samples_per_step) == (4, samples)
 
 
-def test_batches_from_a_cache_give_no_throughput():
-    assert watched("cached").results[0].samples_per_s is None
+def test_batches_from_a_cache_are_counted_at_the_model():
+    assert watched("cached").results[0].samples_per_step == 4
 
 
 def test_measuring_goes_on_after_an_update_that_raised():
@@ -120,3 +122,58 @@ def test_a_loop_that_ends_early_gives_what_it_has():
     run = watched("plain", {"trace": True}, epochs=1, samples=16)
     assert (run.results[0].timed_steps, run.results[0].phase_ms["other"]) == (3, OTHER)
     assert "ended during warm-up" in run.notes[0]
+
+
+@pytest.mark.parametrize("inline", [False, True])
+def test_a_fetch_between_forward_and_backward_is_not_forward(inline):
+    (result,) = watched("fetching_after_forward", inline=inline).results
+    assert result.phase_ms == {"forward": FORWARD, "backward": BACKWARD, "update": UPDATE, "other": DATA}
+
+
+@pytest.mark.parametrize("how", ["forward", "training_step", "function"])
+def test_a_pass_that_goes_round_call_is_forward_from_its_start(how):
+    assert watched("round_call", how=how).results[0].phase_ms == PHASES | {"forward": 2 * FORWARD}
+
+
+@pytest.mark.parametrize("batches", [True, False])
+@pytest.mark.parametrize("inline", [False, True])
+@pytest.mark.parametrize("every", [1, 3])
+def test_updates_by_hand_end_the_steps(inline, every, batches):
+    (result,) = watched("by_hand", inline=inline, every=every, batches=batches).results
+    passes = {"data": every * DATA * batches, "forward": every * FORWARD, "backward": every * BACKWARD}
+    assert {"data": 0} | result.phase_ms == PHASES | passes
+    assert (result.samples_per_step, result.config.precision) == (4 * every, "fp32")
+
+
+def test_an_optimizer_inside_backward_is_the_update():
+    assert watched("within_backward").results[0].phase_ms == PHASES
+
+
+@pytest.mark.parametrize("batches", [True, False])
+def test_inference_is_timed_batch_by_batch(batches):
+    (result,) = watched("inference", batches=batches).results
+    waits = {"data": DATA} if batches else {}
+    assert result.phase_ms == waits | {"forward": FORWARD, "backward": None, "update": None, "other": OTHER}
+    assert (result.config.inference, result.samples_per_step) == (True, 4)
+
+
+def test_evaluation_before_training_is_not_taken_for_inference():
+    (result,) = watched("inference", then_train=True).results
+    assert (result.phase_ms, result.config.inference) == (PHASES, False)
+
+
+def test_a_loop_that_never_updates_hears_of_it_early():
+    (warning,) = follow_loop("never_updating").warnings
+    assert "16 backward passes" in warning and "--step-fn" in warning
+
+
+@pytest.mark.parametrize("batch_first", [True, False])
+def test_without_a_loader_the_models_inputs_give_samples_tokens_and_accumulation(batch_first):
+    (result,) = watched("language", batch_first=batch_first).results
+    assert (result.config.batch_size, result.applied["accumulation"]) == (2, 3)
+    assert (result.samples_per_step, result.tokens_per_step) == (6, 42)
+
+
+def test_data_is_split_into_the_epochs_start_and_the_steady_wait():
+    (result,) = watched("plain", {"warmup": 9}).results
+    assert result.phase_parts_ms["data"] == pytest.approx({"epoch's start": DATA / 10, "steady wait": 0.9 * DATA})

@@ -66,14 +66,23 @@ def follow(monkeypatch):
     [
         (STEP, PHASES, 4),
         ([1, *STEP], PHASES | {"other": 1}, 4),
-        ([*batch(), *FORWARD, *BACKWARD, 10, *update()], PHASES | {"update": 12}, 4),
+        ([*batch(), *FORWARD, *BACKWARD, 10, *update()], PHASES | {"other": 10}, 4),
         ([*batch(), *FORWARD, *BACKWARD, *STEP], {"data": 14, "forward": 6, "backward": 10, "update": 2}, 8),
         ([*batch(), *FORWARD, *STEP], PHASES | {"data": 14, "forward": 6}, 8),
         ([*batch(), *TEACHER, *FORWARD, *BACKWARD, *update()], PHASES | {"forward": 6}, 4),
         ([*STEP, *BACKWARD, *update(SECOND)], PHASES | {"backward": 10, "update": 4}, 4),
         ([3, *BACKWARD, *update()], {"forward": 3, "backward": 5, "update": 2}, None),
     ],
-    ids=["plain", "logging", "clipping", "accumulation", "summed losses", "teacher", "two optimizers", "bare tensors"],
+    ids=[
+        "plain",
+        "logging",
+        "after backward",
+        "accumulation",
+        "summed losses",
+        "teacher",
+        "two optimizers",
+        "bare tensors",
+    ],
 )
 def test_a_step_is_all_from_one_update_to_the_next(follow, step, phases, samples):
     steps, validation_ms = follow(STEP + step * 5)

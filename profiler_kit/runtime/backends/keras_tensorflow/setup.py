@@ -54,9 +54,9 @@ def configure(config: Config, memory_limit_bytes: int | None) -> None:
             tf.config.set_logical_device_configuration(gpu, [limit])
         else:
             tf.config.experimental.set_memory_growth(gpu, True)
-    tf.config.threading.set_intra_op_parallelism_threads(config.threads)
+    tf.config.threading.set_intra_op_parallelism_threads(config.thread_count)
     # Operators that run side by side would take cores beyond the threads that another framework is given.
-    tf.config.threading.set_inter_op_parallelism_threads(min(2, config.threads))
+    tf.config.threading.set_inter_op_parallelism_threads(min(2, config.thread_count))
     tf.config.experimental.enable_tensor_float_32_execution(config.precision != "fp32-strict")
     settings = given(config)
     if settings.pop("deterministic", False):

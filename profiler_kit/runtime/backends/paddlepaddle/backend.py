@@ -52,7 +52,7 @@ def configure(config: Config, memory_limit_bytes: int | None) -> None:
     if config.device != "cpu" and memory_limit_bytes:
         paddle.set_flags({"FLAGS_gpu_memory_limit_mb": memory_limit_bytes >> 20})
     paddle.set_device(config.device.replace("cuda", "gpu"))
-    paddle.base.core.set_num_threads(config.threads)
+    paddle.base.core.set_num_threads(config.thread_count)
     knobs.apply(config)
     for seed in (random.seed, np.random.seed, paddle.seed):
         seed(config.seed)

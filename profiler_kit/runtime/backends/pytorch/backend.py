@@ -7,7 +7,7 @@ import torchvision
 
 from profiler_kit.core.config import Config
 from profiler_kit.core.messages import Machine
-from profiler_kit.runtime.backends.pytorch import parallel
+from profiler_kit.runtime.backends.pytorch import parallel, workers
 from profiler_kit.runtime.backends.pytorch.device import gpu_ids
 from profiler_kit.runtime.backends.pytorch.failures import explain
 from profiler_kit.runtime.backends.pytorch.knobs import given
@@ -15,7 +15,7 @@ from profiler_kit.runtime.backends.pytorch.numerics import check_numerics, seed
 from profiler_kit.runtime.backends.pytorch.step import TorchStep as prepare
 from profiler_kit.runtime.backends.pytorch.workloads import as_workload
 
-__all__ = ["as_workload", "check_numerics", "explain", "given", "parallel", "prepare"]
+__all__ = ["as_workload", "check_numerics", "explain", "given", "parallel", "prepare", "workers"]
 
 forkable = True
 
@@ -52,8 +52,10 @@ def describe() -> Machine:
 
 
 def configure(config: Config, memory_limit_bytes: int | None) -> None:
-    torch.set_num_threads(config.threads)
+    torch.set_num_threads(config.thread_count)
     seed(config.seed or 0)
+    if config.workers is not None:
+        workers.Workers(config.workers)
     device = torch.device(config.device)
     if device.type == "cuda":
         index = device.index or 0

@@ -11,7 +11,7 @@ from profiler_kit.core.errors import Unsupported
 from profiler_kit.core.messages import Effects
 from profiler_kit.core.workload import Workload
 from profiler_kit.runtime.backends import OPTIMIZERS, checks
-from profiler_kit.runtime.backends.pytorch import compiling, knobs, layout, nest, parallel, process
+from profiler_kit.runtime.backends.pytorch import compiling, knobs, layout, nest, parallel, process, workers
 from profiler_kit.runtime.backends.pytorch.counting import OperatorCounts
 from profiler_kit.runtime.backends.pytorch.transform import Parts, Recipe, Transform
 from profiler_kit.runtime.backends.pytorch.workloads import forward_of, trainable
@@ -62,6 +62,8 @@ TRANSFORMS = {
     "precision": Transform(_apply_precision, _verify_precision, _write_precision),
     "memory_format": Transform(layout.apply, write=layout.write),
     "optimizer": Transform(_apply_optimizer, write=_write_optimizer),
+    # The backend applies it before the build, and the worker verifies it, since only that sees the loader.
+    "workers": Transform(lambda config, parts: None, write=workers.write),
     "ranks": Transform(parallel.apply, write=parallel.write),
     "compile": Transform(compiling.apply, compiling.verify, compiling.write),
 }

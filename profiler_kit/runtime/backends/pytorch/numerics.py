@@ -47,12 +47,12 @@ def check_numerics(build: Build, config: Config, alive: Alive) -> Numerics:
     if not all(map(numerics.is_finite, reference.values())):
         return numerics.not_finite()
 
-    bits = _mantissa_bits(config, variant_knobs)
+    bits = mantissa_bits(config, variant_knobs)
     # Rounded in place and restored, because `forward` may refer to this very model.
     weights = copy.deepcopy(model.state_dict())
     for parameter in model.parameters():
-        parameter.data = _rounded(parameter.data, bits)
-    control = measure(model, nest.map_tensors(lambda tensor: _rounded(tensor, bits), batch), nullcontext())
+        parameter.data = rounded(parameter.data, bits)
+    control = measure(model, nest.map_tensors(lambda tensor: rounded(tensor, bits), batch), nullcontext())
     model.load_state_dict(weights)
 
     knobs.apply(variant_knobs)
@@ -147,14 +147,14 @@ def _repeatable(model: nn.Module, measure: Callable[[], Measures]) -> Measures |
         return None  # Detectors, for one, give no loss in eval mode.
 
 
-def _mantissa_bits(config: Config, settings: dict[str, Any]) -> int:
+def mantissa_bits(config: Config, settings: dict[str, Any]) -> int:
     device, level = torch.device(config.device), settings.get("matmul_precision", "highest")
     narrow = level != "highest" and knobs.narrow_matmul_exists(device, level)
     tf32_convolutions = device.type == "cuda" and settings.get("cudnn.allow_tf32", True)
     return numerics.mantissa_bits(config, narrow and level == "medium", narrow or tf32_convolutions)
 
 
-def _rounded(tensor: Tensor, bits: int) -> Tensor:
+def rounded(tensor: Tensor, bits: int) -> Tensor:
     if not tensor.is_floating_point():
         return tensor
     mantissa, exponent = torch.frexp(tensor)

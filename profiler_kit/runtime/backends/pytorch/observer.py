@@ -74,6 +74,7 @@ class TorchObserver(Observer):
             began.world_size = dist.get_world_size()
         if device.type == "cuda":
             began.device_name = torch.cuda.get_device_name(device)
+            began.device_memory_bytes = torch.cuda.get_device_properties(device).total_memory
         elif device.type != "cpu":
             began.remarks.append(QUEUED)
         return device_of(device, watched=True)

@@ -76,7 +76,7 @@ TRANSFORMS = {
         _verify_knobs,
         lambda config, recipe: recipe.before.extend(knobs.lines(config)),
     ),
-    "threads": Transform(lambda config, _: torch.set_num_threads(config.threads), _verify_threads),
+    "threads": Transform(lambda config, _: torch.set_num_threads(config.thread_count), _verify_threads),
 }
 
 

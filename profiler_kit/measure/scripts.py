@@ -1,0 +1,61 @@
+"""From a script and one value of each axis to a config, and to the arguments that the script gets."""
+
+import os
+import shlex
+from pathlib import Path
+from typing import Any
+
+from profiler_kit.core import values
+from profiler_kit.core.axes import AS_IS, AXES
+from profiler_kit.core.catalog import Source
+from profiler_kit.core.config import Config, script_config
+from profiler_kit.core.errors import ProfkitError
+from profiler_kit.core.starting import ARGV, PLACEHOLDER, filled
+from profiler_kit.measure.options import ScriptCall
+
+
+def check_exists(call: ScriptCall, command: str) -> None:
+    target = call.target
+    if call.module:
+        if not all(part.isidentifier() for part in target.split(".")) or target.endswith(".py"):
+            raise ProfkitError(f"{target!r} is not a module's name.", "For a file, leave out --module.")
+        return
+    if os.path.isfile(target) or os.path.isfile(os.path.join(target, "__main__.py")):
+        return
+    if os.path.basename(target).startswith(("python", "torchrun")):
+        ranks = "torchrun ... -m profiler_kit watch" if command == "watch" else "profkit run --ranks N"
+        start = ranks if "torchrun" in target else f"profkit {command}"
+        raise ProfkitError(f"{target} is no Python script.", f"Write `{start} train.py ...`.")
+    others = list(map(str, Path(target).parent.glob("*.py")))
+    otherwise = "For a module, add -m." if command == "watch" else "For a module add --module, and for a model -m."
+    raise ProfkitError(f"There is no script {target}.", values.suggest(target, others, otherwise))
+
+
+def config_of(call: ScriptCall, choice: dict[str, Any], **fixed: Any) -> Config:
+    """`choice` has a value for each axis that was given, by its flat name."""
+    keyed: dict[str, dict[str, Any]] = {"arg": {}, "set": {}, "env": {}}
+    for name, value in choice.items():
+        kind, _, key = name.partition(".")
+        if key and (kind == "arg" or value != AS_IS):
+            keyed[kind][key] = value
+    used = {name for argument in call.arguments for name in PLACEHOLDER.findall(argument)}
+    for name in keyed["arg"]:
+        if name == ARGV:
+            raise ProfkitError(f"--arg cannot be named {ARGV}.", "Give it another name.")
+        if name not in used:
+            hint = (
+                f"Write {{{name}}} where its value goes, as in `{call.target} --{name.replace('_', '-')} {{{name}}}`."
+            )
+            raise ProfkitError(f"No argument of the script uses --arg {name}.", values.suggest(name, used, hint))
+    shown = {ARGV: " ".join(map(_quoted, values.hide_arguments(call.arguments)))} if call.arguments else {}
+    axes = {name: value for name, value in choice.items() if name in AXES}
+    return script_config(call.target, **axes, **fixed, args=keyed["arg"] | shown, set=keyed["set"], env=keyed["env"])
+
+
+def _quoted(argument: str) -> str:
+    return argument if PLACEHOLDER.fullmatch(argument) else shlex.quote(argument)
+
+
+def source_of(call: ScriptCall, config: Config, *, torchrun: bool) -> Source:
+    arguments = filled(call.arguments, config.args)
+    return Source(target=call.target, arguments=arguments, torchrun=torchrun, cwd=os.getcwd())

@@ -1,0 +1,1 @@
+"""Follow an unchanged torch script, and apply settings to it from outside."""

@@ -1,0 +1,127 @@
+"""Follow a script's DataLoaders."""
+
+import itertools
+from collections.abc import Callable
+from contextlib import suppress
+from threading import get_ident
+from time import perf_counter
+from typing import Any
+
+from torch.utils.data import DataLoader, IterableDataset
+from torch.utils.data.dataloader import _BaseDataLoaderIter
+
+from profiler_kit.core.loaders import read_ahead
+from profiler_kit.core.measurement import OTHER
+from profiler_kit.runtime import loaders
+from profiler_kit.runtime.drivers.steps import Epoch, StepFinder
+from profiler_kit.runtime.drivers.user_loop import UserLoop
+from profiler_kit.runtime.patching import hide_our_frames, wrapped
+
+Function = Callable[..., Any]
+
+
+class _OnFirstUse:
+    def __get__(self, iterator: Any, kind: type) -> Any:
+        return self if iterator is None else vars(iterator).setdefault("_profkit", Epoch())
+
+
+class BatchHooks:
+    def __init__(self, loop: UserLoop, steps: StepFinder, after_batch: Callable[[], None]) -> None:
+        self._loop, self._steps, self._after_batch = loop, steps, after_batch
+        self.worker_pids: set[int] = set()
+        self.emptied: set[int] | None = None
+        """Once queues are to be emptied: the loaders that have been."""
+
+        _BaseDataLoaderIter._profkit = _OnFirstUse()  # type: ignore[attr-defined]
+        self.hooks = (
+            (DataLoader, "__iter__", self._beginning_epoch),
+            (_BaseDataLoaderIter, "__next__", self._fetching),
+            (_BaseDataLoaderIter, "_next_index", _noting_size),
+        )
+
+    def _beginning_epoch(self, original: Function) -> Function:
+        steps = self._steps
+
+        def begin(_: Function, loader: Any) -> Any:
+            if (persistent := getattr(loader, "_iterator", None)) is not None:
+                persistent._profkit.sizes.clear()
+            if get_ident() != steps.thread:
+                return original(loader)
+            steps.before_epoch()
+            if loader.num_workers and persistent is None:
+                self._loop.recorder.stop_tracing()  # A forked worker would go on profiling.
+            steps.thread, started = None, perf_counter()
+            try:
+                iterator = original(loader)
+            finally:
+                steps.thread = steps.main
+                self._loop.clock.mark(OTHER)
+            if epoch := getattr(iterator, "_profkit", None):
+                self._describe(epoch, loader, 1000 * (perf_counter() - started), is_new=persistent is None)
+                if not self._loop.watched:
+                    self.worker_pids.update(worker.pid for worker in getattr(iterator, "_workers", ()))
+            return iterator
+
+        return wrapped(original, begin)
+
+    def _describe(self, epoch: Epoch, loader: Any, start_ms: float, *, is_new: bool) -> None:
+        epoch.loader_id, epoch.settings, epoch.has_begun = id(loader), loaders.settings_of(loader), False
+        if isinstance(loader.dataset, IterableDataset):
+            # It asks for full batches.
+            epoch.counter = loaders.SampleCounter(loader.batch_size) if loader.batch_size else None
+            return
+        with suppress(Exception):  # Its sampler may have no length.
+            epoch.settings["epoch_batches"] = len(loader)
+            if not (is_new and loader.persistent_workers):  # Such a start says nothing of the later ones.
+                epoch.settings["epoch_start_ms"] = start_ms
+
+    def _fetching(self, original: Function) -> Function:
+        steps = self._steps
+
+        def fetch(iterator: Any) -> Any:
+            epoch = iterator._profkit
+            if get_ident() != steps.thread:
+                epoch.sizes.clear()
+                return original(iterator)
+            steps.before_batch(epoch)
+            steps.thread, started = None, epoch.has_begun or perf_counter()
+            try:
+                if self.emptied is not None and epoch.loader_id not in self.emptied:
+                    self.emptied.add(epoch.loader_id)
+                    _empty_queue(iterator, original)
+                batch = original(iterator)
+            except BaseException as error:
+                steps.after_epoch()
+                hide_our_frames(error)
+                raise
+            finally:
+                steps.thread = steps.main
+                self._after_batch()
+            if not epoch.has_begun and (start_ms := epoch.settings.get("epoch_start_ms")):
+                epoch.settings["epoch_start_ms"] = round(start_ms + 1000 * (perf_counter() - started), 1)
+            size = epoch.sizes.popleft() if epoch.sizes else None
+            steps.after_batch((epoch.counter and epoch.counter.count(batch)) or size, epoch)
+            return batch
+
+        return fetch
+
+
+def _empty_queue(iterator: Any, fetch: Function) -> None:
+    """For each batch that is thrown away another is loaded, so the epoch keeps its length."""
+    epoch = iterator._profkit
+    for _ in range(read_ahead(epoch.settings) if epoch.has_begun else 0):
+        iterator._sampler_iter = itertools.chain([epoch.first_index], iterator._sampler_iter)
+        fetch(iterator)
+        if epoch.sizes:
+            epoch.sizes.popleft()
+
+
+def _noting_size(original: Function) -> Function:
+    def next_index(iterator: Any) -> Any:
+        index, epoch = original(iterator), iterator._profkit
+        epoch.sizes.append(len(index) if iterator._auto_collation and hasattr(index, "__len__") else None)
+        if epoch.first_index is None:
+            epoch.first_index = index
+        return index
+
+    return next_index

@@ -1,0 +1,21 @@
+"""Put together all that follows a torch script."""
+
+from profiler_kit.core.config import given_to_script
+from profiler_kit.core.messages import Watch
+from profiler_kit.runtime.backends.pytorch.script.hooks import TorchHooks
+from profiler_kit.runtime.backends.pytorch.script.observer import ScriptObserver
+from profiler_kit.runtime.drivers.steps import StepFinder
+
+
+def follow(steps: StepFinder, request: Watch, *, may_infer: bool) -> TorchHooks:
+    settings = None
+    if request.source or request.config.threads or given_to_script(request.config):
+        # Only then, because it imports the compiler.
+        from profiler_kit.runtime.backends.pytorch.script.settings import Settings
+
+        settings = Settings(request.config, request.rounded_to)
+    hooks = TorchHooks(steps.loop, steps, may_infer)
+    if settings:
+        settings.attach(hooks.models)
+    steps.loop.observe(ScriptObserver(steps.loop, hooks, settings))
+    return hooks

@@ -1,0 +1,203 @@
+"""Find the passes of an unchanged torch loop. `batches.py` finds its batches, and `updates.py` its updates.
+
+These hooks run in every step, with cold caches, where each Python call costs about a microsecond. So each is one
+function, with no layer of wrapping.
+"""
+
+import functools
+from collections.abc import Callable
+from threading import get_ident
+from typing import Any
+
+import torch
+from torch.nn.modules.module import _global_forward_pre_hooks as module_hooks
+from torch.optim.optimizer import _global_optimizer_post_hooks, _global_optimizer_pre_hooks
+
+from profiler_kit.core.measurement import COMMUNICATION, OTHER
+from profiler_kit.runtime.backends.pytorch.parallel import when_computed
+from profiler_kit.runtime.backends.pytorch.script.batches import BatchHooks
+from profiler_kit.runtime.backends.pytorch.script.compiled_calls import follow_compiled
+from profiler_kit.runtime.backends.pytorch.script.models import Model, Models
+from profiler_kit.runtime.backends.pytorch.script.updates import UpdateHooks
+from profiler_kit.runtime.backends.pytorch.tracing import TorchTracer
+from profiler_kit.runtime.drivers.steps import StepFinder
+from profiler_kit.runtime.drivers.user_loop import UserLoop
+from profiler_kit.runtime.patching import hide_our_frames, patch
+
+Function = Callable[..., Any]
+
+CALLS_TO_INFER = 3
+"""How often a model must run with nothing to train it before the loop counts as inference."""
+
+MAX_MODELS_NAMED = 8
+_KEY: Any = "profkit"
+
+
+class TorchHooks:
+    def __init__(self, loop: UserLoop, steps: StepFinder, may_infer: bool) -> None:
+        self.steps, self._loop, self._clock, self._may_infer = steps, loop, loop.clock, may_infer
+        self.models = Models(steps, self._before_model, self._after_model)
+        self.batches = BatchHooks(loop, steps, self.await_forward)
+        self.updates = UpdateHooks(loop, steps, self.models, self.await_forward)
+        self.forward_ends_early = False
+        """Whether the lines between a model's call and backward are mostly something else than the loss."""
+
+        self.loss: Any = None
+        self._awaiting_forward = self._has_compiled = False
+        self._compiled_depth = self._model_id = self._untrained_calls = 0
+        self._leading: Model | None = None
+
+        hooks = (*self.batches.hooks, *self.updates.hooks, (torch.autograd, "_engine_run_backward", self._backward))
+        self._replaced = [
+            (owner, name, functools.wraps(getattr(owner, name))(hook(getattr(owner, name))))
+            for owner, name, hook in hooks
+        ]
+        self._install(lambda hook: hook)
+        follow_compiled(self._keep_compiler_out, self._enter_compiled, self._leave_compiled)
+        for profiler in (torch.profiler.profiler._KinetoProfile, torch.autograd.profiler.profile):
+            patch(profiler, "__init__", self._new_profiler)
+
+    def _install(self, guard: Callable[[Function], Function]) -> None:
+        for owner, name, hook in self._replaced:
+            if not self._has_compiled or getattr(owner, name) is hook:  # Else the script has its own around ours.
+                setattr(owner, name, guard(hook))
+        _global_optimizer_pre_hooks[_KEY] = guard(self.updates.before)
+        _global_optimizer_post_hooks[_KEY] = guard(self.updates.after)
+        self._module_hook = guard(self._on_module)
+        self.await_forward()
+
+    def _keep_compiler_out(self) -> None:
+        """That costs time in each hook, so it waits for the first torch.compile."""
+        self._has_compiled = True
+        self._install(torch.compiler.disable)
+
+    def switch_off(self) -> None:
+        self.steps.main = self.steps.thread = None
+        self.models.look_for_more(False)
+        for listener in self.models.listeners:
+            listener.pause()
+        self.await_forward(False)
+
+    def await_forward(self, awaiting: bool = True) -> None:
+        """The hook on modules is there only until a forward pass begins, so a deep model pays for it once."""
+        self._awaiting_forward = awaiting
+        if awaiting and self.steps.main and not (self._compiled_depth or self.models.running):
+            module_hooks[_KEY] = self._module_hook
+            if len(module_hooks) > 1:
+                module_hooks.move_to_end(_KEY, last=False)  # type: ignore[attr-defined]
+        elif _KEY in module_hooks:
+            del module_hooks[_KEY]
+
+    def _on_module(self, module: torch.nn.Module, inputs: Any) -> None:
+        """For a module that has no `Model` yet."""
+        if get_ident() != self.steps.thread:
+            return
+        if id(module) != self._model_id and (torch.is_grad_enabled() or self._clock.phase != "forward"):
+            if next(module.parameters(), None) is None:
+                return  # A transform or a metric.
+            self._model_id = id(module)
+            self.models.meet_late(module)
+        self.begin_forward(module)
+
+    def begin_forward(self, module: torch.nn.Module | None, leads: bool = True) -> None:
+        """`module` is None for a function."""
+        if not self._awaiting_forward:
+            return
+        steps, training = self.steps, module is None or module.training
+        if steps.inference:
+            steps.forward(False, leads=leads)
+        elif torch.is_grad_enabled():
+            steps.forward(training)
+            self.await_forward(False)
+        elif self._clock.phase == "forward":
+            self._loop.alive()
+        else:
+            is_trained = module is None or not self.updates.trained.isdisjoint(map(id, module.parameters()))
+            steps.forward(module is not None and training, evaluating=is_trained)
+
+    def end_forward(self) -> None:
+        if (self.forward_ends_early or self.steps.inference) and self._clock.phase == "forward":
+            self._clock.mark(OTHER)
+            self._awaiting_forward = True
+        self.await_forward(self._awaiting_forward)
+
+    def _before_model(self, model: Model, module: torch.nn.Module, args: Any, kwargs: Any) -> None:
+        steps, with_gradients = self.steps, torch.is_grad_enabled()
+        if steps.furthest != "backward":
+            self._look_for_inference(model, with_gradients and module.training)
+        self.begin_forward(module, model is self._leading)
+        if _KEY in module_hooks:
+            del module_hooks[_KEY]
+        if steps.wants_inputs and (with_gradients or steps.inference):
+            steps.inputs(*model.measure(args, kwargs))
+        if 1 < len(self.models.known) <= MAX_MODELS_NAMED and self._clock.phase == "forward":
+            self._clock.mark(model.forward)
+
+    def _after_model(self, model: Model) -> None:
+        if self._clock.phase is model.forward:
+            self._clock.mark("forward")
+            self._clock.limit()
+        self.end_forward()
+
+    def _look_for_inference(self, model: Model, in_training: bool) -> None:
+        if self.steps.inference:
+            self._leading = self._leading or model
+            self._awaiting_forward = True
+        elif self._may_infer and not (in_training or self.updates.optimizers_made):
+            self._leading = self._leading or model
+            self._untrained_calls += model is self._leading
+            if self._untrained_calls == CALLS_TO_INFER:
+                self.steps.inference = self._awaiting_forward = True
+
+    def _backward(self, original: Function) -> Function:
+        steps = self.steps
+
+        def backward(outputs: Any, *args: Any, **kwargs: Any) -> Any:
+            if get_ident() != steps.thread or (self._has_compiled and torch._guards.CompileContext.try_get()):
+                return original(outputs, *args, **kwargs)
+            if self._awaiting_forward:
+                self.await_forward(False)
+            steps.before_backward(kwargs.get("accumulate_grad", True))
+            self.updates.before_backward(outputs)
+            if getattr(loss := next(iter(outputs), None), "grad_fn", None):
+                self.loss = None if self._loop.watched else loss.detach()  # type: ignore[union-attr]
+                # Not while tracing: on a GPU the call comes on another thread, which cannot close this one's range.
+                if self.updates.has_ranks and not self._clock.on_phase:
+                    when_computed(outputs[0], lambda: self._clock.mark(COMMUNICATION))
+            steps.thread = None
+            try:
+                return original(outputs, *args, **kwargs)
+            except BaseException as error:
+                hide_our_frames(error)
+                raise
+            finally:
+                steps.thread = steps.main
+                steps.after_backward()
+                self.updates.after_backward()
+                if self.models.looking_late:
+                    self.models.look_for_more(False)
+                self.await_forward()
+
+        return backward
+
+    def _new_profiler(self, original: Function, *args: Any, **kwargs: Any) -> None:
+        if not TorchTracer.starting:
+            self._loop.give_up_tracing("the script has a profiler of its own, and torch allows one at a time")
+        original(*args, **kwargs)
+
+    def _enter_compiled(self, first: Any) -> bool:
+        if get_ident() != self.steps.main:
+            return False
+        if not (self._compiled_depth or self.models.running) and self.steps.thread:
+            module = first if isinstance(first, torch.nn.Module) else None
+            if not (module is not None and self.models.meet_compiled(module)):
+                self.begin_forward(module)
+        self._compiled_depth += 1
+        self.models.pause()
+        self.await_forward(self._awaiting_forward)
+        return True
+
+    def _leave_compiled(self) -> None:
+        self._compiled_depth -= 1
+        self.models.resume()
+        self.await_forward(self._awaiting_forward)

@@ -1,0 +1,204 @@
+"""Learn from a torch script's first steps: where its phases lie, what it is given, and what became of our settings."""
+
+import os
+import sys
+import threading
+from collections.abc import Callable
+from contextlib import ExitStack, suppress
+from threading import get_ident
+from types import CodeType
+from typing import TYPE_CHECKING, Any
+
+import psutil
+import torch
+
+from profiler_kit.core.measurement import OTHER
+from profiler_kit.core.messages import Began, Sampled
+from profiler_kit.runtime import functions
+from profiler_kit.runtime.backends import nests
+from profiler_kit.runtime.backends.pytorch.observer import TorchObserver
+from profiler_kit.runtime.backends.pytorch.script.hooks import TorchHooks
+from profiler_kit.runtime.backends.pytorch.script.models import Model, first_input
+from profiler_kit.runtime.device import Device
+from profiler_kit.runtime.drivers.survey import Survey
+from profiler_kit.runtime.drivers.user_loop import UserLoop
+
+if TYPE_CHECKING:
+    from profiler_kit.runtime.backends.pytorch.script.settings import Settings
+
+Function = Callable[..., Any]
+
+_QUIET_THREADS = {
+    "tqdm",
+    "tensorboard",
+    "tensorboardX",
+    "mlflow",
+    "wandb",
+    "comet_ml",
+    "torch",
+    "multiprocessing.queues",
+}
+_QUIET_PROCESSES = ("compile_worker", "resource_tracker", "torch_shm_manager", "multiprocessing.forkserver")
+
+
+class ScriptObserver(TorchObserver):
+    def __init__(self, loop: UserLoop, hooks: TorchHooks, settings: "Settings | None" = None) -> None:
+        super().__init__()
+        self._loop, self._hooks, self._models, self._settings = loop, hooks, hooks.models, settings
+        self._survey: Survey | None = None
+        self._input_shapes: list[list[int]] = []
+        self._called: dict[Model, None] = {}
+        hooks.updates.on_new_optimizer, hooks.updates.on_weights = self.note_optimizer, self.note_weights
+
+    def describe(self, began: Began) -> Device:
+        if not self._weights:
+            self.note_weights(self._parameters(list(self._models.known.values())))
+        device = super().describe(began)
+        began.settings["inference"] = self._hooks.steps.inference
+        return device
+
+    def _parameters(self, models: list[Model]) -> list[torch.Tensor]:
+        modules = [module for model in models if (module := model.module()) is not None]
+        return list({id(each): each for module in modules for each in module.parameters()}.values())
+
+    def begin_survey(self) -> None:
+        hooks, by_hand = self._hooks, self._hooks.updates.by_hand
+        if by_hand:
+            hooks.steps.after_backward_comes = "update"
+        self._models.inspect = self._inspect
+        if sys.getprofile() is None:  # Else the script runs under a profiler of its own.
+            nodes = torch._C._autograd._get_sequence_nr
+            self._survey = Survey(self._loop.clock, nodes, self._loop.code, by_hand.read if by_hand else None)
+            self._models.listen(self._survey)
+
+    def _inspect(self, model: Model, call: Function, args: Any, kwargs: dict[str, Any]) -> Any:
+        if not (torch.is_grad_enabled() or self._hooks.steps.inference):
+            return call(*args, **kwargs)
+        self._called[model] = None
+        self._input_shapes = self._input_shapes or nests.shapes((args, kwargs))
+        with ExitStack() as stack:
+            if self._settings:
+                stack.enter_context(self._settings.inspecting())
+            layer = model.sequence_layer() if model.sequence_layer else None
+            if model.batch_axis is None and layer is not None and (self._settings or not self.graphs()):
+                hook = _batch_axis_finder(model, first_input(args, kwargs))
+                stack.enter_context(layer.register_forward_pre_hook(hook, with_kwargs=True))
+            output = call(*args, **kwargs)
+        if model.batch_axis is None and getattr(layer, "batch_first", True):
+            model.batch_axis = 0
+        return output
+
+    def end_survey(self, began: Began) -> None:
+        survey, self._survey, self._models.inspect = self._survey, None, None
+        self._models.look_for_more(False)
+        if self._settings:
+            self._settings.end_survey()
+        called = list(self._called or self._models.known.values())
+        with suppress(ValueError):  # A lazy layer that never ran has no size.
+            began.parameters = sum(each.numel() for each in self._parameters(called)) or None
+        began.input_shapes = self._input_shapes
+        if survey:
+            self._models.listeners.remove(survey)
+            survey.pause()
+            self._hook_functions(survey, began)
+
+    def _hook_functions(self, survey: Survey, began: Began) -> None:
+        hooks, steps = self._hooks, self._hooks.steps
+        forward, update = survey.forward_functions, survey.update_functions
+        # The lines after backward are the update only if it is written by hand, and in no function of its own.
+        steps.after_backward_comes = "update" if hooks.updates.by_hand and not update else OTHER
+        if hooks.updates.by_hand and not update:
+            began.remarks.append(
+                "The weights are updated by hand, in the loop itself. So `update` is all its lines after backward."
+                if forward or self._models.known or self._loop.loader
+                else "Forward and the update are lines of the loop itself, and both count as `forward`."
+            )
+        if steps.inference:
+            return
+        steps.forward_begins_early = survey.mostly_builds_graph(OTHER) and not hooks.updates.by_hand
+        hooks.forward_ends_early = not survey.mostly_builds_graph("forward")
+        phases = [
+            "forward",
+            *([OTHER] if forward or steps.forward_begins_early else []),
+            *(["update"] if hooks.updates.by_hand else []),
+        ]
+        _intercept(forward, self._as_forward)
+        _intercept(update, self._as_update)
+        _intercept(survey.other_functions(*phases), self._as_other)
+        if self._settings and forward:
+            self._settings.outside_models = forward[0].co_qualname
+
+    def _is_watched(self) -> bool:
+        return get_ident() == self._hooks.steps.thread and not (self._models.running or torch.compiler.is_compiling())
+
+    def _as_forward(self, original: Function, *args: Any, **kwargs: Any) -> Any:
+        if not self._is_watched():
+            return original(*args, **kwargs)
+        self._hooks.begin_forward(None)
+        output = original(*args, **kwargs)
+        self._hooks.end_forward()
+        return output
+
+    def _as_update(self, original: Function, *args: Any, **kwargs: Any) -> Any:
+        return self._within("update", original, args, kwargs)
+
+    def _as_other(self, original: Function, *args: Any, **kwargs: Any) -> Any:
+        return self._within(OTHER, original, args, kwargs)
+
+    def _within(self, phase: str, original: Function, args: Any, kwargs: dict[str, Any]) -> Any:
+        if not self._is_watched():
+            return original(*args, **kwargs)
+        clock, previous = self._loop.clock, self._loop.clock.phase
+        clock.mark(phase)
+        try:
+            return original(*args, **kwargs)
+        finally:
+            if clock.phase == phase:
+                clock.mark(previous)
+
+    def verify(self, began: Began) -> None:
+        if self._settings:
+            self._settings.verify(began, list(self._called))
+
+    def is_finite(self) -> bool:
+        loss, self._hooks.loss = self._hooks.loss, None
+        return loss is None or bool(loss.isfinite().all())
+
+    def loads_unseen(self) -> bool:
+        for thread in threading.enumerate():
+            module = str(getattr(getattr(thread, "_target", None) or type(thread), "__module__", ""))
+            if thread is not threading.main_thread() and not {module, module.partition(".")[0]} & _QUIET_THREADS:
+                return True
+        for child in psutil.Process(os.getpid()).children():
+            with suppress(psutil.Error):
+                command = " ".join(child.cmdline())
+                if child.pid not in self._hooks.batches.worker_pids and not any(x in command for x in _QUIET_PROCESSES):
+                    return True
+        return "nvidia.dali" in sys.modules
+
+    def empty_queue(self) -> None:
+        self._hooks.batches.emptied = set()
+
+    def sample(self) -> Sampled | None:
+        assert self._settings and self._settings.first_step
+        return self._settings.first_step.sample()
+
+
+def _intercept(codes: list[CodeType], around: Function) -> None:
+    for code in codes[:16]:
+        for function in functions.functions_of(code):
+            functions.intercept(function, around)
+
+
+def _batch_axis_finder(model: Model, given: Any) -> Function:
+    """The layer knows the batch's size, and the model's input has that size on one of its first two axes."""
+
+    def find(layer: Any, args: Any, kwargs: dict[str, Any]) -> None:
+        inner, shape = first_input(args, kwargs), tuple(getattr(given, "shape", ()))[:2]
+        if isinstance(inner, torch.Tensor) and inner.dim() == 3:
+            size = inner.shape[0 if layer.batch_first else 1]
+            model.batch_axis = shape.index(size) if size in shape else 0
+        elif isinstance(inner, torch.nn.utils.rnn.PackedSequence) and (size := int(inner.batch_sizes[0])) in shape:
+            model.batch_axis = shape.index(size)
+
+    return find

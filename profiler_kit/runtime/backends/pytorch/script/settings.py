@@ -1,0 +1,273 @@
+"""Apply a config to a script from outside, with the transforms that workloads have, and verify each setting."""
+
+import sys
+import weakref
+from collections.abc import Callable, Iterator
+from contextlib import ExitStack, contextmanager
+from typing import Any
+
+import torch
+import torch.distributed as dist
+from msgspec import structs
+from torch import Tensor, nn
+from torch.optim.optimizer import register_optimizer_step_pre_hook
+
+from profiler_kit.core.axes import AS_IS, AXES
+from profiler_kit.core.config import Config, given_to_script
+from profiler_kit.core.messages import Began
+from profiler_kit.runtime import functions
+from profiler_kit.runtime.backends import checks
+from profiler_kit.runtime.backends.pytorch import compiling, convert, knobs, layout, nest, process, tracing, workers
+from profiler_kit.runtime.backends.pytorch.counting import OperatorCounts
+from profiler_kit.runtime.backends.pytorch.script import fusing
+from profiler_kit.runtime.backends.pytorch.script.edits import Edits
+from profiler_kit.runtime.backends.pytorch.script.first_step import FirstStep
+from profiler_kit.runtime.backends.pytorch.script.models import Model, Models
+from profiler_kit.runtime.backends.pytorch.script.scaling import Scaler
+from profiler_kit.runtime.backends.pytorch.transform import Parts
+from profiler_kit.runtime.patching import patch
+
+Function = Callable[..., Any]
+
+_NARROW = {"bfloat16": "bf16", "float16": "fp16"}
+
+
+class Settings:
+    models: Models
+
+    def __init__(self, config: Config, rounded_to: int | None) -> None:
+        """Made as torch is imported, before the hooks that time the script, so that they time these too."""
+        self._given = given_to_script(config)
+        neutral = {name: AXES[name].reference for name in AXES if getattr(config, name) == AS_IS}
+        self._config = structs.replace(config, **neutral, framework="torch", optimizer=None, script=None)
+        self._counts, self._edits, self._first_steps = OperatorCounts(), Edits(), ExitStack()
+        self._eager = self._our_autocast = self._own_layout = False
+        self._own_autocast: tuple[str, str] | None = None
+        self._cannot_scale: str | None = None
+        self._compiled_calls = 0
+        self._converted: set[int] = set()
+        self._stepped: weakref.WeakSet[Any] = weakref.WeakSet()
+        self.outside_models: str | None = None
+        """A function that holds a part of the forward pass."""
+
+        for name in ("flush_denormal", "set", *(["threads"] if config.threads else [])):
+            process.TRANSFORMS[name].apply(self._config, None)
+        self._workers = None if config.workers is None else workers.Workers(config.workers)
+        self._fuser = fusing.Fuser() if config.optimizer else None
+        self._scaler = None
+        if config.uses_scaler:
+            self._scaler = Scaler(self._weights, 2.0**16 if rounded_to is None else 2.0**10)
+        self.first_step = None if rounded_to is None else FirstStep(self._config, rounded_to)
+        if self._given:
+            self._patch_torch()
+
+    def _patch_torch(self) -> None:
+        self._edits.note_places(self._first_steps)
+        self._first_steps.callback(patch(torch.autocast, "__enter__", self._note_autocast))
+        if self._config.memory_format == "channels_last":
+            patch(nn.parallel.DistributedDataParallel, "__init__", self._before_sharing)
+        if self._fuser:
+            patch(torch.optim.Optimizer, "__init__", self._new_optimizer)
+            self._fuser.listen(self._first_steps)
+        if self._fuser or self._config.memory_format == "channels_last":
+            register_optimizer_step_pre_hook(
+                torch._disable_dynamo(lambda optimizer, *_: self._before_update(optimizer))
+            )
+
+    def attach(self, models: Models) -> None:
+        self.models = models
+        models.on_new.append(self._adopt)
+        if self.first_step:
+            self.first_step.attach(models)
+
+    def _weights(self) -> Iterator[Tensor]:
+        for model in list(self.models.known.values()):
+            if (module := model.module()) is not None:
+                yield from module.parameters()
+
+    def _note_autocast(self, original: Function, context: Any) -> Any:
+        dtype = str(context.fast_dtype).removeprefix("torch.")
+        trains = torch.is_grad_enabled() or self.models.steps.inference
+        if context._enabled and dtype in _NARROW and trains and not (self._our_autocast or self._own_autocast):
+            user = next((x for x in functions.frames() if functions.is_users(x.f_code.co_filename)), None)
+            where = f" ({functions.place(user.f_code.co_filename, user.f_lineno)})" if user else ""
+            self._own_autocast = _NARROW[dtype], where
+        self._our_autocast = False
+        return original(context)
+
+    def _new_optimizer(self, original: Function, optimizer: Any, *args: Any, **kwargs: Any) -> None:
+        original(optimizer, *args, **kwargs)
+        assert self._fuser
+        self._fuser.made(optimizer)
+
+    def _before_update(self, optimizer: Any) -> None:
+        if optimizer not in self._stepped or self.models.steps.loop.steps_seen < 2:  # A model may be found late.
+            self._stepped.add(optimizer)
+            fusing.match_layouts(optimizer)
+            if self._fuser:
+                self._fuser.before_first_step(optimizer)
+
+    def _before_sharing(self, original: Function, shared: Any, module: nn.Module, *args: Any, **kwargs: Any) -> None:
+        """DistributedDataParallel lays its buckets out as the weights are."""
+        self._lay_out(Parts(module))
+        original(shared, module, *args, **kwargs)
+
+    def _lay_out(self, parts: Parts) -> None:
+        for weight in parts.model.parameters():
+            is_last = weight.dim() in layout.CHANNELS_LAST and weight.stride(1) == 1 and not weight.is_contiguous()
+            self._own_layout |= is_last and id(weight) not in self._converted
+            self._converted.add(id(weight))
+        if self._config.memory_format == "channels_last":
+            layout.apply(self._config, parts)
+            for weight in parts.model.parameters():
+                if weight.grad is not None:
+                    weight.grad = convert.convert_batch(weight.grad, parts)
+
+    def _adopt(self, model: Model, module: nn.Module) -> None:
+        """This is before the model's first call. The transforms wait for it, since a lazy layer has no weights yet."""
+        if self._config.uses_scaler and not self._cannot_scale:
+            self._cannot_scale = _why_no_scaling(module)
+        config, weight = self._config, next(module.parameters())
+        if not (config.is_mixed or config.compiles or "memory_format" in self._given):
+            return
+        prepared: dict[str, Parts] = {}
+
+        def around(plain: Function, *args: Any, **kwargs: Any) -> Any:
+            if (parts := prepared.get(device := weight.device.type)) is None:
+                if (own := model.module()) is None or any(map(nn.parameter.is_lazy, own.parameters())):
+                    self.models.found_late = True
+                    return plain(*args, **kwargs)
+                parts = prepared[device] = self._prepare(model, own, plain, device)
+            return self._call(parts, plain, device, args, kwargs)
+
+        model.around = around
+
+    def _prepare(self, model: Model, module: nn.Module, plain: Function, device: str) -> Parts:
+        config, parts = structs.replace(self._config, device=device), Parts(module, wrapped=plain)
+        if "memory_format" in self._given:
+            self._lay_out(parts)
+        if next(module.parameters()).dtype == torch.float32 and not self._cannot_scale:
+            convert.TRANSFORMS["precision"].apply(config, parts)
+        if config.compiles and not model.is_compiled:
+            compiling.apply(config, parts)
+        else:
+            parts.wrapped = None
+        parts.model = nn.Identity()  # We must not keep the model alive.
+        return parts
+
+    def _call(self, parts: Parts, plain: Function, device: str, args: Any, kwargs: dict[str, Any]) -> Any:
+        if parts.batch_changes:
+            args = [_with_images_converted(each, parts) for each in args]
+            kwargs = {name: _with_images_converted(each, parts) for name, each in kwargs.items()}
+        if parts.wrapped is not None and not self._eager:
+            plain, self._compiled_calls = parts.wrapped, self._compiled_calls + 1
+        if parts.autocast is None or torch.is_autocast_enabled(device):
+            return plain(*args, **kwargs)
+        if self._scaler:
+            self._scaler.in_use = True
+        self._our_autocast = True
+        with parts.autocast:
+            output = plain(*args, **kwargs)
+        # The script's loss was written for float32, and some refuse anything else.
+        narrow = getattr(torch, self._config.dtype)
+        return nest.map_tensors(lambda tensor: tensor.float() if tensor.dtype == narrow else tensor, output)
+
+    @contextmanager
+    def inspecting(self) -> Iterator[None]:
+        """One eager call of a model, with its operators counted."""
+        with ExitStack() as stack:
+            if tracing.graphs():
+                stack.enter_context(torch.compiler.set_stance("force_eager"))
+            if self._given:
+                stack.enter_context(self._counts)
+            self._eager = True
+            try:
+                yield
+            finally:
+                self._eager = False
+
+    def end_survey(self) -> None:
+        self._first_steps.close()
+
+    def verify(self, began: Began, models: list[Model]) -> None:
+        config = structs.replace(self._config, device=began.settings["device"], inference=self.models.steps.inference)
+        counts, applied = self._counts, began.applied
+        applied |= {"threads": torch.get_num_threads(), **knobs.read()}
+        if dtypes := dict(counts.heavy_dtypes or counts.all_dtypes):
+            applied |= {"dtypes": dtypes, "layouts": dict(counts.layouts)}
+        if config.compiles or tracing.graphs():
+            applied |= compiling.compiler_state()
+            applied["compile_s"] = sys.modules["torch._dynamo.utils"].calculate_time_spent()["total_wall_time"]
+        began.environment = process.state()
+        reasons = dict(self._without_effect(config, began, models))
+        began.observations = [checks.no_effect(name, reason) for name, reason in reasons.items()]
+        if self._workers and self._workers.own_counts == {config.workers}:
+            began.unchanged["workers"] = f"The script already uses {config.workers} workers."
+        effective = [name for name in self._given if name not in {*reasons, *began.unchanged}]
+        dropped = sorted(self._workers.dropped) if self._workers else []
+        began.recipe = self._edits.lines(config, effective, models, dropped, scaled=bool(self._scaler))
+        if self.outside_models and (config.is_mixed or config.compiles):
+            said = f"A part of the forward pass is in {self.outside_models}, outside any module's call."
+            began.remarks.append(f"{said} The settings do not reach that part.")
+
+    def _without_effect(self, config: Config, began: Began, models: list[Model]) -> Iterator[tuple[str, str]]:
+        """Of several reasons for one setting, the last is the most telling."""
+        given, applied = self._given, began.applied
+        for found in checks.without_effect(config, applied.get("dtypes", {}), self._counts.layouts):
+            if found.subject in given:
+                yield found.subject, found.reason
+        transforms = convert.TRANSFORMS | process.TRANSFORMS
+        for name in ("precision", "flush_denormal", "set"):
+            for reason in transforms[name].verify(config, applied) if name in given else ():
+                yield name, reason
+        if config.precision in ("tf32", "fp32-strict") and "set" not in given:
+            yield from (("precision", reason) for reason in transforms["set"].verify(config, applied))
+        yield from (("workers", reason) for reason in workers.verify(config, applied))
+        if self._fuser:
+            yield from (("optimizer", reason) for reason in self._fuser.verify(compiled=bool(tracing.graphs())))
+        if self._compiled_calls and not applied.get("graphs"):
+            yield "compile", "Nothing was compiled, so this is an eager time."
+        elif self._compiled_calls:
+            yield from (("compile", reason) for reason in compiling.verify(config, applied))
+        if not models:
+            what = "its compiled function calls the model" if tracing.graphs() else "no call of an nn.Module was seen"
+            for name in ("precision", "memory_format", "compile"):
+                value = getattr(config, name)
+                changes = value not in (AXES[name].reference, "tf32", "fp32-strict")
+                if name in given and (changes or (name == "compile" and tracing.graphs())):
+                    yield name, f"--{name.replace('_', '-')} {value} cannot be applied to this script: {what}."
+        if self._cannot_scale:
+            yield "precision", f"fp16 was not applied: {self._cannot_scale}. Try bf16."
+        yield from self._scripts_own(config, began, models)
+
+    def _scripts_own(self, config: Config, began: Began, models: list[Model]) -> Iterator[tuple[str, str]]:
+        own = {}
+        if self._own_autocast:
+            own["precision"] = self._own_autocast[0], f"{self._own_autocast[0]} autocast{self._own_autocast[1]}"
+        if (weights := began.settings["precision"]).endswith("-true") or weights == "fp64":
+            own["precision"] = weights, f"weights in {weights.removesuffix('-true')}"
+        if self._own_layout:
+            own["memory_format"] = "channels_last", "channels_last"
+        if models and all(model.is_compiled for model in models):
+            own["compile"] = "on", "torch.compile"
+        for name, (value, words) in own.items():
+            asked = getattr(config, name)
+            if name in self._given and asked == value:
+                yield name, f"The script already uses {words}."
+            elif name in self._given:
+                flag = f"--{name.replace('_', '-')}"
+                yield name, f"The script overrides {flag} {asked} with its own {words}. Vary its option with --arg."
+
+
+def _with_images_converted(value: Any, parts: Parts) -> Any:
+    """Anything else stays the very object that the script passed, which the model may fill."""
+    has_images = any(each.dim() in layout.CHANNELS_LAST for each in nest.tensors(value))
+    return convert.convert_batch(value, parts) if has_images else value
+
+
+def _why_no_scaling(module: nn.Module) -> str | None:
+    if dist.is_available() and dist.is_initialized() and dist.get_world_size() > 1:
+        return "profkit cannot scale the loss alike on several ranks"
+    if any(each._backward_hooks or each._post_accumulate_grad_hooks for each in module.parameters()):
+        return "the script's hooks on gradients would see them scaled"
+    return None

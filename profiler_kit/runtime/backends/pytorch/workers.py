@@ -1,0 +1,62 @@
+"""The transform for `--workers`, which changes every DataLoader as it is made."""
+
+import inspect
+from collections.abc import Iterator
+from contextlib import suppress
+from typing import Any
+
+from torch.utils.data import DataLoader, IterableDataset
+
+from profiler_kit.core.config import Config
+from profiler_kit.runtime.backends.pytorch.transform import Recipe
+from profiler_kit.runtime.patching import patch
+
+NEED_WORKERS = ("prefetch_factor", "persistent_workers", "timeout", "multiprocessing_context")
+"""A loader without workers refuses these."""
+
+
+class Workers:
+    def __init__(self, count: int) -> None:
+        self._count, self._signature = count, inspect.signature(DataLoader.__init__)
+        self.own_counts: set[int] = set()
+        self.dropped: set[str] = set()
+        self.undo = patch(DataLoader, "__init__", self._make)
+
+    def _make(self, original: Any, *args: Any, **kwargs: Any) -> None:
+        given = self._signature.bind(*args, **kwargs).arguments
+        self.own_counts.add(own := given.get("num_workers", 0))
+        if self._count <= max(1, own) or own > 1 or given.get("worker_init_fn") or _is_shared_out(given["dataset"]):
+            given["num_workers"] = self._count
+        if not self._count:
+            self.dropped.update(name for name in NEED_WORKERS if given.pop(name, None))
+        original(given.pop("self"), **given)
+
+
+def _is_shared_out(dataset: Any) -> bool:
+    """Each worker reads all of an IterableDataset, unless its code asks which worker it is."""
+    if not isinstance(dataset, IterableDataset):
+        return True
+    for kind in type(dataset).__mro__[: type(dataset).__mro__.index(IterableDataset)]:
+        with suppress(OSError, TypeError):
+            if "get_worker_info" in inspect.getsource(inspect.getmodule(kind) or kind):
+                return True
+    return False
+
+
+def verify(config: Config, loader: dict[str, Any]) -> Iterator[str]:
+    if config.workers is None or loader.get("num_workers") == config.workers:
+        return
+    if "num_workers" not in loader:
+        yield "--workers changed nothing: the steps' batches come from no DataLoader."
+    elif "epoch_batches" not in loader:
+        yield (
+            f"--workers {config.workers} was not applied: each worker would read all of the IterableDataset, and so "
+            "repeat its data. Share it out with torch.utils.data.get_worker_info()."
+        )
+    else:
+        yield f"--workers {config.workers} was asked for, but the loader's own code set {loader['num_workers']}."
+
+
+def write(config: Config, recipe: Recipe) -> None:
+    if config.workers is not None:
+        recipe.before.append(f"loader = DataLoader(..., num_workers={config.workers})")

@@ -1,0 +1,90 @@
+"""A script as a trial: it stands still between two steps until the parent asks for more."""
+
+import os
+import socket
+import statistics
+import time
+from functools import partial
+
+from profiler_kit.core import messages as m
+from profiler_kit.core.errors import OutOfMemory, ProfkitError
+from profiler_kit.core.loaders import epoch_start_ms, read_ahead
+from profiler_kit.core.measurement import DATA, WarmUp
+from profiler_kit.runtime.clock import host_ms, step_only
+from profiler_kit.runtime.drivers.user_loop import WARM_UP_STEPS, UserLoop
+from profiler_kit.runtime.recorder import Stage
+
+SETS_THE_PACE = 0.03
+"""A loader that the step waits for beyond this share of its time would gain by working during another's turn."""
+
+
+class TrialLoop(UserLoop):
+    watched = False
+
+    def __init__(self, request: m.Watch, channel: socket.socket) -> None:
+        self._channel, self._checks_numerics = channel, request.rounded_to is not None
+        self._remarks: list[str] = []
+        super().__init__(request.plan, None, partial(m.send, channel))
+        self.recorder.is_finite = lambda: self.observer.is_finite()
+
+    def remark(self, text: str) -> None:
+        self._remarks.append(text)
+
+    def restart(self) -> None:
+        self.fail("It began to train after what looked like inference. Name its training step with --step-fn.")
+
+    def fail(self, message: str) -> None:
+        self.tell(m.Failed("error", message))
+        os._exit(1)
+
+    def _give_up(self, error: Exception) -> None:
+        if isinstance(error, ProfkitError):
+            self.tell(m.Failed("error", error.message, bad_usage=True, hint=error.hint))
+        if isinstance(error, OutOfMemory):
+            self.tell(m.Failed("out_of_memory", f"{error}."))
+        self.fail(f"profkit could not go on after step {self.steps_seen}: {type(error).__name__}: {error}")
+
+    def _all_stages(self) -> Stage[None]:
+        if self._checks_numerics:
+            yield 1
+            while not (sample := self.observer.sample()):
+                yield 1
+            self._send(sample)
+        else:
+            yield from self._warm_up()
+        while not self._finished:
+            match request := m.receive(self._channel):
+                case m.Time():
+                    yield from self.recorder.time(request.steps)
+                case m.Trace():
+                    yield from self._trace(request)
+                    if not (self.recorder.traced or self._finished):
+                        self._send(m.Failed("error", f"{self._no_trace}."))
+        yield 1
+
+    def _warm_up(self) -> Stage[None]:
+        """A set number of steps, so that all configs time the same stretch of the script, on every rank."""
+        began = yield from self._first_step(self._plan.memory_limit_bytes)
+        began.built_at = time.time() - began.warm_up.first_step_ms / 1000
+        yield from self._survey(began, 1)
+        # The queue has filled during these slow steps. Where the loader only just sets the pace, it would take
+        # hundreds of steps to run empty, and they would show no wait.
+        self.observer.empty_queue()
+        wanted = max(WARM_UP_STEPS, 1 + read_ahead(self.loader)) if self._plan.warmup is None else self._plan.warmup
+        steps = yield from self.recorder.time(max(1, wanted - 1), warming_up=True)
+        if self._finished:
+            return
+        # Workers deliver together, so as many steps hold one wait.
+        workers = self.loader.get("num_workers", 0)
+        latest = [host_ms(step.readings) for step in steps[-max(workers, len(steps) // 2) :]]
+        for times in latest:
+            step_only(times)
+        step_ms = max(1e-3, statistics.fmean(sum(times.values()) for times in latest))
+        began.warm_up = WarmUp(first_step_ms=began.warm_up.first_step_ms, steps=1 + len(steps), step_ms=step_ms)
+        self._complete(began)
+        wait_ms = statistics.fmean(times.get(DATA, 0.0) for times in latest) + epoch_start_ms(began.applied)
+        began.loads_ahead = self.observer.loads_unseen() or bool(workers and wait_ms > SETS_THE_PACE * step_ms)
+        began.memory = self.recorder.telemetry.memory()
+        self.recorder.telemetry.reset_memory()
+        began.remarks += self._remarks
+        self._send(began)

@@ -1,0 +1,75 @@
+"""Find the user's own functions, and put a function of ours around one."""
+
+import functools
+import gc
+import os
+import sys
+import sysconfig
+from collections.abc import Callable, Iterator
+from types import CodeType, FrameType, FunctionType
+from typing import Any
+
+from profiler_kit.runtime.patching import wrapped
+
+OURS = os.path.dirname(os.path.dirname(__file__)) + os.sep
+_NOT_USERS = (OURS, sysconfig.get_path("stdlib") + os.sep, "<frozen", "<profkit", "<eval_with_key")
+
+# The locals are there because a function's code must have as many free variables as its closure has cells.
+_CALLER = """
+def outer({free}):
+    def call(*args, _profkit, **kwargs):
+        ({free})
+        try:
+            return _profkit(*args, **kwargs)
+        except BaseException as error:
+            error.__traceback__ = error.__traceback__.tb_next
+            raise
+"""
+
+
+@functools.cache
+def is_users(file: str) -> bool:
+    return not file.startswith(_NOT_USERS) and "-packages" + os.sep not in file
+
+
+def is_ours(code: CodeType) -> bool:
+    return code.co_filename.startswith((OURS, "<profkit"))
+
+
+def frames(frame: FrameType | None = None) -> Iterator[FrameType]:
+    """From this one, or the caller's, outwards."""
+    frame = frame or sys._getframe(1)
+    while frame:
+        yield frame
+        frame = frame.f_back
+
+
+def place(file: str, line: int | None) -> str:
+    """As the user would name it."""
+    relative = os.path.relpath(file)
+    return f"{os.path.basename(file) if relative.startswith('..') else relative}:{line}"
+
+
+def functions_of(code: CodeType) -> list[FunctionType]:
+    return [each for each in gc.get_referrers(code) if isinstance(each, FunctionType) and each.__code__ is code]
+
+
+def intercept(function: FunctionType, around: Callable[..., Any]) -> None:
+    """Each call becomes `around(original, *args, **kwargs)`, under whatever name the function is called.
+
+    Its code is replaced, since a local variable or another module may hold the function itself.
+    """
+    code = function.__code__
+    original = FunctionType(code, function.__globals__, None, function.__defaults__, function.__closure__)
+    original.__kwdefaults__ = function.__kwdefaults__
+    functools.update_wrapper(original, function, updated=())
+    vars(original).clear()
+    module = compile(_CALLER.format(free="".join(f"{name}," for name in code.co_freevars)), "<profkit>", "exec")
+    call = _inner(_inner(module))
+    function.__code__ = call.replace(co_name=code.co_name, co_qualname=code.co_qualname)
+    function.__kwdefaults__ = {"_profkit": wrapped(original, around)}
+    vars(function).setdefault("__wrapped__", original)  # For inspect.signature.
+
+
+def _inner(code: CodeType) -> CodeType:
+    return next(each for each in code.co_consts if isinstance(each, CodeType))

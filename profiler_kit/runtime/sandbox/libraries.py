@@ -1,0 +1,82 @@
+"""The libraries that open files without Python's help, and those that send runs to a server."""
+
+import os
+from collections.abc import Callable
+from functools import partial
+from operator import attrgetter
+from typing import Any
+
+import wrapt
+
+from profiler_kit.runtime.sandbox.redirect import Redirect
+
+Function = Callable[..., Any]
+
+QUIET_TRACKERS = {
+    "WANDB_MODE": "disabled",
+    "COMET_START_ONLINE": "0",
+    "COMET_AUTO_LOG_DISABLE": "1",
+    "NEPTUNE_MODE": "debug",
+    "CLEARML_OFFLINE_MODE": "1",
+}
+
+# A module, its function, the place and the name of the path among the arguments, and what it does to the file.
+_NATIVE = (
+    ("torch.serialization", "_open_zipfile_writer", 0, "name_or_buffer", "replace"),
+    ("torch.serialization", "load", 0, "f", "read"),
+    ("torch.jit._script", "RecursiveScriptModule.save", 1, "f", "replace"),
+    ("torch.jit._serialization", "load", 0, "f", "read"),
+    ("safetensors", "serialize_file", 1, "filename", "replace"),
+    ("safetensors", "safe_open", 0, "filename", "read"),
+    ("sqlite3.dbapi2", "connect", 0, "database", "change"),
+    ("h5py._hl.files", "make_fid", 0, "name", "by mode"),
+    ("cv2", "imwrite", 0, "filename", "replace"),
+    ("cv2", "imread", 0, "filename", "read"),
+    ("tensorboard.summary.writer.event_file_writer", "EventFileWriter.__init__", 1, "logdir", "fill"),
+    ("tensorflow.python.ops.summary_ops_v2", "create_file_writer_v2", 0, "logdir", "fill"),
+)
+
+
+def protect(folder: str, writable: list[str], mlflow_uri: str) -> None:
+    files = Redirect(folder, writable)
+    files.install()
+    for module, name, place, keyword, does in _NATIVE:
+        _once_imported(module, name, partial(_with_path_redirected, files, place, keyword, does))
+    for registry in ("_tracking_service.registry:TrackingStore", "_model_registry.registry:ModelRegistryStore"):
+        module, kind = registry.split(":")
+        # Whichever store the script names, by whatever means, it gets ours.
+        _once_imported(
+            f"mlflow.tracking.{module}", f"{kind}Registry.get_store", lambda get, *_: get(store_uri=mlflow_uri)
+        )
+    _once_imported("wandb", "init", lambda init, _, args, kwargs: init(*args, **kwargs | {"mode": "disabled"}))
+
+
+def _once_imported(module: str, name: str, wrapper: Function) -> None:
+    def install(imported: Any) -> None:
+        try:
+            attrgetter(name)(imported)
+        except AttributeError:
+            return  # Another version. The kernel still refuses its writes.
+        wrapt.wrap_function_wrapper(imported, name, wrapper)
+
+    wrapt.register_post_import_hook(install, module)
+
+
+def _with_path_redirected(
+    files: Redirect, place: int, keyword: str, does: str, original: Function, owner: Any, args: Any, kwargs: Any
+) -> Any:
+    place -= owner is not None  # wrapt gives a method's instance apart.
+    path = args[place] if len(args) > place else kwargs.get(keyword)
+    if not isinstance(path, str | bytes | os.PathLike) or os.fsdecode(path).startswith((":memory:", "file:")):
+        return original(*args, **kwargs)
+    if "://" in os.fsdecode(path):
+        return original(*args, **kwargs)
+    if does == "by mode":
+        does = {"r": "read", "w": "replace"}.get(args[1], "change")
+    if does == "fill":
+        os.makedirs(path, exist_ok=True)
+    new = files.for_reading(path) if does == "read" else files.for_writing(path, keep=does == "change")
+    new = os.fsencode(new) if isinstance(path, bytes) else new
+    if len(args) > place:
+        return original(*args[:place], new, *args[place + 1 :], **kwargs)
+    return original(*args, **kwargs | {keyword: new})

@@ -1,0 +1,181 @@
+"""A worker whose trial is a script. It starts the script's ranks in a sandbox, and passes requests on to them."""
+
+import ctypes
+import os
+import shutil
+import socket
+import subprocess
+import sys
+from collections.abc import Callable
+from contextlib import suppress
+from importlib import machinery
+from pathlib import Path
+from typing import Any
+
+from msgspec import structs
+
+from profiler_kit.core import messages as m, ranks, starting
+from profiler_kit.core.catalog import Source
+from profiler_kit.core.config import Config, Plan
+from profiler_kit.core.errors import ProfkitError, ending
+from profiler_kit.core.measurement import Code
+from profiler_kit.core.provenance import code_at
+from profiler_kit.runtime.sandbox import kernel
+from profiler_kit.runtime.sandbox.libraries import QUIET_TRACKERS
+from profiler_kit.runtime.worker.group import Group, RankFailed
+
+_PR_SET_CHILD_SUBREAPER = 36
+EXIT_WAIT_S = 30
+
+
+def trial_folder(pid: int) -> Path:
+    """It holds all that a worker's script writes, and goes when the worker does."""
+    return Path(os.environ[m.SCRATCH_VARIABLE], f"trial-{pid}").resolve()
+
+
+def validate(source: Source, config: Config, plan: Plan) -> Code:
+    if not (kernel.landlock_version() or plan.allow_writes):
+        raise ProfkitError(
+            "A trial starts your script many times, and this machine cannot keep it from changing your files: that "
+            "takes Linux 5.13 or later with Landlock.",
+            "With --allow-writes, the writes of Python and torch are still redirected, and only others go through.",
+        )
+    if config.script == "file":
+        path = Path(source.cwd or "", source.target)
+        return code_at(path / "__main__.py" if path.is_dir() else path)
+    paths: Any = [source.cwd, *source.paths, *sys.path]
+    for part in (*source.target.split("."), "__main__"):  # Without importing a package, which would run its code.
+        if paths is None:
+            break
+        if not (spec := machinery.PathFinder.find_spec(part, list(paths))):
+            return Code()  # An editable install may know it. If not, Python says so.
+        paths = spec.submodule_search_locations
+    return code_at(Path(str(spec and spec.origin)))
+
+
+class Sandbox:
+    """This worker's view of the files, which the script's ranks share."""
+
+    def __init__(self, source: Source, config: Config, plan: Plan) -> None:
+        self.folder, self._plan = trial_folder(os.getpid()), plan
+        (temporary := self.folder / "tmp").mkdir(parents=True)
+        self.real_root = Path("/")
+        cwd = os.path.realpath(source.cwd or ".")
+        covered = []
+        if sys.platform == "linux":
+            # A process whose parent has ended comes to us, and so ends with this worker.
+            ctypes.CDLL(None).prctl(_PR_SET_CHILD_SUBREAPER, 1)
+            self.real_root = Path(f"/proc/self/fd/{os.open('/', os.O_PATH)}")
+            covered = kernel.overlay([cwd, *filter(None, [source.off_limits])], self.folder)
+        os.chdir(cwd)  # Only now does this lead into the overlay.
+        shared = Path(os.environ[m.SCRATCH_VARIABLE], "mlflow").resolve()
+        shared.mkdir(exist_ok=True)
+        self._writable = [*covered, str(shared), *_caches()]
+        self.mlflow_uri = f"sqlite:///{shared}/mlflow.db"
+        for name in ("MLFLOW_RUN_ID", "MLFLOW_EXPERIMENT_ID"):
+            os.environ.pop(name, None)
+        os.environ.setdefault("PYTHONHASHSEED", str(config.seed or 0))
+        os.environ |= {"TMPDIR": str(temporary), "PYTHONUNBUFFERED": "1", "MLFLOW_TRACKING_URI": self.mlflow_uri}
+        os.environ |= QUIET_TRACKERS
+        if source.paths:
+            os.environ["PYTHONPATH"] = os.pathsep.join(filter(None, [*source.paths, os.environ.get("PYTHONPATH")]))
+
+    def redirect(self) -> dict[str, Any]:
+        return {"folder": str(self.folder), "writable": self._writable, "mlflow_uri": self.mlflow_uri}
+
+    def restrict(self) -> None:
+        if not self._plan.allow_writes:
+            kernel.allow_writes_only_in(["/dev", "/proc", "/proc/self/fd/1", str(self.folder), *self._writable])
+
+
+def _caches() -> list[str]:
+    """Downloads and compiled code are kept, or each trial would fetch and compile them again."""
+    env, home = os.environ, os.path.expanduser("~")
+    cache = env.get("XDG_CACHE_HOME", f"{home}/.cache")
+    hugging_face = env.get("HF_HOME", f"{cache}/huggingface")
+    folders = [
+        env["TORCHINDUCTOR_CACHE_DIR"],
+        env.get("HF_HUB_CACHE", f"{hugging_face}/hub"),
+        env.get("HF_DATASETS_CACHE", f"{hugging_face}/datasets"),
+        f"{hugging_face}/modules",
+        f"{hugging_face}/xet",
+        f"{env.get('TORCH_HOME', f'{cache}/torch')}/hub",
+        env.get("TORCH_EXTENSIONS_DIR", f"{cache}/torch_extensions"),
+        env.get("TRITON_CACHE_DIR", f"{home}/.triton"),
+        env.get("CUDA_CACHE_PATH", f"{home}/.nv"),
+    ]
+    for folder in folders:
+        with suppress(OSError):  # Landlock can allow only what exists.
+            os.makedirs(folder, exist_ok=True)
+    return [os.path.realpath(folder) for folder in folders]
+
+
+class ScriptGroup(Group):
+    def __init__(self, request: m.Watch, send: Callable[[m.Message], object]) -> None:
+        source, config = request.source, request.config
+        assert source
+        self._sandbox, self._send = Sandbox(source, config, request.plan), send
+        self._channels, self._processes = [], list[subprocess.Popen[bytes]]()
+        module, folder = config.script == "module", str(self._sandbox.folder)
+        shared = self._torchrun(config.ranks) if source.torchrun else {}
+        for rank in range(config.ranks):
+            ours, theirs = socket.socketpair()
+            m.send(ours, request)
+            given = {"descriptor": theirs.fileno(), "redirect": self._sandbox.redirect()}
+            env = starting.environment(source.target, folder, structs.replace(config, env={}), module=module, **given)
+            own = dict.fromkeys(("RANK", "LOCAL_RANK", "ROLE_RANK"), str(rank)) if shared else {}
+            with theirs:
+                process = subprocess.Popen(
+                    starting.command(source.target, source.arguments, module=module),
+                    env=shared | env | own,
+                    pass_fds=[theirs.fileno()],
+                    preexec_fn=self._sandbox.restrict,
+                )
+            self._channels.append(ours)
+            self._processes.append(process)
+
+    def _torchrun(self, count: int) -> dict[str, str]:
+        """Its variables and its store, which here listens on loopback only."""
+        from torch.distributed import TCPStore
+
+        listener = socket.create_server(("127.0.0.1", 0))
+        port = listener.getsockname()[1]
+        self._store = TCPStore(
+            "127.0.0.1", port, None, True, wait_for_workers=False, master_listen_fd=listener.detach()
+        )
+        os.environ |= dict.fromkeys(("WORLD_SIZE", "LOCAL_WORLD_SIZE", "ROLE_WORLD_SIZE"), str(count))
+        os.environ |= {"MASTER_ADDR": "127.0.0.1", "MASTER_PORT": str(port), "GROUP_RANK": "0", "GROUP_WORLD_SIZE": "1"}
+        os.environ |= {"TORCHELASTIC_USE_AGENT_STORE": "True", "TORCHELASTIC_RUN_ID": "profkit"}
+        os.environ |= {"TORCHELASTIC_RESTART_COUNT": "0", "TORCHELASTIC_MAX_RESTARTS": "0", "ROLE_NAME": "default"}
+        defaults = dict.fromkeys(
+            ("GLOO_SOCKET_IFNAME", "NCCL_SOCKET_IFNAME"), "lo" if sys.platform == "linux" else "lo0"
+        )
+        return defaults | ({"OMP_NUM_THREADS": "1"} if count > 1 else {"RANK": "0"})
+
+    def answer(self, request: m.Message) -> m.Message:
+        if not isinstance(request, m.Trace):
+            return super().answer(request)
+        own = str(self._sandbox.folder / os.path.basename(request.path))
+        traced = super().answer(structs.replace(request, path=own))
+        target = self._sandbox.real_root / os.path.abspath(request.path).lstrip("/")
+        for rank in range(len(self._channels)):
+            if os.path.exists(file := ranks.rank_path(own, rank)):
+                shutil.copyfile(file, ranks.rank_path(str(target), rank))
+        if isinstance(traced, m.Traced) and traced.native_file:
+            (target.parent / traced.native_file).parent.mkdir(parents=True, exist_ok=True)
+            shutil.copyfile(self._sandbox.folder / traced.native_file, target.parent / traced.native_file)
+        return traced
+
+    def _failure(self, rank: int, failure: m.Failed) -> m.Failed:
+        if failure.ended_after is not None and (code := self._exit_code(rank)):
+            failure = m.Failed("crashed", f"The script {ending(code)}.")
+        return failure if len(self._channels) == 1 else super()._failure(rank, failure)
+
+    def _death(self, rank: int | None) -> RankFailed:
+        who = "The script" if len(self._channels) == 1 else f"Rank {rank}"
+        return RankFailed(m.Failed("crashed", f"{who} {ending(self._exit_code(rank or 0))}."))
+
+    def _exit_code(self, rank: int) -> int:
+        with suppress(subprocess.TimeoutExpired):
+            return self._processes[rank].wait(EXIT_WAIT_S)
+        return 0
