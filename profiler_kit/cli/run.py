@@ -34,7 +34,7 @@ def _with_axes(command: Callable[..., None]) -> Callable[..., None]:
 @_with_axes
 def run(
     *,
-    script: Annotated[One, typer.Argument(metavar="[SCRIPT]", help="Your training script, in place of --model.", show_default=False)] = None,
+    script: Annotated[One, typer.Argument(metavar="SCRIPT", help="Your training script, in place of --model.", show_default=False)] = None,
     arguments: flags.ArgumentsArgument = None,
     channels_last: flags.ChannelsLastOption = False,
     arg: Annotated[Many, option("--arg", "KEY=LIST", "A keyword argument for the model's builder, or what {KEY} stands for in the script's arguments.")] = None,

@@ -167,7 +167,7 @@ def _config(result: Result, tabs: int) -> list[Piece]:
         parts.append(
             figures.chart(f"Step time in ms, by {which}{f' (the longest of each {size})' * (size > 1)}", worst)
         )
-    pieces: list[Piece] = [Section("Timing", [*parts, *single.ranks(result)])]
+    pieces: list[Piece] = [Section("Timing", [*parts, *single.phase_parts(result), *single.ranks(result)])]
     if result.analysis:
         pieces += _trace(result.analysis, result.trace, tabs)
     code = result.code
