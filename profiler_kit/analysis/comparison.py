@@ -2,10 +2,11 @@
 
 import math
 import statistics
+from typing import Literal
 
 from msgspec import Struct, structs
 
-from profiler_kit.analysis import intervals
+from profiler_kit.analysis import intervals, variance
 from profiler_kit.analysis.intervals import Interval
 from profiler_kit.analysis.summary import Raw, Summary, counted_steps, full_step_ms, is_averaged, totals_of
 from profiler_kit.core.axes import AS_IS
@@ -14,6 +15,7 @@ from profiler_kit.core.measurement import NO_EFFECT, Block, Measurement, Trial
 from profiler_kit.core.result import Best, Comparison
 
 KEPT_WAITING = 0.01
+NOISY_TURNS = 0.03
 
 
 class Standing(Struct):
@@ -62,14 +64,26 @@ def round_ratios(baseline: Raw, candidate: Raw, trials: dict[int, Trial] | None 
     return ratios
 
 
+def variance_of(baseline: Raw, candidate: Raw) -> variance.Variance | None:
+    """None unless they took turns: else a change in the machine cannot be told from a difference of processes."""
+    theirs = by_sitting(baseline)
+    pairs = [(theirs[ours.sitting], ours) for ours in candidate.trials if ours.sitting in theirs and ours.took_turns]
+    turns = [_turn_gains(baseline, first, candidate, second) for first, second in pairs]
+    return variance.split(list(round_ratios(baseline, candidate, theirs).values()), turns)
+
+
 def _gains(baseline: Raw, theirs: Trial, candidate: Raw, ours: Trial) -> list[float]:
-    """Each turn against the baseline's turn beside it: what slowed the machine then slowed both."""
-    # Not for a script: leaving out the odd turns would hide what it does only now and then.
+    # Not by turns for a script: leaving out the odd ones would hide what it does only now and then.
     if ours.took_turns and not candidate.config.script:
-        pairs = [([a], [b]) for a, b in zip(theirs.blocks, ours.blocks, strict=False)]
-        pairs = [(a, b) for a, b in pairs if not a[0].compilations and not b[0].compilations] or pairs
-    else:
-        pairs = [(theirs.blocks, ours.blocks)]
+        return _turn_gains(baseline, theirs, candidate, ours)
+    gain = _gain(baseline, theirs.blocks, candidate, ours.blocks)
+    return [] if gain is None else [gain]
+
+
+def _turn_gains(baseline: Raw, theirs: Trial, candidate: Raw, ours: Trial) -> list[float]:
+    """Each turn against the baseline's turn beside it: what slowed the machine then slowed both."""
+    pairs = [([a], [b]) for a, b in zip(theirs.blocks, ours.blocks, strict=False)]
+    pairs = [(a, b) for a, b in pairs if not a[0].compilations and not b[0].compilations] or pairs
     return [gain for a, b in pairs if (gain := _gain(baseline, a, candidate, b)) is not None]
 
 
@@ -105,31 +119,50 @@ def to_comparison(interval: Interval, rounds: int, tolerance: float, fail_slower
 
 
 def compare_paired(
-    baseline: Raw, candidate: Raw, candidates: int, tolerance: float, fail_slower: float | None
+    baseline: Raw,
+    candidate: Raw,
+    candidates: int,
+    tolerance: float,
+    fail_slower: float | None,
+    trials: dict[int, Trial] | None = None,
 ) -> Comparison | None:
-    return _judged(list(round_ratios(baseline, candidate).values()), candidates, tolerance, fail_slower)
-
-
-def _judged(ratios: list[float], candidates: int, tolerance: float, fail_slower: float | None) -> Comparison | None:
-    if not ratios:
+    if not (ratios := list(round_ratios(baseline, candidate, trials).values())):
         return None
     interval = intervals.paired(ratios, candidates)
     comparison = to_comparison(interval, len(ratios), tolerance, fail_slower)
     if comparison.verdict == "unclear":
-        comparison.note = _what_is_known(interval, len(ratios), candidates, tolerance)
+        comparison.unclear_because = _cause(baseline, candidate) if len(ratios) >= MIN_ROUNDS else "time"
+        comparison.note = _what_is_known(interval, comparison, candidates, tolerance)
     return comparison
 
 
-def _what_is_known(interval: Interval, rounds: int, candidates: int, tolerance: float) -> str:
-    if rounds < MIN_ROUNDS:
+def _cause(baseline: Raw, candidate: Raw) -> Literal["machine", "processes", "time"]:
+    if (found := variance_of(baseline, candidate)) is None:
+        return "time" if all(trial.took_turns for trial in candidate.trials) else "machine"
+    if found.between > found.within:
+        return "processes"
+    return "machine" if found.turn_spread > NOISY_TURNS else "time"
+
+
+def _what_is_known(interval: Interval, comparison: Comparison, candidates: int, tolerance: float) -> str:
+    if (rounds := comparison.rounds) < MIN_ROUNDS:
         return f"{rounds} round(s) carry no verdict; it takes {MIN_ROUNDS}."
     bound = math.expm1(min(abs(interval.centre) + interval.half_width, 20))
     shrink = intervals.t_critical(4 * rounds - 1, candidates) / intervals.t_critical(rounds - 1, candidates) / 2
     known = f"No difference beyond {math.ceil(bound * 100)}%, and none shown beyond {tolerance * 100:g}%."
+    cause = {
+        "machine": "The machine's speed keeps changing, so a quieter one would help most.",
+        "processes": "Each process has a speed of its own, so more rounds help and longer ones do not.",
+        "time": "The steps are steady, and were timed too briefly.",
+    }[comparison.unclear_because or "time"]
     return (
-        f"{known if bound < 0.5 else 'The rounds disagree too much to tell.'} "
+        f"{known if bound < 0.5 else 'The rounds disagree too much to tell.'} {cause} "
         f"--rounds {4 * rounds} with four times the --time would leave about {shrink:.0%} of the interval's width."
     )
+
+
+def paired_step_ms(baseline: Raw, baseline_ms: float, candidate: Raw, speedup: float) -> float:
+    return baseline_ms * math.exp(log_batch_ratio(baseline, candidate)) / speedup
 
 
 def compare_group(
@@ -146,8 +179,10 @@ def compare_group(
     theirs = by_sitting(baseline)
     ratios = {index: round_ratios(baseline, group[index], theirs) for index in measured}
     for index in measured[1:]:
-        own = list(ratios[index].values())
-        standings[index].comparison = _judged(own, len(measured) - 1, plan.tolerance, plan.fail_slower)
+        found = compare_paired(baseline, group[index], len(measured) - 1, plan.tolerance, plan.fail_slower, theirs)
+        if found and (baseline_ms := summaries[first].typical_ms):
+            found.step_ms = paired_step_ms(baseline, baseline_ms, group[index], found.speedup)
+        standings[index].comparison = found
 
     def versus(index: int, other: int) -> Interval:
         # Through the baseline, which every config met, even where memory kept these two apart.

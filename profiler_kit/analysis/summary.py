@@ -26,6 +26,7 @@ from profiler_kit.core.ranks import rank_path
 from profiler_kit.core.result import GpuUse, Result, StepTime
 
 P95_MIN_STEPS = 20
+MOST_MS_A_FAULT = 0.005
 MOST_PARTS, WORTH_NAMING = 6, 0.02
 ENERGY_MIN_WINDOW_S = 5.0
 """The driver's energy counter moves only about every 100 ms."""
@@ -48,6 +49,8 @@ class Summary(Struct, frozen=True, kw_only=True):
     peak_memory_bytes: int | None = None
     peak_reserved_bytes: int | None = None
     cpu_cores_used: float | None = None
+    page_faults_per_step: float | None = None
+    system_ms_per_step: float | None = None
     host_phase_ms: dict[str, float] | None = None
     gpu: GpuUse | None = None
     exposed_communication_ms: float | None = None
@@ -135,6 +138,8 @@ def summarize(raw: Measurement) -> Summary:
     memories = [trial.memory for trial in raw.trials if trial.memory]
     peaks = [memory.rss_bytes if config.device in ("cpu", UNKNOWN) else memory.allocated_bytes for memory in memories]
     taken = sum(block.steps for block in blocks)
+    counted = [block for block in blocks if block.page_faults is not None and not block.compilations]
+    ran = sum(block.lead_steps + block.steps for block in counted)
     return Summary(
         step_ms=StepTime(median, sum(shares.values()) if averaged else statistics.fmean(times), p95),
         phase_ms=_phases(raw, shares),
@@ -150,6 +155,8 @@ def summarize(raw: Measurement) -> Summary:
         peak_memory_bytes=max(filter(None, peaks), default=None),
         peak_reserved_bytes=max(filter(None, (memory.reserved_bytes for memory in memories)), default=None),
         cpu_cores_used=sum(block.cpu_s for block in blocks) / max(sum(block.wall_s for block in blocks), 1e-9),
+        page_faults_per_step=sum(block.page_faults or 0 for block in counted) / ran if ran else None,
+        system_ms_per_step=1000 * sum(block.system_s for block in counted) / ran if ran else None,
         host_phase_ms={name: sum(b.host_ms.get(name, 0.0) for b in blocks) / taken for name in blocks[0].host_ms}
         or None,
         gpu=_gpu_use(raw),
@@ -157,6 +164,15 @@ def summarize(raw: Measurement) -> Summary:
         ranks=_ranks(raw, [b for b in blocks if not b.compilations] or blocks) if blocks[0].ranks else raw.ranks,
         nodes=sorted({trial.node for trial in raw.trials if trial.node}),
     )
+
+
+def page_fault_ms(figures: Summary | Result) -> float:
+    """About how much of the step goes to page faults: the time in the kernel, shared among the busy cores.
+
+    The kernel also reads files and wakes threads, so no fault is charged more than a fault can cost.
+    """
+    system_ms = min(figures.system_ms_per_step or 0.0, (figures.page_faults_per_step or 0.0) * MOST_MS_A_FAULT)
+    return system_ms / max(1.0, figures.cpu_cores_used or 1.0)
 
 
 def _phases(raw: Raw, shares: dict[str, float]) -> dict[str, float | None]:

@@ -2,7 +2,7 @@
 
 from msgspec import structs
 
-from profiler_kit.analysis.summary import Raw, Summary
+from profiler_kit.analysis.summary import Raw, Summary, page_fault_ms
 from profiler_kit.core.explanations import Change, Explanation
 from profiler_kit.core.measurement import DATA
 from profiler_kit.core.result import Comparison, Result
@@ -10,25 +10,45 @@ from profiler_kit.traces.difference import OUTSIDE, by_kind, changes, has_phases
 
 WORTH_SAYING = 0.02
 MOST = 4
+FOR_DATA, FOR_RANKS = "waiting for data", "waiting for other ranks"
 
 
 Measured = tuple[Raw, Summary | Result]
 
 
 def with_why(comparison: Comparison | None, baseline: Measured, candidate: Measured) -> Comparison | None:
-    return comparison and structs.replace(comparison, why=_why(baseline, candidate))
+    return comparison and structs.replace(comparison, why=_why(baseline, candidate, comparison.step_ms))
 
 
-def _why(first: Measured, second: Measured) -> list[Change] | None:
+def _why(first: Measured, second: Measured, paired_ms: float | None) -> list[Change] | None:
     baseline, candidate = first[0], second[0]
     phased = has_phases(*filter(None, (baseline.analysis, candidate.analysis)))
     before, after = (_timed_by_kind(raw.analysis, figures, phased) for raw, figures in (first, second))
     if not before or not after:
         return None
+    # A trace charges a page fault to the operator that touched the page.
+    faults = [
+        page_fault_ms(figures) if raw.analysis and raw.analysis.basis == "host" else 0.0
+        for raw, figures in (first, second)
+    ]
+    if abs(faults[0] - faults[1]) >= WORTH_SAYING * sum(before.values()):
+        before, after = _with_page_faults(before, faults[0]), _with_page_faults(after, faults[1])
+    if paired_ms and second[1].typical_ms:  # The step that the table shows.
+        after = {name: ms * paired_ms / second[1].typical_ms for name, ms in after.items()}
     if baseline.samples_per_step and candidate.samples_per_step:  # For as many samples as the baseline's step.
         after = {name: ms * baseline.samples_per_step / candidate.samples_per_step for name, ms in after.items()}
     least_ms = WORTH_SAYING * sum(before.values())
     return [change for change in changes(before, after) if abs(change.ms) >= least_ms][:MOST]
+
+
+def _with_page_faults(times: dict[str, float], fault_ms: float) -> dict[str, float]:
+    working = {name: ms for name, ms in times.items() if name not in (FOR_DATA, FOR_RANKS)}
+    share = min(1.0, fault_ms / (sum(working.values()) or 1.0))
+    return (
+        times
+        | {name: ms * (1 - share) for name, ms in working.items()}
+        | {"page faults": share * sum(working.values())}
+    )
 
 
 def _timed_by_kind(found: Explanation | None, result: Summary | Result, phased: bool) -> dict[str, float] | None:
@@ -45,8 +65,8 @@ def _timed_by_kind(found: Explanation | None, result: Summary | Result, phased: 
         scale = {phase: factor / max(1.0, over) for phase, factor in scale.items()}
     times = by_kind(found, phased, scale)
     if data_ms := result.phase_ms.get(DATA):  # Waiting is no operator's time.
-        times = by_kind(found, phased, scale and scale | {DATA: 0.0}) | {"waiting for data": data_ms}
+        times = by_kind(found, phased, scale and scale | {DATA: 0.0}) | {FOR_DATA: data_ms}
     if result.exposed_communication_ms and found.basis == "host":
-        times["waiting for other ranks"] = result.exposed_communication_ms
+        times[FOR_RANKS] = result.exposed_communication_ms
     rest = OUTSIDE if found.basis == "host" else "GPU idle"
     return times | {rest: max(0.0, step_ms - sum(times.values()))}

@@ -24,6 +24,7 @@ def watch(
     optimizer: Annotated[One, option("--optimizer", "fused", "Fuse the script's optimizers.")] = None,
     workers: Annotated[One, option("--workers", "N", "num_workers of every torch DataLoader.")] = None,
     threads: Annotated[One, option("--threads", "N", "CPU threads.")] = None,
+    allocator: Annotated[One, option("--allocator", "VALUE", "retain, tcmalloc, jemalloc or mimalloc.")] = None,
     flush_denormal: Annotated[One, option("--flush-denormal", "VALUE", "off or on: whether the CPU treats denormal numbers as zero.")] = None,
     set: Annotated[Many, option("--set", "KEY=VALUE", "A torch setting, such as cudnn.benchmark.")] = None,
     env: Annotated[Many, option("--env", "KEY=VALUE", "An environment variable for the script.")] = None,

@@ -8,7 +8,7 @@ from collections.abc import Callable
 from dataclasses import dataclass
 from typing import Any
 
-from profiler_kit.core import values
+from profiler_kit.core import allocators, values
 from profiler_kit.core.errors import ProfkitError
 from profiler_kit.core.frameworks import DEFAULT_FRAMEWORK, FRAMEWORK_ALIASES, FRAMEWORKS
 from profiler_kit.core.values import Reader, choice, count
@@ -154,6 +154,12 @@ _ROWS = (
         "Data-parallel processes, each with a whole batch. [1]",
         heading=lambda config: config.ranks > 1 and f"on each of {config.ranks} ranks",
         changes_training=True,
+    ),
+    Axis(
+        "allocator",
+        choice(*allocators.NAMES),
+        f"{', '.join(allocators.NAMES)}: the C library's memory allocator. [default, which is the one you have]",
+        heading=lambda config: config.allocator != allocators.DEFAULT and f"allocator {config.allocator}",
     ),
     Axis(
         "flush_denormal",

@@ -1,6 +1,7 @@
 """A config (one way to run a workload) and a plan (how to measure configs)."""
 
 import os
+import zlib
 from typing import Any, Literal
 
 from msgspec import Struct, structs
@@ -14,6 +15,9 @@ UNKNOWN = "unknown"
 
 SEEN_IN_SCRIPTS = ("framework", "device", "batch_size", "inference")
 """A script chooses these itself, so they are no settings to tell its configs apart by."""
+
+LONGEST_VALUE = 24
+"""Of `--env`, `--arg` and `--set`, in a label."""
 
 MIN_ROUNDS = 5
 """Fewer rounds than this carry no verdict."""
@@ -57,6 +61,7 @@ class Config(Struct, frozen=True, kw_only=True):
     flush_denormal: str | None = None
     """None leaves it to the framework and the model's code."""
 
+    allocator: str = "default"
     workers: int | None = None
     script: Literal["file", "module"] | None = None
     """Set where `model` is a script that profkit runs in trials. Its framework, device and batch size are as seen."""
@@ -129,7 +134,7 @@ def script_config(model: str, **given: Any) -> Config:
 
 def given_to_script(config: Config) -> list[str]:
     """The settings that have to be patched into a script's framework."""
-    names = [name for name, axis in AXES.items() if axis.for_scripts and name not in ("ranks", "threads")]
+    names = [name for name, axis in AXES.items() if axis.for_scripts and name not in ("ranks", "threads", "allocator")]
     return [name for name in (*names, "set") if getattr(config, name) not in (None, AS_IS, {})]
 
 
@@ -189,7 +194,12 @@ def label_of(name: str, value: Any) -> str:
     form = "{value}" if name == "revision" else "{name}={value}"
     if name in AXES and value != AS_IS:
         form = AXES[name].label
-    return form.format(name=name.split(".", 1)[-1], value=spell(name, value))
+    text = spell(name, value)
+    if "." in name and len(text) > LONGEST_VALUE:
+        # A path's own name says most. The digest tells apart two values that end alike.
+        end = os.path.basename(text.rstrip("/"))[-(LONGEST_VALUE - 8) :]
+        text = f"...{end}~{zlib.crc32(text.encode(errors='replace')) % 16**4:04x}"
+    return form.format(name=name.split(".", 1)[-1], value=text)
 
 
 def labels(configs: list[Config], studies: list[str | None] | None = None) -> list[str]:

@@ -62,6 +62,10 @@ class Block(Struct, kw_only=True, omit_defaults=True):
 
     wall_s: float = 0.0
     cpu_s: float = 0.0
+    system_s: float = 0.0
+    page_faults: int | None = None
+    """With `system_s`, of the lead steps too."""
+
     other_cpu_s: float = 0.0
     """CPU time that went to other work on the cores that this trial may use."""
 

@@ -88,7 +88,8 @@ class Start(Message):
     warmup: int | None
     memory_limit_bytes: int | None = None
     plan: Plan = Plan()
-    """For a script."""
+    least_warmup: int = 0
+    """These two are for a script, which warms up for as long as the others of its comparison."""
 
 
 class Began(Message, kw_only=True):
@@ -246,6 +247,7 @@ class Watch(Message):
     source: Source | None = None
     """For a trial."""
 
+    least_warmup: int = 0
     rounded_to: int | None = None
     """For the numerical check: as in `Sample`."""
 

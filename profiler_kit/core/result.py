@@ -27,6 +27,13 @@ class Comparison(Struct, kw_only=True):
     low: float | None
     high: float | None
     verdict: Verdict
+    step_ms: float | None = None
+    """The step that gives this speed-up, held against the baseline's. `Result.step_ms` is of the steps as they came,
+    and so also holds what the machine's speed did meanwhile."""
+
+    unclear_because: Literal["machine", "processes", "time"] | None = None
+    """What keeps the interval wide: the machine's noise, differences between processes, or too little time."""
+
     rounds: int = 0
     paired: bool = True
     note: str | None = None
@@ -128,6 +135,10 @@ class Result(Struct, kw_only=True):
 
     host_phase_ms: dict[str, float] | None = None
     cpu_cores_used: float | None = None
+    page_faults_per_step: float | None = None
+    system_ms_per_step: float | None = None
+    """CPU time in the kernel, over all threads."""
+
     gpu: GpuUse | None = None
     analysis: Explanation | None = None
     """What its trace shows."""

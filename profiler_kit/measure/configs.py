@@ -1,5 +1,6 @@
 """Multiply a study's axes out into jobs, grouped with their baselines, and check them before any timing."""
 
+import dataclasses
 import itertools
 import sys
 from collections.abc import Callable
@@ -8,7 +9,7 @@ from typing import Any
 
 from msgspec import structs
 
-from profiler_kit.core import catalog, messages as m, values
+from profiler_kit.core import allocators, catalog, messages as m, values
 from profiler_kit.core.axes import AS_IS, AXES
 from profiler_kit.core.catalog import Source
 from profiler_kit.core.config import UNKNOWN, Config, Plan, spell
@@ -179,7 +180,11 @@ class Planner:
             if same[0].config.script and (python := same[0].plan.python.get(DEFAULT_FRAMEWORK)):
                 interpreters.require(UNKNOWN, python)
             try:
-                with same[0].worker(self._site) as worker:
+                # An allocator that this machine lacks must not fail the other configs.
+                first = dataclasses.replace(
+                    same[0], config=structs.replace(same[0].config, allocator=allocators.DEFAULT)
+                )
+                with first.worker(self._site) as worker:
                     valid = worker.ask(m.Validate(same[0].source, [job.config for job in same], same[0].plan), m.Valid)
             except WorkerFailed as error:
                 if ref := same[0].config.revision:

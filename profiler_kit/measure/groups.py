@@ -5,7 +5,7 @@ import logging
 import time
 from functools import partial
 
-from profiler_kit.core.config import MIN_ROUNDS
+from profiler_kit.core.config import MIN_ROUNDS, varying
 from profiler_kit.core.measurement import Measurement
 from profiler_kit.measure import numerics
 from profiler_kit.measure.jobs import Job
@@ -84,6 +84,13 @@ def _note_limits(measurements: list[Measurement], progress: Progress) -> None:
         progress.note(f"The baseline, {first.label}, failed; {alive[0].label} stands in.")
     if first.config.script and len(alive) > 1 and not all(each.samples_per_step for each in alive):
         progress.note("The script's batch size could not be seen, so speed-ups are of steps, whatever each holds.")
+    shapes = {(each.samples_per_step, repr(each.input_shapes)) for each in alive}
+    options_differ = any(name.startswith("arg.") for name in varying([each.config for each in alive]))
+    if first.config.script and options_differ and len(shapes) > len({samples for samples, _ in shapes}):
+        progress.note(
+            "The configs' inputs differ in shape, though not in what was taken for the batch size. The speed-up is of "
+            "steps, so where a step holds more, compare Tokens/s or allow for that."
+        )
     plan, spent_s = first.plan, sum(map(timed_s, alive))
     if len(alive) > 1 and not (plan.steps or plan.rounds) and spent_s > 1.25 * plan.time_s * len(alive):
         least = f"{MIN_STEPS} steps{', or of whole epochs' if first.config.script else ''}"

@@ -5,7 +5,7 @@ from contextlib import closing
 from dataclasses import dataclass
 from pathlib import Path
 
-from profiler_kit.core import messages as m
+from profiler_kit.core import allocators, messages as m
 from profiler_kit.core.catalog import Source
 from profiler_kit.core.config import Config, Plan
 from profiler_kit.core.measurement import Measurement
@@ -54,7 +54,8 @@ class Job:
         config = self.config
         timeout_s = self.plan.timeout_s or (COMPILE_TIMEOUT_S if config.compiles else DEFAULT_TIMEOUT_S)
         self._log_start = self.log.stat().st_size if self.log and self.log.exists() else 0
-        return closing(site.worker(config.framework, config.env, self.plan, timeout_s, self.log))
+        env = config.env | ({} if config.allocator == allocators.DEFAULT else {allocators.VARIABLE: config.allocator})
+        return closing(site.worker(config.framework, env, self.plan, timeout_s, self.log))
 
     def start(self, warmup: int | None = None) -> m.Start:
         steps = warmup or self.warmup or self.plan.warmup

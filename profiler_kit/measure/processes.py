@@ -14,9 +14,9 @@ from contextlib import suppress
 from pathlib import Path
 from typing import Any
 
-from profiler_kit.core import messages as m
+from profiler_kit.core import allocators, messages as m
 from profiler_kit.core.config import UNKNOWN, Plan
-from profiler_kit.core.errors import ProfkitError, ending
+from profiler_kit.core.errors import ProfkitError, Unsupported, ending
 from profiler_kit.core.frameworks import DEFAULT_FRAMEWORK
 from profiler_kit.core.values import LOGIN_VARIABLES, hide_logins
 from profiler_kit.measure import interpreters
@@ -175,6 +175,10 @@ class Launchers:
         launcher = self._launchers.pop(key, None)
         if launcher is None or not launcher.alive:
             environ, preload = self._environ() | env, self._preload if framework == DEFAULT_FRAMEWORK else []
+            try:
+                environ |= allocators.variables(environ.pop(allocators.VARIABLE, allocators.DEFAULT), environ)
+            except Unsupported as error:
+                raise WorkerFailed(m.Failed("unsupported", str(error))) from None
             if python:
                 paths = (str(interpreters.import_path(self.scratch)), environ.get("PYTHONPATH"))
                 environ["PYTHONPATH"] = os.pathsep.join(filter(None, paths))

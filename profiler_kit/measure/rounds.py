@@ -14,6 +14,7 @@ from profiler_kit.measure.neighbours import Neighbours
 from profiler_kit.measure.processes import WorkerFailed
 from profiler_kit.measure.progress import Progress
 from profiler_kit.measure.sites import Site, SiteLost
+from profiler_kit.measure.stretches import Stretches
 from profiler_kit.measure.trials import DoNotFit, LiveTrial, Trials
 from profiler_kit.storage import store
 
@@ -35,6 +36,7 @@ class Rounds:
         self, group: list[Job], progress: Progress, sittings: Iterator[int], neighbours: Neighbours | None
     ) -> None:
         self._group, self._progress, self._sittings, self._neighbours = group, progress, sittings, neighbours
+        self._stretches = Stretches(group)
         self._at_once = MAX_AT_ONCE
         self._apart: set[Job] = set()
         self._one_at_a_time = False
@@ -81,13 +83,17 @@ class Rounds:
         with ExitStack() as workers:
             trials = Trials(site, workers, round_, sitting, shown_round)
             for job in jobs:
-                trials.start(job, self._refuse_bad_usage)
+                trials.start(job, self._refuse_bad_usage, self._stretches.least_warmup() if job.config.script else 0)
                 self._note_script(job)
                 # Loaders with other numbers of workers would take unequal shares of each other's turns.
                 counts = {live.job.measurement.applied.get("num_workers") or 0 for live in trials.live}
                 if len(jobs) > 1 and (job.loads_ahead or len(counts) > 1):
                     raise _LoadsAhead
-            trials.take_turns(budget_s, plan.steps, max(turns.MIN_STEPS, int(turns.MAX_STEPS * budget_s / plan.time_s)))
+            if jobs[0].config.script and trials.live:
+                trials.take_equal_turns(max(self._stretches.steps(live.job, round_, budget_s) for live in trials.live))
+            else:
+                most = max(turns.MIN_STEPS, int(turns.MAX_STEPS * budget_s / plan.time_s))
+                trials.take_turns(budget_s, plan.steps, most)
             shared = self._has_neighbours()
             for live in trials.live:
                 _refuse_untrained(live)

@@ -10,7 +10,6 @@ from dataclasses import dataclass
 
 from msgspec import structs
 
-from profiler_kit.analysis.summary import summarize
 from profiler_kit.core import messages as m
 from profiler_kit.core.config import SEEN_IN_SCRIPTS, UNKNOWN
 from profiler_kit.core.measurement import SCRIPT_STEPS, Trial
@@ -53,7 +52,7 @@ class Trials:
         self._round, self._sitting, self._shown_round = round_, sitting, shown_round
         self.live: list[LiveTrial] = []
 
-    def start(self, job: Job, on_failure: Callable[[WorkerFailed], None]) -> None:
+    def start(self, job: Job, on_failure: Callable[[WorkerFailed], None], least_warmup: int = 0) -> None:
         """Start a fresh process, build the model in it and warm it up."""
         on_cpu = job.measurement.config.device in ("cpu", UNKNOWN)
         guess = job.needs_bytes or max((each.job.needs_bytes for each in self.live), default=0)
@@ -63,12 +62,12 @@ class Trials:
         asked_at, worker = time.time(), None
         try:
             worker = self._workers.enter_context(job.worker(self._site))
-            began = worker.ask(job.start(), m.Began)
+            began = worker.ask(structs.replace(job.start(), least_warmup=least_warmup), m.Began)
         except WorkerFailed as error:
             if worker:
                 worker.close()
             if _shorten_warm_up(job, error.failure):
-                return self.start(job, on_failure)
+                return self.start(job, on_failure, least_warmup)
             on_failure(error)
             self._fail(job, error, alone=not self.live)
             return
@@ -103,9 +102,6 @@ class Trials:
         """Time `steps` steps of each trial, or else about `budget_s` of each."""
         for each in self.live:
             each.trial.took_turns = len(self.live) > 1
-        if self.live and self.live[0].job.config.script:
-            self._take_script_turns(budget_s, steps)
-            return
         spent_s = 0.0
         for cycle in itertools.count():
             live = list(self.live)
@@ -129,14 +125,11 @@ class Trials:
             for each, (count, lead) in turns.order(list(zip(live, sizes, strict=True)), cycle + self._round):
                 spent_s += self._turn(each, count, lead) / len(live)
 
-    def _take_script_turns(self, budget_s: float, steps: int | None) -> None:
-        """All take the same steps, so that whatever the script does now and then falls alike on each."""
-        paces = [summarize(each.job.measurement).typical_ms or each.step_ms for each in self.live]
-        first, alone = self.live[0], len(self.live) == 1
-        loader, pace = first.job.measurement.applied, statistics.fmean(paces)
-        steps = steps or turns.script_steps(
-            pace, budget_s, first.job.plan.time_s / 2, loader, first.trial.warm_up.steps
-        )
+    def take_equal_turns(self, steps: int) -> None:
+        """For scripts, which must all take the same steps."""
+        for each in self.live:
+            each.trial.took_turns = len(self.live) > 1
+        first, alone, pace = self.live[0], len(self.live) == 1, statistics.fmean(each.step_ms for each in self.live)
         on_gpu = first.job.measurement.config.device not in ("cpu", UNKNOWN)
         turn_s = turns.GPU_BLOCK_S if on_gpu else turns.SOLO_BLOCK_S if alone else turns.SCRIPT_TURN_S
         size = max(1, min(round(1000 * turn_s / pace), steps // turns.MIN_STEPS))

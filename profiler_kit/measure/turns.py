@@ -1,9 +1,7 @@
 """How live trials share the machine: who goes when, and for how many steps."""
 
 from collections.abc import Sequence
-from typing import Any, TypeVar
-
-from profiler_kit.core.loaders import epoch_start_ms, epoch_steps
+from typing import TypeVar
 
 Member = TypeVar("Member")
 
@@ -23,22 +21,6 @@ PAUSE_S = 0.01
 
 SCRIPT_TURN_S = 0.1
 """A script's turn drops no step, which might be the one in ten that logs. It is longer instead."""
-
-COSTLY_START = 0.03
-
-
-def script_steps(step_ms: float, budget_s: float, most_s: float, loader: dict[str, Any], warm_up_steps: int) -> int:
-    """How many steps of a script to time in one trial.
-
-    Every trial times the same stretch, so an epoch's start would be in all of them or in none. Where it weighs, or
-    falls into the stretch, they time whole epochs, if one fits into `most_s`.
-    """
-    steps = max(MIN_STEPS, min(round(1000 * budget_s / step_ms), MAX_STEPS))
-    if epoch := epoch_steps(loader):
-        weighs = epoch_start_ms(loader) > COSTLY_START * step_ms and epoch * step_ms <= 1000 * most_s
-        if weighs or 1 + warm_up_steps + steps > epoch:
-            return epoch * max(1, round(steps / epoch), -(-MIN_STEPS // epoch))
-    return int(steps + -steps % (loader.get("num_workers") or 1))
 
 
 def order(members: Sequence[Member], cycle: int) -> list[Member]:

@@ -42,6 +42,8 @@ def metrics(result: Result) -> dict[str, float | None]:
         **fields(result.comparison, "speedup"),
         **fields(result.comparison, "low", "high", form="speedup_{}"),
         **fields(result, "scaling_efficiency", "exposed_communication_ms"),
+        **fields(result, "page_faults_per_step", "system_ms_per_step"),
+        **fields(result.comparison, "step_ms", form="paired_{}"),
     }
 
 

@@ -115,6 +115,7 @@ def findings(run: Run) -> list[Part]:
     for number, finding in found:
         if finding.code in (
             "noisy_machine",
+            "page_faults",
             "unsettled",
             "exposed_communication",
             "phases_uncertain",

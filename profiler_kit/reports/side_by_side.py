@@ -4,8 +4,8 @@ import shlex
 
 from msgspec import structs
 
-from profiler_kit.analysis.comparison import is_wrong
-from profiler_kit.core import starting
+from profiler_kit.analysis.comparison import is_wrong, paired_step_ms
+from profiler_kit.core import allocators, starting
 from profiler_kit.core.config import SEEN_IN_SCRIPTS, Config, given_to_script, labels, spell, varying
 from profiler_kit.core.frameworks import FRAMEWORKS
 from profiler_kit.core.measurement import COMPUTE, DATA, NO_EFFECT, PHASES
@@ -13,7 +13,9 @@ from profiler_kit.core.result import Best, Result, Run
 from profiler_kit.reports import explained
 from profiler_kit.reports.document import Bar, Heading, Items, Listing, Paragraph, Part, Table
 from profiler_kit.reports.single import compile_time, phase_title, scaling_line, settings_line
-from profiler_kit.reports.text import DASH, figure, joined, scaled
+from profiler_kit.reports.text import DASH, duration, figure, joined, scaled
+
+DRIFT_WORTH_SAYING = 0.05
 
 
 def groups_of(run: Run) -> list[list[int]]:
@@ -61,7 +63,11 @@ def group(run: Run, members: list[int]) -> list[Part]:
     baselines = {result.baseline for result in results}
     rows: list[list[str | Bar]] = []
     for index, result in zip(members, results, strict=True):
-        row: list[str | Bar] = [str(index + 1), names[index], figure(result.typical_ms)]
+        row: list[str | Bar] = [
+            str(index + 1),
+            names[index],
+            figure(result.typical_ms and result.typical_ms * _paired(run, result)),
+        ]
         rows.append(row + (_against_baseline(result, index in baselines) if compared else [result.status]))
     columns = ["#", "Config", "Step ms", *(["Speed-up", "95% interval", "Verdict"] if compared else ["Status"])]
     parts: list[Part] = [heading(results), Table(columns, rows, "rwrrrl" if compared else "rwrl")]
@@ -73,6 +79,14 @@ def group(run: Run, members: list[int]) -> list[Part]:
     several = "framework" in varying([result.config for result in results])
     remarks = [(str(index + 1), text) for index in members for text in _remarks(run, run.results[index], several)]
     return [*parts, *([Items(merged(remarks))] if remarks else []), *_why(run, members)]
+
+
+def _paired(run: Run, result: Result) -> float:
+    """The factor from a candidate's own times to those that its speed-up follows from."""
+    found, baseline = result.comparison, run.results[result.baseline or 0]
+    if not (found and found.paired and result.typical_ms and baseline.typical_ms):
+        return 1.0
+    return paired_step_ms(baseline, baseline.typical_ms, result, found.speedup) / result.typical_ms
 
 
 def merged(remarks: list[tuple[str, str]]) -> list[tuple[str, str]]:
@@ -117,14 +131,14 @@ def _against_baseline(result: Result, is_baseline: bool) -> list[str | Bar]:
 
 def _details(run: Run, members: list[int]) -> Table:
     def cells(result: Result) -> dict[str, str]:
-        checked = result.numerics
+        checked, factor = result.numerics, _paired(run, result)
         return {
             **{
-                f"{phase_title(name)} ms": f"{'~' if ms and result.phase_estimate else ''}{figure(ms)}"
+                f"{phase_title(name)} ms": f"{'~' if ms and result.phase_estimate else ''}{figure(ms and ms * factor)}"
                 for name, ms in (dict.fromkeys((DATA, COMPUTE, *PHASES)) | (result.phase_ms or {})).items()
             },
-            "Samples/s": figure(result.samples_per_s),
-            "Tokens/s": figure(result.tokens_per_s),
+            "Samples/s": figure(result.samples_per_s and result.samples_per_s / factor),
+            "Tokens/s": figure(result.tokens_per_s and result.tokens_per_s / factor),
             "Memory": scaled(result.peak_memory_bytes, "B"),
             "J/sample": figure(result.gpu.energy_j_per_sample if result.gpu else None),
             "Numerics": {True: "ok", False: "differs", None: "unknown"}[checked.ok] if checked else DASH,
@@ -178,8 +192,8 @@ def _recommend(run: Run, best: Best, names: dict[int, str]) -> list[Part]:
 
 
 def _watch_command(config: Config) -> list[str]:
-    words = ["profkit watch"]
-    for name in (*given_to_script(config), *(["threads"] if config.threads else []), "env"):
+    words, allocator = ["profkit watch"], [] if config.allocator == allocators.DEFAULT else ["allocator"]
+    for name in (*given_to_script(config), *(["threads"] if config.threads else []), *allocator, "env"):
         value, flag = getattr(config, name), f"--{name.replace('_', '-')}"
         items = [f"{key}={spell('', item)}" for key, item in value.items()] if isinstance(value, dict) else [value]
         words += [f"{flag} {shlex.quote(str(item))}" for item in items]
@@ -200,6 +214,11 @@ def _remarks(run: Run, result: Result, several_frameworks: bool) -> list[str]:
         remarks.append(f"A slow-down of over {100 * result.plan.fail_slower:g}% is neither shown nor ruled out.")
     if found and found.note:
         remarks.append(found.note)
+    if abs(_paired(run, result) - 1) > DRIFT_WORTH_SAYING:
+        remarks.append(
+            f"Its steps took {duration(result.typical_ms)} as they came. The tables hold each against the baseline's "
+            "steps beside it, as the verdict does, since the machine's speed changed during the run."
+        )
     if found and result.run_id and sum(other.run_id == run.results[0].run_id for other in run.results) > 1:
         remarks.append(f"Compared with #{(result.baseline or 0) + 1}.")
     if result.phase_estimate:

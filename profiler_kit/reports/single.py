@@ -122,6 +122,11 @@ def facts(result: Result) -> list[tuple[str, str]]:
         result.parameters and f"{scaled(result.parameters, '')} parameters",
     ]
     first = [duration(result.first_step_ms), result.compile_s and f"of which {compile_time(result)} compiling"]
+    cpu = [
+        result.cpu_cores_used and f"{result.cpu_cores_used:.1f} cores busy",
+        (faults := result.page_faults_per_step) is not None
+        and f"{faults:,.0f} page faults and {duration(result.system_ms_per_step)} in the kernel a step",
+    ]
     host = [f"{name} {duration(ms)}" for name, ms in (result.host_phase_ms or {}).items()]
     rows = [
         ("Phases", estimate_line(result)),
@@ -132,7 +137,7 @@ def facts(result: Result) -> list[tuple[str, str]]:
         ("Compute", joined(compute)),
         ("First step", joined(first)),
         ("Host time", joined(host)),
-        ("CPU", f"{result.cpu_cores_used:.1f} cores busy" if result.cpu_cores_used else ""),
+        ("CPU", joined(cpu)),
         ("GPU", gpu_line(result)),
         ("Nodes", joined(result.nodes)),
         ("Tracing", explained.slowdown(result.analysis) if result.analysis else ""),

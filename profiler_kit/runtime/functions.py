@@ -9,7 +9,7 @@ from collections.abc import Callable, Iterator
 from types import CodeType, FrameType, FunctionType
 from typing import Any
 
-from profiler_kit.runtime.patching import wrapped
+from profiler_kit.runtime.patching import hide_our_frames
 
 OURS = os.path.dirname(os.path.dirname(__file__)) + os.sep
 _NOT_USERS = (OURS, sysconfig.get_path("stdlib") + os.sep, "<frozen", "<profkit", "<eval_with_key")
@@ -54,6 +54,22 @@ def functions_of(code: CodeType) -> list[FunctionType]:
     return [each for each in gc.get_referrers(code) if isinstance(each, FunctionType) and each.__code__ is code]
 
 
+class _Hook:
+    def __init__(self, original: Callable[..., Any], around: Callable[..., Any]) -> None:
+        self._original, self._around = original, around
+
+    def __call__(self, *args: Any, **kwargs: Any) -> Any:
+        try:
+            return self._around(self._original, *args, **kwargs)
+        except BaseException as error:
+            hide_our_frames(error)
+            raise
+
+    def __reduce__(self) -> tuple[Any, ...]:
+        """A function that is sent to another process, as cloudpickle does, goes without us."""
+        return functools.partial, (self._original,)
+
+
 def intercept(function: FunctionType, around: Callable[..., Any]) -> None:
     """Each call becomes `around(original, *args, **kwargs)`, under whatever name the function is called.
 
@@ -67,7 +83,7 @@ def intercept(function: FunctionType, around: Callable[..., Any]) -> None:
     module = compile(_CALLER.format(free="".join(f"{name}," for name in code.co_freevars)), "<profkit>", "exec")
     call = _inner(_inner(module))
     function.__code__ = call.replace(co_name=code.co_name, co_qualname=code.co_qualname)
-    function.__kwdefaults__ = {"_profkit": wrapped(original, around)}
+    function.__kwdefaults__ = {"_profkit": _Hook(original, around)}
     vars(function).setdefault("__wrapped__", original)  # For inspect.signature.
 
 

@@ -179,6 +179,8 @@ class Recorder:
             }
         if timed.evaluation_ms or len(kept) < len(steps):
             block.energy_j = None
+        if timed.evaluation_ms or len(kept) < len(steps) or not self.reads_memory:  # Not of these steps alone.
+            block.page_faults = None
 
     def trace(self, request: m.Trace, *, take_all_steps: bool = False) -> Stage[None]:
         """`traced` says afterwards whether it got to the end, or `stop_tracing` was called first."""

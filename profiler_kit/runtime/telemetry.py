@@ -38,20 +38,22 @@ class Telemetry:
 
     def start(self, *, energy: bool) -> None:
         self._energy_j = self._card.energy_j() if energy and self._card else None
-        self._started = self._times()
+        self._started, self._usage = self._times(), resource.getrusage(resource.RUSAGE_SELF)
 
     def start_timed_steps(self) -> None:
         self._waited_from = self._waited_ms()
 
     def block(self) -> Block:
         """All of a block but its steps."""
-        waited_to = self._waited_ms()
+        waited_to, usage = self._waited_ms(), resource.getrusage(resource.RUSAGE_SELF)
         wall_s, own_s, thread_s, busy_s = (now - then for now, then in zip(self._times(), self._started, strict=True))
         block = Block(
             phase_ms={},
             ended_at=time.time(),
             wall_s=round(wall_s, 6),
             cpu_s=round(own_s, 6),
+            system_s=round(usage.ru_stime - self._usage.ru_stime, 6),
+            page_faults=usage.ru_minflt - self._usage.ru_minflt,
             other_cpu_s=round(busy_s - own_s, 6),
             rss_bytes=self._process.memory_info().rss,
             gpu=self._card.sample() if self._card else None,

@@ -70,6 +70,14 @@ def test_the_scripts_own_option_is_compared_in_rounds_and_it_is_stopped():
     assert (fast["comparison"]["verdict"], found["best"][0]["best"]) == ("faster", 1)
 
 
+def test_configs_of_unlike_speed_time_the_same_steps_and_a_rare_long_one_is_pointed_out():
+    script = sleeper("float(sys.argv[1]) + 300 * (_ == 9)")
+    fast, slow = run(script, ["{ms}", 1000], arg={"ms": [40, 80]}, step_fn="step", time=1.2, rounds=3).results
+    steps = [[sum(block.steps for block in trial.blocks) for trial in result.trials] for result in (fast, slow)]
+    assert steps[0] == steps[1] and not slow.trials[0].took_turns
+    assert any(each.code == "long_steps" and "Step 10 " in each.message for each in slow.findings)
+
+
 @pytest.mark.parametrize(("total", "trials"), [(4, 10), (12, 2), (100, 1)])
 def test_a_script_that_ends_early_is_started_again(total, trials):
     (result,) = run(sleeper(), [1, total], step_fn="step", steps=10).results

@@ -7,11 +7,12 @@ import shutil
 import tempfile
 from pathlib import Path
 
-from hypothesis import given, settings, strategies as st
+from hypothesis import example, given, settings, strategies as st
 
 from profiler_kit.runtime.sandbox.redirect import Redirect
 
 PATHS = ["old.txt", "new.txt", "old", "old/a.txt", "old/b.txt", "new", "new/a.txt", "link", "link/a.txt", "old/../x"]
+PATHS += ["latest"]
 
 
 def write(path, mode):
@@ -55,6 +56,7 @@ def project(parent):
     (folder / "old.txt").write_text("an old file")
     (folder / "old/a.txt").write_text("an old file below")
     (folder / "link").symlink_to("old")
+    (folder / "latest").symlink_to("old.txt")
     return folder
 
 
@@ -83,6 +85,7 @@ def outcome(folder, steps, scratch=None):
 
 
 @settings(max_examples=150)
+@example([("write", "old.txt", ""), ("read", "latest", ""), ("remove", "old.txt", ""), ("read", "latest", "")])
 @given(st.lists(st.tuples(*map(st.sampled_from, (sorted(OPERATIONS), PATHS, PATHS))), min_size=1, max_size=8))
 def test_any_file_operations_give_what_they_would_for_real_and_change_nothing(steps):
     with tempfile.TemporaryDirectory() as folder:

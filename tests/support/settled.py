@@ -1,9 +1,12 @@
 """Loops to apply settings to. Each gives back what it saw, and none knows of profkit."""
 
 import copy
+import gc
 import io
 import pickle
+import weakref
 
+import cloudpickle
 import torch
 from torch import nn
 from torch.utils.data import DataLoader, IterableDataset, TensorDataset
@@ -21,6 +24,10 @@ class Convnet(nn.Module):
 class Stream(IterableDataset):
     def __iter__(self):
         return ((image,) for image in torch.randn(48, 3, 6, 6))
+
+
+def seed_worker(_):
+    torch.manual_seed(torch.utils.data.get_worker_info().seed)
 
 
 def count_graphs(graph, inputs):
@@ -41,6 +48,7 @@ def training(own=(), kind="AdamW", every=1, steps=12, resumed=False, by_name=Fal
     call = torch.compile(model, backend=count_graphs) if "compile" in own else model
     dataset = Stream() if "stream" in own else TensorDataset(torch.randn(4 * steps * every, 3, 6, 6))
     options = {"num_workers": 1, "persistent_workers": True, "prefetch_factor": 3} if "workers" in own else {}
+    options["worker_init_fn"] = seed_worker
     seen, norms = [], []
     if "compile" not in own:
         model.conv.register_forward_hook(lambda _, __, out: seen.append((out.dtype, out.stride(1) == 1)))
@@ -79,6 +87,8 @@ def exporting(by_name):
     saved, twin = pickle.dumps(model), copy.deepcopy(model)
     torch.save(model, io.BytesIO())
     nn.init.zeros_(twin.head.weight), nn.init.zeros_(twin.head.bias)
+    clone = Convnet.__new__(Convnet)
+    clone.__dict__ = vars(model) | {"_modules": twin._modules}
     others = [
         pickle.loads(saved),
         torch.jit.script(model),
@@ -90,9 +100,33 @@ def exporting(by_name):
     ]
     return {
         "mentions_us": b"profiler_kit" in saved,
-        "twin": twin.forward(images).flatten().tolist(),
+        "twin": torch.cat([twin.forward(images), clone.forward(images), clone(images)]).flatten().tolist(),
         "errors": [(other(images) - model(images)).abs().max().item() for other in others],
     }
+
+
+def after_training():
+    """What a script may do with its own functions and variables, which we have looked at."""
+    teacher, model, images = Convnet(), Convnet(), torch.randn(4, 3, 6, 6)
+    freed, late = weakref.ref(teacher), nn.Parameter(torch.ones(1))
+    with torch.no_grad():
+        teacher(images)
+    del teacher
+    gc.collect()
+    was_freed = freed() is None
+    optimizer = torch.optim.SGD(model.parameters(), lr=0.01)
+
+    def score(x):
+        return torch.ones(2000, 500).sum() * 0 + x.detach().mean()
+
+    for step in range(14):
+        loss = model(images).mean()
+        score(loss)
+        (loss + late.sum() / 2 if step == 13 else loss).backward()
+        optimizer.step()
+    copies = pickle.loads(cloudpickle.dumps(score)), torch.compile(score, backend=count_graphs, fullgraph=True)
+    scores = [each(torch.ones(2)).item() for each in (score, *copies)]
+    return {"freed": was_freed, "hooked": hasattr(score, "__wrapped__"), "scores": scores, "late": late.grad.item()}
 
 
 def folds():

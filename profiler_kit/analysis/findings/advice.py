@@ -2,6 +2,7 @@
 
 from typing import Literal, NamedTuple
 
+from profiler_kit.core import allocators
 from profiler_kit.core.explanations import Finding
 
 Command = Literal["run", "script", "watch", "analyze"]
@@ -33,6 +34,7 @@ OTHER_LAYOUT = Suggestion(
     "memory_format", None, "the other memory format (channels_last or contiguous)", "the other --memory-format"
 )
 BF16_WEIGHTS = Suggestion("precision", "bf16-true", "keeping the weights in bfloat16")
+RETAIN_MEMORY = Suggestion("allocator", "retain", f"`{allocators.line('retain')}`", "--allocator default,retain")
 FUSED_OPTIMIZER = Suggestion("optimizer", "adamw-fused", "fused=True", "--optimizer fused")
 
 

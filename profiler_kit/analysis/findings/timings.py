@@ -4,8 +4,8 @@ import statistics
 from collections.abc import Iterator
 from typing import NamedTuple, get_args
 
-from profiler_kit.analysis.findings.advice import Diagnosis
-from profiler_kit.analysis.summary import Summary, blocks_of, counted_steps, watched_totals
+from profiler_kit.analysis.findings.advice import RETAIN_MEMORY, Diagnosis
+from profiler_kit.analysis.summary import Summary, blocks_of, counted_steps, page_fault_ms, watched_totals
 from profiler_kit.core.frameworks import DEFAULT_FRAMEWORK, FRAMEWORKS
 from profiler_kit.core.loaders import epoch_start_ms, epoch_steps, read_ahead
 from profiler_kit.core.measurement import COMMUNICATION, DATA, EPOCH_START, OTHER, STEADY_WAIT, Measurement, Observation
@@ -168,6 +168,18 @@ def _remainder(seen: TimingEvidence) -> Iterator[Diagnosis]:
         )
 
 
+def _page_faults(seen: TimingEvidence) -> Iterator[Diagnosis]:
+    step_ms, faults = seen.summary.typical_ms, seen.summary.page_faults_per_step
+    if not (step_ms and faults) or (share := page_fault_ms(seen.summary) / step_ms) <= WORTH_SAYING:
+        return
+    said = f"Each step has {faults:,.0f} page faults, which take about {share:.0%} of it: freed memory goes back to "
+    said += "the kernel, and has to be fetched again. That also makes one process differ from the next."
+    if seen.raw.environment.get("allocator", "default") == "default":
+        yield Diagnosis("page_faults", said, "Try {}.", (RETAIN_MEMORY,))
+    else:
+        yield Diagnosis("page_faults", said, "Try another allocator.")
+
+
 def _stalls(seen: TimingEvidence) -> Iterator[Diagnosis]:
     step = seen.summary.step_ms
     if seen.summary.averaged and step and step.mean * (1 - _share(seen, DATA)) > STALLING * step.median:
@@ -175,6 +187,28 @@ def _stalls(seen: TimingEvidence) -> Iterator[Diagnosis]:
             "long_steps",
             f"A few long steps raise the mean to {step.mean / step.median:.1f}x the median. Look for checkpoints, "
             "other work between epochs, or validation that was taken for training.",
+        )
+
+
+def _rare_steps(seen: TimingEvidence) -> Iterator[Diagnosis]:
+    """Noise falls on any step, and the script's own work on the same one in every trial."""
+    if not seen.raw.config.script or len(seen.raw.trials) < 3:
+        return
+    places, shares = set(), []
+    for trial in seen.raw.trials:
+        waits = [ms for block in trial.blocks for ms in block.phase_ms.get(DATA) or [0.0] * block.steps]
+        steps = [ms for block in trial.blocks for ms in block.step_ms()]
+        work = [ms - wait for ms, wait in zip(steps, waits, strict=True)]
+        long = [at for at, ms in enumerate(work) if ms > 2 * statistics.median(work)]
+        if not 1 <= len(long) <= 3:
+            return
+        places.add(2 + trial.warm_up.steps + long[0])
+        shares.append(sum(work[at] - statistics.median(work) for at in long) / sum(steps))
+    if len(places) == 1 and (share := statistics.fmean(shares)) > seen.raw.plan.tolerance:
+        yield Diagnosis(
+            "long_steps",
+            f"Step {places.pop()} of the script is long in every trial, and such steps make {share:.0%} of the time. "
+            "A trial holds too few of them to give them their true weight. Give --steps a multiple of their interval.",
         )
 
 
@@ -328,6 +362,7 @@ def _flops(seen: TimingEvidence) -> Iterator[Diagnosis]:
 
 RULES = (
     _numerics, _loss, _input, _epochs, _scripts_epochs,
-    _bursts, _remainder, _stalls, _ranks, _updates, _observed, _recompiles,
+    _bursts, _remainder, _page_faults,
+    _stalls, _rare_steps, _ranks, _updates, _observed, _recompiles,
     _graph_breaks, _load, _settling, _throttling, _estimate, _flops,
 )  # fmt: skip

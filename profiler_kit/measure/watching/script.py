@@ -14,10 +14,11 @@ from typing import Any
 
 import msgspec
 import psutil
+from msgspec import structs
 
-from profiler_kit.core import messages as m, starting, values
+from profiler_kit.core import allocators, messages as m, starting, values
 from profiler_kit.core.config import Config
-from profiler_kit.core.errors import ProfkitError, ending
+from profiler_kit.core.errors import ProfkitError, Unsupported, ending
 from profiler_kit.core.measurement import Status
 from profiler_kit.core.provenance import code_at
 from profiler_kit.core.result import Run, Script
@@ -48,6 +49,10 @@ def watch_script(call: ScriptCall, given: Mapping[str, Any]) -> Outcome:
     if plan.warmup == 0 and settings.keys() - {"inference"}:
         raise ProfkitError("A setting is verified in the first step of the warm-up.", "Give --warmup 1 or more.")
     asked = scripts.config_of(call, settings, inference=settings.pop("inference", False))
+    try:
+        allocator = allocators.variables(asked.allocator, os.environ | asked.env)
+    except Unsupported as error:
+        raise ProfkitError(str(error)) from None
     rank, world_size = torchrun.place()
     with tempfile.TemporaryDirectory(prefix="profkit-", ignore_cleanup_errors=True) as scratch:
         if rank:
@@ -55,7 +60,7 @@ def watch_script(call: ScriptCall, given: Mapping[str, Any]) -> Outcome:
         session = Session(
             asked.without_secrets(), plan, options, None if call.module else code_at(Path(call.target).absolute())
         )
-        exit_code, status, message = _run(call, asked, session, scratch)
+        exit_code, status, message = _run(call, structs.replace(asked, env=asked.env | allocator), session, scratch)
         if (failure := session.failure) and not session.began:
             session.discard()
             raise ProfkitError(failure.message, failure.hint)

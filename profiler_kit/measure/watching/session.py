@@ -12,7 +12,7 @@ from typing import Any
 from msgspec import structs
 
 from profiler_kit.analysis.results import results_of
-from profiler_kit.core import messages as m, values
+from profiler_kit.core import allocators, messages as m, values
 from profiler_kit.core.axes import AXES
 from profiler_kit.core.config import UNKNOWN, Config, Plan, given_to_script
 from profiler_kit.core.errors import ProfkitError
@@ -38,7 +38,7 @@ OPTIONS = (
 )  # fmt: skip
 SETTINGS = (
     "precision", "memory_format", "channels_last", "compile", "optimizer", "workers", "threads", "flush_denormal",
-    "set", "env", "inference",
+    "set", "env", "allocator", "inference",
 )  # fmt: skip
 SAVE_EVERY_S = 30.0
 SCOPE = (
@@ -139,6 +139,8 @@ class Session:
             name: getattr(Config(model=""), name) for name in given if name in measurement.applied.get(NO_EFFECT, [])
         }
         took_effect = {name: value for name, value in given.items() if name not in failed}
+        if "allocator" in measurement.applied.get(NO_EFFECT, []):
+            failed["allocator"] = allocators.DEFAULT
         seen = {"threads": host.logical_cores()} | failed | began.settings | took_effect
         measurement.config = structs.replace(self._asked, **seen)
         measurement.device_name = began.device_name or run.environment["cpu"]

@@ -3,11 +3,13 @@
 from collections.abc import Iterable, Iterator, Mapping
 from typing import Any
 
+from profiler_kit.core import allocators
 from profiler_kit.core.axes import AXES
 from profiler_kit.core.config import Config
 from profiler_kit.core.errors import NothingTrained, ProfkitError, Unsupported
 from profiler_kit.core.frameworks import FRAMEWORKS
 from profiler_kit.core.measurement import Observation
+from profiler_kit.core.messages import Began
 from profiler_kit.core.workload import Workload
 
 _IN_EVERY_BACKEND = {
@@ -20,6 +22,7 @@ _IN_EVERY_BACKEND = {
     "compile",
     "optimizer",
     "threads",
+    "allocator",
 }
 
 
@@ -95,6 +98,16 @@ def check_axes(config: Config, transformed: Iterable[str] = ()) -> None:
 
 def no_effect(setting: str, reason: str) -> Observation:
     return Observation("setting_had_no_effect", setting, reason)
+
+
+def allocator(config: Config, began: Began) -> None:
+    """Note which allocator this process has, and whether that is the one asked for."""
+    began.environment["allocator"] = found = allocators.in_use()
+    if config.allocator not in (allocators.DEFAULT, found):
+        said = f"--allocator {config.allocator} was asked for, but the process has {found}."
+        began.observations.append(no_effect("allocator", f"{said} Look at LD_PRELOAD in your environment."))
+    elif config.allocator != allocators.DEFAULT:
+        began.recipe = ["# in the shell, before Python starts:", f"# {allocators.line(found)}", *began.recipe]
 
 
 def without_effect(config: Config, dtypes: Mapping[str, int], layouts: Mapping[str, int]) -> Iterator[Observation]:

@@ -1,5 +1,6 @@
 """Wait for the functions that `--data-fn` and `--step-fn` name to be defined, and hook them."""
 
+import inspect
 import sys
 from collections.abc import Callable
 from functools import partial
@@ -18,6 +19,7 @@ class NamedFunctions:
 
     def __init__(self, wanted: dict[str, Around]) -> None:
         self.missing = wanted
+        self.generators: list[str] = []
         self.resume()
 
     def pause(self) -> None:
@@ -38,7 +40,12 @@ class NamedFunctions:
         names = caller.f_globals if caller and functions.is_users(caller.f_code.co_filename) else {}
         is_users = functions.is_users(code.co_filename)
         for name in list(self.missing) if names or is_users or "." in code.co_qualname else ():
-            if f".{code.co_qualname}".endswith(f".{name}") and (is_users or "." in name):
+            is_it = f".{code.co_qualname}".endswith(f".{name}") and (is_users or "." in name)
+            if inspect.isgeneratorfunction(names.get(name)) or (is_it and code.co_flags & inspect.CO_GENERATOR):
+                del self.missing[name]
+                self.generators.append(name)
+                continue
+            if is_it:
                 frame.f_trace_lines = False
                 return partial(self._on_first_return, name)
             # By its name: under tf.function or jax.jit, the function's own code runs only when it is traced.

@@ -19,7 +19,8 @@ from wrapt import register_post_import_hook
 from profiler_kit.core import messages as m
 from profiler_kit.core.config import given_to_script
 from profiler_kit.core.errors import ProfkitError, Unsupported
-from profiler_kit.core.measurement import DATA, WHOLE_STEP, Observation
+from profiler_kit.core.measurement import DATA, WHOLE_STEP
+from profiler_kit.runtime.backends import checks
 from profiler_kit.runtime.drivers.named import NamedFunctions
 from profiler_kit.runtime.drivers.steps import StepFinder
 from profiler_kit.runtime.drivers.trial import TrialLoop
@@ -172,12 +173,15 @@ class Script:
 
         def no_effect(setting: str, reason: str) -> None:
             if setting not in found:
-                began.observations.append(Observation("setting_had_no_effect", setting, reason))
+                began.observations.append(checks.no_effect(setting, reason))
 
+        checks.allocator(config, began)
         if self._request.source:
             check_isolation(self._request.source)
         for name in self._named.give_up():
             began.remarks.append(f"The first steps called no function named {name}, so --data-fn changed nothing.")
+        for name in self._named.generators:
+            began.remarks.append(f"{name} is a generator, which --data-fn cannot time. Name a function that it calls.")
         if (framework := began.settings["framework"]) != "torch":
             for name in given_to_script(config):
                 flag = f"--{name.replace('_', '-')}"
@@ -242,7 +246,7 @@ class Script:
 
     def _why_no_step(self) -> str:
         marks = "Put one step into a function and name it with --step-fn, or mark the steps with profiler_kit.Profiler."
-        if (name := self._request.plan.step_fn) and name in self._named.missing:
+        if (name := self._request.plan.step_fn) and name in (*self._named.missing, *self._named.generators):
             return f"It called no function named {name}. Check --step-fn, which also takes Class.method."
         if self._steps.furthest == "backward":
             return f"It ran backward, but no optimizer took a step and no weight was seen to change. {marks}"

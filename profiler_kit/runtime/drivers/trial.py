@@ -23,6 +23,7 @@ class TrialLoop(UserLoop):
 
     def __init__(self, request: m.Watch, channel: socket.socket) -> None:
         self._channel, self._checks_numerics = channel, request.rounded_to is not None
+        self._least_warmup = max(WARM_UP_STEPS, request.least_warmup)
         self._remarks: list[str] = []
         super().__init__(request.plan, None, partial(m.send, channel))
         self.recorder.is_finite = lambda: self.observer.is_finite()
@@ -70,7 +71,9 @@ class TrialLoop(UserLoop):
         # The queue has filled during these slow steps. Where the loader only just sets the pace, it would take
         # hundreds of steps to run empty, and they would show no wait.
         self.observer.empty_queue()
-        wanted = max(WARM_UP_STEPS, 1 + read_ahead(self.loader)) if self._plan.warmup is None else self._plan.warmup
+        wanted = (
+            max(self._least_warmup, 1 + read_ahead(self.loader)) if self._plan.warmup is None else self._plan.warmup
+        )
         steps = yield from self.recorder.time(max(1, wanted - 1), warming_up=True)
         if self._finished:
             return

@@ -48,6 +48,7 @@ def protect(folder: str, writable: list[str], mlflow_uri: str) -> None:
         _once_imported(
             f"mlflow.tracking.{module}", f"{kind}Registry.get_store", lambda get, *_: get(store_uri=mlflow_uri)
         )
+    _once_imported("subprocess", "Popen.__init__", partial(_with_child_redirected, files, dict(os.environ)))
     _once_imported("wandb", "init", lambda init, _, args, kwargs: init(*args, **kwargs | {"mode": "disabled"}))
 
 
@@ -62,6 +63,20 @@ def _once_imported(module: str, name: str, wrapper: Function) -> None:
     wrapt.register_post_import_hook(install, module)
 
 
+def _with_child_redirected(
+    files: Redirect, ours: dict[str, str], original: Function, _: Any, args: Any, kwargs: Any
+) -> Any:
+    """A child may be given a folder that the trial has made, or an environment without our variables."""
+    if kwargs.get("cwd") is not None:
+        kwargs = kwargs | {"cwd": files.for_reading(kwargs["cwd"])}
+    env = os.environ if kwargs.get("env") is None else kwargs["env"]
+    site, paths = ours["PYTHONPATH"].partition(os.pathsep)[0], env.get("PYTHONPATH", "").split(os.pathsep)
+    if site not in paths and all(isinstance(name, str) for name in env):
+        added = {"PROFKIT_WATCH": ours["PROFKIT_WATCH"], "PYTHONPATH": os.pathsep.join(filter(None, [site, *paths]))}
+        kwargs = kwargs | {"env": {**env, **added}}
+    return original(*args, **kwargs)
+
+
 def _with_path_redirected(
     files: Redirect, place: int, keyword: str, does: str, original: Function, owner: Any, args: Any, kwargs: Any
 ) -> Any:
@@ -73,6 +88,8 @@ def _with_path_redirected(
         return original(*args, **kwargs)
     if does == "by mode":
         does = {"r": "read", "w": "replace"}.get(args[1], "change")
+    if keyword == "database" and os.path.exists(log := f"{os.fsdecode(path)}-wal"):
+        files.for_writing(log)  # It may hold rows that the database's own file does not have yet.
     if does == "fill":
         os.makedirs(path, exist_ok=True)
     new = files.for_reading(path) if does == "read" else files.for_writing(path, keep=does == "change")

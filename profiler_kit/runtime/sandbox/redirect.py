@@ -14,6 +14,7 @@ import os
 import posix
 import shutil
 import stat
+import threading
 import zlib
 from collections.abc import Callable, Iterator
 from contextlib import suppress
@@ -22,6 +23,7 @@ from typing import Any, Self
 Function = Callable[..., Any]
 
 TABLE_BYTES = 1 << 16
+_ANY = TABLE_BYTES
 _WRITING = os.O_WRONLY | os.O_RDWR | os.O_CREAT | os.O_TRUNC | os.O_APPEND
 _DIRECT = ("/dev/", "/proc/", "/sys/")
 _open = io.open
@@ -36,18 +38,18 @@ class Redirect:
             os.makedirs(each, exist_ok=True)
         # Most reads are of the dataset, and must not get slower. This table says which names were never written.
         with _open(f"{folder}/names", "a+b") as file:
-            file.truncate(TABLE_BYTES)
-            self._written = mmap.mmap(file.fileno(), TABLE_BYTES)
+            file.truncate(TABLE_BYTES + 1)
+            self._written = mmap.mmap(file.fileno(), TABLE_BYTES + 1)
 
     def _slot(self, path: str) -> int:
         return zlib.crc32(path[path.rfind("/") + 1 :].encode(errors="replace")) % TABLE_BYTES
 
     def _note(self, path: str) -> None:
-        self._written[self._slot(path)] = 1
+        self._written[self._slot(path)] = self._written[_ANY] = 1
 
     def _note_everything(self) -> None:
         """Through a new link, or from a new folder, any name may lead to a copy."""
-        self._written[:] = b"\1" * TABLE_BYTES
+        self._written[:] = b"\1" * (TABLE_BYTES + 1)
 
     def _marker(self, path: str) -> str:
         return f"{self._removed}/{hashlib.sha256(os.fsencode(path)).hexdigest()}"
@@ -84,7 +86,8 @@ class Redirect:
     def for_reading(self, path: Any, dir_fd: int | None = None, *, follow: bool = True) -> Any:
         if not isinstance(path, str | bytes | os.PathLike) or not (text := os.fsdecode(path)):
             return path
-        if not (self._written[self._slot(text)] or text.endswith(("/", ".")) or "../" in text):
+        may_be_a_copy = self._written[self._slot(text)] or text.endswith(("/", ".")) or "../" in text
+        if not (may_be_a_copy or (follow and self._written[_ANY] and stat.S_ISLNK(_mode(text)))):
             return path
         resolved = self.resolve(text, dir_fd, follow=follow)
         return path if resolved.startswith(_DIRECT) else self._visible(resolved)
@@ -106,13 +109,21 @@ class Redirect:
         elif stat.S_ISLNK(mode):
             posix.symlink(posix.readlink(resolved), copy)
         elif stat.S_ISREG(mode):
-            with _open(resolved, "rb") as original, _open(copy, "wb") as file:
-                if keep:
-                    shutil.copyfileobj(original, file)
+            self._copy(resolved, keep=keep)
         elif mode:
             return resolved  # A pipe or a device holds nothing of the user's.
         self._note(resolved)
         return copy
+
+    def _copy(self, resolved: str, *, keep: bool) -> None:
+        """Whole or not at all, since two ranks or workers may come to it at once."""
+        partial = f"{self._removed}/copying-{os.getpid()}-{threading.get_ident()}"
+        with _open(partial, "wb") as file, _open(resolved if keep else os.devnull, "rb") as original:
+            shutil.copyfileobj(original, file)
+        posix.chmod(partial, stat.S_IMODE(_mode(resolved)))
+        with suppress(FileExistsError):
+            posix.link(partial, self._copies + resolved)
+        posix.remove(partial)
 
     def _is_direct(self, resolved: str) -> bool:
         return f"{resolved}/".startswith(self._writable)
@@ -262,19 +273,30 @@ class Redirect:
         ):
             functions |= {name: self._with_path(name, choose) for name in names if hasattr(posix, name)}
         for name, function in functions.items():
-            original, ours = getattr(os, name), _like(getattr(os, name), function)
+            original, ours = getattr(os, name), _like(getattr(os, name), function, "os")
             setattr(os, name, ours)
             if original in os.supports_follow_symlinks:
                 os.supports_follow_symlinks.add(ours)
-        builtins.open = io.open = _like(_open, self.open_file)
+        builtins.open = io.open = _like(_open, self.open_file, "io")
         # A folder's descriptor shows either the originals or the copies, so shutil must go by paths.
         shutil._use_fd_functions = False  # type: ignore[attr-defined]
         shutil._rmtree_impl = shutil._rmtree_unsafe  # type: ignore[attr-defined]
 
 
-def _like(original: Function, function: Function) -> Any:
-    """Like a built-in function, it does not become a method where a class holds it."""
-    return functools.update_wrapper(functools.partial(function), original)
+class _StandIn(functools.partial[Any]):
+    """Like a built-in function, it is pickled by name, and does not become a method where a class holds it."""
+
+    def __reduce__(self) -> Any:
+        return vars(self)["__name__"]
+
+    def __get__(self, *_: object) -> Self:
+        return self
+
+
+def _like(original: Function, function: Function, module: str) -> Any:
+    ours = functools.update_wrapper(_StandIn(function), original)
+    ours.__module__ = module
+    return ours
 
 
 def _mode(path: Any) -> int:

@@ -73,11 +73,7 @@ class Worker:
     def answer(self, request: m.Message) -> m.Message | None:
         """None where the recorder has sent the answer."""
         if isinstance(request, m.Start | m.Sample) and request.config.script:
-            plan = (
-                structs.replace(request.plan, warmup=request.warmup) if isinstance(request, m.Start) else request.plan
-            )
-            bits = request.rounded_to if isinstance(request, m.Sample) else None
-            self._group = scripts.ScriptGroup(m.Watch(request.config, plan, None, request.source, bits), self._send)
+            self._group = scripts.ScriptGroup(scripts.watch_for(request), self._send)
             return self._group.next_answer()
         if isinstance(request, m.Start) and request.config.ranks > 1 and self._rank is None:
             checks.check_supported(request.config)
@@ -143,7 +139,7 @@ class Worker:
         telemetry.reset_memory()  # From here on, the peaks leave out compilation and the search for kernels.
         if on_cpu and not (feeder or self._rank):
             telemetry.count_waits()
-        return m.Began(
+        began = m.Began(
             warm_up=warm_up,
             memory=memory,
             built_at=built_at,
@@ -156,6 +152,9 @@ class Worker:
             loads_ahead=feeder is not None,
             applied=feeder.settings if feeder else {},
         )
+        checks.allocator(config, began)
+        self._without_effect += began.observations
+        return began
 
     def _build(self, source: Source, config: Config) -> tuple[Workload, Feeder | None]:
         workload = self._backend.as_workload(loading.build(loading.find_builder(source), source, config), config)

@@ -53,6 +53,14 @@ def validate(source: Source, config: Config, plan: Plan) -> Code:
     return code_at(Path(str(spec and spec.origin)))
 
 
+def watch_for(request: m.Start | m.Sample) -> m.Watch:
+    watch = m.Watch(request.config, request.plan, source=request.source)
+    if isinstance(request, m.Sample):
+        return structs.replace(watch, rounded_to=request.rounded_to)
+    plan = structs.replace(request.plan, warmup=request.warmup)
+    return structs.replace(watch, plan=plan, least_warmup=request.least_warmup)
+
+
 class Sandbox:
     """This worker's view of the files, which the script's ranks share."""
 

@@ -13,8 +13,11 @@ from profiler_kit.core.measurement import Block
 from profiler_kit.measure.policies.compare import next_round
 
 
-def simulate(configs, log_step, failed=(), start_s=0.0, **plan):
-    """`log_step(config, round)` is how long that trial's step is. Gives the measurements and the rounds."""
+def simulate(configs, log_step, failed=(), start_s=0.0, turn_noise=None, **plan):
+    """`log_step(config, round)` is how long that trial's step is. Gives the measurements and the rounds.
+
+    With `turn_noise`, a trial has a turn every 50 ms, and each is off by what that gives.
+    """
     group = [made_up.measurement([], "error" if index in failed else "interrupted") for index in range(configs)]
     group[0].plan, rounds = Plan(**plan), []
     for number in itertools.count():
@@ -22,8 +25,10 @@ def simulate(configs, log_step, failed=(), start_s=0.0, **plan):
             return group, rounds
         rounds.append(chosen)
         for index in chosen.members:
-            block = Block(phase_ms={"forward": [10 * math.exp(log_step(index, number))]}, wall_s=chosen.budget_s)
-            group[index].trials.append(made_up.trial([block], number))
+            level, count = log_step(index, number), max(3, round(chosen.budget_s / 0.05)) if turn_noise else 1
+            logs = [level + (turn_noise() if turn_noise else 0) for _ in range(count)]
+            blocks = [Block(phase_ms={"forward": [10 * math.exp(x)]}, wall_s=chosen.budget_s / count) for x in logs]
+            group[index].trials.append(made_up.trial(blocks, number))
             group[index].trials[-1].start_s = start_s
 
 
@@ -50,6 +55,33 @@ def test_spare_time_goes_to_the_wide_intervals_whatever_their_verdict():
 
 def test_costly_starts_get_fewer_and_longer_rounds():
     assert [budget_s for _, budget_s in simulate(2, wobbling(0, 0.2), start_s=30)[1]] == [1] * 5 + [5]
+
+
+def noisy(rng, between, within):
+    group, rounds = simulate(2, lambda *_: rng.gauss(0, between), start_s=0.3, turn_noise=lambda: rng.gauss(0, within))
+    return compare_paired(*group, 1, 0.02, None), rounds
+
+
+def test_where_processes_differ_more_than_steps_the_rounds_are_more_and_shorter():
+    rng = random.Random(3)
+    by_process, by_step = (noisy(rng, *sizes)[1] for sizes in ((0.05, 0.01), (0, 0.1)))
+    assert len(by_process) >= 20 and len(by_step) <= 12
+    assert sum(budget_s for _, budget_s in by_process) == pytest.approx(10, rel=0.05)
+
+
+@pytest.mark.parametrize(("sizes", "cause"), [((0.1, 0.01), "processes"), ((0, 0.3), "machine")])
+def test_an_unclear_verdict_says_what_keeps_it_so(sizes, cause):
+    rng = random.Random(4)
+    causes = [found.unclear_because for _ in range(10) if (found := noisy(rng, *sizes)[0]).verdict == "unclear"]
+    assert causes.count(cause) > 0.6 * len(causes) >= 3
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize("sizes", [(0.02, 0.01), (0.01, 0.04)])
+def test_intervals_cover_the_truth_though_the_rounds_adapt(sizes):
+    rng = random.Random(5)
+    found = [noisy(rng, *sizes)[0] for _ in range(200)]
+    assert sum(each.low <= 1 <= each.high for each in found) >= 0.92 * len(found)
 
 
 @pytest.mark.parametrize(("plan", "rounds"), [({"rounds": 7}, 7), ({"steps": 3}, 5)])

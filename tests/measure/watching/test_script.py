@@ -12,6 +12,7 @@ from support.program import MARK, PROFKIT, SCRIPTS, codes, marked_processes, pro
 import profiler_kit
 
 PLAIN = str(SCRIPTS / "plain.py")
+STATE = {"allocator": "default", "flush_denormal": False}
 
 
 def watch(*arguments, **env):
@@ -48,7 +49,7 @@ def test_from_python_a_failing_script_is_a_run_and_one_without_steps_is_an_error
             profiler_kit.watch, Path(PLAIN), "--epochs 2 --then die", mlflow=False, trace=False
         ).result()
     (result,) = run.results
-    assert (run.script.exit_code, result.status, result.environment) == (7, "crashed", {"flush_denormal": False})
+    assert (run.script.exit_code, result.status, result.environment) == (7, "crashed", STATE)
     assert run == profiler_kit.load_run() and "['--epochs', '2', '--then', 'die']" in capfd.readouterr().out
     Path("idle.py").touch()
     with pytest.raises(profiler_kit.ProfkitError, match="No training step was seen"):

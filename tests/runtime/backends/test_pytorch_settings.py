@@ -109,6 +109,11 @@ def test_a_setting_that_did_not_take_effect_says_why(settings, arguments, said):
     assert (result.applied["no_effect"], result.recipe) == (list(settings), [])
 
 
+def test_the_scripts_functions_variables_and_later_weights_are_none_the_worse():
+    got = follow_loop(settled.after_training, settings={"precision": "fp16"}).returned
+    assert got == {"freed": True, "hooked": True, "scores": [1, 1, 1], "late": 0.5}
+
+
 def test_a_compiled_function_is_out_of_reach_and_that_is_said():
     (result,) = follow_loop(settled.compiled_step, settings={"precision": "bf16"}).run.results
     assert "its compiled function calls the model" in without_effect(result)
@@ -118,5 +123,5 @@ def test_a_compiled_function_is_out_of_reach_and_that_is_said():
 @pytest.mark.parametrize("by_name", [False, True])
 def test_a_model_can_still_be_saved_copied_scripted_exported_and_compiled(by_name):
     got = follow_loop(settled.exporting, by_name=by_name).returned
-    assert (got["mentions_us"], got["twin"]) == (False, [0.5] * 4)
+    assert (got["mentions_us"], got["twin"]) == (False, [0.5] * 12)
     assert got["errors"] == pytest.approx([0] * 7, abs=1e-6)

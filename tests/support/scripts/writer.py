@@ -3,6 +3,7 @@
 import json
 import logging
 import os
+import pickle
 import shutil
 import sqlite3
 import subprocess
@@ -39,12 +40,14 @@ for folder in (Path("out"), Path("linked"), outside):
         assert file["x"][0] == 4
     with sqlite3.connect(folder / "study.db") as database:
         database.execute("create table if not exists trials (x)")
-    subprocess.run([sys.executable, "-c", f"open({str(folder / 'child.json')!r}, 'w').write('5')"], check=True)
+    child = [sys.executable, "-c", "open('../child.json', 'w').write('5')"]
+    subprocess.run(child, check=True, cwd=folder / "step", env={"PYTHONPATH": "theirs"})
     assert json.loads((folder / "child.json").read_text()) == 5
     shutil.rmtree(folder / "step")
     with suppress(subprocess.CalledProcessError):
         subprocess.run(["sh", "-c", 'echo shell >> "$0/log.txt"; rm "$0/last.pt"', folder], check=True)
 assert not shell_must_work or Path("out/log.txt").read_text().endswith("shell\n")
+assert pickle.loads(pickle.dumps([open, os.stat, os.replace])) == [open, os.stat, os.replace]
 os.rename("out", "out.before")
 
 mlflow.set_tracking_uri(f"sqlite:///{outside}/theirs.db")

@@ -25,22 +25,26 @@ class Workers:
     def _make(self, original: Any, *args: Any, **kwargs: Any) -> None:
         given = self._signature.bind(*args, **kwargs).arguments
         self.own_counts.add(own := given.get("num_workers", 0))
-        if self._count <= max(1, own) or own > 1 or given.get("worker_init_fn") or _is_shared_out(given["dataset"]):
+        if self._count <= max(1, own) or own > 1 or _is_shared_out(given["dataset"], given.get("worker_init_fn")):
             given["num_workers"] = self._count
         if not self._count:
             self.dropped.update(name for name in NEED_WORKERS if given.pop(name, None))
         original(given.pop("self"), **given)
 
 
-def _is_shared_out(dataset: Any) -> bool:
+def _is_shared_out(dataset: Any, worker_init: Any) -> bool:
     """Each worker reads all of an IterableDataset, unless its code asks which worker it is."""
     if not isinstance(dataset, IterableDataset):
         return True
-    for kind in type(dataset).__mro__[: type(dataset).__mro__.index(IterableDataset)]:
-        with suppress(OSError, TypeError):
-            if "get_worker_info" in inspect.getsource(inspect.getmodule(kind) or kind):
-                return True
-    return False
+    kinds = type(dataset).__mro__[: type(dataset).__mro__.index(IterableDataset)]
+    # Most worker_init_fns only set seeds.
+    return any("get_worker_info" in _source(kind) for kind in kinds) or ".dataset" in _source(worker_init)
+
+
+def _source(code: Any) -> str:
+    with suppress(OSError, TypeError):
+        return inspect.getsource(code)
+    return ""
 
 
 def verify(config: Config, loader: dict[str, Any]) -> Iterator[str]:

@@ -96,9 +96,10 @@ class Edits:
             yield from (re.sub(r"\bmodel\b", name, line.removeprefix("model = ")) for line in recipe.before)
         if "compile" in settings:
             mode = "" if config.compile == "on" else f'mode="{config.compile}"'
-            by_name = "forward" in vars(module) and not hasattr(module, "_orig_mod")
             arguments = ", ".join(filter(None, [f"{name}.forward", mode]))
-            yield f"{name}.forward = torch.compile({arguments})" if by_name else f"{name}.compile({mode})"
+            yield (
+                f"{name}.forward = torch.compile({arguments})" if model.is_called_by_name else f"{name}.compile({mode})"
+            )
 
 
 def _initialises(frame: Any, made: object) -> bool:

@@ -44,6 +44,7 @@ class FirstStep:
         models.inspect = self._call
 
     def _adopt(self, model: Model, module: nn.Module) -> None:
+        self._models.found_late |= any(map(nn.parameter.is_lazy, module.parameters()))
         for layer in module.modules():
             if isinstance(layer, nn.Dropout):
                 layer.p = 0.0  # Attention kernels take it from there, or from one of the numbers below.

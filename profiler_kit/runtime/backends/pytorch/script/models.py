@@ -1,13 +1,17 @@
 """Find the models that a script calls, and put ourselves around each call.
 
-A model is an outermost module that has parameters. Our wrapper sits in the module's own attributes. It is left out of
-a pickle or a copy, so a checkpoint and an EMA copy are what they would be without us.
+A model is an outermost module that has parameters. Our wrapper is left out of a pickle or a copy of the module,
+so a checkpoint and an EMA copy are what they would be without us.
 """
 
+import functools
+import itertools
+import linecache
+import re
 import sys
 import weakref
 from collections.abc import Callable
-from contextlib import suppress
+from contextlib import ExitStack
 from functools import partial
 from threading import get_ident
 from types import FrameType
@@ -27,7 +31,7 @@ Function = Callable[..., Any]
 CALL = "_compiled_call_impl"
 """What `Module.__call__` calls if it is set. `Module.compile` uses it too."""
 
-_SEQUENCE_LAYERS = (nn.RNNBase, nn.MultiheadAttention)
+_SEQUENCE_LAYERS = (nn.RNNBase, nn.RNNCellBase, nn.MultiheadAttention)
 
 
 class Listener(Protocol):
@@ -51,6 +55,7 @@ class Model:
 
         inner = getattr(module, "module", module)
         self.is_compiled = vars(module).get(CALL) is not None or any(hasattr(x, "_orig_mod") for x in (module, inner))
+        self.is_called_by_name = False
         self.around: Function | None = None
         """Gets the plain call and its arguments."""
 
@@ -88,17 +93,26 @@ def first_input(args: Any, kwargs: dict[str, Any]) -> Any:
 
 
 class _Call:
-    def __init__(self, models: "Models", model: Model, attribute: str, own: Function | None, method: Function) -> None:
-        """`own` is what the module itself had under this attribute."""
-        self._models, self.model, self._attribute, self._own, self._method = models, model, attribute, own, method
+    def __init__(self, models: "Models", model: Model, own: Function | None, method: Function) -> None:
+        """`own` is what `Module.compile` had put in our place."""
+        self._models, self.model, self.own, self._method = models, model, own, method
         self._module = model.module
 
     def __call__(self, *args: Any, **kwargs: Any) -> Any:
-        module = self._module()
         if torch.compiler.is_compiling():
-            return self._own(*args, **kwargs) if self._own else self._method(module, *args, **kwargs)
+            return self.own(*args, **kwargs) if self.own else self._method(self._module(), *args, **kwargs)
+        # A replica or a clone made from the module's `__dict__` has this wrapper too, and must run its own weights.
+        module = sys._getframe(1).f_locals.get("self")
+        if not isinstance(module, nn.Module):
+            module = self._module()
+        elif module is not self._module():
+            vars(module)[CALL] = self.own
+            return (self.own or module._call_impl)(*args, **kwargs)
+        return self.run(module, args, kwargs)
+
+    def run(self, module: Any, args: Any, kwargs: dict[str, Any]) -> Any:
         models, model, thread = self._models, self.model, get_ident()
-        plain = self._own or self._method.__get__(module)
+        plain = self.own or self._method.__get__(module)
         if thread in models.running or torch.jit.is_tracing():
             return plain(*args, **kwargs)
         # Backward may call it again, to recompute. That is no phase, and must run with the same settings.
@@ -118,16 +132,20 @@ class _Call:
                 models.after(model)
                 models.resume()
 
-    @property
-    def __wrapped__(self) -> Any:
-        return self._own or self._method.__get__(self._module())
-
-    def __getattr__(self, name: str) -> Any:
-        """Exporters read `forward` as the method that it was."""
-        return getattr(self.__wrapped__, name)
-
     def __reduce__(self) -> tuple[Any, ...]:
-        return (type(None), ()) if self._attribute == CALL else (getattr, (self._module(), self._attribute))
+        return type(None), ()
+
+
+def _by_name(method: Function, calls: dict[int, _Call]) -> Function:
+    """A class's `forward`, for those of its instances that the script calls by that name."""
+
+    @functools.wraps(method)
+    def forward(self: nn.Module, *args: Any, **kwargs: Any) -> Any:
+        if torch.compiler.is_compiling() or id(self) not in calls:
+            return method(self, *args, **kwargs)
+        return calls[id(self)].run(self, args, kwargs)
+
+    return forward
 
 
 class _FirstCall:
@@ -157,6 +175,7 @@ class Models:
         self.on_new: list[Callable[[Model, nn.Module], None]] = []
         self.inspect: Function | None = None
         self.listeners: list[Listener] = []
+        self._named_calls: dict[type, tuple[Function, dict[int, _Call]]] = {}
         self.found_late = self.looking_late = False
         self._first_call, self._pauses = _FirstCall(self._meet), 0
         self.look_for_more(True)
@@ -165,14 +184,14 @@ class Models:
     def _without_wrappers(self, original: Function, *args: Any, **kwargs: Any) -> Any:
         """TorchScript reads all of a module's attributes, and would refuse ours."""
         attributes = [vars(module) for model in self.known.values() if (module := model.module()) is not None]
-        ours = [(own, name, call) for own in attributes for name, call in own.items() if isinstance(call, _Call)]
-        for own, name, call in ours:
-            own.update({name: call._own}) if call._own else own.pop(name)
-        try:
+        with ExitStack() as stack:
+            for own in (each for each in attributes if isinstance(each.get(CALL), _Call)):
+                stack.callback(own.__setitem__, CALL, call := own.pop(CALL))
+                own.update({CALL: call.own} if call.own else {})
+            for kind, (method, _) in self._named_calls.items():
+                stack.callback(setattr, kind, "forward", vars(kind)["forward"])
+                setattr(kind, "forward", method)  # noqa: B010
             return original(*args, **kwargs)
-        finally:
-            for own, name, call in ours:
-                own[name] = call
 
     def look_for_more(self, looking: bool) -> None:
         self._looking, self.looking_late = looking, False
@@ -216,30 +235,34 @@ class Models:
             return False
         outer = [(it, frame) for frame in functions.frames() if (it := _running_forward(frame)) not in (None, module)]
         if not outer:
-            return id(module) not in self.known and self._adopt(module, CALL)
+            return id(module) not in self.known and self._adopt(module, None)
         # It is a layer of a model that was called as `model.forward(x)`, or whose call is already under way.
         module, frame = outer[-1]
         by_name = not (frame.f_back and frame.f_back.f_globals is vars(nn.modules.module))
-        if by_name and not isinstance(vars(module).get("forward"), _Call):
+        if by_name and id(module) not in self._named_calls.get(type(module), (None, {}))[1]:
             self.found_late = True
-            return self._adopt(module, "forward", frame.f_back)
+            return self._adopt(module, frame.f_back)
         return False
 
-    def _adopt(self, module: nn.Module, attribute: str, frame: FrameType | None = None) -> bool:
+    def _adopt(self, module: nn.Module, frame: FrameType | None) -> bool:
+        """`frame` is the one that called it by name, if one did."""
         model = self.known.get(id(module))
         if model is None:
             caller = next((x for x in functions.frames(frame) if functions.is_users(x.f_code.co_filename)), None)
-            name, taken = _name_of(module, caller), {each.name for each in self.known.values()}
+            name, taken = _name_of(module, frame), {each.name for each in self.known.values()}
             name = f"{name} #{len(taken) + 1}" if name in taken else name
             model = self.known[id(module)] = Model(module, name, caller)
             for listener in self.on_new:
                 listener(model, module)
-        if isinstance(module, nn.DataParallel):  # Its replicas would share the wrapper of the module that it copies.
-            for layer in module.module.modules():
-                if isinstance(vars(layer).get(CALL), _Call):
-                    vars(layer)[CALL] = vars(layer)[CALL]._own
-        method = getattr(type(module), "_call_impl" if attribute == CALL else attribute)
-        vars(module)[attribute] = _Call(self, model, attribute, vars(module).get(attribute), method)
+        if frame is None:
+            vars(module)[CALL] = _Call(self, model, vars(module).get(CALL), type(module)._call_impl)
+            return True
+        if (kind := type(module)) not in self._named_calls:
+            self._named_calls[kind] = kind.forward, {}
+            kind.forward = _by_name(*self._named_calls[kind])
+        method, calls = self._named_calls[kind]
+        calls[id(module)], model.is_called_by_name = _Call(self, model, None, method), True
+        weakref.finalize(module, calls.pop, id(module), None)
         return True
 
     def holding(self, parameters: set[int]) -> list[str]:
@@ -261,12 +284,13 @@ def _running_forward(frame: FrameType) -> Any:
     return owner if isinstance(owner, nn.Module) and _is_model(owner) else None
 
 
-def _name_of(module: nn.Module, caller: FrameType | None) -> str:
-    """What the calling code names it, or else its class."""
-    names = dict(caller.f_locals) if caller else {}
-    with suppress(TypeError):
-        owner = vars(names.get("self"))
-        names |= {f"self.{name}": value for name, value in (owner | owner.get("_modules", {})).items()}
-    names = (dict(caller.f_globals) if caller else {}) | names
-    found = (name for name, value in reversed(names.items()) if value is module and name != "self")
-    return next(found, type(getattr(module, "_orig_mod", module)).__name__)
+def _name_of(module: nn.Module, start: FrameType | None) -> str:
+    """What the user's line calls it, or else its class. Reading that frame's locals would keep them all alive."""
+    stack = (x for x in functions.frames(start) if not functions.is_ours(x.f_code))
+    caller = next(x for x in stack if x.f_code.co_name not in ("_wrapped_call_impl", "_call_impl", "inner"))
+    if functions.is_users(file := caller.f_code.co_filename):
+        line, _, column, _ = next(itertools.islice(caller.f_code.co_positions(), caller.f_lasti // 2, None))
+        text = linecache.getline(file, line or 0).encode()[column:].decode(errors="replace")
+        if (called := re.match(r"([\w.]+?)(\.forward)?\(", text)) and called[1] != "self":
+            return called[1]
+    return type(getattr(module, "_orig_mod", module)).__name__

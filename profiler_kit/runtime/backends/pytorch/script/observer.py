@@ -129,7 +129,9 @@ class ScriptObserver(TorchObserver):
             self._settings.outside_models = forward[0].co_qualname
 
     def _is_watched(self) -> bool:
-        return get_ident() == self._hooks.steps.thread and not (self._models.running or torch.compiler.is_compiling())
+        return (
+            not torch.compiler.is_compiling() and get_ident() == self._hooks.steps.thread and not self._models.running
+        )
 
     def _as_forward(self, original: Function, *args: Any, **kwargs: Any) -> Any:
         if not self._is_watched():
@@ -195,8 +197,8 @@ def _batch_axis_finder(model: Model, given: Any) -> Function:
 
     def find(layer: Any, args: Any, kwargs: dict[str, Any]) -> None:
         inner, shape = first_input(args, kwargs), tuple(getattr(given, "shape", ()))[:2]
-        if isinstance(inner, torch.Tensor) and inner.dim() == 3:
-            size = inner.shape[0 if layer.batch_first else 1]
+        if isinstance(inner, torch.Tensor) and inner.dim() == (2 if isinstance(layer, torch.nn.RNNCellBase) else 3):
+            size = inner.shape[0 if getattr(layer, "batch_first", True) else 1]
             model.batch_axis = shape.index(size) if size in shape else 0
         elif isinstance(inner, torch.nn.utils.rnn.PackedSequence) and (size := int(inner.batch_sizes[0])) in shape:
             model.batch_axis = shape.index(size)

@@ -12,14 +12,13 @@ from profiler_kit.runtime.backends.pytorch.script.updates import leaves_of
 from profiler_kit.runtime.patching import patch
 
 GROWTH_INTERVAL = 2000
-PASSES_TO_LEARN = 8
 
 
 class Scaler:
     def __init__(self, weights: Callable[[], Iterable[torch.Tensor]], scale: float = 2.0**16) -> None:
         self.scale, self._weights = scale, weights
-        self.in_use = self.script_scales = self._running = self._other_leaves = False
-        self._passes = self._good_passes = 0
+        self.in_use = self.script_scales = self._running = False
+        self._good_passes = 0
         patch(torch.autograd, "_engine_run_backward", self._backward)
         patch(torch.amp.GradScaler, "scale", self._note_own)
 
@@ -30,11 +29,8 @@ class Scaler:
     def _backward(self, original: Any, outputs: Any, seeds: Any, *args: Any, **kwargs: Any) -> Any:
         if not self.in_use or self.script_scales or self._running or not kwargs.get("accumulate_grad"):
             return original(outputs, seeds, *args, **kwargs)
-        leaves = {id(each): each for each in self._weights()}
-        self._passes += 1
-        if self._other_leaves or self._passes <= PASSES_TO_LEARN:  # Walking the graph takes time.
-            others = {id(each): each for each in leaves_of(outputs) if id(each) not in leaves}
-            leaves, self._other_leaves = leaves | others, self._other_leaves or bool(others)
+        # The graph does not show the weights inside a reentrant checkpoint, and the models do not hold every leaf.
+        leaves = {id(each): each for each in (*self._weights(), *leaves_of(outputs))}
         _multiply(leaves.values(), self.scale)  # What is accumulated so far. A power of two loses nothing.
         self._running = True
         try:
