@@ -28,6 +28,9 @@ from profiler_kit.core.result import GpuUse, Result, StepTime
 P95_MIN_STEPS = 20
 MOST_MS_A_FAULT = 0.005
 MOST_PARTS, WORTH_NAMING = 6, 0.02
+ENOUGH_SAMPLES_MS = 100
+"""A function that took less in all was seen under ten times, which says little of its share."""
+
 ENERGY_MIN_WINDOW_S = 5.0
 """The driver's energy counter moves only about every 100 ms."""
 
@@ -201,7 +204,8 @@ def _parts(blocks: list[Block], phase_ms: dict[str, float]) -> dict[str, dict[st
         if phase == DATA:
             parts[STEADY_WAIT] = max(0.0, phase_ms[DATA] - parts[EPOCH_START])
         if phase == OTHER:
-            parts = {name: ms for name, ms in parts.items() if ms >= WORTH_NAMING * sum(phase_ms.values())}
+            least_ms = WORTH_NAMING * sum(phase_ms.values())
+            parts = {name: ms for name, ms in parts.items() if ms >= least_ms and sums[name] >= ENOUGH_SAMPLES_MS}
         if len(parts) > (phase != OTHER):
             found[phase] = parts
     return found

@@ -104,8 +104,8 @@ class Began(Message, kw_only=True):
     samples_per_step: int | None = None
     tokens_per_step: int | None = None
     recipe: list[str] = []
-    loads_ahead: bool = False
-    """Whether a loader might go on working during another trial's turn, and so look free."""
+    loads_ahead: str | None = None
+    """What might go on loading data during another trial's turn, and so look free."""
 
     applied: dict[str, Any] = {}
     environment: dict[str, Any] = {}

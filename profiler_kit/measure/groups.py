@@ -67,7 +67,7 @@ def _alive(measurements: list[Measurement]) -> list[Measurement]:
 
 
 def _announce_the_rest(alive: list[Measurement]) -> None:
-    if len(alive) < 2:
+    if len(alive) < 2 or least_rounds(alive) < 2:
         return
     plan, spent_s = alive[0].plan, sum(map(timed_s, alive))
     # A compiled trial starts much faster from the cache than it did cold.

@@ -33,7 +33,7 @@ class Job:
     needs_bytes: int = 0
     """The most memory that it was seen to take, warm-up included."""
 
-    loads_ahead: bool = False
+    loads_ahead: str | None = None
     warmup: int | None = None
     """Set for a script that is too short for the plan's."""
 

@@ -68,11 +68,11 @@ class Rounds:
         except DoNotFit as error:
             _forget(jobs, [sitting])
             self._make_room(jobs[1:], error.suspect, site)
-        except _LoadsAhead:
+        except _LoadsAhead as what:
             _forget(jobs, [sitting])
             self._one_at_a_time = True
             self._progress.note(
-                "The configs ran one after the other in each round: a loader would work ahead during turns."
+                f"The configs ran one after the other in each round: {what} could work ahead during turns."
             )
         return False
 
@@ -88,7 +88,7 @@ class Rounds:
                 # Loaders with other numbers of workers would take unequal shares of each other's turns.
                 counts = {live.job.measurement.applied.get("num_workers") or 0 for live in trials.live}
                 if len(jobs) > 1 and (job.loads_ahead or len(counts) > 1):
-                    raise _LoadsAhead
+                    raise _LoadsAhead(job.loads_ahead or "a loader")
             if jobs[0].config.script and trials.live:
                 trials.take_equal_turns(max(self._stretches.steps(live.job, round_, budget_s) for live in trials.live))
             else:

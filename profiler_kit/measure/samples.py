@@ -9,17 +9,13 @@ from profiler_kit.core import messages as m
 from profiler_kit.core.measurement import NO_EFFECT, PHASES, WHOLE_STEP, Block, Measurement, Observation, Trial
 
 _FACTS = ("parameters", "input_shapes", "samples_per_step", "tokens_per_step", "recipe")
+_OF_A_COLD_CACHE = ("compile_s", "compile_cache_hits")
 
 
 def add_facts(measurement: Measurement, began: m.Began) -> None:
     for name in _FACTS:
         setattr(measurement, name, getattr(began, name))
-    # Later trials compile from the cache.
-    first = {
-        name: measurement.applied[name]
-        for name in ("compile_s", "compile_cache_hits")
-        if measurement.trials and name in measurement.applied
-    }
+    first = {name: measurement.applied[name] for name in _OF_A_COLD_CACHE if name in measurement.applied}
     measurement.applied = measurement.applied | began.applied | first
     measurement.environment = measurement.environment | began.environment
 

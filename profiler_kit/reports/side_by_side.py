@@ -16,6 +16,7 @@ from profiler_kit.reports.single import compile_time, phase_title, scaling_line,
 from profiler_kit.reports.text import DASH, duration, figure, joined, scaled
 
 DRIFT_WORTH_SAYING = 0.05
+MOST_COLUMNS = 8
 
 
 def groups_of(run: Run) -> list[list[int]]:
@@ -72,7 +73,7 @@ def group(run: Run, members: list[int]) -> list[Part]:
     columns = ["#", "Config", "Step ms", *(["Speed-up", "95% interval", "Verdict"] if compared else ["Status"])]
     parts: list[Part] = [heading(results), Table(columns, rows, "rwrrrl" if compared else "rwrl")]
     if measured := [index for index in members if run.results[index].step_ms]:
-        parts.append(_details(run, measured))
+        parts += _details(run, measured)
     for best in run.best:
         if best.baseline in members:
             parts += _recommend(run, best, names)
@@ -129,7 +130,7 @@ def _against_baseline(result: Result, is_baseline: bool) -> list[str | Bar]:
     return [f"{found.speedup:.{3 if found.speedup < 0.1 else 2}f}x", interval, verdict(result, is_baseline)]
 
 
-def _details(run: Run, members: list[int]) -> Table:
+def _details(run: Run, members: list[int]) -> list[Part]:
     def cells(result: Result) -> dict[str, str]:
         checked, factor = result.numerics, _paired(run, result)
         return {
@@ -146,12 +147,17 @@ def _details(run: Run, members: list[int]) -> Table:
 
     rows = [cells(run.results[index]) for index in members]
     shown = [name for name in rows[0] if any(row.get(name, DASH) != DASH for row in rows)]
-    # With their unit given once, the phases leave room for the rest in 80 columns.
-    titles = [name.removesuffix(" ms") if len(shown) > 6 and index else name for index, name in enumerate(shown)]
-    body: list[list[str | Bar]] = [
-        [str(index + 1), *(row.get(name, DASH) for name in shown)] for index, row in zip(members, rows, strict=True)
-    ]
-    return Table(["#", *titles], body, "r" * (1 + len(shown)))
+
+    def table(names: list[str]) -> Table:
+        # With their unit given once, the phases leave room for the rest in 80 columns.
+        titles = [name.removesuffix(" ms") if len(names) > 6 and at else name for at, name in enumerate(names)]
+        body: list[list[str | Bar]] = [
+            [str(index + 1), *(row.get(name, DASH) for name in names)] for index, row in zip(members, rows, strict=True)
+        ]
+        return Table(["#", *titles], body, "r" * (1 + len(names)))
+
+    phases = [name for name in shown if name.endswith(" ms")]
+    return [table(shown)] if len(shown) <= MOST_COLUMNS else [table(phases), table(shown[len(phases) :])]
 
 
 def _recommend(run: Run, best: Best, names: dict[int, str]) -> list[Part]:
@@ -214,6 +220,11 @@ def _remarks(run: Run, result: Result, several_frameworks: bool) -> list[str]:
         remarks.append(f"A slow-down of over {100 * result.plan.fail_slower:g}% is neither shown nor ruled out.")
     if found and found.note:
         remarks.append(found.note)
+    theirs = run.results[result.baseline or 0].samples_per_step
+    if found and theirs and result.samples_per_step not in (None, theirs):
+        remarks.append(
+            f"The speed-up is for each sample: a step has {result.samples_per_step:,}, and the baseline's {theirs:,}."
+        )
     if abs(_paired(run, result) - 1) > DRIFT_WORTH_SAYING:
         remarks.append(
             f"Its steps took {duration(result.typical_ms)} as they came. The tables hold each against the baseline's "

@@ -67,7 +67,7 @@ def phase_parts(result: Result) -> list[Part]:
     for phase in (DATA, OTHER):
         if sum(parts.get(phase, {}).values()) >= WORTH_DIVIDING * step_ms:
             rows = [[name, duration(ms), percent(ms / step_ms)] for name, ms in parts[phase].items()]
-            tables.append(Table([f"In {phase}", "Time", "Share"], rows, "wrr"))
+            tables.append(Table([f"In {phase}{', sampled' if phase == OTHER else ''}", "Time", "Share"], rows, "wrr"))
     return tables
 
 

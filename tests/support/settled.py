@@ -5,10 +5,12 @@ import gc
 import io
 import pickle
 import weakref
+from functools import partial
 
 import cloudpickle
 import torch
 from torch import nn
+from torch.utils.checkpoint import checkpoint
 from torch.utils.data import DataLoader, IterableDataset, TensorDataset
 
 
@@ -43,6 +45,8 @@ def training(own=(), kind="AdamW", every=1, steps=12, resumed=False, by_name=Fal
     optimizer = getattr(torch.optim, kind)(model.parameters(), lr=0.01, **({"fused": True} if "fused" in own else {}))
     if resumed:
         optimizer.load_state_dict(saved_state(model))
+    if "checkpoint" in own:
+        model.head.forward = partial(checkpoint, model.head.forward, use_reentrant=False)
     scheduler = torch.optim.lr_scheduler.StepLR(optimizer, 4, 0.5)
     scaler = torch.amp.GradScaler("cpu", 64.0, enabled="fp16" in own)
     call = torch.compile(model, backend=count_graphs) if "compile" in own else model

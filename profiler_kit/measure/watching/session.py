@@ -205,7 +205,8 @@ class Session:
                 notes.append("The loop ended during warm-up, so these are its first steps, which are often slower.")
             if totals.evaluation_ms:
                 notes.append(f"Validation between these steps took {duration(totals.evaluation_ms)}, and is left out.")
-            if (size := measurement.samples_per_step or 0) >= 1.5 * (measurement.config.batch_size or size or 1):
+            size = 0 if "accumulation" in measurement.applied else measurement.samples_per_step or 0
+            if size >= 1.5 * (measurement.config.batch_size or size or 1):
                 notes.append(f"A step takes several batches: {size:,} samples on average.")
         self.run.notes = notes
 

@@ -29,9 +29,9 @@ class Observer:
         """Of the latest loss."""
         return True
 
-    def loads_unseen(self) -> bool:
-        """Whether data may be loaded in the background, by other means than a DataLoader's workers."""
-        return True
+    def loads_unseen(self) -> str | None:
+        """What may load data in the background, other than a DataLoader's workers."""
+        return "the framework"
 
     def empty_queue(self) -> None:
         """Throw away the batches that the loader has ready, at its next batch."""

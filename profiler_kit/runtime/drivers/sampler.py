@@ -13,6 +13,7 @@ from profiler_kit.runtime.clock import Clock
 WORTH_NAMING = 0.10
 MEAN_PAUSE_S = 0.01
 MOST_IN_A_STEP = 100_000
+_NAMELESS = ("<", "wrap", "_wrap", "inner", "decorate")
 
 
 class Sampler:
@@ -51,7 +52,7 @@ def name_of(innermost: FrameType, loop_code: set[CodeType]) -> str:
     """The outermost function that is not the loop itself, and the user's own if there is one. Else the line."""
     stack = [each for each in functions.frames(innermost) if not functions.is_ours(each.f_code)][::-1]
     last = max((at for at, each in enumerate(stack) if each.f_code in loop_code), default=0)
-    called = [each.f_code for each in stack[last + 1 :] if each.f_code.co_name[0] != "<"]
+    called = [each.f_code for each in stack[last + 1 :] if not each.f_code.co_name.startswith(_NAMELESS)]
     if own := next((code for code in called if functions.is_users(code.co_filename)), None):
         return f"{_short(own)} ({functions.place(own.co_filename, own.co_firstlineno)})"
     line = functions.place(stack[last].f_code.co_filename, stack[last].f_lineno) if stack else "?"

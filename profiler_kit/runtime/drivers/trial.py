@@ -86,7 +86,9 @@ class TrialLoop(UserLoop):
         began.warm_up = WarmUp(first_step_ms=began.warm_up.first_step_ms, steps=1 + len(steps), step_ms=step_ms)
         self._complete(began)
         wait_ms = statistics.fmean(times.get(DATA, 0.0) for times in latest) + epoch_start_ms(began.applied)
-        began.loads_ahead = self.observer.loads_unseen() or bool(workers and wait_ms > SETS_THE_PACE * step_ms)
+        began.loads_ahead = (
+            "a loader" if workers and wait_ms > SETS_THE_PACE * step_ms else self.observer.loads_unseen()
+        )
         began.memory = self.recorder.telemetry.memory()
         self.recorder.telemetry.reset_memory()
         began.remarks += self._remarks

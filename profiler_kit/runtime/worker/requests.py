@@ -149,7 +149,7 @@ class Worker:
             samples_per_step=samples,
             tokens_per_step=workload.tokens_per_step and int(workload.tokens_per_step),
             recipe=step.recipe(),
-            loads_ahead=feeder is not None,
+            loads_ahead="a loader" if feeder else None,
             applied=feeder.settings if feeder else {},
         )
         checks.allocator(config, began)

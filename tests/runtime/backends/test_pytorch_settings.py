@@ -40,7 +40,7 @@ def test_settings_hold_from_the_first_call_and_the_recipe_names_the_lines():
         f"# {line_of('call(batch)')}, around the model's call",
         'with torch.autocast("cpu", dtype=torch.bfloat16):',
         "    output = call(...)",
-        "output = output.float()",
+        "output = output.float()  # or each of several outputs",
         f"# {line_of('optimizer = ')}",
         "AdamW(..., fused=True)",
         f"# {line_of('DataLoader(')}",
@@ -50,6 +50,10 @@ def test_settings_hold_from_the_first_call_and_the_recipe_names_the_lines():
 
 def test_bf16_trains_exactly_as_the_scripts_own_autocast_would():
     assert train({"precision": "bf16"})[1] == train({}, own=["bf16"])[1]
+
+
+def test_a_checkpoint_that_enters_our_autocast_again_is_not_the_scripts_own():
+    assert not without_effect(train({"precision": "bf16"}, own=["checkpoint"])[0])
 
 
 def test_a_model_called_by_name_has_them_from_its_second_call():

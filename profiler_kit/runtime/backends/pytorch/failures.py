@@ -7,11 +7,15 @@ import torch
 
 from profiler_kit.core.config import Config
 from profiler_kit.core.measurement import Status
+from profiler_kit.runtime import functions
 
 _OUT_OF_MEMORY = re.compile(
     r"can't allocate memory|out of memory|not enough memory|std::bad_alloc|_STATUS_ALLOC_FAILED", re.IGNORECASE
 )
-_NO_KERNEL = re.compile(r"not implemented for '|does not have a deterministic implementation|DNNL does not support")
+_NO_KERNEL = re.compile(
+    r"not implemented for '|does not have a deterministic implementation|DNNL does not support|"
+    "could not create a primitive"
+)
 
 
 def explain(error: BaseException, config: Config) -> tuple[Status, str] | None:
@@ -34,10 +38,15 @@ def explain(error: BaseException, config: Config) -> tuple[Status, str] | None:
         where = _innermost_module(error)
         return "unsupported", f"{where} cannot run in the mkldnn layout ({reason}). Try channels_last."
     if config.memory_format == "channels_last" and "view size is not compatible" in text:
-        return "unsupported", "The model calls .view() on a channels_last tensor. Use .reshape() there."
+        return "unsupported", f"The model calls .view() on a channels_last tensor{_where(error)}. Use .reshape() there."
     if not config.is_reference and _NO_KERNEL.search(text):
         return "unsupported", f"torch has no kernel for this config: {first_line}"
     return None
+
+
+def _where(error: BaseException) -> str:
+    frames = [(frame.f_code.co_filename, line) for frame, line in traceback.walk_tb(error.__traceback__)]
+    return f", at {functions.place(*frames[-1])}" if frames and not frames[-1][0].startswith(functions.OURS) else ""
 
 
 def _innermost_module(error: BaseException) -> str:

@@ -20,7 +20,7 @@ from profiler_kit.runtime.patching import patch
 Place = tuple[str, int]
 
 _ASSIGNMENT = re.compile(r"\s*([\w.]+)\s*(?::[^=]+)?=(?!=)")
-MOST_MODELS = 4
+MOST_MODELS, MOST_PLACES = 4, 12
 
 
 class Edits:
@@ -115,14 +115,17 @@ def _changes(config: Config, name: str) -> bool:
 
 def _autocast_lines(config: Config, models: list[Model], *, scaled: bool, compiled: bool) -> list[str]:
     device = torch.device(config.device).type
-    places = sorted({model.called_at for model in models if model.called_at})
-    where = ", ".join(functions.place(*place) for place in places[:MOST_MODELS])
+    places = sorted({place for model in models for place in model.called_at})
+    files: dict[str, list[str]] = {}
+    for file, line in places[:MOST_PLACES]:
+        files[file] = [*files[file], str(line)] if file in files else [functions.place(file, line)]
+    where = "; ".join(map(", ".join, files.values()))
     several = len(places) > 1
     lines = [
         f"# {where}{', ' if where else ''}around {'each' if several else 'the'} model's call",
         f'with torch.autocast("{device}", dtype=torch.{config.dtype}):',
         f"    output = {models[0].name if models and not several else 'model'}(...)",
-        "output = output.float()",
+        "output = output.float()  # or each of several outputs",
     ]
     if compiled and not config.inference:
         lines += ["# at the start of the script", "import torch._functorch.config"]

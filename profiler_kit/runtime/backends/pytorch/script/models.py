@@ -42,9 +42,9 @@ class Listener(Protocol):
 
 
 class Model:
-    def __init__(self, module: nn.Module, name: str, caller: FrameType | None) -> None:
+    def __init__(self, module: nn.Module, name: str) -> None:
         self.module, self.name, self.forward = weakref.ref(module), name, Part("forward", name)
-        self.called_at = caller and (caller.f_code.co_filename, caller.f_lineno)
+        self.called_at: set[tuple[str, int]] = set()
         stack = list(functions.frames())
         self.libraries = {
             str(x.f_globals.get("__name__")).partition(".")[0] for x in stack if "trainer" in x.f_code.co_filename
@@ -248,10 +248,9 @@ class Models:
         """`frame` is the one that called it by name, if one did."""
         model = self.known.get(id(module))
         if model is None:
-            caller = next((x for x in functions.frames(frame) if functions.is_users(x.f_code.co_filename)), None)
             name, taken = _name_of(module, frame), {each.name for each in self.known.values()}
             name = f"{name} #{len(taken) + 1}" if name in taken else name
-            model = self.known[id(module)] = Model(module, name, caller)
+            model = self.known[id(module)] = Model(module, name)
             for listener in self.on_new:
                 listener(model, module)
         if frame is None:

@@ -28,16 +28,10 @@ if TYPE_CHECKING:
 
 Function = Callable[..., Any]
 
-_QUIET_THREADS = {
-    "tqdm",
-    "tensorboard",
-    "tensorboardX",
-    "mlflow",
-    "wandb",
-    "comet_ml",
-    "torch",
+_QUIET_THREADS = (
+    "tqdm.", "rich.", "tensorboard.", "tensorboardX.", "mlflow.", "wandb.", "comet_ml.", "torch.",
     "multiprocessing.queues",
-}
+)  # fmt: skip
 _QUIET_PROCESSES = ("compile_worker", "resource_tracker", "torch_shm_manager", "multiprocessing.forkserver")
 
 
@@ -75,6 +69,8 @@ class ScriptObserver(TorchObserver):
         if not (torch.is_grad_enabled() or self._hooks.steps.inference):
             return call(*args, **kwargs)
         self._called[model] = None
+        if caller := next((x for x in functions.frames() if functions.is_users(x.f_code.co_filename)), None):
+            model.called_at.add((caller.f_code.co_filename, caller.f_lineno))
         self._input_shapes = self._input_shapes or nests.shapes((args, kwargs))
         with ExitStack() as stack:
             if self._settings:
@@ -166,17 +162,19 @@ class ScriptObserver(TorchObserver):
         loss, self._hooks.loss = self._hooks.loss, None
         return loss is None or bool(loss.isfinite().all())
 
-    def loads_unseen(self) -> bool:
-        for thread in threading.enumerate():
-            module = str(getattr(getattr(thread, "_target", None) or type(thread), "__module__", ""))
-            if thread is not threading.main_thread() and not {module, module.partition(".")[0]} & _QUIET_THREADS:
-                return True
+    def loads_unseen(self) -> str | None:
+        compiling = getattr(sys.modules.get("torch._inductor.async_compile"), "AsyncCompile", None)
+        pool = compiling.pool() if compiling and compiling.pool.cache_info().currsize else None
+        for thread in set(threading.enumerate()) - {threading.main_thread(), *getattr(pool, "_threads", ())}:
+            module = getattr(getattr(thread, "_target", None) or type(thread), "__module__", "")
+            if not f"{module}.".startswith(_QUIET_THREADS):
+                return f"the script's thread {thread.name}"
         for child in psutil.Process(os.getpid()).children():
             with suppress(psutil.Error):
                 command = " ".join(child.cmdline())
                 if child.pid not in self._hooks.batches.worker_pids and not any(x in command for x in _QUIET_PROCESSES):
-                    return True
-        return "nvidia.dali" in sys.modules
+                    return f"a process that the script started ({child.name()})"
+        return "DALI" if "nvidia.dali" in sys.modules else None
 
     def empty_queue(self) -> None:
         self._hooks.batches.emptied = set()

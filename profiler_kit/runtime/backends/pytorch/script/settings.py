@@ -4,6 +4,7 @@ import sys
 import weakref
 from collections.abc import Callable, Iterator
 from contextlib import ExitStack, contextmanager
+from threading import get_ident
 from typing import Any
 
 import torch
@@ -87,7 +88,9 @@ class Settings:
 
     def _note_autocast(self, original: Function, context: Any) -> Any:
         dtype = str(context.fast_dtype).removeprefix("torch.")
-        trains = torch.is_grad_enabled() or self.models.steps.inference
+        steps = self.models.steps
+        # A checkpoint enters our own autocast again during backward, which is not watched.
+        trains = get_ident() == steps.thread and (torch.is_grad_enabled() or steps.inference)
         if context._enabled and dtype in _NARROW and trains and not (self._our_autocast or self._own_autocast):
             user = next((x for x in functions.frames() if functions.is_users(x.f_code.co_filename)), None)
             where = f" ({functions.place(user.f_code.co_filename, user.f_lineno)})" if user else ""
