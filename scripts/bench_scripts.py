@@ -54,7 +54,7 @@ def bare(arguments: str) -> Iterator[Callable[[int], float]]:
 
 
 def measured(arguments: str, **options: Any) -> tuple[profiler_kit.Run, float]:
-    """With the seconds that it took beyond the script's own start-ups."""
+    """With the seconds that it took beyond the timed trials' start-ups. The numerical check's still count."""
     with tempfile.TemporaryDirectory() as folder:
         started = time.perf_counter()
         run = profiler_kit.run(script=SCRIPT, arguments=arguments, runs_dir=folder, mlflow=False, **options)
@@ -82,7 +82,10 @@ def setting(name: str) -> None:
     run, seconds = measured(arguments, **options)
     error = run.results[1].comparison.speedup / math.exp(statistics.fmean(logs)) - 1
     print(f"{name}: by hand {ratio(logs)}, profkit {speed_up(run)}, {error:+.1%} off", flush=True)
-    print(f"  a step of {run.results[0].step_ms.mean:.0f} ms, and {seconds:.0f} s beyond the start-ups", flush=True)
+    how = "in turns" if run.results[1].trials[-1].took_turns else "one after the other"
+    print(
+        f"  a step of {run.results[0].step_ms.mean:.0f} ms, {how}, and {seconds:.0f} s beyond the start-ups", flush=True
+    )
 
 
 def loader(name: str) -> None:

@@ -30,7 +30,7 @@ Function = Callable[..., Any]
 
 _QUIET_THREADS = (
     "tqdm.", "rich.", "tensorboard.", "tensorboardX.", "mlflow.", "wandb.", "comet_ml.", "torch.",
-    "multiprocessing.queues",
+    "lightning.", "pytorch_lightning.", "multiprocessing.queues",
 )  # fmt: skip
 _QUIET_PROCESSES = ("compile_worker", "resource_tracker", "torch_shm_manager", "multiprocessing.forkserver")
 
