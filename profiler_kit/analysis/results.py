@@ -5,7 +5,8 @@ from msgspec import structs
 from profiler_kit.analysis.comparison import Standing, compare_group
 from profiler_kit.analysis.findings import diagnose
 from profiler_kit.analysis.findings.advice import Command
-from profiler_kit.analysis.findings.timings import OBSERVED, TimingEvidence
+from profiler_kit.analysis.findings.evidence import TimingEvidence
+from profiler_kit.analysis.findings.timings import OBSERVED
 from profiler_kit.analysis.summary import Summary, summarize, watched_totals
 from profiler_kit.analysis.why import with_why
 from profiler_kit.core.measurement import DATA, WHOLE_STEP, Measurement, PhaseEstimate

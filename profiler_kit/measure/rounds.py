@@ -29,6 +29,10 @@ class _LoadsAhead(Exception):
     """A loader would work ahead during the others' turns: it would slow them, and its own waits would vanish."""
 
 
+class _EndedUntimed(Exception):
+    """A script ended right after its warm-up, and gets a shorter one."""
+
+
 class Rounds:
     """Remembers from round to round which configs of a group cannot be alive together."""
 
@@ -68,6 +72,8 @@ class Rounds:
         except DoNotFit as error:
             _forget(jobs, [sitting])
             self._make_room(jobs[1:], error.suspect, site)
+        except _EndedUntimed:
+            _forget(jobs, [sitting])
         except _LoadsAhead as what:
             _forget(jobs, [sitting])
             self._one_at_a_time = True
@@ -90,7 +96,7 @@ class Rounds:
                 if len(jobs) > 1 and (job.loads_ahead or len(counts) > 1):
                     raise _LoadsAhead(job.loads_ahead or "a loader")
             if jobs[0].config.script and trials.live:
-                trials.take_equal_turns(max(self._stretches.steps(live.job, round_, budget_s) for live in trials.live))
+                self._time_scripts(trials, round_, budget_s)
             else:
                 most = max(turns.MIN_STEPS, int(turns.MAX_STEPS * budget_s / plan.time_s))
                 trials.take_turns(budget_s, plan.steps, most)
@@ -105,6 +111,15 @@ class Rounds:
                 if live.job not in self.inspected and not live.job.failed:
                     inspect(live, site, store.folder_of(self._progress.run), shown_round)
                     self.inspected.add(live.job)
+
+    def _time_scripts(self, trials: Trials, round_: int, budget_s: float) -> None:
+        jobs = [live.job for live in trials.live]
+        steps = max(self._stretches.steps(job, round_, budget_s) for job in jobs)
+        trials.take_equal_turns(steps, min(map(self._stretches.lead_steps, jobs)))
+        if short := [live.job for live in trials.live if live.has_ended and not (live.steps or live.job.warmup)]:
+            for job in short:
+                job.warmup = 2
+            raise _EndedUntimed
 
     def _note_script(self, job: Job) -> None:
         if not (job.config.script and (began := job.began)):
@@ -158,5 +173,5 @@ def _refuse_untrained(live: LiveTrial) -> None:
         finite = all(block.finite for block in blocks_of(measurement))
         reason = "the gradient scaler skipped every update" if finite else "the loss is not finite"
         if not blocks_of(measurement):
-            reason = "the script ended right after its warm-up. Give it more steps, or a shorter --warmup"
+            reason = "the script ended right after its warm-up. Give it more data or more epochs"
         live.job.fail(m.Failed("error", f"No step can be counted: {reason}."))

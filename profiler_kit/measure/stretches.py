@@ -28,6 +28,10 @@ class Stretches:
     def least_warmup(self) -> int:
         return 1 + max(map(read_ahead, self._loaders()))
 
+    def lead_steps(self, job: Job) -> int:
+        """Dropped before the timed steps: they use up what a loader has gained while its script waited for us."""
+        return 0 if job.warmup else self.least_warmup() - 1
+
     def steps(self, job: Job, round_: int, budget_s: float) -> int:
         """Call it once the job has warmed up."""
         if job.plan.steps:
@@ -46,7 +50,7 @@ class Stretches:
             return steps
         # An epoch's start would be in every trial's stretch or in none. Only whole epochs give it its true weight.
         fits = epoch * step_ms <= 1000 * job.plan.time_s / 2
-        falls_in = 1 + job.measurement.trials[-1].warm_up.steps + steps > epoch
+        falls_in = 1 + job.measurement.trials[-1].warm_up.steps + self.lead_steps(job) + steps > epoch
         self._whole_epochs |= falls_in or (fits and epoch_start_ms(loader) > COSTLY_START * step_ms)
         if falls_in or (fits and self._whole_epochs):
             return epoch * max(round(steps / epoch), math.ceil(MIN_STEPS / epoch))

@@ -125,7 +125,7 @@ class Trials:
             for each, (count, lead) in turns.order(list(zip(live, sizes, strict=True)), cycle + self._round):
                 spent_s += self._turn(each, count, lead) / len(live)
 
-    def take_equal_turns(self, steps: int) -> None:
+    def take_equal_turns(self, steps: int, lead_steps: int) -> None:
         """For scripts, which must all take the same steps."""
         for each in self.live:
             each.trial.took_turns = len(self.live) > 1
@@ -133,19 +133,19 @@ class Trials:
         on_gpu = first.job.measurement.config.device not in ("cpu", UNKNOWN)
         turn_s = turns.GPU_BLOCK_S if on_gpu else turns.SOLO_BLOCK_S if alone else turns.SCRIPT_TURN_S
         size = max(1, min(round(1000 * turn_s / pace), steps // turns.MIN_STEPS))
+        if alone and first.job.loads_ahead:  # Its loader would gain on it in each pause between two blocks.
+            size = max(1, round(1000 * turns.LOADER_BLOCK_S / pace))
         for cycle in itertools.count():
             if not (live := [each for each in self.live if each.steps < steps]) or any(x.has_ended for x in live):
                 break
             show_stage(self._shown_round, "timing", live[0].steps / steps)
             for each in turns.order(live, cycle + self._round):
-                self._turn(each, min(size, steps - each.steps), 0)
+                self._turn(each, min(size, steps - each.steps), 0 if cycle else lead_steps)
         for each in self.live:
             samples.count_tokens(each.job.measurement)
 
     def _turn(self, live: LiveTrial, steps: int, lead_steps: int) -> float:
-        if len(self.live) > 1 and any(
-            (other.job.config.threads or 2) * other.job.config.ranks > 1 for other in self.live
-        ):
+        if len(self.live) > 1 and any(_threads(other.job) > 1 for other in self.live):
             time.sleep(turns.PAUSE_S)
         try:
             timed = live.worker.ask(m.Time(steps, lead_steps), m.Timed)
@@ -168,6 +168,10 @@ class Trials:
         if error.failure.status == "out_of_memory" and not alone:
             raise DoNotFit(job)
         job.fail(error.failure)
+
+
+def _threads(job: Job) -> int:
+    return int(job.config.threads or job.measurement.applied.get("threads", 2)) * job.config.ranks
 
 
 def _shorten_warm_up(job: Job, failure: m.Failed) -> bool:

@@ -19,6 +19,7 @@ PAUSE_S = 0.01
 """OpenMP threads spin for some milliseconds before they sleep, and would take cores from the next turn."""
 
 
+LOADER_BLOCK_S = 5.0
 SCRIPT_TURN_S = 0.1
 """A script's turn drops no step, which might be the one in ten that logs. It is longer instead."""
 

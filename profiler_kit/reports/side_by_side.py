@@ -1,17 +1,14 @@
 """What to say about several configs."""
 
-import shlex
-
 from msgspec import structs
 
 from profiler_kit.analysis.comparison import is_wrong, paired_step_ms
-from profiler_kit.core import allocators, starting
-from profiler_kit.core.config import SEEN_IN_SCRIPTS, Config, given_to_script, labels, spell, varying
-from profiler_kit.core.frameworks import FRAMEWORKS
+from profiler_kit.core.config import SEEN_IN_SCRIPTS, labels, varying
 from profiler_kit.core.measurement import COMPUTE, DATA, NO_EFFECT, PHASES
-from profiler_kit.core.result import Best, Result, Run
+from profiler_kit.core.result import Result, Run
 from profiler_kit.reports import explained
-from profiler_kit.reports.document import Bar, Heading, Items, Listing, Paragraph, Part, Table
+from profiler_kit.reports.document import Bar, Heading, Items, Part, Table
+from profiler_kit.reports.recommendation import recommend
 from profiler_kit.reports.single import compile_time, phase_title, scaling_line, settings_line
 from profiler_kit.reports.text import DASH, duration, figure, joined, scaled
 
@@ -76,7 +73,7 @@ def group(run: Run, members: list[int]) -> list[Part]:
         parts += _details(run, measured)
     for best in run.best:
         if best.baseline in members:
-            parts += _recommend(run, best, names)
+            parts += recommend(run, best, names)
     several = "framework" in varying([result.config for result in results])
     remarks = [(str(index + 1), text) for index in members for text in _remarks(run, run.results[index], several)]
     return [*parts, *([Items(merged(remarks))] if remarks else []), *_why(run, members)]
@@ -158,57 +155,6 @@ def _details(run: Run, members: list[int]) -> list[Part]:
 
     phases = [name for name in shown if name.endswith(" ms")]
     return [table(shown)] if len(shown) <= MOST_COLUMNS else [table(phases), table(shown[len(phases) :])]
-
-
-def _recommend(run: Run, best: Best, names: dict[int, str]) -> list[Part]:
-    result = run.results[best.best]
-    if any(run.results[index].config.revision for index in names):
-        return []  # Two commits are no settings to choose between.
-    text = f"Best: #{best.best + 1}, {names[best.best]}"
-    if result.comparison:
-        text += f", at {result.comparison.speedup:.2f}x the baseline's throughput."
-    else:
-        text += ", the baseline: nothing sound is shown to be faster."
-    if best.ties:
-        text += f" Tied with {joined(f'#{index + 1}' for index in best.ties)}: the data do not separate them."
-    if result.numerics and result.numerics.ok is None:
-        text += " Its numerics could not be checked."
-    baseline = run.results[best.baseline].config
-    lines = list(result.recipe)
-    for name in varying([baseline, result.config]):
-        value = result.config.settings().get(name)
-        if value is None:
-            continue
-        if name == "threads" and result.config.framework in FRAMEWORKS:
-            lines.insert(0, FRAMEWORKS[result.config.framework].threads_code.format(value))
-        elif result.config.script and name == "ranks":
-            lines.insert(0, f"# start it with torchrun --nproc-per-node {value}")
-        elif result.config.script and name.startswith("arg."):
-            lines.insert(0, f"# start it with {value!r} for {{{name.removeprefix('arg.')}}}")
-        elif name.startswith("env."):
-            lines.insert(0, f"# start Python with {name.removeprefix('env.')}={value!r}")
-        elif name == "batch_size" or name.startswith("arg."):
-            lines.insert(0, f"{name.removeprefix('arg.')} = {value!r}")
-    if not lines or not result.comparison or result.config.framework != baseline.framework:
-        return [Paragraph(text)]
-    parts: list[Part] = [Paragraph(f"{text} To apply it:"), Listing(lines, "python")]
-    if result.config.script and result.recipe and result.config.ranks == 1:
-        parts += [Paragraph("Until then, this trains with it:"), Listing(_watch_command(result.config), "sh")]
-    return parts
-
-
-def _watch_command(config: Config) -> list[str]:
-    words, allocator = ["profkit watch"], [] if config.allocator == allocators.DEFAULT else ["allocator"]
-    for name in (*given_to_script(config), *(["threads"] if config.threads else []), *allocator, "env"):
-        value, flag = getattr(config, name), f"--{name.replace('_', '-')}"
-        items = [f"{key}={spell('', item)}" for key, item in value.items()] if isinstance(value, dict) else [value]
-        words += [f"{flag} {shlex.quote(str(item))}" for item in items]
-    words.append(f"{'-m ' if config.script == 'module' else ''}{shlex.quote(config.model)}")
-    words += map(shlex.quote, starting.filled(shlex.split(config.args.get(starting.ARGV, "")), config.args))
-    lines = [words[0]]
-    for word in words[1:]:
-        lines[-1:] = [f"{lines[-1]} {word}"] if len(lines[-1]) + len(word) < 72 else [f"{lines[-1]} \\", f"  {word}"]
-    return lines
 
 
 def _remarks(run: Run, result: Result, several_frameworks: bool) -> list[str]:

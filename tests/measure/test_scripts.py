@@ -78,7 +78,7 @@ def test_configs_of_unlike_speed_time_the_same_steps_and_a_rare_long_one_is_poin
     assert any(each.code == "long_steps" and "Step 10 " in each.message for each in slow.findings)
 
 
-@pytest.mark.parametrize(("total", "trials"), [(4, 10), (12, 2), (100, 1)])
+@pytest.mark.parametrize(("total", "trials"), [(4, 10), (6, 4), (12, 2), (100, 1)])
 def test_a_script_that_ends_early_is_started_again(total, trials):
     (result,) = run(sleeper(), [1, total], step_fn="step", steps=10).results
     assert (result.status, len(result.trials)) == ("ok", trials) and result.timed_steps >= 10

@@ -2,7 +2,7 @@
 
 from profiler_kit.analysis.findings import timings, traces
 from profiler_kit.analysis.findings.advice import Command, worded
-from profiler_kit.analysis.findings.timings import TimingEvidence
+from profiler_kit.analysis.findings.evidence import TimingEvidence
 from profiler_kit.core.explanations import Explanation, Finding, TraceEvidence
 from profiler_kit.core.measurement import DATA
 

@@ -2,18 +2,18 @@
 
 import statistics
 from collections.abc import Iterator
-from typing import NamedTuple, get_args
+from typing import get_args
 
+from profiler_kit.analysis.findings import loading
 from profiler_kit.analysis.findings.advice import RETAIN_MEMORY, Diagnosis
-from profiler_kit.analysis.summary import Summary, blocks_of, counted_steps, page_fault_ms, watched_totals
-from profiler_kit.core.frameworks import DEFAULT_FRAMEWORK, FRAMEWORKS
-from profiler_kit.core.loaders import epoch_start_ms, epoch_steps, read_ahead
-from profiler_kit.core.measurement import COMMUNICATION, DATA, EPOCH_START, OTHER, STEADY_WAIT, Measurement, Observation
+from profiler_kit.analysis.findings.evidence import WORTH_SAYING, TimingEvidence, share_of
+from profiler_kit.analysis.summary import blocks_of, counted_steps, page_fault_ms, watched_totals
+from profiler_kit.core.frameworks import FRAMEWORKS
+from profiler_kit.core.measurement import COMMUNICATION, DATA, OTHER, Observation
 from profiler_kit.core.ranks import STRAGGLING, slowest
 
 DRIFT = 0.15
 SPREAD = 0.25
-WORTH_SAYING = 0.10
 LARGE_REMAINDER = 0.25
 STALLING = 1.5
 
@@ -31,12 +31,6 @@ _NOT_INSPECTED = {
     "read_back": "FLOPs, dtypes and layouts were not read back",
     "analysis": "The trace could not be used",
 }
-
-
-class TimingEvidence(NamedTuple):
-    raw: Measurement
-    summary: Summary
-    cores: int
 
 
 def _numerics(seen: TimingEvidence) -> Iterator[Diagnosis]:
@@ -66,94 +60,8 @@ def _loss(seen: TimingEvidence) -> Iterator[Diagnosis]:
     yield Diagnosis("loss_not_finite", message)
 
 
-def _share(seen: TimingEvidence, phase: str) -> float:
-    return ((seen.summary.phase_ms or {}).get(phase) or 0.0) / (seen.summary.typical_ms or 1.0)
-
-
-def _input(seen: TimingEvidence) -> Iterator[Diagnosis]:
-    if (share := _share(seen, DATA)) <= WORTH_SAYING:
-        return
-    workers = seen.raw.applied.get("num_workers")
-    parts = seen.summary.phase_parts_ms.get(DATA)
-    if parts and parts[EPOCH_START] > parts[STEADY_WAIT]:
-        advice = f"Most of that, {parts[EPOCH_START] / sum(parts.values()):.0%}, is at the start of each epoch. "
-        if workers and not seen.raw.applied.get("persistent_workers"):
-            advice += "persistent_workers=True spares the workers' restart."
-        else:
-            advice += "Make the epochs longer, by repeating the data, or let one iterator run through all of them."
-    elif workers == 0:
-        advice = "The loader works in the training process: give it num_workers=2 or more."
-    elif workers:
-        advice = f"Its {workers} worker(s) do not keep up: raise num_workers, or decode and resize ahead of time."
-        if not (
-            parts
-            or seen.raw.applied.get("persistent_workers")
-            or ("epoch_start_ms" in seen.raw.applied and _is_users_loop(seen))
-        ):
-            advice += " persistent_workers=True spares their restart."
-    else:
-        advice = FRAMEWORKS.get(seen.raw.config.framework, FRAMEWORKS[DEFAULT_FRAMEWORK]).loading_advice
-    if workers is not None and seen.raw.config.device.startswith("cuda") and not seen.raw.applied.get("pin_memory"):
-        advice += " pin_memory=True lets the copy to the GPU overlap."
-    yield Diagnosis("input_bound", f"The step waits for data {share:.0%} of the time. {advice}")
-
-
-def _is_users_loop(seen: TimingEvidence) -> bool:
-    return bool(seen.raw.config.script or watched_totals(seen.raw))
-
-
-def _scripts_epochs(seen: TimingEvidence) -> Iterator[Diagnosis]:
-    """A start may fall into the warm-up or the trace, or a trial may end before the second epoch."""
-    applied, step_ms, parts = seen.raw.applied, seen.summary.typical_ms, seen.summary.phase_parts_ms.get(DATA, {})
-    if not (step_ms and _is_users_loop(seen)):
-        return
-    wait_ms = parts.get(STEADY_WAIT, _share(seen, DATA) * step_ms)
-    missing_ms = epoch_start_ms(applied, wait_ms) - parts.get(EPOCH_START, 0.0)
-    if missing_ms > (WORTH_SAYING if parts else seen.raw.plan.tolerance) * step_ms:
-        advice = "" if applied.get("persistent_workers") else " persistent_workers=True spares that."
-        yield Diagnosis(
-            "epoch_start_not_timed",
-            f"{'Too few epochs' if parts else 'No epoch'} began during the timed steps. Starting one took "
-            f"{applied['epoch_start_ms']:,.0f} ms, which over its {applied['epoch_batches']:,} batches would make each "
-            f"step about {missing_ms / step_ms:.0%} longer than shown.{advice}",
-        )
-
-
-def _epochs(seen: TimingEvidence) -> Iterator[Diagnosis]:
-    if _is_users_loop(seen):
-        return
-    batches, start_ms = seen.raw.applied.get("epoch_batches"), seen.raw.applied.get("epoch_start_ms")
-    if not (batches and start_ms and seen.summary.typical_ms) or seen.raw.applied.get("persistent_workers"):
-        return
-    taken = (1 + trial.warm_up.steps + sum(block.steps for block in trial.blocks) for trial in seen.raw.trials)
-    added_ms = (start_ms - seen.summary.typical_ms) / batches
-    if max(taken) <= batches and added_ms > seen.raw.plan.tolerance * seen.summary.typical_ms:
-        advice = " persistent_workers=True spares that." if seen.raw.applied.get("num_workers") else ""
-        yield Diagnosis(
-            "epoch_start_not_timed",
-            f"No epoch began during the timed steps. Starting one took {start_ms:,.0f} ms, which over its {batches:,} "
-            f"batches would make each step {added_ms / seen.summary.typical_ms:.0%} longer than shown.{advice}",
-        )
-
-
-def _bursts(seen: TimingEvidence) -> Iterator[Diagnosis]:
-    """Workers deliver together, so the wait falls into one step in as many as there are workers."""
-    workers = seen.raw.applied.get("num_workers")
-    if not (workers and seen.summary.step_ms) or watched_totals(seen.raw):
-        return
-    timed = min(sum(block.steps for block in trial.blocks) for trial in seen.raw.trials)
-    ahead = read_ahead(seen.raw.applied)
-    whole_epochs = seen.raw.config.script and not timed % (epoch_steps(seen.raw.applied) or timed + 1)
-    if not whole_epochs and timed < 10 * workers and (timed % workers or seen.raw.trials[0].warm_up.steps < ahead):
-        yield Diagnosis(
-            "unsettled",
-            f"So few steps can miss the waits of a loader with {workers} worker(s). Leave out --steps and --warmup, "
-            f"or give a multiple of {workers} and at least {ahead}.",
-        )
-
-
 def _remainder(seen: TimingEvidence) -> Iterator[Diagnosis]:
-    if (share := _share(seen, OTHER)) > LARGE_REMAINDER:
+    if (share := share_of(seen, OTHER)) > LARGE_REMAINDER:
         if named := seen.summary.phase_parts_ms.get(OTHER):
             name, ms = max(named.items(), key=lambda part: part[1])
             advice = " If a function of yours fetches the batches, name it with --data-fn, and it counts as data."
@@ -182,7 +90,7 @@ def _page_faults(seen: TimingEvidence) -> Iterator[Diagnosis]:
 
 def _stalls(seen: TimingEvidence) -> Iterator[Diagnosis]:
     step = seen.summary.step_ms
-    if seen.summary.averaged and step and step.mean * (1 - _share(seen, DATA)) > STALLING * step.median:
+    if seen.summary.averaged and step and step.mean * (1 - share_of(seen, DATA)) > STALLING * step.median:
         yield Diagnosis(
             "long_steps",
             f"A few long steps raise the mean to {step.mean / step.median:.1f}x the median. Look for checkpoints, "
@@ -229,7 +137,7 @@ def _ranks(seen: TimingEvidence) -> Iterator[Diagnosis]:
             f"each step, most of it in {max(excess, key=excess.__getitem__)}, and they wait for it. Compare its trace "
             "with another rank's, using `profkit analyze --against`.",
         )
-    if (share := _share(seen, COMMUNICATION)) > WORTH_SAYING:
+    if (share := share_of(seen, COMMUNICATION)) > WORTH_SAYING:
         yield Diagnosis(
             "exposed_communication",
             f"Even the slowest rank waits for gradients {share:.0%} of the time. Try a larger batch per rank, or "
@@ -361,8 +269,6 @@ def _flops(seen: TimingEvidence) -> Iterator[Diagnosis]:
 
 
 RULES = (
-    _numerics, _loss, _input, _epochs, _scripts_epochs,
-    _bursts, _remainder, _page_faults,
-    _stalls, _rare_steps, _ranks, _updates, _observed, _recompiles,
-    _graph_breaks, _load, _settling, _throttling, _estimate, _flops,
+    _numerics, _loss, *loading.RULES, _remainder, _page_faults, _stalls, _rare_steps, _ranks, _updates, _observed,
+    _recompiles, _graph_breaks, _load, _settling, _throttling, _estimate, _flops,
 )  # fmt: skip

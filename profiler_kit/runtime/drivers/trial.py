@@ -56,7 +56,7 @@ class TrialLoop(UserLoop):
         while not self._finished:
             match request := m.receive(self._channel):
                 case m.Time():
-                    yield from self.recorder.time(request.steps)
+                    yield from self.recorder.time(request.steps, request.lead_steps)
                 case m.Trace():
                     yield from self._trace(request)
                     if not (self.recorder.traced or self._finished):

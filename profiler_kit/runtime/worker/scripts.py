@@ -76,9 +76,9 @@ class Sandbox:
             self.real_root = Path(f"/proc/self/fd/{os.open('/', os.O_PATH)}")
             covered = kernel.overlay([cwd, *filter(None, [source.off_limits])], self.folder)
         os.chdir(cwd)  # Only now does this lead into the overlay.
-        shared = Path(os.environ[m.SCRATCH_VARIABLE], "mlflow").resolve()
+        shared = Path(os.environ[m.SCRATCH_VARIABLE], "for-all-trials").resolve()
         shared.mkdir(exist_ok=True)
-        self._writable = [*covered, str(shared), *_caches()]
+        self._writable = [*covered, str(shared), *_caches(shared)]
         self.mlflow_uri = f"sqlite:///{shared}/mlflow.db"
         for name in ("MLFLOW_RUN_ID", "MLFLOW_EXPERIMENT_ID"):
             os.environ.pop(name, None)
@@ -96,22 +96,21 @@ class Sandbox:
             kernel.allow_writes_only_in(["/dev", "/proc", "/proc/self/fd/1", str(self.folder), *self._writable])
 
 
-def _caches() -> list[str]:
+def _caches(scratch: Path) -> list[str]:
     """Downloads and compiled code are kept, or each trial would fetch and compile them again."""
     env, home = os.environ, os.path.expanduser("~")
     cache = env.get("XDG_CACHE_HOME", f"{home}/.cache")
-    hugging_face = env.get("HF_HOME", f"{cache}/huggingface")
-    folders = [
-        env["TORCHINDUCTOR_CACHE_DIR"],
-        env.get("HF_HUB_CACHE", f"{hugging_face}/hub"),
-        env.get("HF_DATASETS_CACHE", f"{hugging_face}/datasets"),
-        f"{hugging_face}/modules",
-        f"{hugging_face}/xet",
-        f"{env.get('TORCH_HOME', f'{cache}/torch')}/hub",
-        env.get("TORCH_EXTENSIONS_DIR", f"{cache}/torch_extensions"),
-        env.get("TRITON_CACHE_DIR", f"{home}/.triton"),
-        env.get("CUDA_CACHE_PATH", f"{home}/.nv"),
-    ]
+    folders = [env[name] for name in ("TORCHINDUCTOR_CACHE_DIR", "HF_HUB_CACHE", "HF_DATASETS_CACHE") if name in env]
+    for name, default, parts in (
+        ("HF_HOME", f"{cache}/huggingface", ("hub", "datasets", "modules", "xet")),
+        ("TORCH_HOME", f"{cache}/torch", ("hub",)),
+        ("TORCH_EXTENSIONS_DIR", f"{cache}/torch_extensions", ("",)),
+        ("TRITON_CACHE_DIR", f"{home}/.triton/cache", ("",)),
+        ("CUDA_CACHE_PATH", f"{home}/.nv/ComputeCache", ("",)),
+    ):
+        if not os.path.isdir(root := env.get(name, default)):  # We make no folder of the user's.
+            root = env[name] = str(scratch / name)
+        folders += [os.path.join(root, part) for part in parts]
     for folder in folders:
         with suppress(OSError):  # Landlock can allow only what exists.
             os.makedirs(folder, exist_ok=True)

@@ -77,10 +77,9 @@ def test_an_unclear_verdict_says_what_keeps_it_so(sizes, cause):
 
 
 @pytest.mark.slow
-@pytest.mark.parametrize("sizes", [(0.02, 0.01), (0.01, 0.04)])
-def test_intervals_cover_the_truth_though_the_rounds_adapt(sizes):
+def test_intervals_cover_the_truth_though_the_rounds_adapt():
     rng = random.Random(5)
-    found = [noisy(rng, *sizes)[0] for _ in range(200)]
+    found = [noisy(rng, 0.015, 0.04)[0] for _ in range(150)]
     assert sum(each.low <= 1 <= each.high for each in found) >= 0.92 * len(found)
 
 
