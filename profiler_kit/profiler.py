@@ -11,7 +11,7 @@ from pathlib import Path
 from typing import Any, Self, TypeVar
 
 from profiler_kit.core import values
-from profiler_kit.core.config import Config
+from profiler_kit.core.config import script_config
 from profiler_kit.core.errors import ProfkitError
 from profiler_kit.core.measurement import DATA, OTHER, PHASES
 from profiler_kit.core.provenance import code_at
@@ -75,7 +75,7 @@ class Profiler:
         if self._active:
             raise ProfkitError("This Profiler is running already.")
         script = getattr(sys.modules.get("__main__"), "__file__", None)
-        config = Config(model=self._options.name or (os.path.basename(script) if script else "loop"))
+        config = script_config(self._options.name or (os.path.basename(script) if script else "loop"))
         code = code_at(Path(script).absolute()) if script else None
         self._session = Session(config, self._plan, self._options, code)
         self._active = UserLoop(self._plan, self._session.trace_request, self._session.receive)

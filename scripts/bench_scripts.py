@@ -106,6 +106,7 @@ def loader(name: str) -> None:
 
 def identical(_: int) -> tuple[str, bool, float]:
     found = measured("convnet", precision="as-is,as-is", time=3, trace=False)[0].results[1].comparison
+    print(f"{found.verdict:8}{found.speedup:.3f} ({found.low:.3f} to {found.high:.3f})", flush=True)
     return found.verdict, found.low <= 1 <= found.high, abs(math.log(found.speedup))
 
 

@@ -6,7 +6,14 @@ from typing import Any
 from msgspec import structs
 
 from profiler_kit.analysis import intervals
-from profiler_kit.analysis.comparison import Standing, compare_paired, log_batch_ratio, log_step_ms, to_comparison
+from profiler_kit.analysis.comparison import (
+    Standing,
+    compare_paired,
+    log_batch_ratio,
+    log_step_ms,
+    paired_step_ms,
+    to_comparison,
+)
 from profiler_kit.analysis.why import with_why
 from profiler_kit.core.config import MIN_ROUNDS, labels, spell, varying
 from profiler_kit.core.errors import ProfkitError
@@ -37,6 +44,8 @@ def compare_runs(runs: list[Run], tolerance: float, fail_slower: float | None) -
             continue
         if origins[index].id == origins[first].id and result.folder != results[first].folder:
             comparison = compare_paired(results[first], result, len(later), tolerance, fail_slower)
+            if comparison and (baseline_ms := results[first].typical_ms):
+                comparison.step_ms = paired_step_ms(results[first], baseline_ms, result, comparison.speedup)
         if comparison is None:
             facts = [_facts(origins[i], results[i]) for i in (first, index)]
             unlike = [f"{facts[0][key]} against {facts[1][key]}" for key in _HARDWARE if facts[0][key] != facts[1][key]]
@@ -64,9 +73,9 @@ def compare_runs(runs: list[Run], tolerance: float, fail_slower: float | None) -
         for result, run, name, standing in zip(results, origins, names, standings, strict=True)
     ]
     rows = [_facts(run, result) for run, result in zip(origins, results, strict=True)]
-    if all(result.environment for result in results):  # Not recorded is no difference.
-        for row, result in zip(rows, results, strict=True):
-            row |= {f"environment.{name}": value for name, value in result.environment.items()}
+    for row, result in zip(rows, results, strict=True):
+        recorded = (name for name in result.environment if all(name in each.environment for each in results))
+        row |= {f"environment.{name}": result.environment[name] for name in recorded}  # Not recorded is no difference.
     return Run(
         id=" vs ".join(run.id for run in runs),
         created_utc=runs[-1].created_utc,

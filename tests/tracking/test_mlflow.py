@@ -86,7 +86,7 @@ def test_what_format_1_logged_opens_whole_and_is_not_uploaded_again(client, uri)
     sync("comparison", tracking_uri=uri, experiment="format 1, again")
     for old, result in zip(logged[1:], load_run("comparison").results, strict=True):
         now = client.get_run(result.mlflow_run_id).data
-        assert (now.params, now.metrics) == (old["params"], old["metrics"])
+        assert (now.params, now.metrics) == (old["params"] | {"allocator": "default"}, old["metrics"])
 
 
 def test_telemetry_is_off_unless_the_user_chose(monkeypatch):

@@ -53,7 +53,9 @@ def device(monkeypatch):
         "synchronize": synchronize,
         "current_stream": lambda device: "stream",
         "is_current_stream_capturing": lambda: False,
-        "get_device_properties": lambda _: SimpleNamespace(uuid="bbbb", pci_domain_id=0, pci_bus_id=0, pci_device_id=0),
+        "get_device_properties": lambda _: SimpleNamespace(
+            uuid="bbbb", pci_domain_id=0, pci_bus_id=0, pci_device_id=0, total_memory=80e9
+        ),
         "get_device_name": lambda device: "A card",
         "max_memory_allocated": lambda device: 100,
         "max_memory_reserved": lambda device: 200,
@@ -129,7 +131,7 @@ def test_a_watched_loop_gets_the_devices_times_and_the_drivers_readings_and_neve
 @pytest.mark.parametrize("uuid", ["bbbb", "unknown-to-the-driver"])
 def test_the_card_is_found_by_identity_and_not_by_index(uuid, driver, monkeypatch):
     # What torch reports for cuda:0 under CUDA_VISIBLE_DEVICES=1.
-    card = SimpleNamespace(uuid=uuid, pci_domain_id=0, pci_bus_id=0xB3, pci_device_id=0)
+    card = SimpleNamespace(uuid=uuid, pci_domain_id=0, pci_bus_id=0xB3, pci_device_id=0, total_memory=80e9)
     monkeypatch.setattr(torch.cuda, "get_device_properties", lambda device: card)
     sample = Card.find(gpu_ids(torch.device("cuda:0"))).sample()
     assert (sample.power_w, sample.utilization_percent, sample.sm_clock_mhz) == (300, 97, 1410)

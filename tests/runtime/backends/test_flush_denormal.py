@@ -9,7 +9,7 @@ from support.program import KERAS_TOYS, PADDLE_TOYS, codes
 @pytest.mark.parametrize(("mode", "surviving", "state"), [("on", "0", True), ("off", "1", False), (None, "1", False)])
 def test_it_reaches_every_thread_and_the_results_environment(measure, tmp_path, mode, surviving, state):
     (result,) = measure(":denormal", flush_denormal=mode, threads=2, arg={"file": str(tmp_path / "kept")}).results
-    assert (set(Path("kept").read_text().split()), result.environment) == ({surviving}, {"flush_denormal": state})
+    assert (set(Path("kept").read_text().split()), result.environment["flush_denormal"]) == ({surviving}, state)
     assert ("setting_had_no_effect" in codes(result), len(result.recipe)) == (False, 1 if mode else 0)
 
 
@@ -37,5 +37,5 @@ def test_every_framework_gives_its_state_and_one_without_a_switch_refuses(measur
     (left_alone,), (asked,) = (
         measure(f"{toys}:convnet", framework=framework, flush_denormal=mode).results for mode in (None, "on")
     )
-    assert (left_alone.environment, asked.status) == ({"flush_denormal": own_state}, status)
-    assert asked.environment == ({"flush_denormal": True} if status == "ok" else {})
+    assert (left_alone.environment["flush_denormal"], asked.status) == (own_state, status)
+    assert asked.environment.get("flush_denormal") == (True if status == "ok" else None)
