@@ -12,7 +12,7 @@ from bench_common import WORKLOADS, background_load, in_fresh_process, print_mac
 import profiler_kit
 from profiler_kit.analysis.comparison import round_ratios
 
-PASSES = 10
+PASSES = 20
 
 
 def usual_s(passes: int, threads: int, torch_timer: bool) -> float:
@@ -36,6 +36,7 @@ def usual_s(passes: int, threads: int, torch_timer: bool) -> float:
 @dataclass
 class Outcome:
     verdict: str
+    interval: str
     covered: bool
     round_spread: float
     errors: dict[str, float]
@@ -52,6 +53,7 @@ def compare(passes: int, options: argparse.Namespace) -> Outcome:
             arg={"passes": [PASSES, passes]},
             device="cpu",
             threads=options.threads,
+            allocator=options.allocator,
             time=options.time,
             spawn=options.spawn,
             trace=False,
@@ -61,11 +63,13 @@ def compare(passes: int, options: argparse.Namespace) -> Outcome:
     seconds, found = time.perf_counter() - started, candidate.comparison
     assert found and found.low and found.high and baseline.step_ms
     speedups = {"profkit": found.speedup}
-    for method in () if options.spawn else ("usual", "torch.utils.benchmark"):
-        first, second = (in_fresh_process(usual_s, n, options.threads, method != "usual") for n in (PASSES, passes))
+    for method in ("usual", "torch.utils.benchmark") if options.others else ():
+        threads = baseline.config.threads
+        first, second = (in_fresh_process(usual_s, n, threads, method != "usual") for n in (PASSES, passes))
         speedups[method] = first / second
     return Outcome(
         verdict=found.verdict,
+        interval=f"{found.speedup:.3f} ({found.low:.3f} to {found.high:.3f}) in {found.rounds} rounds",
         covered=found.low <= truth <= found.high,
         round_spread=statistics.stdev(round_ratios(baseline, candidate).values()),
         errors={method: abs(speedup / truth - 1) for method, speedup in speedups.items()},
@@ -98,22 +102,23 @@ def report(title: str, outcomes: list[Outcome]) -> None:
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("--identical", type=int, default=40)
-    parser.add_argument("--slower", type=int, default=20)
-    parser.add_argument("--threads", type=int, default=1)
-    parser.add_argument("--time", type=float, default=6, help="seconds of timed steps per config")
-    parser.add_argument("--spawn", action="store_true", help="spawned workers, and no other method")
+    parser.add_argument("--slower", type=int, default=20, help="comparisons with 10%% more work, and as many with 5%%")
+    parser.add_argument("--threads", type=int)
+    parser.add_argument("--allocator", default="retain")
+    parser.add_argument("--time", type=float, default=10, help="seconds of timed steps per config")
+    parser.add_argument("--spawn", action="store_true")
+    parser.add_argument("--load", action="store_true", help="run beside a load that comes and goes")
+    parser.add_argument("--others", action="store_true", help="the two other methods as well")
     options = parser.parse_args()
     print_machine()
-    for title, passes, count in (("Identical", PASSES, options.identical), ("10% more", PASSES + 1, options.slower)):
+    cases = {"Identical": (0, options.identical), "10% more": (2, options.slower), "5% more": (1, options.slower)}
+    for title, (more, count) in cases.items():
         outcomes = []
         for index in range(count):
-            with background_load(index if index % 2 else None):
-                outcomes.append(compare(passes, options))
-            errors = " ".join(f"{error:.2%}" for error in outcomes[-1].errors.values())
-            print(f"{index + 1:3} {'load' if index % 2 else '':5}{outcomes[-1].verdict:8}{errors}", flush=True)
+            with background_load(index if options.load else None):
+                outcomes.append(last := compare(PASSES + more, options))
+            print(f"{index + 1:3} {last.verdict:8}{last.interval}, {last.seconds:.0f} s", flush=True)
         report(title, outcomes)
-        report(f"{title}, quiet", outcomes[::2])
-        report(f"{title}, under load", outcomes[1::2])
 
 
 if __name__ == "__main__":

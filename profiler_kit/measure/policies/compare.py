@@ -4,7 +4,7 @@ import math
 from typing import NamedTuple
 
 from profiler_kit.analysis import intervals
-from profiler_kit.analysis.comparison import by_sitting, can_compare, round_ratios
+from profiler_kit.analysis.comparison import by_sitting, can_compare, round_ratios, variance_of
 from profiler_kit.analysis.summary import blocks_of
 from profiler_kit.core.config import MIN_ROUNDS
 from profiler_kit.core.measurement import SCRIPT_STEPS, Measurement
@@ -67,11 +67,19 @@ def next_round(group: list[Measurement], number: int) -> Round | None:
     members = [alive[0], *(index for index, width in widths.items() if width > enough and width >= widest / 4)]
 
     left_s = sum(plan.time_s - timed_s(group[index]) for index in alive) / len(members)
-    shortest_s = max(usual_s, MIN_STEPS * max(group[index].trials[-1].warm_up.step_ms for index in members) / 1000)
-    if len(members) < 2 or left_s <= shortest_s / 2:
+    fewest_s = MIN_STEPS * max(group[index].trials[-1].warm_up.step_ms for index in members) / 1000
+    if len(members) < 2:
         return None
+    start_s = sum(starting_s(group[index]) for index in members) / len(members)
     # Where starting is costly, as with a compiler, spare budget goes into fewer and longer rounds.
-    return Round(members, min(left_s, max(usual_s, sum(starting_s(group[index]) for index in members) / len(members))))
+    length_s = max(usual_s, start_s)
+    if found := variance_of(baseline, group[max(widths, key=widths.__getitem__)]):
+        # Where processes differ more than steps do, into more and shorter ones. This length gives the narrowest
+        # interval for its cost. But the starts come on top of --time, so they may take only twice as long as it.
+        mean_s = timed_s(baseline) / len(baseline.trials)
+        best_s = math.sqrt(start_s * mean_s * found.within / found.between) if found.between else math.inf
+        length_s = min(length_s, max(best_s, start_s / 2, fewest_s, left_s / (MAX_ROUNDS - number)))
+    return Round(members, min(left_s, length_s)) if left_s > max(min(length_s, usual_s), fewest_s) / 2 else None
 
 
 def timed_s(measurement: Measurement) -> float:

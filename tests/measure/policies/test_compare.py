@@ -58,15 +58,29 @@ def test_costly_starts_get_fewer_and_longer_rounds():
 
 
 def noisy(rng, between, within):
-    group, _ = simulate(2, lambda *_: rng.gauss(0, between), start_s=0.3, turn_noise=lambda: rng.gauss(0, within))
-    return compare_paired(*group, 1, 0.02, None)
+    group, rounds = simulate(2, lambda *_: rng.gauss(0, between), start_s=0.3, turn_noise=lambda: rng.gauss(0, within))
+    return compare_paired(*group, 1, 0.02, None), rounds
+
+
+def test_where_processes_differ_more_than_steps_the_rounds_are_more_and_shorter():
+    rng = random.Random(3)
+    by_process, by_step = (noisy(rng, *sizes)[1] for sizes in ((0.05, 0.01), (0, 0.1)))
+    assert len(by_process) >= 20 and len(by_step) <= 12
+    assert sum(budget_s for _, budget_s in by_process) == pytest.approx(10, rel=0.05)
 
 
 @pytest.mark.parametrize(("sizes", "cause"), [((0.1, 0.01), "processes"), ((0, 0.3), "machine")])
 def test_an_unclear_verdict_says_what_keeps_it_so(sizes, cause):
     rng = random.Random(4)
-    causes = [found.unclear_because for _ in range(10) if (found := noisy(rng, *sizes)).verdict == "unclear"]
+    causes = [found.unclear_because for _ in range(10) if (found := noisy(rng, *sizes)[0]).verdict == "unclear"]
     assert causes.count(cause) > 0.6 * len(causes) >= 3
+
+
+@pytest.mark.slow
+def test_intervals_cover_the_truth_though_the_rounds_adapt():
+    rng = random.Random(5)
+    found = [noisy(rng, 0.015, 0.04)[0] for _ in range(150)]
+    assert sum(each.low <= 1 <= each.high for each in found) >= 0.92 * len(found)
 
 
 @pytest.mark.parametrize(("plan", "rounds"), [({"rounds": 7}, 7), ({"steps": 3}, 5)])
