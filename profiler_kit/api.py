@@ -15,7 +15,7 @@ from profiler_kit.core.listing import Entry, History
 from profiler_kit.core.result import Upload
 from profiler_kit.explanations import Analysis
 from profiler_kit.measure.options import RunOptions, ScriptCall, read_pairs
-from profiler_kit.measure.studies import Request, read_request
+from profiler_kit.measure.studies import Request, read_request, read_search
 from profiler_kit.records import Run
 from profiler_kit.storage import store
 from profiler_kit.tracking import exporting, mlflow
@@ -51,13 +51,39 @@ def run(
     Bad input raises ProfkitError. A config that fails is a result with a `status` other than "ok".
     Progress goes to the `profiler_kit` logger.
     """
+    given, call = _subject(model, script, arguments, module, options)
+    return execute(read_request(given, config, study, call), dry_run=dry_run)
+
+
+def tune(
+    model: Model | None = None,
+    *,
+    script: PathLike | None = None,
+    arguments: str | Sequence[object] = (),
+    module: bool = False,
+    exact: bool = False,
+    **options: Any,
+) -> Run:
+    """Find the fastest correct settings for a model or a script, prove the gain, and store the run.
+
+    The options are those of `profkit tune`, given as for `run`. `time` is for the whole search.
+    `results[0]` is the baseline. `results[1]` is the winner, and is absent where nothing was shown to be faster.
+    `search` has every other config that was tried.
+    """
+    given, call = _subject(model, script, arguments, module, options)
+    exact = values.boolean(exact, "--exact")
+    return search(read_search(given, call, exact=exact), exact=exact)
+
+
+def _subject(
+    model: object, script: PathLike | None, arguments: str | Sequence[object], module: bool, options: Mapping[str, Any]
+) -> tuple[dict[str, Any], ScriptCall | None]:
     _refuse_printing(options)
     if script is None and isinstance(model, str | os.PathLike) and os.fspath(model).endswith(".py"):
         script, model = model, None
     if script is None and (arguments or module):
         raise ProfkitError("`arguments` and `module` are for a script.", 'Add script="train.py".')
-    call = None if script is None else _script_call(script, arguments, module)
-    return execute(read_request({"model": model, **options}, config, study, call), dry_run=dry_run)
+    return {"model": model, **options}, None if script is None else _script_call(script, arguments, module)
 
 
 def _script_call(script: PathLike, arguments: str | Sequence[object], module: bool) -> ScriptCall:
@@ -80,12 +106,23 @@ def _refuse_printing(options: Mapping[str, Any]) -> None:
 def execute(request: Request, *, dry_run: bool = False) -> Run:
     from profiler_kit.measure import runner
 
-    if dry_run:
-        return runner.dry_run(request)
+    return runner.dry_run(request) if dry_run else _stored_and_exported(request)
+
+
+def search(request: Request, *, exact: bool) -> Run:
+    from profiler_kit.measure.tuning import Tuner
+
+    tuner = Tuner.of_request(request, exact=exact)
+    return _stored_and_exported(request, plan=tuner.plan, work=tuner.work)
+
+
+def _stored_and_exported(request: Request, **how: Any) -> Run:
+    from profiler_kit.measure import runner
+
     options = request.options
     with ExitStack() as held:
         with _checking(options) as check:
-            measured = runner.measure(request, held, check)
+            measured = runner.measure(request, held, check, **how)
         exporting.export(measured, options.tracking_uri, options.experiment)
     return measured
 
@@ -136,6 +173,7 @@ def watch(
 def resume(run: PathLike, *, runs_dir: PathLike = "profkit-runs", tracking_uri: str | None = None) -> Run:
     """Finish an interrupted run, on the machine and in the folder where it began."""
     from profiler_kit.measure import runner
+    from profiler_kit.measure.tuning import Tuner
 
     folder = _stored(run, runs_dir)
     with store.claimed(folder):
@@ -144,7 +182,7 @@ def resume(run: PathLike, *, runs_dir: PathLike = "profkit-runs", tracking_uri: 
         if stored.mlflow:
             uri, experiment = exporting.destination(stored, tracking_uri), stored.mlflow.experiment
             stored.mlflow.error = mlflow.NOT_YET
-        runner.resume(stored)
+        runner.resume(stored, Tuner.of_run(stored).work if stored.tuning else runner.compare_each)
         exporting.export(stored, uri, experiment)
     return stored
 

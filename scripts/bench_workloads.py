@@ -58,3 +58,8 @@ def plain_step(workload: Workload) -> Callable[[], None]:
 def numbered(batch_size: int, number: int) -> Workload:
     """As small as a workload gets. `number` only tells configs apart."""
     return Workload(model=nn.Linear(2, 2), batch=torch.ones(batch_size, 2))
+
+
+def alike(batch_size: int, number: int) -> Workload:
+    """`number` changes nothing, so no search can find a gain in it."""
+    return convnet(batch_size)

@@ -198,7 +198,7 @@ def compare_group(
         eager = (repr(structs.replace(group[index].config, compile=mode)) for mode in ("off", AS_IS))
         twin = next((configs[key] for key in eager if key in configs), index)
         compile_s, step_ms = summaries[index].compile_s, summaries[index].typical_ms
-        if twin != index and compile_s and step_ms:
+        if twin != index and compile_s and step_ms and not group[index].applied.get("compile_cache_hits"):
             gain = versus(index, twin)
             if intervals.verdict(gain, plan.tolerance) == "faster":
                 standings[index].break_even_steps = math.ceil(compile_s * 1000 / (step_ms * (gain.ratio - 1)))

@@ -131,7 +131,7 @@ def say_where(run: "Run") -> None:
         console.say(link, "MLflow ")
     target = run.id if folder.startswith("profkit-runs/") else shlex.quote(folder)
     if run.interrupted and not run.watched:
-        console.say(f"profkit run --resume {target}", "Finish ")
+        console.say(f"profkit {'tune' if run.tuning else 'run'} --resume {target}", "Finish ")
     elif any(result.step_ms for result in run.results):
         viewers = "MLflow and TensorBoard" if run.mlflow and not run.mlflow.error else "TensorBoard"
         console.say(f"profkit ui {target}   ({viewers})", "Open   ")

@@ -3,7 +3,8 @@
 import inspect
 import sys
 from collections.abc import Callable
-from typing import TYPE_CHECKING, Annotated
+from functools import partial
+from typing import TYPE_CHECKING, Annotated, Any
 
 import typer
 
@@ -15,6 +16,7 @@ from profiler_kit.core.errors import Interrupted, ProfkitError
 
 if TYPE_CHECKING:
     from profiler_kit.core.result import Run
+    from profiler_kit.measure.studies import Request
 
 _MOST_USED = ("model", "batch_size", "precision", "memory_format", "channels_last", "compile", "device")
 """They come first in the help."""
@@ -92,40 +94,46 @@ def run(
       profkit run --precision as-is,bf16 --workers 0,4 train.py --data ./images
       profkit run --arg bs=16,32 train.py --batch-size {bs}
     """
-    given = {key: value for key, value in (axes | locals()).items() if key != "axes" and value not in (None, False, [])}
-    if resume and (extra := given.keys() - {"resume", "runs_dir", "tracking_uri", "format", "output"}):
-        hint = "Leave out the script." if script else f"Leave out --{min(extra).replace('_', '-')}."
-        raise ProfkitError("A run is resumed with the options that it began with.", hint)
-    for key in ("config", "study", "dry_run", "resume", "script", "arguments", "module"):
-        given.pop(key, None)
+    options = {key: value for key, value in (axes | locals()).items() if key != "axes"}
 
     from profiler_kit import api
-    from profiler_kit.measure.options import ScriptCall
     from profiler_kit.measure.studies import read_request
 
-    if module and not script:
+    measure(options, partial(read_request, file=config, only=study), partial(api.execute, dry_run=dry_run))
+
+
+def measure(options: dict[str, Any], read: "Callable[..., Request]", execute: "Callable[[Request], Run]") -> None:
+    """From all the options of `run` or `tune` to its exit."""
+    from profiler_kit import api
+    from profiler_kit.measure.options import ScriptCall
+
+    given = {key: value for key, value in options.items() if value not in (None, False, [])}
+    script, models = options["script"], options["model"] or []
+    if "resume" in given and (extra := given.keys() - {"resume", "runs_dir", "tracking_uri", "format", "output"}):
+        hint = "Leave out the script." if script else f"Leave out --{min(extra).replace('_', '-')}."
+        raise ProfkitError("A run is resumed with the options that it began with.", hint)
+    for key in ("config", "study", "dry_run", "exact", "resume", "script", "arguments", "module"):
+        given.pop(key, None)
+    if options["module"] and not script:
         raise ProfkitError("--module needs the name of a module.", "Write it like `--module package.train`.")
-    if script and axes["model"] and not script.endswith(".py"):
+    if script and models and not script.endswith(".py"):
         raise ProfkitError(f"{script!r} belongs to no option.", "A list takes commas and no spaces, as in fp32,bf16.")
 
     try:
-        if resume:
-            out = Output(format, output)
-            measured = api.resume(resume, runs_dir=runs_dir or "profkit-runs", tracking_uri=tracking_uri)
+        if resume := options["resume"]:
+            out = Output(options["format"], options["output"])
+            runs_dir = options["runs_dir"] or "profkit-runs"
+            measured = api.resume(resume, runs_dir=runs_dir, tracking_uri=options["tracking_uri"])
         else:
-            request = read_request(
-                given, config, study, ScriptCall(script, arguments or [], module) if script else None
-            )
-            out = Output(
-                request.format,
-                request.output,
-                [config, script, *(each.rpartition(":")[0] for each in axes["model"] or [])],
-            )
-            measured = api.execute(request, dry_run=dry_run)
+            call = ScriptCall(script, options["arguments"] or [], options["module"]) if script else None
+            request = read(given, script=call)
+            inputs = [options.get("config"), script, *(each.rpartition(":")[0] for each in models)]
+            out = Output(request.format, request.output, inputs)
+            measured = execute(request)
     except Interrupted as interrupt:
         measured = api.load_run(interrupt.folder)
         measured.interrupted = True
-    if dry_run:
+    if options.get("dry_run"):
         _show_plan(measured, out)
         return
     if out.format == "table" and sys.stdout.isatty():

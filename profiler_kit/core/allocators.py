@@ -9,6 +9,7 @@ import os
 import platform
 import sys
 from collections.abc import Mapping
+from contextlib import suppress
 from pathlib import Path
 
 from profiler_kit.core.errors import Unsupported
@@ -39,6 +40,16 @@ def variables(name: str, environ: Mapping[str, str]) -> dict[str, str]:
         if found := in_environment or ctypes.util.find_library(library):
             return {"LD_PRELOAD": " ".join(filter(None, [found, environ.get("LD_PRELOAD")]))}
     raise Unsupported(f"This machine has no {name}. On Debian and Ubuntu, its package is {_PACKAGES[name]}.")
+
+
+def available() -> list[str]:
+    """On this machine, besides the default."""
+    found = []
+    for name in NAMES[1:]:
+        with suppress(Unsupported):
+            variables(name, {})
+            found.append(name)
+    return found
 
 
 class _Symbol(ctypes.Structure):

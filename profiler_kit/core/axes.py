@@ -136,7 +136,7 @@ _ROWS = (
     Axis(
         "optimizer",
         choice("sgd", "adam", "adamw", "sgd-fused", "adam-fused", "adamw-fused", "fused"),
-        "sgd, adam, adamw, each also with -fused. For a script: fused. [the workload's own]",
+        "sgd, adam, adamw, each also with -fused; or fused, which fuses the workload's or script's own. [its own]",
         heading=lambda config: "fused optimizer" if config.optimizer == "fused" else config.optimizer,
         changes_training=True,
         for_scripts=("fused",),

@@ -73,6 +73,19 @@ class Config(Struct, frozen=True, kw_only=True):
             flat |= {f"{prefix}.{key}": value for key, value in flat.pop(field).items()}
         return flat
 
+    def with_settings(self, changes: dict[str, Any]) -> "Config":
+        """By flat names. None takes a `--set` or an `--env` away."""
+        fields: dict[str, Any] = {"args": dict(self.args), "set": dict(self.set), "env": dict(self.env)}
+        for name, value in changes.items():
+            kind, _, key = name.partition(".")
+            if not key:
+                fields[name] = value
+            elif value is None and kind != "arg":
+                fields[kind].pop(key, None)
+            else:
+                fields["args" if kind == "arg" else kind][key] = value
+        return structs.replace(self, **fields)
+
     def without_secrets(self) -> "Config":
         return structs.replace(self, args=hide_secrets(self.args), env=hide_secrets(self.env))
 

@@ -7,6 +7,7 @@ from msgspec import UNSET, Struct, UnsetType
 from profiler_kit.core.config import Config, Plan
 from profiler_kit.core.explanations import Change, Explanation, Finding
 from profiler_kit.core.measurement import Block, Code, Numerics, PhaseEstimate, Rank, Status, Totals, Trial
+from profiler_kit.core.search import Tried, Tuning
 
 SCHEMA_VERSION = 1
 
@@ -219,6 +220,10 @@ class Run(Struct, kw_only=True):
     watched: bool = False
     """Whether it comes from a loop of the user's own."""
 
+    search: list[Tried] = []
+    """Of `tune`: every config that it tried, but the baseline."""
+
+    tuning: Tuning | None = None
     script: Script | None = None
     cluster: str | None = None
     mlflow: Upload | None = None

@@ -119,6 +119,21 @@ def number(value: object, what: str, *, least: float, most: float = 1e9, unit: s
     return result
 
 
+def seconds(value: object, what: str) -> float:
+    """Such as 90, 90s, 2m, 1.5 h or 1m30s."""
+    text, part = (
+        str(value).strip().lower(),
+        r"(\d+\.?\d*|\.\d+)\s*(ms|h(?:ours?|rs?)?|m(?:in(?:ute)?s?)?|s(?:ec(?:ond)?s?)?)\s*",
+    )
+    total: object = value
+    if re.fullmatch(f"(?:{part})+", text):
+        sizes = {"ms": 0.001, "h": 3600, "m": 60, "s": 1}
+        total = sum(float(count) * (sizes.get(unit) or sizes[unit[0]]) for count, unit in re.findall(part, text))
+    elif re.search("[^-+.e0-9_]", text.removesuffix("s").strip()):
+        raise ProfkitError(f"{what} must be a number, not {value!r}.", "Give seconds, or a unit, as in 90s or 2m.")
+    return number(total, what, least=0.001, most=1e6, unit="s")
+
+
 def whole_number(value: object, what: str, *, least: int, most: float = 1e9) -> int:
     result = number(value, what, least=least, most=most)
     if not result.is_integer():

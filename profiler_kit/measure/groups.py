@@ -9,6 +9,7 @@ from profiler_kit.core.config import MIN_ROUNDS, varying
 from profiler_kit.core.measurement import Measurement
 from profiler_kit.measure import numerics
 from profiler_kit.measure.jobs import Job
+from profiler_kit.measure.policies.budget import UNSEEN
 from profiler_kit.measure.policies.compare import least_rounds, next_round, starting_s, timed_s
 from profiler_kit.measure.progress import Progress
 from profiler_kit.measure.rounds import Rounds
@@ -18,12 +19,19 @@ from profiler_kit.measure.turns import MIN_STEPS
 log = logging.getLogger(__name__)
 
 
-def measure_group(group: list[Job], rounds: Rounds, sites: Sites, progress: Progress) -> None:
+def measure_group(
+    group: list[Job], rounds: Rounds, sites: Sites, progress: Progress, deadline: float | None = None
+) -> None:
+    """Beyond the rounds that a verdict takes, none begins that would end after `deadline`, by `time.monotonic`."""
     measurements = [job.measurement for job in group]
 
     def take(number: int) -> bool:
         if not (chosen := next_round(measurements, number)):
             return False
+        if deadline and number >= least_rounds(measurements):
+            takes_s = sum(starting_s(measurements[index]) + chosen.budget_s for index in chosen.members)
+            if time.monotonic() + UNSEEN * takes_s > deadline:
+                return False
 
         def budget_s() -> float:
             now = next_round(measurements, 0) if number == 0 else None
@@ -43,7 +51,8 @@ def measure_group(group: list[Job], rounds: Rounds, sites: Sites, progress: Prog
                 sites.each(
                     lambda job: sites.use(partial(checker.check, job)), list(filter(numerics.needs_check, group))
                 )
-            _announce_the_rest(_alive(measurements))
+            if not deadline:
+                _announce_the_rest(_alive(measurements))
         else:
             rounds.inspected.update(group)
         certain = range(max(start, 1), least_rounds(measurements))
@@ -54,6 +63,8 @@ def measure_group(group: list[Job], rounds: Rounds, sites: Sites, progress: Prog
         for each in _alive(measurements):
             each.status, each.message = "ok", None
         _note_limits(measurements, progress)
+        if not deadline:
+            _note_overrun(_alive(measurements), progress)
     except NoSiteLeft:
         for each in _alive(measurements):
             each.message = f"Every reserved node was lost. `profkit run --resume {progress.run.id}` goes on."
@@ -91,8 +102,13 @@ def _note_limits(measurements: list[Measurement], progress: Progress) -> None:
             "The configs' inputs differ in shape, though not in what was taken for the batch size. The speed-up is of "
             "steps, so where a step holds more, compare Tokens/s or allow for that."
         )
-    plan, spent_s = first.plan, sum(map(timed_s, alive))
-    if len(alive) > 1 and not (plan.steps or plan.rounds) and spent_s > 1.25 * plan.time_s * len(alive):
+
+
+def _note_overrun(alive: list[Measurement], progress: Progress) -> None:
+    if len(alive) < 2:
+        return
+    first, plan, spent_s = alive[0], alive[0].plan, sum(map(timed_s, alive))
+    if not (plan.steps or plan.rounds) and spent_s > 1.25 * plan.time_s * len(alive):
         least = f"{MIN_STEPS} steps{', or of whole epochs' if first.config.script else ''}"
         progress.note(
             f"A comparison needs {MIN_ROUNDS} rounds of {least}. That took "

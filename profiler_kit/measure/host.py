@@ -57,6 +57,13 @@ def cpu_name() -> str:
     return platform.processor() or platform.machine()
 
 
+def has_bf16() -> bool:
+    """Whether the CPU has instructions for it. Where that cannot be read, it is worth a try."""
+    with suppress(OSError):
+        return "bf16" in Path("/proc/cpuinfo").read_text()
+    return True
+
+
 def environment() -> dict[str, Any]:
     user = None
     with suppress(OSError, KeyError):  # A container's user may have no name.

@@ -1,7 +1,9 @@
 """A job is a config on its way to being measured."""
 
+import math
 import re
-from contextlib import closing
+import time
+from contextlib import closing, suppress
 from dataclasses import dataclass
 from pathlib import Path
 
@@ -40,6 +42,9 @@ class Job:
     began: m.Began | None = None
     """What its latest trial said of itself."""
 
+    deadline: float | None = None
+    """When its trial is given up, by `time.monotonic`."""
+
     _log_start: int = 0
 
     @property
@@ -55,7 +60,8 @@ class Job:
         timeout_s = self.plan.timeout_s or (COMPILE_TIMEOUT_S if config.compiles else DEFAULT_TIMEOUT_S)
         self._log_start = self.log.stat().st_size if self.log and self.log.exists() else 0
         env = config.env | ({} if config.allocator == allocators.DEFAULT else {allocators.VARIABLE: config.allocator})
-        return closing(site.worker(config.framework, env, self.plan, timeout_s, self.log))
+        lifetime_s = self.deadline - time.monotonic() if self.deadline else math.inf
+        return closing(site.worker(config.framework, env, self.plan, timeout_s, self.log, lifetime_s))
 
     def start(self, warmup: int | None = None) -> m.Start:
         steps = warmup or self.warmup or self.plan.warmup
@@ -77,9 +83,10 @@ class Job:
         shown = (_COLOURS.sub("", line).rstrip().rpartition("\r")[2][:300] for line in lines)
         return "\n".join(list(filter(None, shown))[-LAST_LINES:]) or None
 
-    @property
-    def has_secrets(self) -> bool:
-        return bool(self._secrets())
+    def scrub_log(self) -> None:
+        if self.log and self._secrets() and self.log.exists():
+            with suppress(OSError):
+                self.log.write_text(self.scrub(self.log.read_text(errors="replace")))
 
     def _secrets(self) -> list[tuple[str, str]]:
         """Each one, and what stands for it."""

@@ -181,8 +181,6 @@ def _function(value: Any, flag: str) -> str:
     return names[0]
 
 
-_seconds: Reader = partial(values.number, least=0.001, most=1e6, unit="s")
-
 KEYED_AXES = ("arg", "set", "env")
 _FIXED: dict[str, Reader] = {
     "inference": values.boolean,
@@ -191,11 +189,11 @@ _FIXED: dict[str, Reader] = {
     "seed": count(0, 2**32 - 1),
 }
 _PLAN: dict[str, Reader] = {
-    "time": _seconds,
+    "time": values.seconds,
     "steps": count(1),
     "warmup": count(0),
     "rounds": count(1),
-    "timeout": _seconds,
+    "timeout": values.seconds,
     "trace": values.boolean,
     "trace_steps": count(1),
     "with_stack": values.boolean,
@@ -288,8 +286,6 @@ def check_for_script(options: dict[str, Any]) -> None:
 def _check_for_model(options: dict[str, Any]) -> None:
     if unused := [name for name in ("data_fn", "step_fn", "allow_writes") if options.get(name)]:
         raise ProfkitError(f"--{unused[0].replace('_', '-')} is for a script.", "Write `profkit run ... train.py`.")
-    if "fused" in options.get("optimizer", []):
-        raise ProfkitError("--optimizer fused is for a script.", "For a model, name the kind, as in adamw-fused.")
 
 
 def study_of(options: dict[str, Any], name: str | None = None, script: ScriptCall | None = None) -> Study:

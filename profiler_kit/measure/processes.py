@@ -2,6 +2,7 @@
 
 import getpass
 import logging
+import math
 import os
 import re
 import signal
@@ -9,6 +10,7 @@ import socket
 import subprocess
 import sys
 import tempfile
+import time
 from collections.abc import Callable
 from contextlib import suppress
 from pathlib import Path
@@ -112,8 +114,8 @@ class Launcher:
 class Worker:
     """The parent's end of one worker. The parent blocks while the worker computes."""
 
-    def __init__(self, launcher: Launcher, log: Path, timeout_s: float) -> None:
-        self._launcher = launcher
+    def __init__(self, launcher: Launcher, log: Path, timeout_s: float, lifetime_s: float) -> None:
+        self._launcher, self._timeout_s, self._deadline = launcher, timeout_s, time.monotonic() + lifetime_s
         self._oom_kills = _oom_kills()
         self._pid, self._channel = launcher.launch(log)
         self._channel.settimeout(timeout_s)
@@ -122,14 +124,13 @@ class Worker:
     def ask(self, request: m.Message, expected: type[Answer]) -> Answer:
         try:
             m.send(self._channel, request)
-            while m.is_progress(answer := m.receive(self._channel)):
+            while m.is_progress(answer := self._receive()):
                 if isinstance(answer, m.Warn) and answer.text not in self._launcher.warnings:
                     self._launcher.warnings.add(answer.text)
                     log.warning("%s", answer.text)
         except TimeoutError:
-            waited = self._channel.gettimeout()
             self.close()
-            message = f"No progress for {waited:g} s. If it is slow rather than stuck, raise --timeout."
+            message = f"No progress for {self._timeout_s:g} s. If it is slow rather than stuck, raise --timeout."
             raise WorkerFailed(m.Failed("timeout", message)) from None
         except (EOFError, OSError):
             raise WorkerFailed(self._cause_of_death()) from None
@@ -137,6 +138,10 @@ class Worker:
             raise WorkerFailed(answer)
         assert isinstance(answer, expected)
         return answer
+
+    def _receive(self) -> m.Message:
+        self._channel.settimeout(min(self._timeout_s, max(0.001, self._deadline - time.monotonic())))
+        return m.receive(self._channel)
 
     def _cause_of_death(self) -> m.Failed:
         code = self.close()
@@ -168,7 +173,13 @@ class Launchers:
         self._launchers: dict[tuple[object, ...], Launcher] = {}
 
     def worker(
-        self, framework: str, env: dict[str, str], plan: Plan, timeout_s: float, log: Path | None = None
+        self,
+        framework: str,
+        env: dict[str, str],
+        plan: Plan,
+        timeout_s: float,
+        log: Path | None = None,
+        lifetime_s: float = math.inf,
     ) -> Worker:
         python = plan.python.get(DEFAULT_FRAMEWORK if framework == UNKNOWN else framework)
         key = (framework, python, plan.spawn, *sorted(env.items()))
@@ -187,7 +198,7 @@ class Launchers:
         self._launchers[key] = launcher
         if len(self._launchers) > self.KEPT:  # Each holds an imported framework in memory.
             self._launchers.pop(next(iter(self._launchers))).close()
-        return Worker(launcher, log or self.scratch / "worker.log", timeout_s)
+        return Worker(launcher, log or self.scratch / "worker.log", timeout_s, lifetime_s)
 
     def call(self, function: Callable[..., Item], *arguments: Any) -> Item:
         return function(*arguments)

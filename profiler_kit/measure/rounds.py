@@ -66,6 +66,8 @@ class Rounds:
         """Measure a baseline with some candidates. False if they turn out not to go together."""
         ordered, apart = turns.order(jobs, round_), self._one_at_a_time or self._apart.intersection(jobs[1:])
         try:
+            if not apart and len(jobs) > 1:  # What is known beforehand need not cost a start.
+                _refuse_loaders(jobs, {job.config.workers for job in jobs} - {None})
             for together in [[job] for job in ordered] if apart else [ordered]:
                 self._time(together, round_, sitting, budget, site)
             return True
@@ -91,10 +93,8 @@ class Rounds:
             for job in jobs:
                 trials.start(job, self._refuse_bad_usage, self._stretches.least_warmup() if job.config.script else 0)
                 self._note_script(job)
-                # Loaders with other numbers of workers would take unequal shares of each other's turns.
-                counts = {live.job.measurement.applied.get("num_workers") or 0 for live in trials.live}
-                if len(jobs) > 1 and (job.loads_ahead or len(counts) > 1):
-                    raise _LoadsAhead(job.loads_ahead or "a loader")
+                if len(jobs) > 1:
+                    _refuse_loaders([job], {x.job.measurement.applied.get("num_workers") or 0 for x in trials.live})
             if jobs[0].config.script and trials.live:
                 self._time_scripts(trials, round_, budget_s)
             else:
@@ -160,6 +160,13 @@ class Rounds:
         else:
             self._apart.update(candidates)
             candidates[0].measurement.observations.append(Observation("back_to_back"))
+
+
+def _refuse_loaders(jobs: list[Job], worker_counts: set[int | None]) -> None:
+    """Loaders with other numbers of workers would take unequal shares of each other's turns."""
+    what = next((job.loads_ahead for job in jobs if job.loads_ahead), None)
+    if what or len(worker_counts) > 1:
+        raise _LoadsAhead(what or "a loader")
 
 
 def _forget(jobs: list[Job], sittings: list[int]) -> None:

@@ -8,7 +8,7 @@ from collections.abc import Callable, Iterator
 from contextlib import ExitStack, closing, contextmanager, nullcontext, suppress
 from functools import partial
 from pathlib import Path
-from typing import Any
+from typing import Any, NamedTuple
 
 from profiler_kit.core.config import MIN_ROUNDS, labels
 from profiler_kit.core.errors import Interrupted, ProfkitError
@@ -19,6 +19,7 @@ from profiler_kit.measure import batch_search, host, neighbours, resuming
 from profiler_kit.measure.configs import Planner, packages_needed
 from profiler_kit.measure.groups import measure_group
 from profiler_kit.measure.jobs import Job
+from profiler_kit.measure.neighbours import Neighbours
 from profiler_kit.measure.options import Study
 from profiler_kit.measure.processes import Launchers
 from profiler_kit.measure.progress import Progress
@@ -38,6 +39,39 @@ SCRIPT_SCOPE = (
 )
 
 log = logging.getLogger(__name__)
+
+
+class Measuring(NamedTuple):
+    """What all the rounds of a run share."""
+
+    sites: Sites
+    progress: Progress
+    sittings: Iterator[int]
+    neighbours: Neighbours | None
+
+    def open_log(self, job: Job) -> None:
+        path = store.folder_of(self.progress.run) / job.measurement.folder / store.LOG_FILE
+        with suppress(OSError):  # On a full disk the worker logs to the scratch folder.
+            path.parent.mkdir(exist_ok=True)
+            with path.open("a") as file:
+                file.write("" if job.config.script else job.measurement.traceback or "")
+            job.log = path
+
+    def compare(self, group: list[Job], deadline: float | None = None) -> None:
+        for job in group:
+            self.open_log(job)
+        try:
+            rounds = Rounds(group, self.progress, self.sittings, self.neighbours)
+            measure_group(group, rounds, self.sites, self.progress, deadline)
+        finally:
+            for job in group:
+                job.scrub_log()
+
+
+Planning = Callable[[Request, Site], tuple[list[list[Job]], dict[str, Any]]]
+"""Gives the groups, and the environment that they will run in."""
+
+Work = Callable[[list[list[Job]], Measuring], None]
 
 
 @contextmanager
@@ -77,6 +111,16 @@ def _plan(request: Request, site: Site) -> tuple[list[list[Job]], dict[str, Any]
     return [group for study in request.studies for group in planner.groups(study)], planner.environment
 
 
+def compare_each(groups: list[list[Job]], on: Measuring) -> None:
+    def measure_one(index: int) -> None:
+        if len(groups) > 1:
+            log.info("[%d/%d] %s", index + 1, len(groups), groups[index][-1].config.model)
+        on.compare(groups[index])
+
+    log.info("%s", _expectation(groups))
+    on.sites.each(measure_one, range(len(groups)))
+
+
 def dry_run(request: Request) -> Run:
     """The configs that a run would measure. Nothing is built or stored."""
     with _sites_for(request.studies, request.options.ray, 1) as sites:
@@ -89,11 +133,17 @@ def dry_run(request: Request) -> Run:
     return run
 
 
-def measure(request: Request, held: ExitStack, before_timing: Callable[[], Upload | None]) -> Run:
+def measure(
+    request: Request,
+    held: ExitStack,
+    before_timing: Callable[[], Upload | None],
+    plan: Planning = _plan,
+    work: Work = compare_each,
+) -> Run:
     """The run stays claimed until `held` closes. `before_timing` says where it is meant to be uploaded."""
     with _sites_for(request.studies, request.options.ray, sum(map(count_configs, request.studies))) as sites:
         log.debug("checking the script" if request.studies[0].script else "starting the framework")
-        groups, environment = sites.use(partial(_plan, request))
+        groups, environment = sites.use(partial(plan, request))
         destination = before_timing()
         for job in (job for group in groups for job in group):
             if job.find_max_batch and not job.failed:
@@ -109,14 +159,14 @@ def measure(request: Request, held: ExitStack, before_timing: Callable[[], Uploa
         _add_rows(run, groups)
         run.cluster = request.options.ray and hide_logins(request.options.ray)
         try:
-            _measure_groups(run, groups, sites)
+            _measure_groups(run, groups, sites, work)
         except ProfkitError:
             shutil.rmtree(store.folder_of(run), ignore_errors=True)  # Bad usage, met before anything was timed.
             raise
     return run
 
 
-def resume(run: Run) -> None:
+def resume(run: Run, work: Work = compare_each) -> None:
     if run.watched:
         raise ProfkitError(f"Run {run.id} watched a loop of yours, which profkit cannot take up.", "Watch it again.")
     configs = [result.config for result in run.results]
@@ -127,34 +177,19 @@ def resume(run: Run) -> None:
         log.debug("starting the framework")
         if groups := sites.use(partial(resuming.unfinished, run)):
             (store.folder_of(run) / store.REPORT_FILE).unlink(missing_ok=True)
-            _measure_groups(run, groups, sites)
+            _measure_groups(run, groups, sites, work)
     run.interrupted = False
 
 
-def _measure_groups(run: Run, groups: list[list[Job]], sites: Sites) -> None:
+def _measure_groups(run: Run, groups: list[list[Job]], sites: Sites, work: Work) -> None:
     run.interrupted = True  # Until the end, so that a run that is killed says so.
-    log.info("%s", _expectation(groups))
     try:
         store.keep(run)
         with nullcontext() if run.cluster else neighbours.announced() as others:
             if others and others.seen():
                 log.warning("Another profkit run is measuring on this machine. Each may slow the other.")
             sittings = itertools.count(1 + max((t.sitting for r in run.results for t in r.trials), default=0))
-            progress = Progress(run)
-
-            def measure_one(index: int) -> None:
-                group = groups[index]
-                if len(groups) > 1:
-                    log.info("[%d/%d] %s", index + 1, len(groups), group[-1].config.model)
-                for job in group:
-                    _open_log(job, store.folder_of(run))
-                try:
-                    measure_group(group, Rounds(group, progress, sittings, others), sites, progress)
-                finally:
-                    for job in group:
-                        _scrub_log(job)
-
-            sites.each(measure_one, range(len(groups)))
+            work(groups, Measuring(sites, Progress(run), sittings, others))
         run.interrupted = False
     except KeyboardInterrupt:
         raise Interrupted(str(run.folder)) from None
@@ -163,15 +198,6 @@ def _measure_groups(run: Run, groups: list[list[Job]], sites: Sites) -> None:
         if not run.script and any(result.averaged for result in run.results):
             run.scope = LOADER_SCOPE
         store.keep(run)
-
-
-def _open_log(job: Job, folder: Path) -> None:
-    path = folder / job.measurement.folder / store.LOG_FILE
-    with suppress(OSError):  # On a full disk the worker logs to the scratch folder.
-        path.parent.mkdir(exist_ok=True)
-        with path.open("a") as file:
-            file.write("" if job.config.script else job.measurement.traceback or "")
-        job.log = path
 
 
 def _add_rows(run: Run, groups: list[list[Job]]) -> None:
@@ -201,9 +227,3 @@ def _expectation(groups: list[list[Job]]) -> str:
     compiling = " and compiling" if any(job.config.compiles for job in jobs) else ""
     starting = "starting the script and " if jobs[0].config.script else ""
     return f"{text}: {' and '.join(timed)} to time, plus {starting}warm-up{compiling}."
-
-
-def _scrub_log(job: Job) -> None:
-    if job.log and job.has_secrets and job.log.exists():
-        with suppress(OSError):
-            job.log.write_text(job.scrub(job.log.read_text(errors="replace")))

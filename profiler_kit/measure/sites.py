@@ -1,5 +1,6 @@
 """Where workers run: on this machine, or on the nodes of a cluster."""
 
+import math
 from collections.abc import Callable, Iterable
 from pathlib import Path
 from typing import Any, Protocol, TypeVar
@@ -34,8 +35,15 @@ class Site(Protocol):
     reserved_cores: int | None
 
     def worker(
-        self, framework: str, env: dict[str, str], plan: Plan, timeout_s: float, log: Path | None = None
-    ) -> Worker: ...
+        self,
+        framework: str,
+        env: dict[str, str],
+        plan: Plan,
+        timeout_s: float,
+        log: Path | None = None,
+        lifetime_s: float = math.inf,
+    ) -> Worker:
+        """It times out after `timeout_s` without progress, and after `lifetime_s` in any case."""
 
     def call(self, function: Callable[..., Item], *arguments: Any) -> Item:
         """Run a function of ours there."""

@@ -27,6 +27,7 @@ from profiler_kit.measure.options import (
 
 MAX_FILE_BYTES = 1_000_000
 MAX_CONFIGS = 1_000
+SEARCH_S = 300.0
 
 
 @dataclass(frozen=True)
@@ -62,6 +63,24 @@ def read_request(
             "Every axis multiplies the count: shorten a list, or split the run.",
         )
     return Request(studies, run_options_of(shared), shared.get("format"), shared.get("output"))
+
+
+def read_search(given: Mapping[str, Any], script: ScriptCall | None = None, *, exact: bool = False) -> Request:
+    """The request of `tune`, whose `time` is for the whole search."""
+    named = read_options(given, for_script=bool(script))
+    if unused := [name for name in ("rounds", "baseline", "against", "fail_slower") if name in named]:
+        raise ProfkitError(f"tune takes no --{unused[0].replace('_', '-')}.", "That is an option of `profkit run`.")
+    study = study_of({"time": SEARCH_S} | named, None, script)
+    for name in ("model", "framework", "device", "ranks"):
+        if len(items := study.axes.get(name, [])) > 1 or (name == "model" and not script and is_all(items[0])):
+            raise ProfkitError(f"tune takes one --{name}.", "Tune each in turn, or compare them with `profkit run`.")
+    if "max" in study.axes.get("batch_size", []):
+        raise ProfkitError("tune takes no --batch-size max.", "`profkit run -b max` finds it. Then give it in a list.")
+    if exact and len(study.axes.get("precision", [])) > 1:
+        raise ProfkitError("--exact keeps the precision, and --precision has several.", "Leave one of them out.")
+    if (count := sum(map(len, study.axes.values()))) > MAX_CONFIGS:
+        raise ProfkitError(f"That is {count:,} values, and tune takes at most {MAX_CONFIGS:,}.", "Shorten a list.")
+    return Request([study], run_options_of(named), named.get("format"), named.get("output"))
 
 
 def is_all(model: object) -> bool:

@@ -9,6 +9,7 @@ import msgspec
 
 from profiler_kit.core.config import spell
 from profiler_kit.core.result import Result, Run
+from profiler_kit.core.search import label
 from profiler_kit.reports.text import printable
 
 
@@ -63,6 +64,14 @@ def run_rows(run: Run) -> list[dict[str, Any]]:
             "nodes": " ".join(result.nodes),
         }
         for result in run.results
+    ]
+
+
+def search_rows(run: Run) -> list[dict[str, Any]]:
+    return [
+        {"config": label(each.changes), "outcome": each.outcome, "speedup": each.speedup}
+        | {"rounds": len(each.rounds), "message": each.message}
+        for each in run.search
     ]
 
 

@@ -24,26 +24,32 @@ def recommend(run: Run, best: Best, names: dict[int, str]) -> list[Part]:
     if result.numerics and result.numerics.ok is None:
         text += " Its numerics could not be checked."
     baseline = run.results[best.baseline].config
-    lines = list(result.recipe)
-    for name in varying([baseline, result.config]):
-        value = result.config.settings().get(name)
+    applies = result.comparison and result.config.framework == baseline.framework
+    return (applies and how_to_apply(baseline, result.config, result.recipe, f"{text} To apply it:")) or [
+        Paragraph(text)
+    ]
+
+
+def how_to_apply(baseline: Config, config: Config, recipe: list[str], lead: str) -> list[Part]:
+    """Nothing, where there is no line to change."""
+    lines = list(recipe)
+    for name in varying([baseline, config]):
+        value = config.settings().get(name)
         if value is None:
             continue
-        if name == "threads" and result.config.framework in FRAMEWORKS:
-            lines.insert(0, FRAMEWORKS[result.config.framework].threads_code.format(value))
-        elif result.config.script and name == "ranks":
+        if name == "threads" and config.framework in FRAMEWORKS:
+            lines.insert(0, FRAMEWORKS[config.framework].threads_code.format(value))
+        elif config.script and name == "ranks":
             lines.insert(0, f"# start it with torchrun --nproc-per-node {value}")
-        elif result.config.script and name.startswith("arg."):
+        elif config.script and name.startswith("arg."):
             lines.insert(0, f"# start it with {value!r} for {{{name.removeprefix('arg.')}}}")
         elif name.startswith("env."):
             lines.insert(0, f"# start Python with {name.removeprefix('env.')}={value!r}")
         elif name == "batch_size" or name.startswith("arg."):
             lines.insert(0, f"{name.removeprefix('arg.')} = {value!r}")
-    if not lines or not result.comparison or result.config.framework != baseline.framework:
-        return [Paragraph(text)]
-    parts: list[Part] = [Paragraph(f"{text} To apply it:"), Listing(lines, "python")]
-    if result.config.script and result.recipe and result.config.ranks == 1:
-        parts += [Paragraph("Until then, this trains with it:"), Listing(_watch_command(result.config), "sh")]
+    parts: list[Part] = [Paragraph(lead), Listing(lines, "python")] if lines else []
+    if config.script and recipe and config.ranks == 1:
+        parts += [Paragraph("Until then, this trains with it:"), Listing(_watch_command(config), "sh")]
     return parts
 
 

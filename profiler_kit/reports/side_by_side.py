@@ -72,7 +72,7 @@ def group(run: Run, members: list[int]) -> list[Part]:
     if measured := [index for index in members if run.results[index].step_ms]:
         parts += _details(run, measured)
     for best in run.best:
-        if best.baseline in members:
+        if best.baseline in members and not run.tuning:
             parts += recommend(run, best, names)
     several = "framework" in varying([result.config for result in results])
     remarks = [(str(index + 1), text) for index in members for text in _remarks(run, run.results[index], several)]

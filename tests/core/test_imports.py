@@ -18,7 +18,7 @@ def test_there_is_no_import_circle():
 @pytest.mark.parametrize(
     ("module", "names"),
     [
-        ("api", "analyze compare history list_runs load_run resume run sync ui watch"),
+        ("api", "analyze compare history list_runs load_run resume run sync tune ui watch"),
         ("errors", "ProfkitError"),
         ("explanations", "Analysis"),
         ("profiler", "Profiler keras_callback"),

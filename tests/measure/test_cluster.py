@@ -56,6 +56,11 @@ def test_rounds_spread_over_the_nodes_and_each_stays_on_one(on_two_nodes):
         assert result["code"]["file"].endswith("project/net.py") and Path(result["code"]["file"]).is_file()
 
 
+def test_a_search_runs_on_the_nodes(on_two_nodes):
+    run, (baseline, winner) = trials_of(on_two_nodes["tuned"])
+    assert run["results"][1]["config"]["args"] == {"width": 4} and baseline == winner and None not in winner.values()
+
+
 def test_a_lost_nodes_round_is_run_again(on_two_nodes):
     run, (baseline, candidate) = trials_of(on_two_nodes["lost"])
     assert baseline == candidate and sorted(baseline) == [0, 1, 2, 3, 4]

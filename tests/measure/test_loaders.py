@@ -8,7 +8,7 @@ from profiler_kit.runtime.loaders import SampleCounter
 
 
 def test_loader_settings_are_compared_with_the_wait_as_a_phase(measure):
-    run = measure(":loading", arg={"workers": [0, 2]}, steps=8, trace=True)
+    run = measure(":loading", workers=[0, 2], steps=8, trace=True)
     alone, helped = run.results
     assert alone.phase_ms["data"] >= 4 * 5 and "input_bound" in codes(alone)
     assert sum(alone.phase_ms.values()) == pytest.approx(alone.step_ms.mean)
@@ -16,6 +16,10 @@ def test_loader_settings_are_compared_with_the_wait_as_a_phase(measure):
     assert helped.comparison and not helped.trials[0].took_turns
     assert alone.analysis.phase_ms["data"] >= 4 * 5
     assert "loader" in run.scope
+
+
+def test_workers_without_a_loader_have_no_effect(measure):
+    assert "setting_had_no_effect" in codes(measure(":mlp", workers=2).results[0])
 
 
 def test_epochs_follow_each_other_and_a_short_batch_counts_for_what_it_holds(measure):

@@ -296,7 +296,6 @@ main()
         (["run", "-m", "unet", "--precision", "fp32,", "bf16"], "commas and no spaces"),
         (["run", "--precision", "bf16-true", "train.py"], "cannot be applied to a script"),
         (["run", "--optimizer", "adam", "train.py"], "Choose from as-is, fused"),
-        (["run", "-m", "unet", "--optimizer", "fused"], "adamw-fused"),
         (["run", "-m", "unet", "--step-fn", "step"], "is for a script"),
         (["run", "--data-fn", "get batch", "train.py"], "takes a function's name"),
         (["run", "--module", "train.py"], "leave out --module"),

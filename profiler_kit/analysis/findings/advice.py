@@ -35,7 +35,7 @@ OTHER_LAYOUT = Suggestion(
 )
 BF16_WEIGHTS = Suggestion("precision", "bf16-true", "keeping the weights in bfloat16")
 RETAIN_MEMORY = Suggestion("allocator", "retain", f"`{allocators.line('retain')}`", "--allocator default,retain")
-FUSED_OPTIMIZER = Suggestion("optimizer", "adamw-fused", "fused=True", "--optimizer fused")
+FUSED_OPTIMIZER = Suggestion("optimizer", "fused", "fused=True", "--optimizer fused")
 
 
 def worded(diagnosis: Diagnosis, command: Command) -> Finding:

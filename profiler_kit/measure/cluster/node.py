@@ -34,10 +34,13 @@ class Node:
         except ProfkitError as error:
             return m.Failed("error", error.message, hint=error.hint)
 
-    def start(self, framework: str, env: dict[str, str], plan: Plan, timeout_s: float) -> int | m.Failed:
+    def start(
+        self, framework: str, env: dict[str, str], plan: Plan, timeout_s: float, lifetime_s: float
+    ) -> int | m.Failed:
         number = next(self._numbers)
+        log = self._log(number)
         try:
-            self._workers[number] = self._launchers.worker(framework, env, plan, timeout_s, self._log(number))
+            self._workers[number] = self._launchers.worker(framework, env, plan, timeout_s, log, lifetime_s)
         except WorkerFailed as error:
             return error.failure
         return number

@@ -1,5 +1,6 @@
 """The parent's end of a node and of its workers."""
 
+import math
 from collections.abc import Callable
 from contextlib import suppress
 from pathlib import Path
@@ -39,9 +40,15 @@ class RemoteSite:
         return self._get(getattr(self.actor, method).remote(*arguments))
 
     def worker(
-        self, framework: str, env: dict[str, str], plan: Plan, timeout_s: float, log: Path | None = None
+        self,
+        framework: str,
+        env: dict[str, str],
+        plan: Plan,
+        timeout_s: float,
+        log: Path | None = None,
+        lifetime_s: float = math.inf,
     ) -> "RemoteWorker":
-        if isinstance(started := self.on_actor("start", framework, env, plan, timeout_s), m.Failed):
+        if isinstance(started := self.on_actor("start", framework, env, plan, timeout_s, lifetime_s), m.Failed):
             raise WorkerFailed(started)
         return RemoteWorker(self, started, log)
 

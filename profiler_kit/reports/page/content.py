@@ -11,7 +11,7 @@ from profiler_kit.core.errors import ProfkitError
 from profiler_kit.core.explanations import Analysis, Explanation
 from profiler_kit.core.listing import History
 from profiler_kit.core.result import Result, Run
-from profiler_kit.reports import explained, history, runs, side_by_side, single
+from profiler_kit.reports import explained, history, runs, side_by_side, single, tuned
 from profiler_kit.reports.document import Facts, Heading, Paragraph, Part
 from profiler_kit.reports.page import figures
 from profiler_kit.reports.page.figures import Page, Piece, Section, Tabs
@@ -39,6 +39,11 @@ def _of_run(run: Run) -> Page:
     groups = side_by_side.groups_of(run)
     measured = [index for index, result in enumerate(run.results) if result.step_ms]
     parts: list[Piece] = []
+    if run.tuning:
+        parts.append(Section("Answer", [*tuned.answer(run, run.tuning)[1:]]))
+    if run.tuning and run.search:
+        about = "Each config in the order tried, with its speed-up over the baseline. Only the winner's is confirmed."
+        parts.append(Section("Search", [tuned.table(run)], about))
     for members in (members for members in groups if len(members) > 1):
         parts += _comparison(run, members, titled=len(groups) > 1)
     if len(run.results) == 1 and measured:
@@ -53,7 +58,7 @@ def _of_run(run: Run) -> Page:
     parts.append(Section("Provenance", [_facts(facts)], run.scope))
     subject = side_by_side.heading(run.results).text if run.results else run.id
     answer, stats = _answer(run, measured, names)
-    return Page(subject, answer, parts, stats)
+    return Page(subject, tuned.headline(run, run.tuning) if run.tuning else answer, parts, stats)
 
 
 def _answer(run: Run, measured: list[int], names: list[str]) -> tuple[str, list[tuple[str, str]]]:

@@ -85,7 +85,7 @@ def check_supported(config: Config) -> None:
         raise Unsupported(f"--ranks runs torch's DistributedDataParallel, and the framework is {config.framework}.")
     if config.memory_format == "mkldnn":
         raise Unsupported("The mkldnn layout is torch's own. Try channels_first or channels_last.")
-    if (config.optimizer or "").endswith("-fused") and not config.inference:
+    if (config.optimizer or "").endswith("fused") and not config.inference:
         raise Unsupported(f"{config.framework} has no fused optimizers.")
 
 

@@ -21,7 +21,7 @@ from profiler_kit.core import listing
 from profiler_kit.core.config import spell
 from profiler_kit.core.errors import ProfkitError
 from profiler_kit.core.result import Result, Run
-from profiler_kit.reports import data, markdown
+from profiler_kit.reports import data, markdown, tuned
 from profiler_kit.reports.runs import describe
 from profiler_kit.storage import store
 from profiler_kit.tracking import series
@@ -62,8 +62,11 @@ class Upload:
         self._outer = self._outer_run()
         self._experiment_id = self._outer.experiment_id if self._outer else experiment_id(self._client, uri, experiment)
         timings = [(result.status, result.trials, result.analysis is None) for result in run.results]
-        self._digest = hashlib.sha256(msgspec.json.encode(timings)).hexdigest()[:16]
+        self._digest = hashlib.sha256(
+            msgspec.json.encode([timings, run.search] if run.search else timings)
+        ).hexdigest()[:16]
         self._started = datetime.fromisoformat(run.created_utc).timestamp()
+        self._search = {"search.json": data.search_rows(run)} if run.search else {}
         self._added = False
         self._there: dict[str, Any] = {}
 
@@ -80,7 +83,7 @@ class Upload:
     def send(self) -> dict[str, Any]:
         run = self._run
         self._look()
-        report = markdown.render(describe(run))
+        report = markdown.render([*describe(run), *([tuned.table(run)] if run.search else [])])
         files = {store.RUN_FILE: store.encode(run), "report.md": report.encode()}
         with suppress(OSError):
             files[store.REPORT_FILE] = (self._folder / store.REPORT_FILE).read_bytes()
@@ -97,7 +100,9 @@ class Upload:
         if parent and not _is_done(parent):
             rows = data.run_rows(run)
             self._log(parent, top | {"mlflow.source.git.commit": entry.commit, "profkit.device": entry.device}, {}, [])
-            self._attach(parent, files | {"results.csv": data.to_csv(rows).encode()}, {"results.json": rows})
+            self._attach(
+                parent, files | {"results.csv": data.to_csv(rows).encode()}, {"results.json": rows} | self._search
+            )
             self._close(parent, "KILLED" if run.interrupted else "FINISHED")
         return {
             "experiment_id": self._experiment_id,
@@ -167,6 +172,7 @@ class Upload:
 
         if parent:
             alone = structs.replace(run, results=[structs.replace(result, baseline=None)], best=[])
+            alone.search, alone.tuning = [], None
             files = {store.RUN_FILE: store.encode(alone)}
         tables = {
             f"{name}.json": [{key: value for key, value in row.items() if key != "phase_ms"} for row in rows]
@@ -174,7 +180,7 @@ class Upload:
             if result.analysis and (rows := msgspec.to_builtins(getattr(result.analysis, name)))
         }
         traces = (self._folder / result.folder / name for name in store.trace_names(result))
-        self._attach(target, files, tables, filter(Path.is_file, traces))
+        self._attach(target, files, tables | ({} if parent else self._search), filter(Path.is_file, traces))
         self._close(target, _STATES.get(result.status, "FAILED"))
         return str(target.info.run_id)
 

@@ -1,6 +1,7 @@
 """The PyTorch step, in this process."""
 
 import copy
+import dataclasses
 
 import pytest
 import torch
@@ -63,6 +64,20 @@ def test_a_skipped_update_is_one_that_moved_no_weight(optimizer):
         assert skipped == torch.equal(before, workload.model[0].weight)
         seen.add(skipped)
     assert seen == {True, False}
+
+
+@pytest.mark.parametrize("layout", ["channels_first", "channels_last"])
+def test_a_workloads_own_optimizer_trains_the_same_when_fused(layout):
+    weights = []
+    for optimizer in (None, "fused"):
+        torch.manual_seed(0)
+        workload = toys.convnet(4)
+        workload = dataclasses.replace(workload, optimizer=lambda each: torch.optim.SGD(each, 0.3, momentum=0.9))
+        step = prepare(workload, optimizer=optimizer, memory_format=layout)
+        WorkloadLoop(step).time(3)
+        weights.append(workload.model[0].weight)
+    assert step.read_back().applied["fused"] and "optimizer = torch.optim.SGD(..., fused=True)" in step.recipe()
+    torch.testing.assert_close(*weights)
 
 
 def test_warm_up_outlasts_the_scalers_first_skips():

@@ -33,8 +33,8 @@ def start(number, *role):
     return psutil.Process(node.pid)
 
 
-def profkit(*arguments):
-    command = [BIN / "profkit", "run", "--ray", HEAD, "--no-mlflow", "--format", "json", "--warmup", "1", *arguments]
+def profkit(*arguments, verb="run"):
+    command = [BIN / "profkit", verb, "--ray", HEAD, "--no-mlflow", "--format", "json", "--warmup", "1", *arguments]
     return subprocess.Popen(command, cwd="project", stdout=subprocess.PIPE, stderr=subprocess.PIPE, text=True)
 
 
@@ -48,6 +48,8 @@ second = start(3, "--address", HEAD)
 found = {"too_large": outcome(profkit("-m", "net.py:build", "--threads", "64"))}
 pair = ["-m", "net.py:build", "--arg", "width=4,8", "--steps", "3"]
 found["spread"] = outcome(profkit(*pair))
+held = ["--compile", "off", "--allocator", "default", "--precision", "fp32", "--no-trace"]
+found["tuned"] = outcome(profkit("-m", "net.py:build", "--arg", "width=500000,4", "--steps", "3", *held, verb="tune"))
 
 (started := home / "started").mkdir()
 losing = profkit(*pair, "--no-trace", "--env", f"STARTED={started}")

@@ -11,10 +11,10 @@ from profiler_kit.core.errors import Unsupported
 from profiler_kit.core.messages import Effects
 from profiler_kit.core.workload import Workload
 from profiler_kit.runtime.backends import OPTIMIZERS, checks
-from profiler_kit.runtime.backends.pytorch import compiling, knobs, layout, nest, parallel, process, workers
+from profiler_kit.runtime.backends.pytorch import compiling, fusing, knobs, layout, nest, parallel, process, workers
 from profiler_kit.runtime.backends.pytorch.counting import OperatorCounts
 from profiler_kit.runtime.backends.pytorch.transform import Parts, Recipe, Transform
-from profiler_kit.runtime.backends.pytorch.workloads import forward_of, trainable
+from profiler_kit.runtime.backends.pytorch.workloads import forward_of, own_optimizer, trainable
 
 
 def _apply_precision(config: Config, parts: Parts) -> None:
@@ -41,7 +41,7 @@ def _write_precision(config: Config, recipe: Recipe) -> None:
 
 
 def _apply_optimizer(config: Config, parts: Parts) -> None:
-    if config.optimizer and not config.inference:
+    if config.optimizer and config.optimizer != "fused" and not config.inference:
         kind, _, fused = config.optimizer.partition("-")
         name, rate = OPTIMIZERS[kind]
         try:
@@ -50,8 +50,20 @@ def _apply_optimizer(config: Config, parts: Parts) -> None:
             raise Unsupported(f"{config.optimizer} cannot run here: {error}") from error
 
 
+def optimizer_of(workload: Workload, config: Config, parts: Parts) -> Any:
+    optimizer = parts.optimizer or own_optimizer(workload, parts.model)
+    if config.optimizer == "fused":
+        if optimizer.defaults.get("fused") or not fusing.can_fuse(optimizer):
+            reason = "is fused already" if optimizer.defaults.get("fused") else "has no fused form"
+            raise Unsupported(f"The workload's {type(optimizer).__name__} {reason}.")
+        fusing.fuse(optimizer)
+    return optimizer
+
+
 def _write_optimizer(config: Config, recipe: Recipe) -> None:
-    if config.optimizer and not config.inference:
+    if config.optimizer == "fused" and recipe.optimizer:
+        recipe.before.append(f"optimizer = torch.optim.{type(recipe.optimizer).__name__}(..., fused=True)")
+    elif config.optimizer and not config.inference:
         kind, _, fused = config.optimizer.partition("-")
         name, rate = OPTIMIZERS[kind]
         recipe.before.append(f"optimizer = torch.optim.{name}(model.parameters(), lr={rate}{fused and ', fused=True'})")
@@ -110,9 +122,9 @@ def convert_batch(batch: Any, parts: Parts, device: torch.device | None = None) 
     return nest.map_tensors(change, batch)
 
 
-def lines(config: Config, model: nn.Module) -> list[str]:
+def lines(config: Config, model: nn.Module, optimizer: Any = None) -> list[str]:
     """What applies the config in a training loop of the user's own."""
-    recipe, device = Recipe(model), torch.device(config.device).type
+    recipe, device = Recipe(model, optimizer=optimizer), torch.device(config.device).type
     for transform in (process.TRANSFORMS | TRANSFORMS).values():
         transform.write(config, recipe)
     outputs = "model(inputs).to_dense()" if config.memory_format == "mkldnn" else "model(inputs)"

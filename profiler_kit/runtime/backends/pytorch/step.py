@@ -19,7 +19,7 @@ from profiler_kit.runtime.backends.pytorch import compiling, convert, layout, ne
 from profiler_kit.runtime.backends.pytorch.counting import OperatorCounts
 from profiler_kit.runtime.backends.pytorch.device import device_of
 from profiler_kit.runtime.backends.pytorch.parallel import when_computed
-from profiler_kit.runtime.backends.pytorch.workloads import forward_of, own_optimizer
+from profiler_kit.runtime.backends.pytorch.workloads import forward_of
 
 
 class TorchStep:
@@ -50,7 +50,7 @@ class TorchStep:
         self.run = self._infer if config.inference else self._train_first
         if config.inference:
             return
-        self.optimizer = parts.optimizer or own_optimizer(workload, self.eager)
+        self.optimizer = convert.optimizer_of(workload, config, parts)
         self.trained = [parameter for group in self.optimizer.param_groups for parameter in group["params"]]
         self.clip = workload.clip_grad_norm
         if config.uses_scaler:
@@ -131,7 +131,7 @@ class TorchStep:
         return self._parameters
 
     def recipe(self) -> list[str]:
-        return convert.lines(self.config, self.eager)
+        return convert.lines(self.config, self.eager, self.optimizer)
 
     def read_back(self) -> Effects:
         # Taken first: the counts runs the model again, which may move the compiler's counters.

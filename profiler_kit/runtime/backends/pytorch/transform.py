@@ -33,6 +33,7 @@ class Recipe:
     model: Any
     before: list[str] = field(default_factory=list)
     each_step: list[str] = field(default_factory=list)
+    optimizer: Any = None
 
 
 @dataclass(frozen=True)

@@ -18,9 +18,18 @@ from profiler_kit.core.config import Config, given_to_script
 from profiler_kit.core.messages import Began
 from profiler_kit.runtime import functions
 from profiler_kit.runtime.backends import checks
-from profiler_kit.runtime.backends.pytorch import compiling, convert, knobs, layout, nest, process, tracing, workers
+from profiler_kit.runtime.backends.pytorch import (
+    compiling,
+    convert,
+    fusing,
+    knobs,
+    layout,
+    nest,
+    process,
+    tracing,
+    workers,
+)
 from profiler_kit.runtime.backends.pytorch.counting import OperatorCounts
-from profiler_kit.runtime.backends.pytorch.script import fusing
 from profiler_kit.runtime.backends.pytorch.script.edits import Edits
 from profiler_kit.runtime.backends.pytorch.script.first_step import FirstStep
 from profiler_kit.runtime.backends.pytorch.script.models import Model, Models

@@ -1,4 +1,4 @@
-"""`--optimizer fused` for a script's own optimizers, and their state in the layout of their weights."""
+"""`--optimizer fused` for a script's or a workload's own optimizers, and their state in the layout of their weights."""
 
 import weakref
 from collections.abc import Iterator
@@ -23,6 +23,17 @@ def can_fuse(optimizer: Any) -> bool:
     return known and not optimizer.defaults.get("differentiable") and all(x.is_floating_point() for x in weights)
 
 
+def fuse(optimizer: Any) -> None:
+    """In place, so that it keeps its learning rate, its groups and all else."""
+    optimizer._step_supports_amp_scaling = True
+    for group in (optimizer.defaults, *optimizer.param_groups):
+        group.update(fused=True, foreach=None)
+    for weight, state in optimizer.state.items():
+        if isinstance(state.get("step"), torch.Tensor):
+            state["step"] = state["step"].to(weight.device, torch.float32)
+    match_layouts(optimizer)
+
+
 class Fuser:
     def __init__(self) -> None:
         self.own: weakref.WeakSet[Any] = weakref.WeakSet()
@@ -43,13 +54,8 @@ class Fuser:
         """Only now, because loading a checkpoint would undo it."""
         kind = type(optimizer).__name__
         self.used[kind] = self.used.get(kind, True) and optimizer in self.own
-        if optimizer not in self.fused:
-            return
-        for group in (optimizer.defaults, *optimizer.param_groups):
-            group.update(fused=True, foreach=None)
-        for weight, state in optimizer.state.items():
-            if isinstance(state.get("step"), torch.Tensor):
-                state["step"] = state["step"].to(weight.device, torch.float32)
+        if optimizer in self.fused:
+            fuse(optimizer)
 
     def listen(self, stack: ExitStack) -> None:
         def note(original: Any, *args: Any, **kwargs: Any) -> Any:

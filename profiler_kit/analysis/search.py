@@ -1,0 +1,135 @@
+"""What the rounds of a search say of its configs. These figures choose a winner, and are no proof of it."""
+
+import math
+import statistics
+from typing import Any, NamedTuple
+
+from profiler_kit.core.search import Changes, Outcome, Setting, Tried, Tuning
+
+USUAL_SPREAD, USUAL_WEIGHT = 0.05, 2
+"""Before any config has two rounds, a round's log ratio is taken to scatter so much, as if from so many rounds."""
+
+OTHERS_WEIGHT = 3
+STANDARD_ERRORS = 2.0
+
+BASELINE: Any = object()
+"""Stands for an axis's value in the baseline."""
+
+
+class Gain(NamedTuple):
+    """A log speed-up, give or take `margin`."""
+
+    centre: float
+    margin: float
+    rounds: int
+
+    def is_shown(self, least: float) -> bool:
+        return self.centre > max(least, self.margin)
+
+
+def changed(changes: Changes, name: str, value: Any) -> Changes:
+    rest = {other: each for other, each in changes.items() if other != name}
+    return rest if value is BASELINE else rest | {name: value}
+
+
+def _key(changes: Changes) -> str:
+    return repr(sorted(changes.items()))
+
+
+def _gaps(one: Tried, other: Tried) -> list[float]:
+    return [ratio - other.rounds[number] for number, ratio in one.rounds.items() if number in other.rounds]
+
+
+def _squares(gaps: list[float]) -> float:
+    mean = statistics.fmean(gaps)
+    return sum((gap - mean) ** 2 for gap in gaps)
+
+
+class Standings:
+    """The configs of a search, as seen from one of them."""
+
+    def __init__(self, tried: list[Tried], leader: Changes) -> None:
+        self.tried, self._by_key = tried, {_key(each.changes): each for each in tried}
+        self.leader = self._by_key[_key(leader)]
+        # Only the leader's rounds count, since a change of allocator can take most of the noise away.
+        series = [gaps for each in tried if each is not self.leader and (gaps := _gaps(each, self.leader))]
+        squares = USUAL_WEIGHT * USUAL_SPREAD**2 + sum(map(_squares, series))
+        self._variance = squares / (USUAL_WEIGHT + sum(len(gaps) - 1 for gaps in series))
+
+    def find(self, changes: Changes) -> Tried | None:
+        return self._by_key.get(_key(changes))
+
+    def _gain(self, gaps: list[float]) -> Gain | None:
+        if not gaps:
+            return None
+        variance = (OTHERS_WEIGHT * self._variance + _squares(gaps)) / (OTHERS_WEIGHT + len(gaps) - 1)
+        return Gain(statistics.fmean(gaps), STANDARD_ERRORS * math.sqrt(variance / len(gaps)), len(gaps))
+
+    def over_leader(self, changes: Changes) -> Gain | None:
+        return self._gain(_gaps(found, self.leader)) if (found := self.find(changes)) else None
+
+    def effect(self, name: str, before: Any, after: Any) -> Gain | None:
+        """Over all the pairs of configs that differ in just this."""
+        pairs = [(self.find(changed(x.changes, name, after)), x) for x in self.tried if _has(x, name, before)]
+        return self._gain([gap for one, other in pairs if one for gap in _gaps(one, other)])
+
+    def ruled_out(self, changes: Changes) -> Tried | None:
+        """The config whose failure rules this one out."""
+        if (own := self.find(changes)) and own.blamed is not None:
+            return own
+        return next((x for x in self.tried if x.blamed and _contains(changes, x.blamed)), None)
+
+    def speeds(self) -> list[float | None]:
+        """Each one's log speed-up over the baseline, by way of the earlier config that it met most often."""
+        speeds: list[float | None] = [0.0]
+        for each in self.tried[1:]:
+            earlier = zip(self.tried, speeds, strict=False)
+            ways = [(_gaps(each, other), speed) for other, speed in earlier if speed is not None]
+            gaps, speed = max(ways, key=lambda way: len(way[0]))
+            speeds.append(speed + statistics.fmean(gaps) if gaps else None)
+        return speeds
+
+
+def _has(tried: Tried, name: str, value: Any) -> bool:
+    return bool(tried.changes.get(name, BASELINE) == value)
+
+
+def _contains(changes: Changes, part: Changes) -> bool:
+    return all(changes.get(name, BASELINE) == value for name, value in part.items())
+
+
+def conclude(tuning: Tuning, tried: list[Tried]) -> None:
+    """Fill in the outcomes and speed-ups, as they stand. The baseline comes first in `tried`."""
+    standings, least = Standings(tried, tuning.leader), math.log1p(tuning.tolerance)
+    speeds = standings.speeds()
+    top = next(speed for each, speed in zip(tried, speeds, strict=True) if each is standings.leader) or 0.0
+    for each, speed in zip(tried, speeds, strict=True):
+        each.speedup = None if speed is None else math.exp(speed)
+        if each is standings.leader:
+            each.outcome = "kept"
+        elif each.blamed is None and speed is not None:
+            gain = standings.over_leader(each.changes) or Gain(speed - top, STANDARD_ERRORS * USUAL_SPREAD, 1)
+            culprit = standings.ruled_out(each.changes)
+            each.outcome = culprit.outcome if culprit else _outcome(gain, least)
+    for setting in tuning.settings:
+        _conclude_setting(setting, standings, least)
+
+
+def _outcome(gain: Gain, least: float) -> Outcome:
+    if -gain.centre > max(least, gain.margin):
+        return "slower"
+    return "out_of_time" if gain.centre > max(least, gain.margin / 2) else "no_gain"
+
+
+def _conclude_setting(setting: Setting, standings: Standings, least: float) -> None:
+    name, value, leader = setting.name, setting.value, standings.leader.changes
+    setting.message = None
+    if _has(standings.leader, name, value):
+        loss = standings.over_leader(changed(leader, name, BASELINE)) or standings.effect(name, value, BASELINE)
+        setting.outcome, setting.speedup = "kept", loss and math.exp(-loss.centre)
+        return
+    gain = standings.over_leader(changed(leader, name, value))
+    gain = gain or standings.effect(name, leader.get(name, BASELINE), value) or standings.effect(name, BASELINE, value)
+    setting.outcome, setting.speedup = (_outcome(gain, least), math.exp(gain.centre)) if gain else ("out_of_time", None)
+    if culprit := standings.ruled_out(changed(leader, name, value)):
+        setting.outcome, setting.message = culprit.outcome, culprit.message

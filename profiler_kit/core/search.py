@@ -1,0 +1,89 @@
+"""What `tune` stores of its search. It is all that the search needs to go on after an interruption."""
+
+from typing import Any, Literal
+
+from msgspec import Struct
+
+from profiler_kit.core.axes import AXES
+from profiler_kit.core.config import Config, label_of
+from profiler_kit.core.measurement import Numerics
+
+Outcome = Literal[
+    "kept", "slower", "no_gain", "numerics_differ", "numerics_unchecked", "unsupported", "failed", "out_of_time"
+]
+
+Changes = dict[str, Any]
+"""The settings in which a config differs from the baseline, by flat name."""
+
+
+class Tried(Struct, kw_only=True):
+    """One config of the search."""
+
+    config: Config
+    outcome: Outcome = "out_of_time"
+    """`slower` and `no_gain` are against the leader, so such a config may well beat the baseline."""
+
+    speedup: float | None = None
+    """Over the baseline. Only the winner's is from fresh rounds, and the others are the search's rough figures."""
+
+    changes: Changes = {}
+    message: str | None = None
+    numerics: Numerics | None = None
+    blamed: Changes | None = None
+    """Set once it is ruled out. No config that has all of these settings is tried after that."""
+
+    rounds: dict[int, float] = {}
+    """In each round that it took part in, its log speed-up over that round's leader."""
+
+    starting_s: float = 0.0
+    timed_s: float = 0.0
+    """What its next trial should take before the timed steps, and in them."""
+
+    compile_s: float | None = None
+    """In its first trial."""
+
+    recipe: list[str] = []
+
+
+class Setting(Struct, kw_only=True):
+    """One value of one axis that the search may try."""
+
+    name: str
+    value: Any
+    expected: float
+    """The log speed-up that the baseline's timings suggest. It only decides what is tried first."""
+
+    outcome: Outcome = "out_of_time"
+    speedup: float | None = None
+    """With it over without it, as the search saw that. For a kept setting, this is what it is worth."""
+
+    message: str | None = None
+
+
+class Tuning(Struct, kw_only=True):
+    time_s: float
+    spent_s: float = 0.0
+    reserved_s: float = 0.0
+    """For what follows the measuring: reading the traces, the report and MLflow."""
+
+    exact: bool = False
+    numerics: bool = True
+    tolerance: float = 0.02
+    given: dict[str, list[Any]] = {}
+    """For each axis that the user gave, the values to try besides the baseline's. Without any, it is held."""
+
+    settings: list[Setting] = []
+    baseline: Tried | None = None
+    leader: Changes = {}
+    finalist: Changes | None = None
+    """A leader that the fresh rounds did not bear out."""
+
+    stage: Literal["race", "confirm", "done"] = "race"
+
+
+def changes_arithmetic(name: str) -> bool:
+    return name.startswith("set.") or (name in AXES and AXES[name].reference is not None)
+
+
+def label(changes: Changes) -> str:
+    return " ".join(label_of(name, value) for name, value in changes.items()) or "the baseline"

@@ -1,0 +1,205 @@
+"""What `tune` does next: race the configs that are a setting away from the leader, check one, or confirm it."""
+
+import math
+from collections.abc import Iterator
+from typing import Any, NamedTuple
+
+from profiler_kit.analysis.search import BASELINE, Gain, Standings, changed
+from profiler_kit.core.measurement import Numerics
+from profiler_kit.core.search import Changes, Outcome, Tried, Tuning, changes_arithmetic
+from profiler_kit.measure.policies.budget import USUAL_COMPILE_S, Costs, computation, left_s, needs_check
+
+MOST_IN_A_ROUND = 7
+MOST_ROUNDS = 8
+"""For one config against one leader."""
+
+HOPELESS = -0.05
+"""A setting that is shown to lose this much is not tried again under a later leader."""
+
+HOPELESS_EAGER = -0.3
+"""A compiler fuses the casts away, so a precision gets its try with one unless it loses this much without."""
+
+URGENT = 0.05
+"""A config that may gain more goes before any that must compile, since each later change would compile again."""
+
+COMPILES_IN_ALL = 3
+"""A winner compiles for its first trial, for the numerical check, and a little in each later trial."""
+
+
+class Race(NamedTuple):
+    leader: Tried
+    members: list[Tried]
+    """Those that have not run before are new, and not yet among the tried."""
+
+    limits_s: list[float]
+    """After how long each is given up, so that the fresh rounds still fit."""
+
+
+class Check(NamedTuple):
+    config: Tried
+
+
+class Confirm(NamedTuple):
+    finalist: Tried
+    """The baseline, where nothing looks faster."""
+
+
+def next_move(tuning: Tuning, tried: list[Tried]) -> Race | Check | Confirm:
+    """The baseline comes first in `tried`, and has run. `tuning.leader` is the last `Race`'s."""
+    least = math.log1p(tuning.tolerance)
+    standings = _climb(Standings(tried, tuning.leader), least)
+    leader = standings.leader
+    if not needs_check(leader, tuning) and (race := _next_race(tuning, standings, least)):
+        return race
+    if not leader.changes:
+        # The fresh rounds have their time in any case, and may show what the race could not.
+        hopes = [(gain, each) for each, gain in _rivals(standings) if gain.centre > max(least, gain.margin / 2)]
+        leader = max(hopes, key=lambda hope: hope[0].centre, default=(None, leader))[1]
+    return Check(leader) if needs_check(leader, tuning) else Confirm(leader)
+
+
+def rule_out(each: Tried, leader: Changes, outcome: Outcome, message: str | None) -> None:
+    """The fault is taken to lie in what it has and the leader has not."""
+    new = {name: value for name, value in each.changes.items() if leader.get(name, BASELINE) != value}
+    if outcome in ("numerics_differ", "numerics_unchecked"):
+        new = {name: value for name, value in new.items() if changes_arithmetic(name)}
+    each.outcome, each.message, each.blamed = outcome, message, new
+
+
+def take_check(checked: Tried, found: Numerics, tuning: Tuning, tried: list[Tried]) -> None:
+    """A config that the check cannot judge is ruled out too. The answer offers it apart."""
+    for each in tried:
+        if computation(each.changes) == computation(checked.changes):
+            each.numerics = found
+            if not found.ok:
+                outcome: Outcome = "numerics_unchecked" if found.ok is None else "numerics_differ"
+                rule_out(each, tuning.leader, outcome, found.message)
+
+
+def least_time_s(tuning: Tuning, baseline: Tried) -> float:
+    """For a search that tries the two most promising settings once, and confirms one."""
+    standings, costs = Standings([baseline], {}), Costs(tuning, [baseline], baseline)
+    members = [_tried(standings, {each.name: each.value}) for each in tuning.settings]
+    members = [each for each in members if not costs.is_cold(each)][:2] or members[:1]
+    needed_s = sum(map(costs.next_trial, [baseline, *members])) + max(map(costs.proof, [baseline, *members]))
+    return tuning.time_s - left_s(tuning) + needed_s
+
+
+def _rivals(standings: Standings) -> Iterator[tuple[Tried, Gain]]:
+    for each in standings.tried:
+        gain = standings.over_leader(each.changes)
+        if gain and each is not standings.leader and not standings.ruled_out(each.changes):
+            yield each, gain
+
+
+def _is_simpler(changes: Changes, leader: Changes) -> bool:
+    return any(changes == changed(leader, name, BASELINE) for name in leader)
+
+
+def _climb(standings: Standings, least: float) -> Standings:
+    """On to each config that is shown to beat the leader, or does as well with a setting less."""
+    visited = [standings.leader.changes]
+    while True:
+        better = [
+            (gain.centre, each.changes)
+            for each, gain in _rivals(standings)
+            if each.changes not in visited
+            and (gain.is_shown(least) or (_is_simpler(each.changes, visited[-1]) and not _misses_it(gain, least)))
+        ]
+        if not better:
+            return standings
+        visited.append(max(better, key=lambda each: each[0])[1])
+        standings = Standings(standings.tried, visited[-1])
+
+
+def _misses_it(without: Gain, least: float) -> bool:
+    """Whether a setting still earns its place. It takes less to stay than to get in, or the lead would flicker."""
+    return -without.centre > (max(least, without.margin / 2) if without.rounds > 1 else least - without.margin / 2)
+
+
+def _next_race(tuning: Tuning, standings: Standings, least: float) -> Race | None:
+    costs, members = Costs(tuning, standings.tried, standings.leader), list[Tried]()
+    hopes = [
+        (hope, _tried(standings, changes))
+        for hope, changes in sorted(_candidates(tuning, standings, least), key=lambda each: -each[0])
+        if not standings.ruled_out(changes)
+    ]
+    hopes = [(hope, each) for hope, each in hopes if costs.spare([each]) >= 0]
+    may_compile = not any(hope > URGENT and not costs.is_cold(each) for hope, each in hopes)
+    for hope, each in hopes:
+        cold = costs.is_cold(each)
+        if len(members) == MOST_IN_A_ROUND or any(x.changes == each.changes for x in members):
+            continue
+        if cold and (not may_compile or any(map(costs.is_cold, members))):
+            continue
+        # Unless it is urgent, leave time for a round that puts together what this one finds.
+        if not members or costs.spare([*members, each]) >= (hope <= URGENT) * 3 * costs.trial(standings.leader):
+            members.append(each)
+    if not members:
+        return None
+    round_s, spare_s = sum(map(costs.next_trial, [standings.leader, *members])), costs.spare(members)
+    limits = [round_s + spare_s / (COMPILES_IN_ALL if costs.is_cold(each) else 1) for each in members]
+    # An estimate is often off by a little, and a trial that is given up is all lost.
+    return Race(standings.leader, members, [limit + min(USUAL_COMPILE_S, 0.05 * tuning.time_s) for limit in limits])
+
+
+def _tried(standings: Standings, changes: Changes) -> Tried:
+    if known := standings.find(changes):
+        return known
+    checks = (each.numerics for each in standings.tried if computation(each.changes) == computation(changes))
+    config = standings.tried[0].config.with_settings(changes)
+    return Tried(config=config, changes=changes, numerics=next(filter(None, checks), None))
+
+
+def _candidates(tuning: Tuning, standings: Standings, least: float) -> Iterator[tuple[float, Changes]]:
+    """The configs that are worth a round, each with how much may come of it."""
+    leader, best = standings.leader.changes, dict[str, tuple[float, Any]]()
+    for setting in tuning.settings:
+        name, value, now = setting.name, setting.value, leader.get(setting.name, BASELINE)
+        if now == value:
+            without = changed(leader, name, BASELINE)
+            if hope := _doubt(standings.over_leader(without), standings.effect(name, BASELINE, value), least):
+                yield hope, without
+            continue
+        changes, before = changed(leader, name, value), standings.effect(name, now, value)
+        if gain := standings.over_leader(changes):
+            yield from _again(gain, changes, least)
+        elif before is None:
+            # Once an axis has given its gain, another of its values can add only a part of that.
+            yield setting.expected if now is BASELINE else min(setting.expected, 2 * URGENT), changes
+        elif name == "precision" and "compile" in leader and now is BASELINE:
+            yield from [(setting.expected, changes)] if before.centre > HOPELESS_EAGER else []
+        elif before.centre + before.margin > HOPELESS:
+            yield max(before.centre, 0.0) + min(before.margin / 4, URGENT / 2), changes
+            if before.is_shown(least) and not standings.ruled_out(changes):
+                best[name] = max(best.get(name, (0.0, None)), (before.centre, value), key=lambda each: each[0])
+        if name == "compile" and now is BASELINE and before:  # Else a precision could get in on the compiler's gain.
+            yield from _with_precisions(tuning, standings, changes, setting.expected, least)
+    together = leader | {name: value for name, (_, value) in best.items()}
+    if len(best) > 1 and not standings.over_leader(together):
+        yield sum(gain for gain, _ in best.values()) + URGENT, together
+
+
+def _again(gain: Gain, changes: Changes, least: float) -> Iterator[tuple[float, Changes]]:
+    """It is dropped once it is shown not to beat the leader."""
+    if gain.centre + gain.margin > least and gain.rounds < MOST_ROUNDS:
+        yield min(URGENT, max(gain.centre, 0.0) + gain.margin / 8), changes
+
+
+def _doubt(without: Gain | None, before: Gain | None, least: float) -> float:
+    """How much it matters to see the leader without one of its settings. One lucky round must not keep it."""
+    if without is None:
+        return URGENT / 2 if before and before.is_shown(least) else 2 * URGENT
+    is_sure = -without.centre > max(least, without.margin * (1 if without.rounds >= 3 else 2))
+    return 0.0 if is_sure or without.rounds >= MOST_ROUNDS else URGENT
+
+
+def _with_precisions(
+    tuning: Tuning, standings: Standings, compiled: Changes, expected: float, least: float
+) -> Iterator[tuple[float, Changes]]:
+    for setting in tuning.settings if "precision" not in compiled else ():
+        eager = standings.effect("precision", BASELINE, setting.value) if setting.name == "precision" else None
+        if eager and eager.centre > HOPELESS_EAGER:
+            changes = compiled | {"precision": setting.value}
+            gain = standings.over_leader(changes)
+            yield from _again(gain, changes, least) if gain else [(expected + setting.expected / 4, changes)]

@@ -1,0 +1,119 @@
+"""Which settings can matter for a baseline on its device, and how much each may give."""
+
+import math
+from collections.abc import Iterator
+from typing import Any, NamedTuple
+
+from profiler_kit.analysis.summary import Summary, page_fault_ms, summarize
+from profiler_kit.core import allocators
+from profiler_kit.core.frameworks import DEFAULT_FRAMEWORK, FRAMEWORKS
+from profiler_kit.core.measurement import DATA, Measurement
+from profiler_kit.core.search import Setting, Tuning
+
+GIVEN = 0.1
+"""What is expected of a value that the user named, where nothing else is known."""
+
+Found = Iterator[tuple[str, Any, float]]
+
+
+class Machine(NamedTuple):
+    cores: int
+    has_bf16: bool
+    """Whether its CPU has. Without that, bf16 takes many times longer than fp32."""
+
+    allocators: list[str]
+
+
+def settings_to_try(baseline: Measurement, machine: Machine, tuning: Tuning) -> list[Setting]:
+    """None of them changes what is trained, unless the user gave it."""
+    summary = summarize(baseline)
+    computing = 1 - _share(summary, DATA)
+    found = [*_workers(baseline, summary, machine), *_allocators(baseline, summary, machine)]
+    found += [(name, value, gain * computing) for name, value, gain in _threads(baseline, machine)]
+    # A script's Keras or Paddle cannot be patched from outside.
+    if baseline.config.framework == DEFAULT_FRAMEWORK or not baseline.config.script:
+        in_model = (*_precisions(baseline, machine), *_convolutions(baseline), *_compilers(baseline))
+        found += [(name, value, gain * computing) for name, value, gain in in_model]
+        found += _optimizer(baseline, summary)
+    held = {*tuning.given, *(["precision"] if tuning.exact else [])}
+    expected = {(name, repr(value)): gain for name, value, gain in found}
+    found = [each for each in found if each[0] not in held]
+    found += [(name, x, expected.get((name, repr(x)), GIVEN)) for name, values in tuning.given.items() for x in values]
+    settings = [Setting(name=name, value=value, expected=gain) for name, value, gain in found]
+    return sorted(settings, key=lambda setting: -setting.expected)
+
+
+def _share(summary: Summary, phase: str) -> float:
+    return min(0.99, ((summary.phase_ms or {}).get(phase) or 0.0) / (summary.typical_ms or 1.0))
+
+
+def _workers(baseline: Measurement, summary: Summary, machine: Machine) -> Found:
+    own, waiting = baseline.applied.get("num_workers"), _share(summary, DATA)
+    if own is None or baseline.config.framework != DEFAULT_FRAMEWORK or (not own and waiting < 0.01):
+        return
+    # Reads from a disk or a network need no core, so a small machine may gain from more workers than it has cores.
+    counts = [2**power for power in range(7) if own < 2**power <= max(8, machine.cores // baseline.config.ranks)]
+    enough = (own or waiting) / (1 - waiting)
+    counts.sort(key=lambda count: abs(math.log(count / max(1.0, 1.4 * enough))))
+    for place, count in enumerate(counts[: 4 if waiting > 0.05 else 1]):
+        yield "workers", count, -math.log(1 - waiting) / 4**place
+
+
+def _allocators(baseline: Measurement, summary: Summary, machine: Machine) -> Found:
+    faulting = page_fault_ms(summary) / (summary.typical_ms or 1.0)
+    for name in machine.allocators:
+        if name == baseline.environment.get("allocator"):
+            continue
+        if faulting > 0.01:
+            yield "allocator", name, (faulting + 0.03) * {"tcmalloc": 1.0, allocators.RETAIN: 0.5}.get(name, 0.1)
+        elif baseline.config.device == "cpu" and name == "tcmalloc":
+            yield "allocator", name, 0.02
+
+
+def _threads(baseline: Measurement, machine: Machine) -> Found:
+    config = baseline.config
+    own, cores = config.threads or baseline.applied.get("threads"), max(1, machine.cores // config.ranks)
+    if config.device == "cpu" and own:
+        for count in sorted({cores, cores // 2, cores // 4} - {0, own}):
+            yield "threads", count, 0.3 if own < count else 0.03
+
+
+def _precisions(baseline: Measurement, machine: Machine) -> Found:
+    config = baseline.config
+    if config.device.startswith("cuda"):
+        yield from (("precision", "bf16", 0.4), ("precision", "tf32", 0.2), ("precision", "fp16", 0.1))
+    elif config.device == "mps":
+        yield from (("precision", "bf16", 0.1), ("precision", "fp16", 0.1))
+    elif machine.has_bf16:
+        yield "precision", "bf16", 0.3
+
+
+def _convolutions(baseline: Measurement) -> Found:
+    config = baseline.config
+    if config.script:  # Its operators are not counted, and a generator's first input is no image.
+        likely = 1.0 if any(len(shape) in (4, 5) for shape in baseline.input_shapes) else 0.1
+        likely *= not baseline.tokens_per_step
+    else:
+        likely = float(bool(baseline.applied.get("layouts")))
+    if not likely:
+        return
+    other = "channels_first" if config.memory_format == "channels_last" else "channels_last"
+    yield "memory_format", other, 0.15 * likely
+    if config.device.startswith("cuda") and baseline.applied.get("cudnn.benchmark") is False:
+        yield "set.cudnn.benchmark", True, 0.06 * likely
+
+
+def _compilers(baseline: Measurement) -> Found:
+    config = baseline.config
+    expected = {"on": 0.2, "xla": 0.2}
+    if config.device.startswith("cuda"):
+        expected |= {"reduce-overhead": 0.15, "max-autotune": 0.02}
+    for mode in FRAMEWORKS[config.framework].compile_modes:
+        if mode in expected and mode != config.compile:
+            yield "compile", mode, expected[mode]
+
+
+def _optimizer(baseline: Measurement, summary: Summary) -> Found:
+    is_plain = baseline.config.framework == DEFAULT_FRAMEWORK and not baseline.applied.get("fused")
+    if is_plain and (updating := _share(summary, "update")) > 0.01:
+        yield "optimizer", "fused", 0.6 * updating

@@ -1,0 +1,143 @@
+"""What to say about a search: the answer on one screen, and the table of all that was tried."""
+
+import math
+
+from profiler_kit.core.config import varying
+from profiler_kit.core.result import Result, Run
+from profiler_kit.core.search import Setting, Tried, Tuning, changes_arithmetic, label
+from profiler_kit.reports import side_by_side
+from profiler_kit.reports.document import Bar, Facts, Items, Paragraph, Part, Table
+from profiler_kit.reports.recommendation import how_to_apply
+from profiler_kit.reports.text import DASH, duration, figure, joined, scaled
+
+WARNINGS = (
+    "noisy_machine", "concurrent_run", "throttled", "loss_not_finite", "updates_skipped", "setting_had_no_effect",
+    "numerics_differ", "numerics_unchecked", "long_steps", "epoch_start_not_timed", "recompiled", "input_bound",
+)  # fmt: skip
+"""The findings that bear on the answer. The report has the others."""
+
+
+def winner_of(run: Run) -> Result | None:
+    return run.results[1] if run.tuning and run.tuning.stage == "done" and len(run.results) > 1 else None
+
+
+def _find(run: Run, changes: object) -> Tried | None:
+    return next((each for each in run.search if each.changes == changes), None)
+
+
+def headline(run: Run, tuning: Tuning) -> str:
+    baseline, leader = run.results[0], _find(run, tuning.leader)
+    if (winner := winner_of(run)) and winner.comparison:
+        return f"{winner.comparison.speedup:.2f}x faster, with {label(tuning.leader)}"
+    if leader and leader.speedup:
+        return f"The best so far, not confirmed: about {leader.speedup:.2f}x, with {label(leader.changes)}"
+    if not (baseline.step_ms or run.search):
+        return "Nothing was searched"
+    return "Nothing was shown to be faster" + ("" if tuning.stage == "done" else " so far")
+
+
+def answer(run: Run, tuning: Tuning) -> list[Part]:
+    baseline, leader, winner = run.results[0], _find(run, tuning.leader), winner_of(run)
+    parts: list[Part] = [Paragraph(f"{headline(run, tuning)}.")]
+    if winner and leader:
+        parts.append(Facts(_proof(run, tuning, winner, leader)))
+    elif baseline.step_ms:
+        parts.append(Facts([("Baseline", f"{duration(baseline.typical_ms)} a step")]))
+    if leader:
+        parts += how_to_apply(baseline.config, leader.config, leader.recipe, "To apply it:")
+    if rest := _rest(run, tuning):
+        parts.append(Facts(rest))
+    found = {each.code: each.message for each in (winner or baseline).findings if each.code in WARNINGS}
+    return parts + ([Items(list(found.items()))] if found else [])
+
+
+def _proof(run: Run, tuning: Tuning, winner: Result, leader: Tried) -> list[tuple[str, str]]:
+    baseline, found = run.results[0], winner.comparison
+    assert found and found.low and found.high
+    digits = 3 if found.low < 1.005 else 2
+    step = f"from {duration(baseline.typical_ms)} to {duration(found.step_ms)}"
+    if (
+        "batch_size" in varying([baseline.config, winner.config])
+        or winner.samples_per_step != baseline.samples_per_step
+    ):
+        step += f", for {baseline.samples_per_step} and {winner.samples_per_step} samples. The speed-up is per sample"
+    rows = [
+        ("Speed-up", f"{found.low:.{digits}f}x to {found.high:.{digits}f}x (95%), from {found.rounds} fresh rounds"),
+        ("Step", step),
+    ]
+    if len(kept := [each for each in tuning.settings if each.outcome == "kept"]) > 1:
+        rows.append(("Each is worth", joined(_worth(each) for each in kept)))
+    rows.append(("Numerics", _numerics(winner, leader)))
+    before, after = baseline.peak_memory_bytes, winner.peak_memory_bytes
+    if before and after:
+        rows.append(("Peak memory", f"from {scaled(before, 'B')} to {scaled(after, 'B')} ({after / before - 1:+.0%})"))
+    # The winner's own trials took the compiled code from the cache.
+    compile_s = max((each.compile_s or 0.0 for each in run.search), default=0.0)
+    if "compile" in leader.changes and winner.config.compiles and compile_s and found.step_ms:
+        text = f"{figure(compile_s)} s"
+        if worth := next((each.speedup for each in kept if each.name == "compile" and (each.speedup or 0) > 1), None):
+            text += (
+                f", which pays off after about {math.ceil(1000 * compile_s / (found.step_ms * (worth - 1))):,} steps"
+            )
+        rows.append(("Compiling", text))
+    return rows
+
+
+def _numerics(winner: Result, leader: Tried) -> str:
+    if not any(map(changes_arithmetic, leader.changes)):
+        return "no check was needed: precision, layout and compiler are as before"
+    if not (winner.numerics and winner.numerics.ok):
+        return "not checked, because of --no-numerics"
+    return f"one step agrees with {'the script as written' if winner.config.script else 'fp32 eager'}"
+
+
+def _name(setting: Setting) -> str:
+    return label({setting.name: setting.value})
+
+
+def _worth(setting: Setting) -> str:
+    return f"{_name(setting)} {f'~{setting.speedup:.2f}x' if setting.speedup else '(not seen apart)'}"
+
+
+def _rest(run: Run, tuning: Tuning) -> list[tuple[str, str]]:
+    def having(*outcomes: str) -> list[Setting]:
+        return [each for each in tuning.settings if each.outcome in outcomes]
+
+    finalist, late = _find(run, tuning.finalist), having("out_of_time")
+    cut_short = tuning.stage != "done"
+    rows = [("Not confirmed", f"{label(finalist.changes)} led the search. {finalist.message}")] if finalist else []
+    for each in having("numerics_unchecked"):
+        gain = f" gave ~{each.speedup:.2f}x in the search, and" if each.speedup else ""
+        rows.append(("Unchecked", f"{_name(each)}{gain} changes the arithmetic. Check it yourself. {each.message}"))
+    rows += [("Wrong results", f"{_name(each)}: {each.message}") for each in having("numerics_differ")]
+    rows += [("Not applied", f"{_name(each)}: {each.message}") for each in having("unsupported")]
+    rows += [("Failed", f"{_name(each)}: {each.message}") for each in having("failed")]
+    rows += [
+        ("No gain", joined(_worth(each) for each in having("no_gain", "slower") if not each.message)),
+        ("Undecided", joined(_worth(each) for each in late if each.speedup)),
+        ("Not tried" if cut_short else "No time for", joined(_name(each) for each in late if not each.speedup)),
+    ]
+    return [row for row in rows if row[1]]
+
+
+def extent(run: Run, tuning: Tuning) -> str:
+    count = f"{len(run.search)} config{'s' * (len(run.search) != 1)}"
+    return f"{count} tried in {tuning.spent_s:.0f} s. Figures marked ~ are rough, from the search."
+
+
+def table(run: Run) -> Table:
+    rows: list[list[str | Bar]] = [
+        [
+            label(each.changes),
+            f"{each.speedup:.2f}x" if each.speedup else DASH,
+            str(len(each.rounds)),
+            each.outcome.replace("_", " "),
+            each.message or "",
+        ]
+        for each in run.search
+    ]
+    return Table(["Config", "Speed-up", "Rounds", "Outcome", ""], rows, "wrrlw")
+
+
+def describe(run: Run, tuning: Tuning) -> list[Part]:
+    return [side_by_side.heading(run.results[:1]), *answer(run, tuning)]

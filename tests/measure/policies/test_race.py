@@ -1,0 +1,132 @@
+"""The search itself, on made-up speeds and noise."""
+
+import itertools
+import math
+import random
+
+import pytest
+
+from profiler_kit.analysis import intervals
+from profiler_kit.analysis.search import conclude
+from profiler_kit.core.config import MIN_ROUNDS, Config
+from profiler_kit.core.measurement import Numerics
+from profiler_kit.core.search import Setting, Tried, Tuning
+from profiler_kit.measure.policies import budget, race
+
+SPACE = {
+    "precision": ("bf16", 0.3), "compile": ("on", 0.2), "memory_format": ("channels_last", 0.15),
+    "allocator": ("retain", 0.1), "optimizer": ("fused", 0.04), "threads": (1, 0.03),
+}  # fmt: skip
+START_S, TIMED_S, COMPILE_S = 1.0, 1.0, 16.0
+
+
+def summed(**gains):
+    return lambda changes: sum(gains.get(name, 0.0) for name in changes)
+
+
+def search(log_speed, seed=0, noise=0.03, time_s=300, wrong=None, unchecked=None, fails=None):
+    """Gives the winner's changes with its interval, if there is one, and the search. `noise` is each trial's."""
+    rng, settings = random.Random(seed), [Setting(name=n, value=v, expected=x) for n, (v, x) in SPACE.items()]
+    tried = [Tried(config=Config(model="toy", threads=2), rounds={0: 0.0}, starting_s=START_S, timed_s=TIMED_S)]
+    tuning = Tuning(time_s=time_s, settings=settings, spent_s=START_S + TIMED_S)
+
+    def trial(each):
+        is_cold = budget.Costs(tuning, tried, tried[0]).is_cold(each)
+        each.compile_s = each.compile_s or (COMPILE_S if is_cold else None)
+        each.starting_s, each.timed_s = START_S + each.config.compiles * COMPILE_S / 4, TIMED_S
+        tuning.spent_s += each.starting_s + TIMED_S + is_cold * COMPILE_S * 3 / 4
+        return log_speed(each.changes) + rng.gauss(0, noise)
+
+    for number in itertools.count(1):
+        move = race.next_move(tuning, tried)
+        if isinstance(move, race.Confirm):
+            break
+        if isinstance(move, race.Check):
+            changes = move.config.changes
+            tuning.spent_s += START_S + move.config.config.compiles * COMPILE_S
+            found = Numerics(ok=False if wrong in changes else None if unchecked in changes else True)
+            race.take_check(move.config, found, tuning, tried)
+            continue
+        tuning.leader, first = move.leader.changes, trial(move.leader)
+        move.leader.rounds = move.leader.rounds | {number: 0.0}
+        for each in move.members:
+            speed = trial(each)
+            tried += [each] if each not in tried else []
+            if fails in each.changes:
+                race.rule_out(each, tuning.leader, "failed", "It broke.")
+            else:
+                each.rounds = each.rounds | {number: speed - first}
+
+    tuning.leader, ratios = move.finalist.changes, []
+    while tuning.leader and (len(ratios) < MIN_ROUNDS or (len(ratios) < 10 and budget.left_s(tuning) > 10)):
+        ratios.append(trial(move.finalist) - trial(tried[0]))
+    conclude(tuning, tried)
+    interval = intervals.paired(ratios) if ratios else None
+    won = interval and intervals.verdict(interval, tuning.tolerance) == "faster"
+    return tuning.leader if won else {}, interval, tuning, tried
+
+
+def outcomes(tuning):
+    return {each.name: each.outcome for each in tuning.settings}
+
+
+@pytest.mark.parametrize("noise", [0.005, 0.03, 0.08])
+def test_where_nothing_helps_a_gain_is_claimed_under_once_in_twenty(noise):
+    assert sum(bool(search(summed(), seed, noise, time_s=120)[0]) for seed in range(200)) <= 10
+
+
+def test_it_comes_close_to_the_best_and_its_interval_holds_the_truth():
+    close, held, needless = [], [], []
+    for seed in range(100):
+        rng = random.Random(seed)
+        gains = {name: rng.choice([-0.3, 0, 0, 0.08, 0.3]) for name in SPACE}
+        winner, interval, tuning, _ = search(summed(**gains), seed, noise=0.02)
+        close.append(summed(**gains)(winner) >= sum(max(0, gain) for gain in gains.values()) - 0.03)
+        needless.append(any(gains[name] <= 0 for name in winner))
+        held += [abs(interval.centre - summed(**gains)(winner)) <= interval.half_width] if winner else []
+        assert tuning.spent_s <= 330
+    assert sum(close) >= 90 and sum(needless) <= 5 and sum(held) >= 0.9 * len(held)
+
+
+@pytest.mark.parametrize("time_s", [45, 60, 120])
+def test_a_short_budget_is_kept_and_what_it_left_out_is_named(time_s):
+    for seed in range(20):
+        winner, _, tuning, _ = search(summed(precision=0.4, compile=0.3, allocator=0.3), seed, time_s=time_s)
+        assert tuning.spent_s <= 1.1 * time_s and "precision" in winner
+        assert time_s > 60 or outcomes(tuning)["compile"] == "out_of_time"
+
+
+def test_a_precision_that_pays_only_when_compiled_is_found():
+    def speed(changes):
+        return 0.36 if {"precision", "compile"} <= changes.keys() else -0.05 * ("precision" in changes)
+
+    assert search(speed, noise=0.01)[0] == {"precision": "bf16", "compile": "on"}
+
+
+def test_a_setting_that_another_makes_needless_is_dropped():
+    def speed(changes):
+        return 0.4 if "compile" in changes else 0.2 * ("memory_format" in changes)
+
+    assert search(speed, noise=0.01)[0] == {"compile": "on"}
+
+
+def test_each_kept_setting_has_its_worth():
+    tuning = search(summed(allocator=math.log(1.5), optimizer=math.log(1.1)), noise=0.005)[2]
+    worth = {each.name: each.speedup for each in tuning.settings if each.outcome == "kept"}
+    assert worth == {"allocator": pytest.approx(1.5, rel=0.02), "optimizer": pytest.approx(1.1, rel=0.02)}
+
+
+@pytest.mark.parametrize(
+    ("fault", "outcome"), [("wrong", "numerics_differ"), ("unchecked", "numerics_unchecked"), ("fails", "failed")]
+)
+def test_the_fastest_setting_is_not_named_if_it_is_unsound_and_the_others_still_are(fault, outcome):
+    for seed in range(10):
+        speed = summed(precision=0.7, memory_format=0.2, allocator=0.2)
+        winner, _, tuning, tried = search(speed, seed, noise=0.01, **{fault: "precision"})
+        assert (winner.keys(), outcomes(tuning)["precision"]) == ({"memory_format", "allocator"}, outcome)
+        assert {each.outcome for each in tried if "precision" in each.changes} == {outcome}
+
+
+def test_a_clear_loser_gets_one_round():
+    tried = search(summed(threads=-0.6, allocator=0.3))[3]
+    assert [(len(each.rounds), each.outcome) for each in tried if "threads" in each.changes] == [(1, "slower")]

@@ -1,0 +1,62 @@
+import pytest
+from msgspec import structs
+from support import made_up
+
+from profiler_kit.core.measurement import Block
+from profiler_kit.core.search import Tuning
+from profiler_kit.measure.policies.space import Machine, settings_to_try
+
+CPU = Machine(cores=8, has_bf16=False, allocators=["retain", "tcmalloc"])
+
+
+def tried(machine=CPU, data_ms=0.0, faults=0, applied=None, tuning=None, **config):
+    phases = {"forward": [3.0], "backward": [6.0], "update": [1.0]} | ({"data": [data_ms]} if data_ms else {})
+    block = Block(phase_ms=phases, page_faults=faults, system_s=faults / 1e6, wall_s=0.01, cpu_s=0.01)
+    baseline = structs.replace(
+        made_up.measurement([made_up.trial([block])], **{"threads": 8} | config), applied=applied or {}
+    )
+    return [(each.name, each.value) for each in settings_to_try(baseline, machine, Tuning(time_s=60, **tuning or {}))]
+
+
+def names(*args, **kwargs):
+    return {name for name, _ in tried(*args, **kwargs)}
+
+
+def test_only_what_can_matter_is_tried():
+    assert names() == {"compile", "optimizer", "threads", "allocator"}
+    assert names(CPU._replace(has_bf16=True), applied={"layouts": {"channels_first": 3}}) - names() == {
+        "precision",
+        "memory_format",
+    }
+
+
+def test_a_gpu_has_its_own_settings():
+    found = tried(device="cuda", applied={"layouts": {"channels_first": 3}, "cudnn.benchmark": False})
+    assert {("set.cudnn.benchmark", True), ("precision", "tf32"), ("compile", "reduce-overhead")} <= set(found)
+    assert not {"threads", "allocator"} & dict(found).keys()
+
+
+@pytest.mark.parametrize(
+    ("baseline", "first"),
+    [({"faults": 4000}, ("allocator", "tcmalloc")), ({"data_ms": 30.0, "applied": {"num_workers": 0}}, ("workers", 4))],
+)
+def test_what_the_baseline_loses_most_to_goes_first(baseline, first):
+    assert tried(**baseline)[0] == first
+
+
+def test_one_value_is_held_and_a_list_is_all_that_is_tried():
+    found = tried(tuning={"given": {"compile": [], "threads": [3], "batch_size": [8, 16]}})
+    assert sorted(each for each in found if each[0] not in ("optimizer", "allocator")) == [
+        ("batch_size", 8),
+        ("batch_size", 16),
+        ("threads", 3),
+    ]
+
+
+def test_exact_keeps_the_precision():
+    assert names(device="cuda") - names(device="cuda", tuning={"exact": True}) == {"precision"}
+
+
+def test_a_keras_script_gets_only_what_needs_no_patching():
+    assert names(framework="tensorflow", script="file") == {"threads", "allocator"}
+    assert ("compile", "xla") in tried(framework="tensorflow", compile="on")
