@@ -22,7 +22,7 @@ def usual_s(passes: int, threads: int, torch_timer: bool) -> float:
     from torch.utils.benchmark import Timer
 
     torch.set_num_threads(threads)
-    step = plain_step(repeated(4, passes))
+    step = plain_step(repeated(2, passes))
     for _ in range(10):
         step()
     if torch_timer:
@@ -51,6 +51,7 @@ def compare(passes: int, options: argparse.Namespace) -> Outcome:
         baseline, candidate = profiler_kit.run(
             f"{WORKLOADS}:repeated",
             arg={"passes": [PASSES, passes]},
+            batch_size=2,
             device="cpu",
             threads=options.threads,
             allocator=options.allocator,

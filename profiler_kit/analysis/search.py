@@ -12,6 +12,9 @@ USUAL_SPREAD, USUAL_WEIGHT = 0.05, 2
 OTHERS_WEIGHT = 3
 STANDARD_ERRORS = 2.0
 
+MOST_ROUNDS = 10
+"""For one config against one leader."""
+
 BASELINE: Any = object()
 """Stands for an axis's value in the baseline."""
 
@@ -118,7 +121,7 @@ def conclude(tuning: Tuning, tried: list[Tried]) -> None:
 def _outcome(gain: Gain, least: float) -> Outcome:
     if -gain.centre > max(least, gain.margin):
         return "slower"
-    return "out_of_time" if gain.centre > max(least, gain.margin / 2) else "no_gain"
+    return "out_of_time" if gain.centre > least and gain.rounds < MOST_ROUNDS else "no_gain"
 
 
 def _conclude_setting(setting: Setting, standings: Standings, least: float) -> None:

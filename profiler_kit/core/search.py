@@ -66,6 +66,9 @@ class Tuning(Struct, kw_only=True):
     reserved_s: float = 0.0
     """For what follows the measuring: reading the traces, the report and MLflow."""
 
+    import_s: float = 0.0
+    """What it takes to import the framework, as the first trial under each allocator must."""
+
     exact: bool = False
     numerics: bool = True
     tolerance: float = 0.02

@@ -81,7 +81,9 @@ class Tuner:
         """The baseline has the first value of each list. The others are checked now, before anything is timed."""
         (study,), planner = request.studies, Planner(site)
         first = {name: items[:1] for name, items in study.axes.items()}
+        started = time.monotonic()
         groups = planner.groups(dataclasses.replace(study, axes=first))
+        self._tuning.import_s = time.monotonic() - started
         for name, items in study.axes.items():
             jobs = planner.groups(dataclasses.replace(study, axes=first | {name: items}))[0] if items[1:] else []
             found = {repr(value := job.config.settings().get(name)): value for job in jobs}

@@ -113,7 +113,7 @@ def _rest(run: Run, tuning: Tuning) -> list[tuple[str, str]]:
     rows += [("Not applied", f"{_name(each)}: {each.message}") for each in having("unsupported")]
     rows += [("Failed", f"{_name(each)}: {each.message}") for each in having("failed")]
     rows += [
-        ("No gain", joined(_worth(each) for each in having("no_gain", "slower") if not each.message)),
+        ("No better", joined(_worth(each) for each in having("no_gain", "slower") if not each.message)),
         ("Undecided", joined(_worth(each) for each in late if each.speedup)),
         ("Not tried" if cut_short else "No time for", joined(_name(each) for each in late if not each.speedup)),
     ]
@@ -122,7 +122,7 @@ def _rest(run: Run, tuning: Tuning) -> list[tuple[str, str]]:
 
 def extent(run: Run, tuning: Tuning) -> str:
     count = f"{len(run.search)} config{'s' * (len(run.search) != 1)}"
-    return f"{count} tried in {tuning.spent_s:.0f} s. Figures marked ~ are rough, from the search."
+    return f"{count} tried in {tuning.spent_s:.0f} s. A figure marked ~ is what that one change did to the leader, and is rough."
 
 
 def table(run: Run) -> Table:

@@ -37,6 +37,11 @@ def has_compile_cache(config: Config) -> bool:
     return config.compiles and config.framework in FRAMEWORKS and FRAMEWORKS[config.framework].on_torch
 
 
+def _process(config: Config) -> object:
+    """Workers that agree in this are forked from one process."""
+    return config.allocator, config.env
+
+
 def needs_check(each: Tried, tuning: Tuning) -> bool:
     return tuning.numerics and each.numerics is None and any(map(changes_arithmetic, each.changes))
 
@@ -59,7 +64,9 @@ class Costs:
         return UNSEEN * (like.starting_s + like.timed_s) + from_cache
 
     def next_trial(self, each: Tried) -> float:
-        return self.trial(each) + (1 - CACHED) * self._compile_s * self.is_cold(each)
+        is_imported = any(_process(other.config) == _process(each.config) for other in self._tried if other.rounds)
+        import_s = 0.0 if is_imported or each.config.script else self._tuning.import_s
+        return self.trial(each) + import_s + (1 - CACHED) * self._compile_s * self.is_cold(each)
 
     def check(self, each: Tried) -> float:
         if not needs_check(each, self._tuning):

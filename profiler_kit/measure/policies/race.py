@@ -4,15 +4,12 @@ import math
 from collections.abc import Iterator
 from typing import Any, NamedTuple
 
-from profiler_kit.analysis.search import BASELINE, Gain, Standings, changed
+from profiler_kit.analysis.search import BASELINE, MOST_ROUNDS, Gain, Standings, changed
 from profiler_kit.core.measurement import Numerics
 from profiler_kit.core.search import Changes, Outcome, Tried, Tuning, changes_arithmetic
 from profiler_kit.measure.policies.budget import USUAL_COMPILE_S, Costs, computation, left_s, needs_check
 
 MOST_IN_A_ROUND = 7
-MOST_ROUNDS = 8
-"""For one config against one leader."""
-
 HOPELESS = -0.05
 """A setting that is shown to lose this much is not tried again under a later leader."""
 
@@ -114,7 +111,9 @@ def _climb(standings: Standings, least: float) -> Standings:
 
 def _misses_it(without: Gain, least: float) -> bool:
     """Whether a setting still earns its place. It takes less to stay than to get in, or the lead would flicker."""
-    return -without.centre > (max(least, without.margin / 2) if without.rounds > 1 else least - without.margin / 2)
+    if without.rounds == 1:
+        return -without.centre > least - without.margin / 2
+    return -without.centre > max(least, without.margin / (1 if without.rounds >= MOST_ROUNDS else 2))
 
 
 def _next_race(tuning: Tuning, standings: Standings, least: float) -> Race | None:
@@ -126,14 +125,16 @@ def _next_race(tuning: Tuning, standings: Standings, least: float) -> Race | Non
     ]
     hopes = [(hope, each) for hope, each in hopes if costs.spare([each]) >= 0]
     may_compile = not any(hope > URGENT and not costs.is_cold(each) for hope, each in hopes)
+    # Leave time for a round that puts together what this one finds, and half of it to what is more promising.
+    all_s, trial_s = costs.spare([]), costs.trial(standings.leader)
+    next_s = 2 * trial_s if all_s >= 4 * trial_s else 0.0
     for hope, each in hopes:
         cold = costs.is_cold(each)
         if len(members) == MOST_IN_A_ROUND or any(x.changes == each.changes for x in members):
             continue
         if cold and (not may_compile or any(map(costs.is_cold, members))):
             continue
-        # Unless it is urgent, leave time for a round that puts together what this one finds.
-        if not members or costs.spare([*members, each]) >= (hope <= URGENT) * 3 * costs.trial(standings.leader):
+        if not members or costs.spare([*members, each]) >= (next_s if hope > URGENT else max(next_s, all_s / 2)):
             members.append(each)
     if not members:
         return None
@@ -190,7 +191,7 @@ def _doubt(without: Gain | None, before: Gain | None, least: float) -> float:
     """How much it matters to see the leader without one of its settings. One lucky round must not keep it."""
     if without is None:
         return URGENT / 2 if before and before.is_shown(least) else 2 * URGENT
-    is_sure = -without.centre > max(least, without.margin * (1 if without.rounds >= 3 else 2))
+    is_sure = -without.centre > max(least, without.margin * (1.5 if without.rounds >= 3 else 2))
     return 0.0 if is_sure or without.rounds >= MOST_ROUNDS else URGENT
 
 
