@@ -128,16 +128,19 @@ def compare_paired(
 ) -> Comparison | None:
     if not (ratios := list(round_ratios(baseline, candidate, trials).values())):
         return None
-    interval = intervals.paired(ratios, candidates)
+    # Rounds that agree better than the scatter of their turns allows do so by luck, and such intervals are the ones
+    # that miss.
+    spread = variance_of(baseline, candidate) if len(ratios) >= MIN_ROUNDS else None
+    interval = intervals.paired(ratios, candidates, spread.within if spread else 0.0)
     comparison = to_comparison(interval, len(ratios), tolerance, fail_slower)
     if comparison.verdict == "unclear":
-        comparison.unclear_because = _cause(baseline, candidate) if len(ratios) >= MIN_ROUNDS else "time"
+        comparison.unclear_because = _cause(spread, candidate) if len(ratios) >= MIN_ROUNDS else "time"
         comparison.note = _what_is_known(interval, comparison, candidates, tolerance)
     return comparison
 
 
-def _cause(baseline: Raw, candidate: Raw) -> Literal["machine", "processes", "time"]:
-    if (found := variance_of(baseline, candidate)) is None:
+def _cause(found: variance.Variance | None, candidate: Raw) -> Literal["machine", "processes", "time"]:
+    if found is None:
         return "time" if all(trial.took_turns for trial in candidate.trials) else "machine"
     if found.between > found.within:
         return "processes"

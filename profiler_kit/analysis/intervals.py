@@ -38,11 +38,11 @@ def t_critical(degrees: float, candidates: int) -> float:
     return float(stdtrit(degrees, 1 - ALPHA / 2 / candidates))
 
 
-def paired(log_ratios: Sequence[float], candidates: int = 1) -> Interval:
+def paired(log_ratios: Sequence[float], candidates: int = 1, least_variance: float = 0.0) -> Interval:
     count = len(log_ratios)
     if count < MIN_ROUNDS:
         return Interval(statistics.fmean(log_ratios), math.inf)
-    error = statistics.stdev(log_ratios) / math.sqrt(count)
+    error = max(statistics.stdev(log_ratios), math.sqrt(least_variance)) / math.sqrt(count)
     return Interval(statistics.fmean(log_ratios), t_critical(count - 1, candidates) * error)
 
 

@@ -70,7 +70,8 @@ def _proof(run: Run, tuning: Tuning, winner: Result, leader: Tried) -> list[tupl
     rows.append(("Numerics", _numerics(winner, leader)))
     before, after = baseline.peak_memory_bytes, winner.peak_memory_bytes
     if before and after:
-        rows.append(("Peak memory", f"from {scaled(before, 'B')} to {scaled(after, 'B')} ({after / before - 1:+.0%})"))
+        text = f"from {scaled(before, 'B')} to {scaled(after, 'B')} ({after / before - 1:+.0%})"
+        rows.append(("Peak memory", text + (", and the workers' own on top" if "workers" in leader.changes else "")))
     # The winner's own trials took the compiled code from the cache.
     compile_s = max((each.compile_s or 0.0 for each in run.search), default=0.0)
     if "compile" in leader.changes and winner.config.compiles and compile_s and found.step_ms:
@@ -122,7 +123,7 @@ def _rest(run: Run, tuning: Tuning) -> list[tuple[str, str]]:
 
 def extent(run: Run, tuning: Tuning) -> str:
     count = f"{len(run.search)} config{'s' * (len(run.search) != 1)}"
-    return f"{count} tried in {tuning.spent_s:.0f} s. A figure marked ~ is what that one change did to the leader, and is rough."
+    return f"{count} tried in {tuning.spent_s:.0f} s. ~ marks what one change did to the leader, roughly."
 
 
 def table(run: Run) -> Table:

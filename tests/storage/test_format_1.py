@@ -32,12 +32,11 @@ def test_its_timings_still_give_its_figures_verdicts_and_findings(name):
     measurements = list(map(measurement_of, stored.results))
     results, best = results_of(measurements, stored.environment["logical_cores"])
     for new, old in zip(results, stored.results, strict=True):
-        if new.comparison:  # What later releases add to it.
-            new.comparison.step_ms, new.comparison.unclear_because, new.comparison.note = (
-                None,
-                None,
-                old.comparison.note,
-            )
+        if (found := new.comparison) and (then := old.comparison):
+            # Later releases add fields, and widen an interval that was narrow by luck.
+            assert found.low == then.low or found.low <= then.low <= then.high <= found.high
+            found.step_ms, found.unclear_because = None, None
+            found.note, found.low, found.high = then.note, then.low, then.high
     results = with_analyses(msgspec.structs.replace(stored, results=results), measurements)
     assert msgspec.to_builtins(results) == msgspec.to_builtins(stored.results)
     assert ([best] if best else []) == stored.best

@@ -57,7 +57,7 @@ def next_move(tuning: Tuning, tried: list[Tried]) -> Race | Check | Confirm:
 
 def rule_out(each: Tried, leader: Changes, outcome: Outcome, message: str | None) -> None:
     """The fault is taken to lie in what it has and the leader has not."""
-    new = {name: value for name, value in each.changes.items() if leader.get(name, BASELINE) != value}
+    new = _differing(each.changes, leader)
     if outcome in ("numerics_differ", "numerics_unchecked"):
         new = {name: value for name, value in new.items() if changes_arithmetic(name)}
     each.outcome, each.message, each.blamed = outcome, message, new
@@ -80,6 +80,10 @@ def least_time_s(tuning: Tuning, baseline: Tried) -> float:
     members = [each for each in members if not costs.is_cold(each)][:2] or members[:1]
     needed_s = sum(map(costs.next_trial, [baseline, *members])) + max(map(costs.proof, [baseline, *members]))
     return tuning.time_s - left_s(tuning) + needed_s
+
+
+def _differing(changes: Changes, leader: Changes) -> Changes:
+    return {name: value for name, value in changes.items() if leader.get(name, BASELINE) != value}
 
 
 def _rivals(standings: Standings) -> Iterator[tuple[Tried, Gain]]:
@@ -118,11 +122,14 @@ def _misses_it(without: Gain, least: float) -> bool:
 
 def _next_race(tuning: Tuning, standings: Standings, least: float) -> Race | None:
     costs, members = Costs(tuning, standings.tried, standings.leader), list[Tried]()
-    hopes = [
-        (hope, _tried(standings, changes))
-        for hope, changes in sorted(_candidates(tuning, standings, least), key=lambda each: -each[0])
-        if not standings.ruled_out(changes)
-    ]
+    hopes, axes = [], set[frozenset[str]]()
+    for hope, changes in sorted(_candidates(tuning, standings, least), key=lambda each: -each[0]):
+        if not standings.ruled_out(changes):
+            # A second value of one axis can wait for what the first one shows.
+            axis = frozenset(_differing(changes, standings.leader.changes))
+            hopes.append((min(hope, URGENT) if axis in axes else hope, _tried(standings, changes)))
+            axes.add(axis)
+    hopes.sort(key=lambda each: -each[0])
     hopes = [(hope, each) for hope, each in hopes if costs.spare([each]) >= 0]
     may_compile = not any(hope > URGENT and not costs.is_cold(each) for hope, each in hopes)
     # Leave time for a round that puts together what this one finds, and half of it to what is more promising.

@@ -83,6 +83,13 @@ def test_intervals_cover_the_truth_though_the_rounds_adapt():
     assert sum(each.low <= 1 <= each.high for each in found) >= 0.92 * len(found)
 
 
+def test_rounds_that_agree_by_luck_do_not_make_the_interval_narrow():
+    turns = itertools.cycle([-0.2, 0.0, 0.2, 0.1, -0.1] * 4 + [0.0] * 20)  # The baseline's, then the candidate's.
+    group, _ = simulate(2, lambda config, _: 0.03 * config, turn_noise=lambda: next(turns), rounds=5, time_s=5)
+    found = compare_paired(*group, 1, 0.02, None)
+    assert found.speedup == pytest.approx(math.exp(-0.03)) and found.verdict == "unclear"
+
+
 @pytest.mark.parametrize(("plan", "rounds"), [({"rounds": 7}, 7), ({"steps": 3}, 5)])
 def test_given_counts_are_kept(plan, rounds):
     assert len(simulate(2, wobbling(0, 0.2), **plan)[1]) == rounds
