@@ -28,8 +28,8 @@ GRIDS: dict[str, tuple[dict[str, Any], dict[str, list[Any]]]] = {
         {"allocator": ALLOCATORS, "optimizer": FUSED, "threads": [2, 1]},
     ),
     "script": (
-        {"script": SCRIPT, "arguments": "wide --read-ms 80", "compile": "as-is", "allocator": "default"},
-        {"workers": [0, 2, 4, 8], "optimizer": FUSED},
+        {"script": SCRIPT, "arguments": "wide --read-ms 80", "compile": "as-is", "threads": "as-is"},
+        {"workers": [0, 2, 4, 8], "optimizer": FUSED, "allocator": ["default", "tcmalloc"]},
     ),
 }
 
@@ -47,7 +47,7 @@ def speed_up(result: profiler_kit.Result) -> str:
 
 def against_grid(name: str) -> None:
     held, axes = GRIDS[name]
-    grid, grid_s = timed(profiler_kit.run, **held, **axes)
+    grid, grid_s = timed(profiler_kit.run, **held, **axes, trace=False)
     speeds = [result.comparison.speedup if result.comparison else 1.0 for result in grid.results]
     for result in sorted(grid.results, key=lambda result: -speeds[grid.results.index(result)])[:5]:
         print(f"  {speed_up(result)} {result.label}")
@@ -86,7 +86,7 @@ def with_gain(count: int) -> None:
     """Each claim is held against a later comparison of the same two configs."""
     held, covered = RESNET | {"optimizer": "as-is", "memory_format": "nchw", "threads": 2}, []
     for _ in range(count):
-        run, took_s = timed(profiler_kit.tune, **held, allocator=["default", "tcmalloc"], time=40)
+        run, took_s = timed(profiler_kit.tune, **held, allocator=["default", "tcmalloc"], time=35)
         if len(run.results) < 2:
             print("  nothing was claimed", flush=True)
             continue

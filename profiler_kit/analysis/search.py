@@ -131,8 +131,14 @@ def _conclude_setting(setting: Setting, standings: Standings, least: float) -> N
         loss = standings.over_leader(changed(leader, name, BASELINE)) or standings.effect(name, value, BASELINE)
         setting.outcome, setting.speedup = "kept", loss and math.exp(-loss.centre)
         return
-    gain = standings.over_leader(changed(leader, name, value))
-    gain = gain or standings.effect(name, leader.get(name, BASELINE), value) or standings.effect(name, BASELINE, value)
+    now = leader.get(name, BASELINE)
+    gain = standings.over_leader(changed(leader, name, value)) or standings.effect(name, now, value)
+    if (
+        not gain
+        and (own := standings.effect(name, BASELINE, value))
+        and (kept := standings.effect(name, BASELINE, now))
+    ):
+        gain = Gain(own.centre - kept.centre, math.hypot(own.margin, kept.margin), min(own.rounds, kept.rounds))
     setting.outcome, setting.speedup = (_outcome(gain, least), math.exp(gain.centre)) if gain else ("out_of_time", None)
     if culprit := standings.ruled_out(changed(leader, name, value)):
         setting.outcome, setting.message = culprit.outcome, culprit.message

@@ -88,5 +88,10 @@ def changes_arithmetic(name: str) -> bool:
     return name.startswith("set.") or (name in AXES and AXES[name].reference is not None)
 
 
+def computation(changes: Changes) -> Changes:
+    """Configs that agree in this share their compiled code, and their numerical check."""
+    return {name: value for name, value in changes.items() if name not in ("allocator", "workers", "optimizer")}
+
+
 def label(changes: Changes) -> str:
     return " ".join(label_of(name, value) for name, value in changes.items()) or "the baseline"

@@ -22,7 +22,10 @@ log = logging.getLogger(__name__)
 def measure_group(
     group: list[Job], rounds: Rounds, sites: Sites, progress: Progress, deadline: float | None = None
 ) -> None:
-    """Beyond the rounds that a verdict takes, none begins that would end after `deadline`, by `time.monotonic`."""
+    """`deadline` is a search's, by `time.monotonic`. It ends the rounds beyond those that a verdict takes.
+
+    A search checks the numerics itself, and says itself how long it takes.
+    """
     measurements = [job.measurement for job in group]
 
     def take(number: int) -> bool:
@@ -46,7 +49,7 @@ def measure_group(
     try:
         if start == 0:
             take(0)
-            if len(group) > 1 and group[0].plan.numerics:
+            if len(group) > 1 and group[0].plan.numerics and not deadline:
                 checker = numerics.Checker()
                 sites.each(
                     lambda job: sites.use(partial(checker.check, job)), list(filter(numerics.needs_check, group))

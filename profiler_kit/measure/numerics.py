@@ -27,7 +27,7 @@ def needs_check(job: Job) -> bool:
         reference = config.reference()
         without_effect = job.measurement.applied.get(NO_EFFECT, [])
         config = structs.replace(config, **{x: getattr(reference, x) for x in without_effect if hasattr(reference, x)})
-    return not (job.failed or job.measurement.numerics or config.is_reference)
+    return not job.failed and not config.is_reference
 
 
 class Checker:

@@ -74,6 +74,8 @@ def read_search(given: Mapping[str, Any], script: ScriptCall | None = None, *, e
     for name in ("model", "framework", "device", "ranks"):
         if len(items := study.axes.get(name, [])) > 1 or (name == "model" and not script and is_all(items[0])):
             raise ProfkitError(f"tune takes one --{name}.", "Tune each in turn, or compare them with `profkit run`.")
+    if not script and len(study.axes.get("env.OMP_NUM_THREADS", [])) > 1:
+        raise ProfkitError("tune takes one OMP_NUM_THREADS.", "Give the list to --threads.")
     if "max" in study.axes.get("batch_size", []):
         raise ProfkitError("tune takes no --batch-size max.", "`profkit run -b max` finds it. Then give it in a list.")
     if exact and len(study.axes.get("precision", [])) > 1:

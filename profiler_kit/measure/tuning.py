@@ -6,21 +6,21 @@ import math
 import shutil
 import time
 from collections.abc import Iterator
-from contextlib import contextmanager
+from contextlib import contextmanager, suppress
 from functools import partial
 from typing import Any
 
 from msgspec import structs
 
-from profiler_kit.analysis.comparison import is_wrong, round_ratios
+from profiler_kit.analysis.comparison import round_ratios
 from profiler_kit.analysis.search import conclude
-from profiler_kit.analysis.summary import summarize
+from profiler_kit.analysis.summary import blocks_of, summarize
 from profiler_kit.core import allocators
 from profiler_kit.core.config import Plan
 from profiler_kit.core.errors import ProfkitError
 from profiler_kit.core.measurement import Measurement
 from profiler_kit.core.result import Run
-from profiler_kit.core.search import Changes, Outcome, Tried, Tuning, changes_arithmetic, label
+from profiler_kit.core.search import Changes, Outcome, Tried, Tuning, label
 from profiler_kit.measure import host, numerics, scripts, trials
 from profiler_kit.measure.configs import Planner
 from profiler_kit.measure.jobs import Job
@@ -35,6 +35,7 @@ from profiler_kit.measure.studies import Request
 from profiler_kit.storage import store
 
 REPORT_S, UPLOAD_S = 2.0, 5.0
+OVERRUN = 1.1
 LOG_FILE = "search.log"
 
 log = logging.getLogger(__name__)
@@ -72,6 +73,8 @@ class Tuner:
     def of_run(cls, run: Run) -> "Tuner":
         assert run.tuning
         config = run.results[0].config
+        if run.tuning.stage != "done":  # It may have been cut short between the last round and the answer.
+            run.results = [structs.replace(x, status="interrupted") if x.status == "ok" else x for x in run.results]
         return cls(
             run.tuning,
             ScriptCall(config.model, run.script.arguments, config.script == "module") if run.script else None,
@@ -103,6 +106,8 @@ class Tuner:
                     self._confirm(group)
         finally:
             self._tick()
+        if tuning.spent_s + tuning.reserved_s > OVERRUN * tuning.time_s:
+            on.progress.note(f"This took more than the {tuning.time_s:g} s planned: its last trials were slow.")
 
     @property
     def _tried(self) -> list[Tried]:
@@ -133,7 +138,9 @@ class Tuner:
             if isinstance(move, race.Confirm):
                 return move.finalist
             self._take_round(move)
-        tuning.stage = "done"
+        tuning.stage, tuning.leader = "done", {}
+        if tuning.baseline:
+            conclude(tuning, self._tried)
         self._on.progress.update([baseline])
         return None
 
@@ -149,11 +156,11 @@ class Tuner:
         self._tick()
         needed_s = race.least_time_s(tuning, first)
         log.info("To try: %s.", ", ".join(label({x.name: x.value}) for x in tuning.settings) or "nothing")
-        if needed_s > tuning.time_s:
+        if tuning.settings and needed_s > tuning.time_s:
             text = (
-                f"The baseline alone needs more than --time {tuning.time_s:g}s: a trial of it takes "
-                f"{first.starting_s + first.timed_s:.3g} s. The shortest search that can prove a gain takes about "
-                f"{needed_s:.0f} s, and that is done instead."
+                f"The baseline alone needs more than --time {tuning.time_s:g}s allows: a trial takes "
+                f"{first.starting_s + first.timed_s:.2g} s, and it takes over a dozen to prove a gain. So the search "
+                f"gets about {needed_s:.0f} s."
             )
             log.warning("%s Ctrl-C stops it.", text)
             self._on.progress.note(text)
@@ -211,7 +218,7 @@ class Tuner:
                 job.scrub_log()
         for each, job in zip(members, jobs, strict=True):
             ratio = round_ratios(jobs[0].measurement, job.measurement).get(number)
-            if problem := _problem(job, each.changes):
+            if problem := _problem(job, each.changes, self._baseline.measurement):
                 race.rule_out(each, {} if job is jobs[0] else members[0].changes, *problem)
             elif ratio is not None:
                 self._record(each, job.measurement, number, ratio)
@@ -231,11 +238,17 @@ class Tuner:
 
     def _check(self, each: Tried) -> None:
         job = self._job(each.changes)
-        job.deadline = None
-        self._on.sites.use(partial(self._checker.check, job))
-        job.scrub_log()
-        assert job.measurement.numerics
-        race.take_check(each, job.measurement.numerics, self._tuning, self._tried)
+        job.deadline = self._started + (1 - budget.CONFIRMING / 2) * self._tuning.time_s
+        try:
+            self._on.sites.use(partial(self._checker.check, job))
+        finally:
+            job.scrub_log()
+        found, job.measurement.numerics = job.measurement.numerics, None
+        assert found
+        if found.ok is None and _is_late(job):
+            race.rule_out(each, self._tuning.leader, "out_of_time", "Its numerical check was given up.")
+        else:
+            race.take_check(each, found, self._tuning, self._tried)
 
     def _job(self, changes: Changes) -> Job:
         if (key := repr(sorted(changes.items()))) not in self._jobs:
@@ -280,25 +293,26 @@ class Tuner:
         if len(group) == 1:
             return
         finalist, result = self._leader, run.results[1]
-        found, problem = result.comparison, _problem(group[1], finalist.changes)
-        if found and found.verdict == "faster" and not (problem or is_wrong(result)):
+        found, problem = result.comparison, _problem(group[1], finalist.changes, group[0].measurement)
+        if found and found.verdict == "faster" and not problem:
             finalist.speedup = found.speedup
             for setting in tuning.settings:
                 if setting.outcome == "kept" and len(finalist.changes) == 1:
                     setting.speedup = found.speedup
             return
-        if is_wrong(result) and result.numerics:
-            problem = "numerics_differ", result.numerics.message
-        elif found and found.low and not problem:
+        if found and found.low and not problem:
             said = (
                 f"Fresh rounds gave {found.speedup:.2f}x, with a 95% interval of {found.low:.2f} to {found.high:.2f}."
             )
             problem = "slower" if found.verdict == "slower" else "no_gain", said
-        race.rule_out(finalist, {}, *problem or ("failed", "The baseline failed in the fresh rounds."))
+        race.rule_out(finalist, {}, *problem or ("failed", "The fresh rounds gave no comparison with the baseline."))
         tuning.leader, tuning.finalist = {}, finalist.changes
         conclude(tuning, self._tried)
         finalist.speedup = found.speedup if found else None
-        shutil.rmtree(store.folder_of(run) / run.results.pop().folder, ignore_errors=True)
+        folder = store.folder_of(run) / run.results.pop().folder
+        with suppress(OSError), (folder.parent / LOG_FILE).open("ab") as file:
+            file.write((folder / store.LOG_FILE).read_bytes())
+        shutil.rmtree(folder, ignore_errors=True)
         self._on.progress.update(group[:1])
 
 
@@ -307,18 +321,28 @@ def _machine(site: Site) -> space.Machine:
     return space.Machine(cores, site.call(host.has_bf16), site.call(allocators.available))
 
 
-def _problem(job: Job, changes: Changes) -> tuple[Outcome, str | None] | None:
+def _is_late(job: Job) -> bool:
+    return job.deadline is not None and time.monotonic() >= job.deadline
+
+
+def _problem(job: Job, changes: Changes, baseline: Measurement) -> tuple[Outcome, str | None] | None:
     """Why a config that has had its trial cannot be the winner."""
-    measurement, axes = job.measurement, {name.partition(".")[0] for name in changes}
-    if measurement.status == "timeout" and job.deadline and time.monotonic() >= job.deadline:
+    measurement, names = job.measurement, {*changes, *(name.partition(".")[0] for name in changes)}
+    unread = [x.reason for x in measurement.observations if (x.kind, x.subject) == ("not_inspected", "read_back")]
+    if (measurement.status == "timeout" or unread) and _is_late(job):
         return "out_of_time", "Its trial was given up, to leave time for the fresh rounds."
     if job.failed:
         return "unsupported" if measurement.status == "unsupported" else "failed", measurement.message
-    for each in measurement.observations:
-        if each.kind == "setting_had_no_effect" and each.subject in axes:
+    # A script that overrides the baseline's value has not been compared with that value either.
+    for each in measurement.observations + (baseline.observations if job.config.script else []):
+        if each.kind == "setting_had_no_effect" and each.subject in names:
             return "unsupported", each.reason
-        if (each.kind, each.subject) == ("not_inspected", "read_back") and any(map(changes_arithmetic, changes)):
-            return "failed", f"Whether it took effect could not be read back: {each.reason}"
-    if changes and not all(block.finite for trial in measurement.trials for block in trial.blocks):
+    if unread and changes and changes != {"allocator": measurement.environment.get("allocator")}:
+        return "failed", f"Whether it took effect could not be read back: {unread[0]}"
+    if _is_finite(baseline) and not _is_finite(measurement):
         return "numerics_differ", "Its loss became NaN or infinite."
     return None
+
+
+def _is_finite(measurement: Measurement) -> bool:
+    return all(block.finite for block in blocks_of(measurement))

@@ -4,7 +4,7 @@ import math
 
 from profiler_kit.core.config import varying
 from profiler_kit.core.result import Result, Run
-from profiler_kit.core.search import Setting, Tried, Tuning, changes_arithmetic, label
+from profiler_kit.core.search import Setting, Tried, Tuning, changes_arithmetic, computation, label
 from profiler_kit.reports import side_by_side
 from profiler_kit.reports.document import Bar, Facts, Items, Paragraph, Part, Table
 from profiler_kit.reports.recommendation import how_to_apply
@@ -15,6 +15,13 @@ WARNINGS = (
     "numerics_differ", "numerics_unchecked", "long_steps", "epoch_start_not_timed", "recompiled", "input_bound",
 )  # fmt: skip
 """The findings that bear on the answer. The report has the others."""
+
+FAULTS = {
+    "numerics_unchecked": "Unchecked",
+    "numerics_differ": "Wrong results",
+    "unsupported": "Not applied",
+    "failed": "Failed",
+}
 
 
 def winner_of(run: Run) -> Result | None:
@@ -31,8 +38,8 @@ def headline(run: Run, tuning: Tuning) -> str:
         return f"{winner.comparison.speedup:.2f}x faster, with {label(tuning.leader)}"
     if leader and leader.speedup:
         return f"The best so far, not confirmed: about {leader.speedup:.2f}x, with {label(leader.changes)}"
-    if not (baseline.step_ms or run.search):
-        return "Nothing was searched"
+    if baseline.status not in ("ok", "interrupted"):
+        return "The baseline failed, so there is no answer"
     return "Nothing was shown to be faster" + ("" if tuning.stage == "done" else " so far")
 
 
@@ -44,7 +51,10 @@ def answer(run: Run, tuning: Tuning) -> list[Part]:
     elif baseline.step_ms:
         parts.append(Facts([("Baseline", f"{duration(baseline.typical_ms)} a step")]))
     if leader:
-        parts += how_to_apply(baseline.config, leader.config, leader.recipe, "To apply it:")
+        recipe, held = leader.recipe, tuning.baseline.recipe if tuning.baseline else []
+        if held and recipe[-len(held) :] == held:  # The user has these lines already.
+            recipe = recipe[: -len(held)]
+        parts += how_to_apply(baseline.config, leader.config, recipe, "To apply it:")
     if rest := _rest(run, tuning):
         parts.append(Facts(rest))
     found = {each.code: each.message for each in (winner or baseline).findings if each.code in WARNINGS}
@@ -70,10 +80,10 @@ def _proof(run: Run, tuning: Tuning, winner: Result, leader: Tried) -> list[tupl
     rows.append(("Numerics", _numerics(winner, leader)))
     before, after = baseline.peak_memory_bytes, winner.peak_memory_bytes
     if before and after:
-        text = f"from {scaled(before, 'B')} to {scaled(after, 'B')} ({after / before - 1:+.0%})"
+        text = f"from {scaled(before, 'B')} to {scaled(after, 'B')} ({after / before - 1:+z.0%})"
         rows.append(("Peak memory", text + (", and the workers' own on top" if "workers" in leader.changes else "")))
     # The winner's own trials took the compiled code from the cache.
-    compile_s = max((each.compile_s or 0.0 for each in run.search), default=0.0)
+    compile_s = max(x.compile_s or 0.0 for x in run.search if computation(x.changes) == computation(leader.changes))
     if "compile" in leader.changes and winner.config.compiles and compile_s and found.step_ms:
         text = f"{figure(compile_s)} s"
         if worth := next((each.speedup for each in kept if each.name == "compile" and (each.speedup or 0) > 1), None):
@@ -85,11 +95,14 @@ def _proof(run: Run, tuning: Tuning, winner: Result, leader: Tried) -> list[tupl
 
 
 def _numerics(winner: Result, leader: Tried) -> str:
+    own = {name: value for name, value in leader.changes.items() if name.startswith(("arg.", "env."))}
+    unknown = own and f"not checked for {label(own)}, which may compute something else"
     if not any(map(changes_arithmetic, leader.changes)):
-        return "no check was needed: precision, layout and compiler are as before"
+        return unknown or "no check was needed: precision, layout and compiler are as before"
     if not (winner.numerics and winner.numerics.ok):
         return "not checked, because of --no-numerics"
-    return f"one step agrees with {'the script as written' if winner.config.script else 'fp32 eager'}"
+    reference = "the script as written" if winner.config.script else "fp32 eager"
+    return joined([f"one step agrees with {reference}", unknown], "; ")
 
 
 def _name(setting: Setting) -> str:
@@ -105,14 +118,16 @@ def _rest(run: Run, tuning: Tuning) -> list[tuple[str, str]]:
         return [each for each in tuning.settings if each.outcome in outcomes]
 
     finalist, late = _find(run, tuning.finalist), having("out_of_time")
-    cut_short = tuning.stage != "done"
+    cut_short = run.results[0].status != "ok"
     rows = [("Not confirmed", f"{label(finalist.changes)} led the search. {finalist.message}")] if finalist else []
-    for each in having("numerics_unchecked"):
-        gain = f" gave ~{each.speedup:.2f}x in the search, and" if each.speedup else ""
-        rows.append(("Unchecked", f"{_name(each)}{gain} changes the arithmetic. Check it yourself. {each.message}"))
-    rows += [("Wrong results", f"{_name(each)}: {each.message}") for each in having("numerics_differ")]
-    rows += [("Not applied", f"{_name(each)}: {each.message}") for each in having("unsupported")]
-    rows += [("Failed", f"{_name(each)}: {each.message}") for each in having("failed")]
+    # Of the configs that share a fault, the fastest stands for all.
+    faulty = {repr(x.blamed or x.changes): x for x in sorted(run.search, key=lambda x: x.speedup or 0) if x.message}
+    for each in (each for each in faulty.values() if each is not finalist and each.outcome in FAULTS):
+        text = f"{label(each.changes)}: {each.message}"
+        if each.outcome == "numerics_unchecked" and each.speedup:
+            text = f"{label(each.changes)} was about {each.speedup:.2f}x as fast as the baseline, but changes the "
+            text += f"arithmetic. Check it yourself before you use it. {each.message}"
+        rows.append((FAULTS[each.outcome], text))
     rows += [
         ("No better", joined(_worth(each) for each in having("no_gain", "slower") if not each.message)),
         ("Undecided", joined(_worth(each) for each in late if each.speedup)),

@@ -62,7 +62,13 @@ def test_the_answer_fits_one_screen_and_the_progress_names_the_leader(tuned):
     done, run = tuned
     lines = done.stdout.splitlines()
     assert len(lines) <= 30 and max(map(len, lines)) <= 80
-    for said in (f"{run.results[1].comparison.speedup:.2f}x faster", "Each is worth", "Peak memory", "forward_ms = 10"):
+    for said in (
+        f"{run.results[1].comparison.speedup:.2f}x faster",
+        "Each is worth",
+        "not checked for",
+        "Peak memory",
+        "forward_ms = 10",
+    ):
         assert said in done.stdout
     assert " left. Leading: " in done.stderr
 

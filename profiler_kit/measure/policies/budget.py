@@ -3,7 +3,7 @@
 from profiler_kit.analysis.summary import ENERGY_MIN_WINDOW_S
 from profiler_kit.core.config import MIN_ROUNDS, Config
 from profiler_kit.core.frameworks import FRAMEWORKS
-from profiler_kit.core.search import Changes, Tried, Tuning, changes_arithmetic
+from profiler_kit.core.search import Tried, Tuning, changes_arithmetic, computation
 from profiler_kit.measure.policies.compare import ROUNDS_IN_BUDGET
 
 CACHED = 0.25
@@ -26,11 +26,6 @@ def timing_s(tuning: Tuning) -> float:
 
 def left_s(tuning: Tuning) -> float:
     return tuning.time_s - tuning.reserved_s - tuning.spent_s
-
-
-def computation(changes: Changes) -> Changes:
-    """Configs that agree in this share their compiled code, and their numerical check."""
-    return {name: value for name, value in changes.items() if name not in ("allocator", "workers", "optimizer")}
 
 
 def has_compile_cache(config: Config) -> bool:
@@ -60,7 +55,7 @@ class Costs:
 
     def trial(self, each: Tried) -> float:
         like = each if each.rounds else self._leader
-        from_cache = CACHED * self._compile_s * (each.config.compiles and not like.config.compiles)
+        from_cache = CACHED * self._compile_s * (has_compile_cache(each.config) and not like.config.compiles)
         return UNSEEN * (like.starting_s + like.timed_s) + from_cache
 
     def next_trial(self, each: Tried) -> float:
@@ -73,7 +68,7 @@ class Costs:
             return 0.0
         # A script is first run twice as it is written, to see that it is repeatable.
         starts = 3 if each.config.script and not any(other.numerics for other in self._tried) else 1
-        return starts * self.trial(self._leader) + self._compile_s * each.config.compiles
+        return starts * self.trial(self._leader) + self._compile_s * has_compile_cache(each.config)
 
     def proof(self, each: Tried) -> float:
         """The least that it takes to name it the winner."""

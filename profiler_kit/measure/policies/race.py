@@ -6,8 +6,8 @@ from typing import Any, NamedTuple
 
 from profiler_kit.analysis.search import BASELINE, MOST_ROUNDS, Gain, Standings, changed
 from profiler_kit.core.measurement import Numerics
-from profiler_kit.core.search import Changes, Outcome, Tried, Tuning, changes_arithmetic
-from profiler_kit.measure.policies.budget import USUAL_COMPILE_S, Costs, computation, left_s, needs_check
+from profiler_kit.core.search import Changes, Outcome, Tried, Tuning, changes_arithmetic, computation
+from profiler_kit.measure.policies.budget import USUAL_COMPILE_S, Costs, left_s, needs_check
 
 MOST_IN_A_ROUND = 7
 HOPELESS = -0.05
@@ -77,7 +77,7 @@ def least_time_s(tuning: Tuning, baseline: Tried) -> float:
     """For a search that tries the two most promising settings once, and confirms one."""
     standings, costs = Standings([baseline], {}), Costs(tuning, [baseline], baseline)
     members = [_tried(standings, {each.name: each.value}) for each in tuning.settings]
-    members = [each for each in members if not costs.is_cold(each)][:2] or members[:1]
+    members = [each for each in members if "compile" not in each.changes and not costs.is_cold(each)][:2] or members[:1]
     needed_s = sum(map(costs.next_trial, [baseline, *members])) + max(map(costs.proof, [baseline, *members]))
     return tuning.time_s - left_s(tuning) + needed_s
 
@@ -124,10 +124,11 @@ def _next_race(tuning: Tuning, standings: Standings, least: float) -> Race | Non
     costs, members = Costs(tuning, standings.tried, standings.leader), list[Tried]()
     hopes, axes = [], set[frozenset[str]]()
     for hope, changes in sorted(_candidates(tuning, standings, least), key=lambda each: -each[0]):
-        if not standings.ruled_out(changes):
+        each = _tried(standings, changes)
+        if not standings.ruled_out(changes) and (each.numerics is None or each.numerics.ok):
             # A second value of one axis can wait for what the first one shows.
             axis = frozenset(_differing(changes, standings.leader.changes))
-            hopes.append((min(hope, URGENT) if axis in axes else hope, _tried(standings, changes)))
+            hopes.append((min(hope, URGENT) if axis in axes else hope, each))
             axes.add(axis)
     hopes.sort(key=lambda each: -each[0])
     hopes = [(hope, each) for hope, each in hopes if costs.spare([each]) >= 0]

@@ -127,6 +127,18 @@ def test_the_fastest_setting_is_not_named_if_it_is_unsound_and_the_others_still_
         assert {each.outcome for each in tried if "precision" in each.changes} == {outcome}
 
 
+def test_a_failed_check_is_not_escaped_by_changing_the_allocator():
+    def tried(changes, ratio, ok=None, **fields):
+        numerics = None if ok is None else Numerics(ok=ok)
+        return Tried(config=Config(model="toy"), changes=changes, rounds={1: ratio}, numerics=numerics, **fields)
+
+    leader = {"precision": "bf16", "compile": "on", "allocator": "retain"}
+    known = [tried({}, -1), tried({"compile": "on"}, -0.5, False, blamed={}), tried(leader, 0, True)]
+    settings = [Setting(name=name, value=value, expected=0.1) for name, value in leader.items()]
+    move = race.next_move(Tuning(time_s=300, settings=settings, leader=leader), known)
+    assert move.members and all("precision" in x.changes or "compile" not in x.changes for x in move.members)
+
+
 def test_a_clear_loser_gets_one_round():
     tried = search(summed(threads=-0.6, allocator=0.3))[3]
     assert [(len(each.rounds), each.outcome) for each in tried if "threads" in each.changes] == [(1, "slower")]
