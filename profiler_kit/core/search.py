@@ -39,6 +39,9 @@ class Tried(Struct, kw_only=True):
     timed_s: float = 0.0
     """What its next trial should take before the timed steps, and in them."""
 
+    waiting: float = 0.0
+    """The share of its step that waits for data."""
+
     compile_s: float | None = None
     """In its first trial."""
 

@@ -18,7 +18,7 @@ from profiler_kit.analysis.summary import blocks_of, summarize
 from profiler_kit.core import allocators
 from profiler_kit.core.config import Plan
 from profiler_kit.core.errors import ProfkitError
-from profiler_kit.core.measurement import Measurement
+from profiler_kit.core.measurement import DATA, Measurement
 from profiler_kit.core.result import Run
 from profiler_kit.core.search import Changes, Outcome, Tried, Tuning, label
 from profiler_kit.measure import host, numerics, scripts, trials
@@ -226,7 +226,8 @@ class Tuner:
                 race.rule_out(each, members[0].changes, "failed", "No step of it could be held against the leader's.")
 
     def _record(self, each: Tried, measurement: Measurement, number: int, ratio: float) -> None:
-        trial, compile_s = measurement.trials[-1], summarize(measurement).compile_s
+        trial, summary = measurement.trials[-1], summarize(measurement)
+        compile_s, each.waiting = summary.compile_s, space.share(summary, DATA)
         # The first trial under an allocator waits for the framework's import, and later ones are forked.
         once_s = max(0.0, trial.start_s - min(other.start_s for other in self._baseline.measurement.trials))
         if len(measurement.trials) == 1 and compile_s and not measurement.applied.get("compile_cache_hits"):

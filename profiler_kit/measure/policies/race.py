@@ -173,6 +173,8 @@ def _candidates(tuning: Tuning, standings: Standings, least: float) -> Iterator[
         changes, before = changed(leader, name, value), standings.effect(name, now, value)
         if gain := standings.over_leader(changes):
             yield from _again(gain, changes, least)
+        elif name == "workers" and now is not BASELINE and _may_hide_wait(standings.leader, value):
+            yield standings.leader.waiting * (1 + now / value), changes
         elif before is None:
             # Once an axis has given its gain, another of its values can add only a part of that.
             yield setting.expected if now is BASELINE else min(setting.expected, 2 * URGENT), changes
@@ -187,6 +189,11 @@ def _candidates(tuning: Tuning, standings: Standings, least: float) -> Iterator[
     together = leader | {name: value for name, (_, value) in best.items()}
     if len(best) > 1 and not standings.over_leader(together):
         yield sum(gain for gain, _ in best.values()) + URGENT, together
+
+
+def _may_hide_wait(leader: Tried, workers: int | None) -> bool:
+    """A step that has got faster may wait for data again."""
+    return leader.waiting > URGENT and (workers or 0) > (leader.config.workers or 0) > 0
 
 
 def _again(gain: Gain, changes: Changes, least: float) -> Iterator[tuple[float, Changes]]:

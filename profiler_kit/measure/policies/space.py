@@ -27,7 +27,7 @@ class Machine(NamedTuple):
 def settings_to_try(baseline: Measurement, machine: Machine, tuning: Tuning) -> list[Setting]:
     """None of them changes what is trained, unless the user gave it."""
     summary = summarize(baseline)
-    computing = 1 - _share(summary, DATA)
+    computing = 1 - share(summary, DATA)
     found = [*_workers(baseline, summary, machine), *_allocators(baseline, summary, machine)]
     found += [(name, value, gain * computing) for name, value, gain in _threads(baseline, machine)]
     # A script's Keras or Paddle cannot be patched from outside.
@@ -43,18 +43,19 @@ def settings_to_try(baseline: Measurement, machine: Machine, tuning: Tuning) -> 
     return sorted(settings, key=lambda setting: -setting.expected)
 
 
-def _share(summary: Summary, phase: str) -> float:
+def share(summary: Summary, phase: str) -> float:
     return min(0.99, ((summary.phase_ms or {}).get(phase) or 0.0) / (summary.typical_ms or 1.0))
 
 
 def _workers(baseline: Measurement, summary: Summary, machine: Machine) -> Found:
-    own, waiting = baseline.applied.get("num_workers"), _share(summary, DATA)
+    own, waiting = baseline.applied.get("num_workers"), share(summary, DATA)
     if own is None or baseline.config.framework != DEFAULT_FRAMEWORK or (not own and waiting < 0.01):
         return
     # Reads from a disk or a network need no core, so a small machine may gain from more workers than it has cores.
     counts = [2**power for power in range(7) if own < 2**power <= max(8, machine.cores // baseline.config.ranks)]
-    enough = (own or waiting) / (1 - waiting)
-    counts.sort(key=lambda count: abs(math.log(count / max(1.0, 1.4 * enough))))
+    # With room to spare, since the search will make the rest of the step faster too.
+    enough = 3 * (own or waiting) / (1 - waiting)
+    counts.sort(key=lambda count: abs(math.log(count / max(1.0, enough))))
     for place, count in enumerate(counts[: 4 if waiting > 0.05 else 1]):
         yield "workers", count, -math.log(1 - waiting) / 4**place
 
@@ -115,5 +116,5 @@ def _compilers(baseline: Measurement) -> Found:
 
 def _optimizer(baseline: Measurement, summary: Summary) -> Found:
     is_plain = baseline.config.framework == DEFAULT_FRAMEWORK and not baseline.applied.get("fused")
-    if is_plain and (updating := _share(summary, "update")) > 0.01:
+    if is_plain and (updating := share(summary, "update")) > 0.01:
         yield "optimizer", "fused", 0.6 * updating

@@ -139,6 +139,17 @@ def test_a_failed_check_is_not_escaped_by_changing_the_allocator():
     assert move.members and all("precision" in x.changes or "compile" not in x.changes for x in move.members)
 
 
+def test_more_workers_go_first_while_the_leader_still_waits_for_data():
+    def tried(changes, ratio, waiting):
+        config = Config(model="toy").with_settings(changes)
+        return Tried(config=config, changes=changes, rounds={1: ratio}, waiting=waiting, starting_s=1)
+
+    values = [("memory_format", "channels_last", 0.15), ("workers", 2, 0.9), ("workers", 1, 0.2), ("workers", 4, 0.01)]
+    settings = [Setting(name=name, value=value, expected=gain) for name, value, gain in values]
+    move = race.next_move(Tuning(time_s=300, settings=settings), [tried({}, 0, 0.7), tried({"workers": 2}, 0.7, 0.4)])
+    assert move.members[0].changes == {"workers": 4}
+
+
 def test_a_clear_loser_gets_one_round():
     tried = search(summed(threads=-0.6, allocator=0.3))[3]
     assert [(len(each.rounds), each.outcome) for each in tried if "threads" in each.changes] == [(1, "slower")]

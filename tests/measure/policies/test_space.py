@@ -38,7 +38,7 @@ def test_a_gpu_has_its_own_settings():
 
 @pytest.mark.parametrize(
     ("baseline", "first"),
-    [({"faults": 4000}, ("allocator", "tcmalloc")), ({"data_ms": 30.0, "applied": {"num_workers": 0}}, ("workers", 4))],
+    [({"faults": 4000}, ("allocator", "tcmalloc")), ({"data_ms": 30.0, "applied": {"num_workers": 0}}, ("workers", 8))],
 )
 def test_what_the_baseline_loses_most_to_goes_first(baseline, first):
     assert tried(**baseline)[0] == first
