@@ -12,6 +12,7 @@ from profiler_kit.analysis.stored import compare_runs
 from profiler_kit.core import values
 from profiler_kit.core.errors import Interrupted, ProfkitError
 from profiler_kit.core.listing import Entry, History
+from profiler_kit.core.peaks import Peak
 from profiler_kit.core.result import Upload
 from profiler_kit.explanations import Analysis
 from profiler_kit.measure.options import RunOptions, ScriptCall, read_pairs
@@ -272,12 +273,26 @@ def compare(
 def analyze(
     *traces: PathLike | Sequence[PathLike],
     against: PathLike | None = None,
+    peak_flops: str | float | None = None,
+    peak_bandwidth: str | float | None = None,
     runs_dir: PathLike = "profkit-runs",
     tracking_uri: str | None = None,
 ) -> Analysis:
-    """Explain Chrome JSON or XSpace traces, folders of them, or runs. `against` adds what changed from that trace."""
+    """Explain Chrome JSON or XSpace traces, folders of them, or runs. `against` adds what changed from that trace.
+
+    `peak_flops` and `peak_bandwidth`, such as "312T" and "2039GB/s", are the roofline's in place of the card's.
+    """
     from profiler_kit.analysis.trace_files import analyze_paths
 
+    if (peak_flops is None) != (peak_bandwidth is None):
+        raise ProfkitError("A roofline takes both --peak-flops and --peak-bandwidth.", "Give both, or neither.")
+    peak = None
+    if peak_flops is not None:
+        flops, bandwidth = (
+            values.rate(peak_flops, "--peak-flops", "flop"),
+            values.rate(peak_bandwidth, "--peak-bandwidth", "b"),
+        )
+        peak = Peak(flops_per_s=flops, bytes_per_s=bandwidth, source="given")
     paths = [path for entry in traces for path in ([entry] if isinstance(entry, str | os.PathLike) else entry)]
     with Finder(runs_dir, tracking_uri) as finder:
-        return analyze_paths([finder.traces(path) for path in paths], against and finder.traces(against))
+        return analyze_paths([finder.traces(path) for path in paths], against and finder.traces(against), peak)

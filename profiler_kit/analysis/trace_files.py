@@ -12,6 +12,7 @@ from profiler_kit.analysis.findings import diagnose
 from profiler_kit.analysis.findings.advice import Command
 from profiler_kit.core.errors import ProfkitError
 from profiler_kit.core.explanations import Analysis, Explanation
+from profiler_kit.core.peaks import Peak
 from profiler_kit.core.values import suggest
 from profiler_kit.traces.columns import Trace
 from profiler_kit.traces.difference import difference
@@ -23,7 +24,9 @@ _ENDINGS = ((".json", ".json.gz"), (".xplane.pb", ".xplane.pb.gz"))
 log = logging.getLogger(__name__)
 
 
-def analyze_paths(given: Sequence[str | PathLike[str]], other: str | PathLike[str] | None) -> Analysis:
+def analyze_paths(
+    given: Sequence[str | PathLike[str]], other: str | PathLike[str] | None, peak: Peak | None = None
+) -> Analysis:
     if not given:
         raise ProfkitError("No trace was given.", "Name a trace file or a folder of them.")
     paths, against = [Path(path).expanduser() for path in given], Path(other).expanduser() if other else None
@@ -31,10 +34,10 @@ def analyze_paths(given: Sequence[str | PathLike[str]], other: str | PathLike[st
         if not path.exists():
             others = list(map(str, path.parent.glob("*"))) if path.parent.is_dir() else []
             raise ProfkitError(f"There is no file or folder {path}.", suggest(str(path), others, "Check the path."))
-    traces = [found for path in paths for found in _explain(path)]
+    traces = [found for path in paths for found in _explain(path, peak)]
     analysis = Analysis(traces=traces, findings=diagnose(traces, "analyze"))
     if against:
-        analysis.against = _explain(against)
+        analysis.against = _explain(against, peak)
         by_rank = {found.rank: found for found in analysis.against}
         if len(by_rank) < len(analysis.against) or (len(by_rank) > 1 and any(t.rank not in by_rank for t in traces)):
             hint = "Give one trace, or a folder with the same ranks."
@@ -43,23 +46,23 @@ def analyze_paths(given: Sequence[str | PathLike[str]], other: str | PathLike[st
     return analysis
 
 
-def explained(trace: Trace, file: str, command: Command) -> Explanation:
-    evidence = explain(trace, file)
+def explained(trace: Trace, file: str, command: Command, peak: Peak | None = None) -> Explanation:
+    evidence = explain(trace, file, peak)
     return structs.replace(evidence.explanation, findings=diagnose(evidence, command))
 
 
-def _explain(path: Path) -> list[Explanation]:
+def _explain(path: Path, peak: Peak | None) -> list[Explanation]:
     if not path.is_dir():
         log.debug("reading %s", path)
         trace = read_trace(path)
         try:
-            return [explained(trace, str(path), "analyze")]
+            return [explained(trace, str(path), "analyze", peak)]
         except ProfkitError as error:
             raise ProfkitError(f"Cannot analyse {path}. {error.message}", error.hint) from None
     found, errors = [], []
     for file in _traces_in(path):
         try:
-            found += _explain(file)
+            found += _explain(file, peak)
         except ProfkitError as error:
             errors.append(error)
     if not found:

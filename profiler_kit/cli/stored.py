@@ -163,6 +163,8 @@ def analyze(
     ],
     against: Annotated[str | None, option("--against", "TRACE", "Show what changed from this trace.")] = None,
     top: Annotated[str, option("--top", "N", "Rows in each table. [8]")] = "8",
+    peak_flops: Annotated[str | None, option("--peak-flops", "RATE", "Such as 312T. [the card's]")] = None,
+    peak_bandwidth: Annotated[str | None, option("--peak-bandwidth", "RATE", "Such as 2039GB/s. [the card's]")] = None,
     runs_dir: RunsDirOption = None,
     tracking_uri: TrackingUriOption = None,
     format: FormatOption = None,
@@ -174,5 +176,12 @@ def analyze(
     from profiler_kit.reports import explained
 
     out, rows = Output(format, output, [*traces, against]), values.whole_number(top, "--top", least=2)
-    analysis = api.analyze(traces, against=against, runs_dir=runs_dir or DEFAULT_DIR, tracking_uri=tracking_uri)
+    analysis = api.analyze(
+        traces,
+        against=against,
+        peak_flops=peak_flops,
+        peak_bandwidth=peak_bandwidth,
+        runs_dir=runs_dir or DEFAULT_DIR,
+        tracking_uri=tracking_uri,
+    )
     out.show(lambda: explained.describe(analysis, rows), lambda: explained.rows(analysis), lambda: analysis, analysis)

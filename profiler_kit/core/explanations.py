@@ -1,6 +1,10 @@
 """What is found in a trace. `step_ms` and `phase_ms` are means per step; all else covers the whole trace."""
 
+from typing import Literal
+
 from msgspec import Struct
+
+from profiler_kit.core.peaks import Peak
 
 SCHEMA_VERSION = 1
 QUEUED = "queued"
@@ -116,6 +120,43 @@ class MemoryUse(Struct, kw_only=True):
     """Each phase's start and end in that step."""
 
 
+class RooflineRow(Struct, kw_only=True):
+    """An operator's calls on one set of inputs."""
+
+    name: str
+    shapes: list[list[int]]
+    precision: str
+    """The arithmetic whose peak it is held against."""
+
+    calls: int
+    flops: int
+    bytes: int
+    """Both for one call."""
+
+    time_ms: float
+    floor_ms: float | None = None
+    """The least time that the peaks allow for all its calls. None without a peak."""
+
+    bound: Literal["compute", "memory"] | None = None
+    misaligned: list[int] = []
+    """The lengths of a half-precision product that are no multiple of 8."""
+
+    @property
+    def to_win_ms(self) -> float:
+        return 0.0 if self.floor_ms is None else max(0.0, self.time_ms - self.floor_ms)
+
+
+class Roofline(Struct, kw_only=True):
+    peak: Peak | None
+    """For the precision that does most of the FLOPs. None for a CPU or an unknown card, unless it was given."""
+
+    coverage: float
+    """The share of all device time, or without a GPU of all operator time, that the rows account for."""
+
+    operators: list[RooflineRow]
+    """With the most to win first."""
+
+
 class Explanation(Struct, kw_only=True):
     """One trace."""
 
@@ -154,6 +195,7 @@ class Explanation(Struct, kw_only=True):
     gpu: Gpu | None = None
     devices: list[Gpu] = []
     memory: MemoryUse | None = None
+    roofline: Roofline | None = None
     findings: list[Finding] = []
 
     @property

@@ -134,6 +134,19 @@ def seconds(value: object, what: str) -> float:
     return number(total, what, least=0.001, most=1e6, unit="s")
 
 
+def rate(value: object, what: str, unit: str) -> float:
+    """So many `unit` a second: 3.1e14, 312T, 312 TFLOP/s or 2039GB/s."""
+    found = re.fullmatch(rf"(.+?)\s*([kmgtp]?)(?:{unit}(?:s|/s|ps)?)?", str(value).strip(), re.IGNORECASE)
+    size = number(found[1] if found else value, what, least=0, most=1e21) * 1000 ** " kmgtp".index(
+        (found and found[2].lower()) or " "
+    )
+    if size < 1e6:
+        raise ProfkitError(
+            f"{what} {value} is under a million a second.", f"Give its unit, as in {value}T or {value}G."
+        )
+    return size
+
+
 def whole_number(value: object, what: str, *, least: int, most: float = 1e9) -> int:
     result = number(value, what, least=least, most=most)
     if not result.is_integer():

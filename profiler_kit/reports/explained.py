@@ -8,7 +8,16 @@ from typing import Any
 
 from msgspec import structs
 
-from profiler_kit.core.explanations import Analysis, Change, Explanation, Gpu, MemoryUse, Module, TraceDifference
+from profiler_kit.core.explanations import (
+    Analysis,
+    Change,
+    Explanation,
+    Gpu,
+    MemoryUse,
+    Module,
+    RooflineRow,
+    TraceDifference,
+)
 from profiler_kit.reports.document import Bar, Facts, Heading, Items, Paragraph, Part, Table
 from profiler_kit.reports.text import DASH, duration, figure, joined, percent, scaled, signed
 
@@ -33,7 +42,7 @@ def describe(analysis: Analysis, top: int) -> list[Part]:
         parts += [Heading(title(found)), Facts(overview(found)), *phases(found), *findings(found)]
         parts += [Paragraph(f"Totals over {extent(found)}:", quiet=True)]
         parts += [*kinds(found, top), *operators(found, top), *shapes(found, top // 2), *modules(found, top)]
-        parts += [*kernels(found, top // 2, 90), *gaps(found), *memory(found.memory)]
+        parts += [*roofline(found, top), *kernels(found, top // 2, 90), *gaps(found), *memory(found.memory)]
     return parts
 
 
@@ -161,6 +170,29 @@ def shapes(found: Explanation, top: int) -> list[Part]:
     ]
     columns = ["By input shape", "Calls", "Device ms" if found.basis == "device" else "Self ms"]
     return [Table(columns, rows, "wrr")] if rows else []
+
+
+def roofline(found: Explanation, top: int) -> list[Part]:
+    if not (line := found.roofline) or not (peak := line.peak):
+        return []
+    rows: list[Row] = [
+        [roofline_label(row), f"{row.calls:,}", figure(row.time_ms), figure(row.floor_ms), row.bound or DASH]
+        for row in line.operators[:top]
+    ]
+    limits = f"{scaled(peak.flops_per_s, 'FLOP/s')}{f' in {peak.precision}' * bool(peak.precision)}"
+    source = f"the datasheet of the {peak.device}" if peak.device else "the peaks that you gave"
+    to_win = sum(row.to_win_ms for row in line.operators) / found.work_ms
+    said = (
+        f"The floor is the least time that {source} allows: {limits} and {scaled(peak.bytes_per_s, 'B/s')}. "
+        f"The roofline covers {percent(line.coverage)} of {'device' if found.gpu else 'operator'} time, and "
+        f"{percent(to_win)} of all that time lies above the floors. No real kernel quite reaches its floor."
+    )
+    columns = ["Furthest from the limit", "Calls", "ms", "Floor ms", "Bound"]
+    return [Table(columns, rows, "wrrrl"), Paragraph(said, quiet=True)]
+
+
+def roofline_label(row: RooflineRow) -> str:
+    return f"{row.name} {_shapes(str(row.shapes))}"
 
 
 def _shapes(text: str) -> str:

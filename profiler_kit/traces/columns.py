@@ -58,6 +58,9 @@ class Trace:
     track: np.ndarray
     scope: np.ndarray
     shapes: np.ndarray
+    inputs: np.ndarray
+    """An index into `input_records`, and 0 where the types of the inputs are not recorded."""
+
     correlation: np.ndarray
     """Ties device work to the runtime call that launched it."""
 
@@ -71,6 +74,9 @@ class Trace:
     names: list[str]
     scopes: list[str]
     shape_texts: list[str]
+    input_records: list[tuple[bytes, bytes, bytes]]
+    """The shapes, types and values of an operator's inputs, each as JSON."""
+
     tracks: list[Track]
     allocations: Allocations | None
     metadata: dict[str, Any]

@@ -6,6 +6,7 @@ import re
 import numpy as np
 
 from profiler_kit.core.explanations import Explanation, TraceEvidence
+from profiler_kit.core.peaks import Peak
 from profiler_kit.traces import kinds, phases as phasing, tables, tree
 from profiler_kit.traces.calls import Calls, calls_of, plain_name
 from profiler_kit.traces.columns import Role, Trace, ms, totals
@@ -14,9 +15,10 @@ from profiler_kit.traces.kinds import kinds_of
 from profiler_kit.traces.memory import memory_of
 from profiler_kit.traces.modules import module_table, modules_of
 from profiler_kit.traces.phases import Phases
+from profiler_kit.traces.roofline import roofline_of
 
 
-def explain(trace: Trace, file: str) -> TraceEvidence:
+def explain(trace: Trace, file: str, peak: Peak | None = None) -> TraceEvidence:
     calls = calls_of(trace)
     phases = phasing.phases_of(calls)
     modules, kind = modules_of(calls, phases), kinds_of(calls, phases)
@@ -37,6 +39,7 @@ def explain(trace: Trace, file: str) -> TraceEvidence:
         shapes=tables.shapes(calls),
         kinds=tables.kinds(calls, phases, kind),
         memory=memory_of(calls, phases, modules),
+        roofline=roofline_of(calls, kind, peak),
     )
     if found.step_ms and isinstance(timed_ms, float) and 0 < timed_ms < math.inf:
         found.tracing_slowdown = found.step_ms / timed_ms

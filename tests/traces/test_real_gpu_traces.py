@@ -63,3 +63,27 @@ def test_matches_the_expected_figures(name):
 )
 def test_finds_what_each_trace_is_known_for(name, code):
     assert code in codes(analyze(Path(FOLDER, name)).traces[0])
+
+
+@pytest.mark.parametrize(
+    ("name", "operator", "shapes", "gflop", "mib"),
+    [
+        ("h100_bert_infer_memory", "addmm", [[512], [141, 512], [512, 512]], 0.0739968, 0.77637),
+        ("h100_bert_infer_memory", "addmm", [[30522], [141, 512], [512, 30522]], 4.41119205, 38.211),
+        ("h100_bert_infer_memory", "_scaled_dot_product_flash_attention", [[1, 8, 141, 64]] * 3, 0.040716288, 0.55078),
+        ("mi300x_resnet_train", "convolution", [[10, 64, 56, 56], [64, 64, 3, 3]], 2.31211008, 7.7265625),
+        (
+            "mi300x_resnet_train",
+            "convolution_backward",
+            [*[[10, 64, 56, 56]] * 2, [64, 64, 3, 3]],
+            4.62422016,
+            15.453125,
+        ),
+        ("mi300x_resnet_train", "mm", [[10, 1000], [1000, 512]], 0.01024, 1.0054),
+    ],
+)
+def test_the_roofline_counts_as_tracelens_does(name, operator, shapes, gflop, mib):
+    found = analyze(Path(FOLDER, f"{name}.json.gz")).traces[0].roofline
+    (row,) = (row for row in found.operators if (row.name, row.shapes) == (f"aten::{operator}", shapes))
+    assert (row.flops / 1e9, row.bytes / 2**20) == pytest.approx((gflop, mib), rel=0.001)
+    assert found.peak.source == "datasheet" and 0 < row.floor_ms < row.time_ms

@@ -35,6 +35,7 @@ OTHER_LAYOUT = Suggestion(
 )
 BF16_WEIGHTS = Suggestion("precision", "bf16-true", "keeping the weights in bfloat16")
 RETAIN_MEMORY = Suggestion("allocator", "retain", f"`{allocators.line('retain')}`", "--allocator default,retain")
+COMPILE = Suggestion("compile", "on", "torch.compile", "--compile as-is,on")
 FUSED_OPTIMIZER = Suggestion("optimizer", "fused", "fused=True", "--optimizer fused")
 
 

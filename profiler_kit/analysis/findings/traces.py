@@ -4,12 +4,13 @@ import re
 import statistics
 from collections.abc import Iterator
 
-from profiler_kit.analysis.findings.advice import BF16_WEIGHTS, FUSED_OPTIMIZER, OTHER_LAYOUT, Diagnosis
+from profiler_kit.analysis.findings.advice import BF16_WEIGHTS, COMPILE, FUSED_OPTIMIZER, OTHER_LAYOUT, Diagnosis
 from profiler_kit.core.explanations import QUEUED, Explanation, TraceEvidence
 
 WORTH_SAYING = 0.10
 IDLE = 0.30
 HEAVY_OPTIMIZER = 0.25
+MISALIGNED, UNFUSED = 0.02, 0.25
 SHORT_KERNEL_MS = 0.03
 
 
@@ -106,6 +107,29 @@ def _costly_kinds(seen: TraceEvidence) -> Iterator[Diagnosis]:
             yield Diagnosis("heavy_optimizer", text, advice, (FUSED_OPTIMIZER,))
 
 
+def _roofline(seen: TraceEvidence) -> Iterator[Diagnosis]:
+    found = seen.explanation
+    if not (found.roofline and found.gpu):
+        return
+    # AMD's matrix cores have other rules.
+    rows = [
+        row for row in found.roofline.operators if row.misaligned and re.search("NVIDIA|Tesla", found.devices[0].name)
+    ]
+    if (share := sum(row.to_win_ms for row in rows) / found.work_ms) > MISALIGNED:
+        size = rows[0].misaligned[-1]
+        yield Diagnosis(
+            "misaligned_dimensions",
+            f"A length of {size:,} in {rows[0].name} is no multiple of 8, which the fastest tensor-core kernels need. "
+            f"Such products are {share:.0%} of device time above their floor. If the length is a layer's size or a "
+            f"vocabulary's, pad it to {size + -size % 64:,}.",
+        )
+    light = ("elementwise", "normalization", "reduction", "softmax and loss")
+    if (share := sum(each.ms for each in found.kinds if each.kind in light) / found.work_ms) > UNFUSED:
+        text = f"Elementwise operators, normalization and reductions take {share:.0%} of device time."
+        advice = "Each makes its own pass over memory, and a compiler fuses those that follow each other. Try {}."
+        yield Diagnosis("unfused_operators", text, advice, (COMPILE,))
+
+
 def _graph_breaks(seen: TraceEvidence) -> Iterator[Diagnosis]:
     if seen.resumed_regions:
         yield Diagnosis(
@@ -115,7 +139,7 @@ def _graph_breaks(seen: TraceEvidence) -> Iterator[Diagnosis]:
         )
 
 
-RULES = (_damage, _input, _idle, _communication, _synchronisation, _costly_kinds, _graph_breaks)
+RULES = (_damage, _input, _idle, _communication, _synchronisation, _costly_kinds, _roofline, _graph_breaks)
 
 
 def stragglers(traces: list[Explanation]) -> Iterator[Diagnosis]:

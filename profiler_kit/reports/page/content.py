@@ -270,6 +270,11 @@ def _trace(found: Explanation, file: str | None, tabs: int) -> list[Piece]:
         sections.append(Section("Modules", [drawn], f"{extent} Backward counts to the module whose forward made it."))
     operators = [*explained.operators(found, rows, by_phase=True), *explained.shapes(found, rows // 2)]
     sections.append(Section("Operators", operators, "Select a heading to sort."))
+    if found.roofline and (peak := found.roofline.peak):
+        dots = [(explained.roofline_label(x), x) for x in found.roofline.operators if x.flops and x.time_ms][:rows]
+        roof = [figures.roofline(peak, dots)] if dots else []
+        about = "Blue operators are bound by arithmetic, and orange ones by memory."
+        sections.append(Section("Roofline", [*roof, *explained.roofline(found, rows // 4)], about))
     sections.append(Section("Kernels", [*explained.kernels(found, rows // 2, 240), *explained.gaps(found)]))
     if (use := found.memory) and use.series:
         megabytes = [(at, level / 1e6) for at, level in use.series]

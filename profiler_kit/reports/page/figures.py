@@ -5,9 +5,11 @@ from collections.abc import Sequence
 from dataclasses import dataclass, field
 from typing import Any, NamedTuple
 
-from profiler_kit.core.explanations import Module, Timeline
+from profiler_kit.core.explanations import Module, RooflineRow, Timeline
+from profiler_kit.core.peaks import Peak
 from profiler_kit.core.result import Comparison
 from profiler_kit.reports.document import Part
+from profiler_kit.reports.text import duration, scaled
 
 Tick = tuple[float, str]
 
@@ -48,6 +50,15 @@ class Chart:
     x_ticks: list[Tick]
     y_ticks: list[Tick]
     bands: list[Span]
+    dots: list["Dot"] = field(default_factory=list)
+
+
+class Dot(NamedTuple):
+    x: float
+    y: float
+    size: float
+    paint: str
+    text: str
 
 
 @dataclass(frozen=True)
@@ -168,6 +179,33 @@ def chart(
         x_ticks=axis(0, right, x_unit),
         y_ticks=axis(bottom, top),
         bands=[Span(start / right, (end - start) / right, name) for name, start, end in bands],
+    )
+
+
+def roofline(peak: Peak, rows: list[tuple[str, RooflineRow]]) -> Chart:
+    """Both axes are logarithmic. Each row must have FLOPs."""
+    points = [(math.log10(r.flops / r.bytes), math.log10(1000 * r.flops * r.calls / r.time_ms)) for _, r in rows]
+    roof, slope = math.log10(peak.flops_per_s), math.log10(peak.bytes_per_s)
+    xs, ys = [roof - slope, *(x for x, _ in points)], [roof, *(y for _, y in points)]
+    left, right, top = math.floor(min(xs) - 0.1), math.ceil(max(xs) + 0.1), max(ys) + 0.3
+    bottom = math.floor(min(*ys, left + slope))
+
+    def at(x: float, y: float) -> tuple[float, float]:
+        return (x - left) / (right - left), (y - bottom) / (top - bottom)
+
+    corners = (at(left, left + slope), at(roof - slope, roof), at(right, roof))
+    longest = max(row.time_ms for _, row in rows)
+    return Chart(
+        title="FLOP/s by FLOPs for each byte. The line is the limit, and a larger dot takes more time.",
+        points=" ".join(f"{1000 * x:.0f},{1000 * (1 - y):.0f}" for x, y in corners),
+        filled=False,
+        x_ticks=[(at(power, 0)[0], f"{10**power:,g}") for power in range(left, right + 1)],
+        y_ticks=[(at(0, power)[1], scaled(10**power, "")) for power in range(bottom, math.floor(top) + 1)],
+        bands=[],
+        dots=[
+            Dot(*at(*point), math.sqrt(row.time_ms / longest), row.bound or "", f"{label}: {duration(row.time_ms)}")
+            for point, (label, row) in zip(points, rows, strict=True)
+        ],
     )
 
 

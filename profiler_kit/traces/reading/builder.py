@@ -18,7 +18,7 @@ MAX_SPAN_US = 1e12
 VIEWER_CAP = 1_000_000
 """TensorFlow's export to Chrome JSON stops here without a word."""
 
-_PLAIN_COLUMNS = ("correlation", "sequence", "forward_thread", "shapes", "recast")
+_PLAIN_COLUMNS = ("correlation", "sequence", "forward_thread", "shapes", "inputs", "recast")
 _args = attrgetter("args")
 _KEY = attrgetter("cat", "name", "pid", "tid", "args.scope")
 _ALLOCATION = attrgetter("ts", "args.bytes", "args.total", "args.address", "args.device_type", "args.device_id")
@@ -33,6 +33,12 @@ def _recast(args: Args) -> int:
     return int(types[0] != types[1]) if len(types) == 2 else -1
 
 
+def _inputs(event: Event) -> tuple[bytes, bytes, bytes]:
+    """Values differ from call to call, so they are kept only where they decide how much work it is."""
+    args, name = event.args, event.name
+    return bytes(args.shapes), bytes(args.types), bytes(args.values) if "conv" in name or "attention" in name else b""
+
+
 class Builder:
     def __init__(self) -> None:
         self.metadata: dict[str, Any] = {}
@@ -43,7 +49,8 @@ class Builder:
         self._columns: defaultdict[str, list[np.ndarray]] = defaultdict(list)
         self._names: dict[tuple[str, ...], str] = {}
         self._open: defaultdict[object, list[Event]] = defaultdict(list)
-        self._shapes[b""]
+        self._inputs = _numbering()
+        self._shapes[b""], self._inputs[b"", b"", b""]
 
     def add(self, events: list[Event]) -> None:
         self._events += len(events)
@@ -73,6 +80,7 @@ class Builder:
         self._append("forward_thread", [each.forward_thread for each in args], np.float64, size)
         shapes = self._shapes
         self._append("shapes", [shapes[bytes(each.shapes)] if each.shapes else 0 for each in args], np.int32, size)
+        self._append("inputs", [self._inputs[_inputs(e)] if e.args.types else 0 for e in slices], np.int32, size)
         self._append("recast", [_recast(e.args) if e.name == "aten::copy_" else -1 for e in slices], np.int8, size)
 
     def _append(self, column: str, values: Iterable[Any], dtype: Any, size: int) -> None:
@@ -135,6 +143,7 @@ class Builder:
             names=list(names),
             scopes=list(scopes),
             shape_texts=["".join(text.decode(errors="replace").split()).replace(",", ", ") for text in self._shapes],
+            input_records=list(self._inputs),
             tracks=[
                 Track(pid, tid, self._names.get((pid,), ""), self._names.get((pid, tid), "")) for pid, tid in tracks
             ],

@@ -17,6 +17,7 @@ class Args(Struct, gc=False):
     forward_thread: float = field(default=0.0, name="Fwd thread id")
     shapes: Raw = field(default=_NOTHING, name="Input Dims")
     types: Raw = field(default=_NOTHING, name="Input type")
+    values: Raw = field(default=_NOTHING, name="Concrete Inputs")
     scope: str = field(default="", name="long_name")
     """TensorFlow's full name of an operator: the path of its layer, then `:Type`."""
 
