@@ -105,7 +105,8 @@ def conclude(tuning: Tuning, tried: list[Tried]) -> None:
     """Fill in the outcomes and speed-ups, as they stand. The baseline comes first in `tried`."""
     standings, least = Standings(tried, tuning.leader), math.log1p(tuning.tolerance)
     speeds = standings.speeds()
-    top = next(speed for each, speed in zip(tried, speeds, strict=True) if each is standings.leader) or 0.0
+    top = next(speed for each, speed in zip(tried, speeds, strict=True) if each is standings.leader)
+    top = max(filter(None, speeds), default=0.0) if top is None else top  # A finalist may have had no round.
     for each, speed in zip(tried, speeds, strict=True):
         each.speedup = None if speed is None else math.exp(speed)
         if each is standings.leader:

@@ -168,6 +168,8 @@ class Tuner:
 
     def _lead(self, leader: Tried) -> None:
         tuning, is_new = self._tuning, leader.changes != self._tuning.leader
+        if all(each is not leader for each in self._tried):
+            self._on.progress.run.search.append(leader)
         tuning.leader = leader.changes
         conclude(tuning, self._tried)
         self._on.progress.save([self._baseline])
@@ -296,7 +298,7 @@ class Tuner:
         finalist, result = self._leader, run.results[1]
         found, problem = result.comparison, _problem(group[1], finalist.changes, group[0].measurement)
         if found and found.verdict == "faster" and not problem:
-            finalist.speedup = found.speedup
+            finalist.speedup, finalist.recipe = found.speedup, result.recipe
             for setting in tuning.settings:
                 if setting.outcome == "kept" and len(finalist.changes) == 1:
                     setting.speedup = found.speedup

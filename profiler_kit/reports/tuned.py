@@ -36,8 +36,9 @@ def headline(run: Run, tuning: Tuning) -> str:
     baseline, leader = run.results[0], _find(run, tuning.leader)
     if (winner := winner_of(run)) and winner.comparison:
         return f"{winner.comparison.speedup:.2f}x faster, with {label(tuning.leader)}"
-    if leader and leader.speedup:
-        return f"The best so far, not confirmed: about {leader.speedup:.2f}x, with {label(leader.changes)}"
+    if leader:
+        speed = f"about {leader.speedup:.2f}x, with " if leader.speedup else ""
+        return f"The best so far, not confirmed: {speed}{label(leader.changes)}"
     if baseline.status not in ("ok", "interrupted"):
         return "The baseline failed, so there is no answer"
     return "Nothing was shown to be faster" + ("" if tuning.stage == "done" else " so far")
@@ -51,7 +52,7 @@ def answer(run: Run, tuning: Tuning) -> list[Part]:
     elif baseline.step_ms:
         parts.append(Facts([("Baseline", f"{duration(baseline.typical_ms)} a step")]))
     if leader:
-        recipe, held = leader.recipe, tuning.baseline.recipe if tuning.baseline else []
+        recipe, held = leader.recipe or run.results[-1].recipe, tuning.baseline.recipe if tuning.baseline else []
         if held and recipe[-len(held) :] == held:  # The user has these lines already.
             recipe = recipe[: -len(held)]
         parts += how_to_apply(baseline.config, leader.config, recipe, "To apply it:")

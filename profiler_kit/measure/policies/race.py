@@ -38,7 +38,7 @@ class Check(NamedTuple):
 
 class Confirm(NamedTuple):
     finalist: Tried
-    """The baseline, where nothing looks faster."""
+    """The baseline, where nothing looks faster. It may be new, and not yet among the tried."""
 
 
 def next_move(tuning: Tuning, tried: list[Tried]) -> Race | Check | Confirm:
@@ -52,6 +52,16 @@ def next_move(tuning: Tuning, tried: list[Tried]) -> Race | Check | Confirm:
         # The fresh rounds have their time in any case, and may show what the race could not.
         hopes = [(gain, each) for each, gain in _rivals(standings) if gain.centre > max(least, gain.margin / 2)]
         leader = max(hopes, key=lambda hope: hope[0].centre, default=(None, leader))[1]
+    elif not needs_check(leader, tuning) and (together := _together(tuning, standings, least)):
+        # With no time for a round of its own, it can still be proved as a whole.
+        both, is_cold = _tried(standings, together[1]), Costs(tuning, tried, leader).is_cold
+        if not (
+            standings.find(both.changes)
+            or (both.numerics and not both.numerics.ok)
+            or needs_check(both, tuning)
+            or is_cold(both)
+        ):
+            both.starting_s, leader = leader.starting_s, both
     return Check(leader) if needs_check(leader, tuning) else Confirm(leader)
 
 
@@ -162,7 +172,7 @@ def _tried(standings: Standings, changes: Changes) -> Tried:
 
 def _candidates(tuning: Tuning, standings: Standings, least: float) -> Iterator[tuple[float, Changes]]:
     """The configs that are worth a round, each with how much may come of it."""
-    leader, best = standings.leader.changes, dict[str, tuple[float, Any]]()
+    leader = standings.leader.changes
     for setting in tuning.settings:
         name, value, now = setting.name, setting.value, leader.get(setting.name, BASELINE)
         if now == value:
@@ -182,13 +192,25 @@ def _candidates(tuning: Tuning, standings: Standings, least: float) -> Iterator[
             yield from [(setting.expected, changes)] if before.centre > HOPELESS_EAGER else []
         elif before.centre + before.margin > HOPELESS:
             yield max(before.centre, 0.0) + min(before.margin / 4, URGENT / 2), changes
-            if before.is_shown(least) and not standings.ruled_out(changes):
-                best[name] = max(best.get(name, (0.0, None)), (before.centre, value), key=lambda each: each[0])
         if name == "compile" and now is BASELINE and before:  # Else a precision could get in on the compiler's gain.
             yield from _with_precisions(tuning, standings, changes, setting.expected, least)
+    if (together := _together(tuning, standings, least)) and len(_differing(together[1], leader)) > 1:
+        yield together[0] + URGENT, together[1]
+
+
+def _together(tuning: Tuning, standings: Standings, least: float) -> tuple[float, Changes] | None:
+    """The leader with each setting that was shown to help elsewhere and has not met it yet, and their summed gains."""
+    leader, best = standings.leader.changes, dict[str, tuple[float, Any]]()
+    for setting in tuning.settings:
+        name, changes = setting.name, changed(leader, setting.name, setting.value)
+        if changes != leader and not (standings.over_leader(changes) or standings.ruled_out(changes)):
+            gain = standings.effect(name, leader.get(name, BASELINE), setting.value)
+            if gain and gain.is_shown(least) and gain.centre > best.get(name, (0.0, None))[0]:
+                best[name] = gain.centre, setting.value
     together = leader | {name: value for name, (_, value) in best.items()}
-    if len(best) > 1 and not standings.over_leader(together):
-        yield sum(gain for gain, _ in best.values()) + URGENT, together
+    if not best or standings.over_leader(together) or standings.ruled_out(together):
+        return None
+    return sum(gain for gain, _ in best.values()), together
 
 
 def _may_hide_wait(leader: Tried, workers: int | None) -> bool:

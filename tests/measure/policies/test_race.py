@@ -58,6 +58,7 @@ def search(log_speed, seed=0, noise=0.03, time_s=300, wrong=None, unchecked=None
                 each.rounds = each.rounds | {number: speed - first}
 
     tuning.leader, ratios = move.finalist.changes, []
+    tried += [move.finalist] if move.finalist not in tried else []
     while tuning.leader and (len(ratios) < MIN_ROUNDS or (len(ratios) < 10 and budget.left_s(tuning) > 10)):
         ratios.append(trial(move.finalist) - trial(tried[0]))
     conclude(tuning, tried)
@@ -148,6 +149,16 @@ def test_more_workers_go_first_while_the_leader_still_waits_for_data():
     settings = [Setting(name=name, value=value, expected=gain) for name, value, gain in values]
     move = race.next_move(Tuning(time_s=300, settings=settings), [tried({}, 0, 0.7), tried({"workers": 2}, 0.7, 0.4)])
     assert move.members[0].changes == {"workers": 4}
+
+
+def test_settings_that_helped_apart_are_proved_together_when_no_round_is_left():
+    known = [
+        Tried(config=Config(model="toy").with_settings(changes), changes=changes, rounds={1: ratio}, starting_s=6)
+        for changes, ratio in (({}, 0), ({"workers": 8}, 1), ({"optimizer": "fused"}, 0.3), ({"threads": 2}, 0.03))
+    ]
+    settings = [Setting(name=name, value=value, expected=0.1) for x in known for name, value in x.changes.items()]
+    move = race.next_move(Tuning(time_s=120, spent_s=45, settings=settings), known)
+    assert move.finalist.changes == {"workers": 8, "optimizer": "fused"}
 
 
 def test_a_clear_loser_gets_one_round():
