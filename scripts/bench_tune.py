@@ -90,7 +90,7 @@ def with_gain(count: int) -> None:
         if len(run.results) < 2:
             print("  nothing was claimed", flush=True)
             continue
-        later = timed(profiler_kit.run, **held, allocator=["default", "tcmalloc"], trace=False, time=5)[0].results[1]
+        later = timed(profiler_kit.run, **held, allocator=["default", "tcmalloc"], trace=False, time=4)[0].results[1]
         claim = run.results[1].comparison
         covered.append(claim.low <= later.comparison.speedup <= claim.high)
         print(f"  {speed_up(run.results[1])} in {took_s:.0f} s, and later {speed_up(later)}", flush=True)

@@ -1,6 +1,7 @@
 """How often are verdicts wrong? Compares configs whose true ratio is known, by three methods."""
 
 import argparse
+import os
 import statistics
 import tempfile
 import time
@@ -11,6 +12,7 @@ from bench_common import WORKLOADS, background_load, in_fresh_process, print_mac
 
 import profiler_kit
 from profiler_kit.analysis.comparison import round_ratios
+from profiler_kit.core import allocators
 
 PASSES = 20
 
@@ -54,7 +56,6 @@ def compare(passes: int, options: argparse.Namespace) -> Outcome:
             batch_size=2,
             device="cpu",
             threads=options.threads,
-            allocator=options.allocator,
             time=options.time,
             spawn=options.spawn,
             trace=False,
@@ -103,16 +104,18 @@ def report(title: str, outcomes: list[Outcome]) -> None:
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("--identical", type=int, default=40)
-    parser.add_argument("--slower", type=int, default=20, help="comparisons with 10%% more work, and as many with 5%%")
+    parser.add_argument("--ten", type=int, default=20, help="comparisons with 10%% more work")
+    parser.add_argument("--five", type=int, default=20, help="comparisons with 5%% more work")
     parser.add_argument("--threads", type=int)
-    parser.add_argument("--allocator", default="retain")
+    parser.add_argument("--allocator", default="retain", help="for both configs")
     parser.add_argument("--time", type=float, default=10, help="seconds of timed steps per config")
     parser.add_argument("--spawn", action="store_true")
     parser.add_argument("--load", action="store_true", help="run beside a load that comes and goes")
     parser.add_argument("--others", action="store_true", help="the two other methods as well")
     options = parser.parse_args()
     print_machine()
-    cases = {"Identical": (0, options.identical), "10% more": (2, options.slower), "5% more": (1, options.slower)}
+    os.environ |= allocators.variables(options.allocator, os.environ)
+    cases = {"Identical": (0, options.identical), "10% more": (2, options.ten), "5% more": (1, options.five)}
     for title, (more, count) in cases.items():
         outcomes = []
         for index in range(count):
