@@ -6,7 +6,20 @@ from typing import TYPE_CHECKING, Any
 from profiler_kit.core import VERSION
 
 if TYPE_CHECKING:
-    from profiler_kit.api import analyze, compare, history, list_runs, load_run, resume, run, sync, tune, ui, watch
+    from profiler_kit.api import (
+        analyze,
+        compare,
+        history,
+        list_runs,
+        load_run,
+        memory,
+        resume,
+        run,
+        sync,
+        tune,
+        ui,
+        watch,
+    )
     from profiler_kit.errors import ProfkitError
     from profiler_kit.explanations import Analysis
     from profiler_kit.profiler import Profiler, keras_callback
@@ -17,7 +30,7 @@ __version__ = VERSION
 
 __all__ = [
     "Analysis", "Profiler", "ProfkitError", "Result", "Run", "Workload", "__version__", "analyze", "compare", "history",
-    "keras_callback", "list_runs", "load_run", "resume", "run", "sync", "tune", "ui", "watch",
+    "keras_callback", "list_runs", "load_run", "memory", "resume", "run", "sync", "tune", "ui", "watch",
 ]  # fmt: skip
 
 # Loaded on first use, so that `profkit --help` and a user's model file pay only for what they touch.

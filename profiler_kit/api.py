@@ -4,7 +4,7 @@ import logging
 import os
 import shlex
 from collections.abc import Callable, Iterator, Mapping, Sequence
-from contextlib import ExitStack, contextmanager
+from contextlib import ExitStack, contextmanager, suppress
 from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
@@ -12,11 +12,12 @@ from profiler_kit.analysis.stored import compare_runs
 from profiler_kit.core import values
 from profiler_kit.core.errors import Interrupted, ProfkitError
 from profiler_kit.core.listing import Entry, History
+from profiler_kit.core.memory import Predictions
 from profiler_kit.core.peaks import Peak
 from profiler_kit.core.result import Upload
 from profiler_kit.explanations import Analysis
 from profiler_kit.measure.options import RunOptions, ScriptCall, read_pairs
-from profiler_kit.measure.studies import Request, read_request, read_search
+from profiler_kit.measure.studies import Request, read_prediction, read_request, read_search
 from profiler_kit.records import Run
 from profiler_kit.storage import store
 from profiler_kit.tracking import exporting, mlflow
@@ -74,6 +75,19 @@ def tune(
     given, call = _subject(model, script, arguments, module, options)
     exact = values.boolean(exact, "--exact")
     return search(read_search(given, call, exact=exact), exact=exact)
+
+
+def memory(
+    model: Model | Sequence[Model] | None = None, *, fit: str | int | None = None, **options: Any
+) -> Predictions:
+    """Predict each config's memory, without the device or the memory. Nothing is timed or stored.
+
+    The model and the axes are given as for `run`. With `fit`, such as "80GB", each result has its `largest_batch`.
+    """
+    from profiler_kit.measure import runner
+
+    fit_bytes = None if fit is None else values.byte_size(fit, "--fit")
+    return runner.predict(read_prediction({"model": model, **options}), fit_bytes)
 
 
 def _subject(
@@ -295,4 +309,18 @@ def analyze(
         peak = Peak(flops_per_s=flops, bytes_per_s=bandwidth, source="given")
     paths = [path for entry in traces for path in ([entry] if isinstance(entry, str | os.PathLike) else entry)]
     with Finder(runs_dir, tracking_uri) as finder:
-        return analyze_paths([finder.traces(path) for path in paths], against and finder.traces(against), peak)
+        return analyze_paths(
+            [finder.traces(path) for path in paths],
+            against and finder.traces(against),
+            lambda path: peak or _stored_peak(path),
+        )
+
+
+def _stored_peak(trace: Path) -> Peak | None:
+    """A trace of our own lies in its config's folder, and the run knows what that was held against."""
+    with suppress(ProfkitError):
+        if (file := trace.absolute().parent.parent / store.RUN_FILE).is_file():
+            return next(
+                (each.peak for each in store.read(file).results if each.folder == trace.absolute().parent.name), None
+            )
+    return None

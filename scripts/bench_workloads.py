@@ -63,3 +63,7 @@ def numbered(batch_size: int, number: int) -> Workload:
 def alike(batch_size: int, number: int) -> Workload:
     """`number` changes nothing, so no search can find a gain in it."""
     return convnet(batch_size)
+
+
+def product(batch_size: int) -> Workload:
+    return Workload(model=torch.nn.Linear(2048, 2048, bias=False), batch=torch.randn(batch_size, 2048))

@@ -74,6 +74,7 @@ def own_temporary_folder(tmp_path_factory):
     multiprocessing.util.get_temp_dir()  # Outside it too, as it is removed later.
     os.environ["TMPDIR"] = tempfile.tempdir = tempfile.mkdtemp()
     os.chmod(tempfile.tempdir, 0o755)
+    os.environ["XDG_CACHE_HOME"] = str(tmp_path_factory.mktemp("cache"))
     yield
     shutil.rmtree(tempfile.tempdir, ignore_errors=True)
 

@@ -2,6 +2,7 @@
 
 import math
 import statistics
+from collections.abc import Sequence
 from typing import Literal
 
 from msgspec import Struct, structs
@@ -12,10 +13,11 @@ from profiler_kit.analysis.summary import Raw, Summary, counted_steps, full_step
 from profiler_kit.core.axes import AS_IS
 from profiler_kit.core.config import MIN_ROUNDS, varying
 from profiler_kit.core.measurement import NO_EFFECT, Block, Measurement, Trial
-from profiler_kit.core.result import Best, Comparison
+from profiler_kit.core.result import Best, Comparison, Result
 
 KEPT_WAITING = 0.01
 NOISY_TURNS = 0.03
+SAME_MEMORY = 1.05
 
 
 class Standing(Struct):
@@ -25,6 +27,7 @@ class Standing(Struct):
     comparison: Comparison | None = None
     break_even_steps: int | None = None
     scaling_efficiency: float | None = None
+    pareto_optimal: bool | None = None
 
 
 def log_step_ms(result: Raw, blocks: list[Block]) -> float | None:
@@ -211,6 +214,17 @@ def compare_group(
     if not sound or any(group[index].status != "ok" for index in measured) or len(ratios[first]) < MIN_ROUNDS:
         return standings, None
     speed = {index: statistics.fmean(ratios[index].values()) for index in sound}
+    memory = dict(zip(sound, memory_bytes([(group[index], summaries[index]) for index in sound]), strict=False))
+
+    def beats(index: int, other: int) -> bool:
+        if memory[index] * SAME_MEMORY < memory[other]:
+            return speed[index] >= speed[other]
+        is_faster = intervals.verdict(versus(index, other), plan.tolerance) == "faster"
+        return is_faster and memory[index] <= memory[other] * SAME_MEMORY
+
+    if memory and max(memory.values()) > SAME_MEMORY * min(memory.values()):
+        for index in sound:
+            standings[index].pareto_optimal = not any(beats(other, index) for other in sound if other != index)
     top = max(sound, key=speed.__getitem__)
     leaders = [index for index in sound if intervals.verdict(versus(index, top), plan.tolerance) != "slower"]
     # A change is worth recommending only when it is shown to beat the baseline.
@@ -218,6 +232,13 @@ def compare_group(
     best = max(proven, key=speed.__getitem__, default=first if first in leaders else top)
     ties = [offset + index for index in leaders if index != best]
     return standings, Best(baseline=offset + first, best=offset + best, ties=ties)
+
+
+def memory_bytes(configs: Sequence[tuple[Raw, Summary | Result]]) -> list[int]:
+    """The peak of tensors if all have it, or else the device's. Empty if some have neither."""
+    tensors = [raw.tensor_memory.peak_bytes if raw.tensor_memory else None for raw, _ in configs]
+    sizes = tensors if all(tensors) else [figures.peak_memory_bytes for _, figures in configs]
+    return list(filter(None, sizes)) if all(sizes) else []
 
 
 def _on_fewer_ranks(results: list[Measurement], members: list[int]) -> dict[int, int]:

@@ -49,7 +49,7 @@ def with_analyses(run: Run, measurements: list[Measurement]) -> list[Result]:
     results = []
     for old, own in zip(run.results, measured, strict=True):
         comparison = old.comparison if old.baseline is None else with_why(old.comparison, measured[old.baseline], own)
-        standing = Standing(old.baseline, comparison, old.break_even_steps, old.scaling_efficiency)
+        standing = Standing(old.baseline, comparison, old.break_even_steps, old.scaling_efficiency, old.pareto_optimal)
         results.append(assemble(*own, standing, run.environment["logical_cores"]))
     return results
 

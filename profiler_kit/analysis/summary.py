@@ -47,6 +47,7 @@ class Summary(Struct, frozen=True, kw_only=True):
     samples_per_s: float | None = None
     tokens_per_s: float | None = None
     flops_per_s: float | None = None
+    mfu: float | None = None
     first_step_ms: float | None = None
     compile_s: float | None = None
     peak_memory_bytes: int | None = None
@@ -143,6 +144,8 @@ def summarize(raw: Measurement) -> Summary:
     taken = sum(block.steps for block in blocks)
     counted = [block for block in blocks if block.page_faults is not None and not block.compilations]
     ran = sum(block.lead_steps + block.steps for block in counted)
+    flops_per_s = raw.flops_per_step and raw.flops_per_step * per_s
+    mfu = flops_per_s / config.ranks / raw.peak.flops_per_s if flops_per_s and raw.peak else None
     return Summary(
         step_ms=StepTime(median, sum(shares.values()) if averaged else statistics.fmean(times), p95),
         phase_ms=_phases(raw, shares),
@@ -152,7 +155,8 @@ def summarize(raw: Measurement) -> Summary:
         skipped_updates=skipped,
         samples_per_s=raw.samples_per_step and raw.samples_per_step * per_s,
         tokens_per_s=raw.tokens_per_step and raw.tokens_per_step * per_s,
-        flops_per_s=raw.flops_per_step and raw.flops_per_step * per_s,
+        flops_per_s=flops_per_s,
+        mfu=mfu if mfu and mfu <= 1 else None,
         first_step_ms=first_step_ms,
         compile_s=compile_s if compiled else None,
         peak_memory_bytes=max(filter(None, peaks), default=None),

@@ -2,7 +2,7 @@
 
 import logging
 import re
-from collections.abc import Iterable, Sequence
+from collections.abc import Callable, Iterable, Sequence
 from os import PathLike
 from pathlib import Path
 
@@ -21,11 +21,13 @@ from profiler_kit.traces.reading import read_trace
 
 _ENDINGS = ((".json", ".json.gz"), (".xplane.pb", ".xplane.pb.gz"))
 
+PeakOf = Callable[[Path], Peak | None]
+
 log = logging.getLogger(__name__)
 
 
 def analyze_paths(
-    given: Sequence[str | PathLike[str]], other: str | PathLike[str] | None, peak: Peak | None = None
+    given: Sequence[str | PathLike[str]], other: str | PathLike[str] | None, peak: PeakOf = lambda path: None
 ) -> Analysis:
     if not given:
         raise ProfkitError("No trace was given.", "Name a trace file or a folder of them.")
@@ -46,17 +48,19 @@ def analyze_paths(
     return analysis
 
 
-def explained(trace: Trace, file: str, command: Command, peak: Peak | None = None) -> Explanation:
-    evidence = explain(trace, file, peak)
+def explained(
+    trace: Trace, file: str, command: Command, peak: Peak | None = None, update_bytes: int = 0
+) -> Explanation:
+    evidence = explain(trace, file, peak, update_bytes)
     return structs.replace(evidence.explanation, findings=diagnose(evidence, command))
 
 
-def _explain(path: Path, peak: Peak | None) -> list[Explanation]:
+def _explain(path: Path, peak: PeakOf) -> list[Explanation]:
     if not path.is_dir():
         log.debug("reading %s", path)
         trace = read_trace(path)
         try:
-            return [explained(trace, str(path), "analyze", peak)]
+            return [explained(trace, str(path), "analyze", peak(path))]
         except ProfkitError as error:
             raise ProfkitError(f"Cannot analyse {path}. {error.message}", error.hint) from None
     found, errors = [], []

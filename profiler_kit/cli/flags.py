@@ -37,3 +37,7 @@ NoMlflowOption = Annotated[bool, flag("--no-mlflow", "Keep the run only in its f
 NoTraceOption = Annotated[bool, flag("--no-trace", "Capture no trace.")]
 TraceStepsOption = Annotated[One, option("--trace-steps", "N", "Steps in the trace. [3]")]
 WithStackOption = Annotated[bool, flag("--with-stack", "Record Python stacks in the trace.")]
+PeakFlopsOption = Annotated[
+    One, option("--peak-flops", "RATE", "One device's peak FLOP/s, such as 312T. [known or measured]")
+]
+PeakBandwidthOption = Annotated[One, option("--peak-bandwidth", "RATE", "Its memory's bytes a second, such as 2039G.")]

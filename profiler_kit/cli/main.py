@@ -7,7 +7,7 @@ from typing import Annotated
 
 import typer
 
-from profiler_kit.cli import flags, info, run, stored, tune, watch
+from profiler_kit.cli import flags, info, memory, run, stored, tune, watch
 from profiler_kit.cli.console import fail, show_progress
 from profiler_kit.core import VERSION
 from profiler_kit.core.errors import ProfkitError
@@ -22,6 +22,7 @@ app = typer.Typer(
 app.command(context_settings=flags.SCRIPT_LAST)(run.run)
 app.command(context_settings=flags.SCRIPT_LAST)(tune.tune)
 app.command(context_settings=flags.SCRIPT_LAST)(watch.watch)
+app.command()(memory.memory)
 app.command()(stored.compare)
 app.command()(stored.analyze)
 app.command("list")(stored.list_runs)

@@ -62,6 +62,8 @@ def run(
     no_trace: flags.NoTraceOption = False,
     trace_steps: flags.TraceStepsOption = None,
     with_stack: flags.WithStackOption = False,
+    peak_flops: flags.PeakFlopsOption = None,
+    peak_bandwidth: flags.PeakBandwidthOption = None,
     baseline: Annotated[Many, option("--baseline", "KEY=VALUE", "What the others are compared with. [the first config]")] = None,
     tolerance: Annotated[One, option("--tolerance", "PERCENT", "What counts as the same speed. [2%]")] = None,
     no_numerics: Annotated[bool, flag("--no-numerics", "Do not check the variants against fp32 eager.")] = False,

@@ -33,7 +33,7 @@ class Axis:
     heading: Callable[[Any], object] | None = None
     """From a config to its words in a report's heading, or to nothing. Without this, the label stands there."""
 
-    reference: str | None = None
+    reference: str | int | None = None
     """For an axis that changes the numerics, the value that the numerical check compares with."""
 
     changes_training: bool = False
@@ -154,6 +154,33 @@ _ROWS = (
         "Data-parallel processes, each with a whole batch. [1]",
         heading=lambda config: config.ranks > 1 and f"on each of {config.ranks} ranks",
         changes_training=True,
+    ),
+    Axis(
+        "sharding",
+        choice("ddp", "fsdp", fsdp2="fsdp"),
+        "ddp, fsdp: whether each of the --ranks holds the whole model, or a share of it. [ddp]",
+        label="{value}",
+        heading=lambda config: config.sharding != "ddp" and config.sharding,
+        reference="ddp",
+        for_scripts=False,
+        instead="Vary the script's own option with --arg.",
+    ),
+    Axis(
+        "accumulate",
+        count(1, 4096),
+        "Batches in each step, whose gradients are added up. [1]",
+        heading=lambda config: config.accumulate > 1 and f"{config.accumulate} batches a step",
+        reference=1,
+        changes_training=True,
+        for_scripts=False,
+        instead="Vary the script's own option, as in: --arg n=1,4 train.py --accumulate {n}",
+    ),
+    Axis(
+        "checkpointing",
+        choice("off", "on", true="on", false="off"),
+        "off, on: recompute the model's repeated blocks in backward, to save memory. [off]",
+        heading=lambda config: config.checkpointing == "on" and "checkpointing",
+        reference="off",
     ),
     Axis(
         "allocator",

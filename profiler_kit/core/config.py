@@ -66,6 +66,12 @@ class Config(Struct, frozen=True, kw_only=True):
     script: Literal["file", "module"] | None = None
     """Set where `model` is a script that profkit runs in trials. Its framework, device and batch size are as seen."""
 
+    checkpointing: str = "off"
+    accumulate: int = 1
+    """A step takes this many batches of `batch_size`."""
+
+    sharding: str = "ddp"
+
     def settings(self) -> dict[str, Any]:
         """Every setting under a flat name, such as `precision` or `arg.depth`."""
         flat = structs.asdict(self)
@@ -124,7 +130,7 @@ class Config(Struct, frozen=True, kw_only=True):
         For a script, it is the script as it was written.
         """
         if self.script:
-            return structs.replace(self, **_AS_WRITTEN, flush_denormal=None, set={})
+            return structs.replace(self, **_AS_WRITTEN, checkpointing="off", flush_denormal=None, set={})
         plain = {name: axis.reference for name, axis in AXES.items() if axis.reference and getattr(self, name)}
         return structs.replace(self, **plain | {"memory_format": FRAMEWORKS[self.framework].memory_format}, set={})
 
@@ -148,7 +154,8 @@ def script_config(model: str, **given: Any) -> Config:
 def given_to_script(config: Config) -> list[str]:
     """The settings that have to be patched into a script's framework."""
     names = [name for name, axis in AXES.items() if axis.for_scripts and name not in ("ranks", "threads", "allocator")]
-    return [name for name in (*names, "set") if getattr(config, name) not in (None, AS_IS, {})]
+    given = [name for name in (*names, "set") if getattr(config, name) not in (None, AS_IS, {})]
+    return [name for name in given if name != "checkpointing" or config.checkpointing == "on"]
 
 
 class Plan(Struct, frozen=True, kw_only=True):
@@ -179,6 +186,10 @@ class Plan(Struct, frozen=True, kw_only=True):
 
     allow_writes: bool = False
     """Whether a script's trial may write to the user's files where profkit cannot redirect it."""
+
+    peak_flops: float | None = None
+    peak_bandwidth: float | None = None
+    """A second, and for one device, in place of what profkit knows or measures."""
 
 
 def varying(configs: list[Config]) -> list[str]:

@@ -7,6 +7,8 @@ from msgspec import Struct
 
 from profiler_kit.core.config import Config, Plan
 from profiler_kit.core.explanations import Explanation, Finding
+from profiler_kit.core.memory import TensorMemory
+from profiler_kit.core.peaks import Peak
 
 Status = Literal["ok", "unsupported", "out_of_memory", "error", "crashed", "timeout", "interrupted"]
 WHOLE_STEP = "step"
@@ -23,6 +25,9 @@ PHASES = (DATA, "forward", "backward", COMMUNICATION, "update", OTHER)
 NO_EFFECT, SCRIPT_STEPS = "no_effect", "script_steps"
 """In `applied`: the settings that a script did not take, and after how many steps it ended by itself."""
 
+FLOPS_PER_TOKEN, FLOPS_PER_SAMPLE = "flops_per_token", "flops_per_sample"
+"""In `applied`: of the one step of a script that was counted."""
+
 EPOCH_START, STEADY_WAIT = "epoch's start", "steady wait"
 """The two parts of `data`."""
 
@@ -38,6 +43,17 @@ class GpuSample(Struct, kw_only=True, omit_defaults=True):
     """A counter: only differences mean anything."""
 
     throttle_reasons: list[str] = []
+
+
+class LiveMemory(Struct, frozen=True):
+    """In a watched loop, between two steps."""
+
+    step: int
+    bytes: int
+    """In use: by tensors on a GPU, and by all that malloc gave out on a CPU."""
+
+    kept: str | None = None
+    """What a step of the warm-up made that is still alive, in words."""
 
 
 class Block(Struct, kw_only=True, omit_defaults=True):
@@ -86,6 +102,8 @@ class Block(Struct, kw_only=True, omit_defaults=True):
 
     ranks: list[dict[str, float]] = []
     """Each rank's mean phase times. `phase_ms` is then the slowest rank's."""
+
+    live: LiveMemory | None = None
 
     @property
     def steps(self) -> int:
@@ -231,6 +249,9 @@ class Measurement(Struct, kw_only=True):
     tokens_per_step: int | None = None
     flops_per_step: int | None = None
     flops_left_out: list[str] = []
+    peak: Peak | None = None
+    tensor_memory: TensorMemory | None = None
+    unavailable: dict[str, str] = {}
     applied: dict[str, Any] = {}
     environment: dict[str, Any] = {}
     recipe: list[str] = []

@@ -21,6 +21,8 @@ from profiler_kit.core.measurement import (
     Status,
     WarmUp,
 )
+from profiler_kit.core.memory import TensorMemory
+from profiler_kit.core.peaks import Rates
 
 XSPACE_FILE = "plugins/profile/trace/host.xplane.pb"
 """Where TensorBoard looks for a profile, within a config's folder."""
@@ -124,6 +126,11 @@ class Began(Message, kw_only=True):
     outer_run: tuple[str, str] | None = None
     """The tracking URI and the id of the active MLflow run."""
 
+    flops_per_step: int | None = None
+    flops_left_out: list[str] = []
+    tensor_memory: TensorMemory | None = None
+    unavailable: dict[str, str] = {}
+
 
 class Time(Message):
     steps: int
@@ -158,6 +165,51 @@ class Effects(Message):
     flops_per_step: int | None = None
     flops_left_out: list[str] = []
     environment: dict[str, Any] = {}
+    why_no_flops: str | None = None
+    counts_apart: bool = False
+    """Whether the FLOPs take a `CountFlops`, since counting them may crash the framework."""
+
+
+class CountFlops(Message):
+    pass
+
+
+class ReadMemory(Message):
+    """To a worker, after timing: take one more step, and follow its tensors."""
+
+
+class MemoryRead(Message):
+    memory: TensorMemory
+    why_incomplete: str | None = None
+
+
+class Predict(Message):
+    """To a worker: take a step on tensors that have no storage."""
+
+    source: Source
+    config: Config
+
+
+class Predicted(Message):
+    memory: TensorMemory
+    levels: list[int]
+    """The bytes alive at each operator."""
+
+    notes: list[str] = []
+    process_bytes: int = 0
+    """What a worker takes before it has a model."""
+
+
+class MeasurePeak(Message):
+    device: str
+    precision: str
+    threads: int | None
+
+
+class PeakMeasured(Message):
+    rates: Rates
+    device_name: str | None
+    """None for the CPU."""
 
 
 class Trace(Message):

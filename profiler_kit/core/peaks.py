@@ -9,10 +9,21 @@ from msgspec import Struct
 class Peak(Struct, frozen=True, kw_only=True):
     flops_per_s: float
     bytes_per_s: float
-    source: Literal["datasheet", "given"]
+    source: Literal["datasheet", "measured", "given"]
     device: str | None = None
     precision: str | None = None
     """The arithmetic that `flops_per_s` is for."""
+
+    threads: int | None = None
+    """Of a CPU."""
+
+
+class Rates(Struct, frozen=True):
+    """The best that a device was seen to do, in one precision."""
+
+    product_flops_per_s: float
+    convolution_flops_per_s: float
+    bytes_per_s: float
 
 
 class Card(NamedTuple):

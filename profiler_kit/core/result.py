@@ -7,6 +7,8 @@ from msgspec import UNSET, Struct, UnsetType
 from profiler_kit.core.config import Config, Plan
 from profiler_kit.core.explanations import Change, Explanation, Finding
 from profiler_kit.core.measurement import Block, Code, Numerics, PhaseEstimate, Rank, Status, Totals, Trial
+from profiler_kit.core.memory import TensorMemory
+from profiler_kit.core.peaks import Peak
 from profiler_kit.core.search import Tried, Tuning
 
 SCHEMA_VERSION = 1
@@ -91,7 +93,18 @@ class Result(Struct, kw_only=True):
 
     flops_per_s: float | None = None
     flops_left_out: list[str] = []
-    """Heavy operators with no formula. With any, the count is a lower bound."""
+    """Operators with no formula. With any, the count is a lower bound."""
+
+    mfu: float | None = None
+    """`flops_per_s` over the peak of all its devices, from 0 to 1."""
+
+    peak: Peak | None = None
+    tensor_memory: TensorMemory | None = None
+    unavailable: dict[str, str] = {}
+    """For `mfu` and `tensor_memory`: why it is missing, wholly or in part."""
+
+    pareto_optimal: bool | None = None
+    """Whether no other config of its comparison beats it on both time and memory. None if all need about as much."""
 
     skipped_updates: int | None = None
     timed_steps: int | None = None

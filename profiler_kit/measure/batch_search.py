@@ -1,12 +1,14 @@
 """Find the largest batch that fits."""
 
 import logging
+from contextlib import suppress
 
 from msgspec import structs
 
 from profiler_kit.core import messages as m
 from profiler_kit.measure.jobs import Job
 from profiler_kit.measure.policies.largest_batch import largest, next_size
+from profiler_kit.measure.predicting import Predictor, can_predict
 from profiler_kit.measure.processes import WorkerFailed
 from profiler_kit.measure.sites import Site
 
@@ -36,8 +38,13 @@ def find_largest(job: Job, site: Site) -> None:
         return True
 
     tried: dict[int, bool] = {}
+    start = None
+    if limit and can_predict(job):
+        with suppress(WorkerFailed):
+            predictor = Predictor(job, site)
+            start = predictor.largest_batch(job.config, predictor.room(limit))
     try:
-        while size := next_size(tried, job.config.samples):
+        while size := next_size(tried, start or job.config.samples, predicted=bool(start)):
             tried[size] = fits(size)
     except WorkerFailed as error:
         error.raise_if_bad_usage()

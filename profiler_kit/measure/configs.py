@@ -40,8 +40,8 @@ def packages_needed(studies: list[Study], *, here: bool) -> list[str]:
 
 
 class Planner:
-    def __init__(self, site: Site) -> None:
-        self._site = site
+    def __init__(self, site: Site, *, needs_device: bool = True) -> None:
+        self._site, self._needs_device = site, needs_device
         self._host = site.call(host.environment)
         self._machines: dict[tuple[object, ...], m.Machine] = {}
 
@@ -94,7 +94,7 @@ class Planner:
         env = keyed("env")
         framework = choice.get("framework") or self._framework_of(model, env, study.plan)
         found = self.machine(framework, env, study.plan)
-        device = _device(choice.get("device"), found)
+        device = (not self._needs_device and choice.get("device")) or _device(choice.get("device"), found)
         if isinstance(model, str):
             name = catalog.canonical(model, framework, found.classifiers)
             source = catalog.source_of(name, framework)

@@ -7,7 +7,7 @@ from functools import partial
 
 from profiler_kit.core.config import MIN_ROUNDS, varying
 from profiler_kit.core.measurement import Measurement
-from profiler_kit.measure import numerics
+from profiler_kit.measure import numerics, peaks, predicting
 from profiler_kit.measure.jobs import Job
 from profiler_kit.measure.policies.budget import UNSEEN
 from profiler_kit.measure.policies.compare import least_rounds, next_round, starting_s, timed_s
@@ -26,7 +26,7 @@ def measure_group(
 
     A search checks the numerics itself, and says itself how long it takes.
     """
-    measurements = [job.measurement for job in group]
+    measurements, unfinished = [job.measurement for job in group], [job for job in group if not job.failed]
 
     def take(number: int) -> bool:
         if not (chosen := next_round(measurements, number)):
@@ -65,6 +65,11 @@ def measure_group(
                 break
         for each in _alive(measurements):
             each.status, each.message = "ok", None
+        for job in group:
+            if not job.failed:
+                sites.use(partial(peaks.add_peak, job.measurement, job.config.env))
+            elif job.measurement.status == "out_of_memory" and job in unfinished and predicting.can_predict(job):
+                sites.use(partial(predicting.say_what_fits, job))
         _note_limits(measurements, progress)
         if not deadline:
             _note_overrun(_alive(measurements), progress)

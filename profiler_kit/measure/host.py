@@ -7,6 +7,7 @@ import platform
 import re
 import socket
 import sys
+import zlib
 from contextlib import suppress
 from pathlib import Path
 from typing import Any
@@ -55,6 +56,15 @@ def cpu_name() -> str:
         if found := re.search(r"^model name\s*:\s*(.+)", Path("/proc/cpuinfo").read_text(), re.MULTILINE):
             return found[1].strip()
     return platform.processor() or platform.machine()
+
+
+def cpu_model() -> str:
+    """Clouds give unlike chips one name, so this adds their numbers and instructions."""
+    with suppress(OSError):
+        first = Path("/proc/cpuinfo").read_text().partition("\n\n")[0]
+        facts = re.findall(r"^(?:cpu family|model|stepping|flags|Features|CPU part)\s*:.*", first, re.MULTILINE)
+        return f"{cpu_name()} {zlib.crc32(''.join(facts).encode()):08x}"
+    return cpu_name()
 
 
 def has_bf16() -> bool:

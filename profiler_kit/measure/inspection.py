@@ -7,11 +7,11 @@ from pathlib import Path
 from profiler_kit.analysis.summary import ENERGY_MIN_WINDOW_S, blocks_of, summarize
 from profiler_kit.core import messages as m
 from profiler_kit.core.errors import ProfkitError
-from profiler_kit.core.measurement import WHOLE_STEP, Observation
+from profiler_kit.core.measurement import WHOLE_STEP, Measurement, Observation
 from profiler_kit.measure import samples, turns
 from profiler_kit.measure.jobs import Job
 from profiler_kit.measure.processes import WorkerFailed
-from profiler_kit.measure.sites import Site
+from profiler_kit.measure.sites import Site, Worker
 from profiler_kit.measure.trials import LiveTrial, show_stage
 from profiler_kit.storage import store
 
@@ -39,13 +39,32 @@ def inspect(live: LiveTrial, site: Site, run_folder: Path, round_: int | None) -
         worker.close()
         return
     show_stage(round_, f"reading back {measurement.label}")
+    if job.reads_memory:
+        with _attempt(job, "memory"):
+            read = worker.ask(m.ReadMemory(), m.MemoryRead)
+            measurement.tensor_memory = read.memory
+            _note_unavailable(measurement, "tensor_memory", read.why_incomplete)
     with _attempt(job, "read_back"):
         effects = worker.ask(m.ReadBack(), m.Effects)
         measurement.applied = measurement.applied | effects.applied
         measurement.environment = measurement.environment | effects.environment
         measurement.observations += effects.observations
+        effects = _count_flops(worker) if effects.counts_apart else effects
         measurement.flops_per_step, measurement.flops_left_out = effects.flops_per_step, effects.flops_left_out
+        _note_unavailable(measurement, "mfu", effects.why_no_flops)
     worker.close()
+
+
+def _count_flops(worker: Worker) -> m.Effects:
+    try:
+        return worker.ask(m.CountFlops(), m.Effects)
+    except WorkerFailed:
+        return m.Effects({}, [], why_no_flops="Its FLOPs are counted in a static program, and the step has none.")
+
+
+def _note_unavailable(measurement: Measurement, figure: str, why: str | None) -> None:
+    if why:
+        measurement.unavailable = measurement.unavailable | {figure: why}
 
 
 def _trace(live: LiveTrial, site: Site, request: m.Trace) -> m.Traced:

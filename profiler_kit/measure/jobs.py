@@ -28,6 +28,7 @@ class Job:
     measurement: Measurement
     device_memory_bytes: int | None = None
     find_max_batch: bool = False
+    reads_memory: bool = True
     index: int = 0
     """Its place among the run's results."""
 

@@ -206,6 +206,8 @@ _PLAN: dict[str, Reader] = {
     "data_fn": _functions,
     "step_fn": _function,
     "allow_writes": values.boolean,
+    "peak_flops": partial(values.rate, unit="flop"),
+    "peak_bandwidth": partial(values.rate, unit="b"),
 }
 _PLAN_FIELDS = {"time": "time_s", "timeout": "timeout_s", "memory_limit": "memory_limit_bytes"}
 RUN_OPTIONS: dict[str, Reader] = {

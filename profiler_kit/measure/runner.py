@@ -13,9 +13,10 @@ from typing import Any, NamedTuple
 from profiler_kit.core.config import MIN_ROUNDS, labels
 from profiler_kit.core.errors import Interrupted, ProfkitError
 from profiler_kit.core.measurement import Observation
+from profiler_kit.core.memory import Predictions
 from profiler_kit.core.result import Run, Script, Upload
 from profiler_kit.core.values import hide_arguments, hide_logins
-from profiler_kit.measure import batch_search, host, neighbours, resuming
+from profiler_kit.measure import batch_search, host, neighbours, predicting, resuming
 from profiler_kit.measure.configs import Planner, packages_needed
 from profiler_kit.measure.groups import measure_group
 from profiler_kit.measure.jobs import Job
@@ -131,6 +132,16 @@ def dry_run(request: Request) -> Run:
     if any(job.find_max_batch for group in groups for job in group):
         run.notes.append("For --batch-size max, the size shown is where the search starts.")
     return run
+
+
+def predict(study: Study, fit_bytes: int | None) -> Predictions:
+    """Nothing is timed or stored."""
+    with launchers_for(packages_needed([study], here=True)) as here:
+        log.debug("starting the framework")
+        jobs = [job for group in Planner(here, needs_device=False).groups(study) for job in group]
+        for job, label in zip(jobs, labels([job.measurement.config for job in jobs]), strict=True):
+            job.measurement.label = label
+        return Predictions(fit_bytes=fit_bytes, results=predicting.predict_all(jobs, here, fit_bytes))
 
 
 def measure(

@@ -6,15 +6,29 @@ from pathlib import Path
 from msgspec import structs
 
 from profiler_kit.core import messages as m
-from profiler_kit.core.measurement import NO_EFFECT, PHASES, WHOLE_STEP, Block, Measurement, Observation, Trial
+from profiler_kit.core.measurement import (
+    FLOPS_PER_SAMPLE,
+    FLOPS_PER_TOKEN,
+    NO_EFFECT,
+    PHASES,
+    WHOLE_STEP,
+    Block,
+    Measurement,
+    Observation,
+    Trial,
+)
 
 _FACTS = ("parameters", "input_shapes", "samples_per_step", "tokens_per_step", "recipe")
+_OF_A_COUNTED_STEP = ("flops_per_step", "flops_left_out", "tensor_memory", "unavailable")
 _OF_A_COLD_CACHE = ("compile_s", "compile_cache_hits")
 
 
 def add_facts(measurement: Measurement, began: m.Began) -> None:
     for name in _FACTS:
         setattr(measurement, name, getattr(began, name))
+    if began.unavailable or began.tensor_memory:
+        for name in _OF_A_COUNTED_STEP:
+            setattr(measurement, name, getattr(began, name))
     first = {name: measurement.applied[name] for name in _OF_A_COLD_CACHE if name in measurement.applied}
     measurement.applied = measurement.applied | began.applied | first
     measurement.environment = measurement.environment | began.environment
@@ -48,12 +62,18 @@ def with_phases(block: Block, phases: Collection[str]) -> Block:
     )
 
 
-def count_tokens(measurement: Measurement) -> None:
-    """A script's steps differ, so this is the mean, for a step of `samples_per_step`."""
+def count_work(measurement: Measurement) -> None:
+    """A script's steps differ, so its tokens and FLOPs are the mean, for a step of `samples_per_step`."""
     blocks = [block for trial in measurement.trials for block in trial.blocks if block.tokens and block.samples]
     if blocks and measurement.samples_per_step:
         per_sample = sum(block.tokens or 0 for block in blocks) / sum(block.samples or 0 for block in blocks)
         measurement.tokens_per_step = round(per_sample * measurement.samples_per_step)
+    for name, count in (
+        (FLOPS_PER_SAMPLE, measurement.samples_per_step),
+        (FLOPS_PER_TOKEN, measurement.tokens_per_step),
+    ):
+        if name in measurement.applied and count:
+            measurement.flops_per_step = round(measurement.applied[name] * count)
 
 
 def add_trace(measurement: Measurement, path: str, traced: m.Traced) -> None:

@@ -11,9 +11,11 @@ from pathlib import Path
 from typing import Any
 
 from profiler_kit.core import catalog, values
+from profiler_kit.core.axes import AXES
 from profiler_kit.core.errors import ProfkitError
 from profiler_kit.core.frameworks import DEFAULT_FRAMEWORK
 from profiler_kit.measure.options import (
+    KEYED_AXES,
     OUTPUT,
     RUN_OPTIONS,
     RunOptions,
@@ -28,6 +30,8 @@ from profiler_kit.measure.options import (
 MAX_FILE_BYTES = 1_000_000
 MAX_CONFIGS = 1_000
 SEARCH_S = 300.0
+PREDICTED = (*AXES, *KEYED_AXES, "channels_last", "inference", "input_shape", "seed", "python", "timeout")
+"""The options of `memory`."""
 
 
 @dataclass(frozen=True)
@@ -83,6 +87,18 @@ def read_search(given: Mapping[str, Any], script: ScriptCall | None = None, *, e
     if (count := sum(map(len, study.axes.values()))) > MAX_CONFIGS:
         raise ProfkitError(f"That is {count:,} values, and tune takes at most {MAX_CONFIGS:,}.", "Shorten a list.")
     return Request([study], run_options_of(named), named.get("format"), named.get("output"))
+
+
+def read_prediction(given: Mapping[str, Any]) -> Study:
+    for name in given:
+        values.pick({"args": "arg", "models": "model"}.get(name, name), PREDICTED, "option of memory")
+    (study,) = read_request(given).studies
+    if any(str(model).endswith(".py") for model in study.axes["model"]):
+        hint = "Name its builder, as in train.py:build. `profkit watch SCRIPT` measures a script's memory."
+        raise ProfkitError("memory takes a model, and no script.", hint)
+    if "max" in study.axes.get("batch_size", []):
+        raise ProfkitError("memory takes no --batch-size max.", "Give the device's memory, as in --fit 80GB.")
+    return study
 
 
 def is_all(model: object) -> bool:

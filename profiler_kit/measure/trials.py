@@ -142,7 +142,7 @@ class Trials:
             for each in turns.order(live, cycle + self._round):
                 self._turn(each, min(size, steps - each.steps), 0 if cycle else lead_steps)
         for each in self.live:
-            samples.count_tokens(each.job.measurement)
+            samples.count_work(each.job.measurement)
 
     def _turn(self, live: LiveTrial, steps: int, lead_steps: int) -> float:
         if len(self.live) > 1 and any(_threads(other.job) > 1 for other in self.live):

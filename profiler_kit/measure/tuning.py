@@ -212,6 +212,7 @@ class Tuner:
         rounds.inspected.update(job for job in jobs if job.measurement.trials)
         try:
             for job in jobs:
+                job.reads_memory = False
                 job.measurement.plan = structs.replace(job.plan, time_s=4 * timing_s, trace=False)
             self._on.sites.use(partial(rounds.run_round, number, jobs, lambda: timing_s))
         finally:

@@ -10,6 +10,7 @@ import msgspec
 from profiler_kit.core.config import spell
 from profiler_kit.core.result import Result, Run
 from profiler_kit.core.search import label
+from profiler_kit.reports import memory
 from profiler_kit.reports.text import printable
 
 
@@ -45,6 +46,8 @@ def metrics(result: Result) -> dict[str, float | None]:
         **fields(result, "scaling_efficiency", "exposed_communication_ms"),
         **fields(result, "page_faults_per_step", "system_ms_per_step"),
         **fields(result.comparison, "step_ms", form="paired_{}"),
+        **fields(result, "mfu"),
+        **memory.metrics(result.tensor_memory),
     }
 
 

@@ -180,7 +180,9 @@ def roofline(found: Explanation, top: int) -> list[Part]:
         for row in line.operators[:top]
     ]
     limits = f"{scaled(peak.flops_per_s, 'FLOP/s')}{f' in {peak.precision}' * bool(peak.precision)}"
-    source = f"the datasheet of the {peak.device}" if peak.device else "the peaks that you gave"
+    source = {"datasheet": f"the datasheet of the {peak.device}", "measured": "the measured peak"}.get(
+        peak.source, "the peak that you gave"
+    )
     to_win = sum(row.to_win_ms for row in line.operators) / found.work_ms
     said = (
         f"The floor is the least time that {source} allows: {limits} and {scaled(peak.bytes_per_s, 'B/s')}. "

@@ -7,10 +7,10 @@ from profiler_kit.core.config import SEEN_IN_SCRIPTS, labels, varying
 from profiler_kit.core.measurement import COMPUTE, DATA, NO_EFFECT, PHASES
 from profiler_kit.core.result import Result, Run
 from profiler_kit.reports import explained
-from profiler_kit.reports.document import Bar, Heading, Items, Part, Table
+from profiler_kit.reports.document import Bar, Heading, Items, Paragraph, Part, Table
 from profiler_kit.reports.recommendation import recommend
 from profiler_kit.reports.single import compile_time, phase_title, scaling_line, settings_line
-from profiler_kit.reports.text import DASH, duration, figure, joined, scaled
+from profiler_kit.reports.text import DASH, duration, figure, joined, percent, scaled
 
 DRIFT_WORTH_SAYING = 0.05
 MOST_COLUMNS = 8
@@ -71,6 +71,8 @@ def group(run: Run, members: list[int]) -> list[Part]:
     parts: list[Part] = [heading(results), Table(columns, rows, "rwrrrl" if compared else "rwrl")]
     if measured := [index for index in members if run.results[index].step_ms]:
         parts += _details(run, measured)
+    if unbeaten := [f"#{index + 1}" for index in members if run.results[index].pareto_optimal]:
+        parts.append(Paragraph(f"No other config beats {joined(unbeaten)} on both time and memory."))
     for best in run.best:
         if best.baseline in members and not run.tuning:
             parts += recommend(run, best, names)
@@ -138,6 +140,8 @@ def _details(run: Run, members: list[int]) -> list[Part]:
             "Samples/s": figure(result.samples_per_s and result.samples_per_s / factor),
             "Tokens/s": figure(result.tokens_per_s and result.tokens_per_s / factor),
             "Memory": scaled(result.peak_memory_bytes, "B"),
+            "Tensors": scaled(result.tensor_memory.peak_bytes if result.tensor_memory else None, "B"),
+            "MFU": percent(result.mfu and result.mfu / factor),
             "J/sample": figure(result.gpu.energy_j_per_sample if result.gpu else None),
             "Numerics": {True: "ok", False: "differs", None: "unknown"}[checked.ok] if checked else DASH,
         }
@@ -182,7 +186,7 @@ def _remarks(run: Run, result: Result, several_frameworks: bool) -> list[str]:
         remarks.append("The step is timed whole, and the phases marked ~ are estimates.")
     if scaling := scaling_line(result):
         remarks.append(f"{scaling}.")
-    if count := result.applied.get("accumulation"):
+    if (count := result.applied.get("accumulation")) and result.config.accumulate == 1:
         remarks.append(f"A step accumulates {count} batches.")
     if result.nodes:
         remarks.append(f"Measured on {joined(result.nodes)}.")

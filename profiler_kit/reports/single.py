@@ -5,8 +5,8 @@ from profiler_kit.core.config import UNKNOWN, Config, label_of, spell
 from profiler_kit.core.explanations import Explanation
 from profiler_kit.core.measurement import COMMUNICATION, DATA, OTHER, PHASES, WHOLE_STEP
 from profiler_kit.core.result import Result
-from profiler_kit.reports import explained
-from profiler_kit.reports.document import Bar, Facts, Part, Table
+from profiler_kit.reports import explained, memory as tensors
+from profiler_kit.reports.document import Bar, Facts, Paragraph, Part, Table
 from profiler_kit.reports.text import DASH, duration, figure, joined, percent, scaled
 
 TOP = 5
@@ -53,8 +53,24 @@ def figures(result: Result) -> list[Part]:
         *phase_parts(result),
         *ranks(result),
         Facts(facts(result)),
+        *tensor_memory(result, 3),
         *(_traced(result.analysis) if result.analysis else []),
     ]
+
+
+def tensor_memory(result: Result, top: int) -> list[Part]:
+    if not (found := result.tensor_memory):
+        return []
+    why = result.unavailable.get("tensor_memory")
+    return [*tensors.split(found), *tensors.holders(found, top), *([Paragraph(why, quiet=True)] if why else [])]
+
+
+def mfu_line(result: Result) -> str:
+    if not (result.mfu and (peak := result.peak)):
+        return f"{DASH} ({why.rstrip('.')})" if (why := result.unavailable.get("mfu")) else ""
+    source = {"datasheet": "the datasheet's", "measured": "the measured", "given": "your"}[peak.source]
+    share = f"{'at least ' if result.flops_left_out else ''}{percent(result.mfu)}"
+    return f"{share} of {source} peak, {scaled(peak.flops_per_s, 'FLOP/s')} in {peak.precision}"
 
 
 def phase_parts(result: Result) -> list[Part]:
@@ -135,6 +151,7 @@ def facts(result: Result) -> list[tuple[str, str]]:
         ("Scaling", scaling_line(result)),
         ("Peak memory", joined(memory)),
         ("Compute", joined(compute)),
+        ("MFU", mfu_line(result)),
         ("First step", joined(first)),
         ("Host time", joined(host)),
         ("CPU", joined(cpu)),

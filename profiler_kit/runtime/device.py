@@ -45,6 +45,7 @@ class Device:
     peak_memory: Callable[[], tuple[int | None, int | None]] = lambda: (None, None)
     """Allocated and reserved bytes."""
 
+    allocated_bytes: Callable[[], int] | None = None
     reset_peak_memory: Callable[[], object] = lambda: None
     start_tracer: Callable[[Trace], Tracer] | None = None
 

@@ -13,7 +13,7 @@ from typing import Any, TypeVar
 from msgspec import Struct
 
 from profiler_kit.core import messages as m
-from profiler_kit.core.measurement import OTHER, Memory, WarmUp
+from profiler_kit.core.measurement import OTHER, LiveMemory, Memory, WarmUp
 from profiler_kit.runtime.clock import OURS, VALIDATION, Clock, Reading, add_parts, device_ms, host_ms, step_only
 from profiler_kit.runtime.device import Device, NoTrace, Tracer
 from profiler_kit.runtime.telemetry import Telemetry
@@ -51,6 +51,7 @@ class Recorder:
         """A `watched` loop is real training. It is never made to wait for its device, and may run for days."""
         self.clock, self._send, self._watched = Clock(), send, watched
         self.is_finite: Callable[[], bool] = lambda: True
+        self.read_live: Callable[[], LiveMemory | None] = lambda: None
         self.latest: m.Timed | None = None
         self.traced, self.reads_memory = False, True
         self._tracer: Tracer | None = None
@@ -119,7 +120,7 @@ class Recorder:
         self.wait()
         block = self.telemetry.block()
         block.lead_steps, block.compilations = lead_steps, sum(step.compilations for step in lead)
-        block.finite = self.is_finite()
+        block.finite, block.live = self.is_finite(), None if warming_up else self.read_live()
         if self.reads_memory and not self.traced:  # The profiler's buffers would count.
             self._memory = self.telemetry.memory()
         self._unread.append((steps, m.Timed(block, self._memory, warming_up)))

@@ -1,5 +1,6 @@
 """What the machine did during a block of steps: CPU time, other work, memory and the GPU driver's readings."""
 
+import ctypes
 import os
 import re
 import resource
@@ -7,10 +8,13 @@ import sys
 import time
 import weakref
 from contextlib import suppress
+from functools import cache
 from pathlib import Path
+from typing import Any
 
 import psutil
 
+from profiler_kit.core import allocators
 from profiler_kit.core.errors import OutOfMemory
 from profiler_kit.core.measurement import Block, Memory
 from profiler_kit.runtime.device import Device
@@ -72,6 +76,14 @@ class Telemetry:
         allocated, reserved = self._device.peak_memory()
         return Memory(rss_bytes=rss, allocated_bytes=allocated, reserved_bytes=reserved)
 
+    def live_bytes(self) -> int:
+        """The resident size also holds what an allocator keeps for later, so it serves only where nothing else does."""
+        if self._device.allocated_bytes:
+            return self._device.allocated_bytes()
+        if mallinfo := _mallinfo():
+            return int((heap := mallinfo()).uordblks + heap.hblkhd)
+        return int(self._process.memory_info().rss)
+
     def reset_memory(self) -> None:
         with suppress(OSError):  # Only Linux can; elsewhere the peak covers the whole process.
             Path("/proc/self/clear_refs").write_text("5")
@@ -89,6 +101,33 @@ class Telemetry:
             if self._cores is None or index in self._cores
         )
         return time.perf_counter(), time.process_time(), time.thread_time(), busy
+
+
+class _Heap(ctypes.Structure):
+    _fields_ = tuple(
+        (name, ctypes.c_size_t)
+        for name in (
+            "arena",
+            "ordblks",
+            "smblks",
+            "hblks",
+            "hblkhd",
+            "usmblks",
+            "fsmblks",
+            "uordblks",
+            "fordblks",
+            "keepcost",
+        )
+    )
+
+
+@cache
+def _mallinfo() -> Any:
+    function = getattr(ctypes.CDLL(None), "mallinfo2", None)
+    if function is None or allocators.in_use() not in (allocators.DEFAULT, allocators.RETAIN):
+        return None
+    function.restype = _Heap
+    return function
 
 
 def _peak_rss_bytes() -> int:

@@ -18,7 +18,7 @@ from profiler_kit.traces.phases import Phases
 from profiler_kit.traces.roofline import roofline_of
 
 
-def explain(trace: Trace, file: str, peak: Peak | None = None) -> TraceEvidence:
+def explain(trace: Trace, file: str, peak: Peak | None = None, update_bytes: int = 0) -> TraceEvidence:
     calls = calls_of(trace)
     phases = phasing.phases_of(calls)
     modules, kind = modules_of(calls, phases), kinds_of(calls, phases)
@@ -39,7 +39,7 @@ def explain(trace: Trace, file: str, peak: Peak | None = None) -> TraceEvidence:
         shapes=tables.shapes(calls),
         kinds=tables.kinds(calls, phases, kind),
         memory=memory_of(calls, phases, modules),
-        roofline=roofline_of(calls, kind, peak),
+        roofline=roofline_of(calls, kind, peak, len(phases.step_names), update_bytes),
     )
     if found.step_ms and isinstance(timed_ms, float) and 0 < timed_ms < math.inf:
         found.tracing_slowdown = found.step_ms / timed_ms

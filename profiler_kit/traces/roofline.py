@@ -14,14 +14,24 @@ from profiler_kit.traces.columns import Trace, ms, totals
 from profiler_kit.traces.work import Work, formula_of, work_of
 
 _TF32_KERNEL = re.compile(r"[tx]f32|s1688")
+_ALL_WEIGHTS = re.compile(r"aten::_(foreach|fused)_")
 
 
-def roofline_of(calls: Calls, kind: np.ndarray, given: Peak | None) -> Roofline | None:
-    """None for a trace without the shapes and types of inputs."""
+def roofline_of(
+    calls: Calls, kind: np.ndarray, given: Peak | None, steps: int = 0, update_bytes: int = 0
+) -> Roofline | None:
+    """None for a trace without the shapes and types of inputs.
+
+    A trace does not give the size of a list of tensors. So an optimizer that updates all weights at once gets a row
+    only if `update_bytes` says what one update has to move.
+    """
+    given = None if given and given.source == "datasheet" else given  # The datasheet has every precision.
     trace, size = calls.trace, len(calls.parent)
     known = calls.is_operator & (trace.inputs > 0) & trace.named(formula_of)
     if not known.any():
         return None
+    at_once = calls.is_operator & trace.named(_ALL_WEIGHTS.match) & (kind == kinds.KINDS.index(kinds.OPTIMIZER))
+    known |= at_once
     # All that runs within an operator, such as a convolution's copies to another layout, is part of its time.
     holder = tree.nearest(calls.parent, known & (tree.above(calls.parent, known) < 0))
     if calls.device_ns is None:
@@ -36,6 +46,8 @@ def roofline_of(calls: Calls, kind: np.ndarray, given: Peak | None) -> Roofline 
     time_ns = totals(holder[held], cost[held], size)
     in_tf32 = totals(holder[held], trace.named(_TF32_KERNEL.search)[rows[held]], size)
 
+    update_ns = time_ns[at_once].sum()
+    time_ns[at_once] = 0
     timed, width = np.flatnonzero(time_ns), len(trace.input_records)
     pairs, group = np.unique(trace.name[timed].astype(np.int64) * width + trace.inputs[timed], return_inverse=True)
     sums = (totals(group, each, len(pairs)).tolist() for each in (None, time_ns[timed], in_tf32[timed]))
@@ -47,6 +59,10 @@ def roofline_of(calls: Calls, kind: np.ndarray, given: Peak | None) -> Roofline 
             entry = merged.setdefault((name, repr(found), bool(tf32)), [name, *found, bool(tf32), 0, 0.0])
             entry[-2:] = entry[-2] + count, entry[-1] + total_ns
     table = [_row(given, device, *entry) for entry in merged.values()]
+    if update_ns and update_bytes and steps:
+        table.append(
+            _row(given, device, "optimizer", [], Work(0, update_bytes, "fp32"), False, steps, float(update_ns))
+        )
     table.sort(key=lambda row: (row.floor_ms or 0.0) - row.time_ms)
     flops = Counter[str]()
     for row in table:

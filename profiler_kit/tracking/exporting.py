@@ -68,7 +68,12 @@ def _analyse(measurement: Measurement, path: Path, command: Command) -> None:
     from profiler_kit.traces.to_xspace import to_xspace
 
     trace = read_trace(path)
-    measurement.analysis = explained(trace, f"{measurement.folder}/{path.name}", command)
+    # An update reads the weights, gradients and state, and writes the weights and state.
+    held = measurement.tensor_memory
+    update_bytes = 3 * held.gradients_bytes + 2 * held.optimizer_bytes if held else 0
+    measurement.analysis = explained(
+        trace, f"{measurement.folder}/{path.name}", command, measurement.peak, update_bytes
+    )
     if not (path.parent / XSPACE_FILE).exists():  # TensorFlow's own says more than a conversion could.
         tensorboard.write_profile(path.parent, "host", to_xspace(trace, "host"))
     for rank in measurement.ranks[1:MAX_RANKS_CONVERTED]:

@@ -3,7 +3,7 @@
 import io
 import itertools
 import multiprocessing
-from collections import namedtuple
+from collections import deque, namedtuple
 from concurrent.futures import ProcessPoolExecutor
 from contextlib import suppress
 from pathlib import Path
@@ -21,6 +21,7 @@ from profiler_kit.measure.watching.session import Session
 from profiler_kit.runtime.backends.pytorch.script.following import follow
 from profiler_kit.runtime.drivers.steps import StepFinder
 from profiler_kit.runtime.drivers.user_loop import UserLoop
+from support import toys
 
 DATA, FORWARD, BACKWARD, UPDATE, OTHER = 7, 3, 5, 2, 1
 PHASES = {"data": DATA, "forward": FORWARD, "backward": BACKWARD, "update": UPDATE, "other": OTHER}
@@ -353,6 +354,25 @@ def language(batch_first):
         for _ in range(3):
             model(torch.ones((2, 7) if batch_first else (7, 2), dtype=torch.long)).backward()
         optimizer.step()
+
+
+def keeping(keep, steps=80):
+    model = toys.blocks(32).model
+    optimizer = torch.optim.AdamW(model.parameters())
+    kept = {"nothing": deque(maxlen=1), "a while": deque(maxlen=25)}.get(keep, [])
+    total = 0
+    for _ in range(steps):
+        batch = torch.randn(32, 8, 16)
+        output = model(batch)
+        loss = output.abs().mean()
+        spend(FORWARD)
+        loss.backward()
+        optimizer.step()
+        optimizer.zero_grad()
+        if keep == "a sum":
+            total += loss
+        else:
+            kept.append({"losses": loss, "numbers": loss.item()}.get(keep, output.detach()))
 
 
 def _watched(loop, arguments, plan, settings):

@@ -238,3 +238,20 @@ def ranked(batch_size, fault="none", pids=None):
             time.sleep(600 * (fault == "hang"))
 
     return Workload(model=nn.Sequential(nn.Linear(8, 4), Calls(strike)), batch=torch.randn(batch_size, 8))
+
+
+class Block(nn.Module):
+    def __init__(self, width):
+        super().__init__()
+        self.up, self.down = nn.Linear(width, 4 * width), nn.Linear(4 * width, width)
+
+    def forward(self, x):
+        return x + self.down(self.up(x).relu())
+
+
+def blocks(batch_size, width=16, depth=4, reads_values=False, rows=8):
+    """Each block leaves its input and its hidden layer for backward."""
+    rates = torch.linspace(0, 1, depth).tolist()  # As timm's models do.
+    model = nn.Sequential(*(Block(width) for _ in rates), *[Calls(lambda x: x.sum().item())] * reads_values)
+    nn.init.trunc_normal_(model[0].up.weight, std=0.02)
+    return Workload(model=model, batch=torch.randn(batch_size, rows, width), optimizer=torch.optim.AdamW)

@@ -4,7 +4,7 @@ import statistics
 from collections.abc import Iterator
 from typing import get_args
 
-from profiler_kit.analysis.findings import loading
+from profiler_kit.analysis.findings import growth, loading
 from profiler_kit.analysis.findings.advice import RETAIN_MEMORY, Diagnosis
 from profiler_kit.analysis.findings.evidence import WORTH_SAYING, TimingEvidence, share_of
 from profiler_kit.analysis.summary import blocks_of, counted_steps, page_fault_ms, watched_totals
@@ -29,6 +29,7 @@ _NOT_INSPECTED = {
     "estimate": "The phases were not estimated",
     "trace": "No trace was captured",
     "read_back": "FLOPs, dtypes and layouts were not read back",
+    "memory": "The tensors were not followed",
     "analysis": "The trace could not be used",
 }
 
@@ -268,7 +269,29 @@ def _flops(seen: TimingEvidence) -> Iterator[Diagnosis]:
         yield Diagnosis("flops_incomplete", f"The FLOP count is a lower bound: there is no formula for {names}.")
 
 
+def _mfu(seen: TimingEvidence) -> Iterator[Diagnosis]:
+    if (peak := seen.raw.peak) and (rate := seen.summary.flops_per_s) and seen.summary.mfu is None:
+        advice = {
+            "given": "Check --peak-flops, which is for one device.",
+            "measured": "The machine may have been slow when that was measured, or a kernel skips counted work.",
+            "datasheet": "A kernel may skip counted work, as causal attention does, or run in another precision.",
+        }[peak.source]
+        said = f"The step's FLOP rate is {rate / seen.raw.config.ranks / peak.flops_per_s:.3g} times the peak"
+        yield Diagnosis("mfu_above_peak", f"{said} ({peak.source}), which cannot be, so no MFU is given. {advice}")
+
+
+def _without_gradient(seen: TimingEvidence) -> Iterator[Diagnosis]:
+    if found := seen.raw.applied.get("without_gradient"):
+        names = ", ".join(found["names"]) + (", ..." if found["count"] > len(found["names"]) else "")
+        yield Diagnosis(
+            "parameters_not_trained",
+            f"{max(found['share'], 0.01):.0%} of the trainable parameters got no gradient in the first step ({names}), "
+            "so their backward and update are not in the times. Unless that is meant, give a `loss` that uses them.",
+        )
+
+
 RULES = (
     _numerics, _loss, *loading.RULES, _remainder, _page_faults, _stalls, _rare_steps, _ranks, _updates, _observed,
-    _recompiles, _graph_breaks, _load, _settling, _throttling, _estimate, _flops,
+    _recompiles, _graph_breaks, _load, _settling, _throttling, _estimate, _flops, _mfu, _without_gradient,
+    growth.memory_grows,
 )  # fmt: skip

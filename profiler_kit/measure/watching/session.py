@@ -25,7 +25,7 @@ from profiler_kit.core.measurement import (
     Trial,
     WarmUp,
 )
-from profiler_kit.measure import host, samples
+from profiler_kit.measure import host, peaks, runner, samples
 from profiler_kit.measure.options import RunOptions, check_for_script, plan_of, read_options, run_options_of
 from profiler_kit.measure.watching.tally import Tally
 from profiler_kit.reports.text import duration
@@ -34,11 +34,12 @@ from profiler_kit.tracking import exporting, mlflow
 
 OPTIONS = (
     "steps", "warmup", "timeout", "trace", "no_trace", "trace_steps", "trace_after", "with_stack", "name", "tag",
-    "experiment", "tracking_uri", "mlflow", "no_mlflow", "runs_dir", "data_fn", "step_fn",
+    "experiment", "tracking_uri", "mlflow", "no_mlflow", "runs_dir", "data_fn", "step_fn", "peak_flops",
+    "peak_bandwidth",
 )  # fmt: skip
 SETTINGS = (
     "precision", "memory_format", "channels_last", "compile", "optimizer", "workers", "threads", "flush_denormal",
-    "set", "env", "allocator", "inference",
+    "set", "env", "allocator", "inference", "checkpointing",
 )  # fmt: skip
 SAVE_EVERY_S = 30.0
 SCOPE = (
@@ -200,7 +201,7 @@ class Session:
                 Trial(round=0, sitting=0, warm_up=warm_up, memory=self._memory, blocks=tally.blocks(), totals=totals)
             ]
             measurement.samples_per_step = max(1, round(totals.samples / totals.steps)) if totals.samples else None
-            samples.count_tokens(measurement)
+            samples.count_work(measurement)
             if tally is self._warming:
                 notes.append("The loop ended during warm-up, so these are its first steps, which are often slower.")
             if totals.evaluation_ms:
@@ -216,6 +217,10 @@ class Session:
 
     def publish(self) -> None:
         with self._claim:
+            self._save()
+            if self.measurement.status == "ok":
+                with runner.launchers_for([]) as here:
+                    peaks.add_peak(self.measurement, self._asked.env, here)
             self._save()
             exporting.export(self.run, self._uri, self._options.experiment)
 

@@ -12,6 +12,7 @@ from msgspec import structs
 
 from profiler_kit.core import messages as m, ranks
 from profiler_kit.core.measurement import Measurement, Memory, Rank
+from profiler_kit.measure import samples
 from profiler_kit.measure.watching.session import Session
 
 WAIT_S, WAIT_AFTER_FAILURE_S = 120, 15
@@ -85,7 +86,7 @@ def _merged(session: Session, timed: list[m.Finished], world_size: int) -> Measu
     if len(timed) < world_size:
         totals.samples = None
     slowest = timed[index].measurement
-    return structs.replace(
+    merged = structs.replace(
         slowest,
         # Rank 0's device, so that the config is the same whichever rank was slowest.
         config=structs.replace(own.config if own.trials else slowest.config, ranks=world_size),
@@ -95,4 +96,7 @@ def _merged(session: Session, timed: list[m.Finished], world_size: int) -> Measu
         ranks=rows,
         trials=[structs.replace(trials[index], blocks=blocks, memory=memory, totals=totals)],
         samples_per_step=max(1, round(totals.samples / totals.steps)) if totals.samples else None,
+        flops_per_step=slowest.flops_per_step and world_size * slowest.flops_per_step,
     )
+    samples.count_work(merged)
+    return merged

@@ -4,7 +4,9 @@ import logging
 from itertools import pairwise
 from pathlib import Path
 
-from profiler_kit.analysis.comparison import is_wrong
+from msgspec import structs
+
+from profiler_kit.analysis.comparison import is_wrong, memory_bytes
 from profiler_kit.analysis.summary import counted_steps
 from profiler_kit.core.config import spell
 from profiler_kit.core.errors import ProfkitError
@@ -109,6 +111,7 @@ def _stats(result: Result) -> list[tuple[str, str]]:
             scaled(result.flops_per_s, "FLOP/s") if not found else "-",
             "at least" if result.flops_left_out else "compute",
         ),
+        (percent(result.mfu), "MFU, at least" if result.flops_left_out else "MFU"),
     ]
     return [stat for stat in stats if stat[0] != "-"]
 
@@ -147,6 +150,14 @@ def _comparison(run: Run, members: list[int], *, titled: bool) -> list[Piece]:
         parts.append(Section("Speed-up", [figures.speedups(verdicts), *words], about))
     else:
         parts.append(Section("Configs", words))
+    judged = [(name, r) for name, r in rows if r.pareto_optimal is not None]
+    if sizes := memory_bytes([(r, r) for _, r in judged]):
+        points = [
+            (name, size, r.comparison.speedup if r.comparison else 1.0, bool(r.pareto_optimal))
+            for (name, r), size in zip(judged, sizes, strict=True)
+        ]
+        about = "Up and to the left is better. No other config beats a blue one on both."
+        parts.append(Section("Time against memory", [figures.trade_off(points)], about))
     timed = [
         (name, times, r.typical_ms, f"{len(times):,} steps")
         for name, r in rows
@@ -173,8 +184,18 @@ def _config(result: Result, tabs: int) -> list[Piece]:
             figures.chart(f"Step time in ms, by {which}{f' (the longest of each {size})' * (size > 1)}", worst)
         )
     pieces: list[Piece] = [Section("Timing", [*parts, *single.phase_parts(result), *single.ranks(result)])]
-    if result.analysis:
-        pieces += _trace(result.analysis, result.trace, tabs)
+    if held := result.tensor_memory:
+        megabytes = [(float(at), size / 1e6) for at, size in held.series]
+        drawn = (
+            [figures.chart("Tensors in MB, by the step's operators", megabytes, held.phases, level=True)]
+            if megabytes
+            else []
+        )
+        pieces.append(Section("Tensors", [*drawn, *single.tensor_memory(result, 10)]))
+    if found := result.analysis:
+        # On a CPU, a trace shows only the tensors that were made during it.
+        says_less = held and held.series and found.memory and not found.memory.absolute
+        pieces += _trace(structs.replace(found, memory=None) if says_less else found, result.trace, tabs)
     code = result.code
     settings = result.config.settings() | {"input shapes": result.input_shapes, "device name": result.device_name}
     settings |= (

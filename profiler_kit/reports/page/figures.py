@@ -59,6 +59,7 @@ class Dot(NamedTuple):
     size: float
     paint: str
     text: str
+    label: str = ""
 
 
 @dataclass(frozen=True)
@@ -207,6 +208,24 @@ def roofline(peak: Peak, rows: list[tuple[str, RooflineRow]]) -> Chart:
             for point, (label, row) in zip(points, rows, strict=True)
         ],
     )
+
+
+def trade_off(points: list[tuple[str, int, float, bool]]) -> Chart:
+    """Each point is a label, its bytes, its speed-up, and whether no other beats it on both."""
+    right, top = 1.15 * max(size for _, size, _, _ in points), 1.15 * max(speedup for _, _, speedup, _ in points)
+    unit, name = (1e9, " GB") if right > 5e9 else (1e6, " MB")
+    dots = [
+        Dot(
+            size / right,
+            speedup / top,
+            0.5,
+            "compute" if unbeaten else "memory",
+            f"{label}: {speedup:.2f}x, {scaled(size, 'B')}",
+            label.split()[0],
+        )
+        for label, size, speedup, unbeaten in points
+    ]
+    return Chart("Speed-up, by peak memory", "", False, axis(0, right / unit, name), axis(0, top, "x"), [], dots)
 
 
 def tree(modules: list[Module], total_ms: float, most: int) -> Tree:

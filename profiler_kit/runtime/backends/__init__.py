@@ -8,7 +8,7 @@ from typing import Any, Protocol
 from profiler_kit.core.config import Config
 from profiler_kit.core.frameworks import FRAMEWORKS
 from profiler_kit.core.measurement import Numerics, PhaseEstimate, Status
-from profiler_kit.core.messages import Effects, Machine
+from profiler_kit.core.messages import Effects, Machine, MemoryRead
 from profiler_kit.core.workload import Workload
 from profiler_kit.runtime.device import Device
 
@@ -48,9 +48,19 @@ class PreparedStep(Protocol):
     def parameters(self) -> int: ...
     def recipe(self) -> list[str]: ...
     def read_back(self) -> Effects: ...
+    def read_memory(self) -> MemoryRead: ...
 
     def layer_ranges(self) -> AbstractContextManager[Any]:
         """Within it, each layer's call shows in a trace."""
+
+
+def take_step(step: Any, batches: int, mark: Mark, before_each: Callable[[], object] = lambda: None) -> Any:
+    """Only a backend that passes `check_axes` with `--accumulate` has `accumulate`."""
+    for _ in range(batches - 1):
+        before_each()
+        step.accumulate(mark)
+    before_each()
+    return step.run(mark)
 
 
 class WholeStep(PreparedStep, Protocol):

@@ -9,7 +9,8 @@ from profiler_kit.core.config import Config
 from profiler_kit.core.errors import NothingTrained, ProfkitError, Unsupported
 from profiler_kit.core.frameworks import FRAMEWORKS
 from profiler_kit.core.measurement import Observation
-from profiler_kit.core.messages import Began
+from profiler_kit.core.memory import TensorMemory
+from profiler_kit.core.messages import Began, MemoryRead
 from profiler_kit.core.workload import Workload
 
 _IN_EVERY_BACKEND = {
@@ -94,6 +95,14 @@ def check_axes(config: Config, transformed: Iterable[str] = ()) -> None:
     for name in AXES.keys() - _IN_EVERY_BACKEND - set(transformed):
         if getattr(config, name) != getattr(Config(model=""), name):
             raise Unsupported(f"profkit cannot set --{name.replace('_', '-')} in {config.framework}.")
+
+
+def weights_only(config: Config, parameters: int, gradients: int, optimizer: int) -> MemoryRead:
+    """From their bytes, for a framework whose tensors cannot be followed."""
+    memory = TensorMemory(parameters_bytes=parameters, gradients_bytes=gradients, optimizer_bytes=optimizer)
+    return MemoryRead(
+        memory, f"{config.framework} does not show each tensor, so the peak and activations are not known."
+    )
 
 
 def no_effect(setting: str, reason: str) -> Observation:

@@ -52,6 +52,17 @@ def leaves(nest: Any, is_leaf: Test) -> list[Any]:
     return [part for part in parts(nest) if is_leaf(part)]
 
 
+def within_objects(nest: Any, is_leaf: Test, depth: int = 3) -> list[Any]:
+    """The leaves, with those that other objects hold, such as a distribution's."""
+    found = []
+    for part in parts(nest):
+        if is_leaf(part):
+            found.append(part)
+        elif depth and hasattr(part, "__dict__") and not (callable(part) or isinstance(part, Mapping)):
+            found += within_objects(vars(part), is_leaf, depth - 1)
+    return list({id(each): each for each in found}.values())
+
+
 def shapes(nest: Any) -> list[list[int]]:
     return [list(part.shape) for part in parts(nest) if hasattr(part, "shape") and hasattr(part, "dtype")]
 
@@ -65,6 +76,7 @@ def call(model: Any, batch: Any) -> Any:
 def samples_in(batch: Any, shapes: list[list[int]], batch_size: int) -> int | None:
     """The batch size, unless the batch plainly has another."""
     lengths = [len(part) for part in parts(batch) if isinstance(part, list)]
+    lengths += [int(part.batch_sizes[0]) for part in parts(batch) if hasattr(part, "batch_sizes")]  # Packed sequences.
     # Time-major batches have their samples second.
     seen = not shapes or batch_size in lengths or any(batch_size in shape[:2] for shape in shapes)
     return batch_size if seen else None

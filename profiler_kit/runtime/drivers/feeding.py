@@ -7,8 +7,10 @@ from typing import Any
 
 from profiler_kit.core.errors import ProfkitError
 from profiler_kit.runtime import loaders
+from profiler_kit.runtime.backends import nests
 
 _END = object()
+MOST_COUNTED = 16
 
 
 class Feeder:
@@ -22,6 +24,9 @@ class Feeder:
         self.sizes: list[int | None] = []
         """The samples in each batch, since the list was last cleared."""
 
+        self._shapes: dict[int | None, object] = {}
+        self._shapes_differ = False
+        self._unlike: list[Any] = []
         started = time.perf_counter()
         try:
             self._epoch = iter(batches)
@@ -42,5 +47,17 @@ class Feeder:
             if (batch := next(self._epoch, _END)) is _END:
                 hint = "Give an iterable that can be read again, such as a DataLoader, or an endless generator."
                 raise ProfkitError("The workload's `batches` ran out.", hint)
-        self.sizes.append(self._counter.count(batch))
+        self.sizes.append(size := self._counter.count(batch))
+        if not self._shapes_differ:
+            self._shapes_differ = self._shapes.setdefault(size, shapes := nests.shapes(batch)) != shapes
         return batch
+
+    def unlike_batches(self) -> list[Any]:
+        """If full batches were seen to differ in shape: an epoch of them, or as many as are worth counting."""
+        if self._shapes_differ and not self._unlike:
+            drawn = [
+                (self.next(), self.sizes.pop())
+                for _ in range(min(self.settings.get("epoch_batches", 99), MOST_COUNTED))
+            ]
+            self._unlike = [batch for batch, size in drawn if size == self.first_size]
+        return self._unlike

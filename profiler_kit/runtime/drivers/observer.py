@@ -2,6 +2,7 @@
 
 import platform
 import sys
+from collections.abc import Callable
 
 from profiler_kit.core.config import UNKNOWN
 from profiler_kit.core.messages import Began, Sampled
@@ -49,6 +50,27 @@ class Observer:
 
     def end_survey(self, began: Began) -> None:
         """Add what was learned. This is called even where no step could be spared."""
+
+    def start_counting(self, began: Began, phase: Callable[[], str], *, watched: bool) -> bool:
+        """Follow the next step operator by operator, for its FLOPs and its tensors. False if that cannot be done."""
+        why = "In a loop of your own, only torch's operators can be followed."
+        began.unavailable = {"mfu": why, "tensor_memory": why}
+        return False
+
+    def spoil_count(self) -> None:
+        """What is running is no part of a step."""
+
+    def stop_counting(self) -> bool:
+        """False if it has to be asked again after the next step."""
+        return True
+
+    def add_counts(self, began: Began) -> bool:
+        """False if they were spoilt."""
+        return False
+
+    def kept(self) -> str | None:
+        """What the counted step made that is still alive, in words."""
+        return None
 
     def close(self) -> None:
         """Undo whatever was put into the framework."""

@@ -68,13 +68,16 @@ class TrialLoop(UserLoop):
         began = yield from self._first_step(self._plan.memory_limit_bytes)
         began.built_at = time.time() - began.warm_up.first_step_ms / 1000
         yield from self._survey(began, 1)
+        counted = yield from self._count(began, 2 if self._plan.warmup is None else min(2, self._plan.warmup - 2))
         # The queue has filled during these slow steps. Where the loader only just sets the pace, it would take
         # hundreds of steps to run empty, and they would show no wait.
         self.observer.empty_queue()
         wanted = (
-            max(self._least_warmup, 1 + read_ahead(self.loader)) if self._plan.warmup is None else self._plan.warmup
+            max(self._least_warmup, 1 + counted + read_ahead(self.loader))
+            if self._plan.warmup is None
+            else self._plan.warmup
         )
-        steps = yield from self.recorder.time(max(1, wanted - 1), warming_up=True)
+        steps = yield from self.recorder.time(max(1, wanted - 1 - counted), warming_up=True)
         if self._finished:
             return
         # Workers deliver together, so as many steps hold one wait.
@@ -83,7 +86,9 @@ class TrialLoop(UserLoop):
         for times in latest:
             step_only(times)
         step_ms = max(1e-3, statistics.fmean(sum(times.values()) for times in latest))
-        began.warm_up = WarmUp(first_step_ms=began.warm_up.first_step_ms, steps=1 + len(steps), step_ms=step_ms)
+        began.warm_up = WarmUp(
+            first_step_ms=began.warm_up.first_step_ms, steps=1 + counted + len(steps), step_ms=step_ms
+        )
         self._complete(began)
         wait_ms = statistics.fmean(times.get(DATA, 0.0) for times in latest) + epoch_start_ms(began.applied)
         began.loads_ahead = (

@@ -16,7 +16,7 @@ from msgspec import structs
 from profiler_kit.core import messages as m
 from profiler_kit.core.config import Plan
 from profiler_kit.core.loaders import read_ahead
-from profiler_kit.core.measurement import WarmUp
+from profiler_kit.core.measurement import FLOPS_PER_SAMPLE, FLOPS_PER_TOKEN, LiveMemory, WarmUp
 from profiler_kit.core.values import absolute_uri
 from profiler_kit.runtime import functions
 from profiler_kit.runtime.clock import OURS
@@ -57,6 +57,8 @@ class UserLoop:
         self._in_lockstep = os.environ.get("WORLD_SIZE", "1") != "1"
         self._graphs = self._alive_at_ns = 0
         self._finished = False
+        if self.watched:
+            self.recorder.read_live = self._live_memory
         self._start()
 
     def _start(self) -> None:
@@ -108,6 +110,7 @@ class UserLoop:
     def validated(self) -> None:
         """The loop has spent time on validation: what that compiled is no step's."""
         self._graphs = self.observer.graphs()
+        self.observer.spoil_count()
         self.sampler.take()
         self.recorder.stop_tracing()
         self.alive()
@@ -181,7 +184,8 @@ class UserLoop:
         warm_up = max(WARM_UP_STEPS, 1 + read_ahead(self.loader)) if plan.warmup is None else plan.warmup
         yield from self._survey(began, min(1, warm_up))
         try:
-            yield from recorder.warm_up(began.warm_up.first_step_ms, warm_up - 1)
+            counted = yield from self._count(began, warm_up - 1)
+            yield from recorder.warm_up(began.warm_up.first_step_ms, warm_up - 1 - counted)
         finally:  # Also if the loop ends here.
             self._complete(began)
             self.tell(began)
@@ -229,6 +233,36 @@ class UserLoop:
                 yield from self.recorder.time(1, warming_up=True)
         finally:
             observer.end_survey(began)
+
+    def _count(self, began: m.Began, most: int) -> Stage[int]:
+        """The FLOPs and tensors of one step of the warm-up. Gives how many steps that took."""
+        observer, taken, why = (
+            self.observer,
+            0,
+            "No step of the warm-up was free to be followed. Give a longer --warmup.",
+        )
+        began.unavailable = {"mfu": why, "tensor_memory": why}
+        while taken < most and not self._finished:
+            if not observer.start_counting(began, lambda: self.clock.phase, watched=self.watched):
+                break
+            try:
+                (step, *_), taken = (yield from self.recorder.time(1, warming_up=True)), taken + 1
+                while not (observer.stop_counting() or self._finished):
+                    taken += len((yield from self.recorder.time(1, warming_up=True)))
+            finally:
+                observer.stop_counting()
+            if observer.add_counts(began):
+                if began.flops_per_step and step.tokens:
+                    began.applied[FLOPS_PER_TOKEN] = began.flops_per_step / step.tokens
+                elif began.flops_per_step and step.samples > 0:
+                    began.applied[FLOPS_PER_SAMPLE] = began.flops_per_step / step.samples
+                break
+        return taken
+
+    def _live_memory(self) -> LiveMemory | None:
+        if self._finished:  # The loop's own variables may be gone.
+            return None
+        return LiveMemory(self.steps_seen, self.recorder.telemetry.live_bytes(), self.observer.kept())
 
     def _complete(self, began: m.Began) -> None:
         """With what only the whole warm-up has shown."""

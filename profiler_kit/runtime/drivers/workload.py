@@ -1,6 +1,7 @@
 """Our own loop over a workload. It knows no framework."""
 
 import math
+import statistics
 from collections.abc import Callable
 from itertools import pairwise
 from typing import Any
@@ -8,7 +9,7 @@ from typing import Any
 from profiler_kit.core import messages as m
 from profiler_kit.core.loaders import read_ahead
 from profiler_kit.core.measurement import DATA, PHASES, WarmUp
-from profiler_kit.runtime.backends import Mark, PreparedStep
+from profiler_kit.runtime.backends import Mark, PreparedStep, nests, take_step
 from profiler_kit.runtime.clock import OURS
 from profiler_kit.runtime.drivers.feeding import Feeder
 from profiler_kit.runtime.recorder import Agree, Outcome, Recorder, Stage, Step
@@ -21,7 +22,9 @@ class WorkloadLoop:
         send: Callable[[m.Message], object] = lambda message: None,
         feeder: Feeder | None = None,
         rss_limit_bytes: int | None = None,
+        batches_per_step: int = 1,
     ) -> None:
+        self._batches = batches_per_step
         self.step, self.feeder, self._graphs = step, feeder, step.graphs()
         self.recorder = Recorder(send, watched=False)
         self.recorder.use(step.device, rss_limit_bytes)
@@ -33,7 +36,7 @@ class WorkloadLoop:
 
     def time(self, steps: int, lead_steps: int = 0) -> m.Timed:
         # All at once, so that the device's queue does not run empty after the lead steps.
-        self.recorder.clock.reserve((lead_steps + steps + 1) * len(PHASES))
+        self.recorder.clock.reserve((lead_steps + steps + 1) * len(PHASES) * self._batches)
         self._drive(self.recorder.time(steps, lead_steps))
         assert self.recorder.latest
         return self.recorder.latest
@@ -46,6 +49,26 @@ class WorkloadLoop:
         """Back to the first batch, so that what is read back is not of an epoch's short last one."""
         if self.feeder:
             self.step.feed(self.feeder.first)
+
+    def read_back(self) -> m.Effects:
+        return self.with_flops(self.step.read_back)
+
+    def with_flops(self, read: Callable[[], m.Effects]) -> m.Effects:
+        """Where batches differ in shape, the FLOPs are their mean."""
+        self.rewind()
+        effects, counts = read(), []
+        for batch in self.feeder.unlike_batches() if self.feeder and effects.flops_per_step else ():
+            self.step.feed(batch)
+            counts.append(read().flops_per_step or 0)
+        if effects.flops_per_step:
+            effects.flops_per_step = self._batches * round(statistics.mean(counts or [effects.flops_per_step]))
+        return effects
+
+    def read_memory(self) -> m.MemoryRead:
+        """Where batches differ in shape, of the largest."""
+        if self.feeder:
+            self.step.feed(max([self.feeder.first, *self.feeder.unlike_batches()], key=_elements))
+        return self.step.read_memory()
 
     def _drive(self, stage: Stage[Outcome]) -> Outcome:
         steps: Any = None
@@ -61,29 +84,34 @@ class WorkloadLoop:
             stage.close()
 
     def _take(self, count: int) -> list[Step]:
-        """Nothing but the marks runs between the steps. They are told apart afterwards, by their first phase."""
-        clock = self.recorder.clock
-        clock.reserve(count * len(PHASES))
-        mark, run = clock.mark, self._feed_and_run if self.feeder else self.step.run
-        skipped = [run(mark) for _ in range(count)]
+        """Nothing but the marks runs between the steps."""
+        clock, batches = self.recorder.clock, self._batches
+        clock.reserve(count * len(PHASES) * batches)
+        mark, readings = clock.mark, clock.readings
+        run = self._feed_and_run if self.feeder or batches > 1 else self.step.run
+        taken = [(len(readings), run(mark)) for _ in range(count)]
         mark(OURS)
 
-        readings = clock.readings[:]
-        clock.readings.clear()
-        edges = [index for index, (phase, _, _) in enumerate(readings) if phase in (readings[0][0], OURS)]
-        steps = [
-            Step(readings[start : end + 1], flag) for (start, end), flag in zip(pairwise(edges), skipped, strict=True)
-        ]
+        edges = pairwise([*(start for start, _ in taken), len(readings) - 1])
+        steps = [Step(readings[start : end + 1], flag) for (start, end), (_, flag) in zip(edges, taken, strict=True)]
+        readings.clear()
         if self.feeder:
-            for step, size in zip(steps, self.feeder.sizes[-count:], strict=True):
-                step.samples = size or math.nan
+            sizes = [size or math.nan for size in self.feeder.sizes[-count * batches :]]
+            for index, step in enumerate(steps):
+                step.samples = sum(sizes[index * batches : (index + 1) * batches])
             self.feeder.sizes.clear()
         before, self._graphs = self._graphs, self.step.graphs()
         steps[-1].compilations = self._graphs - before  # Known only of all these steps together.
         return steps
 
     def _feed_and_run(self, mark: Mark) -> Any:
-        assert self.feeder
-        mark(DATA)
-        self.step.feed(self.feeder.next())
-        return self.step.run(mark)
+        def feed() -> None:
+            if self.feeder:
+                mark(DATA)
+                self.step.feed(self.feeder.next())
+
+        return take_step(self.step, self._batches, mark, feed)
+
+
+def _elements(batch: Any) -> int:
+    return sum(map(math.prod, nests.shapes(batch)))

@@ -128,6 +128,7 @@ def _merged(answers: list[Any]) -> m.Message:
                 first,
                 memory=ranks.most([answer.memory for answer in answers]),
                 samples_per_step=first.samples_per_step and count * first.samples_per_step,
+                flops_per_step=first.flops_per_step and count * first.flops_per_step,
                 tokens_per_step=first.tokens_per_step and count * first.tokens_per_step,
             )
         case m.Effects():

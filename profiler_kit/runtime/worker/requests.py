@@ -75,7 +75,7 @@ class Worker:
         if isinstance(request, m.Start | m.Sample) and request.config.script:
             self._group = scripts.ScriptGroup(scripts.watch_for(request), self._send)
             return self._group.next_answer()
-        if isinstance(request, m.Start) and request.config.ranks > 1 and self._rank is None:
+        if isinstance(request, m.Start | m.CheckNumerics) and _needs_ranks(request) and self._rank is None:
             checks.check_supported(request.config)
             self._group = Group(request.config, self._parallel, serve, self._send)
         if self._group:
@@ -87,10 +87,17 @@ class Worker:
             case m.Start():
                 return self._start(request)
             case m.ReadBack():
-                self.loop.rewind()
-                effects = self.loop.step.read_back()
+                effects = self.loop.read_back()
                 effects.observations += self._without_effect
                 return effects
+            case m.CountFlops():
+                return self.loop.with_flops(cast(Any, self.loop.step).count_flops)
+            case m.ReadMemory():
+                return self.loop.read_memory()
+            case m.Predict():
+                return self._predict(request.source, request.config)
+            case m.MeasurePeak():
+                return cast(m.Message, cast(Any, self._backend).measure_peak(request))
             case m.Trace():
                 self.loop.trace(request)
                 return None
@@ -131,7 +138,9 @@ class Worker:
         if config.workers is not None:  # Only a backend that passes `check_axes` with it has this.
             reasons = cast(Any, backend).workers.verify(config, feeder.settings if feeder else {})
             self._without_effect += [checks.no_effect("workers", reason) for reason in reasons]
-        self.loop = WorkloadLoop(step, self._send, feeder, request.memory_limit_bytes if on_cpu else None)
+        self.loop = WorkloadLoop(
+            step, self._send, feeder, request.memory_limit_bytes if on_cpu else None, config.accumulate
+        )
         warm_up = self.loop.warm_up(request.warmup, self._parallel.largest if self._rank else list)
         isolation.check_isolation(request.source)
         telemetry = self.loop.recorder.telemetry
@@ -146,8 +155,8 @@ class Worker:
             build_s=build_s,
             parameters=step.parameters(),
             input_shapes=shapes,
-            samples_per_step=samples,
-            tokens_per_step=workload.tokens_per_step and int(workload.tokens_per_step),
+            samples_per_step=samples and samples * config.accumulate,
+            tokens_per_step=workload.tokens_per_step and int(workload.tokens_per_step) * config.accumulate,
             recipe=step.recipe(),
             loads_ahead="a loader" if feeder else None,
             applied=feeder.settings if feeder else {},
@@ -170,8 +179,19 @@ class Worker:
             self._backend.configure(config, None)
             return self._build(source, config)[0]
 
-        self._config = config = structs.replace(config, ranks=1)
+        self._config = config = config if self._rank else structs.replace(config, ranks=1)
+        if self._rank:  # All take the same batch, so that the mean of their gradients is the reference's.
+            config = structs.replace(self._parallel.join(config, *self._rank), seed=config.seed)
         return self._backend.check_numerics(build, config, self._alive)
+
+    def _predict(self, source: Source, config: Config) -> m.Predicted:
+        if not FRAMEWORKS[config.framework].on_torch:
+            raise Unsupported(f"{config.framework} cannot take a step without its memory. `profkit run` measures it.")
+        from profiler_kit.runtime.backends.pytorch.predicting import predict
+
+        self._config = config
+        loading.find_builder(source)  # Imports need real tensors.
+        return predict(self._backend, lambda on_cpu: self._build(source, on_cpu)[0], config)
 
     def _alive(self) -> None:
         self._send(m.Alive())
@@ -204,6 +224,10 @@ class Worker:
             _encodable(_users_traceback(error)),
             missing_file=isinstance(error, FileNotFoundError | ModuleNotFoundError),
         )
+
+
+def _needs_ranks(request: m.Start | m.CheckNumerics) -> bool:
+    return request.config.ranks > 1 and (isinstance(request, m.Start) or request.config.sharding == "fsdp")
 
 
 def _samples_per_step(

@@ -8,6 +8,7 @@ import numpy as np
 import pytest
 from support.program import KERAS_TOYS, codes
 
+import profiler_kit
 from profiler_kit import ProfkitError, analyze
 from profiler_kit.reports import markdown, runs
 
@@ -181,3 +182,19 @@ def test_a_train_step_of_your_own_is_timed_and_nothing_about_it_is_guessed(measu
             ["float32"],
         )
     assert (run.results[1].numerics.ok, "train_step of its own" in markdown.render(runs.describe(run))) == (None, True)
+
+
+@pytest.mark.parametrize("framework", ["keras-torch", "tensorflow"])
+def test_memory_is_split_as_far_as_the_framework_can_tell(measure, framework):
+    model = f"{KERAS_TOYS}:convnet"
+    (result,) = measure(model, framework=framework, optimizer="adam").results
+    (predicted,) = profiler_kit.memory(model, framework=framework, optimizer="adam", device="cpu").results
+    memory, weights = result.tensor_memory, 4 * result.parameters
+    assert (memory.parameters_bytes, memory.gradients_bytes) == (weights, weights)
+    assert memory.optimizer_bytes == pytest.approx(2 * weights, abs=16) and 0 < result.mfu < 1
+    if framework == "tensorflow":
+        assert (memory.peak_bytes, predicted.status) == (None, "unsupported")
+        assert "does not show each tensor" in result.unavailable["tensor_memory"]
+    else:
+        assert predicted.tensor_memory.peak_bytes == pytest.approx(memory.peak_bytes, rel=0.05)
+        assert memory.modules and not any("_torch_params" in each.name for each in memory.tensors)

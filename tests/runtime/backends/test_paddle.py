@@ -17,7 +17,9 @@ def test_modes_and_layouts_are_read_back_checked_and_traced(measure):
             [config.memory_format],
             config.compile == "on",
         )
-        assert (result.parameters, result.flops_per_step) == (27 * 8 + 8 + 16 + 90, None)
+        assert (result.parameters, result.flops_per_step) == (27 * 8 + 8 + 16 + 90, 2 * 4 * (2 * 64 * 8 * 27 + 3 * 80))
+        memory = result.tensor_memory
+        assert (memory.parameters_bytes, memory.gradients_bytes, memory.peak_bytes) == (4 * 330, 4 * 330, None)
         assert config.is_reference or result.numerics.ok, result.numerics
         assert (found.steps, found.dropped_events) == (3, 0)
         assert {("convolution", "forward"), ("convolution", "backward")} <= {(k.kind, k.phase) for k in found.kinds}

@@ -2,6 +2,7 @@
 
 import copy
 import dataclasses
+from collections import namedtuple
 
 import pytest
 import torch
@@ -12,6 +13,7 @@ from torch.nn import functional as F
 from profiler_kit import Workload
 from profiler_kit.core.config import Config
 from profiler_kit.runtime.backends.pytorch import backend as pytorch
+from profiler_kit.runtime.drivers.feeding import Feeder
 from profiler_kit.runtime.drivers.workload import WorkloadLoop
 
 pytestmark = pytest.mark.usefixtures("own_settings")
@@ -204,3 +206,70 @@ def test_the_recipe_runs_and_applies_the_config(settings):
     else:
         assert seen[0].dtype != torch.float32
         assert seen[0].is_contiguous() == ("memory_format" not in settings)
+
+
+class _Policy(nn.Module):
+    def __init__(self, hidden=False):
+        super().__init__()
+        self.actor, self.critic, self.hidden = nn.Linear(8, 30), nn.Linear(8, 1), hidden
+
+    def forward(self, x):
+        actions = torch.distributions.Categorical(logits=self.actor(x))
+        return (lambda: actions) if self.hidden else actions, self.critic(x)
+
+
+def test_tensors_within_other_objects_are_trained_and_what_is_not_trained_is_named():
+    found = effects(Workload(model=_Policy(), batch=torch.randn(4, 8)))
+    assert (found.flops_per_step, "without_gradient" in found.applied) == (2 * 2 * 4 * 8 * 31, False)
+    idle = effects(Workload(model=_Policy(hidden=True), batch=torch.randn(4, 8))).applied["without_gradient"]
+    assert idle == {"share": pytest.approx(30 / 31), "names": ["actor.weight", "actor.bias"], "count": 2}
+
+
+@pytest.mark.parametrize(
+    ("model", "batch", "flops"),
+    [
+        (nn.LSTM(3, 5, bidirectional=True), torch.randn(7, 4, 3), 2 * 2 * 28 * 4 * 5 * 8),
+        (nn.GRU(3, 5), nn.utils.rnn.pack_sequence([torch.randn(n, 3) for n in (4, 3, 2, 1)]), 2 * 10 * 3 * 5 * 8),
+        (nn.Bilinear(3, 5, 7), (torch.randn(4, 3), torch.randn(4, 5)), 2 * 4 * 3 * 5 * 7),
+    ],
+    ids=["lstm", "packed", "bilinear"],
+)
+def test_flops_of_recurrent_and_bilinear_layers(model, batch, flops):
+    found = effects(Workload(model=model, batch=batch), inference=True)
+    assert (found.flops_per_step, found.flops_left_out) == (flops, [])
+
+
+@pytest.mark.parametrize(
+    ("operator", "name"),
+    [
+        (lambda x: torch.cdist(x, x, p=1), "_cdist_forward"),
+        (lambda x: torch.linalg.inv(x @ x.T + torch.eye(4)), "linalg_inv_ex"),
+        (lambda x: torch.sparse.mm(torch.eye(4).to_sparse(), x), "addmm"),
+    ],
+)
+def test_an_operator_that_is_neither_counted_nor_cheap_is_named(operator, name):
+    found = effects(Workload(model=nn.Sequential(nn.Linear(8, 8), toys.Calls(operator)), batch=torch.randn(4, 8)))
+    assert any(name in each for each in found.flops_left_out)
+
+
+def test_a_named_tuple_whose_fields_are_the_models_arguments_is_still_spread():
+    batch = namedtuple("Pair", "left right")(torch.randn(4, 3), torch.randn(4, 5))
+    assert effects(Workload(model=nn.Bilinear(3, 5, 7), batch=batch), inference=True).flops_per_step == 840
+
+
+def test_an_optimizer_that_takes_a_closure_has_its_passes_in_their_phases():
+    workload = dataclasses.replace(
+        toys.sleeper(4, forward_ms=5, backward_ms=10), optimizer=lambda weights: torch.optim.LBFGS(weights, max_iter=3)
+    )
+    loop = WorkloadLoop(prepare(workload))
+    block = loop.time(1).block
+    assert block.steps == 1 and block.phase_ms["forward"][0] >= 10 and block.phase_ms["backward"][0] >= 20
+    assert (loop.read_back().flops_per_step, "LBFGS" in loop.read_back().why_no_flops) == (None, True)
+
+
+def test_batches_of_other_lengths_give_their_mean_flops_and_their_largest_memory():
+    feeder = Feeder([torch.randn(4, length, 8) for length in (1, 9, 50)], 4)
+    loop = WorkloadLoop(prepare(Workload(model=nn.Linear(8, 8), batch=feeder.first)), feeder=feeder)
+    loop.time(2)
+    assert loop.read_back().flops_per_step == 2 * 2 * 4 * 20 * 64
+    assert loop.read_memory().memory.activations_bytes == 4 * 4 * 50 * 8 + 8

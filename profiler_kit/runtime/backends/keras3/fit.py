@@ -157,17 +157,14 @@ class KerasObserver(Observer):
         else:
             from profiler_kit.runtime.backends.keras_tensorflow.observer import TensorFlowObserver as beneath
         self._beneath = beneath()
-
-    def graphs(self) -> int:
-        return int(self._beneath.graphs())
-
-    def close(self) -> None:
-        self._beneath.close()
+        for name in ("graphs", "close", "start_counting", "spoil_count", "stop_counting", "add_counts", "kept"):
+            setattr(self, name, getattr(self._beneath, name))
 
     def describe(self, began: Began) -> Device:
         model, on_torch, policy = self._model, self._on_torch, self._model.dtype_policy.name
         if on_torch:
             self._beneath.note_weights([weight.value for weight in model.trainable_weights])
+            self._beneath.state = lambda: [each.value for each in model.optimizer.variables]
         device: Device = self._beneath.describe(began)
         began.settings |= {
             "framework": "keras-torch" if on_torch else "tensorflow",

@@ -3,14 +3,14 @@
 import math
 from collections.abc import Callable
 from contextlib import AbstractContextManager, nullcontext
-from typing import Any, NamedTuple, Protocol
+from typing import Any, NamedTuple, Protocol, cast
 
 from keras import ops
 
 from profiler_kit.core.config import Config
 from profiler_kit.core.errors import Unsupported
 from profiler_kit.core.measurement import WHOLE_STEP, PhaseEstimate
-from profiler_kit.core.messages import Effects
+from profiler_kit.core.messages import Effects, MemoryRead
 from profiler_kit.core.workload import Workload
 from profiler_kit.runtime.backends import OPTIMIZERS, Alive, Mark, split
 from profiler_kit.runtime.backends.keras3.layers import intercepted, named_layers
@@ -47,6 +47,8 @@ class Engine(Protocol):
 
     def read_back(self, forward: Forward, data: Any, weights: list[Any]) -> Effects:
         """With no `weights`, of inference."""
+
+    def read_memory(self, step: "KerasStep") -> MemoryRead: ...
 
 
 class _Unchanged(NamedTuple):
@@ -113,10 +115,7 @@ class KerasStep:
 
     def parameters(self) -> int:
         """Frozen or not, and without statistics such as BatchNorm's, as in the other frameworks."""
-        layers = named_layers(self.training.model)
-        return sum(
-            {id(each): math.prod(each.shape) for _, layer in layers for each in layer._trainable_variables}.values()
-        )
+        return sum(math.prod(each.shape) for each in self.variables()[0])
 
     def recipe(self) -> list[str]:
         config, lines = self.config, []
@@ -155,6 +154,7 @@ class KerasStep:
         effects = self.engine.read_back(self._forward, training.data, weights)
         if training.own_step:
             effects.flops_per_step, effects.flops_left_out = None, []
+            effects.why_no_flops = "The model has a train_step of its own, whose FLOPs profkit cannot tell."
         inner = None if config.inference else getattr(self.optimizer, "inner_optimizer", self.optimizer)
         effects.applied |= {
             "policy": training.model.dtype_policy.name,
@@ -163,12 +163,31 @@ class KerasStep:
         }
         return effects
 
-    def layer_ranges(self) -> AbstractContextManager[Any]:
+    def variables(self) -> tuple[list[Any], list[Any], list[Any]]:
+        """The weights, those of them that are trained, and the optimizer's."""
+        layers = named_layers(self.training.model)
+        weights = list({id(each): each for _, layer in layers for each in layer._trainable_variables}.values())
+        if self.config.inference:
+            return weights, [], []
+        return weights, self.training.trainer.trainable_weights, self.optimizer.variables
+
+    def read_memory(self) -> MemoryRead:
+        self._last = None
+        return self.engine.read_memory(self)
+
+    def following(self, phases: list[str]) -> Any:
+        """Only on torch."""
+        return cast(Any, self.engine).following(self, phases)
+
+    def layer_ranges(
+        self, new_range: Callable[[str, Any], AbstractContextManager[Any]] | None = None
+    ) -> AbstractContextManager[Any]:
         layers = list(named_layers(self.training.model))
-        labels = {id(layer): module_label(path, layer) for path, layer in layers}
+        paths = {id(layer): path for path, layer in layers}
+        new_range = new_range or (lambda path, layer: self.engine.new_range(module_label(path, layer)))
 
         def in_range(layer: Any, call: Callable[..., Any], *args: Any, **kwargs: Any) -> Any:
-            with self.engine.new_range(labels[id(layer)]):
+            with new_range(paths[id(layer)], layer):
                 return call(*args, **kwargs)
 
         eager = self.config.compile == "off"

@@ -1,14 +1,15 @@
 """How TensorFlow runs and compiles a Keras step."""
 
+import math
 from collections.abc import Callable
 from typing import Any
 
 import tensorflow as tf
 
 from profiler_kit.core.config import Config
-from profiler_kit.core.messages import Effects
+from profiler_kit.core.messages import Effects, MemoryRead
 from profiler_kit.runtime.backends import checks
-from profiler_kit.runtime.backends.keras3.step import Forward
+from profiler_kit.runtime.backends.keras3.step import Forward, KerasStep
 from profiler_kit.runtime.backends.keras_tensorflow import setup
 from profiler_kit.runtime.backends.keras_tensorflow.device import device_of, environment
 from profiler_kit.runtime.backends.keras_tensorflow.graphs import OperatorCounts
@@ -50,6 +51,10 @@ class Engine:
             lines.append("tf.config.experimental.enable_tensor_float_32_execution(False)")
         mode = "run_eagerly=True" if config.compile == "off" else f"jit_compile={config.compile == 'xla'}"
         return [*lines, f"model.compile(..., {mode})"]
+
+    def read_memory(self, step: KerasStep) -> MemoryRead:
+        sizes = (sum(math.prod(x.shape) * tf.as_dtype(x.value.dtype).size for x in group) for group in step.variables())
+        return checks.weights_only(self._config, *sizes)
 
     def read_back(self, forward: Forward, data: Any, weights: list[Any]) -> Effects:
         config, asked = self._config, setup.given(self._config)

@@ -2,8 +2,8 @@
 
 import os
 import sys
-from collections.abc import Callable
-from contextlib import ExitStack
+from collections.abc import Callable, Iterator
+from contextlib import ExitStack, contextmanager
 from typing import Any
 
 os.environ["KERAS_BACKEND"] = "torch"
@@ -17,13 +17,22 @@ import torch
 
 from profiler_kit.core.config import Config
 from profiler_kit.core.measurement import Numerics
-from profiler_kit.core.messages import Effects, Machine
+from profiler_kit.core.memory import PARAMETERS
+from profiler_kit.core.messages import Effects, Machine, MemoryRead
 from profiler_kit.core.workload import Workload
 from profiler_kit.runtime.backends import Alive, Build, checks, rebuilding
 from profiler_kit.runtime.backends.keras3 import workloads
 from profiler_kit.runtime.backends.keras3.step import Forward, KerasStep
 from profiler_kit.runtime.backends.keras3.subject import KerasSubject
-from profiler_kit.runtime.backends.pytorch import backend as pytorch, compiling, convert, knobs, process, tracing
+from profiler_kit.runtime.backends.pytorch import (
+    backend as pytorch,
+    compiling,
+    convert,
+    knobs,
+    process,
+    tensors,
+    tracing,
+)
 from profiler_kit.runtime.backends.pytorch.counting import OperatorCounts
 from profiler_kit.runtime.backends.pytorch.device import device_of
 from profiler_kit.runtime.backends.pytorch.transform import Recipe
@@ -33,6 +42,8 @@ given, explain = pytorch.given, pytorch.explain
 as_workload = workloads.as_workload
 
 _for_life = ExitStack()
+_NO_MODULES = torch.nn.Module()
+"""torch's own paths within a Keras model say nothing to its author."""
 
 
 def describe() -> Machine:
@@ -106,6 +117,33 @@ class Engine:
         for transform in process.TRANSFORMS.values():
             transform.write(self._config, recipe)
         return recipe.before + ([] if self._config.compile == "off" else ["model.compile(..., jit_compile=True)"])
+
+    def _tracker(self, step: KerasStep, phases: list[str]) -> tensors.TensorTracker:
+        weights, trained, state = ([each.value for each in group] for group in step.variables())
+        tracker = tensors.TensorTracker(
+            torch.device(self._config.device), lambda: trained, lambda: state, lambda: phases[-1]
+        )
+        for variable, value in zip(step.variables()[0], weights, strict=True):
+            for storage in tracker.hold([value], PARAMETERS):
+                storage.name = variable.path
+        tracker.hold(each.value for each in step.training.model.variables)
+        return tracker
+
+    @contextmanager
+    def following(self, step: KerasStep, phases: list[str]) -> Iterator[tensors.TensorTracker]:
+        with (
+            self._tracker(step, phases).following(_NO_MODULES, step.batch) as tracker,
+            step.layer_ranges(tracker.within),
+        ):
+            yield tracker
+
+    def read_memory(self, step: KerasStep) -> MemoryRead:
+        phases = ["forward"]
+        if self._config.compile != "off":
+            return MemoryRead(self._tracker(step, phases).unfollowed(), tensors.COMPILED)
+        with self.following(step, phases) as tracker, tracker:
+            step.run(phases.append)
+        return MemoryRead(*tracker.memory())
 
     def read_back(self, forward: Forward, data: Any, weights: list[Any]) -> Effects:
         compiler = self._compiler or compiling.compiler_state()

@@ -10,10 +10,10 @@ from typing import Any
 import paddle
 
 from profiler_kit.core.config import Config
-from profiler_kit.core.messages import Effects
+from profiler_kit.core.messages import Effects, MemoryRead
 from profiler_kit.core.workload import Workload
 from profiler_kit.runtime.backends import OPTIMIZERS, Mark, checks, numerics
-from profiler_kit.runtime.backends.paddlepaddle import knobs, tracing, workloads
+from profiler_kit.runtime.backends.paddlepaddle import counting, knobs, tracing, workloads
 from profiler_kit.runtime.device import Device
 
 LOSS_SCALE = 1024
@@ -79,10 +79,12 @@ class PaddleStep:
         last, self._last = self._last, None
         return all(bool(paddle.isfinite(each.astype("float32")).all()) for each in workloads.floating(last))
 
-    def parameters(self) -> int:
+    def _weights(self) -> list[Any]:
         """Without BatchNorm's statistics, as in the other frameworks."""
-        named = self.model.named_parameters()
-        return sum(math.prod(each.shape) for name, each in named if not name.endswith(("._mean", "._variance")))
+        return [each for name, each in self.model.named_parameters() if not name.endswith(("._mean", "._variance"))]
+
+    def parameters(self) -> int:
+        return sum(math.prod(each.shape) for each in self._weights())
 
     def recipe(self) -> list[str]:
         config, level = self.config, workloads.amp_level(self.config)
@@ -116,11 +118,15 @@ class PaddleStep:
                 layouts["channels_last" if layout.endswith("C") else "channels_first"] += 1
 
         self.model.forward = self._eager_forward
-        for layer in self.model.sublayers(include_self=True):
-            if getattr(getattr(layer, "weight", None), "ndim", 0) > 1 and not isinstance(layer, paddle.nn.Embedding):
-                layer.register_forward_post_hook(note)
+        hooks = [
+            layer.register_forward_post_hook(note)
+            for layer in self.model.sublayers(include_self=True)
+            if getattr(getattr(layer, "weight", None), "ndim", 0) > 1 and not isinstance(layer, paddle.nn.Embedding)
+        ]
         with paddle.no_grad(), self.autocast():
             self.forward(self.model, self.batch)
+        for hook in hooks:
+            hook.remove()
         idle = list(checks.without_effect(config, dtypes, layouts))
         idle += [checks.no_effect("set", said) for said in knobs.without_effect(config)]
         if config.compile != "off" and not graphs:
@@ -138,7 +144,21 @@ class PaddleStep:
             "loss_scaling": bool(self.scaler and self.scaler.is_enable()),
         }
         state = numerics.denormal_state(lambda values: 2 * paddle.to_tensor(values, place="cpu"))
-        return Effects(applied | knobs.read(config), idle, environment=state)
+        return Effects(applied | knobs.read(config), idle, environment=state, counts_apart=True)
+
+    def count_flops(self) -> Effects:
+        with self.autocast():
+            flops, left_out = counting.count(
+                partial(self.forward, self.model), self.batch, training=not self.config.inference
+            )
+        return Effects({}, [], flops or None, left_out)
+
+    def read_memory(self) -> MemoryRead:
+        state = self.optimizer.state_dict() if self.optimizer else {}
+        groups = (self._weights(), self.optimizer._parameter_list if self.optimizer else [], workloads.floating(state))
+        return checks.weights_only(
+            self.config, *(sum(x.size * x.element_size() for x in workloads.floating(group)) for group in groups)
+        )
 
     def layer_ranges(self) -> AbstractContextManager[Any]:
         return nullcontext() if self.graphs() else tracing.layer_ranges(self.model)

@@ -12,10 +12,11 @@ from profiler_kit.runtime.backends.pytorch.device import gpu_ids
 from profiler_kit.runtime.backends.pytorch.failures import explain
 from profiler_kit.runtime.backends.pytorch.knobs import given
 from profiler_kit.runtime.backends.pytorch.numerics import check_numerics, seed
+from profiler_kit.runtime.backends.pytorch.peak import measure_peak
 from profiler_kit.runtime.backends.pytorch.step import TorchStep as prepare
 from profiler_kit.runtime.backends.pytorch.workloads import as_workload
 
-__all__ = ["as_workload", "check_numerics", "explain", "given", "parallel", "prepare", "workers"]
+__all__ = ["as_workload", "check_numerics", "explain", "given", "measure_peak", "parallel", "prepare", "workers"]
 
 forkable = True
 

@@ -11,7 +11,18 @@ from profiler_kit.core.errors import Unsupported
 from profiler_kit.core.messages import Effects
 from profiler_kit.core.workload import Workload
 from profiler_kit.runtime.backends import OPTIMIZERS, checks
-from profiler_kit.runtime.backends.pytorch import compiling, fusing, knobs, layout, nest, parallel, process, workers
+from profiler_kit.runtime.backends.pytorch import (
+    checkpointing,
+    compiling,
+    fusing,
+    knobs,
+    layout,
+    nest,
+    parallel,
+    process,
+    sharding,
+    workers,
+)
 from profiler_kit.runtime.backends.pytorch.counting import OperatorCounts
 from profiler_kit.runtime.backends.pytorch.transform import Parts, Recipe, Transform
 from profiler_kit.runtime.backends.pytorch.workloads import forward_of, own_optimizer, trainable
@@ -51,6 +62,8 @@ def _apply_optimizer(config: Config, parts: Parts) -> None:
 
 
 def optimizer_of(workload: Workload, config: Config, parts: Parts) -> Any:
+    if sharding.is_sharded(config) and isinstance(workload.optimizer, torch.optim.Optimizer) and not parts.optimizer:
+        raise Unsupported("FSDP replaces the weights. Give the workload's `optimizer` as a function of them.")
     optimizer = parts.optimizer or own_optimizer(workload, parts.model)
     if config.optimizer == "fused":
         if optimizer.defaults.get("fused") or not fusing.can_fuse(optimizer):
@@ -69,10 +82,26 @@ def _write_optimizer(config: Config, recipe: Recipe) -> None:
         recipe.before.append(f"optimizer = torch.optim.{name}(model.parameters(), lr={rate}{fused and ', fused=True'})")
 
 
+def _verify_accumulate(config: Config, applied: dict[str, Any]) -> Iterator[str]:
+    if config.accumulate > 1 and applied.get("accumulation") != config.accumulate:
+        taken = applied.get("accumulation", 1)
+        yield f"--accumulate {config.accumulate} was asked for, but an update had {taken} batch(es)."
+
+
+def _write_accumulate(config: Config, recipe: Recipe) -> None:
+    if config.accumulate > 1:
+        unsynced = ", all but the last under model.no_sync()" if config.ranks > 1 and config.sharding == "ddp" else ""
+        recipe.each_step.append(f"# update after {config.accumulate} batches{unsynced}, each with")
+        recipe.each_step.append(f"(loss / {config.accumulate}).backward()")
+
+
 # In the order in which they are applied. `checks.without_effect` verifies dtypes and layouts for every framework.
 TRANSFORMS = {
     "precision": Transform(_apply_precision, _verify_precision, _write_precision),
     "memory_format": Transform(layout.apply, write=layout.write),
+    "checkpointing": Transform(checkpointing.apply, checkpointing.verify, checkpointing.write),
+    "sharding": Transform(sharding.apply, sharding.verify, sharding.write),
+    "accumulate": Transform(lambda config, parts: None, _verify_accumulate, _write_accumulate),  # The loop applies it.
     "optimizer": Transform(_apply_optimizer, write=_write_optimizer),
     # The backend applies it before the build, and the worker verifies it, since only that sees the loader.
     "workers": Transform(lambda config, parts: None, write=workers.write),
@@ -85,6 +114,8 @@ def check_supported(config: Config) -> None:
     checks.check_supported(config)
     checks.check_axes(config, process.TRANSFORMS | TRANSFORMS)
     layout.check_supported(config)
+    if config.inference and config.accumulate > 1:
+        raise Unsupported("--accumulate is for training: inference has no gradients to add up.")
     on_gpu = config.device.startswith("cuda")
     if on_gpu and config.dtype == "bfloat16" and not torch.cuda.is_bf16_supported(including_emulation=False):
         raise Unsupported("This GPU has no bfloat16 arithmetic. Try fp16.")
@@ -139,10 +170,12 @@ def lines(config: Config, model: nn.Module, optimizer: Any = None) -> list[str]:
     return recipe.before + (["# in each step:", *recipe.each_step] if recipe.each_step else [])
 
 
-def verify(config: Config, counts: OperatorCounts, compiler: dict[str, Any], optimizer: Any) -> Effects:
+def verify(config: Config, counts: OperatorCounts, compiler: dict[str, Any], optimizer: Any, **seen: Any) -> Effects:
+    if counts.error:
+        raise RuntimeError(counts.error)
     applied = {
-        "dtypes": dict(counts.heavy_dtypes or counts.all_dtypes),
-        "layouts": dict(counts.layouts),
+        **counts.applied,
+        **seen,
         "threads": torch.get_num_threads(),
         "optimizer": optimizer and type(optimizer).__name__,
         "fused": optimizer and bool(optimizer.defaults.get("fused")),

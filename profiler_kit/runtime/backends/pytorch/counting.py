@@ -4,21 +4,34 @@ import math
 import re
 from collections import Counter
 from collections.abc import Callable
+from functools import cache
 from typing import Any
 
+import torch
 from torch import Tensor
-from torch.utils._python_dispatch import TorchDispatchMode
 from torch.utils.flop_counter import flop_registry
 
 from profiler_kit.runtime.backends.pytorch import nest
+from profiler_kit.runtime.backends.pytorch.dispatch import OperatorMode, name_of, recomputing
 from profiler_kit.runtime.backends.pytorch.layout import CHANNELS_LAST
 
-# Operators whose work is matrix products. One of these without a formula makes the count a lower bound.
-_HEAVY = re.compile(
-    r"conv(?!ert)|mm(_|$)|matmul|(?<![a-z])linear|attention|transformer|rnn|lstm|gru|fft|linalg_(?!vector)"
+# Operators whose work grows only as their tensors do, beyond those that torch tags so. Any other that has no formula
+# makes the count a lower bound.
+_CHEAP = re.compile(
+    r"norm|pool|upsample|grid_sampler|pad|softmax|loss|entropy|dropout|embedding|index|scatter|gather|masked|select"
+    r"|slice|copy|clone|view|split|cat$|stack|fill|zero|empty|ones|full|arange|linspace|^eye|rand|scalar|fresh|resize"
+    r"|foreach|^_fused_(adam|sgd|adagrad)|^_amp_|assert|sort|topk|kthvalue|median|unique|bincount|bucketize|^cum|^hist"
+    r"|^(nan)?(sum|mean|prod|var|std|a?max|a?min|aminmax|arg(max|min)|all|any|logsumexp|count_nonzero|equal)(_mean)?$"
+    r"|^tri[ul]|^diag|^trace|flip|roll|repeat|unfold|shuffle|im2col|col2im|^take|^put|^set_|^is_|^sym_|_cell|^to_"
+    r"|^_to_|pack|nested|sparse_coo|coalesce|reorder|flatten|reshape|transpose|stream|pin|size|^_?p?relu|floor_divide"
+    r"|^(threshold|hard|gelu|silu|elu|leaky|mish|softplus|softshrink|log_sigmoid|glu|rrelu|abs|clamp|where|isin)"
+    r"|^(complex|polar|lift|detach|alias|squeeze|unsqueeze|as_strided|nms|roi_)"
 )
-_NOT_HEAVY = re.compile(r"upsample|_cell|gamm|flatten_weight")
-_LIGHT_NAMESPACES = ("aten", "prim", "prims", "profiler")
+_CHEAP_TAGS = {torch.Tag.pointwise, torch.Tag.inplace_view}
+_RANDOM = re.compile(r"(bernoulli|normal|uniform|exponential|multinomial|poisson|cauchy|geometric)_?")
+_CHEAP_NAMESPACES = ("prim", "prims", "profiler", "c10d", "_c10d_functional", "_dtensor", "fsdp")
+_DENSE = (torch.strided, torch._mkldnn)  # type: ignore[attr-defined]
+_OUR_CHECKPOINTS = f"{__package__}.checkpointing"
 
 
 def _convolution_backward(grad: Tensor, x: Tensor, weight: Tensor, *rest: Any, out_val: Any) -> int:
@@ -45,6 +58,19 @@ def _linear_backward(x: Tensor, grad: Tensor, weight: Tensor, needed: list[bool]
     return 2 * grad.numel() * weight.shape[1] * sum(needed[:2])
 
 
+def _recurrent(x: Tensor, weights: list[Tensor]) -> int:
+    """Every position of every sequence meets each weight matrix once."""
+    return 2 * math.prod(x.shape[:-1]) * sum(weight.numel() for weight in weights if weight.dim() == 2)
+
+
+def _trilinear(*args: Any, **_: Any) -> int:
+    shapes = [list(tensor.shape) for tensor in args[:3]]
+    for shape, added in zip(shapes, args[3:6], strict=True):
+        for axis in sorted(added):
+            shape.insert(axis, 1)
+    return 2 * math.prod(map(max, *shapes))
+
+
 _FORMULAS: dict[str, Callable[..., int]] = {
     "convolution_backward": _convolution_backward,
     "mkldnn_convolution": _product,
@@ -52,32 +78,46 @@ _FORMULAS: dict[str, Callable[..., int]] = {
     "mkldnn_linear_backward": _linear_backward,
     "mv": lambda matrix, *_, **__: 2 * matrix.numel(),
     "addmv": lambda bias, matrix, *_, **__: 2 * matrix.numel(),
+    "dot": lambda vector, *_, **__: 2 * vector.numel(),
+    "addmm_": lambda _, left, right, *__, **___: 2 * left.numel() * right.shape[-1],
+    "addbmm": lambda _, left, right, *__, **___: 2 * left.numel() * right.shape[-1],
+    "_trilinear": _trilinear,
+    "mkldnn_rnn_layer": lambda x, first, second, *_, **__: _recurrent(x, [first, second]),
+    "mkldnn_rnn_layer_backward": lambda x, first, second, *_, **__: 2 * _recurrent(x, [first, second]),
 }
+for _kernel in ("_cudnn_rnn", "miopen_rnn"):
+    _FORMULAS[_kernel] = lambda x, weights, *_, **__: _recurrent(x, weights)
+    _FORMULAS[f"{_kernel}_backward"] = lambda x, weights, *_, **__: 2 * _recurrent(x, weights)
 for _kernel in ("flash_attention_for_cpu", "flash_attention", "efficient_attention", "cudnn_attention"):
     _FORMULAS[f"_scaled_dot_product_{_kernel}"] = _attention
     _FORMULAS[f"_scaled_dot_product_{_kernel}_backward"] = _attention_backward
 
 
-class OperatorCounts(TorchDispatchMode):
-    def __init__(self) -> None:
+class OperatorCounts(OperatorMode):
+    def __init__(self, counts_now: Callable[[], bool] = lambda: True) -> None:
         super().__init__()
+        self._counts_now = counts_now
         self.flops = 0
         self.left_out: set[str] = set()
         self.heavy_dtypes: Counter[str] = Counter()
         self.all_dtypes: Counter[str] = Counter()
         self.layouts: Counter[str] = Counter()
+        self.has_own_checkpoints = False
 
-    def __torch_dispatch__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
-        kwargs = kwargs or {}
-        output = func(*args, **kwargs)
-        results = nest.floating(output)
-        name = func.overloadpacket.__name__
-        formula = _FORMULAS.get(name) or flop_registry.get(func.overloadpacket)
-        heavy = bool(formula or (_HEAVY.search(name) and not _NOT_HEAVY.search(name)))
-        if formula:
+    def see(self, func: Any, args: Any, kwargs: dict[str, Any], output: Any) -> None:
+        if not self._counts_now():
+            return
+        results, name = nest.floating(output), name_of(func)
+        formula = _FORMULAS.get(name) or flop_registry.get(getattr(func, "overloadpacket", None))
+        heavy = bool(formula) or not _is_cheap(func, name)
+        if heavy and (callers := recomputing()):
+            self.has_own_checkpoints |= _OUR_CHECKPOINTS not in callers
+            return
+        is_dense = all(each.layout in _DENSE and not each.is_nested for each in nest.tensors(args)) if heavy else True
+        if formula and is_dense:
             self.flops += formula(*args, **kwargs, out_val=output)
-        elif heavy or func.namespace not in _LIGHT_NAMESPACES:
-            self.left_out.add(f"{func.namespace}::{name}")
+        elif heavy:
+            self.left_out.add(f"{func.namespace}::{name}{'' if is_dense else ' (sparse or nested)'}")
         if results:
             dtype = str(results[0].dtype).removeprefix("torch.")
             self.all_dtypes[dtype] += 1
@@ -85,7 +125,21 @@ class OperatorCounts(TorchDispatchMode):
                 self.heavy_dtypes[dtype] += 1
             if heavy and "backward" not in name and (layout := _layout(results[0], "conv" in name)):
                 self.layouts[layout] += 1
-        return output
+
+    @property
+    def applied(self) -> dict[str, Any]:
+        return {"dtypes": dict(self.heavy_dtypes or self.all_dtypes), "layouts": dict(self.layouts)}
+
+
+@cache
+def _is_cheap(func: Any, name: str) -> bool:
+    if func.namespace in _CHEAP_NAMESPACES:
+        return True
+    if func.namespace not in ("aten", "torchvision"):
+        return False
+    if func.is_view or _CHEAP_TAGS.intersection(func.tags) or _RANDOM.fullmatch(name):
+        return True
+    return bool(_CHEAP.search(name)) and not re.search("mm|matmul|conv(?!ert)|attention|^linalg_(?!vector)", name)
 
 
 def _layout(output: Tensor, convolution: bool) -> str | None:

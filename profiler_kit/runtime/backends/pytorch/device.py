@@ -31,6 +31,7 @@ def device_of(device: torch.device, *, watched: bool = False) -> Device:
         stream=users_stream if watched else lambda: own_stream,
         wait=lambda: cuda.synchronize(device),
         peak_memory=lambda: (cuda.max_memory_allocated(device), cuda.max_memory_reserved(device)),
+        allocated_bytes=lambda: cuda.memory_allocated(device),
         reset_peak_memory=lambda: cuda.reset_peak_memory_stats(device),
         start_tracer=tracer,
     )

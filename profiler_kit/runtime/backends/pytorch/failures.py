@@ -39,6 +39,10 @@ def explain(error: BaseException, config: Config) -> tuple[Status, str] | None:
         return "unsupported", f"{where} cannot run in the mkldnn layout ({reason}). Try channels_last."
     if config.memory_format == "channels_last" and "view size is not compatible" in text:
         return "unsupported", f"The model calls .view() on a channels_last tensor{_where(error)}. Use .reshape() there."
+    if config.sharding == "fsdp" and "does not have a sharding strategy" in text:
+        return "unsupported", f"FSDP cannot run this step: {first_line}"
+    if config.checkpointing == "on" and re.search("torch.utils.checkpoint|modified by an inplace operation", text):
+        return "unsupported", "A block changes its input, or differs when it runs again, so it cannot be recomputed."
     if not config.is_reference and _NO_KERNEL.search(text):
         return "unsupported", f"torch has no kernel for this config: {first_line}"
     return None

@@ -30,9 +30,14 @@ def check_numerics(build: Build, config: Config, alive: Alive) -> Numerics:
     variant_knobs = own_knobs | knobs.wanted(config)
     process.apply(config.reference())
 
-    def measure(model: Any, batch: Any, context: AbstractContextManager[Any], scale: float = 1.0) -> Measures:
+    def measure(
+        model: Any, batch: Any, context: AbstractContextManager[Any], scale: float = 1.0, passes: int = 1
+    ) -> Measures:
         alive()
-        return _measure(forward, model, batch, context, scale, training=not config.inference)
+        model.zero_grad()
+        for _ in range(passes):  # On one batch, whose gradients they must add up to.
+            found = _measure(forward, model, batch, context, scale, passes, training=not config.inference)
+        return found
 
     knobs.apply(_STRICT)
     # oneDNN's BatchNorm has no backward in eval mode.
@@ -60,7 +65,7 @@ def check_numerics(build: Build, config: Config, alive: Alive) -> Numerics:
     parts = convert.convert(model, config)
     batch = convert.convert_batch(batch, parts)
     for scale in numerics.loss_scales(config):
-        variant = measure(parts.wrapped, batch, parts.autocast or nullcontext(), scale)
+        variant = measure(parts.wrapped, batch, parts.autocast or nullcontext(), scale, min(config.accumulate, 4))
         if numerics.is_finite(variant.get("gradients", [])):
             break
     return numerics.judge(reference, control, variant, bits)
@@ -78,6 +83,7 @@ def _measure(
     batch: Any,
     context: AbstractContextManager[Any],
     scale: float,
+    passes: int,
     *,
     training: bool,
 ) -> Measures:
@@ -86,7 +92,6 @@ def _measure(
     def keep(module: nn.Module, inputs: Any, output: Any) -> None:
         outputs.extend(_copy(tensor) for tensor in nest.floating(output))
 
-    model.zero_grad()
     batch = nest.map_tensors(torch.clone, batch)  # The model may write to its input.
     # On a compiled model the hook sits on the wrapper, outside the graph.
     hook = nullcontext() if isinstance(model, torch.jit.ScriptModule) else model.register_forward_hook(keep)
@@ -94,7 +99,7 @@ def _measure(
         result = forward(model, batch)
     if not training:
         return {"outputs": outputs or [_copy(tensor) for tensor in nest.floating(result)]}
-    (result * scale).backward()
+    (result * scale / passes).backward()
     gradients = [
         _copy(torch.zeros_like(parameter) if parameter.grad is None else parameter.grad) / scale
         for parameter in model.parameters()
@@ -104,7 +109,8 @@ def _measure(
 
 
 def _copy(tensor: Tensor) -> np.ndarray:
-    return tensor.detach().to_dense().to("cpu", torch.float32, copy=True).numpy()
+    whole: Tensor = tensor.full_tensor() if hasattr(tensor, "full_tensor") else tensor  # type: ignore[operator, unused-ignore]
+    return whole.detach().to_dense().to("cpu", torch.float32, copy=True).numpy()
 
 
 def _calibrate(model: nn.Module, run: Callable[[], Any]) -> None:

@@ -1,8 +1,10 @@
 """Find out what a torch loop of the user's own runs with."""
 
+import weakref
 from collections import Counter
+from collections.abc import Callable, Iterable
 from contextlib import ExitStack
-from typing import Any
+from typing import TYPE_CHECKING, Any
 
 import torch
 import torch.distributed as dist
@@ -15,6 +17,10 @@ from profiler_kit.runtime.device import Device
 from profiler_kit.runtime.drivers.observer import QUEUED, Observer
 from profiler_kit.runtime.patching import patch
 
+if TYPE_CHECKING:
+    from profiler_kit.runtime.backends.pytorch.counted_step import CountedStep
+
+ROOM_FOR_EAGER = 0.5
 _PRECISIONS = {torch.float64: "fp64", torch.float32: "fp32", torch.bfloat16: "bf16-true", torch.float16: "fp16-true"}
 
 
@@ -23,6 +29,14 @@ class TorchObserver(Observer):
         self._weights: list[torch.Tensor] | None = []
         self._optimizers: list[str] = []
         self._autocast: str | None = None
+        self._device = torch.device("cpu")
+        self._counted: CountedStep | None = None
+        # Weakly, so that a script can still free its model.
+        self._trained: list[weakref.ref[torch.Tensor]] = []
+        self._stepped: weakref.WeakSet[Any] = weakref.WeakSet()
+        self.state: Callable[[], Iterable[torch.Tensor]] | None = None
+        """The optimizer's, where that is not torch's."""
+
         self._first_step = ExitStack()
         self._first_step.callback(patch(torch.autocast, "__enter__", self._note_autocast))
 
@@ -33,11 +47,13 @@ class TorchObserver(Observer):
 
     def note_optimizer(self, optimizer: Any) -> None:
         self.note_weights([each for group in optimizer.param_groups for each in group["params"]])
+        self._stepped.add(optimizer)
         self._optimizers.append(type(optimizer).__name__)
 
     def note_weights(self, weights: list[torch.Tensor]) -> None:
         if self._weights is not None:
             self._weights += weights
+            self._trained += map(weakref.ref, weights)
 
     def _note_autocast(self, original: Any, context: Any) -> Any:
         if context._enabled and context.fast_dtype != torch.float32:
@@ -47,6 +63,45 @@ class TorchObserver(Observer):
     def close(self) -> None:
         self._first_step.close()
         self._weights = None
+        self.stop_counting()
+
+    def start_counting(self, began: Began, phase: Callable[[], str], *, watched: bool) -> bool:
+        from profiler_kit.runtime.backends.pytorch import tensors
+        from profiler_kit.runtime.backends.pytorch.counted_step import CountedStep
+
+        def weights() -> list[torch.Tensor]:
+            return [weight for each in self._trained if (weight := each()) is not None]
+
+        state = self.state or (lambda: tensors.optimizer_state(self._stepped))
+        tracker, compiled = tensors.TensorTracker(self._device, weights, state, phase), bool(self.graphs())
+        is_observed = torch._C._len_torch_dispatch_stack() or torch.autograd._profiler_enabled()
+        why = "The loop runs under a profiler or a dispatch mode of its own." if is_observed else None
+        if compiled and watched and began.device_memory_bytes:
+            used = torch.cuda.max_memory_reserved(self._device) / began.device_memory_bytes
+            why = why or (used > ROOM_FOR_EAGER and "Counting FLOPs takes an eager step, which might not fit.") or None
+        if why:
+            began.tensor_memory = tracker.unfollowed(None)
+            began.unavailable = {"mfu": why, "tensor_memory": tensors.COMPILED if compiled else why}
+        else:
+            self._counted = CountedStep(tracker, phase, compiled=compiled)
+        return not why
+
+    def spoil_count(self) -> None:
+        if self._counted:
+            self._counted.spoil()
+
+    def stop_counting(self) -> bool:
+        return not self._counted or self._counted.stop()
+
+    def add_counts(self, began: Began) -> bool:
+        if self._counted and self._counted.spoilt:
+            self._counted = None
+        if self._counted:
+            self._counted.add_to(began)
+        return bool(self._counted)
+
+    def kept(self) -> str | None:
+        return self._counted.tracker.kept() if self._counted else None
 
     def describe(self, began: Began) -> Device:
         super().describe(began)
@@ -77,6 +132,7 @@ class TorchObserver(Observer):
             began.device_memory_bytes = torch.cuda.get_device_properties(device).total_memory
         elif device.type != "cpu":
             began.remarks.append(QUEUED)
+        self._device = device
         return device_of(device, watched=True)
 
     graphs = staticmethod(tracing.graphs)

@@ -80,13 +80,13 @@ def largest(values: Sequence[float]) -> list[float]:
 
 
 def apply(config: Config, parts: Parts) -> None:
-    if config.ranks > 1:
+    if config.ranks > 1 and config.sharding == "ddp":
         cards = None if config.device == "cpu" else [torch.device(config.device)]
         parts.wrapped = parts.shared = nn.parallel.DistributedDataParallel(parts.model, device_ids=cards)
 
 
 def write(config: Config, recipe: Recipe) -> None:
-    if config.ranks > 1:
+    if config.ranks > 1 and config.sharding == "ddp":
         recipe.before += [
             f"# start with torchrun --nproc-per-node {config.ranks}",
             "torch.distributed.init_process_group()",

@@ -1,6 +1,7 @@
 """One PyTorch step, with phase marks in it."""
 
 import dataclasses
+import inspect
 from collections.abc import Callable
 from contextlib import AbstractContextManager, nullcontext
 from functools import partial
@@ -10,12 +11,12 @@ import torch
 from torch import Tensor
 
 from profiler_kit.core.config import Config
-from profiler_kit.core.errors import NothingTrained
+from profiler_kit.core.errors import NothingTrained, Unsupported
 from profiler_kit.core.measurement import COMMUNICATION
-from profiler_kit.core.messages import Effects
+from profiler_kit.core.messages import Effects, MemoryRead
 from profiler_kit.core.workload import Workload
-from profiler_kit.runtime.backends import Mark, checks
-from profiler_kit.runtime.backends.pytorch import compiling, convert, layout, nest, parallel, process, tracing
+from profiler_kit.runtime.backends import Mark, checks, take_step
+from profiler_kit.runtime.backends.pytorch import compiling, convert, layout, nest, parallel, process, tensors, tracing
 from profiler_kit.runtime.backends.pytorch.counting import OperatorCounts
 from profiler_kit.runtime.backends.pytorch.device import device_of
 from profiler_kit.runtime.backends.pytorch.parallel import when_computed
@@ -47,12 +48,21 @@ class TorchStep:
         self._skipped: Tensor | bool = False
         self.optimizer: Any = None
         self.scaler: Any = None
+        self.trained: list[Tensor] = []
+        self._seen: dict[str, Any] = {}
+        self._passes = 0
         self.run = self._infer if config.inference else self._train_first
         if config.inference:
             return
         self.optimizer = convert.optimizer_of(workload, config, parts)
         self.trained = [parameter for group in self.optimizer.param_groups for parameter in group["params"]]
         self.clip = workload.clip_grad_norm
+        closure = inspect.signature(type(self.optimizer).step).parameters.get("closure")
+        self._needs_closure = closure is not None and closure.default is closure.empty
+        if self._needs_closure and (config.uses_scaler or config.accumulate > 1):
+            raise Unsupported(
+                f"{type(self.optimizer).__name__} runs its own passes: no scaler or --accumulate fits it."
+            )
         if config.uses_scaler:
             self.scaler = torch.amp.GradScaler(self._device.type)
             self.optimizer.register_step_post_hook(self._note_update)
@@ -60,10 +70,13 @@ class TorchStep:
     def feed(self, batch: Any) -> None:
         self.batch = convert.convert_batch(batch, self._parts, self._device)
 
-    def _train(self, mark: Mark) -> Tensor | bool:
+    def accumulate(self, mark: Mark) -> None:
+        with self.shared.no_sync() if self.shared is not None else nullcontext():  # type: ignore[operator]
+            self._pass(mark, exchanges=False)
+
+    def _pass(self, mark: Mark, *, exchanges: bool = True) -> Any:
         mark("forward")
-        optimizer, scaler = self.optimizer, self.scaler
-        if self.cuda_graphs:
+        if self.cuda_graphs and not self._passes:
             torch.compiler.cudagraph_mark_step_begin()
         if self.autocast:
             with self.autocast:
@@ -71,10 +84,28 @@ class TorchStep:
         else:  # An empty context would cost as much as the marks do.
             loss = self.forward(self.model, self.batch)
         mark("backward")
-        scaled = scaler.scale(loss) if scaler else loss
-        if self.shared is not None:
+        scaled = loss if self.config.accumulate == 1 else loss / self.config.accumulate
+        scaled = self.scaler.scale(scaled) if self.scaler else scaled
+        if self.shared is not None and exchanges:
             when_computed(scaled, partial(mark, COMMUNICATION))
         scaled.backward()
+        self._passes += 1
+        return loss
+
+    def _train_by_closure(self, mark: Mark) -> bool:
+        def closure() -> Any:
+            self.optimizer.zero_grad()
+            self._last, self._passes = self._pass(mark), 0
+            mark("update")
+            return self._last
+
+        mark("forward")
+        self.optimizer.step(closure)
+        self.optimizer.zero_grad()
+        return False
+
+    def _train(self, mark: Mark) -> Tensor | bool:
+        optimizer, scaler, loss = self.optimizer, self.scaler, self._pass(mark)
         mark("update")
         if self.clip is not None:
             if scaler:
@@ -87,7 +118,7 @@ class TorchStep:
         else:
             optimizer.step()
         optimizer.zero_grad()
-        self._last = loss
+        self._last, self._passes = loss, 0
         return self._skipped
 
     def _infer(self, mark: Mark) -> None:
@@ -109,14 +140,27 @@ class TorchStep:
             )
 
         def checking_mark(phase: str) -> None:
-            if phase == "update" and all(parameter.grad is None for parameter in self.trained):
-                raise NothingTrained("No parameter of the optimizer got a gradient. Look for a detach().")
+            if phase == "update":
+                self._note_gradients()
             mark(phase)
 
-        self.forward = checking_forward
-        skipped = self._train(checking_mark)
-        self.forward, self.run = forward, self._train
+        self.forward, train = checking_forward, self._train_by_closure if self._needs_closure else self._train
+        skipped = train(checking_mark)
+        self.forward, self.run = forward, train
         return skipped
+
+    def _note_gradients(self) -> None:
+        idle = {id(each): each.numel() for each in self.trained if each.grad is None}
+        if len(idle) == len(self.trained):
+            raise NothingTrained("No parameter of the optimizer got a gradient. Look for a detach().")
+        names = [name for name, each in self.eager.named_parameters() if id(each) in idle and each.requires_grad]
+        if names:
+            share = sum(idle.values()) / sum(each.numel() for each in self.trained)
+            self._seen["without_gradient"] = {"share": share, "names": names[:3], "count": len(names)}
+        if self._passes > 1:
+            self._seen["accumulation"] = self._passes
+        if any(hasattr(each, "to_local") for each in self.trained):
+            self._seen["sharded"] = True
 
     def _note_update(self, optimizer: Any, *_: Any) -> None:
         # A fused optimizer is always called, and skips on the device. Its flag is read after the block.
@@ -134,7 +178,7 @@ class TorchStep:
         return convert.lines(self.config, self.eager, self.optimizer)
 
     def read_back(self) -> Effects:
-        # Taken first: the counts runs the model again, which may move the compiler's counters.
+        # Taken first: counting runs the model again, which may move the compiler's counters.
         compiler = compiling.compiler_state()
         counts = OperatorCounts()
         with counts:
@@ -143,11 +187,29 @@ class TorchStep:
             if not self.config.inference:
                 output.backward()
         self.eager.zero_grad()
-        found = convert.verify(self.config, counts, compiler, self.optimizer)
+        found = convert.verify(self.config, counts, compiler, self.optimizer, **self._seen)
+        if self.optimizer and self._needs_closure:
+            found.flops_per_step = None
+            found.why_no_flops = f"{type(self.optimizer).__name__} takes another number of passes in each step."
         if self.shared is not None and not parallel.has_synchronised(self.shared):
             apart = "The ranks exchanged no gradients. `loss` must call the model that it is given."
             found.observations.append(checks.no_effect("ranks", apart))
         return found
+
+    def _tracker(self, phases: list[str]) -> tensors.TensorTracker:
+        state = partial(tensors.optimizer_state, [self.optimizer])
+        return tensors.TensorTracker(self._device, lambda: self.trained, state, lambda: phases[-1])
+
+    def following(self, phases: list[str]) -> AbstractContextManager[tensors.TensorTracker]:
+        return self._tracker(phases).following(layout.users_model(self.eager), self.batch)
+
+    def read_memory(self) -> MemoryRead:
+        phases, self._last = ["forward"], None
+        if self.graphs():
+            return MemoryRead(self._tracker(phases).unfollowed(self.eager), tensors.COMPILED)
+        with self.following(phases) as tracker, tracker:
+            take_step(self, self.config.accumulate, phases.append)
+        return MemoryRead(*tracker.memory())
 
     def layer_ranges(self) -> AbstractContextManager[Any]:
         # Hooks would break a compiled graph, or have it compiled again.

@@ -7,7 +7,7 @@ import threading
 import warnings
 from collections import Counter
 from collections.abc import Callable, Iterator
-from contextlib import ExitStack, contextmanager
+from contextlib import AbstractContextManager, ExitStack, contextmanager
 from typing import Any
 
 import torch
@@ -90,32 +90,39 @@ def _quietly() -> Iterator[None]:
         os.close(stderr)
 
 
+def _profiler_range(path: str, module: nn.Module) -> AbstractContextManager[Any]:
+    return record_function(module_label(path, module))
+
+
 @contextmanager
-def module_ranges(model: nn.Module | None) -> Iterator[Callable[[], None]]:
+def module_ranges(
+    model: nn.Module | None, new_range: Callable[[str, nn.Module], AbstractContextManager[Any]] = _profiler_range
+) -> Iterator[Callable[[], None]]:
     """A range around each module's forward.
 
     Without a model, each outermost module that runs is taken for one and named by its class, until the function
     that this yields is called.
     """
-    names = {} if model is None else _labels(model, "")
+    paths = {} if model is None else _paths(model, "")
     roots: Counter[str] = Counter()
     local = threading.local()  # Checkpointing runs modules again on autograd's threads.
 
     def enter(module: nn.Module, inputs: Any) -> None:
-        if model is None and id(module) not in names and next(module.parameters(), None) is not None:
+        if model is None and id(module) not in paths and next(module.parameters(), None) is not None:
             if isinstance(module, nn.parallel.DistributedDataParallel | nn.DataParallel):
                 return
             roots[kind := type(module).__name__] += 1
-            names.update(_labels(module, kind if roots[kind] == 1 else f"{kind}_{roots[kind]}"))
-        if name := names.get(id(module)):
-            vars(local).setdefault("open", []).append(record_function(name).__enter__())
+            paths.update(_paths(module, kind if roots[kind] == 1 else f"{kind}_{roots[kind]}"))
+        if id(module) in paths:
+            (opened := new_range(paths[id(module)], module)).__enter__()
+            vars(local).setdefault("open", []).append(opened)
 
     def leave(module: nn.Module, inputs: Any, output: Any) -> None:
-        if id(module) in names and getattr(local, "open", None):
+        if id(module) in paths and getattr(local, "open", None):
             local.open.pop().__exit__(None, None, None)
 
     def forget() -> None:
-        names.clear()
+        paths.clear()
         roots.clear()
 
     # Global hooks, because nn.Transformer's layers leave their fast path once they have hooks of their own.
@@ -123,5 +130,5 @@ def module_ranges(model: nn.Module | None) -> Iterator[Callable[[], None]]:
         yield forget
 
 
-def _labels(model: nn.Module, prefix: str) -> dict[int, str]:
-    return {id(module): module_label(path, module) for path, module in model.named_modules(prefix=prefix)}
+def _paths(model: nn.Module, prefix: str) -> dict[int, str]:
+    return {id(module): path for path, module in model.named_modules(prefix=prefix)}

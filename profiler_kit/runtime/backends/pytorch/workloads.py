@@ -1,5 +1,6 @@
 """Complete what a builder returned: a batch for a bare model, and the default loss and optimizer."""
 
+import inspect
 from collections.abc import Callable, Mapping
 from typing import Any
 
@@ -10,7 +11,7 @@ from profiler_kit.core.config import Config
 from profiler_kit.core.errors import NothingTrained, ProfkitError
 from profiler_kit.core.workload import Workload
 from profiler_kit.runtime.backends import OPTIMIZERS, checks
-from profiler_kit.runtime.backends.nests import call
+from profiler_kit.runtime.backends.nests import call, within_objects
 from profiler_kit.runtime.backends.pytorch import nest
 
 
@@ -24,18 +25,28 @@ def as_workload(built: Any, config: Config) -> Workload:
 
 
 def forward_of(workload: Workload, *, inference: bool) -> Callable[[Any, Any], Any]:
+    run = (lambda model, batch: model(batch)) if _is_one_argument(workload) else call
     if inference:
-        return workload.predict or workload.loss or call
-    return workload.loss or default_loss
+        return workload.predict or workload.loss or run
+    return workload.loss or (lambda model, batch: default_loss(run(model, batch)))
 
 
-def default_loss(model: Any, batch: Any) -> Tensor:
-    output = call(model, batch)
+def _is_one_argument(workload: Workload) -> bool:
+    """A named tuple is, unless its fields are the model's arguments."""
+    if not (fields := getattr(workload.batch, "_fields", None)):
+        return False
+    parameters = inspect.signature(workload.model.forward).parameters.values()
+    named = [each for each in parameters if each.kind is each.POSITIONAL_OR_KEYWORD]
+    return sum(each.default is each.empty for each in named) < 2 and not set(fields) <= {each.name for each in named}
+
+
+def default_loss(output: Any) -> Tensor:
     own = output.get("loss") if isinstance(output, Mapping) else getattr(output, "loss", output)
     if isinstance(own, Tensor) and (own.dim() == 0 or own is not output):
         return own if own.dim() == 0 else own.mean()
     # Every head takes part, so that backward covers it. Absolute values keep the gradients bounded.
-    return checks.sum_of([tensor.abs().mean(dtype=torch.float32) for tensor in nest.floating(output)])
+    heads = nest.floating(within_objects(output, lambda part: isinstance(part, Tensor)))
+    return checks.sum_of([tensor.abs().mean(dtype=torch.float32) for tensor in heads])
 
 
 def trainable(model: nn.Module) -> list[nn.Parameter]:

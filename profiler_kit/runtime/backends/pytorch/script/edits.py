@@ -12,7 +12,7 @@ from torch.utils.data import DataLoader
 
 from profiler_kit.core.config import Config
 from profiler_kit.runtime import functions
-from profiler_kit.runtime.backends.pytorch import layout, process
+from profiler_kit.runtime.backends.pytorch import checkpointing, layout, process
 from profiler_kit.runtime.backends.pytorch.script.models import Model
 from profiler_kit.runtime.backends.pytorch.transform import Recipe
 from profiler_kit.runtime.patching import patch
@@ -21,6 +21,7 @@ Place = tuple[str, int]
 
 _ASSIGNMENT = re.compile(r"\s*([\w.]+)\s*(?::[^=]+)?=(?!=)")
 MOST_MODELS, MOST_PLACES = 4, 12
+_OF_A_MODEL = {"memory_format", "checkpointing", "compile"}
 
 
 class Edits:
@@ -67,7 +68,7 @@ class Edits:
             settings.remove("precision")
         for model in models[:MOST_MODELS]:
             lines += self._model_lines(config, settings, model)
-        if len(models) > MOST_MODELS and {"memory_format", "compile"} & set(settings):
+        if len(models) > MOST_MODELS and _OF_A_MODEL & set(settings):
             lines.append(f"# and the same for the other {len(models) - MOST_MODELS} modules that the loop calls")
         if "precision" in settings:
             lines += _autocast_lines(config, models, scaled=scaled, compiled="compile" in settings)
@@ -80,7 +81,7 @@ class Edits:
         return lines
 
     def _model_lines(self, config: Config, settings: list[str], model: Model) -> Iterator[str]:
-        if (module := model.module()) is None or not {"memory_format", "compile"} & set(settings):
+        if (module := model.module()) is None or not _OF_A_MODEL & set(settings):
             return
         name, where = model.name, f"where {model.name} is made"
         inner = getattr(module, "module", module) if "compile" not in settings else module
@@ -89,11 +90,12 @@ class Edits:
                 name, where = assigned[1], f"{functions.place(*place)}, after {assigned[1]} is made"
                 break
         yield f"# {where}"
-        if "memory_format" in settings:
-            recipe = Recipe(module)
-            layout.write(config, recipe)
-            # A convolution gives its weights' layout, so the inputs need no line.
-            yield from (re.sub(r"\bmodel\b", name, line.removeprefix("model = ")) for line in recipe.before)
+        recipe = Recipe(module)
+        for setting, write in (("memory_format", layout.write), ("checkpointing", checkpointing.write)):
+            if setting in settings:
+                write(config, recipe)
+        # A convolution gives its weights' layout, so the inputs need no line.
+        yield from (re.sub(r"\bmodel\b", name, line.removeprefix("model = ")) for line in recipe.before)
         if "compile" in settings:
             mode = "" if config.compile == "on" else f'mode="{config.compile}"'
             arguments = ", ".join(filter(None, [f"{name}.forward", mode]))
@@ -110,7 +112,9 @@ def _initialises(frame: Any, made: object) -> bool:
 def _changes(config: Config, name: str) -> bool:
     """Whether the setting needs more than a line at the script's start."""
     needs = {"precision": config.is_mixed, "memory_format": config.memory_format == "channels_last"}
-    return (needs | {"compile": config.compiles, "optimizer": True, "workers": True}).get(name, False)
+    return (needs | {"compile": config.compiles, "optimizer": True, "workers": True, "checkpointing": True}).get(
+        name, False
+    )
 
 
 def _autocast_lines(config: Config, models: list[Model], *, scaled: bool, compiled: bool) -> list[str]:
@@ -141,6 +145,7 @@ def _hugging_face_options(config: Config, settings: list[str]) -> list[str]:
         "precision": f"{config.precision}=True",
         "compile": "torch_compile=True" if config.compile == "on" else f'torch_compile_mode="{config.compile}"',
         "optimizer": 'optim="adamw_torch_fused"',
+        "checkpointing": "gradient_checkpointing=True",
         "workers": f"dataloader_num_workers={config.workers}",
     }
     return [option for name, option in options.items() if name in settings]

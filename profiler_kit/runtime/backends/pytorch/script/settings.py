@@ -19,6 +19,7 @@ from profiler_kit.core.messages import Began
 from profiler_kit.runtime import functions
 from profiler_kit.runtime.backends import checks
 from profiler_kit.runtime.backends.pytorch import (
+    checkpointing,
     compiling,
     convert,
     fusing,
@@ -140,6 +141,7 @@ class Settings:
         if self._config.uses_scaler and not self._cannot_scale:
             self._cannot_scale = _why_no_scaling(module)
         config, weight = self._config, next(module.parameters())
+        checkpointing.apply(config, Parts(module))
         if not (config.is_mixed or config.compiles or "memory_format" in self._given):
             return
         prepared: dict[str, Parts] = {}
@@ -205,8 +207,8 @@ class Settings:
         config = structs.replace(self._config, device=began.settings["device"], inference=self.models.steps.inference)
         counts, applied = self._counts, began.applied
         applied |= {"threads": torch.get_num_threads(), **knobs.read()}
-        if dtypes := dict(counts.heavy_dtypes or counts.all_dtypes):
-            applied |= {"dtypes": dtypes, "layouts": dict(counts.layouts)}
+        if counts.all_dtypes:
+            applied |= counts.applied
         if config.compiles or tracing.graphs():
             applied |= compiling.compiler_state()
             applied["compile_s"] = sys.modules["torch._dynamo.utils"].calculate_time_spent()["total_wall_time"]
@@ -229,7 +231,7 @@ class Settings:
             if found.subject in given:
                 yield found.subject, found.reason
         transforms = convert.TRANSFORMS | process.TRANSFORMS
-        for name in ("precision", "flush_denormal", "set"):
+        for name in ("precision", "checkpointing", "flush_denormal", "set"):
             for reason in transforms[name].verify(config, applied) if name in given else ():
                 yield name, reason
         if config.precision in ("tf32", "fp32-strict") and "set" not in given:
@@ -258,6 +260,8 @@ class Settings:
             own["precision"] = self._own_autocast[0], f"{self._own_autocast[0]} autocast{self._own_autocast[1]}"
         if (weights := began.settings["precision"]).endswith("-true") or weights == "fp64":
             own["precision"] = weights, f"weights in {weights.removesuffix('-true')}"
+        if began.applied.get("own_checkpoints"):
+            own["checkpointing"] = "on", "checkpointing"
         if self._own_layout:
             own["memory_format"] = "channels_last", "channels_last"
         if models and all(model.is_compiled for model in models):

@@ -1,0 +1,81 @@
+"""The transform for `--checkpointing`, and which blocks a model repeats."""
+
+from collections import Counter
+from collections.abc import Iterator
+from types import MethodType
+from typing import Any
+
+import torch
+from torch import nn
+from torch.utils.checkpoint import checkpoint
+
+from profiler_kit.core.config import Config
+from profiler_kit.runtime.backends.pytorch.transform import Parts, Recipe
+
+_CONTAINERS = (nn.Sequential, nn.ModuleList, nn.ModuleDict)
+ran: set[str] = set()
+"""The classes of the blocks that have run under a checkpoint, in eager mode."""
+
+
+def blocks_of(model: nn.Module) -> dict[str, nn.Module]:
+    """The outermost modules of which a container holds several alike, or else of which any module does."""
+    return dict(_repeated(model, "", anywhere=False)) or dict(_repeated(model, "", anywhere=True))
+
+
+def _repeated(module: nn.Module, path: str, *, anywhere: bool) -> Iterator[tuple[str, nn.Module]]:
+    # Recomputing a single layer saves nothing: its input is kept all the same.
+    children = {name: it for name, it in module.named_children() if next(it.children(), None) is not None}
+    kinds, is_container = Counter(map(type, children.values())), isinstance(module, _CONTAINERS)
+    for name, child in children.items():
+        inner = list(_repeated(child, f"{path}{name}.", anywhere=anywhere))
+        is_called = type(child).forward is not nn.Module.forward and next(child.parameters(), None) is not None
+        is_plain = type(child) in _CONTAINERS
+        is_block = is_called and kinds[type(child)] > 1 and (is_container or (anywhere and not is_plain))
+        yield from [(f"{path}{name}", child)] if is_block and not (inner and isinstance(child, _CONTAINERS)) else inner
+
+
+def forward(self: nn.Module, *args: Any, **kwargs: Any) -> Any:
+    """Bound to a block under this name, it follows a deep copy and stays out of a pickle."""
+    if not torch.is_grad_enabled():
+        return type(self).forward(self, *args, **kwargs)
+    if not torch.compiler.is_compiling():
+        ran.add(type(self).__name__)
+    # The caller may go on to change a list, as DenseNet does.
+    args = tuple(list(each) if type(each) is list else each for each in args)
+    return checkpoint(_call, self, *args, use_reentrant=False, **kwargs)
+
+
+def _call(block: nn.Module, /, *args: Any, **kwargs: Any) -> Any:
+    return type(block).forward(block, *args, **kwargs)
+
+
+def apply(config: Config, parts: Parts) -> None:
+    for block in blocks_of(parts.model).values() if config.checkpointing == "on" else ():
+        if "forward" not in vars(block):
+            block.forward = MethodType(forward, block)
+
+
+def verify(config: Config, applied: dict[str, Any]) -> Iterator[str]:
+    if config.checkpointing != "on":
+        return
+    applied["checkpointed"] = sorted(ran)
+    if config.inference:
+        yield "--checkpointing changed nothing: inference has no backward."
+    elif not ran:
+        yield "--checkpointing changed nothing: the step calls no repeated blocks, such as a ModuleList's layers."
+
+
+def write(config: Config, recipe: Recipe) -> None:
+    if config.checkpointing != "on" or not (blocks := blocks_of(recipe.model)):
+        return
+    kinds = sorted({type(each).__name__ for each in blocks.values()})
+    chosen = f"[m for m in model.modules() if type(m).__name__ in {kinds}]"
+    if sum(type(each).__name__ in kinds for each in recipe.model.modules()) > len(blocks):
+        chosen = f"map(model.get_submodule, {list(blocks)})"
+    recipe.before += [
+        "from torch.utils.checkpoint import checkpoint",
+        f"for block in {chosen}:",
+        "    block.forward = lambda *args, run=block.forward, **kwargs: checkpoint(",
+        "        run, *(list(x) if type(x) is list else x for x in args),",
+        "        use_reentrant=False, **kwargs)",
+    ]

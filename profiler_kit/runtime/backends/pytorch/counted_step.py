@@ -1,0 +1,56 @@
+"""One warm-up step of a user's loop, followed operator by operator. It begins and ends inside hooks of ours."""
+
+from collections.abc import Callable
+from contextlib import ExitStack
+
+import torch
+from torch.utils._python_dispatch import _get_current_dispatch_mode
+
+from profiler_kit.core.measurement import DATA
+from profiler_kit.core.messages import Began
+from profiler_kit.runtime.backends.pytorch import knobs, tensors
+from profiler_kit.runtime.backends.pytorch.counting import OperatorCounts
+
+
+class CountedStep:
+    def __init__(self, tracker: tensors.TensorTracker, phase: Callable[[], str], *, compiled: bool) -> None:
+        self.tracker, self._compiled, self.spoilt = tracker, compiled, False
+        # An optimizer's products, such as Muon's, are not the model's.
+        self.counts = OperatorCounts(lambda: phase() not in (DATA, "update"))
+        self._in_inference_mode, self._stack = torch.is_inference_mode_enabled(), ExitStack()
+        if compiled:
+            self._stack.enter_context(torch.compiler.set_stance("force_eager"))
+        else:
+            self._stack.enter_context(tracker.following(None))
+            self._stack.enter_context(tracker)
+        self._stack.enter_context(self.counts)
+        self._running = True
+
+    def spoil(self) -> None:
+        self.spoilt |= self._running
+        self.counts.active = self.tracker.active = False
+
+    def stop(self) -> bool:
+        """Modes are a stack, and leaving inference mode brings back the state from before it."""
+        is_inside = torch.is_inference_mode_enabled() and not self._in_inference_mode
+        if self._running and (is_inside or _get_current_dispatch_mode() is not self.counts):
+            self.spoil()
+            return False
+        self._running = False
+        self._stack.close()
+        return True
+
+    def add_to(self, began: Began) -> None:
+        counts, began.unavailable = self.counts, {}
+        began.tensor_memory, why = (
+            (self.tracker.unfollowed(None), tensors.COMPILED) if self._compiled else self.tracker.memory()
+        )
+        if why:
+            began.unavailable["tensor_memory"] = why
+        if counts.error:
+            began.unavailable["mfu"] = f"Counting the FLOPs failed: {counts.error}"
+            return
+        began.flops_per_step, began.flops_left_out = counts.flops or None, sorted(counts.left_out)
+        began.applied |= (
+            counts.applied | knobs.read() | ({"own_checkpoints": True} if counts.has_own_checkpoints else {})
+        )

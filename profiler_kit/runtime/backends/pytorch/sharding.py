@@ -1,0 +1,50 @@
+"""The transform for `--sharding fsdp`."""
+
+from collections.abc import Iterator
+from typing import Any
+
+import torch
+
+from profiler_kit.core.config import Config
+from profiler_kit.core.errors import Unsupported
+from profiler_kit.runtime.backends.pytorch.checkpointing import blocks_of
+from profiler_kit.runtime.backends.pytorch.transform import Parts, Recipe
+
+
+def is_sharded(config: Config) -> bool:
+    return config.sharding == "fsdp" and config.ranks > 1
+
+
+def apply(config: Config, parts: Parts) -> None:
+    if not is_sharded(config):
+        return
+    from torch.distributed.device_mesh import init_device_mesh
+    from torch.distributed.fsdp import fully_shard
+
+    if not all(each.is_contiguous() and each.dim() for each in parts.model.parameters()):
+        raise Unsupported("FSDP cannot shard weights in channels_last, or scalar ones. Try --sharding ddp.")
+    mesh = init_device_mesh(torch.device(config.device).type, (config.ranks,))
+    for module in (*blocks_of(parts.model).values(), parts.model):
+        fully_shard(module, mesh=mesh)
+
+
+def verify(config: Config, applied: dict[str, Any]) -> Iterator[str]:
+    if config.sharding == "fsdp" and not applied.get("sharded"):
+        why = "no weight is sharded" if config.ranks > 1 else "it takes --ranks 2 or more"
+        yield f"--sharding fsdp changed nothing: {why}."
+
+
+def write(config: Config, recipe: Recipe) -> None:
+    if is_sharded(config):
+        kinds = sorted({type(each).__name__.removeprefix("FSDP") for each in blocks_of(recipe.model).values()})
+        blocks = [
+            f"for block in [m for m in model.modules() if type(m).__name__ in {kinds}]:",
+            "    fully_shard(block)",
+        ]
+        recipe.before += [
+            f"# start with torchrun --nproc-per-node {config.ranks}, and shard before making the optimizer",
+            "from torch.distributed.fsdp import fully_shard",
+            "torch.distributed.init_process_group()",
+            *(blocks if kinds else []),
+            "fully_shard(model)",
+        ]
