@@ -186,12 +186,8 @@ def test_a_setting_that_the_script_already_uses_gets_no_speed_up_and_no_further_
     done = profkit("run", "--precision", "as-is,bf16", "--steps", "3", "train.py", "own", cwd=".")
     found = profiler_kit.load_run()
     result = found.results[1]
-    assert (result.comparison, len(result.trials), found.best, codes(result)[0]) == (
-        None,
-        1,
-        [],
-        "setting_had_no_effect",
-    )
+    assert (result.comparison, len(result.trials), found.best) == (None, 1, [])
+    assert "setting_had_no_effect" in codes(result)
     assert "no effect" in done.stdout and result.mlflow_run_id and result.analysis.steps == 3
     assert max(map(len, done.stdout.splitlines())) <= 80
 

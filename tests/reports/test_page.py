@@ -36,7 +36,7 @@ def test_the_answer_comes_first_and_every_section_follows(report, tracked):
     assert "baseline" in report.inner_text("h1")
     assert [title for title in report.locator("h2:visible").all_inner_texts() if title != "Findings"] == [
         "Speed-up", "Phases", "Step times", "Each config", "Timing", "Tensors", "Kinds of work", "Modules", "Operators",
-        "Timeline", "Settings", "Provenance",
+        "Roofline", "Timeline", "Settings", "Provenance",
     ]  # fmt: skip
     assert f"{tracked.run.results[1].comparison.speedup:.2f}x" in report.inner_text(".intervals")
     assert "<b>vision</b>" in report.inner_text("main")

@@ -84,9 +84,10 @@ def test_what_format_1_logged_opens_whole_and_is_not_uploaded_again(client, uri)
     copy_runs()
     assert [each.status for each in sync("comparison", tracking_uri=uri, experiment="format 1")] == ["present"]
     sync("comparison", tracking_uri=uri, experiment="format 1, again")
+    added = {"allocator": "default", "checkpointing": "off", "accumulate": "1", "sharding": "ddp"}
     for old, result in zip(logged[1:], load_run("comparison").results, strict=True):
         now = client.get_run(result.mlflow_run_id).data
-        assert (now.params, now.metrics) == (old["params"] | {"allocator": "default"}, old["metrics"])
+        assert (now.params, now.metrics) == (old["params"] | added, old["metrics"])
 
 
 def test_telemetry_is_off_unless_the_user_chose(monkeypatch):

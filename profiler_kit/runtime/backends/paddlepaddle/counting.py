@@ -18,11 +18,16 @@ _HEAVY = re.compile(
 def count(forward: Callable[[Any], Any], batch: Any, *, training: bool) -> tuple[int, list[str]]:
     """With the operators that have no formula. Backward repeats a product for each input that needs a gradient."""
 
-    def step(*tensors: Any) -> Any:
-        return forward(nests.refill(batch, list(tensors), is_array))
+    def refill(tensors: list[Any]) -> Any:
+        return nests.refill(batch, tensors, is_array)
+
+    paddle.jit.not_to_static(refill)  # Paddle rewrites whatever the step calls, and breaks this.
+
+    def step(tensors: list[Any]) -> Any:
+        return forward(refill(tensors))
 
     static = paddle.jit.to_static(step, full_graph=True)
-    program = static.get_concrete_program(*nests.leaves(batch, is_array))[0].main_program
+    program = static.get_concrete_program(nests.leaves(batch, is_array))[0].main_program
     flops, left_out = 0, set()
     for operator in program.global_block().ops:
         if not _HEAVY.search(name := operator.name().rpartition(".")[2]):
