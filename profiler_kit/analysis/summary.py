@@ -12,7 +12,6 @@ from profiler_kit.core.measurement import (
     COMMUNICATION,
     COMPUTE,
     DATA,
-    EPOCH_START,
     OTHER,
     PHASES,
     STEADY_WAIT,
@@ -206,7 +205,7 @@ def _parts(blocks: list[Block], phase_ms: dict[str, float]) -> dict[str, dict[st
             continue
         parts = {name: phase_ms[phase] * ms / total for name, ms in sums.most_common(MOST_PARTS)}
         if phase == DATA:
-            parts[STEADY_WAIT] = max(0.0, phase_ms[DATA] - parts[EPOCH_START])
+            parts[STEADY_WAIT] = max(0.0, phase_ms[DATA] - sum(parts.values()))
         if phase == OTHER:
             least_ms = WORTH_NAMING * sum(phase_ms.values())
             parts = {name: ms for name, ms in parts.items() if ms >= least_ms and sums[name] >= ENOUGH_SAMPLES_MS}

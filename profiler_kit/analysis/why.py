@@ -6,7 +6,7 @@ from profiler_kit.analysis.summary import Raw, Summary, page_fault_ms
 from profiler_kit.core.explanations import Change, Explanation
 from profiler_kit.core.measurement import DATA
 from profiler_kit.core.result import Comparison, Result
-from profiler_kit.traces.difference import OUTSIDE, by_kind, changes, has_phases
+from profiler_kit.traces.difference import OUTSIDE, by_kind, by_module, changes, has_phases
 
 WORTH_SAYING = 0.02
 MOST = 4
@@ -18,6 +18,37 @@ Measured = tuple[Raw, Summary | Result]
 
 def with_why(comparison: Comparison | None, baseline: Measured, candidate: Measured) -> Comparison | None:
     return comparison and structs.replace(comparison, why=_why(baseline, candidate, comparison.step_ms))
+
+
+def operators_behind(change: Change, before: Explanation, after: Explanation) -> list[Change]:
+    """One kind of work's change, divided among its operators by their shares in each trace."""
+
+    def shares(found: Explanation, total_ms: float) -> dict[str, float]:
+        times = {
+            each.name: sum(
+                ms for phase, ms in each.phase_ms.items() if change.name in (each.kind, f"{each.kind} {phase}")
+            )
+            for each in found.operators
+        }
+        traced_ms = sum(times.values())
+        return {name: total_ms * ms / traced_ms for name, ms in times.items() if ms}
+
+    return changes(shares(before, change.before_ms), shares(after, change.after_ms))
+
+
+def layers_behind(baseline: Result, candidate: Result) -> list[Change]:
+    """Each layer's own time, on the same scale as the kinds of work."""
+    if not (baseline.analysis and candidate.analysis and baseline.analysis.modules and candidate.analysis.modules):
+        return []
+
+    def scaled(result: Result, found: Explanation) -> dict[str, float]:
+        timed_ms = (result.comparison and result.comparison.step_ms) or result.typical_ms
+        factor = timed_ms / found.step_ms if timed_ms and found.step_ms and found.basis == "host" else 1.0
+        if baseline.samples_per_step and result.samples_per_step:
+            factor *= baseline.samples_per_step / result.samples_per_step
+        return {name: factor * ms for name, ms in by_module(found).items()}
+
+    return changes(scaled(baseline, baseline.analysis), scaled(candidate, candidate.analysis))
 
 
 def _why(first: Measured, second: Measured, paired_ms: float | None) -> list[Change] | None:

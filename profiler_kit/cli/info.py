@@ -1,13 +1,27 @@
 """The commands that say what can be measured here."""
 
+import logging
+import tempfile
+from pathlib import Path
+from typing import Annotated
+
 import typer
 
-from profiler_kit.cli.flags import FormatOption, OutputOption, TrackingUriOption
+from profiler_kit.cli import console
+from profiler_kit.cli.flags import FormatOption, One, OutputOption, TrackingUriOption, flag, option
 from profiler_kit.cli.output import Output
+from profiler_kit.core.errors import ProfkitError
+
+VERIFIED_FILE = "profkit-verify.md"
 
 
 def models(format: FormatOption = None, output: OutputOption = None) -> None:
-    """List the built-in models."""
+    """List the built-in models.
+
+    \b
+      profkit models
+      profkit models --format json
+    """
     from profiler_kit.core.catalog import BUILT_IN
     from profiler_kit.reports.document import Paragraph, Table
 
@@ -28,8 +42,29 @@ def models(format: FormatOption = None, output: OutputOption = None) -> None:
     Output(format, output).show(lambda: [table, more], lambda: rows, lambda: rows)
 
 
-def doctor(tracking_uri: TrackingUriOption = None, format: FormatOption = None, output: OutputOption = None) -> None:
-    """Check the packages, devices, compiler, tracking and noise."""
+def doctor(
+    verify: Annotated[
+        bool, flag("--verify", "Measure workloads whose answers are known, in about two minutes.")
+    ] = False,
+    quick: Annotated[bool, flag("--quick", "With --verify: less of it, in about half a minute.")] = False,
+    device: Annotated[
+        One, option("--device", "NAME", "With --verify: cpu, cuda, cuda:N or mps. [the best present]")
+    ] = None,
+    tracking_uri: TrackingUriOption = None,
+    format: FormatOption = None,
+    output: OutputOption = None,
+) -> None:
+    """Check the installation, or that profkit's figures are right here.
+
+    \b
+      profkit doctor
+      profkit doctor --verify
+    """
+    if verify:
+        raise typer.Exit(_verify(device, quick, Output(format, output)))
+    if quick or device:
+        raise ProfkitError("--quick and --device belong to --verify.", "Add --verify.")
+
     import msgspec
 
     from profiler_kit.measure.doctor import Check, checks
@@ -46,3 +81,32 @@ def doctor(tracking_uri: TrackingUriOption = None, format: FormatOption = None, 
     table = Table(["Check", "", "Found"], [[check.name, check.status, check.detail] for check in found], "llw")
     out.show(lambda: [table], lambda: msgspec.to_builtins(found), lambda: found)
     raise typer.Exit(int(any(check.status == "problem" for check in found)))
+
+
+def _verify(device: str | None, quick: bool, out: Output) -> int:
+    import msgspec
+
+    from profiler_kit import api
+    from profiler_kit.measure.verify import Verifier
+    from profiler_kit.reports import markdown
+    from profiler_kit.reports.document import Facts, Heading, Paragraph, Part, Table
+
+    for name in ("runner", "groups"):  # Their estimates of the time are for one small run each.
+        logging.getLogger(f"profiler_kit.measure.{name}").setLevel(logging.WARNING)
+    with tempfile.TemporaryDirectory(prefix="profkit-") as folder:
+        verifier = Verifier(api.run, api.watch, folder, device, quick)
+        found = list(verifier.figures())
+    missed = sum(each.status == "miss" for each in found)
+    parts: list[Part] = [
+        Heading(f"profkit's figures on {verifier.device}, against the truth"),
+        Table(["Check", "Measured", "True", ""], [[x.name, x.measured, x.expected, x.status] for x in found], "wwwl"),
+        Paragraph(f"{missed} missed. If the machine was quiet, please report that." if missed else "None missed."),
+    ]
+    out.show(lambda: parts, lambda: msgspec.to_builtins(found), lambda: found)
+    facts = Facts([(name, str(it)) for name, it in verifier.environment.items() if name not in ("host", "user")])
+    try:
+        Path(VERIFIED_FILE).write_text(markdown.render([*parts, facts]), encoding="utf-8")
+        console.say(f"{VERIFIED_FILE} has this and the versions, for a bug report.")
+    except OSError as error:
+        console.say(f"Cannot write {VERIFIED_FILE}: {error.strerror}.", "warning: ")
+    return int(bool(missed))

@@ -1,6 +1,6 @@
 """The `profkit` program."""
 
-import os
+import errno
 import signal
 import sys
 from typing import Annotated
@@ -9,6 +9,8 @@ import typer
 
 from profiler_kit.cli import flags, info, memory, run, stored, tune, watch
 from profiler_kit.cli.console import fail, show_progress
+from profiler_kit.cli.helping import Command
+from profiler_kit.cli.output import Output, give_up_on
 from profiler_kit.core import VERSION
 from profiler_kit.core.errors import ProfkitError
 
@@ -19,19 +21,13 @@ app = typer.Typer(
     pretty_exceptions_enable=False,
     context_settings={"help_option_names": ["-h", "--help"]},
 )
-app.command(context_settings=flags.SCRIPT_LAST)(run.run)
-app.command(context_settings=flags.SCRIPT_LAST)(tune.tune)
-app.command(context_settings=flags.SCRIPT_LAST)(watch.watch)
-app.command()(memory.memory)
-app.command()(stored.compare)
-app.command()(stored.analyze)
-app.command("list")(stored.list_runs)
-app.command()(stored.show)
-app.command()(stored.history)
-app.command()(stored.ui)
-app.command()(stored.sync)
-app.command()(info.models)
-app.command()(info.doctor)
+for command in (run.run, tune.tune, watch.watch):
+    app.command(cls=Command, context_settings=flags.SCRIPT_LAST)(command)
+app.command(cls=Command)(memory.memory)
+for name in ("compare", "analyze", "list_runs", "show", "history", "ui", "sync"):
+    app.command(name.removesuffix("_runs"), cls=Command)(getattr(stored, name))
+app.command(cls=Command)(info.models)
+app.command(cls=Command)(info.doctor)
 
 
 def _version(wanted: bool) -> None:
@@ -46,19 +42,30 @@ def profkit(
 ) -> None:
     """Where a training step's time goes, which settings make it faster, and whether the difference is real.
 
-    Start with: profkit run --model unet --channels-last
+    \b
+      profkit run --model unet --channels-last
+      profkit watch train.py
+      profkit tune train.py
     """
     show_progress()
-    for ending in (signal.SIGTERM, signal.SIGHUP):
+    for ending in (each for each in signal.Signals if each.name in ("SIGTERM", "SIGHUP")):  # Windows has no SIGHUP.
         if signal.getsignal(ending) == signal.SIG_DFL:  # Not under nohup.
             signal.signal(ending, signal.default_int_handler)
 
 
 def main() -> None:
+    Output.unwritten = False
     try:
         app(prog_name="profkit")
     except ProfkitError as error:
         fail(error)
         sys.exit(2)
-    except BrokenPipeError:
-        os.dup2(os.open(os.devnull, os.O_WRONLY), sys.stdout.fileno())
+    except OSError as error:
+        if error.errno not in (errno.EPIPE, errno.ENOSPC, errno.EDQUOT):
+            raise
+        give_up_on(sys.stdout, error)
+    except SystemExit as ended:
+        if ended.code or not Output.unwritten:
+            raise
+    if Output.unwritten:
+        sys.exit(4)

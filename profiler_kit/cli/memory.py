@@ -30,11 +30,11 @@ _FIT = Annotated[One, option("--fit", "SIZE", "Find the largest batch that fits 
 def memory(**options: Any) -> None:
     """Predict a step's memory, without the device or the memory.
 
-    It takes the model and the settings of `run`, and times nothing. --device cuda needs no GPU.
-
     \b
       profkit memory -m resnet50 -b 256 --device cuda --fit 24GB
-      profkit memory -m hf:./llama-7b --precision bf16 --checkpointing off,on
+      profkit memory -m gpt --precision bf16 --checkpointing off,on
+
+    It takes the model and the settings of `run`, and times nothing. --device cuda needs no GPU.
     """
     from profiler_kit import api
     from profiler_kit.core.config import labels, varying

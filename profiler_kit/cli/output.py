@@ -23,6 +23,9 @@ _SUFFIXES = {".html": "html", ".json": "json", ".csv": "csv", ".md": "markdown",
 class Output:
     """Checked when made, so that a typing mistake shows before the measuring and not after."""
 
+    unwritten = False
+    """Whether some results of this command did not get where they were meant to go."""
+
     def __init__(
         self, format: str | None, file: str | None, inputs: Iterable[str | None] = (), stream: TextIO | None = None
     ) -> None:
@@ -69,15 +72,21 @@ class Output:
         console.clear_status()
         if self._file:
             try:
-                self._file.write_text(text, encoding="utf-8")
+                _write(self._file, text.encode())
                 console.say(f"Wrote {self._file}")
                 return
             except OSError as error:
+                Output.unwritten = True
                 console.say(f"Cannot write {self._file}: {error.strerror}. The results follow.", "warning: ")
         encoding = self._stream.encoding if self.format == "table" else "utf-8"
-        self._stream.flush()
-        self._stream.buffer.write(text.encode(encoding, errors="replace"))
-        self._stream.flush()
+        try:
+            self._stream.flush()
+            self._stream.buffer.write(text.encode(encoding, errors="replace"))
+            self._stream.flush()
+        except BrokenPipeError:
+            raise
+        except OSError as error:
+            give_up_on(self._stream, error)
 
     def _words(self, parts: "list[Part]") -> str:
         from profiler_kit.reports import markdown, terminal
@@ -93,6 +102,27 @@ class Output:
         from profiler_kit.reports import data, runs
 
         self.show(lambda: runs.describe(run), lambda: data.run_rows(run), lambda: data.run_data(run), run)
+
+
+def _write(file: Path, data: bytes) -> None:
+    """A full disk must leave the old file whole. A device or a pipe can only be written to."""
+    from profiler_kit.storage import store
+
+    if (file.exists() and not file.is_file()) or file.is_relative_to("/dev") or not os.access(file.parent, os.W_OK):
+        file.write_bytes(data)
+        return
+    mode = file.stat().st_mode if file.exists() else None
+    store.write_atomically(file.resolve(), data)
+    if mode:
+        file.chmod(mode)
+
+
+def give_up_on(stream: TextIO, error: OSError) -> None:
+    """Python would try the stream again as it exits, and print a traceback."""
+    os.dup2(os.open(os.devnull, os.O_WRONLY), stream.fileno())
+    if not isinstance(error, BrokenPipeError):
+        Output.unwritten = True
+        console.say(f"Cannot write the output: {error.strerror}. Make room, or give --output.", "error: ")
 
 
 def exit_code(run: "Run") -> int:

@@ -18,9 +18,6 @@ if TYPE_CHECKING:
     from profiler_kit.core.result import Run
     from profiler_kit.measure.studies import Request
 
-_MOST_USED = ("model", "batch_size", "precision", "memory_format", "channels_last", "compile", "device")
-"""They come first in the help."""
-
 
 def _with_axes(command: Callable[..., None]) -> Callable[..., None]:
     """Typer reads a command's options from its signature, so give that a parameter for each axis."""
@@ -28,8 +25,7 @@ def _with_axes(command: Callable[..., None]) -> Callable[..., None]:
     for name, axis in AXES.items():
         kind = Annotated[Many, option(f"--{name.replace('_', '-')}", "LIST", axis.help, *axis.short_flags)]
         parameters[name] = inspect.Parameter(name, inspect.Parameter.KEYWORD_ONLY, default=None, annotation=kind)
-    order = dict.fromkeys([*_MOST_USED, *AXES, *parameters])
-    command.__signature__ = inspect.Signature([parameters[name] for name in order])  # type: ignore[attr-defined]
+    command.__signature__ = inspect.Signature(list(parameters.values()))  # type: ignore[attr-defined]
     return command
 
 
@@ -40,8 +36,8 @@ def run(
     arguments: flags.ArgumentsArgument = None,
     channels_last: flags.ChannelsLastOption = False,
     arg: Annotated[Many, option("--arg", "KEY=LIST", "A keyword argument for the model's builder, or what {KEY} stands for in the script's arguments.")] = None,
-    set: Annotated[Many, option("--set", "KEY=LIST", "A framework setting, such as cudnn.benchmark or matmul_precision.")] = None,
-    env: Annotated[Many, option("--env", "KEY=LIST", "An environment variable for the worker.")] = None,
+    set: Annotated[Many, option("--set", "KEY=LIST", "A switch of the framework. In torch: cudnn.benchmark, cudnn.deterministic, cudnn.enabled, cudnn.allow_tf32, mkldnn.enabled, deterministic, matmul_precision.")] = None,
+    env: Annotated[Many, option("--env", "KEY=LIST", "An environment variable for the measured process.")] = None,
     inference: Annotated[bool, flag("--inference", "Forward only, in eval mode, without gradients.")] = False,
     input_shape: Annotated[One, option("--input-shape", "C,H,W", "One sample's shape, channels first.")] = None,
     no_loss_scaling: Annotated[bool, flag("--no-loss-scaling", "fp16 without a gradient scaler.")] = False,
@@ -50,14 +46,14 @@ def run(
     data_fn: flags.DataFnOption = None,
     step_fn: flags.StepFnOption = None,
     allow_writes: Annotated[bool, flag("--allow-writes", "Let the script write to your files where profkit cannot redirect that.")] = False,
-    time: Annotated[One, option("--time", "SECONDS", "Budget of timed steps per config. [10]")] = None,
-    steps: Annotated[One, option("--steps", "N", "Timed steps per trial. [automatic]")] = None,
+    time: Annotated[One, option("--time", "SECONDS", "How long to time each config, such as 30s or 2m. Start-up, compiling and warm-up come on top. [10]")] = None,
+    steps: Annotated[One, option("--steps", "N", "Timed steps in each process, in place of --time.")] = None,
     warmup: Annotated[One, option("--warmup", "N", "Warm-up steps after the first step. [automatic]")] = None,
     rounds: Annotated[One, option("--rounds", "N", "Fresh processes per config. [1, or 5 and more to compare]")] = None,
-    timeout: Annotated[One, option("--timeout", "SECONDS", "Give up on a trial that makes no progress. [600; 3600 if compiled]")] = None,
-    memory_limit: Annotated[One, option("--memory-limit", "SIZE", "The memory that the trials may use together, such as 8GB.")] = None,
-    spawn: Annotated[bool, flag("--spawn", "Start each trial as a new interpreter instead of a fork.")] = False,
-    python: Annotated[Many, option("--python", "PATH", "Run the workers with this interpreter. FRAMEWORK=PATH is for one framework.")] = None,
+    timeout: Annotated[One, option("--timeout", "SECONDS", "Give up on a process that makes no progress. [600; 3600 if compiled]")] = None,
+    memory_limit: Annotated[One, option("--memory-limit", "SIZE", "The memory that the configs may use together, such as 8GB.")] = None,
+    spawn: Annotated[bool, flag("--spawn", "Start each process as a new interpreter instead of a fork.")] = False,
+    python: Annotated[Many, option("--python", "PATH", "Measure with this interpreter. FRAMEWORK=PATH is for one framework.")] = None,
     ray: Annotated[One, option("--ray", "ADDRESS", "Measure on this running Ray cluster: HOST:PORT, or auto.")] = None,
     no_trace: flags.NoTraceOption = False,
     trace_steps: flags.TraceStepsOption = None,
@@ -66,7 +62,7 @@ def run(
     peak_bandwidth: flags.PeakBandwidthOption = None,
     baseline: Annotated[Many, option("--baseline", "KEY=VALUE", "What the others are compared with. [the first config]")] = None,
     tolerance: Annotated[One, option("--tolerance", "PERCENT", "What counts as the same speed. [2%]")] = None,
-    no_numerics: Annotated[bool, flag("--no-numerics", "Do not check the variants against fp32 eager.")] = False,
+    no_numerics: Annotated[bool, flag("--no-numerics", "Do not check that the configs compute the same results.")] = False,
     fail_slower: Annotated[One, option("--fail-slower", "PERCENT", "Exit 3 if a config is shown to be this much slower.")] = None,
     against: Annotated[One, option("--against", "GIT_REF", "Measure that commit of your code as the baseline.")] = None,
     config: Annotated[One, option("--config", "FILE", "TOML with these options and named studies.")] = None,
@@ -85,16 +81,13 @@ def run(
 ) -> None:  # fmt: skip
     """Measure one config, or many side by side.
 
-    A LIST takes commas or repeats, and the run is the product of all lists:
-
     \b
       profkit run -m resnet50 --precision fp32,bf16 --compile off,on
-
-    A script comes after our options, and its own come after it. The value as-is leaves a setting to the script:
-
-    \b
       profkit run --precision as-is,bf16 --workers 0,4 train.py --data ./images
       profkit run --arg bs=16,32 train.py --batch-size {bs}
+
+    Give a setting a LIST, such as fp32,bf16, and every combination is compared with the first. The value as-is leaves
+    a setting alone. Our options come before a script, and the script's own after it. Defaults are in [brackets].
     """
     options = {key: value for key, value in (axes | locals()).items() if key != "axes"}
 

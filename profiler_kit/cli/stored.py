@@ -27,7 +27,12 @@ def show(
     format: FormatOption = None,
     output: OutputOption = None,
 ) -> None:
-    """Print a stored run again."""
+    """Print a stored run again.
+
+    \b
+      profkit show
+      profkit show --output report.html
+    """
     from profiler_kit import api
 
     Output(format, output, [run]).show_run(
@@ -46,7 +51,12 @@ def compare(
     format: FormatOption = None,
     output: OutputOption = None,
 ) -> None:
-    """Compare stored runs."""
+    """Compare stored runs.
+
+    \b
+      profkit compare before after
+      profkit compare before after --fail-slower 5%
+    """
     from profiler_kit import api
 
     out = Output(format, output, runs)
@@ -67,7 +77,12 @@ def list_runs(
     format: FormatOption = None,
     output: OutputOption = None,
 ) -> None:
-    """List the stored runs, and those of a tracking server."""
+    """List the stored runs, and those of a tracking server.
+
+    \b
+      profkit list
+      profkit list --where model=unet
+    """
     from msgspec import structs
 
     from profiler_kit import api
@@ -95,7 +110,8 @@ def list_runs(
         ["Run", "What", *(["Who"] if shared else []), "Measured", "#1 ms"], cells, f"lw{'w' if shared else ''}rr"
     )
     rows = [{key: value for key, value in structs.asdict(entry).items() if key != "sightings"} for entry in entries]
-    out.show(lambda: [table], lambda: rows, lambda: rows)
+    flat = [row | {"tags": "; ".join(map("=".join, row["tags"].items()))} for row in rows]
+    out.show(lambda: [table], lambda: flat, lambda: rows)
 
 
 def history(
@@ -108,7 +124,12 @@ def history(
     format: FormatOption = None,
     output: OutputOption = None,
 ) -> None:
-    """Show one config of a run over time, on like hardware."""
+    """Show one config of a run over time, on like hardware.
+
+    \b
+      profkit history
+      profkit history nightly --config 2
+    """
     from profiler_kit import api
     from profiler_kit.reports import history as report
 
@@ -127,7 +148,12 @@ def sync(
     format: FormatOption = None,
     output: OutputOption = None,
 ) -> None:
-    """Upload the stored runs that MLflow does not have yet."""
+    """Upload the stored runs that MLflow does not have yet.
+
+    \b
+      profkit sync
+      profkit sync --tracking-uri http://127.0.0.1:5000
+    """
     import msgspec
 
     from profiler_kit import api
@@ -144,7 +170,12 @@ def sync(
 
 
 def ui(run: RunArgument = None, runs_dir: RunsDirOption = None, tracking_uri: TrackingUriOption = None) -> None:
-    """Open the runs in MLflow and TensorBoard, on loopback."""
+    """Open the runs in MLflow and TensorBoard, on this machine only.
+
+    \b
+      profkit ui
+      profkit ui nightly
+    """
     from profiler_kit import api
 
     with (
@@ -170,7 +201,13 @@ def analyze(
     format: FormatOption = None,
     output: OutputOption = None,
 ) -> None:
-    """Explain traces from any source."""
+    """Explain traces from any source.
+
+    \b
+      profkit analyze trace.json.gz
+      profkit analyze after.json --against before.json
+      profkit analyze traces/ --output ranks.html
+    """
     from profiler_kit import api
     from profiler_kit.core import values
     from profiler_kit.reports import explained

@@ -17,12 +17,12 @@ _OWN = {
 def tune(**options: Any) -> None:
     """Find the fastest correct settings, and prove the gain in fresh rounds.
 
-    It starts from the config as given. A setting with one value is held, and one with a LIST is searched over just
-    those values. What is trained, such as the batch size, changes only if you give a list for it.
-
     \b
       profkit tune -m resnet50
       profkit tune --time 2m train.py --epochs 90
+
+    A setting with one value stays fixed, and one with a LIST is searched over just those values. What is trained,
+    such as the batch size, changes only if you give a list for it.
     """
     from profiler_kit import api
     from profiler_kit.measure.studies import read_search

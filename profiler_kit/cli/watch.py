@@ -49,11 +49,12 @@ def watch(
 ) -> None:  # fmt: skip
     """Profile an unchanged training script, data loading included.
 
-    Our options come before the script, and the script's after it. The report goes to stderr, or to --output.
-
     \b
       profkit watch --steps 200 train.py --epochs 3
       profkit watch --precision bf16 --channels-last train.py
+
+    The script trains for real. Our options come before it, and its own after it. The report goes to stderr, or to
+    --output.
     """
     given = {key: value for key, value in locals().items() if value not in (None, False, [])}
     for key in ("script", "arguments", "module", "format", "output"):

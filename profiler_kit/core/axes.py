@@ -101,7 +101,8 @@ _ROWS = (
     Axis(
         "batch_size",
         _batch_size,
-        "A number, reference (the model's GPU batch) or max.",
+        "A number, reference (the model's GPU batch) or max (the largest that fits). [the model's own; else 32 on a "
+        "GPU and 4 on a CPU]",
         short_flags=("-b",),
         label="batch={value}",
         heading=lambda config: config.batch_size and f"batch {config.batch_size}",
@@ -112,7 +113,8 @@ _ROWS = (
     Axis(
         "precision",
         choice(*_PRECISIONS, float32="fp32", float16="fp16", bfloat16="bf16"),
-        f"{', '.join(_PRECISIONS)}. [fp32]",
+        "fp32 (the framework's defaults), fp32-strict (TF32 off), tf32, bf16 and fp16 (mixed), bf16-true and fp16-true "
+        "(the weights too). [fp32]",
         label="{value}",
         reference="fp32",
         for_scripts=_PRECISIONS[:5],
@@ -120,7 +122,7 @@ _ROWS = (
     Axis(
         "memory_format",
         choice("channels_first", "channels_last", "mkldnn", **_LAYOUT_ALIASES),
-        "channels_first, channels_last, mkldnn.",
+        "channels_first (or nchw), channels_last (or nhwc), mkldnn. [the framework's own]",
         label="{value}",
         reference="channels_first",
         for_scripts=("channels_first", "channels_last"),
@@ -144,7 +146,7 @@ _ROWS = (
     Axis(
         "threads",
         count(1, 4096),
-        "CPU threads, for each rank. [the usable cores]",
+        "CPU threads, for each rank. [OMP_NUM_THREADS, or else the physical cores]",
         heading=lambda config: config.threads and f"{config.threads} thread{'s' * (config.threads > 1)}",
     ),
     Axis("workers", count(0, 1024), "num_workers of every torch DataLoader. [left alone]"),

@@ -30,6 +30,9 @@ class Operator(Struct, kw_only=True):
     phase_ms: dict[str, float] = {}
     """Its time in each phase, on the trace's `basis`."""
 
+    kind: str | None = None
+    """The kind of work that most of its time is."""
+
 
 class Shape(Struct, kw_only=True):
     """An operator's calls on one set of input shapes."""
@@ -165,9 +168,18 @@ class Explanation(Struct, kw_only=True):
     events: int = 0
     dropped_events: int = 0
     repaired_events: int = 0
+    async_events: int = 0
+    """They belong to no thread, and are in no figure."""
+
     steps: int = 0
+    partial_steps: int = 0
+    """A first or last step that the profiler cut short. It is in no figure."""
+
     step_ms: float | None = None
     """On the host. Without step marks this is None, and `phase_ms` covers the whole trace."""
+
+    device_step_ms: float | None = None
+    """How long the busiest device needs for what one step launches."""
 
     span_ms: float = 0.0
     tracing_slowdown: float | None = None
@@ -197,6 +209,11 @@ class Explanation(Struct, kw_only=True):
     memory: MemoryUse | None = None
     roofline: Roofline | None = None
     findings: list[Finding] = []
+
+    @property
+    def pace_ms(self) -> float | None:
+        """The step that both host and device can keep up."""
+        return self.step_ms and max(self.step_ms, self.device_step_ms or 0.0)
 
     @property
     def work_ms(self) -> float:
@@ -267,8 +284,8 @@ class Lane(Struct):
     """A thread or stream within one step, for drawing."""
 
     name: str
-    slices: list[tuple[float, float, int, str, str]]
-    """Start and length in milliseconds, depth, name and kind."""
+    slices: list[tuple[float, float, int, str, str, str]]
+    """Start and length in milliseconds, depth, name, kind, and the layer and shapes."""
 
 
 class Timeline(Struct):

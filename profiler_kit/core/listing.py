@@ -5,6 +5,7 @@ import json
 
 from msgspec import Struct, structs
 
+from profiler_kit.core.catalog import is_users
 from profiler_kit.core.result import Result, Run
 
 
@@ -21,6 +22,8 @@ class HistoryPoint(Struct, kw_only=True):
     clean: bool | None = None
     user: str | None = None
     noisy: bool = False
+    project: str | None = None
+    """Of the user's own code. Two projects may both have a `train.py`."""
 
 
 class Entry(Struct, kw_only=True):
@@ -76,6 +79,7 @@ def series_of(run: Run, result: Result) -> str:
 def point_of(run: Run, result: Result) -> HistoryPoint | None:
     if result.status != "ok" or result.typical_ms is None:
         return None
+    config = result.config
     return HistoryPoint(
         series=series_of(run, result),
         run_id=run.id,
@@ -84,6 +88,9 @@ def point_of(run: Run, result: Result) -> HistoryPoint | None:
         commit=result.code.git_commit if result.code else None,
         clean=result.code.git_clean if result.code else None,
         user=_text(run.environment.get("user")),
+        project=result.code.project
+        if result.code and (is_users(config.model) or ".py" in config.model or config.script)
+        else None,
         noisy=any(finding.code in ("noisy_machine", "concurrent_run") for finding in result.findings),
     )
 
@@ -107,6 +114,7 @@ def entry_of(run: Run) -> Entry:
         device=next((result.device_name for result in results), None),
         commit=next(commits, None),
         tags=run.tags,
+        mlflow_run_id=(run.mlflow and run.mlflow.parent_run_id) or next((each.mlflow_run_id for each in results), None),
         sightings=[each for each in sightings if each],
     )
 

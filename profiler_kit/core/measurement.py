@@ -28,8 +28,8 @@ NO_EFFECT, SCRIPT_STEPS = "no_effect", "script_steps"
 FLOPS_PER_TOKEN, FLOPS_PER_SAMPLE = "flops_per_token", "flops_per_sample"
 """In `applied`: of the one step of a script that was counted."""
 
-EPOCH_START, STEADY_WAIT = "epoch's start", "steady wait"
-"""The two parts of `data`."""
+EPOCH_START, STEADY_WAIT, COPY_TO_DEVICE = "epoch's start", "steady wait", "copy to the device"
+"""The parts of `data`."""
 
 
 class GpuSample(Struct, kw_only=True, omit_defaults=True):
@@ -215,11 +215,14 @@ class Code(Struct, kw_only=True):
     git_clean: bool | None = None
     """Whether the tracked files were unchanged, and the file is one of them."""
 
+    project: str | None = None
+    """The name of its repository, or else of its folder."""
+
 
 class Observation(Struct, frozen=True):
     """Something that the timings cannot show. `reason` is only ever printed."""
 
-    kind: Literal["concurrent_run", "back_to_back", "setting_had_no_effect", "not_inspected"]
+    kind: Literal["concurrent_run", "gpu_shared", "back_to_back", "setting_had_no_effect", "not_inspected"]
     subject: str = ""
     """The setting that had no effect, or the inspection that failed."""
 

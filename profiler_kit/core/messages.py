@@ -30,6 +30,9 @@ XSPACE_FILE = "plugins/profile/trace/host.xplane.pb"
 SCRATCH_VARIABLE = "PROFKIT_SCRATCH"
 """Names the run's folder for temporary files, which the parent removes."""
 
+SHARED_FOLDER = "for-all-trials"
+"""Within that folder, what every trial may write to."""
+
 
 class Message(Struct, tag=True):
     pass
@@ -51,6 +54,10 @@ class Reap(Message):
     pid: int
 
 
+class Close(Message):
+    """To a launcher: the parent needs it no more, and lives on."""
+
+
 class Reaped(Message):
     exit_code: int
     """Negative for a signal."""
@@ -68,6 +75,9 @@ class Machine(Message):
     environment: dict[str, Any]
     advice: dict[str, str] = {}
     """For each kind of device that is absent, why it may be."""
+
+    free_bytes: dict[str, int] = {}
+    """Of each device's memory, where that is known."""
 
 
 class Validate(Message):
@@ -111,6 +121,7 @@ class Began(Message, kw_only=True):
 
     applied: dict[str, Any] = {}
     environment: dict[str, Any] = {}
+    gpu_ids: tuple[str, ...] = ()
 
     # The parent knows the rest beforehand, except of a script.
     settings: dict[str, Any] = {}
@@ -269,6 +280,8 @@ class Sampled(Message):
 
 class Checked(Message):
     numerics: Numerics
+    samples: list[Sampled] = []
+    """Of a workload's reference, control and variant, to judge across environments."""
 
 
 class Alive(Message):

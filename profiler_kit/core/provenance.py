@@ -2,7 +2,9 @@
 
 import hashlib
 import os
+import re
 import subprocess
+import sysconfig
 from contextlib import suppress
 from pathlib import Path
 
@@ -12,15 +14,34 @@ from profiler_kit.core.measurement import Code
 
 def code_at(path: Path) -> Code:
     try:
-        code = Code(file=str(path), sha256=hashlib.sha256(path.read_bytes()).hexdigest())
+        code = Code(project=path.absolute().parent.name, file=str(path), sha256=digest(path))
     except OSError:
         return Code()
     # An ignored file, as in a virtual environment inside a project, is no part of that project's commit.
     if _git(path.parent, "check-ignore", path.name) is None and (commit := _git(path.parent, "rev-parse", "HEAD")):
         code.git_commit = commit
+        # Clones lie in folders of any name, and a shallow one has no first commit to go by.
+        home = _git(path.parent, "remote", "get-url", "origin") or _git(path.parent, "rev-parse", "--show-toplevel")
+        code.project = re.split(r"[/:]", (home or "").rstrip("/"))[-1].removesuffix(".git")
         tracked = bool(_git(path.parent, "ls-files", "--", path.name))
         code.git_clean = tracked and _git(path.parent, "status", "--porcelain", "--untracked-files=no") == ""
     return code
+
+
+def is_installed(path: str | Path) -> bool:
+    """Not by `sys.prefix`, since a project may lie below that too."""
+    path = Path(path)
+    standard = Path(os.__file__).parent
+    in_python = path.is_relative_to(standard) or (path.parent == standard.parent and path.suffix == ".zip")
+    return (
+        in_python
+        or path == Path(sysconfig.get_path("scripts"))
+        or bool({"site-packages", "dist-packages"} & {*path.parts})
+    )
+
+
+def digest(path: Path) -> str:
+    return hashlib.sha256(path.read_bytes()).hexdigest()
 
 
 def git(folder: Path, *arguments: str, env: dict[str, str] | None = None, timeout_s: float | None = None) -> str:

@@ -8,7 +8,6 @@ import re
 from collections.abc import Callable, Iterable, Mapping
 from functools import partial
 from typing import Any
-from urllib.parse import quote
 
 from profiler_kit.core.errors import ProfkitError
 
@@ -21,7 +20,9 @@ LOGIN_VARIABLES = ("MLFLOW_TRACKING_PASSWORD", "MLFLOW_TRACKING_TOKEN")
 _BRACKETS = {"[": "]", "(": ")", "{": "}"}
 _WORDS = {"true": True, "false": False, "none": None, "null": None}
 _SECRET_KEY = re.compile(
-    r"(^|[_.-])(token|secret|pass(word|wd)?|pwd|auth|credentials?|(api|access|secret|private)_?key(_id)?)$",
+    # A tokenizer's special tokens are no secrets.
+    r"(?!(.*[_.-])?(pad|padding|[be]os|eot|unk|sep|cls|mask|start|end|stop|special|image|prompt)[_-]token$)"
+    r"(.*[_.-])?(token|secret|pass(word|wd)?|pwd|auth|credentials?|(api|access|secret|private)_?key(_id)?)$",
     re.IGNORECASE,
 )
 _URI_LOGIN = re.compile(r"(?<=://)[^/\s]*@")
@@ -87,6 +88,14 @@ def split_list(text: str) -> list[str]:
     return [*parts, current.strip()]
 
 
+def split_values(text: str, flag: str) -> list[str]:
+    """Nobody writes 24 as 024, so that comma was meant to separate thousands."""
+    if found := re.search(r"(?:^|,)\s*([1-9]\d{0,2}),(0\d\d)\s*(?:,|$)", text):
+        hint = f"Write {found[1]}{found[2]} for one value, or {found[1]},{int(found[2])} for two."
+        raise ProfkitError(f"{flag} {text.strip()} is ambiguous, since a comma separates values.", hint)
+    return split_list(text)
+
+
 def unquote(text: str) -> str:
     return text[1:-1] if len(text) > 1 and text[0] == text[-1] and text[0] in "'\"" else text
 
@@ -110,7 +119,8 @@ def literal(text: str) -> Any:
 
 def number(value: object, what: str, *, least: float, most: float = 1e9, unit: str = "") -> float:
     try:
-        result = float(str(value).strip().removesuffix(unit))
+        text = str(value).strip().removesuffix(unit)
+        result = float(text.replace(",", "") if re.fullmatch(r"[1-9]\d{0,2}(,\d{3})+", text) and not unit else text)
     except ValueError:
         raise ProfkitError(f"{what} must be a number, not {value!r}.") from None
     if not least <= result <= most:
@@ -187,7 +197,10 @@ def byte_size(value: object, what: str) -> int:
 def absolute_uri(uri: str) -> str:
     """An SQLite store's, so that it holds in another folder too."""
     if uri.startswith("sqlite:///") and not uri.startswith("sqlite:////"):
-        return f"sqlite:///{quote(os.getcwd())}/{uri.removeprefix('sqlite:///')}"
+        from sqlalchemy import make_url  # Which characters of a path are escaped depends on its version.
+
+        url = make_url(uri)
+        return url.set(database=os.path.join(os.getcwd(), url.database or "")).render_as_string()
     return uri
 
 
@@ -200,7 +213,7 @@ def hide_arguments(arguments: list[str]) -> list[str]:
     shown, hide_next = [], False
     for argument in (each.encode(errors="replace").decode() for each in arguments):
         key, equals, _ = argument.partition("=")
-        secret = bool(_SECRET_KEY.search(fold(key)))
+        secret = bool(_SECRET_KEY.match(fold(key)))
         if hide_next and not argument.startswith("--"):
             shown.append(HIDDEN)
         else:
@@ -211,6 +224,6 @@ def hide_arguments(arguments: list[str]) -> list[str]:
 
 def hide_secrets(values: Mapping[str, Any]) -> dict[str, Any]:
     return {
-        key: (HIDDEN if _SECRET_KEY.search(key) else hide_logins(value)) if isinstance(value, str) else value
+        key: (HIDDEN if _SECRET_KEY.match(key) else hide_logins(value)) if isinstance(value, str) else value
         for key, value in values.items()
     }

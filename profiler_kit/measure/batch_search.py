@@ -32,6 +32,9 @@ def find_largest(job: Job, site: Site) -> None:
         except WorkerFailed as error:
             if error.failure.status == "out_of_memory":
                 return False
+            if largest(tried) and not error.failure.bad_usage:  # Some kernels have limits of their own.
+                log.warning("A batch of %d fails, and counts as too large: %s", size, job.scrub(str(error)))
+                return False
             raise
         if began.samples_per_step is None:
             raise WorkerFailed(m.Failed("error", "The builder ignores `batch_size`, so there is no largest batch."))

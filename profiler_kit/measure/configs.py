@@ -2,6 +2,8 @@
 
 import dataclasses
 import itertools
+import logging
+import os
 import sys
 from collections.abc import Callable
 from contextlib import closing
@@ -9,7 +11,7 @@ from typing import Any
 
 from msgspec import structs
 
-from profiler_kit.core import allocators, catalog, messages as m, values
+from profiler_kit.core import allocators, catalog, messages as m, nvml, values
 from profiler_kit.core.axes import AS_IS, AXES
 from profiler_kit.core.catalog import Source
 from profiler_kit.core.config import UNKNOWN, Config, Plan, spell
@@ -22,6 +24,8 @@ from profiler_kit.measure.options import ScriptCall, Study
 from profiler_kit.measure.processes import DEFAULT_TIMEOUT_S, WorkerFailed
 from profiler_kit.measure.sites import Site
 from profiler_kit.measure.studies import is_all
+
+log = logging.getLogger(__name__)
 
 
 def packages_needed(studies: list[Study], *, here: bool) -> list[str]:
@@ -44,6 +48,7 @@ class Planner:
         self._site, self._needs_device = site, needs_device
         self._host = site.call(host.environment)
         self._machines: dict[tuple[object, ...], m.Machine] = {}
+        self._looked_for_cards: set[str] = set()
 
     @property
     def environment(self) -> dict[str, Any]:
@@ -95,6 +100,8 @@ class Planner:
         framework = choice.get("framework") or self._framework_of(model, env, study.plan)
         found = self.machine(framework, env, study.plan)
         device = (not self._needs_device and choice.get("device")) or _device(choice.get("device"), found)
+        if device == "cpu" and "device" not in choice:
+            self._warn_of_an_unusable_card(framework, found, env)
         if isinstance(model, str):
             name = catalog.canonical(model, framework, found.classifiers)
             source = catalog.source_of(name, framework)
@@ -134,6 +141,14 @@ class Planner:
         return Job(
             config, source, measurement, device_memory_bytes=memory_of(device, found), find_max_batch=size == "max"
         )
+
+    def _warn_of_an_unusable_card(self, framework: str, found: m.Machine, env: dict[str, str]) -> None:
+        if framework in self._looked_for_cards or "CUDA_VISIBLE_DEVICES" in os.environ | env:
+            return
+        self._looked_for_cards.add(framework)
+        if card := next(iter(self._site.call(nvml.card_states).values()), None):
+            said = "This machine has a GPU (%s) that %s cannot use, so it measures on the CPU. %s."
+            log.warning(said, card.name, framework, found.advice["cuda"])
 
     def _script_job(self, call: ScriptCall, choice: dict[str, Any], study: Study) -> Job:
         config = scripts.config_of(call, choice, script="module" if call.module else "file", **study.fixed)
@@ -189,6 +204,8 @@ class Planner:
             except WorkerFailed as error:
                 if ref := same[0].config.revision:
                     error.failure.message = f"At {ref}: {error.failure.message}"
+                    if error.failure.missing_file:
+                        error.failure.hint = "That commit does not have it, and untracked code is not carried over."
                 error.raise_if_bad_usage()
                 for job in same:
                     job.fail(error.failure)
@@ -205,7 +222,9 @@ def device_id(device: str) -> str:
 
 
 def memory_of(device: str, found: m.Machine) -> int | None:
-    return next((gpu["memory_bytes"] for gpu in found.environment["gpus"] if gpu["device"] == device_id(device)), None)
+    """What a trial can have of it."""
+    sizes = [gpu["memory_bytes"] for gpu in found.environment["gpus"] if gpu["device"] == device_id(device)]
+    return min(filter(None, [*sizes, found.free_bytes.get(device_id(device))]), default=None)
 
 
 def _device(asked: str | None, found: m.Machine) -> str:

@@ -50,10 +50,8 @@ def measure_group(
         if start == 0:
             take(0)
             if len(group) > 1 and group[0].plan.numerics and not deadline:
-                checker = numerics.Checker()
-                sites.each(
-                    lambda job: sites.use(partial(checker.check, job)), list(filter(numerics.needs_check, group))
-                )
+                checker, unchecked = numerics.Checker(group), [job for job in group if numerics.needs_check(job, group)]
+                sites.each(lambda job: sites.use(partial(checker.check, job)), unchecked)
             if not deadline:
                 _announce_the_rest(_alive(measurements))
         else:
@@ -73,9 +71,9 @@ def measure_group(
         _note_limits(measurements, progress)
         if not deadline:
             _note_overrun(_alive(measurements), progress)
-    except NoSiteLeft:
+    except NoSiteLeft as error:
         for each in _alive(measurements):
-            each.message = f"Every reserved node was lost. `profkit run --resume {progress.run.id}` goes on."
+            each.message = f"{error} `profkit run --resume {progress.run.id}` goes on."
     finally:
         progress.update(group)
         progress.save()

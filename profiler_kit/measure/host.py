@@ -6,6 +6,7 @@ import os
 import platform
 import re
 import socket
+import subprocess
 import sys
 import zlib
 from contextlib import suppress
@@ -16,6 +17,11 @@ import psutil
 
 from profiler_kit.core import VERSION
 from profiler_kit.core.errors import ProfkitError
+
+_ARM_CORES = {
+    ("0x41", part): f"Arm Neoverse {name}"
+    for part, name in (("0xd0c", "N1"), ("0xd40", "V1"), ("0xd49", "N2"), ("0xd4f", "V2"))
+}
 
 
 def check_platform() -> None:
@@ -53,8 +59,15 @@ def free_memory_bytes() -> int:
 
 def cpu_name() -> str:
     with suppress(OSError):
-        if found := re.search(r"^model name\s*:\s*(.+)", Path("/proc/cpuinfo").read_text(), re.MULTILINE):
+        if sys.platform == "darwin":
+            command = ["sysctl", "-n", "machdep.cpu.brand_string"]
+            return subprocess.run(command, capture_output=True, text=True).stdout.strip() or platform.machine()
+        facts = Path("/proc/cpuinfo").read_text()
+        if found := re.search(r"^model name\s*:\s*(.+)", facts, re.MULTILINE):
             return found[1].strip()
+        # An Arm CPU gives only the numbers of its designer and its cores.
+        if cores := sorted(set(re.findall(r"CPU implementer\s*:\s*(\w+).*?CPU part\s*:\s*(\w+)", facts, re.DOTALL))):
+            return " and ".join(_ARM_CORES.get(core, "Arm core {} {}".format(*core)) for core in cores)
     return platform.processor() or platform.machine()
 
 

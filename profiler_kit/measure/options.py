@@ -74,7 +74,7 @@ def _axis(read: Reader) -> Reader:
         parts = [
             part
             for item in _as_list(value)
-            for part in (values.split_list(item) if isinstance(item, str) else [item])
+            for part in (values.split_values(item, flag) if isinstance(item, str) else [item])
             if part != ""
         ]
         if not parts:
@@ -111,7 +111,7 @@ def _keyed_axes(value: Any, flag: str, literal: Callable[[str], Any] = values.li
     for key, given in _pairs(value, flag):
         if isinstance(given, str):
             read = values.unquote if flag == "--env" else literal
-            items = [read(part) for part in values.split_list(given)]
+            items = [read(part) for part in values.split_values(given, f"{flag} {key}")]
         else:
             items = _as_list(given)
         if not items:

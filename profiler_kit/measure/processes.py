@@ -16,7 +16,7 @@ from contextlib import suppress
 from pathlib import Path
 from typing import Any
 
-from profiler_kit.core import allocators, messages as m
+from profiler_kit.core import allocators, messages as m, stacks
 from profiler_kit.core.config import UNKNOWN, Plan
 from profiler_kit.core.errors import ProfkitError, Unsupported, ending
 from profiler_kit.core.frameworks import DEFAULT_FRAMEWORK
@@ -59,7 +59,7 @@ class Launcher:
                 stderr=output,
                 start_new_session=True,  # Ctrl-C is for the parent, which then ends the rest in order.
             )
-        self._log = log
+        self._log, self.scratch = log, Path(env[m.SCRATCH_VARIABLE])
         self._up = False
         self.warnings: set[str] = set()
         self._workers: set[int] = set()
@@ -100,6 +100,8 @@ class Launcher:
         return None
 
     def close(self) -> None:
+        with suppress(OSError):
+            m.send(self._channel, m.Close())
         self._channel.close()
         if self._up:
             with suppress(subprocess.TimeoutExpired):
@@ -129,8 +131,9 @@ class Worker:
                     self._launcher.warnings.add(answer.text)
                     log.warning("%s", answer.text)
         except TimeoutError:
+            hung = stacks.hung_ranks(self._launcher.scratch, self._pid)
             self.close()
-            message = f"No progress for {self._timeout_s:g} s. If it is slow rather than stuck, raise --timeout."
+            message = f"No progress for {self._timeout_s:g} s. {hung}If it is slow rather than stuck, raise --timeout."
             raise WorkerFailed(m.Failed("timeout", message)) from None
         except (EOFError, OSError):
             raise WorkerFailed(self._cause_of_death()) from None

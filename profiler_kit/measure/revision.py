@@ -4,6 +4,7 @@ import copy
 import dataclasses
 import itertools
 import os
+import shutil
 import sys
 from contextlib import suppress
 from pathlib import Path
@@ -13,12 +14,12 @@ from msgspec import structs
 from profiler_kit.core import catalog
 from profiler_kit.core.errors import ProfkitError
 from profiler_kit.core.measurement import Code
-from profiler_kit.core.provenance import git
+from profiler_kit.core.provenance import digest, git, is_installed
 from profiler_kit.measure.jobs import Job
 
 
 def at_commit(job: Job, ref: str, scratch: Path) -> Job:
-    """The same config, with its model's code taken from `ref`."""
+    """The same config, with its model's code taken from `ref`. Both jobs learn which code they must import."""
     if not (job.config.script or catalog.is_users(job.config.model)) or job.source.pickled:
         raise ProfkitError(
             f"--against compares commits of your own code, and {job.config.model} is not in a file of yours.",
@@ -42,7 +43,7 @@ def at_commit(job: Job, ref: str, scratch: Path) -> Job:
 
     def moved(path: Path) -> Path:
         path = path.resolve()
-        inside = path.is_relative_to(root) and not path.is_relative_to(Path(sys.prefix).resolve())
+        inside = path.is_relative_to(root) and not is_installed(path)
         return export / path.relative_to(root) if inside else path
 
     if file and not moved(file).exists():
@@ -52,6 +53,10 @@ def at_commit(job: Job, ref: str, scratch: Path) -> Job:
     cwd.mkdir(parents=True, exist_ok=True)
     # An editable install or PYTHONPATH points into the working tree, so its counterpart goes first.
     paths = [moved(Path(path)) for path in sys.path] + [export, export / "src"]
+    folders, own_code = _installable(export, _export_files(export))
+    paths += folders
+    listed = git(root, "ls-files", "-z", "--recurse-submodules") + git(root, "ls-files", "-zo", "--exclude-standard")
+    job.source = structs.replace(job.source, own_code=_installable(root, [root / x for x in listed.split("\0")])[1])
     source = structs.replace(
         job.source,
         target=job.source.target
@@ -62,6 +67,7 @@ def at_commit(job: Job, ref: str, scratch: Path) -> Job:
         cwd=str(cwd),
         paths=[str(path) for path in paths if path.is_relative_to(export)],
         off_limits=str(root),
+        own_code=own_code,
     )
     measurement = structs.replace(
         copy.deepcopy(job.measurement),
@@ -77,11 +83,11 @@ def _export(root: Path, commit: str, scratch: Path) -> Path:
     export = scratch / commit / root.name
     if export.exists():
         return export
-    export.mkdir(parents=True)
-    # Through an index of our own; `git archive` would leave out what is marked export-ignore.
-    index = {"GIT_INDEX_FILE": str(scratch / commit / ".index")}
-    git(root, "read-tree", commit, env=index)
-    git(root, "checkout-index", "--all", f"--prefix={export}/", env=index)
+    _check_out(root, commit, export, scratch / commit / ".index")
+    # A build writes files such as _version.py, which git ignores and both sides need.
+    for name in git(root, "ls-files", "-zoi", "--exclude-standard", "--directory").split("\0"):
+        if name.endswith(".py") and (export / name).parent.is_dir() and not os.path.lexists(export / name):
+            shutil.copyfile(root / name, export / name)
     # Data that git does not track belongs to both sides. Code that leaks this way is caught in the worker.
     for name in filter(None, git(root, "ls-files", "-z", "--others", "--directory").split("\0")):
         link = export / name
@@ -92,3 +98,36 @@ def _export(root: Path, commit: str, scratch: Path) -> Path:
             if not os.path.lexists(link := export.parent / other.name):
                 link.symlink_to(other)
     return export
+
+
+def _check_out(repository: Path, commit: str, target: Path, index: Path) -> None:
+    target.mkdir(parents=True, exist_ok=True)
+    # Through an index of our own; `git archive` would leave out what is marked export-ignore.
+    git(repository, "read-tree", "--no-recurse-submodules", commit, env={"GIT_INDEX_FILE": str(index)})
+    git(repository, "checkout-index", "--all", f"--prefix={target}/", env={"GIT_INDEX_FILE": str(index)})
+    index.unlink()
+    for entry in git(repository, "ls-tree", "-rz", commit).split("\0"):
+        facts, _, name = entry.partition("\t")
+        if " commit " in facts and (repository / name / ".git").exists():
+            try:
+                _check_out(repository / name, facts.split()[2], target / name, index)
+            except ProfkitError:
+                said = f"The submodule {name} lacks commit {facts.split()[2][:12]}, which the baseline uses."
+                raise ProfkitError(said, f"Run `git -C {name} fetch --unshallow`, or a plain fetch.") from None
+
+
+def _export_files(export: Path) -> list[Path]:
+    return [Path(folder, name) for folder, _, names in os.walk(export) for name in names]
+
+
+def _installable(root: Path, files: list[Path]) -> tuple[list[Path], dict[str, list[str]]]:
+    """The folders that pip would install a tree's modules from, and those modules' digests by name."""
+    files = [file for file in files if not is_installed(file)]
+    homes = {file.parent for file in files if file.name in ("pyproject.toml", "setup.py", "setup.cfg")}
+    folders = {folder for home in homes for folder in (home, home / "src")}
+    digests: dict[str, list[str]] = {}
+    for file in (file for file in files if file.suffix == ".py" and file.is_file()):
+        if folder := next((each for each in file.parents if each in folders), None):
+            name = ".".join(file.relative_to(folder).with_suffix("").parts).removesuffix(".__init__")
+            digests.setdefault(name, []).append(digest(file))
+    return sorted(folder for folder in folders if folder.is_dir() and folder != root), digests

@@ -155,7 +155,7 @@ class Rounds:
         if len(candidates) > 1:
             self._at_once = 1
             self._progress.note(
-                "The configs do not fit in memory together, so each took turns with the baseline alone."
+                "The device cannot hold all configs together, so each was measured with the baseline alone."
             )
         else:
             self._apart.update(candidates)

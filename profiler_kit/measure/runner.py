@@ -182,7 +182,16 @@ def resume(run: Run, work: Work = compare_each) -> None:
         raise ProfkitError(f"Run {run.id} watched a loop of yours, which profkit cannot take up.", "Watch it again.")
     configs = [result.config for result in run.results]
     needs = [
-        Study(axes={"model": [], "device": [c.device], "threads": [c.threads], "ranks": [c.ranks]}) for c in configs
+        Study(
+            axes={
+                "model": [],
+                "device": [c.device],
+                "threads": [c.threads],
+                "ranks": [c.ranks],
+                "framework": [c.framework],
+            }
+        )
+        for c in configs
     ]
     with _sites_for(needs, run.cluster, len(configs)) as sites:
         log.debug("starting the framework")
@@ -220,6 +229,12 @@ def _add_rows(run: Run, groups: list[list[Job]]) -> None:
         if asked and job.config.threads and asked != str(job.config.threads):
             message = f"OMP_NUM_THREADS={asked} changed nothing: --threads {job.config.threads} overrides it."
             job.measurement.observations.append(Observation("setting_had_no_effect", "env", message))
+    most = max((job.config.threads or 0) * job.config.ranks for job in jobs)
+    # `cores` allows for a container's quota, and each may run two threads.
+    if most > (room := min(run.environment["logical_cores"], 2 * run.environment["cores"])):
+        run.notes.append(
+            f"A config takes {most} threads, and this machine runs {room} at once: they wait for each other."
+        )
     for group in groups:
         Progress(run).update(group)
 

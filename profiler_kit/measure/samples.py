@@ -17,6 +17,7 @@ from profiler_kit.core.measurement import (
     Observation,
     Trial,
 )
+from profiler_kit.core.nvml import CardState
 
 _FACTS = ("parameters", "input_shapes", "samples_per_step", "tokens_per_step", "recipe")
 _OF_A_COUNTED_STEP = ("flops_per_step", "flops_left_out", "tensor_memory", "unavailable")
@@ -32,6 +33,15 @@ def add_facts(measurement: Measurement, began: m.Began) -> None:
     first = {name: measurement.applied[name] for name in _OF_A_COLD_CACHE if name in measurement.applied}
     measurement.applied = measurement.applied | began.applied | first
     measurement.environment = measurement.environment | began.environment
+
+
+def add_other_programs(measurement: Measurement, card: CardState | None) -> None:
+    if card and card.is_shared and not any(each.kind == "gpu_shared" for each in measurement.observations):
+        said = (
+            f"Another program held {card.used_bytes / 1e9:.1f} GB of the GPU before profkit began. If it computes, "
+            "the times are too high. `nvidia-smi` names it."
+        )
+        measurement.observations.append(Observation("gpu_shared", reason=said))
 
 
 def add_effects(measurement: Measurement, observations: list[Observation]) -> None:

@@ -17,7 +17,7 @@ class SiteLost(Exception):
 
 
 class NoSiteLeft(Exception):
-    pass
+    """Says why, in a sentence."""
 
 
 class Worker(Protocol):

@@ -10,7 +10,7 @@ from dataclasses import dataclass
 
 from msgspec import structs
 
-from profiler_kit.core import messages as m
+from profiler_kit.core import messages as m, nvml
 from profiler_kit.core.config import SEEN_IN_SCRIPTS, UNKNOWN
 from profiler_kit.core.measurement import SCRIPT_STEPS, Trial
 from profiler_kit.measure import host, samples, turns
@@ -28,7 +28,7 @@ log = logging.getLogger(__name__)
 
 
 class DoNotFit(Exception):
-    """These trials do not fit in memory together. `suspect` ran out, and may not fit alone either."""
+    """These trials cannot be on the device together. `suspect` ran out, and may not fit alone either."""
 
     def __init__(self, suspect: Job | None = None) -> None:
         self.suspect = suspect
@@ -51,12 +51,17 @@ class Trials:
         self._site, self._workers = site, workers
         self._round, self._sitting, self._shown_round = round_, sitting, shown_round
         self.live: list[LiveTrial] = []
+        self._cards = site.call(nvml.card_states)
+        self._exclusive: set[str] = set()
+        """The devices that a trial holds and that admit no second one."""
 
     def start(self, job: Job, on_failure: Callable[[WorkerFailed], None], least_warmup: int = 0) -> None:
         """Start a fresh process, build the model in it and warm it up."""
         on_cpu = job.measurement.config.device in ("cpu", UNKNOWN)
         guess = job.needs_bytes or max((each.job.needs_bytes for each in self.live), default=0)
         if self.live and on_cpu and self._site.call(host.free_memory_bytes) < 1.2 * guess:
+            raise DoNotFit
+        if self.live and job.config.device in self._exclusive:
             raise DoNotFit
         show_stage(self._shown_round, f"{'compiling' if job.config.compiles else 'warming up'} {job.measurement.label}")
         asked_at, worker = time.time(), None
@@ -72,7 +77,10 @@ class Trials:
             self._fail(job, error, alone=not self.live)
             return
         samples.add_facts(job.measurement, began)
-        job.began = began
+        job.began, card = began, nvml.state_of(began.gpu_ids, self._cards)
+        samples.add_other_programs(job.measurement, card)
+        if card and card.exclusive:
+            self._exclusive.add(job.config.device)
         if job.config.script:
             _add_what_the_script_chose(job, began)
         trial = Trial(
@@ -86,10 +94,16 @@ class Trials:
         job.measurement.trials.append(trial)
         job.loads_ahead = began.loads_ahead
         assert began.memory
-        needs = began.memory.reserved_bytes or job.config.ranks * began.memory.rss_bytes
+        # TensorFlow does not say what it reserves, and its pool grows by doubling.
+        needs = (
+            began.memory.reserved_bytes
+            or 2 * (began.memory.allocated_bytes or 0)
+            or job.config.ranks * began.memory.rss_bytes
+        )
         job.needs_bytes = max(job.needs_bytes, needs)
         self.live.append(LiveTrial(job, worker, trial, began.warm_up.step_ms))
-        room = job.plan.memory_limit_bytes or GPU_SHARE * (job.device_memory_bytes or float("inf"))
+        free = min(filter(None, [job.device_memory_bytes, card.free_bytes if card else None]), default=float("inf"))
+        room = job.plan.memory_limit_bytes or GPU_SHARE * free
         sharing = [
             each.job.needs_bytes
             for each in self.live

@@ -51,6 +51,15 @@ def metrics(result: Result) -> dict[str, float | None]:
     }
 
 
+def tracked_metrics(run: Run, result: Result) -> dict[str, float]:
+    """The viewers would show a baseline's missing speed-up as NaN."""
+    is_baseline = result.step_ms and any(
+        run.results[x.baseline] is result for x in run.results if x.baseline is not None
+    )
+    figures = metrics(result) | ({"speedup": 1.0} if is_baseline else {})
+    return {name: value for name, value in figures.items() if value is not None}
+
+
 def run_rows(run: Run) -> list[dict[str, Any]]:
     return [
         {

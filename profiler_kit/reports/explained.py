@@ -40,7 +40,7 @@ def describe(analysis: Analysis, top: int) -> list[Part]:
         traces = traces[:1]
     for found in traces:
         parts += [Heading(title(found)), Facts(overview(found)), *phases(found), *findings(found)]
-        parts += [Paragraph(f"Totals over {extent(found)}:", quiet=True)]
+        parts += [Paragraph(totals_line(found), quiet=True)]
         parts += [*kinds(found, top), *operators(found, top), *shapes(found, top // 2), *modules(found, top)]
         parts += [*roofline(found, top), *kernels(found, top // 2, 90), *gaps(found), *memory(found.memory)]
     return parts
@@ -64,14 +64,30 @@ def extent(found: Explanation) -> str:
 
 
 def overview(found: Explanation) -> list[tuple[str, str]]:
-    rows = [("Step", f"{duration(found.step_ms)} on the host, mean of {found.steps}")]
+    rows = [("Step", step_line(found))]
     if found.step_ms is None:
         rows = [("Length", f"{duration(found.span_ms)}, with no step marks")]
+    if found.partial_steps:
+        rows.append(("Left out", f"{found.partial_steps} step(s) that the trace holds only in part"))
+    if found.async_events:
+        rows.append(("Left out", f"{found.async_events:,} async events, which belong to no thread"))
     if found.tracing_slowdown:
         rows.append(("Tracing", slowdown(found)))
     for gpu in found.devices:
         rows.append((gpu.name.partition(" (")[0], _gpu_line(gpu)))
     return rows
+
+
+def step_line(found: Explanation) -> str:
+    if found.pace_ms == found.step_ms:
+        return f"{duration(found.step_ms)} on the host, mean of {found.steps}"
+    host = f"the host launches it in {duration(found.step_ms)}"
+    return f"{duration(found.pace_ms)} on the GPU, mean of {found.steps}; {host}"
+
+
+def totals_line(found: Explanation) -> str:
+    work = "device work" if found.basis == "device" else "operator time"
+    return f"Totals over {extent(found)}. Shares are of all {work}, {duration(found.work_ms)}."
 
 
 def slowdown(found: Explanation) -> str:
@@ -86,8 +102,8 @@ def _gpu_line(gpu: Gpu) -> str:
         [
             f"busy {share(gpu.busy_ms)} of {duration(gpu.span_ms)}",
             f"{gpu.kernel_count:,} kernels",
-            gpu.communication_ms and f"exposed communication {share(gpu.exposed_communication_ms)}",
-            gpu.exposed_copy_ms and f"exposed copies {share(gpu.exposed_copy_ms)}",
+            gpu.communication_ms and f"only communicating for {share(gpu.exposed_communication_ms)} of that span",
+            gpu.exposed_copy_ms and f"only copying for {share(gpu.exposed_copy_ms)}",
             gpu.name.partition(" (")[2].removesuffix(")"),
         ]
     )
@@ -217,13 +233,8 @@ def _slowest(module: Module) -> float:
     return -module.forward_ms - module.backward_ms
 
 
-def module_total(found: Explanation) -> float:
-    inside = sum(module.forward_ms + module.backward_ms for module in found.modules if module.parent is None)
-    return inside + sum(found.unattributed_ms.values()) or 1.0
-
-
 def module_table(title: str, found: Explanation, chosen: list[Module], steps: int = 1) -> Table:
-    total, backward = module_total(found), any(module.backward_ms for module in (*found.modules, *chosen))
+    total, backward = found.work_ms, any(module.backward_ms for module in (*found.modules, *chosen))
     # Wrappers that hold every module would only make each name longer.
     paths = [module.name.split(".")[:-1] for module in found.modules if module.name.count(".") > 1]
     common = takewhile(lambda parts: len(set(parts)) == 1, zip(*paths, strict=False))
@@ -263,8 +274,12 @@ def modules(found: Explanation, top: int) -> list[Part]:
     while large := [module for module in level if module.name in holders and -_slowest(module) > most_ms]:
         level.remove(large[0])
         level += [module for module in found.modules if module.parent == large[0].name]
+    shown = [*sorted(level, key=_slowest)[:top], unattributed(found)]
+    table = module_table("Module", found, shown)
+    if (rest := 1 + sum(map(_slowest, shown)) / found.work_ms) >= 0.005:
+        table.rows.append(["(the update, and all else)", *[DASH] * (len(table.columns) - 2), percent(rest)])
     return [
-        module_table("Module", found, [*sorted(level, key=_slowest)[:top], unattributed(found)]),
+        table,
         module_table("Slowest layers", found, own_times(found.modules)[: top // 2]),
     ]
 
@@ -272,13 +287,11 @@ def modules(found: Explanation, top: int) -> list[Part]:
 def kernels(found: Explanation, top: int, name_length: int) -> list[Part]:
     if not found.kernels:
         return []
-    total = sum(found.kernel_kinds.values()) or 1.0
     rows: list[Row] = [
         [_cut(each.name.removeprefix("void "), name_length), each.kind, f"{each.calls:,}", figure(each.total_ms)]
         for each in found.kernels[:top]
     ]
-    by_kind = joined(f"{kind} {percent(ms / total)}" for kind, ms in found.kernel_kinds.items())
-    return [Table(["Kernel", "Kind", "Calls", "Total ms"], rows, "wlrr"), Facts([("By kind", by_kind)])]
+    return [Table(["Kernel", "Kind, by its name", "Calls", "Total ms"], rows, "wlrr")]
 
 
 def gaps(found: Explanation) -> list[Part]:
@@ -312,7 +325,7 @@ def ranks(traces: list[Explanation]) -> Table:
         gpu = found.gpu
         times = (gpu.busy_ms, gpu.communication_ms, gpu.exposed_communication_ms) if gpu and gpu.span_ms else ()
         shares = [percent(ms / gpu.span_ms) for ms in times] if gpu and times else [DASH] * 3
-        return [name, figure(found.step_ms), *shares, " ".join(finding.code for finding in found.findings)]
+        return [name, figure(found.pace_ms), *shares, " ".join(finding.code for finding in found.findings)]
 
     columns = ["Rank" if are_ranks(traces) else "Trace", "Step ms", "GPU busy", "Comm.", "Exposed", "Findings"]
     return Table(columns, [row(found) for found in traces], "wrrrrw")

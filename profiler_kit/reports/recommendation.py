@@ -18,9 +18,9 @@ def recommend(run: Run, best: Best, names: dict[int, str]) -> list[Part]:
     if result.comparison:
         text += f", at {result.comparison.speedup:.2f}x the baseline's throughput."
     else:
-        text += ", the baseline: nothing sound is shown to be faster."
+        text += ", the baseline: no correct config is shown to be faster."
     if best.ties:
-        text += f" Tied with {joined(f'#{index + 1}' for index in best.ties)}: the data do not separate them."
+        text += f" Tied with {joined(f'#{index + 1}' for index in best.ties)}: the measurements cannot tell them apart."
     if result.numerics and result.numerics.ok is None:
         text += " Its numerics could not be checked."
     baseline = run.results[best.baseline].config

@@ -24,13 +24,25 @@ def describe(run: Run) -> list[Part]:
             parts += [side_by_side.heading([result]), *single.figures(result)]
         else:
             parts += side_by_side.group(run, members)
-    parts += [*differences(run), *failures(run), *findings(run), *notes(run)]
+    parts += [*commits(run), *differences(run), *failures(run), *findings(run), *notes(run)]
     if not run.differences and any(result.step_ms for result in run.results):
         devices = dict.fromkeys(result.device_name for result in run.results)
         frameworks = dict.fromkeys(result.config.framework for result in run.results)
         versions = [f"{name} {run.environment[name]}" for name in frameworks if name in run.environment]
         parts.append(Paragraph(f"{joined([*devices, *versions])}. {_scope(run)}", quiet=True))
     return parts
+
+
+def commits(run: Run) -> list[Part]:
+    """What `--against` compared."""
+    old = next((result for result in run.results if result.config.revision), None)
+    new = next((result.code for result in run.results if not result.config.revision), None)
+    if run.differences or not (old and old.code and old.code.git_commit):
+        return []
+    said = f"Run {run.id} compares {old.config.revision}, at commit {old.code.git_commit[:10]}, with the working tree"
+    if new and new.git_commit:
+        said += f", at commit {new.git_commit[:10]}{'' if new.git_clean else ' with changes'}"
+    return [Paragraph(f"{said}.")]
 
 
 def _scope(run: Run) -> str:

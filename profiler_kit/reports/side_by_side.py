@@ -55,6 +55,11 @@ def heading(results: list[Result]) -> Heading:
 
 
 def group(run: Run, members: list[int]) -> list[Part]:
+    title = heading([run.results[index] for index in members])
+    return [title, *tables(run, members), *advice(run, members), *remarks(run, members), *_why(run, members)]
+
+
+def tables(run: Run, members: list[int]) -> list[Part]:
     results = [run.results[index] for index in members]
     names = dict(zip(members, short_labels(results), strict=True))
     compared = any(result.baseline is not None for result in results)
@@ -68,17 +73,25 @@ def group(run: Run, members: list[int]) -> list[Part]:
         ]
         rows.append(row + (_against_baseline(result, index in baselines) if compared else [result.status]))
     columns = ["#", "Config", "Step ms", *(["Speed-up", "95% interval", "Verdict"] if compared else ["Status"])]
-    parts: list[Part] = [heading(results), Table(columns, rows, "rwrrrl" if compared else "rwrl")]
+    parts: list[Part] = [Table(columns, rows, "rwrrrl" if compared else "rwrl")]
     if measured := [index for index in members if run.results[index].step_ms]:
         parts += _details(run, measured)
     if unbeaten := [f"#{index + 1}" for index in members if run.results[index].pareto_optimal]:
         parts.append(Paragraph(f"No other config beats {joined(unbeaten)} on both time and memory."))
-    for best in run.best:
-        if best.baseline in members and not run.tuning:
-            parts += recommend(run, best, names)
-    several = "framework" in varying([result.config for result in results])
-    remarks = [(str(index + 1), text) for index in members for text in _remarks(run, run.results[index], several)]
-    return [*parts, *([Items(merged(remarks))] if remarks else []), *_why(run, members)]
+    return parts
+
+
+def advice(run: Run, members: list[int]) -> list[Part]:
+    names = dict(zip(members, short_labels([run.results[index] for index in members]), strict=True))
+    return [
+        part for best in run.best if best.baseline in members and not run.tuning for part in recommend(run, best, names)
+    ]
+
+
+def remarks(run: Run, members: list[int]) -> list[Part]:
+    several = "framework" in varying([run.results[index].config for index in members])
+    said = [(str(index + 1), text) for index in members for text in _remarks(run, run.results[index], several)]
+    return [Items(merged(said))] if said else []
 
 
 def _paired(run: Run, result: Result) -> float:
@@ -114,7 +127,7 @@ def _why(run: Run, members: list[int]) -> list[Part]:
         if (found := run.results[index].comparison) and found.why is not None
     ]
     sizes = {run.results[index].samples_per_step for index in members}
-    title = f"Why, estimated from the traces{', for one baseline batch' if len(sizes) > 1 else ''}"
+    title = f"Why, from the traces, scaled to the timed step{' of one baseline batch' if len(sizes) > 1 else ''}"
     return [Heading(title), Items(rows)] if rows else []
 
 

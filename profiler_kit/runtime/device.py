@@ -39,6 +39,9 @@ class Device:
     stream: Callable[[], Any] = lambda: None
     """Where to record the next event. None while none can be, as during the capture of a CUDA graph."""
 
+    is_capturing: Callable[[], bool] = lambda: False
+    """While a CUDA graph is captured, even asking about an event spoils it."""
+
     wait: Callable[[], object] | None = None
     """Returns once all queued work is done."""
 
@@ -47,6 +50,9 @@ class Device:
 
     allocated_bytes: Callable[[], int] | None = None
     reset_peak_memory: Callable[[], object] = lambda: None
+    replays_graphs: bool = False
+    """A replayed graph allocates nothing: what it uses shows only in the warm-up, while it is recorded."""
+
     start_tracer: Callable[[Trace], Tracer] | None = None
 
 

@@ -50,7 +50,7 @@ class Recorder:
     def __init__(self, send: Callable[[m.Message], object], *, watched: bool) -> None:
         """A `watched` loop is real training. It is never made to wait for its device, and may run for days."""
         self.clock, self._send, self._watched = Clock(), send, watched
-        self.is_finite: Callable[[], bool] = lambda: True
+        self.is_finite: Callable[[], bool] | None = None
         self.read_live: Callable[[], LiveMemory | None] = lambda: None
         self.latest: m.Timed | None = None
         self.traced, self.reads_memory = False, True
@@ -120,7 +120,8 @@ class Recorder:
         self.wait()
         block = self.telemetry.block()
         block.lead_steps, block.compilations = lead_steps, sum(step.compilations for step in lead)
-        block.finite, block.live = self.is_finite(), None if warming_up else self.read_live()
+        block.finite = self.telemetry.off_the_peak(self.is_finite) if self.is_finite else True
+        block.live = None if warming_up else self.read_live()
         if self.reads_memory and not self.traced:  # The profiler's buffers would count.
             self._memory = self.telemetry.memory()
         self._unread.append((steps, m.Timed(block, self._memory, warming_up)))

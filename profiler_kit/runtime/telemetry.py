@@ -7,6 +7,7 @@ import resource
 import sys
 import time
 import weakref
+from collections.abc import Callable
 from contextlib import suppress
 from functools import cache
 from pathlib import Path
@@ -17,8 +18,8 @@ import psutil
 from profiler_kit.core import allocators
 from profiler_kit.core.errors import OutOfMemory
 from profiler_kit.core.measurement import Block, Memory
+from profiler_kit.core.nvml import Card
 from profiler_kit.runtime.device import Device
-from profiler_kit.runtime.nvml import Card
 
 ONE_THREAD = 0.98
 """The share of a process's CPU time that makes it single-threaded."""
@@ -32,6 +33,7 @@ class Telemetry:
         self._cores = os.sched_getaffinity(0) if sys.platform == "linux" else None
         self._schedule: int | None = None
         self._waited_from: float | None = None
+        self._earlier: tuple[int | None, int | None] = None, None
 
     def count_waits(self) -> None:
         """For a step that runs on the CPU and in no other process. Only Linux tells the wait for a core."""
@@ -73,8 +75,17 @@ class Telemetry:
         rss, limit = _peak_rss_bytes(), self._rss_limit_bytes
         if limit and rss > limit:
             raise OutOfMemory(f"It took {rss / 1e6:,.0f} MB, and --memory-limit is {limit / 1e6:,.0f} MB")
-        allocated, reserved = self._device.peak_memory()
+        peaks = zip(self._device.peak_memory(), self._earlier, strict=True)
+        allocated, reserved = (now and max(now, earlier or 0) for now, earlier in peaks)
         return Memory(rss_bytes=rss, allocated_bytes=allocated, reserved_bytes=reserved)
+
+    def off_the_peak(self, work: Callable[[], bool]) -> bool:
+        """Do work of our own, whose tensors are no step's."""
+        before = self.memory()
+        outcome = work()
+        self._earlier = before.allocated_bytes, before.reserved_bytes
+        self._device.reset_peak_memory()
+        return outcome
 
     def live_bytes(self) -> int:
         """The resident size also holds what an allocator keeps for later, so it serves only where nothing else does."""
@@ -87,6 +98,11 @@ class Telemetry:
     def reset_memory(self) -> None:
         with suppress(OSError):  # Only Linux can; elsewhere the peak covers the whole process.
             Path("/proc/self/clear_refs").write_text("5")
+        if not self._device.replays_graphs:
+            self.reset_device_memory()
+
+    def reset_device_memory(self) -> None:
+        self._earlier = None, None
         self._device.reset_peak_memory()
 
     def _waited_ms(self) -> float | None:

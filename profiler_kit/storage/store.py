@@ -8,6 +8,7 @@ from collections.abc import Iterator
 from contextlib import contextmanager, suppress
 from datetime import UTC, datetime
 from pathlib import Path
+from typing import Literal
 
 import msgspec
 
@@ -35,6 +36,7 @@ class _Cached(msgspec.Struct):
 
     stamp: tuple[int, int]
     entry: Entry
+    version: Literal[2]
 
 
 class InUse(ProfkitError):
@@ -195,7 +197,7 @@ def _stamp(path: Path) -> tuple[int, int]:
 def _cache_entry(path: Path, run: Run) -> Entry:
     entry = msgspec.structs.replace(entry_of(run), stored=True)
     with suppress(OSError):
-        path.with_name(ENTRY_FILE).write_bytes(msgspec.json.encode(_Cached(_stamp(path), entry)))
+        path.with_name(ENTRY_FILE).write_bytes(msgspec.json.encode(_Cached(_stamp(path), entry, 2)))
     return entry
 
 

@@ -46,7 +46,7 @@ def calls_of(trace: Trace) -> Calls:
     self_ns = np.maximum(0, length - totals(parent[children], length[children], size))
 
     operator = tree.nearest(parent, is_operator)
-    launch = _launches(trace)
+    launch = launches_of(trace)
     owner = np.where(trace.is_work, tree.pick(operator, launch, -1), operator)
     owned = np.flatnonzero(trace.is_work & (owner >= 0))
     # Old traces have no wrapper around a node, but do say which thread ran its forward.
@@ -65,7 +65,7 @@ def calls_of(trace: Trace) -> Calls:
     )
 
 
-def _launches(trace: Trace) -> np.ndarray:
+def launches_of(trace: Trace) -> np.ndarray:
     launch = np.full(len(trace.role), -1, np.int32)
     calls = np.flatnonzero((trace.role == Role.RUNTIME) & (trace.correlation >= 0))
     if len(calls):

@@ -1,7 +1,7 @@
 """A trace as columns: one row for each event that has a duration. Times are nanoseconds from its start."""
 
 from collections.abc import Callable
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from enum import IntEnum
 from typing import Any, NamedTuple
 
@@ -83,6 +83,9 @@ class Trace:
     events: int
     dropped: int
     repaired: int
+    asynchronous: int
+    """Events that belong to no thread, and so to no table."""
+
     damage: list[str]
     """What could not be read at all."""
 
@@ -92,6 +95,10 @@ class Trace:
     def is_work(self) -> np.ndarray:
         """Kernels, copies and sets."""
         return self.role >= Role.KERNEL
+
+    def without(self, rows: np.ndarray) -> "Trace":
+        kept: dict[str, Any] = {name: it[~rows] for name, it in vars(self).items() if isinstance(it, np.ndarray)}
+        return replace(self, **kept)
 
     def named(self, test: Callable[[str], object]) -> np.ndarray:
         """Which rows have a name that passes. Each distinct name is tested once."""

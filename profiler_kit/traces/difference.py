@@ -45,7 +45,7 @@ def _per_step(found: Explanation, times: Iterable[tuple[str, float]]) -> dict[st
     return sums
 
 
-def _by_module(found: Explanation) -> dict[str, float]:
+def by_module(found: Explanation) -> dict[str, float]:
     """Each module's own time, without its children's, so that no change is listed twice."""
     times = [(module.name, module.forward_ms + module.backward_ms) for module in found.modules]
     inner = [(module.parent, -module.forward_ms - module.backward_ms) for module in found.modules if module.parent]
@@ -68,10 +68,10 @@ def difference(before: Explanation, after: Explanation) -> TraceDifference:
     return TraceDifference(
         before=before.file,
         after=after.file,
-        step=Change("step", before.step_ms or before.span_ms, after.step_ms or after.span_ms),
+        step=Change("step", before.pace_ms or before.span_ms, after.pace_ms or after.span_ms),
         phases=changes(*(_phases(found, bool(on_device)) for found in (before, after))),
         kinds=changes(*(by_kind(found, has_phases(before, after)) for found in (before, after))),
-        modules=changes(_by_module(before), _by_module(after)) if before.modules and after.modules else [],
+        modules=changes(by_module(before), by_module(after)) if before.modules and after.modules else [],
         operators=changes(_by_operator(before), _by_operator(after)),
         notes=notes,
     )

@@ -7,7 +7,7 @@ import numpy as np
 
 from profiler_kit.core.explanations import Explanation, TraceEvidence
 from profiler_kit.core.peaks import Peak
-from profiler_kit.traces import kinds, phases as phasing, tables, tree
+from profiler_kit.traces import integrity, kinds, phases as phasing, tables, tree
 from profiler_kit.traces.calls import Calls, calls_of, plain_name
 from profiler_kit.traces.columns import Role, Trace, ms, totals
 from profiler_kit.traces.device import devices_of
@@ -19,6 +19,7 @@ from profiler_kit.traces.roofline import roofline_of
 
 
 def explain(trace: Trace, file: str, peak: Peak | None = None, update_bytes: int = 0) -> TraceEvidence:
+    trace, partial_steps = integrity.whole_steps(trace)
     calls = calls_of(trace)
     phases = phasing.phases_of(calls)
     modules, kind = modules_of(calls, phases), kinds_of(calls, phases)
@@ -29,13 +30,16 @@ def explain(trace: Trace, file: str, peak: Peak | None = None, update_bytes: int
         events=trace.events,
         dropped_events=trace.dropped,
         repaired_events=trace.repaired,
+        async_events=trace.asynchronous,
         steps=len(phases.step_names),
+        partial_steps=partial_steps,
+        device_step_ms=phasing.device_step_ms(calls, phases),
         step_ms=ms(phases.window.length / phases.divisor) if phases.step_names else None,
         span_ms=ms(trace.end.max()),
         phase_ms=phasing.host_ms(phases),
         phase_device_ms=phasing.device_ms(calls, phases),
         basis="host" if calls.device_ns is None else "device",
-        operators=tables.operators(calls, phases),
+        operators=tables.operators(calls, phases, kind),
         shapes=tables.shapes(calls),
         kinds=tables.kinds(calls, phases, kind),
         memory=memory_of(calls, phases, modules),
@@ -62,14 +66,13 @@ def evidence_of(found: Explanation, calls: Calls, phases: Phases) -> TraceEviden
     syncs = syncs[phases.window.holds(trace.start[syncs])]
     lengths = (trace.end - trace.start)[syncs]
     worst = totals(tree.pick(trace.name, calls.outermost[syncs], 0), lengths, 1).argmax()
-    work_ms = sum(each.ms for each in found.kinds if each.kind != kinds.COMMUNICATION) or 1
 
     def share(kind: str) -> float:
-        return sum(each.ms for each in found.kinds if each.kind == kind) / work_ms
+        return sum(each.ms for each in found.kinds if each.kind == kind) / found.work_ms
 
     return TraceEvidence(
         explanation=found,
-        losses=trace.damage,
+        losses=[*trace.damage, *integrity.impossible_records(calls)],
         first_damage=trace.first_damage,
         syncs_per_step=len(syncs) / phases.divisor,
         sync_share=lengths.sum() / max(1, phases.window.length),

@@ -17,6 +17,10 @@ TRANSFERS = "transfers"
 
 _COLLECTIVE = r"[nr]ccl|gloo|c10d|record_param_comms|all_?(reduce|gather|to_?all)|reduce_?scatter|cross_device_reduce"
 _KERNEL_LAYOUT = r"nchwToNhwc|nhwcToNchw|batched_transpose|convertTensor|transpose_\w*n?chw"
+# FBGEMM's GPU library is for embedding tables, whatever its name says.
+_EMBEDDING = (
+    r"(?<!rotary_)embedding|index_select|gather|^fbgemm::(?!.*(gemm|linear))|fbgemm_gpu|PooledEmbs|LookupFunction"
+)
 
 # The first that matches.
 _OPERATORS = {
@@ -24,12 +28,12 @@ _OPERATORS = {
     "compiled kernels": r"^compiled|^triton_|^Torch-Compiled|TorchDynamo|^AOTDispatch|fusion"
     r"|_fused_(?!adam|sgd|dropout)",
     "attention": r"attention|attn",
-    "convolution": r"conv(?!ert)",
+    "embedding": _EMBEDDING,
+    "convolution": r"conv(?!er[st])",
     "normalization": r"(batch|layer|group|instance|rms)_?norm",
-    "matmul": r"(::|^)(_scaled_|add|b|badd|addb)?m[mv](_|$|backward)|matmul|(?<![a-z])linear|gemm|einsum|::dot$",
-    "recurrent": r"lstm|gru|rnn",
-    "pooling": r"pool",
-    "embedding": r"embedding|index_select|gather",
+    "matmul": r"(::|^)(_scaled_|add|b|badd|addb)?m[mv](_|$|backward)|matmul|(?<![a-z])linear|(?<!fb)gemm|einsum|::dot$",
+    "recurrent": r"lstm|(?<![a-z])gru|rnn",
+    "pooling": r"pool(?!ed)",
     "softmax and loss": r"softmax|loss|cross_?entropy",
     LAYOUT: r"::(contiguous|to_mkldnn|_?to_dense)$|mkldnn_reorder|^Transpose$",
     CASTS: r"^Cast$",
@@ -44,12 +48,13 @@ _KERNELS = {
     COMMUNICATION: _COLLECTIVE,
     "copy": rf"{_KERNEL_LAYOUT}|direct_copy|copy_kernel|CatArrayBatchedCopy",
     "attention": r"flash|fmha|attention|attn|sdpa",
+    "embedding": r"(?<!rotary_)embedding|indexSelect|fbgemm_gpu::|_embs_",
     "normalization": r"(batch|layer|group|rms)_?norm|bn_(fw|bw)|RowwiseMoments",
-    "convolution": r"conv(?!er[st])|[dw]grad|fprop|winograd|scudnn|igemm_|implicit_gemm|im2col|col2im|miopenSp3",
-    "matmul": r"gemm|gemv|matmul|cublas|cutlass|nvjet|^Cijk_|^triton_tem",
-    "embedding": r"embedding",
+    "convolution": r"conv(?!er[st])|[dw]grad|fprop|winograd|scudnn|igemm_|implicit_gemm|im2col|col2im|miopenSp3"
+    r"|bwd_(weight|data)",
+    "matmul": r"(?<!fb)gemm|gemv|matmul|cublas|cutlass|nvjet|^Cijk_|^triton_tem",
     "reduction": r"reduce|softmax|pool|^triton_(red|per)|scan|sort",
-    "elementwise": r"elementwise|^triton_poi|multi_tensor_apply|EigenMetaKernel|fill|TensorOp|dropout",
+    "elementwise": r"elementwise|^triton_poi|multi_tensor_apply|EigenMetaKernel|fill|TensorOp|dropout|rotary",
 }
 KINDS = (*_OPERATORS, OPTIMIZER, TRANSFERS, "other")
 

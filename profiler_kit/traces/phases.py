@@ -75,7 +75,7 @@ def phases_of(calls: Calls) -> Phases:
     outermost = np.flatnonzero(calls.is_operator & (calls.outermost == np.arange(len(trace.role))))
     outermost = outermost[np.argsort(trace.start[outermost], kind="stable")]
     own = _own_phases(calls, outermost, claimed)
-    steps, step_names = _steps(trace, is_step)
+    steps, step_names = steps_of(trace)
     for phase, runs in _runs(trace, outermost[own > OTHER], own[own > OTHER], steps).items():
         claimed[phase] = Spans.union(np.r_[claimed[phase].start, runs.start], np.r_[claimed[phase].end, runs.end])
 
@@ -127,9 +127,9 @@ def _runs(trace: Trace, rows: np.ndarray, phase: np.ndarray, steps: Spans) -> di
     return {int(each): Spans(start[phase[first] == each], end[phase[first] == each]) for each in np.unique(phase)}
 
 
-def _steps(trace: Trace, is_step: np.ndarray) -> tuple[Spans, list[str]]:
+def steps_of(trace: Trace) -> tuple[Spans, list[str]]:
     """Marks with one name that overlap are one step, seen from several threads or processes."""
-    marks = np.flatnonzero(is_step)
+    marks = np.flatnonzero(trace.role == Role.STEP)
     found: list[list[int]] = []
     for row in marks[np.lexsort((trace.start[marks], trace.name[marks]))].tolist():
         start, end, name = int(trace.start[row]), int(trace.end[row]), int(trace.name[row])
@@ -149,11 +149,25 @@ def host_ms(phases: Phases) -> dict[str, float]:
 
 def device_ms(calls: Calls, phases: Phases) -> dict[str, float] | None:
     trace = calls.trace
-    rows = np.flatnonzero(calls.launch >= 0)
-    rows = rows[phases.window.holds(trace.start[calls.launch[rows]])]
+    rows = _launched_in_steps(calls, phases)
     busy = {
         PHASES[phase]: ms(Spans.union(trace.start[chosen], trace.end[chosen]).length / phases.divisor)
         for phase in SHOWN
         if len(chosen := rows[phases.of_row[rows] == phase])
     }
     return busy or None
+
+
+def device_step_ms(calls: Calls, phases: Phases) -> float | None:
+    """How long the busiest device needs for what one step launches."""
+    trace, rows = calls.trace, _launched_in_steps(calls, phases)
+    if not (len(rows) and phases.step_names):
+        return None
+    device = np.unique([track.pid[:100] for track in trace.tracks], return_inverse=True)[1][trace.track[rows]]
+    each = np.split(rows[np.argsort(device, kind="stable")], np.flatnonzero(np.diff(np.sort(device))) + 1)
+    return ms(max(Spans.union(trace.start[own], trace.end[own]).length for own in each) / phases.divisor)
+
+
+def _launched_in_steps(calls: Calls, phases: Phases) -> np.ndarray:
+    rows = np.flatnonzero(calls.launch >= 0)
+    return rows[phases.window.holds(calls.trace.start[calls.launch[rows]])]

@@ -32,13 +32,16 @@ def _sums(calls: Calls, rows: np.ndarray, group: np.ndarray, size: int) -> list[
     ]
 
 
-def operators(calls: Calls, phases: Phases) -> list[Operator]:
+def operators(calls: Calls, phases: Phases, kind: np.ndarray) -> list[Operator]:
     trace, rows = calls.trace, np.flatnonzero(calls.is_operator)
     name, size = trace.name[rows], len(trace.names)
     by_phase = totals(name * len(PHASES) + phases.of_row[rows], calls.cost_ns[rows], size * len(PHASES))
     by_phase = by_phase.reshape(size, len(PHASES))
+    by_kind = totals(name * len(KINDS) + kind[rows], calls.cost_ns[rows] + 1, size * len(KINDS))
+    main_kind = by_kind.reshape(size, len(KINDS)).argmax(axis=1)
     return [
         Operator(
+            kind=KINDS[main_kind[each]],
             name=trace.names[each],
             calls=count,
             self_ms=own,

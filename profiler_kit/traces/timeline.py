@@ -7,15 +7,19 @@ from profiler_kit.traces import tree
 from profiler_kit.traces.calls import calls_of, plain_name
 from profiler_kit.traces.columns import Role, Trace, ms
 from profiler_kit.traces.device import device_name
+from profiler_kit.traces.integrity import whole_steps
 from profiler_kit.traces.kinds import KINDS, kinds_of
+from profiler_kit.traces.modules import modules_of
 from profiler_kit.traces.phases import PHASES, phases_of
 
 MAX_LANES = 12
 MAX_DEPTH = 24
+OTHER_STEP = "another step"
 
 
 def timeline_of(trace: Trace, most: int) -> Timeline:
     """The step of median length with the device work that it launched, in at most `most` slices."""
+    trace, _ = whole_steps(trace)
     calls = calls_of(trace)
     phases = phases_of(calls)
     kind, steps = kinds_of(calls, phases), phases.steps
@@ -24,9 +28,21 @@ def timeline_of(trace: Trace, most: int) -> Timeline:
         middle = np.argsort(steps.end - steps.start, kind="stable")[(len(steps.start) - 1) // 2]
         name, start, end = phases.step_names[middle], int(steps.start[middle]), int(steps.end[middle])
     begun = np.where(calls.launch >= 0, trace.start[calls.launch], trace.start)
-    drawn = ~np.isin(trace.role, [Role.STEP, Role.PYTHON, Role.DEVICE_RANGE]) & (begun >= start) & (begun <= end)
-    rows = np.flatnonzero(drawn)
-    wanted, length = len(rows), trace.end - trace.start
+    drawn = ~np.isin(trace.role, [Role.STEP, Role.PYTHON, Role.DEVICE_RANGE])
+    in_step = drawn & (begun >= start) & (begun <= end)
+    last = max(end, int(trace.end[in_step].max(initial=0)))
+    # Left out, the work of the steps around it would look like idle time.
+    rows = np.flatnonzero(in_step | (drawn & (trace.end > start) & (trace.start < last)))
+    left, right = np.maximum(trace.start, start), np.minimum(trace.end, last)
+    modules = modules_of(calls, phases)
+
+    def details(row: int) -> str:
+        row = calls.owner[row] if calls.owner[row] >= 0 else row
+        layer = modules.paths[modules.of_row[row]] if modules.of_row[row] >= 0 else ""
+        shapes = trace.shape_texts[trace.shapes[row]].replace(", []", "").replace("[[]]", "").replace("[]", "")
+        return "\n".join(f"{what} {text[:120]}" for what, text in (("Layer", layer), ("Shapes", shapes)) if text)
+
+    wanted, length = len(rows), right - left
     # The longest, so that whatever is kept also keeps the slices that hold it.
     rows = np.sort(rows[np.argsort(-length[rows], kind="stable")[:most]])
     busiest = np.argsort(-np.bincount(trace.track[rows], length[rows], 1), kind="stable")[:MAX_LANES]
@@ -37,11 +53,12 @@ def timeline_of(trace: Trace, most: int) -> Timeline:
         depth = tree.depths(tree.nest(trace.track[own], trace.start[own], trace.end[own]))
         slices = [
             (
-                ms(trace.start[row] - start),
+                ms(left[row] - start),
                 ms(length[row]),
                 int(level),
                 plain_name(trace.names[trace.name[row]])[:160],
-                _paint(trace.role[row], KINDS[kind[row]], PHASES[phases.of_row[row]]),
+                _paint(trace.role[row], KINDS[kind[row]], PHASES[phases.of_row[row]]) if in_step[row] else OTHER_STEP,
+                details(row),
             )
             for row, level in zip(own, depth, strict=True)
             if level < MAX_DEPTH
@@ -50,7 +67,6 @@ def timeline_of(trace: Trace, most: int) -> Timeline:
         stream = f"{device_name(trace, track)}, {thread or tid}" if trace.role[own[0]] >= Role.KERNEL else None
         lanes.append((bool(stream), slices[0][0], Lane(stream or f"Host, {thread or f'thread {tid}'}", slices)))
     shown = [lane for *_, lane in sorted(lanes, key=lambda item: item[:2])]
-    last = max(end, int(trace.end[rows].max(initial=0)))
     return Timeline(name, ms(last - start), shown, wanted - sum(len(lane.slices) for lane in shown))
 
 

@@ -51,14 +51,15 @@ def write_files(run: Run) -> None:
             log.debug("reading the traces")
             try:
                 _analyse(each, Path(each.trace), command_of(each))
-            except (ProfkitError, OSError, ImportError) as error:
-                each.observations.append(Observation("not_inspected", "analysis", str(error)))
+            except Exception as error:  # Whatever it is, the timings stand.
+                said = str(error) if isinstance(error, ProfkitError | OSError) else f"{type(error).__name__}: {error}"
+                each.observations.append(Observation("not_inspected", "analysis", said))
     run.results = with_analyses(run, measurements)
     store.keep(run)
     try:
         store.write_atomically(store.folder_of(run) / store.REPORT_FILE, page.render(page_of(run)).encode())
         tensorboard.write_events(run)
-    except (OSError, ImportError) as error:
+    except Exception as error:
         log.warning("The report or TensorBoard's files could not be written: %s", error)
 
 

@@ -113,6 +113,7 @@ class Finder(ExitStack):
             found += [
                 each for each in self._tracker.sightings(own.series, self._experiment) if each.run_id in remote_only
             ]
+        found = [each for each in found if None in (own.project, each.project) or each.project == own.project]
         # A config that a run measured twice is still one run.
         sightings = sorted({each.run_id: each for each in [own, *found]}.values(), key=lambda each: each.created_utc)
         hardware = f"{result.device_name} ({run.environment.get('cores')} CPU cores)"

@@ -56,7 +56,9 @@ def tracking_uri(given: str | None) -> str:
 
 
 def experiment_name(given: str | None) -> str:
-    return given or os.environ.get("MLFLOW_EXPERIMENT_NAME") or "profkit"
+    """`id:N` stands for the experiment with that id."""
+    by_id = os.environ.get("MLFLOW_EXPERIMENT_ID")
+    return given or os.environ.get("MLFLOW_EXPERIMENT_NAME") or (f"id:{by_id}" if by_id else "profkit")
 
 
 def is_server(uri: str) -> bool:
@@ -78,7 +80,6 @@ def environment() -> dict[str, str]:
         "MLFLOW_DISABLE_AGENT_HINT": "1",
         "MLFLOW_ENABLE_ARTIFACTS_PROGRESS_BAR": "false",
         "MLFLOW_HTTP_REQUEST_TIMEOUT": str(TIMEOUT_S),
-        "MLFLOW_ARTIFACT_UPLOAD_DOWNLOAD_TIMEOUT": str(TIMEOUT_S),
         "PGCONNECT_TIMEOUT": str(TIMEOUT_S),
         **os.environ,
     }
@@ -91,7 +92,7 @@ class Tracker:
         require()
         self.uri = tracking_uri(uri)
         self.shown = shown_uri(self.uri)
-        env = environment() | {"MLFLOW_HTTP_REQUEST_MAX_RETRIES": "0"}  # The child repeats whole actions instead.
+        env = {"MLFLOW_HTTP_REQUEST_MAX_RETRIES": "0"} | environment()  # The child repeats whole actions instead.
         self._user = env.get("MLFLOW_TRACKING_USERNAME") if is_server(self.uri) else None
         if is_server(self.uri) and (found := re.match(r"(\w+://)([^/]*)@(.*)", self.uri)):
             name, _, password = map(unquote, found[2].partition(":"))
@@ -199,17 +200,20 @@ def _decoded(text: str, kind: type[Record]) -> list[Record]:
 
 
 def link(run: Run, base: str) -> str | None:
-    """The page that shows this run best: its own for one config, and the compare page for several."""
-    ids = [result.mlflow_run_id for result in run.results if result.mlflow_run_id and result.step_ms]
-    if not ids or not run.mlflow or not run.mlflow.experiment_id:
+    """The report, within the run's own page."""
+    if not run.mlflow or not run.mlflow.experiment_id:
         return None
-    experiment = run.mlflow.experiment_id
-    if len(ids) == 1:
-        page = f"experiments/{experiment}/runs/{ids[0]}?"
-    else:
-        runs, experiments = (quote(json.dumps(items, separators=(",", ":"))) for items in (ids, [experiment]))
-        page = f"compare-runs?runs={runs}&experiments={experiments}&"
-    return _page(base, page)
+    top = run.mlflow.parent_run_id or next((result.mlflow_run_id for result in run.results), None)
+    return top and _page(base, f"experiments/{run.mlflow.experiment_id}/runs/{top}/artifacts/{store.REPORT_FILE}?")
+
+
+def run_links(run: Run, base: str) -> dict[str, str]:
+    links = {"MLflow, this run": page} if (page := link(run, base)) else {}
+    ids = [result.mlflow_run_id for result in run.results if result.mlflow_run_id and result.step_ms]
+    if run.mlflow and links and len(ids) > 1:
+        runs, experiments = (quote(json.dumps(x, separators=(",", ":"))) for x in (ids, [run.mlflow.experiment_id]))
+        links["MLflow, configs side by side"] = _page(base, f"compare-runs?runs={runs}&experiments={experiments}&")
+    return links
 
 
 def table_link(run: Run, base: str) -> str:

@@ -32,7 +32,9 @@ def per_step(result: Result) -> Iterator[Point]:
 
 def system(result: Result, cores: int) -> Iterator[Point]:
     """Under MLflow's own names where it has one, so that they land in its System metrics tab."""
-    blocks = blocks_of(result)
+    blocks = [*blocks_of(result), *result.solo_blocks]
+    # The driver averages over the whole card, so a reading between turns would mix configs.
+    mixed = {id(block) for trial in result.trials if trial.took_turns for block in trial.blocks}
     for number in _thinned(len(blocks)):
         block = blocks[number]
         values: dict[str, float | None] = {"process_memory_megabytes": block.rss_bytes / 1e6}
@@ -40,7 +42,7 @@ def system(result: Result, cores: int) -> Iterator[Point]:
             values["process_cpu_cores"] = block.cpu_s / block.wall_s
             busy = (block.cpu_s + block.other_cpu_s) / block.wall_s / cores
             values["cpu_utilization_percentage"] = min(100.0, 100 * busy)
-        if gpu := block.gpu:
+        if (gpu := block.gpu) and id(block) not in mixed:
             values |= {
                 "gpu_0_utilization_percentage": gpu.utilization_percent,
                 "gpu_0_power_usage_watts": gpu.power_w,

@@ -9,12 +9,18 @@ from profiler_kit.core.config import spell
 from profiler_kit.core.messages import XSPACE_FILE
 from profiler_kit.core.result import Result, Run
 from profiler_kit.reports import markdown
-from profiler_kit.reports.data import metrics
+from profiler_kit.reports.data import tracked_metrics
 from profiler_kit.reports.runs import describe
 from profiler_kit.storage import store
 from profiler_kit.tracking import series
 
 PROFILE_SESSION = Path(XSPACE_FILE).parent.name
+COLUMNS = (
+    "step_ms_median", "speedup", "step_ms_mean", "samples_per_s", "peak_memory_bytes", "mfu", "forward_ms",
+    "backward_ms", "update_ms", "speedup_low", "speedup_high",
+)  # fmt: skip
+"""The metrics of the HParams table. Left to itself, it would open with the last single step."""
+
 MAX_REPORTS = 16
 """The report covers all configs, so a copy in each would grow with the square of their number."""
 
@@ -23,20 +29,23 @@ def write_events(run: Run) -> None:
     # TensorBoard's own writers import TensorFlow where it is installed; these parts do not.
     from tensorboard.compat.proto.event_pb2 import Event
     from tensorboard.compat.proto.summary_pb2 import Summary
-    from tensorboard.plugins.hparams.summary_v2 import hparams_pb
+    from tensorboard.plugins.hparams.summary_v2 import HParam, Metric, hparams_config_pb, hparams_pb
     from tensorboard.plugins.text.summary_v2 import text_pb
     from tensorboard.summary.writer.record_writer import RecordWriter
 
     report, now = markdown.render(describe(run)), time.time()
     started = re.sub(r"\D", "", run.created_utc)[:14]  # The same each time, so that a resumed run replaces its file.
+    metrics = [Metric(f"summary/{name}", display_name=name) for name in COLUMNS]
     for number, result in enumerate(result for result in run.results if result.step_ms):
+        hparams = _hparams(result)
         events = [
             Event(wall_time=now, file_version="brain.Event:2"),
-            Event(wall_time=now, summary=hparams_pb(_hparams(result), trial_id=f"{run.id}/{result.folder}")),
+            Event(wall_time=now, summary=hparams_config_pb(list(map(HParam, hparams)), metrics, 0)),
+            Event(wall_time=now, summary=hparams_pb(hparams, trial_id=f"{run.id}/{result.folder}")),
         ]
         if number < MAX_REPORTS:
             events.append(Event(wall_time=now, summary=text_pb("report", report)))
-        figures = [series.Point(f"summary/{k}", v, 0, now) for k, v in metrics(result).items() if v is not None]
+        figures = [series.Point(f"summary/{k}", v, 0, now) for k, v in tracked_metrics(run, result).items()]
         for point in (
             *figures,
             *series.per_step(result),
@@ -66,4 +75,7 @@ def _hparams(result: Result) -> dict[str, Any]:
         if "." not in name
     }
     keyed = " ".join(f"{name}={spell(name, value)}" for name, value in settings.items() if "." in name)
-    return plain | {"other": keyed, "verdict": result.comparison.verdict if result.comparison else "-"}
+    verdict = result.comparison.verdict if result.comparison else "-"
+    # The table opens with its first few columns, and one run's order holds for all. The label has what was varied.
+    first = {"config": result.label, "verdict": verdict} | dict.fromkeys(("precision", "memory_format", "compile"))
+    return first | plain | {"other": keyed}

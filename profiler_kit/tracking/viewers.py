@@ -3,6 +3,7 @@
 import atexit
 import ctypes
 import http.client
+import logging
 import os
 import signal
 import socket
@@ -13,9 +14,10 @@ import time
 from collections.abc import Iterator
 from contextlib import ExitStack, closing, contextmanager, suppress
 from dataclasses import dataclass, field
-from pathlib import Path
 from typing import IO, Self
-from urllib.parse import quote, unquote
+from urllib.parse import quote
+
+from sqlalchemy import make_url
 
 from profiler_kit.core.errors import ProfkitError
 from profiler_kit.core.result import Run
@@ -26,6 +28,8 @@ from profiler_kit.tracking.tensorboard import PROFILE_SESSION
 
 HOST = "127.0.0.1"
 START_TIMEOUT_S = 180
+
+log = logging.getLogger(__name__)
 
 
 @dataclass
@@ -75,45 +79,63 @@ class Viewers:
         self.close()
 
     def wait(self) -> None:
-        """Until Ctrl-C, or until a server fails."""
+        """Until Ctrl-C, or until the last server fails."""
         while True:
             time.sleep(1)
-            for server in self._servers:
-                server.check()
+            for server in list(self._servers):
+                try:
+                    server.check()
+                except ProfkitError as error:
+                    self._servers.remove(server)
+                    if not self._servers:
+                        raise
+                    log.warning("%s", error)
 
 
 def start_viewers(run: Run, uri: str | None) -> Viewers:
-    folder = store.folder_of(run)
-    uri = _store_of(run, uri)
+    """One viewer's failure leaves the other running."""
+    folder, servers, failures = store.folder_of(run), list[Server](), list[ProfkitError]()
+    links: dict[str, str] = {}
     with ExitStack() as stack:
         command = [f"{__package__}.tensorboard_server", "--logdir", str(folder.parent), "--load_fast=false"]
-        servers = [stack.enter_context(_serving("TensorBoard", command, dict(os.environ)))]
-        links = []
-        if uri:
-            base = uri
-            if not mlflow.is_server(uri):
-                with mlflow.Tracker(uri) as tracker:  # The server would migrate a database of another version.
-                    if (problem := tracker.problem(None)) and problem.foreign_store:
-                        raise problem
-                # MLflow's defaults start 16 processes and take gigabytes.
-                env = mlflow.environment() | {
-                    "MLFLOW_SERVER_ENABLE_JOB_EXECUTION": "false",
-                    "MLFLOW_BACKEND_STORE_URI": uri,
-                }
-                servers.append(stack.enter_context(_serving("MLflow", ["mlflow", "server", "--workers", "1"], env)))
-                servers[1].wait_until_up("/health")
-                base = servers[1].url
-            links.append(("MLflow, all runs", mlflow.table_link(run, base)))
-            if page := mlflow.link(run, base):
-                links.append(("MLflow, this run", page))
-        servers[0].wait_until_up("/")
-        if traced := next((result for result in run.results if result.trace), None):
-            session = quote(f"{folder.name}/{traced.folder}/{PROFILE_SESSION}")
-            links.append(("TensorBoard, timeline", f"{servers[0].url}/?run={session}&tag=trace_viewer@#profile"))
-        links.append(("TensorBoard, configs side by side", f"{servers[0].url}/#hparams"))
-        viewers = Viewers(dict(links), servers, stack.pop_all())
+        board = stack.enter_context(_serving("TensorBoard", command, dict(os.environ)))
+        try:
+            if base := _store_of(run, uri):
+                if not mlflow.is_server(base):
+                    servers.append(_start_mlflow(base, stack))
+                    base = servers[0].url
+                links["MLflow, all runs"] = mlflow.table_link(run, base)
+                links |= mlflow.run_links(run, base)
+        except ProfkitError as error:
+            failures.append(error)
+        try:
+            board.wait_until_up("/")
+            servers.append(board)
+            if traced := next((result for result in run.results if result.trace), None):
+                session = quote(f"{folder.name}/{traced.folder}/{PROFILE_SESSION}")
+                links["TensorBoard, timeline"] = f"{board.url}/?run={session}&tag=trace_viewer@#profile"
+            links["TensorBoard, configs side by side"] = f"{board.url}/#hparams"
+        except ProfkitError as error:
+            failures.append(error)
+        last = None if links else failures.pop()
+        for failure in failures:
+            log.warning("%s", failure)
+        if last:
+            raise last
+        viewers = Viewers(links, servers, stack.pop_all())
     atexit.register(viewers.close)
     return viewers
+
+
+def _start_mlflow(uri: str, stack: ExitStack) -> Server:
+    with mlflow.Tracker(uri) as tracker:  # The server would migrate a database of another version.
+        if (problem := tracker.problem(None)) and problem.foreign_store:
+            raise problem
+    # MLflow's defaults start 16 processes and take gigabytes.
+    env = mlflow.environment() | {"MLFLOW_SERVER_ENABLE_JOB_EXECUTION": "false", "MLFLOW_BACKEND_STORE_URI": uri}
+    server = stack.enter_context(_serving("MLflow", ["mlflow", "server", "--workers", "1"], env))
+    server.wait_until_up("/health")
+    return server
 
 
 def _store_of(run: Run, given: str | None) -> str | None:
@@ -121,7 +143,7 @@ def _store_of(run: Run, given: str | None) -> str | None:
     if mlflow.chosen_uri(given):
         return mlflow.tracking_uri(given)
     for uri in (run.mlflow.uri if run.mlflow else "", mlflow.tracking_uri(None)):
-        if mlflow.is_server(uri) or (uri.startswith("sqlite:///") and Path(unquote(uri[10:])).is_file()):
+        if mlflow.is_server(uri) or (uri.startswith("sqlite:///") and os.path.isfile(make_url(uri).database or "")):
             return uri
     return None
 

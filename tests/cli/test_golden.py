@@ -67,7 +67,22 @@ def test_results(cli, name, format):
 
 @pytest.mark.parametrize(
     "command",
-    ["", "run", "tune", "watch", "compare", "analyze", "list", "show", "history", "ui", "sync", "models", "doctor"],
+    [
+        "",
+        "run",
+        "tune",
+        "watch",
+        "memory",
+        "compare",
+        "analyze",
+        "list",
+        "show",
+        "history",
+        "ui",
+        "sync",
+        "models",
+        "doctor",
+    ],
 )
 def test_options(cli, command):
     assert_golden(f"help-{command or 'profkit'}.txt", cli(*command.split(), "--help").out)

@@ -3,6 +3,7 @@ import shutil
 import sys
 import tempfile
 from pathlib import Path
+from types import SimpleNamespace
 
 import pytest
 from support.isolated import isolated
@@ -11,6 +12,7 @@ from support.program import SCRIPTS
 from profiler_kit import ProfkitError
 from profiler_kit.measure.cluster.choosing import Offer, choose
 from profiler_kit.measure.options import Study
+from profiler_kit.measure.sites import NoSiteLeft, SiteLost
 
 NET = """
 import os, pathlib, time, torch
@@ -89,3 +91,24 @@ def test_unlike_nodes_are_never_in_one_set():
     assert sets() == ["d", "ab", "c"]
     assert sets(device=["cpu"]) == ["ab", "c", "d"]
     assert sets(device=["cuda"], ranks=[1, 8]) == ["d"]
+
+
+def test_a_node_without_the_framework_is_not_chosen():
+    has = {"a": "torch", "b": "torch", "c": "paddlepaddle"}
+    offers = [Offer(id=x, name=x, cpus=8, gpus=0, kind=it, packages=frozenset([it])) for x, it in has.items()]
+    assert choose(offers, [Study(axes={"framework": ["paddle"]})]) == [offers[2:]]
+
+
+def test_a_round_that_costs_two_nodes_is_given_up(monkeypatch):
+    from profiler_kit.measure.cluster import pool
+
+    def kill(site):
+        raise SiteLost("was lost")
+
+    monkeypatch.setattr(pool.ray, "kill", lambda actor: None)
+    nodes = pool.Pool(Path(), [])
+    nodes._sites = [SimpleNamespace(node=name, actor=None) for name in "abc"]
+    nodes._free = list(nodes._sites)
+    with pytest.raises(NoSiteLeft, match="may be the cause"):
+        nodes.use(kill)
+    assert nodes.use(lambda site: site.node) == "c"

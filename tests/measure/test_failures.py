@@ -69,11 +69,13 @@ def test_an_ended_run_keeps_its_figures_and_leaves_no_process(ending, code):
         try:
             wait_for(lambda: any(b'"round":1' in path.read_bytes() for path in Path().glob("*/*/run.json")))
             family = psutil.Process(parent.pid).children(recursive=True)
+            scratch = Path(family[0].environ()["PROFKIT_SCRATCH"])
         finally:
             os.killpg(parent.pid, ending)
         out, err = parent.communicate(timeout=60)
     assert (parent.returncode, b"Traceback" in err, b"interrupted" in out) == (code, False, code == 130)
     assert family and wait_for(lambda: not still_running(family), seconds=20)
+    assert not scratch.exists()
     run = load_run()
     assert run.interrupted
     assert [(result.status, result.step_ms.median > 0) for result in run.results] == [("interrupted", True)] * 2

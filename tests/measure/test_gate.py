@@ -1,10 +1,14 @@
 """`--against` and `--fail-slower`, in a real repository."""
 
 import json
+import shutil
 import subprocess
+import sys
 from pathlib import Path
 
 import pytest
+
+import profiler_kit
 
 MODEL = """
 import time, torch
@@ -59,6 +63,7 @@ def test_the_working_tree_against_a_commit(cli, change, code, verdict):
     assert (old["status"], old["code"]["git_commit"]) == ("ok", git("rev-parse", "HEAD").strip())
     assert (git("status", "--porcelain"), git("stash", "list"), git("worktree", "list")) == before
     assert Path("speed.py").read_text() == change
+    assert old["applied"]["dtypes"] and bool(new["applied"]) == (verdict is not None)
 
 
 def test_an_unsupported_candidate_is_no_pass(cli):
@@ -77,3 +82,57 @@ def test_an_unsupported_candidate_is_no_pass(cli):
 def test_a_gate_that_could_not_judge_is_refused(cli, arguments, said):
     done = cli(*GATE, *arguments)
     assert (done.code, said in done.err) == (2, True), done.err
+
+
+def gate(cli, *more):
+    done = cli(*GATE, "--against", "HEAD", *more)
+    return done.code, " ".join((done.out + done.err).split())
+
+
+def test_a_repository_below_pythons_prefix_is_not_taken_for_installed(cli, monkeypatch):
+    monkeypatch.setattr(sys, "prefix", str(Path.cwd().parent))
+    Path("speed.py").write_text("PAUSE_S = 0.05")
+    code, said = gate(cli, "--format", "markdown")
+    assert code == 3 and said.count(git("rev-parse", "HEAD")[:10]) == 2 and profiler_kit.load_run().id in said
+
+
+def test_an_installed_copy_counts_only_if_it_is_the_working_trees_code(cli, tmp_path_factory):
+    Path("sub").mkdir()
+    Path("sub/pyproject.toml").touch()
+    git("mv", "speed.py", "sub")
+    git("add", ".")
+    git("commit", "-m", "second")
+    (site := tmp_path_factory.mktemp("env") / "site-packages").mkdir()
+    shutil.copy("sub/speed.py", site)
+    Path("sub/speed.py").write_text("PAUSE_S = 0.05")
+    Path("net.py").write_text(f"import sys\nsys.path.append({str(site)!r})\n{MODEL}")
+    git("commit", "-m", "third", "net.py")
+    code, said = gate(cli)
+    assert code == 2 and "installed copy" in said
+    shutil.copy("sub/speed.py", site)
+    assert gate(cli)[0] == 3
+
+
+def test_the_baseline_has_generated_files_and_its_own_submodules(cli, tmp_path_factory):
+    library = tmp_path_factory.mktemp("library")
+    (library / "pause.py").write_text("PAUSE_S = 0.015")
+    for command in (["init"], ["add", "."], ["commit", "-m", "first"]):
+        git("-C", str(library), *command)
+    git("-c", "protocol.file.allow=always", "submodule", "add", str(library), "library")
+    Path("speed.py").write_text("import _version\nfrom library.pause import PAUSE_S")
+    Path("_version.py").touch()
+    Path(".gitignore").write_text("profkit-runs\n_version.py")
+    git("commit", "-am", "second")
+    Path("library/pause.py").write_text("PAUSE_S = 0.05")
+    assert gate(cli)[0] == 3
+
+
+def test_history_keeps_two_projects_apart(measure, monkeypatch):
+    runs_dir = Path("runs").absolute()
+    for name in ("one", "two", "clone-of-two"):
+        git("clone", ".", name)
+        git("-C", name, "remote", "set-url", "origin", f"git@example.invalid:team/{name[-3:]}.git")
+        with monkeypatch.context() as patch:
+            patch.chdir(name)
+            measure("net.py:build", runs_dir=runs_dir)
+    assert [each.project for each in profiler_kit.history(runs_dir=runs_dir).sightings] == ["two", "two"]

@@ -24,7 +24,7 @@ def test_two_ranks_against_one_with_a_straggler(measure):
     [
         ("die", "crashed", "Rank 1 was killed by SIGKILL"),
         ("raise", "error", "Rank 1: ValueError"),
-        ("hang", "timeout", ""),
+        ("hang", "timeout", "s. Rank 1 is at toys.py"),
     ],
 )
 def test_a_rank_that_fails_is_a_row_and_leaves_no_process(measure, tmp_path, fault, status, said):

@@ -6,7 +6,15 @@ from pathlib import Path
 
 import pytest
 from support.made_up import changed, result, run
-from support.traces import gpu_step, host, mark, work, write
+from support.stored import copy_runs
+from support.traces import explain, gpu_step, host, mark, work, write
+
+from profiler_kit import load_run
+from profiler_kit.analysis.why import operators_behind
+from profiler_kit.core.explanations import Change, Finding
+from profiler_kit.core.result import Best, Comparison
+from profiler_kit.reports.page import render
+from profiler_kit.reports.page.content import page_of
 
 HOSTILE = '=</script><img src=x onerror="window.hacked=1">[red]{{7*7}}\x1b[2J'
 
@@ -35,8 +43,8 @@ def report(visit, tracked):
 def test_the_answer_comes_first_and_every_section_follows(report, tracked):
     assert "baseline" in report.inner_text("h1")
     assert [title for title in report.locator("h2:visible").all_inner_texts() if title != "Findings"] == [
-        "Speed-up", "Phases", "Step times", "Each config", "Timing", "Tensors", "Kinds of work", "Modules", "Operators",
-        "Roofline", "Timeline", "Settings", "Provenance",
+        "Speed-up", "Why", "Phases", "Step times", "Each config", "Timing", "Tensors", "Kinds of work", "Modules",
+        "Operators", "Roofline", "Timeline", "Settings", "Provenance",
     ]  # fmt: skip
     assert f"{tracked.run.results[1].comparison.speedup:.2f}x" in report.inner_text(".intervals")
     assert "<b>vision</b>" in report.inner_text("main")
@@ -51,7 +59,7 @@ def test_tables_sort_and_the_tree_opens(report):
         assert calls == sorted(calls, reverse=reverse) and len(set(calls)) > 1
     layer = report.get_by_role("tabpanel").locator(".tree").get_by_text("BatchNorm2d")
     before = layer.is_visible()
-    report.locator("summary:visible").first.click()
+    report.locator(".tree summary:visible").first.click()
     assert layer.is_visible() != before
 
 
@@ -65,6 +73,67 @@ def test_the_timeline_names_a_slice_and_zooms_to_it(visit, cli):
     assert float(canvas.get_attribute("data-span")) == pytest.approx(440)
     page.get_by_role("button", name="Fit").click()
     assert float(canvas.get_attribute("data-span")) == 1000
+
+
+def test_the_timeline_is_searched_and_walked_by_keyboard(visit, cli):
+    cli("analyze", write(gpu_step()), "-o", "trace.html")
+    page = visit("trace.html")
+    assert "convolution" in page.inner_text(".flames .legend")
+    page.get_by_role("searchbox").fill("SGEMM")
+    page.keyboard.press("Enter")
+    assert page.inner_text("output").splitlines()[1:] == ["Layer body.0", "Shapes [[8, 3, 32, 32], [4]]"]
+    page.locator("canvas").press("ArrowRight")
+    assert page.inner_text("output").startswith("dgrad_engine")
+
+
+def test_a_reload_keeps_the_tab(report):
+    report.get_by_role("tab").nth(1).click()
+    report.reload()
+    assert report.get_by_role("tab", selected=True).inner_text().startswith("#2")
+
+
+@pytest.mark.parametrize("width", [400, 1280])
+def test_the_first_screen_has_the_winner_its_warning_and_its_lines(visit, cli, width):
+    copy_runs()
+    found = load_run("comparison")
+    comparison = Comparison(speedup=1.5, low=1.4, high=1.6, verdict="faster", rounds=5)
+    warning = Finding("numerics_unchecked", "The numerical check cannot tell.")
+    found.results[1] = changed(found.results[1], comparison=comparison, findings=[warning])
+    found.best = [Best(baseline=0, best=1)]
+    Path("report.html").write_text(render(page_of(found)))
+    page = visit("report.html")
+    page.set_viewport_size({"width": width, "height": 720})
+    for text in ("is fastest", "between 1.40x and 1.60x", "cannot tell", "torch.channels_last"):
+        box = page.locator("header").get_by_text(text).bounding_box()
+        assert box["y"] + box["height"] < 720 and box["x"] + box["width"] <= width
+    box = page.locator(".intervals").get_by_text("1.50x faster").bounding_box()
+    assert box["x"] + box["width"] <= width
+
+
+def test_why_divides_a_kind_of_work_among_its_operators():
+    def traced(*operators):
+        return explain([mark("forward", 0, 99), *(host(name, 30 * at, us) for at, (name, us) in enumerate(operators))])
+
+    before, after = traced(("aten::conv2d", 30), ("aten::mm", 9)), traced(("aten::conv2d", 5), ("aten::conv3d", 15))
+    moved = operators_behind(Change("convolution forward", 12.0, 8.0), before, after)
+    assert moved == [Change("aten::conv2d", 12, 2), Change("aten::conv3d", 0, 6)]
+
+
+@pytest.mark.parametrize(("compute_us", "said"), [(900, "Rank 1 spends"), (310, "No rank stands out")])
+def test_ranks_are_side_by_side_and_the_slow_one_is_named(visit, cli, compute_us, said):
+    for rank, us in enumerate((300, compute_us)):
+        write(
+            [work("gemm", 0, us), work("ncclAllReduce", us, 1000 - us)],
+            f"job/{rank}.json",
+            distributedInfo={"rank": rank},
+        )
+    cli("analyze", "job", "-o", "job.html")
+    page = visit("job.html")
+    assert page.inner_text("h1") == "In rank 0, the trace covers 1.00 ms, 70% of it waiting for other ranks"
+    assert (
+        said in page.inner_text("section")
+        and page.locator("section").first.locator(".track [data-paint=compute]").count() == 2
+    )
 
 
 def test_themes_and_a_phone(report):

@@ -11,7 +11,7 @@ from msgspec import structs
 from support import made_up
 from support.stored import FORMAT_1, copy_runs, holds
 
-from profiler_kit import compare, load_run, sync
+from profiler_kit import ProfkitError, compare, load_run, sync
 from profiler_kit.storage import store
 from profiler_kit.tracking import mlflow
 
@@ -87,7 +87,7 @@ def test_what_format_1_logged_opens_whole_and_is_not_uploaded_again(client, uri)
     added = {"allocator": "default", "checkpointing": "off", "accumulate": "1", "sharding": "ddp"}
     for old, result in zip(logged[1:], load_run("comparison").results, strict=True):
         now = client.get_run(result.mlflow_run_id).data
-        assert (now.params, now.metrics) == (old["params"] | added, old["metrics"])
+        assert (now.params, now.metrics) == (old["params"] | added, {"speedup": 1.0} | old["metrics"])
 
 
 def test_telemetry_is_off_unless_the_user_chose(monkeypatch):
@@ -95,3 +95,27 @@ def test_telemetry_is_off_unless_the_user_chose(monkeypatch):
     assert mlflow.environment()["MLFLOW_DISABLE_TELEMETRY"] == "true"
     monkeypatch.setenv("MLFLOW_DISABLE_TELEMETRY", "false")
     assert mlflow.environment()["MLFLOW_DISABLE_TELEMETRY"] == "false"
+
+
+def test_an_experiment_may_be_named_by_its_id_and_databricks_needs_a_path(client, uri, monkeypatch):
+    from profiler_kit.tracking.client import connection, download
+
+    number = client.create_experiment("by id", artifact_location=Path("artifacts").absolute().as_uri())
+    monkeypatch.setenv("MLFLOW_EXPERIMENT_ID", number)
+    copy_runs()
+    with mlflow.Tracker(uri) as tracker:
+        tracker.upload(run := load_run("one"), None)
+    assert run.mlflow.experiment_id == number
+    with pytest.raises(ProfkitError, match="no experiment with the id 99999"):
+        connection.check(uri, "id:99999")
+    with pytest.raises(ProfkitError, match="/Shared/profkit"):
+        connection.check("databricks", "profkit")
+    monkeypatch.setattr(download, "MAX_BYTES", 100)
+    with pytest.raises(ProfkitError, match="files are over"):
+        download.fetch(uri, run.results[0].mlflow_run_id, ".", True)
+
+
+def test_a_folder_with_a_space_keeps_its_name(monkeypatch):
+    Path("my project").mkdir()
+    monkeypatch.chdir("my project")
+    assert mlflow.tracking_uri(None).endswith("/my project/mlflow.db")

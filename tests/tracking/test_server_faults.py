@@ -147,3 +147,11 @@ def test_a_teammate_who_may_not_delete_can_still_replace_a_run(team, pending, lo
         "bob",
         "bob",
     )
+
+
+def test_an_upload_outlasts_a_rate_limit_for_as_long_as_it_gets_on(team, proxy, pending, cli):
+    """Each of its three runs is refused twice, which is more than the attempts that a dead server gets."""
+    creations = iter([429, 429, None] * 3)
+    proxy.fault = lambda number, path: next(creations) if path.endswith("runs/create") else None
+    assert cli("sync").code == 0
+    assert_whole_and_once(team, load_run())

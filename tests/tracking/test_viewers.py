@@ -4,6 +4,7 @@ import re
 import signal
 import subprocess
 from ipaddress import ip_address
+from pathlib import Path
 
 import psutil
 import pytest
@@ -20,7 +21,7 @@ import profiler_kit
 def ui(tracked):
     with subprocess.Popen([PROFKIT, "ui"], cwd=tracked.folder, stdout=subprocess.PIPE, text=True) as process:
         try:
-            process.links = {process.stdout.readline().strip(): process.stdout.readline().strip() for _ in range(4)}
+            process.links = {process.stdout.readline().strip(): process.stdout.readline().strip() for _ in range(5)}
             family = psutil.Process(process.pid).children(recursive=True)
             yield process
         finally:
@@ -54,7 +55,7 @@ def test_the_runs_table_lists_the_run(ui, page):
 
 
 def test_the_compare_page_shows_both_configs_metrics(ui, page, tracked):
-    page.goto(ui.links["MLflow, this run"])
+    page.goto(ui.links["MLflow, configs side by side"])
     page.get_by_text("Run details").wait_for()
     # The table lists its names first, from backward_ms on, and then the values row by row.
     first_row = r"Show diff only\s+backward_ms\s[^\n]*(?:\n[a-z][^\n]*)*\n([\d.]+)\n([\d.]+)"
@@ -72,9 +73,19 @@ def test_the_timeline_draws_the_forward_slice(ui, page):
 
 def test_hparams_lists_the_configs_side_by_side(ui, page):
     page.goto(ui.links["TensorBoard, configs side by side"])
-    cells = page.locator("tf-hparams-table-view").get_by_text(re.compile(r"^\s*channels_(first|last)"))
-    cells.nth(1).wait_for()
-    assert [text.strip() for text in cells.all_inner_texts()] == ["channels_first", "channels_last"]
+    table = page.locator("tf-hparams-table-view")
+    table.get_by_text("toys.py:convnet channels_last").wait_for()
+    titles = [text.strip() for text in table.locator("vaadin-grid-cell-content .table-header").all_inner_texts()]
+    assert titles[2:5] == ["config", "verdict", "precision"] and titles[7:9] == ["step_ms_median", "speedup"]
+    assert table.get_by_text(re.compile(r"^\s*1\.0000\s*$")).count()
+
+
+def test_one_viewers_failure_leaves_the_other(caplog):
+    copy_runs()
+    Path("other.db").write_text("not a database" * 100)
+    with profiler_kit.ui("one", tracking_uri="sqlite:///other.db") as viewers:
+        assert all(name.startswith("TensorBoard") and requests.get(link).ok for name, link in viewers.links.items())
+    assert "left as it is" in caplog.text
 
 
 def test_every_server_listens_on_loopback_only(ui):
@@ -84,8 +95,7 @@ def test_every_server_listens_on_loopback_only(ui):
 
 
 def test_the_report_works_inside_mlflows_artifact_viewer(ui, page, tracked):
-    upload, base = tracked.run.mlflow, ui.links["MLflow, all runs"].partition("/#")[0]
-    page.goto(f"{base}/#/experiments/{upload.experiment_id}/runs/{upload.parent_run_id}/artifacts/report.html")
+    page.goto(ui.links["MLflow, this run"])
     frame = page.frame_locator("iframe[sandbox]")
     frame.get_by_role("tab").nth(1).click()
     assert float(frame.locator("canvas:visible").get_attribute("data-span")) > 0

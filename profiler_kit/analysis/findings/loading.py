@@ -7,15 +7,22 @@ from profiler_kit.analysis.findings.evidence import WORTH_SAYING, TimingEvidence
 from profiler_kit.analysis.summary import watched_totals
 from profiler_kit.core.frameworks import DEFAULT_FRAMEWORK, FRAMEWORKS
 from profiler_kit.core.loaders import epoch_start_ms, epoch_steps, read_ahead
-from profiler_kit.core.measurement import DATA, EPOCH_START, STEADY_WAIT
+from profiler_kit.core.measurement import COPY_TO_DEVICE, DATA, EPOCH_START, STEADY_WAIT
 
 
 def _input(seen: TimingEvidence) -> Iterator[Diagnosis]:
     if (share := share_of(seen, DATA)) <= WORTH_SAYING:
         return
     workers = seen.raw.applied.get("num_workers")
-    parts = seen.summary.phase_parts_ms.get(DATA)
-    if parts and parts[EPOCH_START] > parts[STEADY_WAIT]:
+    parts = seen.summary.phase_parts_ms.get(DATA, {})
+    if (copy_ms := parts.get(COPY_TO_DEVICE, 0.0)) > sum(parts.values()) / 2:
+        advice = "Copy smaller batches, such as uint8 images that the GPU converts."
+        if not seen.raw.applied.get("pin_memory"):
+            advice = f"Give the loader pin_memory=True. {advice}"
+        said = f"Copying the batch to the GPU takes {share * copy_ms / sum(parts.values()):.0%} of the step."
+        yield Diagnosis("input_bound", f"{said} {advice}")
+        return
+    if EPOCH_START in parts and parts[EPOCH_START] > parts[STEADY_WAIT]:
         advice = f"Most of that, {parts[EPOCH_START] / sum(parts.values()):.0%}, is at the start of each epoch. "
         if workers and not seen.raw.applied.get("persistent_workers"):
             advice += "persistent_workers=True spares the workers' restart."
@@ -26,7 +33,7 @@ def _input(seen: TimingEvidence) -> Iterator[Diagnosis]:
     elif workers:
         advice = f"Its {workers} worker(s) do not keep up: raise num_workers, or decode and resize ahead of time."
         if not (
-            parts
+            EPOCH_START in parts
             or seen.raw.applied.get("persistent_workers")
             or ("epoch_start_ms" in seen.raw.applied and _is_users_loop(seen))
         ):

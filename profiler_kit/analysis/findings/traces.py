@@ -23,11 +23,11 @@ def _damage(seen: TraceEvidence) -> Iterator[Diagnosis]:
     dropped, repaired = seen.explanation.dropped_events, seen.explanation.repaired_events
     first = [f"The first damage is at byte {seen.first_damage:,}."] if seen.first_damage else []
     if dropped or repaired or seen.losses or first:
-        counts = f"Of what is there, {dropped:,} event(s) were dropped and {repaired:,} repaired."
+        counts = [f"{dropped:,} event(s) were dropped and {repaired:,} repaired."] if dropped or repaired else []
         effect = "Their time is missing from the figures." if dropped else "No time is lost."
         if _is_cut(seen):
             effect = "The figures cover only what was read, and a gap may be the missing part. Capture it again."
-        yield Diagnosis("trace_damaged", " ".join([*(seen.losses + first)[:5], counts, effect]))
+        yield Diagnosis("trace_damaged", " ".join([*(seen.losses + first)[:5], *counts, effect]))
 
 
 def _input(seen: TraceEvidence) -> Iterator[Diagnosis]:
@@ -50,6 +50,14 @@ def _idle(seen: TraceEvidence) -> Iterator[Diagnosis]:
         # Tracing slows the host and not the kernels, so part of the waiting may be of its making.
         untraced = 1 - (1 - share) * max(1.0, found.tracing_slowdown or 1.0)
         if untraced <= IDLE:
+            if max(0.0, untraced) + (queued := gpu.idle_ms.get(QUEUED, 0) / gpu.span_ms) > IDLE + WORTH_SAYING:
+                yield Diagnosis(
+                    "gpu_idle",
+                    f"{gpu.name} is idle {1 - gpu.busy_ms / gpu.span_ms:.0%} of the time. For {queued:.0%} of the time "
+                    "its next work was already launched: look for a wait on another stream or rank, or for another "
+                    "program on the card.",
+                )
+                return
             continue
         evidence = f"{gpu.name} waits for the host {untraced:.0%} of the time"
         mean_ms = gpu.kernel_ms / gpu.kernel_count

@@ -5,13 +5,13 @@ not exist yet. It also limits no file's size, and does not keep several folders 
 """
 
 import os
-import sys
 from pathlib import Path
 
 from msgspec import structs
 
 from profiler_kit.core.catalog import Source
 from profiler_kit.core.errors import ProfkitError
+from profiler_kit.core.provenance import is_installed
 
 ENDINGS = (".py", ".yaml", ".yml", ".json", ".toml", ".cfg", ".ini", ".txt")
 MAX_FILE_BYTES = 1_000_000
@@ -27,15 +27,7 @@ def folders_of(source: Source) -> list[str]:
         while (folder.parent / "__init__.py").is_file() and folder != folder.parent:
             folder = folder.parent
         folders.append(str(folder))
-    return [folder for folder in dict.fromkeys(folders) if not _is_installed(folder)]
-
-
-def _is_installed(path: str) -> bool:
-    return "site-packages" in Path(path).parts or any(
-        Path(path).is_relative_to(Path(prefix, part))
-        for prefix in (sys.prefix, sys.base_prefix)
-        for part in ("lib", "bin")
-    )
+    return [folder for folder in dict.fromkeys(folders) if not is_installed(folder)]
 
 
 def pack(folder: str) -> dict[str, bytes]:
@@ -72,5 +64,5 @@ def moved(source: Source, root: str) -> Source:
         source,
         target=root + source.target if in_file else source.target,
         cwd=source.cwd and root + source.cwd,
-        paths=[root + path for path in map(os.path.abspath, source.paths) if not _is_installed(path)],
+        paths=[root + path for path in map(os.path.abspath, source.paths) if not is_installed(path)],
     )

@@ -3,6 +3,7 @@
 from dataclasses import dataclass
 
 from profiler_kit.core.errors import ProfkitError
+from profiler_kit.core.frameworks import DEFAULT_FRAMEWORK, FRAMEWORKS
 from profiler_kit.measure.options import Study
 
 
@@ -14,6 +15,9 @@ class Offer:
     gpus: int
     kind: str
     """Its hardware and software in words. Only nodes that agree in it may share a run."""
+
+    packages: frozenset[str] = frozenset()
+    """The frameworks' packages that it has."""
 
 
 @dataclass(frozen=True)
@@ -38,6 +42,14 @@ def need_of(studies: list[Study], offer: Offer) -> Need:
 def choose(offers: list[Offer], studies: list[Study]) -> list[list[Offer]]:
     """The nodes that are large enough, in sets of like ones: those with GPUs first, then the larger sets."""
     kinds: dict[tuple[str, int, int], list[Offer]] = {}
+    wanted = {
+        FRAMEWORKS[name].install[0]
+        for study in studies
+        for name in study.axes.get("framework", [DEFAULT_FRAMEWORK])
+        if name in FRAMEWORKS and name not in study.plan.python
+    }
+    # Where no node has them, starting the framework says what to install.
+    offers = [offer for offer in offers if wanted <= offer.packages] or offers
     for offer in offers:
         need = need_of(studies, offer)
         if offer.cpus >= need.cpus and offer.gpus >= need.gpus:

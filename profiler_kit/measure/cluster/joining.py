@@ -71,7 +71,7 @@ def offers() -> tuple[list[Offer], dict[str, str]]:
 
     packages = [framework.install[0] for framework in FRAMEWORKS.values()]
 
-    def probe() -> tuple[str, str]:
+    def probe() -> tuple[str, str, list[str]]:
         # Nested, so that it travels by value and can report a node without profkit.
         from contextlib import suppress
         from importlib import metadata
@@ -86,10 +86,11 @@ def offers() -> tuple[list[Offer], dict[str, str]]:
             pynvml.nvmlInit()
             for card in map(pynvml.nvmlDeviceGetHandleByIndex, range(pynvml.nvmlDeviceGetCount())):
                 words.append(f"{pynvml.nvmlDeviceGetName(card)} {pynvml.nvmlDeviceGetMemoryInfo(card).total >> 30} GiB")
-        for name in packages:
+        versions = {}
+        for name, build in ((name, build) for name in packages for build in ("", "-gpu", "-cpu")):
             with suppress(metadata.PackageNotFoundError):
-                words.append(f"{name} {metadata.version(name)}")
-        return VERSION, ", ".join(words)
+                versions[name] = metadata.version(name + build)
+        return VERSION, ", ".join([*words, *map(" ".join, versions.items())]), list(versions)
 
     task = ray.remote(num_cpus=0, max_retries=0)(probe)
     nodes = [node for node in ray.nodes() if node["Alive"] and node["Resources"].get("CPU", 0) >= 1]
@@ -101,7 +102,7 @@ def offers() -> tuple[list[Offer], dict[str, str]]:
         if sum(other["NodeManagerAddress"] == node["NodeManagerAddress"] for other in nodes) > 1:
             name += f"/{node['NodeID'][:6]}"
         try:
-            version, kind = ray.get(answer, timeout=0)
+            version, kind, has = ray.get(answer, timeout=0)
         except ray.exceptions.RayError as error:
             unfit[name] = "has no profkit" if isinstance(error, ImportError) else "does not answer"
             continue
@@ -110,7 +111,16 @@ def offers() -> tuple[list[Offer], dict[str, str]]:
             continue
         cards = [key.partition(":")[2] for key in sorted(resources) if key.startswith("accelerator_type:")]
         cpus, gpus = int(resources["CPU"]), int(resources.get("GPU", 0))
-        found.append(Offer(id=node["NodeID"], name=name, cpus=cpus, gpus=gpus, kind=", ".join([*cards, kind])))
+        found.append(
+            Offer(
+                id=node["NodeID"],
+                name=name,
+                cpus=cpus,
+                gpus=gpus,
+                kind=", ".join([*cards, kind]),
+                packages=frozenset(has),
+            )
+        )
     if not found:
         reason = next((f"{name} {why}" for name, why in unfit.items()), "it has no node with a CPU to offer")
         hint = f"Each node needs profiler-kit {VERSION} and the model's framework."

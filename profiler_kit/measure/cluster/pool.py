@@ -19,6 +19,7 @@ from profiler_kit.measure.cluster.remote import RemoteSite
 from profiler_kit.measure.options import Study
 from profiler_kit.measure.sites import Item, NoSiteLeft, Site, SiteLost
 
+ATTEMPTS = 2
 RESERVE_S = 20.0
 OTHERS_S = 5.0
 """How much longer the other nodes get, once one is ready."""
@@ -98,24 +99,25 @@ class Pool:
         raise KeyboardInterrupt
 
     def use(self, action: Callable[[Site], Item]) -> Item:
-        while True:
+        for attempt in range(1, ATTEMPTS + 1):
             self._turn.wait_for(lambda: self._free or not self._sites or self._stopping)
             if self._stopping:
                 raise KeyboardInterrupt
             if not self._sites:
-                raise NoSiteLeft
+                raise NoSiteLeft("Every reserved node was lost.")
             site = self._free.pop(0)
             try:
                 return action(site)
             except SiteLost as lost:
                 self._sites.remove(site)
                 ray.kill(site.actor)
-                again = ", and its round was run again on another" if self._sites else ""
+                again = ", and its round was run again on another" if self._sites and attempt < ATTEMPTS else ""
                 self.notes.append(f"Node {site.node} {lost}{again}.")
                 log.warning("Node %s %s.", site.node, lost)
             finally:
                 self._free += [site] if site in self._sites else []
                 self._turn.notify_all()
+        raise NoSiteLeft(f"{ATTEMPTS} nodes were lost in the same round, so one of its configs may be the cause.")
 
     def each(self, action: Callable[[Item], object], items: Iterable[Item]) -> None:
         errors: list[BaseException] = []

@@ -42,5 +42,6 @@ def next_prediction(levels: dict[int, list[int]], room: int, start: int) -> int 
         a + (room - x) * (b - a) // (y - x) if (y - x) * (b - a) > 0 else CEILING * (max(x, y) <= room)
         for x, y in pairs
     ]
-    guess = min(*limits, bad - 1)
+    # The peak alone may lie in the update, which no batch changes, so it says little of far larger ones.
+    guess = min(*limits, bad - 1, CEILING if len(first) == len(second) else 4 * max(a, b))
     return guess if guess > good else None

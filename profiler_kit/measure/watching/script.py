@@ -16,7 +16,7 @@ import msgspec
 import psutil
 from msgspec import structs
 
-from profiler_kit.core import allocators, messages as m, starting, values
+from profiler_kit.core import allocators, messages as m, nvml, starting, values
 from profiler_kit.core.config import Config
 from profiler_kit.core.errors import ProfkitError, Unsupported, ending
 from profiler_kit.core.measurement import Status
@@ -27,7 +27,7 @@ from profiler_kit.measure.options import ScriptCall
 from profiler_kit.measure.watching import torchrun
 from profiler_kit.measure.watching.session import Session, read_watch_options
 
-_FORWARDED = (signal.SIGINT, signal.SIGTERM, signal.SIGHUP, signal.SIGUSR1, signal.SIGUSR2)
+_FORWARDED = tuple(each for each in signal.Signals if each.name[3:] in ("INT", "TERM", "HUP", "USR1", "USR2"))
 
 
 @dataclasses.dataclass(frozen=True)
@@ -60,6 +60,8 @@ def watch_script(call: ScriptCall, given: Mapping[str, Any]) -> Outcome:
         session = Session(
             asked.without_secrets(), plan, options, None if call.module else code_at(Path(call.target).absolute())
         )
+        if world_size == 1:
+            session.cards = nvml.card_states()
         exit_code, status, message = _run(call, structs.replace(asked, env=asked.env | allocator), session, scratch)
         if (failure := session.failure) and not session.began:
             session.discard()

@@ -12,7 +12,7 @@ from typing import Any
 from msgspec import structs
 
 from profiler_kit.analysis.results import results_of
-from profiler_kit.core import allocators, messages as m, values
+from profiler_kit.core import allocators, messages as m, nvml, values
 from profiler_kit.core.axes import AXES
 from profiler_kit.core.config import UNKNOWN, Config, Plan, given_to_script
 from profiler_kit.core.errors import ProfkitError
@@ -96,6 +96,8 @@ class Session:
         self._warming, self._timed = Tally(), Tally()
         self._memory: Memory | None = None
         self._save_at = time.monotonic()
+        # Only where the loop's process is still to start, and alone: else its own use would pass for another's.
+        self.cards: dict[str, nvml.CardState] = {}
 
     def receive(self, message: m.Message) -> None:
         match message:
@@ -131,6 +133,7 @@ class Session:
     def _begin(self, began: m.Began) -> None:
         run, measurement, options, self.began = self.run, self.measurement, self._options, began
         samples.add_facts(measurement, began)
+        samples.add_other_programs(measurement, nvml.state_of(began.gpu_ids, self.cards))
         for new in (each for each in began.observations if each not in measurement.observations):
             log.warning("%s", new.reason)  # Now, since the training may go on for days.
         samples.add_effects(measurement, began.observations)

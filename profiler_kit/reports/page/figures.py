@@ -94,7 +94,16 @@ class Tabs:
     tabs: list[Section]
 
 
-Piece = Part | Plot | Chart | Tree | Flames | Section | Tabs
+@dataclass(frozen=True)
+class Fold:
+    """A line that opens."""
+
+    title: str
+    parts: Sequence["Piece"]
+    is_open: bool = False
+
+
+Piece = Fold | Part | Plot | Chart | Tree | Flames | Section | Tabs
 
 
 @dataclass(frozen=True)
@@ -103,6 +112,11 @@ class Page:
     answer: str
     parts: Sequence[Piece]
     stats: list[tuple[str, str]] = field(default_factory=list)
+    whose: str = ""
+    """Which config or rank the figures are of."""
+
+    lead: Sequence[Piece] = ()
+    """What belongs on the first screen with the answer."""
 
 
 def axis(low: float, high: float, unit: str = "") -> list[Tick]:
@@ -262,8 +276,8 @@ def flames(timeline: Timeline) -> Flames:
         {
             "name": lane.name,
             "slices": [
-                [round(start * 1000, 1), round(length * 1000, 1), depth, word(name), word(kind)]
-                for start, length, depth, name, kind in lane.slices
+                [round(start * 1000, 1), round(length * 1000, 1), depth, word(name), word(kind), word(details)]
+                for start, length, depth, name, kind, details in lane.slices
             ],
         }
         for lane in timeline.lanes

@@ -4,8 +4,22 @@ const LANE_TITLE = 22;
 const HUES = {
   "range in forward": 215, "range in backward": 28, "range in update": 155, "range in data": 270,
   convolution: 195, matmul: 250, attention: 300, normalization: 50, elementwise: 100, optimizer: 165,
-  communication: 0, "layout copies": 335, "dtype casts": 335, copies: 335, transfers: 335, "compiled kernels": 180,
+  communication: 0, "layout copies": 335, "dtype casts": 315, copies: 350, transfers: 75, "compiled kernels": 180,
 };
+
+function colour(kind, lightness = 72) {
+  if (kind === "another step") return "rgb(128 128 128 / 0.3)";
+  return `hsl(${HUES[kind] ?? 220} ${kind in HUES ? 62 : 10}% ${lightness}%)`;
+}
+
+function drawLegend(root, kinds) {
+  const named = kinds.filter(kind => kind in HUES || kind === "another step");
+  for (const kind of [...named, ...(named.length < kinds.length ? ["all else"] : [])]) {
+    const entry = root.appendChild(document.createElement("span"));
+    entry.appendChild(document.createElement("i")).style.background = colour(kind);
+    entry.append(kind.replace("range in ", ""));
+  }
+}
 
 function timeText(us) {
   return us >= 1000 ? `${+(us / 1000).toPrecision(4)} ms` : `${+us.toPrecision(3)} µs`;
@@ -16,12 +30,16 @@ function mountFlames(root) {
   const canvas = root.querySelector("canvas");
   const pen = canvas.getContext("2d");
   const whole = Math.max(us, 1);
-  let from = 0, span = whole, picked = null, height = AXIS;
+  const details = root.querySelector("output"), search = root.querySelector("input");
+  const slices = lanes.flatMap(lane => lane.slices);
+  let from = 0, span = whole, picked = null, found = null, height = AXIS;
   for (const lane of lanes) {
     lane.top = height + LANE_TITLE;
     height = lane.top + ROW * (1 + lane.slices.reduce((deepest, slice) => Math.max(deepest, slice[2]), 0)) + 6;
   }
   canvas.style.height = `${height}px`;
+  const topOf = new Map(lanes.flatMap(lane => lane.slices.map(slice => [slice, lane.top + slice[2] * ROW])));
+  drawLegend(root.querySelector(".legend"), [...new Set(slices.map(slice => words[slice[4]]))]);
 
   function draw() {
     const width = canvas.clientWidth, scale = width / span, ink = getComputedStyle(canvas).color;
@@ -38,18 +56,20 @@ function mountFlames(root) {
       pen.fillText(`${+(at / 1000).toPrecision(9)} ms`, (at - from) * scale + 4, 15);
     }
     for (const lane of lanes) {
-      pen.fillStyle = ink;
+      pen.globalAlpha = 1;
+      pen.fillStyle = pen.strokeStyle = ink;
       pen.fillText(lane.name, 4, lane.top - 6);
       for (const slice of lane.slices) {
         const [start, length, depth, name, kind] = slice;
         if (start > from + span || start + length < from) continue;
         const left = Math.max(0, (start - from) * scale), top = lane.top + depth * ROW;
         const size = Math.max(0.4, Math.min(width, (start + length - from) * scale) - left - 0.5);
-        const hue = HUES[words[kind]];
-        pen.fillStyle = `hsl(${hue ?? 220} ${hue === undefined ? 10 : 62}% ${slice === picked ? 88 : 72}%)`;
-        pen.fillRect(left, top, size, ROW - 1);
+        pen.globalAlpha = !found || found.has(slice) ? 1 : 0.2;
+        pen.fillStyle = colour(words[kind], slice === picked ? 88 : 72);
+        pen.fillRect(left, top, found?.has(slice) ? Math.max(2, size) : size, ROW - 1);
+        if (slice === picked) pen.strokeRect(left, top, size, ROW - 1);
         if (size > 28) {
-          pen.fillStyle = "#14171c";
+          pen.fillStyle = words[kind] === "another step" ? ink : "#14171c";
           const label = words[name].replace(/^(aten::|module: |void )/, "");
           pen.fillText(label.slice(0, (size - 6) / 6), left + 3, top + 12, size - 6);
         }
@@ -72,13 +92,50 @@ function mountFlames(root) {
     const pixel = span / canvas.clientWidth, at = from + event.offsetX * pixel;
     const lane = lanes.findLast(each => each.top <= event.offsetY);
     const depth = lane && Math.floor((event.offsetY - lane.top) / ROW);
-    picked = lane?.slices.find(([start, length, level]) => level === depth && start - pixel <= at && at <= start + length + pixel);
-    if (picked) {
-      const [start, length, , name, kind] = picked;
-      root.querySelector("output").textContent = `${words[name]}: ${timeText(length)} from ${timeText(start)} (${words[kind]})`;
+    select(lane?.slices.find(([start, length, level]) => level === depth && start - pixel <= at && at <= start + length + pixel), event.offsetX);
+  }
+
+  function select(slice, x) {
+    picked = slice;
+    details.hidden = !slice;
+    if (slice) {
+      const [start, length, , name, kind, more] = slice;
+      if (start > from + span || start + length < from) show(start - span / 4, span);
+      details.textContent = `${words[name]}: ${timeText(length)} from ${timeText(start)} (${words[kind]})\n${words[more]}`.trim();
+      x ??= Math.max(0, (start - from) * canvas.clientWidth / span);
+      details.style.left = "0";
+      details.style.left = `${Math.max(0, Math.min(x + 8, canvas.clientWidth - details.offsetWidth))}px`;
+      details.style.top = `${canvas.offsetTop + topOf.get(slice) + ROW + 4}px`;
     }
     draw();
   }
+
+  function zoomToPicked() {
+    if (!picked) return;
+    show(picked[0] - picked[1] / 20, picked[1] * 1.1);
+    select(picked);
+  }
+
+  // Along its row, or to the nearest slice of the row above or below.
+  function neighbour(key) {
+    if (!picked) return slices.find(([start, length]) => start + length >= from);
+    const rows = [...new Set(topOf.values())].sort((a, b) => a - b);
+    const top = rows[rows.indexOf(topOf.get(picked)) + ({ ArrowUp: -1, ArrowDown: 1 }[key] ?? 0)];
+    const row = slices.filter(slice => topOf.get(slice) === top);
+    if (top === topOf.get(picked)) return row[row.indexOf(picked) + (key === "ArrowLeft" ? -1 : 1)];
+    return row.find(([start, length]) => start + length > picked[0]) ?? row.at(-1);
+  }
+
+  search.addEventListener("input", () => {
+    const text = search.value.trim().toLowerCase(), hits = words.map(word => word.toLowerCase().includes(text));
+    found = text ? new Set(slices.filter(slice => hits[slice[3]] || hits[slice[5]])) : null;
+    root.querySelector("[role=status]").textContent = found ? `${found.size} found. Enter goes to the next.` : "";
+    select(null);
+  });
+  search.addEventListener("keydown", event => {
+    const all = [...found ?? []];
+    if (event.key === "Enter" && all.length) select(all[(all.indexOf(picked) + 1) % all.length]);
+  });
 
   let dragX = null;
   canvas.addEventListener("pointerdown", event => {
@@ -92,7 +149,8 @@ function mountFlames(root) {
     show(from + (dragX - event.clientX) * span / canvas.clientWidth, span);
     dragX = event.clientX;
   });
-  canvas.addEventListener("dblclick", () => picked && show(picked[0] - picked[1] / 20, picked[1] * 1.1));
+  canvas.addEventListener("dblclick", zoomToPicked);
+  canvas.addEventListener("pointerleave", event => event.pointerType === "mouse" && select(null));
   canvas.addEventListener("wheel", event => {
     if (!event.ctrlKey && !event.metaKey) return;
     event.preventDefault();
@@ -100,8 +158,13 @@ function mountFlames(root) {
   }, { passive: false });
   canvas.addEventListener("keydown", event => {
     const pan = { ArrowLeft: -0.2, ArrowRight: 0.2 }[event.key], factor = { "+": 0.5, "=": 0.5, "-": 2 }[event.key];
-    if (pan) show(from + pan * span, span);
     if (factor) zoom(factor);
+    else if (pan && event.shiftKey) show(from + pan * span, span);
+    else if (event.key.startsWith("Arrow")) select(neighbour(event.key) ?? picked);
+    else if (event.key === "Enter") zoomToPicked();
+    else if (event.key === "Escape") select(null);
+    else return;
+    event.preventDefault();
   });
   for (const button of root.querySelectorAll("[data-zoom]")) {
     button.addEventListener("click", () => +button.dataset.zoom ? zoom(+button.dataset.zoom) : show(0, whole));

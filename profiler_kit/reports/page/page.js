@@ -10,12 +10,17 @@ document.getElementById("theme").addEventListener("click", () => {
 for (const tabs of document.querySelectorAll(".tabs")) {
   const buttons = [...tabs.querySelectorAll("[role=tab]")];
   const panels = tabs.querySelectorAll("[role=tabpanel]");
-  for (const chosen of buttons) {
-    chosen.addEventListener("click", () => buttons.forEach((button, index) => {
-      button.setAttribute("aria-selected", button === chosen);
-      panels[index].hidden = button !== chosen;
-    }));
-  }
+  const select = chosen => buttons.forEach((button, index) => {
+    button.setAttribute("aria-selected", index === chosen);
+    panels[index].hidden = index !== chosen;
+  });
+  buttons.forEach((button, index) => button.addEventListener("click", () => {
+    select(index);
+    // In a notebook's frame the page has no address of its own.
+    if (self === top) history.replaceState(null, "", `#tab-${index + 1}`);
+  }));
+  const kept = location.hash.match(/^#tab-(\d+)$/)?.[1] - 1;
+  if (buttons[kept]) select(kept);
 }
 
 const UNITS = { s: 1e3, kB: 1e3, MB: 1e6, GB: 1e9, TB: 1e12 };

@@ -25,6 +25,9 @@ Arrays = list[np.ndarray]
 Measures = dict[str, Arrays]
 """The `outputs`, and in training the `loss` and `gradients`."""
 
+Judge = Callable[[Measures, Measures, Measures, int], Numerics]
+SAMPLE_SIZE = 1024
+
 
 def mantissa_bits(config: Config, bfloat16_products: bool, tf32_products: bool) -> int:
     if config.dtype == "bfloat16" or bfloat16_products:
@@ -103,8 +106,16 @@ def judge(reference: Measures, control: Measures, variant: Measures, bits: int) 
     )
 
 
+def sampled(measures: Measures, bits: int) -> Sampled:
+    parts = {
+        name: [each.flat[:: 1 + each.size // SAMPLE_SIZE].astype(np.float32).tobytes() for each in arrays]
+        for name, arrays in measures.items()
+    }
+    return Sampled(parts, bits, draws_numbers=False)
+
+
 def judge_samples(reference: Sampled, control: Sampled, variant: Sampled) -> Numerics:
-    """Of a script's first step, from three of its processes."""
+    """Of a step that several processes took."""
     expected, rounded, found = [
         {name: [np.frombuffer(each, np.float32) for each in parts] for name, parts in sample.measures.items()}
         for sample in (reference, control, variant)

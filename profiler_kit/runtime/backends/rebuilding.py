@@ -9,7 +9,7 @@ from msgspec import structs
 from profiler_kit.core.config import Config
 from profiler_kit.core.measurement import Numerics
 from profiler_kit.runtime.backends import Alive, numerics
-from profiler_kit.runtime.backends.numerics import Arrays, Measures
+from profiler_kit.runtime.backends.numerics import Arrays, Judge, Measures
 
 
 class Subject(Protocol):
@@ -25,7 +25,7 @@ class Subject(Protocol):
     def measure(self, loss_scale: float) -> Measures: ...
 
 
-def check(subject: Callable[[Config], Subject], config: Config, alive: Alive) -> Numerics:
+def check(subject: Callable[[Config], Subject], config: Config, alive: Alive, judge: Judge) -> Numerics:
     plain = subject(structs.replace(config.reference(), precision="fp32-strict"))
     plain.calibrate()
     weights, inputs = plain.weights(), plain.inputs()
@@ -37,7 +37,9 @@ def check(subject: Callable[[Config], Subject], config: Config, alive: Alive) ->
         return numerics.not_finite()
 
     narrow = config.precision != "fp32-strict" and config.device.startswith("cuda")
-    bits = numerics.mantissa_bits(config, config.set.get("matmul_precision") == "medium", narrow)
+    bits = numerics.mantissa_bits(
+        config, config.device == "cpu" and config.set.get("matmul_precision") == "medium", narrow
+    )
     plain.load([_rounded(each, bits) for each in weights], [_rounded(each, bits) for each in inputs])
     control = plain.measure(1.0)
     del plain
@@ -56,7 +58,7 @@ def check(subject: Callable[[Config], Subject], config: Config, alive: Alive) ->
             break
     if len(measured["outputs"]) == len(reference["outputs"]):
         measured["outputs"] = list(map(_in_layout_of, measured["outputs"], reference["outputs"]))
-    return numerics.judge(reference, control, measured, bits)
+    return judge(reference, control, measured, bits)
 
 
 def _shapes(arrays: Arrays) -> list[tuple[int, ...]]:

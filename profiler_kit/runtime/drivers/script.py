@@ -16,7 +16,7 @@ from typing import Any, cast
 
 from wrapt import register_post_import_hook
 
-from profiler_kit.core import messages as m
+from profiler_kit.core import messages as m, stacks
 from profiler_kit.core.config import given_to_script
 from profiler_kit.core.errors import ProfkitError, Unsupported
 from profiler_kit.core.measurement import DATA, WHOLE_STEP
@@ -50,6 +50,8 @@ class Script:
         request, plan = self._request, self._request.plan
         if request.source:
             self._loop: UserLoop = TrialLoop(request, channel)
+            if request.config.ranks > 1:
+                stacks.dump_on_signal(int(os.environ["RANK"]))
             self._seed((request.config.seed or 0) + int(os.environ.get("RANK", "0")))
         else:
             self._loop = UserLoop(plan, request.trace, partial(m.send, self._channel), self._stop)

@@ -223,7 +223,7 @@ class StepFinder:
         else:
             self._clock.cut()
             self.loop.remark("Another optimizer took over. The steps before and after that are pooled.")
-            self._begin_step()
+            self.begin_step()
 
     def end_step(self, skipped: Any = False) -> None:
         if self.state is not WAITING or self._batches:
@@ -236,9 +236,9 @@ class StepFinder:
         if self.loop.steps_seen < 2 and self.furthest != "backward":
             self.loop.note_loop_code()
         self.loop.end_step(samples, skipped, self._tokens)
-        self._begin_step()
+        self.begin_step()
 
-    def _begin_step(self) -> None:
+    def begin_step(self) -> None:
         self._step_samples, self._tokens, self.backward_passes, self.wants_inputs = 0.0, 0, 0, True
         self._input_sizes.clear()
 

@@ -57,6 +57,7 @@ class UserLoop:
         self._in_lockstep = os.environ.get("WORLD_SIZE", "1") != "1"
         self._graphs = self._alive_at_ns = 0
         self._finished = False
+        self.latest_step = Step([])
         if self.watched:
             self.recorder.read_live = self._live_memory
         self._start()
@@ -91,14 +92,15 @@ class UserLoop:
         """`samples` is NaN where a batch did not show its size."""
         readings, graphs = self.clock.cut(), self.observer.graphs()
         sampled = self.sampler.take() if self.sampler.seen else ()
-        self._steps.append(Step(readings, skipped, samples, graphs - self._graphs, tokens, sampled))
+        self.latest_step = Step(readings, skipped, samples, graphs - self._graphs, tokens, sampled)
+        self._steps.append(self.latest_step)
         self._graphs = graphs
         self.steps_seen += 1
         self.due = len(self._steps) >= self._wanted or readings[-1][1] > self._deadline_ns
 
     def between_steps(self) -> None:
         """Do what is due, off the clock. Call it where a profiler can start and the loop can end."""
-        if not self.due:
+        if not self.due or self.recorder.device.is_capturing():
             return
         previous, self.due = self.clock.phase, False
         self.clock.mark(OURS)
@@ -217,7 +219,7 @@ class UserLoop:
         warm_up = WarmUp(first_step_ms=first_step_ms, steps=0, step_ms=first_step_ms)
         began = m.Began(warm_up=warm_up, applied=dict(self.loader), outer_run=_active_mlflow_run())
         self.recorder.use(self.observer.describe(began), rss_limit_bytes)
-        began.settings["batch_size"] = self.batch_size
+        began.settings["batch_size"], began.gpu_ids = self.batch_size, self.recorder.device.gpu_ids
         if self.recorder.device.new_event:  # The step under way began without one.
             self.clock.cut()
             self.clock.mark(OURS)

@@ -8,11 +8,13 @@ from typing import Any
 
 from profiler_kit.core import messages as m
 from profiler_kit.core.loaders import read_ahead
-from profiler_kit.core.measurement import DATA, PHASES, WarmUp
+from profiler_kit.core.measurement import COPY_TO_DEVICE, DATA, PHASES, WarmUp
 from profiler_kit.runtime.backends import Mark, PreparedStep, nests, take_step
-from profiler_kit.runtime.clock import OURS
+from profiler_kit.runtime.clock import OURS, Part
 from profiler_kit.runtime.drivers.feeding import Feeder
 from profiler_kit.runtime.recorder import Agree, Outcome, Recorder, Stage, Step
+
+COPYING = Part(DATA, COPY_TO_DEVICE)
 
 
 class WorkloadLoop:
@@ -32,7 +34,10 @@ class WorkloadLoop:
 
     def warm_up(self, steps: int | None, agree: Agree = list) -> WarmUp:
         least = max(self.step.min_warmup_steps, 2 * read_ahead(self.feeder.settings) if self.feeder else 0)
-        return self._drive(self.recorder.warm_up(self._drive(self.recorder.first_step()), steps, least, agree))
+        first_step_ms = self._drive(self.recorder.first_step())
+        if self.step.device.replays_graphs:  # The first step searches for kernels, and the next records the graph.
+            self.recorder.telemetry.reset_device_memory()
+        return self._drive(self.recorder.warm_up(first_step_ms, steps, least, agree))
 
     def time(self, steps: int, lead_steps: int = 0) -> m.Timed:
         # All at once, so that the device's queue does not run empty after the lead steps.
@@ -108,7 +113,10 @@ class WorkloadLoop:
         def feed() -> None:
             if self.feeder:
                 mark(DATA)
-                self.step.feed(self.feeder.next())
+                batch = self.feeder.next()
+                if self.step.device.is_gpu:
+                    mark(COPYING)
+                self.step.feed(batch)
 
         return take_step(self.step, self._batches, mark, feed)
 

@@ -8,8 +8,8 @@ from typing import Any
 
 from profiler_kit.core.measurement import Code
 from profiler_kit.core.messages import Machine
+from profiler_kit.core.nvml import Card
 from profiler_kit.core.provenance import code_at
-from profiler_kit.runtime.nvml import Card
 
 
 def complete(machine: Machine) -> Machine:
@@ -17,6 +17,8 @@ def complete(machine: Machine) -> Machine:
     machine.environment["python"] = platform.python_version()
     for gpu in machine.environment["gpus"]:
         card = Card.find(gpu.pop("ids"))
+        if card and (free := card.state().free_bytes):
+            machine.free_bytes[gpu["device"]] = free
         gpu |= card.describe() if card else dict.fromkeys(("driver", "power_limit_w", "persistence_mode"))
     return machine
 

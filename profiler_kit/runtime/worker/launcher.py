@@ -7,6 +7,7 @@ import shutil
 import signal
 import socket
 import sys
+import time
 import traceback
 from contextlib import suppress
 from pathlib import Path
@@ -15,7 +16,7 @@ from typing import NoReturn
 import psutil
 
 from profiler_kit.core.config import UNKNOWN
-from profiler_kit.core.messages import Failed, Launch, Launched, Reap, Reaped, receive, send
+from profiler_kit.core.messages import SCRATCH_VARIABLE, Close, Failed, Launch, Launched, Reap, Reaped, receive, send
 from profiler_kit.runtime import backends
 from profiler_kit.runtime.worker.requests import serve
 from profiler_kit.runtime.worker.scripts import trial_folder
@@ -23,6 +24,7 @@ from profiler_kit.runtime.worker.scripts import trial_folder
 
 def serve_launches(channel: socket.socket, framework: str, preload: list[str], *, spawn: bool) -> None:
     children: set[int] = set()
+    parent, orphaned = os.getppid(), False
     try:
         if framework == UNKNOWN:  # A script imports its own, in a process of its own.
             spawn = False
@@ -32,8 +34,7 @@ def serve_launches(channel: socket.socket, framework: str, preload: list[str], *
         else:
             spawn = spawn or not backends.load(framework).forkable
         send(channel, Launched(os.getpid()))
-        while True:
-            request = receive(channel)
+        while not isinstance(request := receive(channel), Close):
             if isinstance(request, Launch):
                 descriptor = socket.recv_fds(channel, 1, 1)[1][0]
                 if (pid := os.fork()) == 0:
@@ -46,10 +47,15 @@ def serve_launches(channel: socket.socket, framework: str, preload: list[str], *
                 children.remove(request.pid)
                 send(channel, Reaped(_end(request.pid)))
     except (EOFError, ConnectionError):
-        pass  # The parent is gone, however it went, and the workers go with it.
+        orphaned = True  # The parent is gone, however it went, and the workers go with it.
     finally:
         for pid in children:
             _end(pid)
+    for _ in range(20 * orphaned):  # Its sockets close a moment before it ends.
+        if os.getppid() != parent:
+            shutil.rmtree(os.environ[SCRATCH_VARIABLE], ignore_errors=True)
+            break
+        time.sleep(0.01)
 
 
 def _import(framework: str, preload: list[str]) -> Failed | None:

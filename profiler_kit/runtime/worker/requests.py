@@ -12,7 +12,7 @@ from typing import Any, cast
 
 from msgspec import structs
 
-from profiler_kit.core import messages as m
+from profiler_kit.core import messages as m, stacks
 from profiler_kit.core.catalog import Source
 from profiler_kit.core.config import Config
 from profiler_kit.core.errors import NothingTrained, OutOfMemory, ProfkitError, Unsupported
@@ -33,6 +33,8 @@ _FRAMEWORK_OF = {framework.imports[0]: name for name, framework in FRAMEWORKS.it
 def serve(channel: socket.socket, framework: str, rank: tuple[int, str] | None = None) -> None:
     """A rank gets its number, and the folder in which the ranks meet."""
     faulthandler.enable()
+    if rank:
+        stacks.dump_on_signal(rank[0])
     # A data loader's child that kept the socket open would hide this process's death from the parent.
     os.register_at_fork(after_in_child=channel.close)
     worker = Worker(channel, framework, rank)
@@ -105,7 +107,7 @@ class Worker:
                 self.loop.rewind()
                 return m.Estimated(cast(backends.WholeStep, self.loop.step).estimate_phases(self._alive))
             case m.CheckNumerics():
-                return m.Checked(self._check_numerics(request.source, request.config))
+                return self._check_numerics(request.source, request.config)
             case m.Describe():
                 return environment.complete(self._backend.describe())
             case m.Judge():
@@ -160,6 +162,7 @@ class Worker:
             recipe=step.recipe(),
             loads_ahead="a loader" if feeder else None,
             applied=feeder.settings if feeder else {},
+            gpu_ids=step.device.gpu_ids,
         )
         checks.allocator(config, began)
         self._without_effect += began.observations
@@ -174,7 +177,13 @@ class Worker:
         feeder = Feeder(workload.batches, config.samples)
         return dataclasses.replace(workload, batch=feeder.first), feeder
 
-    def _check_numerics(self, source: Source, config: Config) -> Numerics:
+    def _check_numerics(self, source: Source, config: Config) -> m.Checked:
+        samples: list[m.Sampled] = []
+
+        def judge(reference: Any, control: Any, variant: Any, bits: int) -> Numerics:
+            samples.extend(numerics.sampled(each, bits) for each in (reference, control, variant))
+            return numerics.judge(reference, control, variant, bits)
+
         def build(config: Config) -> Workload:
             self._backend.configure(config, None)
             return self._build(source, config)[0]
@@ -182,7 +191,7 @@ class Worker:
         self._config = config = config if self._rank else structs.replace(config, ranks=1)
         if self._rank:  # All take the same batch, so that the mean of their gradients is the reference's.
             config = structs.replace(self._parallel.join(config, *self._rank), seed=config.seed)
-        return self._backend.check_numerics(build, config, self._alive)
+        return m.Checked(self._backend.check_numerics(build, config, self._alive, judge), samples)
 
     def _predict(self, source: Source, config: Config) -> m.Predicted:
         if not FRAMEWORKS[config.framework].on_torch:

@@ -76,7 +76,7 @@ class Sandbox:
             self.real_root = Path(f"/proc/self/fd/{os.open('/', os.O_PATH)}")
             covered = kernel.overlay([cwd, *filter(None, [source.off_limits])], self.folder)
         os.chdir(cwd)  # Only now does this lead into the overlay.
-        shared = Path(os.environ[m.SCRATCH_VARIABLE], "for-all-trials").resolve()
+        shared = Path(os.environ[m.SCRATCH_VARIABLE], m.SHARED_FOLDER).resolve()
         shared.mkdir(exist_ok=True)
         self._writable = [*covered, str(shared), *_caches(shared)]
         self.mlflow_uri = f"sqlite:///{shared}/mlflow.db"

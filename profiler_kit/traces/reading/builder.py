@@ -7,10 +7,11 @@ from operator import attrgetter
 from typing import Any
 
 import numpy as np
+from msgspec import structs
 
 from profiler_kit.traces.columns import Allocations, Role, Trace, Track
 from profiler_kit.traces.reading import dialects
-from profiler_kit.traces.reading.events import Args, Event, NotATrace
+from profiler_kit.traces.reading.events import NO_ARGS, Args, Event, NotATrace
 
 MAX_SPAN_US = 1e12
 """Eleven days. A time further than this from the others is damage."""
@@ -44,7 +45,7 @@ class Builder:
         self.metadata: dict[str, Any] = {}
         self.damage: list[str] = []
         self.first_damage: int | None = None
-        self.dropped = self.repaired = self._events = 0
+        self.dropped = self.repaired = self._events = self._asynchronous = 0
         self._keys, self._shapes, self._threads = _numbering(), _numbering(), _numbering()
         self._columns: defaultdict[str, list[np.ndarray]] = defaultdict(list)
         self._names: dict[tuple[str, ...], str] = {}
@@ -60,6 +61,7 @@ class Builder:
             self._columns["allocation"].append(np.array(list(map(_ALLOCATION, allocations))))
             threads = map(self._threads.__getitem__, map(attrgetter("pid", "tid"), allocations))
             self._append("allocation_thread", threads, np.int32, len(allocations))
+        self._asynchronous += sum(event.ph in "benSTpF" for event in others)
         for event in others:
             if event.ph in "MBE" and (whole := self._note(event)):
                 slices.append(whole)
@@ -98,7 +100,9 @@ class Builder:
             self._open[pid, tid].append(event)
         elif event.ph == "E":
             if begun := self._open[pid, tid]:
-                begun[-1].dur = event.ts - begun[-1].ts
+                # Either half may carry the arguments, and those of the end win.
+                given = {name: it for name, it in structs.asdict(event.args).items() if it != getattr(NO_ARGS, name)}
+                begun[-1].dur, begun[-1].args = event.ts - begun[-1].ts, structs.replace(begun[-1].args, **given)
                 return begun.pop()
             self.dropped += 1
         return None
@@ -121,6 +125,7 @@ class Builder:
         self.dropped += int((wanted & ~sound).sum()) + sum(map(len, self._open.values()))
         if not len(kept := np.flatnonzero(wanted & sound)):
             where = "" if self.first_damage is None else f"; it is damaged from byte {self.first_damage:,}"
+            where += f"; its {self._asynchronous:,} async events are not read" if self._asynchronous else ""
             raise NotATrace(f"it holds no event with a start and a duration{where}")
 
         origin = ts[kept].min()
@@ -152,6 +157,7 @@ class Builder:
             events=self._events,
             dropped=self.dropped,
             repaired=self.repaired,
+            asynchronous=self._asynchronous,
             damage=self.damage,
             first_damage=self.first_damage,
         )

@@ -16,8 +16,7 @@ from profiler_kit.tracking.client import download, upload
 from profiler_kit.tracking.client.connection import ForeignStore, check
 
 PAUSES_S = (0.5, 1.0, 2.0)
-PATIENCE_S = 4.0
-"""An attempt that took longer than this is not made again, so that a silent server costs one timeout."""
+"""Before each new attempt. They start over whenever an upload has got further."""
 
 ACTIONS: dict[str, Callable[..., Any]] = {
     "check": check,
@@ -30,18 +29,20 @@ ACTIONS: dict[str, Callable[..., Any]] = {
 
 def answer(request: m.Track) -> m.Tracked:
     """Every action is safe to repeat whole, which single requests are not: a repeated create makes two runs."""
-    started = time.monotonic()
-    for pause_s in (*PAUSES_S, None):
+    pauses = list(PAUSES_S)
+    while True:
+        completed = upload.Upload.completed
         try:
             return m.Tracked(ACTIONS[request.action](**request.arguments))
         except ProfkitError as error:
             return m.Tracked(error=str(error), foreign_store=isinstance(error, ForeignStore))
         except Exception as error:
             reason, passing = explain(error)
-            if pause_s is None or not passing or time.monotonic() - started > PATIENCE_S:
+            if upload.Upload.completed > completed:
+                pauses = list(PAUSES_S)
+            if not (pauses and passing):
                 return m.Tracked(error=reason, store_failed=True)
-            time.sleep(pause_s)
-    raise AssertionError
+            time.sleep(pauses.pop(0))
 
 
 def explain(error: Exception) -> tuple[str, bool]:
@@ -56,6 +57,8 @@ def explain(error: Exception) -> tuple[str, bool]:
         return "The server denied permission. Check this user's rights, and the host name that it expects.", False
     if number:
         return f"The server answered with status {number}.", number in ("408", "429") or number >= "500"
+    if text.endswith("Response: {}"):
+        return "The server answered with an error and no reason, as a proxy's rate limit does.", True
     if re.search("timed out|timeout", text, re.IGNORECASE):
         return "The server does not answer.", False
     if re.search("Connection (refused|aborted|reset)|NewConnectionError|NameResolutionError|RemoteDisconnected", text):

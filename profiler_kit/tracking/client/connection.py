@@ -83,6 +83,9 @@ def _refuse_other_schema(uri: str) -> None:
 
 def check(uri: str, experiment: str) -> None:
     """Fail as an upload would, as far as that shows without writing."""
+    if uri.startswith("databricks") and not experiment.startswith(("/", "id:")):
+        said = f"Databricks names an experiment by a path, which {experiment!r} is not."
+        raise ProfkitError(said, "Give one, as in --experiment /Shared/profkit.")
     if (path := sqlite_path(uri)) and not (path.exists() and path.stat().st_size):
         if path.parent.exists() and not os.access(path.parent, os.W_OK):
             raise ProfkitError(f"{path.parent} is read-only.", "Give another --tracking-uri.")
@@ -91,11 +94,21 @@ def check(uri: str, experiment: str) -> None:
 
 
 def _find_experiment(client: MlflowClient, name: str) -> str | None:
-    found = client.get_experiment_by_name(name)
+    found = client.get_experiment_by_name(name) if not name.startswith("id:") else _by_id(client, name[3:])
     if found and found.lifecycle_stage == "deleted":
         hint = "Restore it with `mlflow experiments restore`, or give another --experiment."
         raise ProfkitError(f"The experiment {name!r} is deleted.", hint)
     return str(found.experiment_id) if found else None
+
+
+def _by_id(client: MlflowClient, number: str) -> Any:
+    try:
+        return client.get_experiment(number)
+    except MlflowException as error:
+        if error.error_code not in ("RESOURCE_DOES_NOT_EXIST", "INVALID_PARAMETER_VALUE"):
+            raise
+        hint = "Check MLFLOW_EXPERIMENT_ID, or give --experiment."
+        raise ProfkitError(f"There is no experiment with the id {number}.", hint) from None
 
 
 def experiment_id(client: MlflowClient, uri: str, name: str) -> str:

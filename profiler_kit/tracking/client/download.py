@@ -12,6 +12,7 @@ from profiler_kit.storage import store
 from profiler_kit.tracking.client.connection import artifacts_of, connect, search
 from profiler_kit.tracking.client.upload import COMPLETE, ENTRY, PART, SERIES, SIGHTING
 
+MAX_BYTES = 4 * 10**9
 _WHOLE = f"tags.`{COMPLETE}` = 'true'"
 
 
@@ -50,14 +51,25 @@ def fetch(uri: str, run_id: str, folder: str, traces: bool) -> dict[str, Any]:
         raise
     if top.data.tags.get(COMPLETE) != "true":
         raise ProfkitError("profkit did not log it, or its upload is unfinished.", "`profkit sync` finishes uploads.")
-    artifacts_of(top, uri)._download_file(store.RUN_FILE, str(Path(folder, store.RUN_FILE)))
+    left = MAX_BYTES
+
+    def download(part: Any, name: str, target: Path) -> None:
+        nonlocal left
+        artifacts = artifacts_of(part, uri)
+        left -= sum(each.file_size or 0 for each in artifacts.list_artifacts() if each.path == name)
+        if left < 0:
+            hint = "Download the traces that you need from MLflow's own page."
+            raise ProfkitError(f"Its files are over {MAX_BYTES // 10**9} GB.", hint)
+        artifacts._download_file(name, str(target))
+
+    download(top, store.RUN_FILE, Path(folder, store.RUN_FILE))
     run = store.decode(Path(folder, store.RUN_FILE).read_bytes(), f"MLflow run {run_id}")
     children = search(client, [top.info.experiment_id], f"{_WHOLE} and tags.`mlflow.parentRunId` = '{run_id}'")
     parts = {each.data.tags.get(PART): each for each in (top, *children) if re.fullmatch(r"\w+", each.info.run_id)}
     for result in run.results:
         for name in store.trace_names(result) if traces and result.folder in parts else ():
             Path(folder, result.folder).mkdir(exist_ok=True)
-            artifacts_of(parts[result.folder], uri)._download_file(name, str(Path(folder, result.folder, name)))
+            download(parts[result.folder], name, Path(folder, result.folder, name))
     return {
         "experiment_id": str(top.info.experiment_id),
         "parent_run_id": run_id if children else None,

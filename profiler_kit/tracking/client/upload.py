@@ -56,6 +56,9 @@ def upload(uri: str, experiment: str, packed: bytes, folder: str) -> dict[str, A
 
 
 class Upload:
+    completed = 0
+    """How many MLflow runs this process has finished. While it rises, an upload is getting on."""
+
     def __init__(self, run: Run, folder: Path, uri: str, experiment: str) -> None:
         self._run, self._folder, self._uri = run, folder, uri
         self._client = connect(uri, create=True)
@@ -146,6 +149,7 @@ class Upload:
         self._client.set_terminated(target.info.run_id, state)
         self._client.set_tag(target.info.run_id, COMPLETE, "true")
         self._added = True
+        Upload.completed += 1
 
     def _send_result(self, result: Result, parent: Any, top: dict[str, str], files: dict[str, bytes]) -> str:
         run = self._run
@@ -165,8 +169,8 @@ class Upload:
         # Named to sort last: the compare page plots the first parameters that differ.
         facts |= {f"took_effect.{name}": value for name, value in result.applied.items()}
         facts["input_shapes"] = spell("", result.input_shapes)
-        figures = data.metrics(result).items()
-        points = [series.Point(name, value, 0, self._started) for name, value in figures if value is not None]
+        figures = data.tracked_metrics(run, result).items()
+        points = [series.Point(name, value, 0, self._started) for name, value in figures]
         points += [*series.per_step(result), *series.system(result, run.environment["logical_cores"])]
         self._log(target, tags, result.config.settings() | facts, points)
 

@@ -138,3 +138,8 @@ def test_the_keras_callback_on_torch():
     (result,) = profiler_kit.load_run("fit").results
     assert (result.config.framework, result.phase_estimate, result.analysis.steps) == ("keras-torch", None, 3)
     assert result.phase_ms["data"] >= 30 and all(result.phase_ms.values())
+
+
+def test_exporting_and_forking_work_in_every_step():
+    done = watch("--warmup", "3", "--trace-after", "2", "--timeout", "60", str(SCRIPTS / "exporting.py"))
+    assert done.returncode == 0, done.stderr

@@ -1,18 +1,29 @@
 """The CUDA path: its logic against a fake clock and driver, and the real thing where there is one."""
 
+import dataclasses
 import sys
 from types import SimpleNamespace
 
 import pynvml
 import pytest
 import torch
+from support.made_up import of_trials, trial
 from support.program import codes
 
 from profiler_kit import Profiler
+from profiler_kit.core import messages as m, nvml
+from profiler_kit.core.config import Config, Plan
+from profiler_kit.core.errors import Unsupported
+from profiler_kit.core.nvml import Card
 from profiler_kit.runtime import clock, telemetry
+from profiler_kit.runtime.backends.pytorch import backend, knobs
 from profiler_kit.runtime.backends.pytorch.device import device_of, gpu_ids
+from profiler_kit.runtime.backends.pytorch.numerics import mantissa_bits
+from profiler_kit.runtime.backends.pytorch.script.replays import follow_replays
+from profiler_kit.runtime.drivers.feeding import Feeder
+from profiler_kit.runtime.drivers.steps import StepFinder
+from profiler_kit.runtime.drivers.user_loop import UserLoop
 from profiler_kit.runtime.drivers.workload import WorkloadLoop
-from profiler_kit.runtime.nvml import Card
 
 CARDS = {
     "GPU-aaaa": {"bus": "00000000:17:00.0", "milliwatts": 70_000, "reasons": 0x1},
@@ -23,7 +34,7 @@ CARDS = {
 @pytest.fixture
 def device(monkeypatch):
     """A GPU whose time moves only when told, and whose events can be read only after a wait."""
-    state = SimpleNamespace(now=0.0, waits=0, made=0, pending=[])
+    state = SimpleNamespace(now=0.0, waits=0, made=0, pending=[], capturing=False)
 
     class Event:
         def __init__(self, enable_timing):
@@ -34,6 +45,7 @@ def device(monkeypatch):
             state.pending.append(self)
 
         def query(self):
+            assert not state.capturing, "That spoils the capture."
             return self.done
 
         def synchronize(self):
@@ -52,13 +64,15 @@ def device(monkeypatch):
         "Event": Event,
         "synchronize": synchronize,
         "current_stream": lambda device: "stream",
-        "is_current_stream_capturing": lambda: False,
+        "is_current_stream_capturing": lambda: state.capturing,
         "get_device_properties": lambda _: SimpleNamespace(
             uuid="bbbb", pci_domain_id=0, pci_bus_id=0, pci_device_id=0, total_memory=80e9
         ),
         "get_device_name": lambda device: "A card",
         "max_memory_allocated": lambda device: 100,
         "max_memory_reserved": lambda device: 200,
+        "memory_allocated": lambda device: 50,
+        "reset_peak_memory_stats": lambda device: None,
     }
     for name, fake in fakes.items():
         monkeypatch.setattr(torch.cuda, name, fake)
@@ -84,6 +98,8 @@ def driver(monkeypatch):
         nvmlDeviceGetUtilizationRates=lambda card: SimpleNamespace(gpu=97),
         nvmlDeviceGetClockInfo=lambda card, kind: 1410,
         nvmlDeviceGetTotalEnergyConsumption=unsupported,
+        nvmlMemory_v2=pynvml.nvmlMemory_v2,
+        NVML_COMPUTEMODE_EXCLUSIVE_PROCESS=pynvml.NVML_COMPUTEMODE_EXCLUSIVE_PROCESS,
     )
     assert all(hasattr(pynvml, name) for name in vars(fake))
     monkeypatch.setitem(sys.modules, "pynvml", fake)
@@ -143,6 +159,148 @@ def test_an_unknown_card_or_no_driver_gives_no_readings(driver, monkeypatch):
     assert Card.find(["GPU-cccc", "00000000:01:00.0"]) is None
     monkeypatch.setitem(sys.modules, "pynvml", None)
     assert Card.find(["GPU-aaaa"]) is None
+
+
+def stepping(run, is_finite=lambda: True, **changes):
+    gpu = dataclasses.replace(device_of(torch.device("cuda")), **changes)
+    return SimpleNamespace(device=gpu, run=run, is_finite=is_finite, graphs=lambda: 0, min_warmup_steps=0)
+
+
+@pytest.fixture
+def allocate(device, monkeypatch):
+    """Takes that many bytes for a moment."""
+    peak = [0]
+    monkeypatch.setattr(torch.cuda, "max_memory_allocated", lambda _: max(peak))
+    monkeypatch.setattr(torch.cuda, "reset_peak_memory_stats", lambda _: peak.__setitem__(slice(None), [1]))
+    return peak.append
+
+
+def test_our_look_at_the_outputs_is_not_in_the_peak(allocate):
+    loop = WorkloadLoop(stepping(lambda mark: (mark("forward"), allocate(100))[1], lambda: not allocate(900)))
+    assert [loop.time(2).memory.allocated_bytes for _ in range(2)] == [100, 100]
+
+
+def test_under_cuda_graphs_the_peak_is_the_recordings_and_not_the_searchs(allocate, device):
+    sizes = iter([900, 100])
+
+    def run(mark):
+        mark("forward")
+        device.now += 1
+        allocate(next(sizes, 0))
+
+    loop = WorkloadLoop(stepping(run, replays_graphs=True))
+    loop.warm_up(3)
+    loop.recorder.telemetry.reset_memory()
+    assert loop.time(2).memory.allocated_bytes == 100
+
+
+def test_a_slow_copy_has_its_own_figure_and_its_own_advice(device):
+    def spend(ms):
+        device.now += ms
+
+    step = stepping(lambda mark: (mark("forward"), spend(10))[1])
+    step.feed = lambda batch: spend(8)
+    block = WorkloadLoop(step, feeder=Feeder((spend(2) or torch.ones(4) for _ in range(9)), 4)).time(4).block
+    result = of_trials([trial([block])], device="cuda")
+    assert result.phase_parts_ms["data"] == {"copy to the device": 8, "steady wait": 2}
+    advice = result.findings[codes(result).index("input_bound")].message
+    assert "40% of the step" in advice and "pin_memory" in advice and "workers" not in advice
+
+
+def test_a_capture_is_not_disturbed_and_each_replay_is_a_step(device, monkeypatch):
+    class Graph:
+        def capture_begin(self):
+            device.capturing = True
+
+        def capture_end(self):
+            device.capturing = False
+
+        def replay(self):
+            device.now += 7
+
+    monkeypatch.setattr(torch.cuda, "CUDAGraph", Graph)
+    sent = []
+    loop = UserLoop(Plan(trace=False, warmup=2), None, sent.append)
+    loop.observer.describe = lambda began: device_of(torch.device("cuda"), watched=True)
+    follow_replays(StepFinder(loop))
+
+    def step():
+        loop.clock.mark("forward")
+        device.now += 1
+        loop.end_step(4)
+        loop.between_steps()
+
+    for _ in range(3):
+        step()
+    (graph := Graph()).capture_begin()
+    step()
+    graph.capture_end()
+    for _ in range(20):
+        graph.replay()
+    loop.finish()
+    blocks = [each.block for each in sent if isinstance(each, m.Timed) and not each.warming_up]
+    assert not [each for each in sent if isinstance(each, m.Remark)]
+    assert {ms for block in blocks for ms in block.phase_ms.get("step", ())} == {7}
+    assert sum(block.samples for block in blocks) == 4 * sum(block.steps for block in blocks) >= 4 * 19
+
+
+def test_another_program_and_an_exclusive_card_are_seen(driver):
+    vars(sys.modules["pynvml"]).update(
+        nvmlDeviceGetCount=lambda: 2,
+        nvmlDeviceGetHandleByIndex=lambda index: list(CARDS.values())[index],
+        nvmlDeviceGetPciInfo=lambda card: SimpleNamespace(busId=card["bus"]),
+        nvmlDeviceGetMemoryInfo=lambda card, version: SimpleNamespace(used=card["milliwatts"] * 10**4, free=5),
+        nvmlDeviceGetComputeMode=lambda card: 3 * (card["reasons"] == 1),
+    )
+    idle, busy = (nvml.state_of([bus], nvml.card_states()) for bus in ("0000:17:00.0", "00000000:b3:00.0"))
+    assert (idle.is_shared, idle.exclusive, busy.is_shared, busy.exclusive) == (False, True, True, False)
+
+
+def test_strict_fp32_also_undoes_the_newer_tf32_switch():
+    before = knobs.read()
+    try:
+        torch.backends.fp32_precision = "tf32"
+        assert (knobs.read()["matmul_precision"], knobs.read()["cudnn.allow_tf32"]) == ("high", True)
+        knobs.apply(knobs.STRICT)
+        backends = torch.backends
+        assert "tf32" not in [x.fp32_precision for x in (backends.cudnn.conv, backends.cudnn.rnn, backends.cuda.matmul)]
+    finally:
+        knobs.apply(before)
+
+
+@pytest.mark.parametrize(
+    ("hip", "card", "bits"), [(None, (8, 0), 10), (None, (7, 0), 16), ("6", "gfx90a", 16), ("6", "gfx942:xnack-", 10)]
+)
+def test_the_limits_follow_the_arithmetic_that_the_card_has(hip, card, bits, monkeypatch):
+    monkeypatch.setattr(torch.version, "hip", hip)
+    monkeypatch.setattr(torch.cuda, "get_device_capability", lambda _: (9, 0) if hip else card)
+    monkeypatch.setattr(torch.cuda, "get_device_properties", lambda _: SimpleNamespace(gcnArchName=card))
+    assert mantissa_bits(Config(model="", device="cuda"), {"matmul_precision": "medium"}) == bits
+
+
+def test_cudnn_without_an_algorithm_is_out_of_memory():
+    error = RuntimeError("FIND was unable to find an engine to execute this computation after trying 0 plans.")
+    assert backend.explain(error, Config(model="", device="cuda"))[0] == "out_of_memory"
+
+
+def test_a_mismatched_cudnn_blocks_nothing_and_no_card_is_counted_before_the_fork(device, monkeypatch):
+    def refuse():
+        raise RuntimeError("cuDNN version incompatibility")
+
+    monkeypatch.setattr(torch.cuda, "device_count", refuse)
+    backend.parallel.check_supported(Config(model="", device="cuda", ranks=2))
+    monkeypatch.setattr(torch.cuda, "device_count", lambda: 1)
+    with pytest.raises(Unsupported, match="need 2 GPUs"):
+        backend.parallel.join(Config(model="", device="cuda", ranks=2), 0, "")
+    monkeypatch.setattr(torch.cuda, "is_available", lambda: True)
+    monkeypatch.setattr(torch.backends.cudnn, "version", refuse)
+    assert backend.describe().devices == {"cuda:0": "A card"}
+
+
+@pytest.mark.gpu
+def test_a_real_gpu_gives_the_known_answers(cli):
+    done = cli("doctor", "--verify", "--device", "cuda")
+    assert done.code == 0, done.out
 
 
 @pytest.mark.gpu

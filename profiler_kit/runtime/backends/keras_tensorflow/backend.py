@@ -13,6 +13,7 @@ from profiler_kit.runtime.backends.keras3.subject import KerasSubject
 from profiler_kit.runtime.backends.keras3.workloads import as_workload
 from profiler_kit.runtime.backends.keras_tensorflow.engine import Engine
 from profiler_kit.runtime.backends.keras_tensorflow.setup import configure, describe, explain, given
+from profiler_kit.runtime.backends.numerics import Judge, judge
 
 __all__ = ["as_workload", "check_numerics", "configure", "describe", "explain", "forkable", "given", "prepare"]
 
@@ -23,5 +24,5 @@ def prepare(workload: Workload, config: Config) -> KerasStep:
     return KerasStep(workload, config, Engine(config))
 
 
-def check_numerics(build: Build, config: Config, alive: Alive) -> Numerics:
-    return rebuilding.check(lambda config: KerasSubject(build(config), config, Engine(config)), config, alive)
+def check_numerics(build: Build, config: Config, alive: Alive, judge: Judge = judge) -> Numerics:
+    return rebuilding.check(lambda config: KerasSubject(build(config), config, Engine(config)), config, alive, judge)

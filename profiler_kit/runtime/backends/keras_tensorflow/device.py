@@ -9,6 +9,7 @@ from typing import Any
 
 import tensorflow as tf
 from tensorflow.python.client import device_lib
+from tensorflow.python.eager import context
 
 from profiler_kit.core.messages import XSPACE_FILE, Trace, Traced
 from profiler_kit.runtime.backends.numerics import denormal_state
@@ -38,7 +39,10 @@ def environment() -> dict[str, bool]:
 def cards() -> list[dict[str, Any]]:
     """The visible GPUs. Only this description tells the bus id, by which the driver knows them."""
     found = []
-    for device in device_lib.list_local_devices() if tf.config.get_visible_devices("GPU") else ():
+    # Without this process's config, it would open the hidden cards too, and give two cards one name.
+    for device in (
+        device_lib.list_local_devices(context.context().config) if tf.config.get_visible_devices("GPU") else ()
+    ):
         if device.device_type == "GPU":
             facts = dict(re.findall(r"(name|pci bus id): ([^,]+)", device.physical_device_desc))
             ids = [facts["pci bus id"]] if "pci bus id" in facts else []

@@ -24,6 +24,7 @@ from profiler_kit.runtime.backends import Alive, Build, checks, rebuilding
 from profiler_kit.runtime.backends.keras3 import workloads
 from profiler_kit.runtime.backends.keras3.step import Forward, KerasStep
 from profiler_kit.runtime.backends.keras3.subject import KerasSubject
+from profiler_kit.runtime.backends.numerics import Judge, judge
 from profiler_kit.runtime.backends.pytorch import (
     backend as pytorch,
     compiling,
@@ -63,14 +64,14 @@ def prepare(workload: Workload, config: Config) -> KerasStep:
     return KerasStep(workload, config, Engine(config))
 
 
-def check_numerics(build: Build, config: Config, alive: Alive) -> Numerics:
-    own = {name: value for name, value in knobs.read().items() if value is not None}
+def check_numerics(build: Build, config: Config, alive: Alive, judge: Judge = judge) -> Numerics:
+    own = knobs.read()
 
     def subject(config: Config) -> KerasSubject:
         knobs.apply(own)
         return KerasSubject(build(config), config, Engine(config))
 
-    return rebuilding.check(subject, config, alive)
+    return rebuilding.check(subject, config, alive, judge)
 
 
 class Engine:

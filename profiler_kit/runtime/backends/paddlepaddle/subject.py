@@ -9,12 +9,12 @@ from profiler_kit.core.config import Config
 from profiler_kit.core.measurement import Numerics
 from profiler_kit.core.workload import Workload
 from profiler_kit.runtime.backends import Alive, Build, nests, rebuilding
-from profiler_kit.runtime.backends.numerics import Arrays, Measures
+from profiler_kit.runtime.backends.numerics import Arrays, Judge, Measures, judge
 from profiler_kit.runtime.backends.paddlepaddle import workloads
 
 
-def check_numerics(build: Build, config: Config, alive: Alive) -> Numerics:
-    return rebuilding.check(lambda config: PaddleSubject(build(config), config), config, alive)
+def check_numerics(build: Build, config: Config, alive: Alive, judge: Judge = judge) -> Numerics:
+    return rebuilding.check(lambda config: PaddleSubject(build(config), config), config, alive, judge)
 
 
 class PaddleSubject:

@@ -30,7 +30,7 @@ def describe() -> Machine:
         "torch": str(torch.__version__),
         "torchvision": str(torchvision.__version__),
         "cuda": torch.version.cuda,
-        "cudnn": torch.backends.cudnn.version() if count else None,
+        "cudnn": _cudnn_version() if count else None,
         "cpu_capability": torch.backends.cpu.get_cpu_capability(),
         "gpus": [
             {
@@ -49,7 +49,15 @@ def describe() -> Machine:
         classifiers=torchvision.models.list_models(torchvision.models),
         environment=environment,
         advice={"cuda": cause, "mps": "It needs a Mac with Apple silicon"},
+        free_bytes={"mps": torch.mps.recommended_max_memory()} if "mps" in devices else {},
     )
+
+
+def _cudnn_version() -> int | str | None:
+    try:
+        return torch.backends.cudnn.version()
+    except RuntimeError:  # Only convolutions on the GPU need it, and they give torch's own explanation.
+        return "not the one that torch was built with"
 
 
 def configure(config: Config, memory_limit_bytes: int | None) -> None:

@@ -10,6 +10,11 @@ from torch._dynamo.utils import counters
 from profiler_kit.core.config import Config
 from profiler_kit.runtime.backends.pytorch.transform import Parts, Recipe
 
+# Before torch 2.9, the compiler has no such switch.
+BACKWARD_LINES = ["import torch._functorch.config", 'torch._functorch.config.backward_pass_autocast = "off"'] * hasattr(
+    torch._functorch.config, "backward_pass_autocast"
+)
+
 
 def uses_cuda_graphs(config: Config) -> bool:
     return config.device.startswith("cuda") and config.compile in ("reduce-overhead", "max-autotune")
@@ -18,7 +23,8 @@ def uses_cuda_graphs(config: Config) -> bool:
 def apply(config: Config, parts: Parts) -> None:
     if config.compile != "off":
         # Backward runs outside autocast, as in eager mode; the compiler assumes otherwise unless told.
-        torch._functorch.config.backward_pass_autocast = "off"
+        if BACKWARD_LINES:
+            torch._functorch.config.backward_pass_autocast = "off"
         mode = None if config.compile == "on" else config.compile
         parts.wrapped = torch.compile(parts.model if parts.wrapped is None else parts.wrapped, mode=mode)
 
@@ -38,10 +44,7 @@ def verify(config: Config, applied: dict[str, Any]) -> Iterator[str]:
 def write(config: Config, recipe: Recipe) -> None:
     if config.compile != "off":
         if config.is_mixed and not config.inference:
-            recipe.before += [
-                "import torch._functorch.config",
-                'torch._functorch.config.backward_pass_autocast = "off"',
-            ]
+            recipe.before += BACKWARD_LINES
         mode = "" if config.compile == "on" else f', mode="{config.compile}"'
         recipe.before.append(f"model = torch.compile(model{mode})")
     if uses_cuda_graphs(config):

@@ -51,20 +51,26 @@ def _write_precision(config: Config, recipe: Recipe) -> None:
         recipe.each_step.append(f"inputs = inputs.to(torch.{config.dtype})  # floating inputs only")
 
 
-def _apply_optimizer(config: Config, parts: Parts) -> None:
-    if config.optimizer and config.optimizer != "fused" and not config.inference:
-        kind, _, fused = config.optimizer.partition("-")
-        name, rate = OPTIMIZERS[kind]
-        try:
-            parts.optimizer = getattr(torch.optim, name)(trainable(parts.model), lr=rate, fused=True if fused else None)
-        except RuntimeError as error:
-            raise Unsupported(f"{config.optimizer} cannot run here: {error}") from error
+def _named_optimizer(name: str, own: Any, model: nn.Module) -> Any:
+    """Where the workload's is of that class already, it keeps its learning rate and its groups."""
+    kind, _, fused = name.partition("-")
+    make, rate = getattr(torch.optim, OPTIMIZERS[kind][0]), OPTIMIZERS[kind][1]
+    groups, how = trainable(model), {"fused": True if fused else None, "foreach": None}
+    if type(own) is make:
+        groups, rate = [group | how for group in own.param_groups], own.defaults["lr"]
+    try:
+        return make(groups, lr=rate, **how)
+    except RuntimeError as error:
+        raise Unsupported(f"{name} cannot run here: {error}") from error
 
 
 def optimizer_of(workload: Workload, config: Config, parts: Parts) -> Any:
-    if sharding.is_sharded(config) and isinstance(workload.optimizer, torch.optim.Optimizer) and not parts.optimizer:
+    is_stale = sharding.is_sharded(config) and isinstance(workload.optimizer, torch.optim.Optimizer)
+    optimizer = None if is_stale else own_optimizer(workload, parts.model)
+    if config.optimizer and config.optimizer != "fused":
+        return _named_optimizer(config.optimizer, optimizer, parts.model)
+    if optimizer is None:
         raise Unsupported("FSDP replaces the weights. Give the workload's `optimizer` as a function of them.")
-    optimizer = parts.optimizer or own_optimizer(workload, parts.model)
     if config.optimizer == "fused":
         if optimizer.defaults.get("fused") or not fusing.can_fuse(optimizer):
             reason = "is fused already" if optimizer.defaults.get("fused") else "has no fused form"
@@ -79,6 +85,7 @@ def _write_optimizer(config: Config, recipe: Recipe) -> None:
     elif config.optimizer and not config.inference:
         kind, _, fused = config.optimizer.partition("-")
         name, rate = OPTIMIZERS[kind]
+        rate = recipe.optimizer.defaults["lr"] if recipe.optimizer else rate
         recipe.before.append(f"optimizer = torch.optim.{name}(model.parameters(), lr={rate}{fused and ', fused=True'})")
 
 
@@ -102,7 +109,7 @@ TRANSFORMS = {
     "checkpointing": Transform(checkpointing.apply, checkpointing.verify, checkpointing.write),
     "sharding": Transform(sharding.apply, sharding.verify, sharding.write),
     "accumulate": Transform(lambda config, parts: None, _verify_accumulate, _write_accumulate),  # The loop applies it.
-    "optimizer": Transform(_apply_optimizer, write=_write_optimizer),
+    "optimizer": Transform(lambda config, parts: None, write=_write_optimizer),  # `optimizer_of` applies it.
     # The backend applies it before the build, and the worker verifies it, since only that sees the loader.
     "workers": Transform(lambda config, parts: None, write=workers.write),
     "ranks": Transform(parallel.apply, write=parallel.write),

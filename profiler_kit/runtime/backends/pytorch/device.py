@@ -29,6 +29,7 @@ def device_of(device: torch.device, *, watched: bool = False) -> Device:
         gpu_ids=gpu_ids(device),
         new_event=lambda: cuda.Event(enable_timing=True),
         stream=users_stream if watched else lambda: own_stream,
+        is_capturing=cuda.is_current_stream_capturing,
         wait=lambda: cuda.synchronize(device),
         peak_memory=lambda: (cuda.max_memory_allocated(device), cuda.max_memory_reserved(device)),
         allocated_bytes=lambda: cuda.memory_allocated(device),
@@ -40,5 +41,7 @@ def device_of(device: torch.device, *, watched: bool = False) -> Device:
 def gpu_ids(device: torch.device) -> tuple[str, ...]:
     """The driver numbers cards differently from torch, so they are matched by UUID or bus id."""
     card: Any = torch.cuda.get_device_properties(device)
-    bus = f"{card.pci_domain_id:08X}:{card.pci_bus_id:02X}:{card.pci_device_id:02X}.0"
-    return f"GPU-{card.uuid}", f"MIG-{card.uuid}", bus
+    ids = f"GPU-{card.uuid}", f"MIG-{card.uuid}"
+    if not hasattr(card, "pci_bus_id"):  # Before torch 2.8.
+        return ids
+    return *ids, f"{card.pci_domain_id:08X}:{card.pci_bus_id:02X}:{card.pci_device_id:02X}.0"

@@ -12,6 +12,7 @@ from profiler_kit.runtime import functions
 _OUT_OF_MEMORY = re.compile(
     r"can't allocate memory|out of memory|not enough memory|std::bad_alloc|_STATUS_ALLOC_FAILED", re.IGNORECASE
 )
+_NO_ALGORITHM = re.compile(r"unable to find (an engine|a valid cuDNN algorithm)", re.IGNORECASE)
 _NO_KERNEL = re.compile(
     r"not implemented for '|does not have a deterministic implementation|DNNL does not support|"
     "could not create a primitive"
@@ -26,6 +27,9 @@ def explain(error: BaseException, config: Config) -> tuple[Status, str] | None:
         size = re.search(r"(?i)tried to allocate ([\d.]+ \w+)", text)
         asked = f" while allocating {size[1]}" if size else ""
         return "out_of_memory", f"Out of memory{asked}. Try a smaller --batch-size."
+    if from_torch and _NO_ALGORITHM.search(text):
+        said = "cuDNN found no algorithm for a convolution, which most often means that memory ran out."
+        return "out_of_memory", f"{said} Try a smaller --batch-size."
     if not from_torch:
         return None
     if config.ranks > 1 and "Expected to have finished reduction" in text:

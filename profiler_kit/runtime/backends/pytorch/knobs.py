@@ -56,8 +56,9 @@ KNOBS = {
     ),
 }
 
+STRICT = {"matmul_precision": "highest", "cudnn.allow_tf32": False}
 _IMPLIED: dict[str, dict[str, Any]] = {
-    "fp32-strict": {"matmul_precision": "highest", "cudnn.allow_tf32": False},
+    "fp32-strict": STRICT,
     "tf32": {"matmul_precision": "high", "cudnn.allow_tf32": True},
 }
 
@@ -81,6 +82,11 @@ def wanted(config: Config) -> dict[str, Any]:
 
 
 def apply(settings: dict[str, Any]) -> None:
+    if settings.keys() & STRICT.keys() and getattr(torch.backends, "fp32_precision", "none") != "none":
+        # This newer switch, which transformers sets, would hold wherever the older ones turn TF32 off.
+        before = read()
+        torch.backends.fp32_precision = "none"  # type: ignore[attr-defined, unused-ignore]
+        settings = {name: before[name] for name in STRICT} | settings
     for name, value in settings.items():
         KNOBS[name].set(value)
 
@@ -96,14 +102,20 @@ def read() -> dict[str, Any]:
             state[name] = knob.get()
         except RuntimeError:
             # torch refuses to read the TF32 switches once user code has used their newer form.
-            state[name] = None
+            backends: Any = torch.backends
+            if name == "matmul_precision":
+                state[name] = "high" if backends.cuda.matmul.fp32_precision == "tf32" else "highest"
+            else:
+                state[name] = "tf32" in (backends.cudnn.conv.fp32_precision, backends.cudnn.rnn.fp32_precision)
     return state
 
 
 def narrow_matmul_exists(device: torch.device, level: str) -> bool:
     """Whether this device has the arithmetic that a matmul precision of `high` or `medium` allows."""
+    if device.type == "cuda" and torch.version.hip:  # AMD's capability numbers mean something else.
+        return bool(torch.cuda.get_device_properties(device).gcnArchName.startswith(("gfx94", "gfx95")))
     if device.type == "cuda":
         return torch.cuda.get_device_capability(device)[0] >= 8
     if device.type != "cpu":
         return False
-    return torch.cpu._is_avx512_bf16_supported() if level == "medium" else torch.cpu._is_amx_fp16_supported()
+    return bool(getattr(torch.cpu, f"_is_{'avx512_bf16' if level == 'medium' else 'amx_fp16'}_supported", bool)())

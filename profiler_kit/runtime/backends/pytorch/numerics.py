@@ -15,18 +15,16 @@ from torch.nn.modules.dropout import _DropoutNd
 from profiler_kit.core.config import Config
 from profiler_kit.core.measurement import Numerics
 from profiler_kit.runtime.backends import Alive, Build, numerics
-from profiler_kit.runtime.backends.numerics import Arrays, Measures
-from profiler_kit.runtime.backends.pytorch import convert, knobs, nest, process
+from profiler_kit.runtime.backends.numerics import Arrays, Judge, Measures
+from profiler_kit.runtime.backends.pytorch import compiling, convert, knobs, nest, process
 from profiler_kit.runtime.backends.pytorch.workloads import forward_of
 
-_STRICT = {"matmul_precision": "highest", "cudnn.allow_tf32": False}
 
-
-def check_numerics(build: Build, config: Config, alive: Alive) -> Numerics:
+def check_numerics(build: Build, config: Config, alive: Alive, judge: Judge = numerics.judge) -> Numerics:
     workload = build(config)
     model, batch = convert.place(workload, config)
     forward = forward_of(workload, inference=config.inference)
-    own_knobs = {name: value for name, value in knobs.read().items() if value is not None}
+    own_knobs = knobs.read()
     variant_knobs = own_knobs | knobs.wanted(config)
     process.apply(config.reference())
 
@@ -35,11 +33,13 @@ def check_numerics(build: Build, config: Config, alive: Alive) -> Numerics:
     ) -> Measures:
         alive()
         model.zero_grad()
+        if compiling.uses_cuda_graphs(config):
+            torch.compiler.cudagraph_mark_step_begin()
         for _ in range(passes):  # On one batch, whose gradients they must add up to.
             found = _measure(forward, model, batch, context, scale, passes, training=not config.inference)
         return found
 
-    knobs.apply(_STRICT)
+    knobs.apply(knobs.STRICT)
     # oneDNN's BatchNorm has no backward in eval mode.
     frozen = (_DropoutNd,) if config.memory_format == "mkldnn" else (_DropoutNd, _BatchNorm)
     for module in model.modules():
@@ -64,11 +64,13 @@ def check_numerics(build: Build, config: Config, alive: Alive) -> Numerics:
     process.apply(config)
     parts = convert.convert(model, config)
     batch = convert.convert_batch(batch, parts)
+    for _ in range(2 * compiling.uses_cuda_graphs(config)):  # A graph warms up and is recorded before its replays.
+        measure(parts.wrapped, batch, parts.autocast or nullcontext())
     for scale in numerics.loss_scales(config):
         variant = measure(parts.wrapped, batch, parts.autocast or nullcontext(), scale, min(config.accumulate, 4))
         if numerics.is_finite(variant.get("gradients", [])):
             break
-    return numerics.judge(reference, control, variant, bits)
+    return judge(reference, control, variant, bits)
 
 
 def seed(value: int) -> None:
@@ -156,13 +158,16 @@ def _repeatable(model: nn.Module, measure: Callable[[], Measures]) -> Measures |
 def mantissa_bits(config: Config, settings: dict[str, Any]) -> int:
     device, level = torch.device(config.device), settings.get("matmul_precision", "highest")
     narrow = level != "highest" and knobs.narrow_matmul_exists(device, level)
-    tf32_convolutions = device.type == "cuda" and settings.get("cudnn.allow_tf32", True)
-    return numerics.mantissa_bits(config, narrow and level == "medium", narrow or tf32_convolutions)
+    on_gpu = device.type == "cuda"  # There, `medium` is TF32 too.
+    tf32_convolutions = on_gpu and settings.get("cudnn.allow_tf32", True) and knobs.narrow_matmul_exists(device, "high")
+    return numerics.mantissa_bits(config, narrow and level == "medium" and not on_gpu, narrow or tf32_convolutions)
 
 
 def rounded(tensor: Tensor, bits: int) -> Tensor:
     if not tensor.is_floating_point():
         return tensor
+    if tensor.is_mps:  # It has no frexp.
+        return rounded(tensor.cpu(), bits).to(tensor.device)
     mantissa, exponent = torch.frexp(tensor)
     steps = 2.0 ** (bits + 1)
     return torch.where(tensor.isfinite(), torch.ldexp((mantissa * steps).round() / steps, exponent), tensor)

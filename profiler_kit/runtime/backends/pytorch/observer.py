@@ -21,10 +21,16 @@ if TYPE_CHECKING:
     from profiler_kit.runtime.backends.pytorch.counted_step import CountedStep
 
 ROOM_FOR_EAGER = 0.5
+SEARCH_IN_PEAK = (
+    "With cudnn.benchmark, the peak memory may be that of cuDNN's search in the first step: resetting it would change "
+    "what your own code reads. The peak of tensors leaves the search out."
+)
 _PRECISIONS = {torch.float64: "fp64", torch.float32: "fp32", torch.bfloat16: "bf16-true", torch.float16: "fp16-true"}
 
 
 class TorchObserver(Observer):
+    is_watched = True
+
     def __init__(self) -> None:
         self._weights: list[torch.Tensor] | None = []
         self._optimizers: list[str] = []
@@ -130,6 +136,8 @@ class TorchObserver(Observer):
         if device.type == "cuda":
             began.device_name = torch.cuda.get_device_name(device)
             began.device_memory_bytes = torch.cuda.get_device_properties(device).total_memory
+            if torch.backends.cudnn.benchmark and self.is_watched:
+                began.remarks.append(SEARCH_IN_PEAK)
         elif device.type != "cpu":
             began.remarks.append(QUEUED)
         self._device = device

@@ -21,8 +21,6 @@ def check_supported(config: Config) -> None:
         raise Unsupported("--ranks is for training: in inference the ranks would have nothing to exchange.")
     if config.device == "mps" or config.memory_format == "mkldnn":
         raise Unsupported("DistributedDataParallel works neither on MPS nor in the mkldnn layout.")
-    if config.device != "cpu" and (needed := _first_gpu(config) + config.ranks) > torch.cuda.device_count():
-        raise Unsupported(f"{config.ranks} ranks need {needed} GPUs, and there are {torch.cuda.device_count()}.")
 
 
 def _first_gpu(config: Config) -> int:
@@ -65,6 +63,9 @@ def join(config: Config, rank: int, folder: str) -> Config:
     on_cpu = config.device == "cpu"
     device = "cpu" if on_cpu else f"cuda:{_first_gpu(config) + rank}"
     if not on_cpu:
+        # Only now: where torch cannot ask NVML, counting starts CUDA, which no fork survives.
+        if (needed := _first_gpu(config) + config.ranks) > torch.cuda.device_count():
+            raise Unsupported(f"{config.ranks} ranks need {needed} GPUs, and there are {torch.cuda.device_count()}.")
         torch.cuda.set_device(device)
     store = dist.FileStore(os.path.join(folder, "store"), config.ranks)
     dist.init_process_group("gloo" if on_cpu else "nccl", store=store, rank=rank, world_size=config.ranks)

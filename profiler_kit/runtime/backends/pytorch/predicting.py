@@ -44,7 +44,13 @@ class _SmallStayReal(TorchDispatchMode):
         if any(kind.__name__ == "DTensor" for kind in types):
             return NotImplemented
         inputs = nest.tensors((args, kwargs))
-        if any(isinstance(each, FakeTensor) for each in inputs) or not (self.building or inputs or name == "arange"):
+        # A small tensor may have been expanded to the batch, as a mask is.
+        is_large = not self.building and any(each.numel() > SMALL_BYTES for each in inputs)
+        if (
+            is_large
+            or any(isinstance(each, FakeTensor) for each in inputs)
+            or not (self.building or inputs or name == "arange")
+        ):
             return func(*args, **kwargs)
         if not inputs:
             made = func(*args, **kwargs)

@@ -20,7 +20,7 @@ def _verify_knobs(config: Config, state: dict[str, Any]) -> Iterator[str]:
     device = torch.device(config.device)
     given = knobs.given(config)
     for name, value in knobs.wanted(config).items():
-        if state[name] is not None and state[name] != value:
+        if state[name] != value:
             yield f"{name} was set to {value}, but the model's code changed it to {state[name]}."
         elif name not in given:
             continue

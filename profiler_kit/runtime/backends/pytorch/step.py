@@ -34,8 +34,7 @@ class TorchStep:
         self.device = device_of(self._device)
         self.cuda_graphs = compiling.uses_cuda_graphs(config)
         self.min_warmup_steps = 3 if self.cuda_graphs else 0  # They warm up, record, then replay.
-        if self.cuda_graphs:  # A replayed graph allocates nothing: what it uses shows only while it is recorded.
-            self.device = dataclasses.replace(self.device, reset_peak_memory=lambda: None)
+        self.device = dataclasses.replace(self.device, replays_graphs=self.cuda_graphs)
 
         model, batch = convert.place(workload, config)
         self._parameters = sum(parameter.numel() for parameter in model.parameters())
@@ -169,7 +168,8 @@ class TorchStep:
 
     def is_finite(self) -> bool:
         last, self._last = self._last, None
-        return all(bool(tensor.isfinite().all()) for tensor in nest.floating(last))
+        # By the extremes, since a mask as large as the outputs would count in the peak memory.
+        return all(x.amax().isfinite() and x.amin().isfinite() for x in nest.floating(last) if x.numel())
 
     def parameters(self) -> int:
         return self._parameters

@@ -1,5 +1,6 @@
 """Record a few steps with torch.profiler. A watched script imports this too, so it stays light."""
 
+import ctypes
 import json
 import os
 import sys
@@ -8,21 +9,40 @@ import warnings
 from collections import Counter
 from collections.abc import Callable, Iterator
 from contextlib import AbstractContextManager, ExitStack, contextmanager
+from functools import cache
 from typing import Any
 
 import torch
 from torch import nn
 from torch.nn.modules.module import register_module_forward_hook, register_module_forward_pre_hook
-from torch.profiler import ProfilerActivity, profile, record_function, schedule
+from torch.profiler import ProfilerActivity, profile, schedule
 
 from profiler_kit.core.messages import Trace, Traced
 from profiler_kit.runtime.device import NoTrace, module_label
 
 
+@contextmanager
+def _range(name: str) -> Iterator[None]:
+    """`record_function` is an operator, which torch.jit.trace and torch.export would capture into their graphs."""
+    handle = torch.autograd._record_function_with_args_enter(name)
+    try:
+        yield
+    finally:
+        torch.autograd._record_function_with_args_exit(handle)
+
+
+@cache
+def _let_forks_exit() -> None:
+    """A forked child would wait for ever in the profiler's destructor, for a thread that only the parent has."""
+    if hasattr(libc := ctypes.CDLL(None), "on_exit"):
+        # The last handler to be registered runs first, after Python's own clean-up, and gets the exit code.
+        os.register_at_fork(after_in_child=lambda: libc.on_exit(libc._exit, None))
+
+
 class TorchTracer:
     """Takes one step more than it keeps: the profiler can miss kernels at its start."""
 
-    new_range = staticmethod(record_function)
+    new_range = staticmethod(_range)
     starting = False
     """Whether a profiler that is being made is ours, and not the script's."""
 
@@ -30,6 +50,7 @@ class TorchTracer:
         if watched and torch.autograd._profiler_enabled():
             raise NoTrace("another profiler was running, and torch allows one at a time")
         self._gpu, self._request = device if device.type == "cuda" else None, request
+        _let_forks_exit()
         self.steps, self._done, self._running = 1 + request.steps, 0, ExitStack()
         with _quietly():
             self._profiler = profile(
@@ -91,7 +112,7 @@ def _quietly() -> Iterator[None]:
 
 
 def _profiler_range(path: str, module: nn.Module) -> AbstractContextManager[Any]:
-    return record_function(module_label(path, module))
+    return _range(module_label(path, module))
 
 
 @contextmanager
@@ -108,6 +129,8 @@ def module_ranges(
     local = threading.local()  # Checkpointing runs modules again on autograd's threads.
 
     def enter(module: nn.Module, inputs: Any) -> None:
+        if torch.compiler.is_compiling():
+            return
         if model is None and id(module) not in paths and next(module.parameters(), None) is not None:
             if isinstance(module, nn.parallel.DistributedDataParallel | nn.DataParallel):
                 return
@@ -118,7 +141,7 @@ def module_ranges(
             vars(local).setdefault("open", []).append(opened)
 
     def leave(module: nn.Module, inputs: Any, output: Any) -> None:
-        if id(module) in paths and getattr(local, "open", None):
+        if not torch.compiler.is_compiling() and id(module) in paths and getattr(local, "open", None):
             local.open.pop().__exit__(None, None, None)
 
     def forget() -> None:

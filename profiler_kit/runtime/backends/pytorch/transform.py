@@ -22,7 +22,6 @@ class Parts:
     """The model under DistributedDataParallel."""
 
     autocast: AbstractContextManager[Any] | None = None
-    optimizer: Any = None
     batch_changes: list[Callable[[Tensor], Tensor]] = field(default_factory=list)
 
 

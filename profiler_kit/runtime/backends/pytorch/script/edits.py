@@ -13,6 +13,7 @@ from torch.utils.data import DataLoader
 from profiler_kit.core.config import Config
 from profiler_kit.runtime import functions
 from profiler_kit.runtime.backends.pytorch import checkpointing, layout, process
+from profiler_kit.runtime.backends.pytorch.compiling import BACKWARD_LINES
 from profiler_kit.runtime.backends.pytorch.script.models import Model
 from profiler_kit.runtime.backends.pytorch.transform import Recipe
 from profiler_kit.runtime.patching import patch
@@ -131,9 +132,8 @@ def _autocast_lines(config: Config, models: list[Model], *, scaled: bool, compil
         f"    output = {models[0].name if models and not several else 'model'}(...)",
         "output = output.float()  # or each of several outputs",
     ]
-    if compiled and not config.inference:
-        lines += ["# at the start of the script", "import torch._functorch.config"]
-        lines.append('torch._functorch.config.backward_pass_autocast = "off"')
+    if compiled and not config.inference and BACKWARD_LINES:
+        lines += ["# at the start of the script", *BACKWARD_LINES]
     if scaled and not config.inference:
         lines += ["# before the loop", f'scaler = torch.amp.GradScaler("{device}")', "# for backward and the update"]
         lines += ["scaler.scale(loss).backward()", "scaler.step(optimizer)", "scaler.update()"]

@@ -94,7 +94,7 @@ class FirstStep:
             self._waited, self._measures = True, {name: [] for name in self._measures}
             return None
         device = next((str(each.device) for each in self._weights()), "cpu")
-        state = {name: value for name, value in knobs.read().items() if value is not None}
+        state = knobs.read()
         return Sampled(
             self._measures, mantissa_bits(structs.replace(self._config, device=device), state), self._draws_numbers
         )

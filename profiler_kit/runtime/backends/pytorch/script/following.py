@@ -4,6 +4,7 @@ from profiler_kit.core.config import given_to_script
 from profiler_kit.core.messages import Watch
 from profiler_kit.runtime.backends.pytorch.script.hooks import TorchHooks
 from profiler_kit.runtime.backends.pytorch.script.observer import ScriptObserver
+from profiler_kit.runtime.backends.pytorch.script.replays import follow_replays
 from profiler_kit.runtime.drivers.steps import StepFinder
 
 
@@ -15,6 +16,7 @@ def follow(steps: StepFinder, request: Watch, *, may_infer: bool) -> TorchHooks:
 
         settings = Settings(request.config, request.rounded_to)
     hooks = TorchHooks(steps.loop, steps, may_infer)
+    follow_replays(steps)
     if settings:
         settings.attach(hooks.models)
     steps.loop.observe(ScriptObserver(steps.loop, hooks, settings))

@@ -39,6 +39,7 @@ class ScriptObserver(TorchObserver):
     def __init__(self, loop: UserLoop, hooks: TorchHooks, settings: "Settings | None" = None) -> None:
         super().__init__()
         self._loop, self._hooks, self._models, self._settings = loop, hooks, hooks.models, settings
+        self.is_watched = loop.watched
         self._survey: Survey | None = None
         self._input_shapes: list[list[int]] = []
         self._called: dict[Model, None] = {}

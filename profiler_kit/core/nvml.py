@@ -1,7 +1,10 @@
 """The NVIDIA driver's readings. Any of them may be missing, and is then None."""
 
 from collections.abc import Callable, Sequence
+from contextlib import suppress
 from typing import Any
+
+from msgspec import Struct
 
 from profiler_kit.core.measurement import GpuSample
 
@@ -12,6 +15,47 @@ _THROTTLE_REASONS = {
     0x40: "hardware thermal slowdown",
     0x80: "power brake",
 }
+
+SHARED_BYTES = 10**9
+"""A desktop's display takes less."""
+
+
+class CardState(Struct, frozen=True):
+    """A card while profkit has nothing on it."""
+
+    name: str
+    used_bytes: int = 0
+    free_bytes: int | None = None
+    processes: int = 0
+    exclusive: bool = False
+    """Whether it admits one process at a time."""
+
+    @property
+    def is_shared(self) -> bool:
+        return bool(self.processes) or self.used_bytes > SHARED_BYTES
+
+
+def card_states() -> dict[str, CardState]:
+    """Every card, by its UUID and by its bus id. Empty without a driver."""
+    states: dict[str, CardState] = {}
+    with suppress(ImportError):
+        import pynvml
+
+        with suppress(pynvml.NVMLError):
+            pynvml.nvmlInit()
+            for index in range(pynvml.nvmlDeviceGetCount()):
+                card = Card(pynvml, pynvml.nvmlDeviceGetHandleByIndex(index))
+                states |= dict.fromkeys(card.ids(), card.state())
+    return states
+
+
+def state_of(ids: Sequence[str], states: dict[str, CardState]) -> CardState | None:
+    return next((states[_key(name)] for name in ids if _key(name) in states), None)
+
+
+def _key(name: str) -> str:
+    """A bus id's domain has four digits or eight, by who writes it."""
+    return name.lower() if name.startswith(("GPU-", "MIG-")) else name.lower()[-12:]
 
 
 class Card:
@@ -37,6 +81,20 @@ class Card:
             except pynvml.NVMLError:
                 continue
         return None
+
+    def ids(self) -> list[str]:
+        return [_key(name) for name in (self._read("UUID"), self._read("PciInfo", then=lambda pci: pci.busId)) if name]
+
+    def state(self) -> CardState:
+        # The first version of this reading counts what the driver keeps for itself as used.
+        memory = self._read("MemoryInfo", self._nvml.nvmlMemory_v2)
+        return CardState(
+            name=self._read("Name") or "GPU",
+            used_bytes=memory.used if memory else 0,
+            free_bytes=memory.free if memory else None,
+            processes=self._read("ComputeRunningProcesses", then=len) or 0,
+            exclusive=self._read("ComputeMode") == self._nvml.NVML_COMPUTEMODE_EXCLUSIVE_PROCESS,
+        )
 
     def sample(self) -> GpuSample:
         reasons = self._read("CurrentClocksEventReasons") or self._read("CurrentClocksThrottleReasons") or 0

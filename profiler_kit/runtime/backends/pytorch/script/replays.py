@@ -1,0 +1,40 @@
+"""A CUDA graph that a script captured around a whole step runs no Python. Each of its replays is a step."""
+
+import weakref
+from threading import get_ident
+from typing import Any
+
+import torch
+
+from profiler_kit.core.measurement import WHOLE_STEP
+from profiler_kit.runtime.drivers.steps import StepFinder
+from profiler_kit.runtime.patching import patch
+
+
+def follow_replays(steps: StepFinder) -> None:
+    loop, seen_before = steps.loop, 0
+    captured: weakref.WeakKeyDictionary[Any, tuple[int, float, int]] = weakref.WeakKeyDictionary()
+
+    def begin(original: Any, graph: Any, *args: Any, **kwargs: Any) -> Any:
+        nonlocal seen_before
+        seen_before = loop.steps_seen
+        loop.recorder.stop_tracing()
+        return original(graph, *args, **kwargs)
+
+    def end(original: Any, graph: Any) -> Any:
+        if not steps.marked:
+            captured[graph] = loop.steps_seen - seen_before, loop.latest_step.samples, loop.latest_step.tokens
+        return original(graph)
+
+    def replay(original: Any, graph: Any) -> Any:
+        count, samples, tokens = captured.get(graph, (0, 0.0, 0))
+        if not count or get_ident() != steps.thread:
+            return original(graph)
+        loop.clock.mark(WHOLE_STEP)
+        original(graph)
+        loop.end_step(count * samples, tokens=count * tokens)
+        steps.begin_step()
+        loop.between_steps()
+
+    for name, around in (("capture_begin", begin), ("capture_end", end), ("replay", replay)):
+        patch(torch.cuda.CUDAGraph, name, around)
