@@ -103,3 +103,13 @@ def background_load(seed: int | None) -> Iterator[None]:
         for process in processes:
             process.kill()
             process.join()
+
+
+SMALL: dict[str, dict[str, Any]] = {
+    "inception_v3": {"input_shape": (3, 107, 107)},
+    "unet": {"input_shape": (3, 32, 32), "batch_size": 2},
+    "unet3d": {"input_shape": (4, 16, 16, 16), "batch_size": 1},
+    "cropnet": {"input_shape": None, "batch_size": 1, "args": {"width": 16}},
+    "gpt": {"input_shape": None, "batch_size": 2, "args": {"seq_len": 32}},
+}
+"""Small inputs, for the built-in models that cannot take 4 images of 64 by 64."""

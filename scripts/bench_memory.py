@@ -11,7 +11,7 @@ from contextlib import suppress
 from pathlib import Path
 
 import psutil
-from bench_common import PROFKIT, WORKLOADS, in_fresh_process, print_machine
+from bench_common import PROFKIT, SMALL, WORKLOADS, in_fresh_process, print_machine
 
 import profiler_kit
 from profiler_kit.core import catalog
@@ -47,8 +47,14 @@ def recorded(config: Config) -> tuple[int, int, list[int]]:
 
 def built_in(models: list[str]) -> None:
     print("predicted peak over: the measured tensors' / the allocator's, which also holds kernels' scratch space")
-    found = profiler_kit.memory(models, device="cpu", threads=2, precision="fp32,bf16", checkpointing="off,on")
-    for each in found.results:
+    predicted = []
+    for model in catalog.BUILT_IN["torch"] if models == ["all"] else models:
+        how = {"device": "cpu", "threads": 1, "checkpointing": "off,on"}
+        # Most CPUs emulate bf16, which takes minutes on the usual inputs.
+        small = {"batch_size": 4, "input_shape": (3, 64, 64)} | SMALL.get(model, {})
+        predicted += profiler_kit.memory(model, **how).results
+        predicted += profiler_kit.memory(model, precision="bf16", **how, **small).results
+    for each in predicted:
         memory, config = each.tensor_memory, each.config
         assert memory and memory.peak_bytes, each.message
         allocator, followed, exact = in_fresh_process(recorded, config)

@@ -6,6 +6,7 @@ from typing import Any
 from unittest import mock
 
 import torch
+from bench_common import SMALL
 
 from profiler_kit.core import catalog
 from profiler_kit.core.config import Config
@@ -17,13 +18,6 @@ VARIANTS: dict[str, dict[str, Any]] = {
     "bf16": {"precision": "bf16"},
     "bf16-true": {"precision": "bf16-true"},
     "fp16": {"precision": "fp16"},
-}
-SMALL: dict[str, dict[str, Any]] = {
-    "inception_v3": {"input_shape": (3, 107, 107)},
-    "unet": {"input_shape": (3, 32, 32), "batch_size": 2},
-    "unet3d": {"input_shape": (4, 16, 16, 16), "batch_size": 1},
-    "cropnet": {"input_shape": None, "batch_size": 1, "args": {"width": 16}},
-    "gpt": {"input_shape": None, "batch_size": 2, "args": {"seq_len": 32}},
 }
 WORDS = {True: "ok", False: "differs", None: "cannot tell"}
 

@@ -5,6 +5,7 @@ import io
 from pathlib import Path
 
 import pytest
+from msgspec import structs
 from support.made_up import changed, result, run
 from support.stored import copy_runs
 from support.traces import explain, gpu_step, host, mark, work, write
@@ -98,7 +99,7 @@ def test_the_first_screen_has_the_winner_its_warning_and_its_lines(visit, cli, w
     found = load_run("comparison")
     comparison = Comparison(speedup=1.5, low=1.4, high=1.6, verdict="faster", rounds=5)
     warning = Finding("numerics_unchecked", "The numerical check cannot tell.")
-    found.results[1] = changed(found.results[1], comparison=comparison, findings=[warning])
+    found.results[1] = structs.replace(found.results[1], comparison=comparison, findings=[warning])
     found.best = [Best(baseline=0, best=1)]
     Path("report.html").write_text(render(page_of(found)))
     page = visit("report.html")

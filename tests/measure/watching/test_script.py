@@ -140,6 +140,6 @@ def test_the_keras_callback_on_torch():
     assert result.phase_ms["data"] >= 30 and all(result.phase_ms.values())
 
 
-def test_exporting_and_forking_work_in_every_step():
+def test_exporting_and_forking_work_while_we_count_and_trace():
     done = watch("--warmup", "3", "--trace-after", "2", "--timeout", "60", str(SCRIPTS / "exporting.py"))
     assert done.returncode == 0, done.stderr
