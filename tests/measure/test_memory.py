@@ -83,6 +83,7 @@ def test_fsdp_halves_the_weights_and_state_on_each_of_two_ranks_and_is_checked(m
     for name in EXACT:
         half = pytest.approx(getattr(whole.tensor_memory, name) / 2, rel=0.01)
         assert getattr(shared.tensor_memory, name) == half and getattr(predicted.tensor_memory, name) == half
+    assert predicted.tensor_memory.peak_bytes == pytest.approx(shared.tensor_memory.peak_bytes, rel=0.05)
 
 
 def test_a_peak_is_measured_once_and_a_given_one_wins(measure, monkeypatch):
@@ -101,3 +102,10 @@ def test_an_optimizer_that_updates_all_weights_at_once_is_one_row_of_the_rooflin
     (result,) = measure(":blocks", optimizer="fused", trace=True).results
     (row,) = [row for row in result.analysis.roofline.operators if row.name == "optimizer"]
     assert (row.calls, row.bytes) == (3, pytest.approx(7 * 4 * result.parameters, rel=0.01))
+
+
+@pytest.mark.usefixtures("shared_launcher")
+def test_a_gpus_sharded_update_holds_no_whole_weight():
+    options = {"device": "cuda", "ranks": 8, "sharding": "fsdp", "arg": {"width": 256, "depth": 32, "rows": 1}}
+    memory = profiler_kit.memory(BLOCKS, **options).results[0].tensor_memory
+    assert memory.peak_bytes < 6 * memory.parameters_bytes

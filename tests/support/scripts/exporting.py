@@ -1,4 +1,4 @@
-"""In the step that is counted and in two that are traced, it exports its model in several ways, and forks a child that exits."""
+"""While profkit counts and traces, it exports its model in several ways, and forks a child that exits."""
 
 import os
 import sys

@@ -14,7 +14,7 @@ from torch import Tensor, nn
 from torch._subclasses import fake_tensor
 from torch._subclasses.fake_tensor import FakeTensor, FakeTensorMode, unset_fake_temporarily
 from torch.fx.experimental.symbolic_shapes import GuardOnDataDependentSymNode
-from torch.utils._python_dispatch import TorchDispatchMode
+from torch.utils._python_dispatch import TorchDispatchMode, _disable_current_modes
 
 from profiler_kit.core.config import Config
 from profiler_kit.core.errors import Unsupported
@@ -76,9 +76,11 @@ def predict(backend: Any, build: Callable[[Config], Workload], config: Config) -
     if on_gpu:
         _use_gpu_kernels()
     if ranks > 1:
+        from torch.distributed.tensor._sharding_prop import ShardingPropagator
         from torch.testing._internal.distributed.fake_pg import FakeStore
 
         torch.distributed.init_process_group("fake", rank=0, world_size=ranks, store=FakeStore())
+        patch(ShardingPropagator, "_propagate_tensor_meta_non_cached", _unseen)
     try:
         with FakeTensorMode(allow_non_fake_inputs=True), _SmallStayReal() as mode:
             step = backend.prepare(build(plain), plain)
@@ -99,6 +101,12 @@ def predict(backend: Any, build: Callable[[Config], Workload], config: Config) -
     if config.compiles:
         notes.append("This is the eager step. Compiling often lowers the activations.")
     return Predicted(memory, tracker.allocations.levels(), notes, process_bytes)
+
+
+def _unseen(original: Any, *args: Any) -> Any:
+    """A DTensor works out its shapes on fake tensors of the whole weight, which would pass for the step's."""
+    with _disable_current_modes():
+        return original(*args)
 
 
 def _step(step: Any, config: Config, *, on_gpu: bool) -> tensors.TensorTracker:

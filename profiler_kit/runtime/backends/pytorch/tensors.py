@@ -107,7 +107,8 @@ class TensorTracker(OperatorMode):
             self._batch_at = self.allocations.count
         if name != "lift_fresh":
             for part in (part for each in nest.tensors((args, kwargs)) for part in self._parts(each)):
-                self._note(part, None, self._batch_at)
+                # What shows first in backward was made there, out of sight, as a collective's buffer is.
+                self._note(part, None, self.allocations.count if backward else self._batch_at)
         for part in (part for each in nest.tensors(output) for part in self._parts(each)):
             self._note(part, name)
         self.allocations.end_operator(phase, in_backward=backward)
