@@ -76,7 +76,10 @@ def tables(run: Run, members: list[int]) -> list[Part]:
     parts: list[Part] = [Table(columns, rows, "rwrrrl" if compared else "rwrl")]
     if measured := [index for index in members if run.results[index].step_ms]:
         parts += _details(run, measured)
-    if unbeaten := [f"#{index + 1}" for index in members if run.results[index].pareto_optimal]:
+    unbeaten = [f"#{index + 1}" for index in members if run.results[index].pareto_optimal]
+    if unbeaten and len(unbeaten) == len(members):
+        parts.append(Paragraph("No config beats another on both time and memory."))
+    elif unbeaten:
         parts.append(Paragraph(f"No other config beats {joined(unbeaten)} on both time and memory."))
     return parts
 

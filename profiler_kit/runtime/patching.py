@@ -8,7 +8,7 @@ from typing import Any
 def patch(owner: Any, name: str, around: Callable[..., Any]) -> Callable[[], None]:
     """Each call becomes `around(original, *args, **kwargs)`. Gives the function that undoes this."""
     # Past the owner's `__setattr__`: Keras's tracks what it is given.
-    kind = type if isinstance(owner, type) else object
+    kind: Any = type(owner) if isinstance(owner, type) else object
     own, ours = vars(owner).get(name), wrapped(getattr(owner, name), around)
     kind.__setattr__(owner, name, ours)
 

@@ -110,7 +110,7 @@ def claimed(folder: Path) -> Iterator[None]:
     """Only one process at a time may write a run. The claim ends with the process, however that ends."""
     from filelock import FileLock, Timeout
 
-    lock = FileLock(folder / ".lock", blocking=False)
+    lock = FileLock(folder / ".lock", timeout=0)
     try:
         lock.acquire()
     except Timeout:

@@ -5,7 +5,7 @@ import time
 from pathlib import Path
 from typing import Any
 
-from profiler_kit.core.config import spell
+from profiler_kit.core.config import spell, varying
 from profiler_kit.core.messages import XSPACE_FILE
 from profiler_kit.core.result import Result, Run
 from profiler_kit.reports import markdown
@@ -29,18 +29,18 @@ def write_events(run: Run) -> None:
     # TensorBoard's own writers import TensorFlow where it is installed; these parts do not.
     from tensorboard.compat.proto.event_pb2 import Event
     from tensorboard.compat.proto.summary_pb2 import Summary
-    from tensorboard.plugins.hparams.summary_v2 import HParam, Metric, hparams_config_pb, hparams_pb
+    from tensorboard.plugins.hparams.summary_v2 import hparams_pb
     from tensorboard.plugins.text.summary_v2 import text_pb
     from tensorboard.summary.writer.record_writer import RecordWriter
 
     report, now = markdown.render(describe(run)), time.time()
     started = re.sub(r"\D", "", run.created_utc)[:14]  # The same each time, so that a resumed run replaces its file.
-    metrics = [Metric(f"summary/{name}", display_name=name) for name in COLUMNS]
+    first = {"config", "verdict", *varying([result.config for result in run.results])}
     for number, result in enumerate(result for result in run.results if result.step_ms):
         hparams = _hparams(result)
         events = [
             Event(wall_time=now, file_version="brain.Event:2"),
-            Event(wall_time=now, summary=hparams_config_pb(list(map(HParam, hparams)), metrics, 0)),
+            Event(wall_time=now, summary=_columns(hparams, first)),
             Event(wall_time=now, summary=hparams_pb(hparams, trial_id=f"{run.id}/{result.folder}")),
         ]
         if number < MAX_REPORTS:
@@ -76,6 +76,18 @@ def _hparams(result: Result) -> dict[str, Any]:
     }
     keyed = " ".join(f"{name}={spell(name, value)}" for name, value in settings.items() if "." in name)
     verdict = result.comparison.verdict if result.comparison else "-"
-    # The table opens with its first few columns, and one run's order holds for all. The label has what was varied.
-    first = {"config": result.label, "verdict": verdict} | dict.fromkeys(("precision", "memory_format", "compile"))
-    return first | plain | {"other": keyed}
+    return plain | {"config": result.label, "other": keyed, "verdict": verdict}
+
+
+def _columns(hparams: dict[str, Any], first: set[str]) -> Any:
+    """The HParams table opens with five settings, and takes those that are said to differ before the others."""
+    from tensorboard.plugins.hparams import metadata, plugin_data_pb2
+    from tensorboard.plugins.hparams.summary_v2 import HParam, Metric, hparams_config_pb
+
+    metrics = [Metric(f"summary/{name}", display_name=name) for name in COLUMNS]
+    summary = hparams_config_pb(list(map(HParam, hparams)), metrics, 0)
+    data = plugin_data_pb2.HParamsPluginData.FromString(summary.value[0].metadata.plugin_data.content)
+    for column in data.experiment.hparam_infos:
+        column.differs = column.name in first
+    summary.value[0].metadata.CopyFrom(metadata.create_summary_metadata(data))
+    return summary

@@ -99,7 +99,8 @@ def test_the_first_screen_has_the_winner_its_warning_and_its_lines(visit, cli, w
     found = load_run("comparison")
     comparison = Comparison(speedup=1.5, low=1.4, high=1.6, verdict="faster", rounds=5)
     warning = Finding("numerics_unchecked", "The numerical check cannot tell.")
-    found.results[1] = structs.replace(found.results[1], comparison=comparison, findings=[warning])
+    lines = ["model = model.to(memory_format=torch.channels_last)"]
+    found.results[1] = structs.replace(found.results[1], comparison=comparison, findings=[warning], recipe=lines)
     found.best = [Best(baseline=0, best=1)]
     Path("report.html").write_text(render(page_of(found)))
     page = visit("report.html")

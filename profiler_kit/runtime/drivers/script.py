@@ -229,7 +229,7 @@ class Script:
             self._loop.tell(
                 m.Failed("error", f"The script ended after {steps} step(s)." if steps else why, ended_after=steps)
             )
-        elif not steps:
+        elif self._obstacle or not steps:
             self._loop.remark(self._obstacle or self._why_no_step())
 
     def _explain(self, error: BaseException) -> m.Failed:

@@ -143,3 +143,4 @@ def test_the_keras_callback_on_torch():
 def test_exporting_and_forking_work_while_we_count_and_trace():
     done = watch("--warmup", "3", "--trace-after", "2", "--timeout", "60", str(SCRIPTS / "exporting.py"))
     assert done.returncode == 0, done.stderr
+    assert profiler_kit.load_run().results[0].analysis.steps == 3

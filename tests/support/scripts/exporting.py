@@ -9,7 +9,7 @@ from torch.utils.tensorboard import SummaryWriter  # noqa: E402
 
 model, inputs = torch.nn.Sequential(torch.nn.Linear(4, 4), torch.nn.ReLU(), torch.nn.Linear(4, 1)), torch.ones(2, 4)
 optimizer, writer = torch.optim.SGD(model.parameters(), lr=0.01), SummaryWriter("board")
-for step in range(11):
+for step in range(20):
     model(inputs).sum().backward()
     optimizer.step()
     optimizer.zero_grad()

@@ -22,7 +22,7 @@ _CHEAP = re.compile(
     r"|slice|copy|clone|view|split|cat$|stack|fill|zero|empty|ones|full|arange|linspace|^eye|rand|scalar|fresh|resize"
     r"|foreach|^_fused_(adam|sgd|adagrad)|^_amp_|assert|sort|topk|kthvalue|median|unique|bincount|bucketize|^cum|^hist"
     r"|^(nan)?(sum|mean|prod|var|std|a?max|a?min|aminmax|arg(max|min)|all|any|logsumexp|count_nonzero|equal)(_mean)?$"
-    r"|^tri[ul]|^diag|^trace|flip|roll|repeat|unfold|shuffle|im2col|col2im|^take|^put|^set_|^is_|^sym_|_cell|^to_"
+    r"|^tri[ul]|^diag|^trace|flip|roll|repeat|unfold|shuffle|im2col|col2im|^take|^put|^set_|^_?is_|^sym_|_cell|^to_"
     r"|^_to_|pack|nested|sparse_coo|coalesce|reorder|flatten|reshape|transpose|stream|pin|size|^_?p?relu|floor_divide"
     r"|^(threshold|hard|gelu|silu|elu|leaky|mish|softplus|softshrink|log_sigmoid|glu|rrelu|abs|clamp|where|isin)"
     r"|^(complex|polar|lift|detach|alias|squeeze|unsqueeze|as_strided|nms|roi_)"

@@ -12,6 +12,7 @@ from typing import Any
 import torch
 from torch.nn.modules.module import _global_forward_pre_hooks as module_hooks
 from torch.optim.optimizer import _global_optimizer_post_hooks, _global_optimizer_pre_hooks
+from wrapt import register_post_import_hook
 
 from profiler_kit.core.measurement import COMMUNICATION, OTHER
 from profiler_kit.runtime.backends.pytorch.parallel import when_computed
@@ -30,6 +31,7 @@ CALLS_TO_INFER = 3
 """How often a model must run with nothing to train it before the loop counts as inference."""
 
 MAX_MODELS_NAMED = 8
+_EXPORTERS = {"torch.jit": ("trace", "trace_module"), "torch.export": ("export",), "torch.onnx": ("export",)}
 _KEY: Any = "profkit"
 
 
@@ -56,6 +58,29 @@ class TorchHooks:
         follow_compiled(self._keep_compiler_out, self._enter_compiled, self._leave_compiled)
         for profiler in (torch.profiler.profiler._KinetoProfile, torch.autograd.profiler.profile):
             patch(profiler, "__init__", self._new_profiler)
+        for module, names in _EXPORTERS.items():
+            register_post_import_hook(functools.partial(self._stay_out_of, names), module)
+
+    def _stay_out_of(self, names: tuple[str, ...], module: Any) -> None:
+        for name in names:
+            patch(module, name, self._exporting)
+
+    def _exporting(self, original: Function, *args: Any, **kwargs: Any) -> Any:
+        """Whatever our hooks did during an export would end up in its graph."""
+        steps, awaiting = self.steps, self._awaiting_forward
+        if get_ident() != steps.thread:
+            return original(*args, **kwargs)
+        self._loop.observer.spoil_count()
+        self._loop.recorder.stop_tracing()
+        self.await_forward(False)
+        self.models.pause()
+        steps.thread = None
+        try:
+            return original(*args, **kwargs)
+        finally:
+            steps.thread = steps.main
+            self.models.resume()
+            self.await_forward(awaiting)
 
     def _install(self, guard: Callable[[Function], Function]) -> None:
         for owner, name, hook in self._replaced:
