@@ -301,7 +301,7 @@ class UserLoop:
             except Exception as error:
                 self.give_up_tracing(str(error) if isinstance(error, NoTrace) else f"{type(error).__name__}: {error}")
         if not self._finished:
-            self.give_up_tracing("validation or a new epoch fell into every attempt. Try --trace-steps 1")
+            self.give_up_tracing("validation, an export or a new epoch fell into every attempt. Try --trace-steps 1")
         return self.steps_seen > seen
 
 

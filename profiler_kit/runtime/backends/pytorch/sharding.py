@@ -21,6 +21,8 @@ def apply(config: Config, parts: Parts) -> None:
     from torch.distributed.device_mesh import init_device_mesh
     from torch.distributed.fsdp import fully_shard
 
+    if config.device == "cpu" and not hasattr(torch.cpu.Stream, "record_event"):
+        raise Unsupported(f"torch {torch.__version__} has no FSDP on a CPU. Upgrade it, or try --sharding ddp.")
     if not all(each.is_contiguous() and each.dim() for each in parts.model.parameters()):
         raise Unsupported("FSDP cannot shard weights in channels_last, or scalar ones. Try --sharding ddp.")
     mesh = init_device_mesh(torch.device(config.device).type, (config.ranks,))
