@@ -30,6 +30,8 @@ def timeline_of(trace: Trace, most: int) -> Timeline:
     begun = np.where(calls.launch >= 0, trace.start[calls.launch], trace.start)
     drawn = ~np.isin(trace.role, [Role.STEP, Role.PYTHON, Role.DEVICE_RANGE])
     in_step = drawn & (begun >= start) & (begun <= end)
+    if phases.step_names and (calls.launch >= 0).any():  # Work with no launch is from before the trace.
+        in_step &= ~trace.is_work | (calls.launch >= 0)
     last = max(end, int(trace.end[in_step].max(initial=0)))
     # Left out, the work of the steps around it would look like idle time.
     rows = np.flatnonzero(in_step | (drawn & (trace.end > start) & (trace.start < last)))

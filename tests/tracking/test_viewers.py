@@ -78,7 +78,10 @@ def test_hparams_lists_the_configs_side_by_side(ui, page, tracked):
     titles = [text.strip() for text in table.locator("vaadin-grid-cell-content").all_inner_texts()]
     assert titles[2:5] == ["config", "memory_format", "verdict"] and titles[7:9] == ["step_ms_median", "speedup"]
     baseline = titles[titles.index("toys.py:convnet channels_first") :]
-    assert (float(baseline[5]), baseline[6]) == (pytest.approx(tracked.run.results[0].step_ms.median, rel=0.01), "1.0000")
+    assert (float(baseline[5]), baseline[6]) == (
+        pytest.approx(tracked.run.results[0].step_ms.median, rel=0.01),
+        "1.0000",
+    )
 
 
 def test_one_viewers_failure_leaves_the_other(caplog):

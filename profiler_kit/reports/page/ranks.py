@@ -35,7 +35,7 @@ def of_traces(analysis: Analysis) -> list[Piece]:
                 COMMUNICATION: gpu.exposed_communication_ms,
                 "idle": gpu.span_ms - gpu.busy_ms,
             }
-            per_step = {name: ms / max(1, found.steps) for name, ms in times.items()}
+            per_step = {name: ms * (found.pace_ms or gpu.span_ms) / (gpu.span_ms or 1) for name, ms in times.items()}
             bars.append((f"rank {found.rank}", per_step, duration(sum(per_step.values()))))
     if len({found.steps for found in analysis.traces}) > 1 or not all(
         found.gpu and found.gpu.communication_ms for found in analysis.traces
