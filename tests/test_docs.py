@@ -48,7 +48,7 @@ def test_every_link_leads_somewhere():
 def test_the_walk_through_runs(cli):
     """With a few steps in place of its budgets."""
     shutil.copy(DOCS / "examples/train.py", ".")
-    commands = re.findall(r"^profkit (.*)", (DOCS / "walkthrough.md").read_text(), re.MULTILINE)
+    commands = re.findall(r"^```sh\nprofkit (.*)", (DOCS / "walkthrough.md").read_text(), re.MULTILINE)
     short = {"run": "--steps 2 --warmup 2 --rounds 1 --no-numerics", "watch": "--steps 2 --warmup 2"}
     assert len(commands) >= 3
     for name, *rest in map(shlex.split, commands):

@@ -1,6 +1,7 @@
 """The `profkit` program."""
 
 import errno
+import os
 import signal
 import sys
 from typing import Annotated
@@ -10,7 +11,7 @@ import typer
 from profiler_kit.cli import flags, info, memory, run, stored, tune, watch
 from profiler_kit.cli.console import fail, show_progress
 from profiler_kit.cli.helping import Command
-from profiler_kit.cli.output import Output, give_up_on
+from profiler_kit.cli.output import Output
 from profiler_kit.core import VERSION
 from profiler_kit.core.errors import ProfkitError
 
@@ -63,7 +64,10 @@ def main() -> None:
     except OSError as error:
         if error.errno not in (errno.EPIPE, errno.ENOSPC, errno.EDQUOT):
             raise
-        give_up_on(sys.stdout, error)
+        os.dup2(os.open(os.devnull, os.O_WRONLY), sys.stdout.fileno())
+        if error.errno != errno.EPIPE:  # Results never end here, so nothing was measured.
+            fail(ProfkitError(f"Cannot write {error.filename or 'to the disk'}: {error.strerror}.", "Make room."))
+            sys.exit(1)
     except SystemExit as ended:
         if ended.code or not Output.unwritten:
             raise

@@ -1,5 +1,6 @@
 """`--format` and `--output`, which every command that prints results shares."""
 
+import errno
 import os
 import shlex
 import sys
@@ -86,7 +87,10 @@ class Output:
         except BrokenPipeError:
             raise
         except OSError as error:
-            give_up_on(self._stream, error)
+            # Python would try the stream again as it exits, and print a traceback.
+            os.dup2(os.open(os.devnull, os.O_WRONLY), self._stream.fileno())
+            Output.unwritten = True
+            console.say(f"Cannot write the output: {error.strerror}. Make room, or give --output.", "error: ")
 
     def _words(self, parts: "list[Part]") -> str:
         from profiler_kit.reports import markdown, terminal
@@ -112,17 +116,15 @@ def _write(file: Path, data: bytes) -> None:
         file.write_bytes(data)
         return
     mode = file.stat().st_mode if file.exists() else None
-    store.write_atomically(file.resolve(), data)
+    try:
+        store.write_atomically(file.resolve(), data)
+    except OSError as error:
+        if error.errno not in (errno.EBUSY, errno.EPERM):
+            raise
+        file.write_bytes(data)  # A file that is mounted into a container cannot be replaced.
+        return
     if mode:
         file.chmod(mode)
-
-
-def give_up_on(stream: TextIO, error: OSError) -> None:
-    """Python would try the stream again as it exits, and print a traceback."""
-    os.dup2(os.open(os.devnull, os.O_WRONLY), stream.fileno())
-    if not isinstance(error, BrokenPipeError):
-        Output.unwritten = True
-        console.say(f"Cannot write the output: {error.strerror}. Make room, or give --output.", "error: ")
 
 
 def exit_code(run: "Run") -> int:

@@ -39,8 +39,9 @@ class Source(Struct, frozen=True, kw_only=True):
     off_limits: str | None = None
     """A folder that no module may come from: the working tree, when another commit is measured."""
 
+    own_tree: str | None = None
     own_code: dict[str, list[str]] = {}
-    """Where commits are compared: the digests that this side's installable modules have, by their names."""
+    """Where commits are compared: this side's folder, and the digests of its modules, by their installed paths."""
 
 
 @dataclass(frozen=True, slots=True)

@@ -38,12 +38,12 @@ class CardState(Struct, frozen=True):
 def card_states() -> dict[str, CardState]:
     """Every card, by its UUID and by its bus id. Empty without a driver."""
     states: dict[str, CardState] = {}
-    with suppress(ImportError):
+    with suppress(Exception):  # Other packages install an older module of this name, and no training may fail for it.
         import pynvml
 
-        with suppress(pynvml.NVMLError):
-            pynvml.nvmlInit()
-            for index in range(pynvml.nvmlDeviceGetCount()):
+        pynvml.nvmlInit()
+        for index in range(pynvml.nvmlDeviceGetCount()):
+            with suppress(pynvml.NVMLError):
                 card = Card(pynvml, pynvml.nvmlDeviceGetHandleByIndex(index))
                 states |= dict.fromkeys(card.ids(), card.state())
     return states
@@ -87,7 +87,7 @@ class Card:
 
     def state(self) -> CardState:
         # The first version of this reading counts what the driver keeps for itself as used.
-        memory = self._read("MemoryInfo", self._nvml.nvmlMemory_v2)
+        memory = self._read("MemoryInfo", getattr(self._nvml, "nvmlMemory_v2", None))
         return CardState(
             name=self._read("Name") or "GPU",
             used_bytes=memory.used if memory else 0,
@@ -124,7 +124,7 @@ class Card:
     def _read(self, what: str, *args: Any, then: Callable[[Any], Any] = lambda value: value) -> Any:
         try:
             return then(getattr(self._nvml, f"nvmlDeviceGet{what}")(self._handle, *args))
-        except (self._nvml.NVMLError, AttributeError):
+        except (self._nvml.NVMLError, AttributeError, TypeError):
             return None
 
 

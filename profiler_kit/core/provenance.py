@@ -4,6 +4,7 @@ import hashlib
 import os
 import re
 import subprocess
+import sys
 import sysconfig
 from contextlib import suppress
 from pathlib import Path
@@ -32,6 +33,12 @@ def is_installed(path: str | Path) -> bool:
     """Not by `sys.prefix`, since a project may lie below that too."""
     path = Path(path)
     standard = Path(os.__file__).parent
+    # `pip install -e git+...` clones into a virtual environment's `src`.
+    clones = Path(sys.prefix, "src")
+    if sys.prefix != sys.base_prefix and any(
+        x.parent == clones and (x / ".git").exists() for x in (path, *path.parents)
+    ):
+        return True
     in_python = path.is_relative_to(standard) or (path.parent == standard.parent and path.suffix == ".zip")
     return (
         in_python

@@ -21,8 +21,8 @@ _BRACKETS = {"[": "]", "(": ")", "{": "}"}
 _WORDS = {"true": True, "false": False, "none": None, "null": None}
 _SECRET_KEY = re.compile(
     # A tokenizer's special tokens are no secrets.
-    r"(?!(.*[_.-])?(pad|padding|[be]os|eot|unk|sep|cls|mask|start|end|stop|special|image|prompt)[_-]token$)"
-    r"(.*[_.-])?(token|secret|pass(word|wd)?|pwd|auth|credentials?|(api|access|secret|private)_?key(_id)?)$",
+    r"(?!(.*[_.-])?(pad|padding|[be]os|eot|unk|sep|cls|mask)[_-]token$)"
+    r"(.*[_.-])?(token|secret|\w*password|pass(word|wd)?|pwd|auth|credentials?|(api|access|secret|private)_?key(_id)?)$",
     re.IGNORECASE,
 )
 _URI_LOGIN = re.compile(r"(?<=://)[^/\s]*@")

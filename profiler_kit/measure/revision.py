@@ -8,6 +8,7 @@ import shutil
 import sys
 from contextlib import suppress
 from pathlib import Path
+from typing import Any
 
 from msgspec import structs
 
@@ -46,6 +47,11 @@ def at_commit(job: Job, ref: str, scratch: Path) -> Job:
         inside = path.is_relative_to(root) and not is_installed(path)
         return export / path.relative_to(root) if inside else path
 
+    def in_export(argument: Any) -> Any:
+        """An absolute path to a settings file would give both sides the working tree's."""
+        lead, found, path = argument.partition(f"{root}/") if isinstance(argument, str) else ("", "", "")
+        return f"{lead}{export}/{path}" if found and (export / path).exists() else argument
+
     if file and not moved(file).exists():
         hint = "Commit that file first, or choose a later commit."
         raise ProfkitError(f"{file.relative_to(root)} does not exist at {ref}.", hint)
@@ -56,7 +62,9 @@ def at_commit(job: Job, ref: str, scratch: Path) -> Job:
     folders, own_code = _installable(export, _export_files(export))
     paths += folders
     listed = git(root, "ls-files", "-z", "--recurse-submodules") + git(root, "ls-files", "-zo", "--exclude-standard")
-    job.source = structs.replace(job.source, own_code=_installable(root, [root / x for x in listed.split("\0")])[1])
+    job.source = structs.replace(
+        job.source, own_tree=str(root), own_code=_installable(root, [root / x for x in listed.split("\0")])[1]
+    )
     source = structs.replace(
         job.source,
         target=job.source.target
@@ -67,16 +75,18 @@ def at_commit(job: Job, ref: str, scratch: Path) -> Job:
         cwd=str(cwd),
         paths=[str(path) for path in paths if path.is_relative_to(export)],
         off_limits=str(root),
+        own_tree=str(export),
         own_code=own_code,
+        arguments=list(map(in_export, job.source.arguments)),
     )
     measurement = structs.replace(
         copy.deepcopy(job.measurement),
         config=structs.replace(job.measurement.config, revision=ref),
         code=Code(file=str(file) if file else None, git_commit=commit, git_clean=True),
     )
-    return dataclasses.replace(
-        job, config=structs.replace(job.config, revision=ref), source=source, measurement=measurement
-    )
+    args = {key: in_export(value) for key, value in job.config.args.items()}
+    config = structs.replace(job.config, revision=ref, args=args)
+    return dataclasses.replace(job, config=config, source=source, measurement=measurement)
 
 
 def _export(root: Path, commit: str, scratch: Path) -> Path:
@@ -121,13 +131,12 @@ def _export_files(export: Path) -> list[Path]:
 
 
 def _installable(root: Path, files: list[Path]) -> tuple[list[Path], dict[str, list[str]]]:
-    """The folders that pip would install a tree's modules from, and those modules' digests by name."""
+    """The folders that pip would install a tree's modules from, and those modules' digests by their paths there."""
     files = [file for file in files if not is_installed(file)]
     homes = {file.parent for file in files if file.name in ("pyproject.toml", "setup.py", "setup.cfg")}
-    folders = {folder for home in homes for folder in (home, home / "src")}
+    folders = {folder for home in homes for folder in (home, home / "src", home / "python")}
     digests: dict[str, list[str]] = {}
     for file in (file for file in files if file.suffix == ".py" and file.is_file()):
         if folder := next((each for each in file.parents if each in folders), None):
-            name = ".".join(file.relative_to(folder).with_suffix("").parts).removesuffix(".__init__")
-            digests.setdefault(name, []).append(digest(file))
+            digests.setdefault(file.relative_to(folder).as_posix(), []).append(digest(file))
     return sorted(folder for folder in folders if folder.is_dir() and folder != root), digests

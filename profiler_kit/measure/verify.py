@@ -96,9 +96,12 @@ class Verifier:
         arg = {"ms": [[1, 1, 1]], "megabytes": [0, MEGABYTES]}
         less, more = self._measure("phases", arg=arg, steps=3, warmup=1, rounds=1)
         for name, peaks, within in (
-            ("peak memory", [each.peak_memory_bytes or each.peak_reserved_bytes for each in (less, more)], 0.05),
+            ("peak memory", [each.peak_memory_bytes for each in (less, more)], 0.05),
             ("tensors", [each.tensor_memory and each.tensor_memory.peak_bytes for each in (less, more)], 0.01),
         ):
+            if name == "peak memory" and self.device == "mps":
+                yield Figure(f"known allocation, in {name}", "skipped", "MPS takes whole heaps")
+                continue
             added = (peaks[1] - peaks[0]) / 1e6 if peaks[0] and peaks[1] else None
             yield _near(f"known allocation, in {name}", added, MEGABYTES, "MB", within)
 
@@ -128,7 +131,8 @@ class Verifier:
             ("identical pair", same.comparison, 1.0),
             ("20% more work", more.comparison, 1 / 1.2),
         ):
-            assert found and found.low and found.high
+            if not (found and found.low and found.high):
+                raise ProfkitError("no interval")
             # A 95% interval misses now and then, though not by much. Some of a step does not grow with its layers.
             holds = found.low / 1.03 <= truth <= found.high * 1.03 and (truth == 1 or found.verdict == "slower")
             said = f"{found.low:.2f}-{found.high:.2f}x, {found.verdict}"
@@ -137,8 +141,8 @@ class Verifier:
     def _loader(self) -> Iterator[Figure]:
         how = {"module": True, "mlflow": False, "trace": False, "runs_dir": self.folder}
         run = self.watch(KNOWN, [self.device, LOADER_MS], peak_flops="1e18", peak_bandwidth="1e18", **how)
-        assert run
-        yield _near("loader's delay, under watch", (run.results[0].phase_ms or {}).get("data"), LOADER_MS, "ms", 0.1)
+        waited_ms = (run.results[0].phase_ms or {}).get("data") if run else None
+        yield _near("loader's delay, under watch", waited_ms, LOADER_MS, "ms", 0.1)
 
     def _energy(self) -> Iterator[Figure]:
         result = self._products(time=8)[0] if self._on_gpu else None

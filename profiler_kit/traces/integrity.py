@@ -25,9 +25,10 @@ def whole_steps(trace: Trace) -> tuple[Trace, int]:
     counts = np.searchsorted(starts, steps.end) - np.searchsorted(starts, steps.start)
     cut: list[int] = []
     for at in (len(names) - 1, 0):
-        others = np.delete(counts, [at, *cut])
-        # Where steps differ anyway, only a stub stands out.
-        if len(others) and counts[at] < (0.9 if len(others) > 1 and np.ptp(others) == 0 else 0.25) * np.median(others):
+        others = counts[1:-1] if len(names) > 3 else np.delete(counts, [at, *cut])
+        # Where steps differ anyway, only a stub stands out. A single other step may have been a compilation.
+        share = 0.02 if len(others) < 2 else 0.25 if np.ptp(others) else 0.9
+        if len(others) and counts[at] < share * others.min():
             cut.insert(0, at)
     if not cut:
         return trace, 0

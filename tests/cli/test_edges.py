@@ -33,11 +33,11 @@ def test_a_full_disk_leaves_the_old_output_whole_and_is_no_success(cli, monkeypa
     )
 
 
-@pytest.mark.parametrize("argument", ["models", "--help"])
-def test_standard_output_on_a_full_disk_gets_a_message(argument):
+@pytest.mark.parametrize(("argument", "code"), [("models", 4), ("--help", 1)])
+def test_standard_output_on_a_full_disk_gets_a_message(argument, code):
     with open("/dev/full", "w") as full:
         done = subprocess.run([PROFKIT, argument], stdout=full, stderr=subprocess.PIPE, text=True)
-    assert (done.returncode, "No space left" in done.stderr, "Traceback" in done.stderr) == (4, True, False)
+    assert (done.returncode, "No space left" in done.stderr, "Traceback" in done.stderr) == (code, True, False)
 
 
 @pytest.mark.parametrize("given", [{"batch_size": "1,024"}, {"batch_size": "64,2,048"}, {"arg": "vocab=50,000"}])
@@ -51,8 +51,10 @@ def test_where_there_is_no_list_a_comma_for_thousands_is_fine():
 
 
 def test_a_tokenizers_token_is_no_secret():
-    given = dict.fromkeys(("pad_token", "tokenizer.eos_token", "hf_token", "token", "notepad_token"), "x")
-    assert list(values.hide_secrets(given).values()) == ["x", "x", "***", "***", "***"]
+    given = dict.fromkeys(
+        ("pad_token", "tokenizer.eos_token", "hf_token", "token", "BACK_END_TOKEN", "PGPASSWORD"), "x"
+    )
+    assert list(values.hide_secrets(given).values()) == ["x", "x", "***", "***", "***", "***"]
 
 
 def test_the_lists_csv_has_plain_tags_and_the_mlflow_id(cli):

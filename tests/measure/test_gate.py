@@ -5,10 +5,13 @@ import shutil
 import subprocess
 import sys
 from pathlib import Path
+from types import SimpleNamespace
 
 import pytest
 
 import profiler_kit
+from profiler_kit.core.catalog import Source
+from profiler_kit.runtime.worker.isolation import check_isolation
 
 MODEL = """
 import time, torch
@@ -136,3 +139,30 @@ def test_history_keeps_two_projects_apart(measure, monkeypatch):
             patch.chdir(name)
             measure("net.py:build", runs_dir=runs_dir)
     assert [each.project for each in profiler_kit.history(runs_dir=runs_dir).sightings] == ["two", "two"]
+
+
+@pytest.mark.parametrize("place", ["another checkout", "site-packages"])
+def test_a_copy_from_elsewhere_or_in_an_unknown_layout_is_refused(place, tmp_path_factory, monkeypatch):
+    (folder := tmp_path_factory.mktemp("elsewhere") / place).mkdir()
+    (folder / "copied.py").write_text("PAUSE_S = 1")
+    monkeypatch.setitem(sys.modules, "copied", SimpleNamespace(__file__=str(folder / "copied.py")))
+    source = Source(target="", own_tree=str(Path.cwd()), own_code={"copied.py": ["another digest"]})
+    if place == "site-packages":
+        (record := folder / "copied-1.dist-info").mkdir()
+        (record / "direct_url.json").write_text(json.dumps({"url": Path("sub").absolute().as_uri()}))
+        (record / "RECORD").write_text("copied.py,,")
+        monkeypatch.syspath_prepend(folder)
+        source = Source(target="", own_tree="/export", off_limits=str(Path.cwd()))
+    with pytest.raises(profiler_kit.ProfkitError, match="copied was imported from an installed copy"):
+        check_isolation(source)
+
+
+def test_an_absolute_path_into_the_repository_names_each_sides_own_file(cli):
+    Path("net.py").write_text(
+        MODEL.replace("(batch_size):", "(batch_size, file):\n    PAUSE_S = float(open(file).read())")
+    )
+    Path("pause.txt").write_text("0.015")
+    git("add", ".")
+    git("commit", "-m", "second")
+    Path("pause.txt").write_text("0.05")
+    assert gate(cli, "--arg", f"file={Path('pause.txt').absolute()}")[0] == 3

@@ -98,7 +98,7 @@ def test_configs_that_do_not_all_fit_sit_in_pairs(measure, worker_mb):
     assert [len(result.trials) for result in run.results] == [4, 2, 2]
     assert all(trial.took_turns for result in run.results for trial in result.trials)
     assert [result.comparison.rounds for result in run.results[1:]] == [2, 2]
-    assert "do not fit in memory together" in run.notes[0]
+    assert "cannot hold all configs" in run.notes[0]
 
 
 def test_two_that_do_not_fit_go_back_to_back_and_only_a_lone_failure_is_out_of_memory(measure, worker_mb):

@@ -13,6 +13,7 @@ import psutil
 import pytest
 from support.program import PROFKIT, TOYS, codes, still_running, wait_for
 
+import profiler_kit
 from profiler_kit import ProfkitError, load_run, resume
 from profiler_kit.measure import neighbours
 from profiler_kit.storage import store
@@ -98,7 +99,9 @@ def test_a_database_of_another_version_is_left_as_it_is(cli, tracked):
     before = Path("mlflow.db").read_bytes()
     done = cli(*RUN)
     assert (done.code, "mlflow db upgrade" in done.err, Path("mlflow.db").read_bytes()) == (4, True, before)
-    assert (cli("ui").code, Path("mlflow.db").read_bytes()) == (2, before)
+    with profiler_kit.ui() as viewers:
+        assert not [name for name in viewers.links if "MLflow" in name]
+    assert Path("mlflow.db").read_bytes() == before
 
 
 def test_an_old_file_store_is_left_as_it_is(cli):

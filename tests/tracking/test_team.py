@@ -82,13 +82,13 @@ def test_a_teammate_sees_the_run_and_its_timeline_in_a_browser(team, pending, lo
     command = [PROFKIT, "ui", pending.id]
     with subprocess.Popen(command, cwd="bob", env=os.environ | bob, stdout=subprocess.PIPE, text=True) as ui:
         try:
-            lines = [ui.stdout.readline().strip() for _ in range(8)]
+            lines = [ui.stdout.readline().strip() for _ in range(10)]
             links = dict(zip(lines[::2], lines[1::2], strict=True))
             credentials = {"username": "bob", "password": bob["MLFLOW_TRACKING_PASSWORD"]}
             context = browser.new_context(http_credentials=credentials, viewport={"width": 1400, "height": 1000})
             context.set_default_timeout(90_000)
             page = context.new_page()
-            page.goto(links["MLflow, this run"])
+            page.goto(links["MLflow, configs side by side"])
             page.get_by_text("Comparing 2 Runs").first.wait_for()
             assert "backward" in slices_drawn(page, links["TensorBoard, timeline"])
             context.close()

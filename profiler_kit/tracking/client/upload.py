@@ -56,8 +56,8 @@ def upload(uri: str, experiment: str, packed: bytes, folder: str) -> dict[str, A
 
 
 class Upload:
-    completed = 0
-    """How many MLflow runs this process has finished. While it rises, an upload is getting on."""
+    progress = 0
+    """How often this process has created or finished an MLflow run. While it rises, an upload is getting on."""
 
     def __init__(self, run: Run, folder: Path, uri: str, experiment: str) -> None:
         self._run, self._folder, self._uri = run, folder, uri
@@ -136,20 +136,24 @@ class Upload:
             self._client.delete_run(info.run_id)
 
     def _open(self, part: str, name: str, tags: dict[str, str]) -> Any:
+        if part in self._there:
+            return self._there[part]
         # The tags that find it again go with the request that creates it.
-        return self._there.get(part) or self._client.create_run(
+        created = self._client.create_run(
             self._experiment_id,
             start_time=int(1000 * self._started),
             run_name=limits.cut(name, limits.MAX_KEY),
             tags={RUN_ID: self._run.id, PART: part, DIGEST: self._digest, **tags}
             | limits.texts({"mlflow.user": self._run.environment.get("user")}, limits.MAX_KEY),
         )
+        Upload.progress += 1
+        return created
 
     def _close(self, target: Any, state: str) -> None:
         self._client.set_terminated(target.info.run_id, state)
         self._client.set_tag(target.info.run_id, COMPLETE, "true")
         self._added = True
-        Upload.completed += 1
+        Upload.progress += 1
 
     def _send_result(self, result: Result, parent: Any, top: dict[str, str], files: dict[str, bytes]) -> str:
         run = self._run

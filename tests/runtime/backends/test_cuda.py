@@ -223,6 +223,9 @@ def test_a_capture_is_not_disturbed_and_each_replay_is_a_step(device, monkeypatc
     loop = UserLoop(Plan(trace=False, warmup=2), None, sent.append)
     loop.observer.describe = lambda began: device_of(torch.device("cuda"), watched=True)
     follow_replays(StepFinder(loop))
+    counted = []
+    loop.observer.start_counting = lambda *_, **__: True
+    loop.observer.add_counts = lambda began: not counted.append(device.capturing or device.now > 3)
 
     def step():
         loop.clock.mark("forward")
@@ -230,8 +233,10 @@ def test_a_capture_is_not_disturbed_and_each_replay_is_a_step(device, monkeypatc
         loop.end_step(4)
         loop.between_steps()
 
-    for _ in range(3):
+    for _ in range(2):
         step()
+    loop.clock.mark("forward")
+    loop.end_step(4)
     (graph := Graph()).capture_begin()
     step()
     graph.capture_end()
@@ -241,6 +246,7 @@ def test_a_capture_is_not_disturbed_and_each_replay_is_a_step(device, monkeypatc
     blocks = [each.block for each in sent if isinstance(each, m.Timed) and not each.warming_up]
     assert not [each for each in sent if isinstance(each, m.Remark)]
     assert {ms for block in blocks for ms in block.phase_ms.get("step", ())} == {7}
+    assert len(counted) == 1 and not counted[0]  # The count of FLOPs had ended before the capture began.
     assert sum(block.samples for block in blocks) == 4 * sum(block.steps for block in blocks) >= 4 * 19
 
 
@@ -256,11 +262,12 @@ def test_another_program_and_an_exclusive_card_are_seen(driver):
     assert (idle.is_shared, idle.exclusive, busy.is_shared, busy.exclusive) == (False, True, True, False)
 
 
-def test_strict_fp32_also_undoes_the_newer_tf32_switch():
+@pytest.mark.parametrize("owner", [torch.backends, torch.backends.cudnn])
+def test_strict_fp32_also_undoes_the_newer_tf32_switches(owner):
     before = knobs.read()
     try:
-        torch.backends.fp32_precision = "tf32"
-        assert (knobs.read()["matmul_precision"], knobs.read()["cudnn.allow_tf32"]) == ("high", True)
+        owner.fp32_precision = "tf32"
+        assert knobs.read()["cudnn.allow_tf32"] is True
         knobs.apply(knobs.STRICT)
         backends = torch.backends
         assert "tf32" not in [x.fp32_precision for x in (backends.cudnn.conv, backends.cudnn.rnn, backends.cuda.matmul)]

@@ -2,6 +2,8 @@
 
 import gzip
 import json
+import subprocess
+import sys
 from pathlib import Path
 
 import numpy as np
@@ -198,3 +200,18 @@ def test_memory_is_split_as_far_as_the_framework_can_tell(measure, framework):
     else:
         assert predicted.tensor_memory.peak_bytes == pytest.approx(memory.peak_bytes, rel=0.05)
         assert memory.modules and not any("_torch_params" in each.name for each in memory.tensors)
+
+
+@pytest.mark.slow
+def test_tensorflow_lists_only_the_cards_that_this_process_may_see():
+    """With a default config, listing would give `cuda:1` and the hidden first card the same name."""
+    program = """
+import tensorflow as tf
+from profiler_kit.runtime.backends.keras_tensorflow import device
+tf.config.get_visible_devices = lambda kind: ["the second card"]
+real, configs = device.device_lib.list_local_devices, []
+device.device_lib.list_local_devices = lambda config=None: configs.append(config) or real(config)
+device.cards()
+assert configs == [device.context.context().config]
+"""
+    subprocess.run([sys.executable, "-c", program], check=True)

@@ -132,7 +132,8 @@ def place(workload: Workload, config: Config) -> tuple[nn.Module, Any]:
     """The model and batch on the device, with every lazy parameter made."""
     device = torch.device(config.device)
     model = workload.model.to(device).train(not config.inference)
-    batch = nest.map_tensors(lambda tensor: tensor.to(device), workload.batch)
+    # Detached, or an input's gradient would be copied back to the host in every step.
+    batch = nest.map_tensors(lambda x: x.detach().to(device).requires_grad_(x.requires_grad), workload.batch)
     if any(map(nn.parameter.is_lazy, model.parameters())):
         with torch.no_grad():
             forward_of(workload, inference=config.inference)(model, batch)

@@ -82,11 +82,14 @@ def wanted(config: Config) -> dict[str, Any]:
 
 
 def apply(settings: dict[str, Any]) -> None:
-    if settings.keys() & STRICT.keys() and getattr(torch.backends, "fp32_precision", "none") != "none":
-        # This newer switch, which transformers sets, would hold wherever the older ones turn TF32 off.
-        before = read()
-        torch.backends.fp32_precision = "none"  # type: ignore[attr-defined, unused-ignore]
-        settings = {name: before[name] for name in STRICT} | settings
+    # These newer switches, of which transformers sets the first, would hold wherever the older ones turn TF32 off.
+    newer: list[Any] = [
+        x for x in (torch.backends, torch.backends.cudnn) if getattr(x, "fp32_precision", "none") != "none"
+    ]
+    if settings.keys() & STRICT.keys() and newer:
+        settings = {name: value for name, value in read().items() if name in STRICT} | settings
+        for owner in newer:
+            owner.fp32_precision = "none"
     for name, value in settings.items():
         KNOBS[name].set(value)
 

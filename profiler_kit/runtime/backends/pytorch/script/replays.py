@@ -18,6 +18,8 @@ def follow_replays(steps: StepFinder) -> None:
     def begin(original: Any, graph: Any, *args: Any, **kwargs: Any) -> Any:
         nonlocal seen_before
         seen_before = loop.steps_seen
+        loop.between_steps()  # Nothing can be done from here until the capture ends.
+        loop.observer.spoil_count()
         loop.recorder.stop_tracing()
         return original(graph, *args, **kwargs)
 
@@ -30,6 +32,7 @@ def follow_replays(steps: StepFinder) -> None:
         count, samples, tokens = captured.get(graph, (0, 0.0, 0))
         if not count or get_ident() != steps.thread:
             return original(graph)
+        loop.observer.spoil_count()  # A replay runs no operator that could be counted.
         loop.clock.mark(WHOLE_STEP)
         original(graph)
         loop.end_step(count * samples, tokens=count * tokens)

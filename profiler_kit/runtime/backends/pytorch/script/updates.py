@@ -180,10 +180,13 @@ class ByHand:
 
     def __init__(self, steps: StepFinder, weights: list[torch.Tensor]) -> None:
         self._steps, self._weights = steps, weights[:: 1 + len(weights) // PROBED_WEIGHTS]
+        self._before: list[list[float]] = []
         self._before = self.read()
         self._lengths: list[int] = []
 
     def read(self) -> list[list[float]]:
+        if any(weight.is_cuda for weight in self._weights) and torch.cuda.is_current_stream_capturing():
+            return self._before  # Reading would spoil the capture of a CUDA graph.
         rows = (weight.detach() for weight in self._weights if weight.numel() and weight.layout == torch.strided)
         return [row[(0,) * (row.dim() - 1)].flatten()[:64].nan_to_num().tolist() for row in rows]
 
