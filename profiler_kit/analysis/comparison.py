@@ -163,7 +163,8 @@ def _what_is_known(interval: Interval, comparison: Comparison, candidates: int, 
     }[comparison.unclear_because or "time"]
     return (
         f"{known if bound < 0.5 else 'The rounds disagree too much to tell.'} {cause} "
-        f"--rounds {4 * rounds} with four times the --time would leave about {shrink:.0%} of the interval's width."
+        f"--rounds {4 * rounds} with four times the --time, which all rounds share, "
+        f"would leave about {shrink:.0%} of the interval's width."
     )
 
 

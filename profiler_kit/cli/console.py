@@ -75,3 +75,10 @@ def fail(error: ProfkitError) -> None:
     say(error.message, "error: ")
     if error.hint:
         say(error.hint, " hint: ")
+
+
+def say_if_misplaced(arguments: list[str], options: dict[str, object]) -> None:
+    """For a script that failed: it may have been given an option that was meant for us."""
+    names = (each.partition("=")[0] for each in arguments if each.startswith("--"))
+    if ours := [name for name in names if name[2:].replace("-", "_") in options]:
+        say(f"{ours[0]} came after the script, so the script got it. If it is profkit's, put it first.", "hint: ")

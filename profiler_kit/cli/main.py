@@ -24,7 +24,7 @@ app = typer.Typer(
 )
 for command in (run.run, tune.tune, watch.watch):
     app.command(cls=Command, context_settings=flags.SCRIPT_LAST)(command)
-app.command(cls=Command)(memory.memory)
+app.command(cls=Command, context_settings={"allow_extra_args": True})(memory.memory)
 for name in ("compare", "analyze", "list_runs", "show", "history", "ui", "sync"):
     app.command(name.removesuffix("_runs"), cls=Command)(getattr(stored, name))
 app.command(cls=Command)(info.models)

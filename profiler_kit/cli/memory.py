@@ -9,6 +9,7 @@ from profiler_kit.cli import run
 from profiler_kit.cli.flags import One, option
 from profiler_kit.cli.output import Output
 from profiler_kit.core.axes import AXES
+from profiler_kit.core.errors import ProfkitError
 
 _SHARED = (
     *AXES,
@@ -42,6 +43,9 @@ def memory(**options: Any) -> None:
     from profiler_kit.reports.single import settings_line
     from profiler_kit.reports.text import joined
 
+    if extra := options.pop("context").args:
+        hint = "Give its model as -m file.py:function, or measure the script's memory with `profkit watch`."
+        raise ProfkitError(f"{extra[0]} belongs to no option, and a script's memory cannot be predicted.", hint)
     out = Output(
         options.pop("format"), options.pop("output"), [each.rpartition(":")[0] for each in options["model"] or []]
     )
@@ -58,6 +62,7 @@ def memory(**options: Any) -> None:
 memory.__signature__ = inspect.Signature(  # type: ignore[attr-defined]
     [
         inspect.Parameter("fit", inspect.Parameter.KEYWORD_ONLY, default=None, annotation=_FIT),
+        inspect.Parameter("context", inspect.Parameter.KEYWORD_ONLY, annotation=typer.Context),
         *(each for name, each in inspect.signature(run.run).parameters.items() if name in _SHARED),
     ]
 )

@@ -135,6 +135,8 @@ def measure(options: dict[str, Any], read: "Callable[..., Request]", execute: "C
         console.say("")
     out.show_run(measured)
     say_where(measured)
+    if not any(result.step_ms for result in measured.results):
+        console.say_if_misplaced(options["arguments"] or [], options)
     raise typer.Exit(exit_code(measured))
 
 

@@ -56,7 +56,8 @@ def watch(
     The script trains for real. Our options come before it, and its own after it. The report goes to stderr, or to
     --output.
     """
-    given = {key: value for key, value in locals().items() if value not in (None, False, [])}
+    options = dict(locals())
+    given = {key: value for key, value in options.items() if value not in (None, False, [])}
     for key in ("script", "arguments", "module", "format", "output"):
         given.pop(key, None)
 
@@ -68,6 +69,7 @@ def watch(
     code = outcome.exit_code if outcome.exit_code >= 0 else 128 - outcome.exit_code
     if outcome.problem:
         console.say(outcome.problem, "profkit: ")
+        console.say_if_misplaced(arguments or [], options)
     if outcome.run:
         if out.format == "table" and not output:
             console.say("")

@@ -84,5 +84,6 @@ class Predictions(Struct, kw_only=True):
     results: list[Prediction]
     left_out: str = (
         "A prediction counts tensors. It leaves out a kernel's scratch space, the allocator's rounding and gaps, "
-        "and the process itself, which on a GPU takes up to about 1 GB. So keep a tenth of the memory spare."
+        "and the process itself, which on a GPU takes up to about 1 GB. So keep a tenth of the memory spare, and "
+        "on a GPU at least that 1 GB."
     )

@@ -8,7 +8,8 @@ from typing import Any
 from msgspec import structs
 
 from profiler_kit.core import messages as m
-from profiler_kit.core.config import Config
+from profiler_kit.core.axes import AXES
+from profiler_kit.core.config import Config, label_of, varying
 from profiler_kit.core.errors import ProfkitError
 from profiler_kit.core.frameworks import DEFAULT_FRAMEWORK, FRAMEWORKS
 from profiler_kit.core.memory import Prediction, Way
@@ -33,7 +34,7 @@ class Predictor:
 
     def predict(self, config: Config) -> m.Predicted:
         if (key := repr(config)) not in self._known:
-            log.debug("predicting %s at a batch of %d", self._job.measurement.label or config.model, config.samples)
+            log.debug("predicting %s at a batch of %d", _label(config, self._job), config.samples)
             with self._job.worker(self._site) as worker:
                 self._known[key] = worker.ask(m.Predict(self._job.source, config), m.Predicted)
         return self._known[key]
@@ -64,6 +65,11 @@ class Predictor:
                 if (size := self.largest_batch(structs.replace(config, **each), room)) > WORTH_NAMING * to_beat:
                     found.append(Way(each, size))
         return found
+
+
+def _label(config: Config, job: Job) -> str:
+    changed = [label_of(name, config.settings().get(name)) for name in varying([job.config, config]) if name in AXES]
+    return " ".join([job.measurement.label or config.model, *(x for x in changed if not x.startswith("batch="))])
 
 
 def _changes(config: Config) -> Iterator[dict[str, Any]]:

@@ -80,7 +80,8 @@ class Rounds:
             _forget(jobs, [sitting])
             self._one_at_a_time = True
             self._progress.note(
-                f"The configs ran one after the other in each round: {what} could work ahead during turns."
+                f"The configs ran one after the other in each round: "
+                f"had they taken turns, {what} could work ahead and look free."
             )
         return False
 

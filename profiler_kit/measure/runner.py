@@ -251,5 +251,9 @@ def _expectation(groups: list[list[Job]]) -> str:
     if steps := sum(job.plan.steps or 0 for job in jobs):
         timed.append(f"{steps} steps{' a round' if compared else ''}")
     compiling = " and compiling" if any(job.config.compiles for job in jobs) else ""
-    starting = "starting the script and " if jobs[0].config.script else ""
+    starting = (
+        f"starting the script{' many times, often a minute or more,' if compared else ''} and "
+        if jobs[0].config.script
+        else ""
+    )
     return f"{text}: {' and '.join(timed)} to time, plus {starting}warm-up{compiling}."

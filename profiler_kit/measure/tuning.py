@@ -158,9 +158,9 @@ class Tuner:
         log.info("To try: %s.", ", ".join(label({x.name: x.value}) for x in tuning.settings) or "nothing")
         if tuning.settings and needed_s > tuning.time_s:
             text = (
-                f"The baseline alone needs more than --time {tuning.time_s:g}s allows: a trial takes "
-                f"{first.starting_s + first.timed_s:.2g} s, and it takes over a dozen to prove a gain. So the search "
-                f"gets about {needed_s:.0f} s."
+                f"The baseline alone needs more than --time {tuning.time_s:g}s allows. Proving a gain takes over a "
+                f"dozen fresh starts, of {first.starting_s + first.timed_s:.2g} s each, so the search gets about "
+                f"{needed_s:.0f} s."
             )
             log.warning("%s Ctrl-C stops it.", text)
             self._on.progress.note(text)

@@ -101,9 +101,10 @@ def _side_by_side(found: Predictions, names: list[str]) -> Table:
 
 def _fitting(result: Prediction, fit_bytes: int, lead: str) -> list[Part]:
     size, room = result.largest_batch, scaled(fit_bytes, "B")
-    said = f"The largest batch that fits in {room} is {size:,}." if size else f"No batch fits in {room}."
+    said = f"The largest batch whose tensors fit in {room} is {size:,}, with nothing spare."
+    said = said if size else f"No batch fits in {room}."
     if size and not result.config.inference and result.config.accumulate == 1:
-        said += " --accumulate N makes a step N times as large, and keeps the gradients alive through forward."
+        said += " For larger steps, add up several batches with --accumulate."
     rows: list[Row] = [
         [" ".join(f"--{name} {spell(name, value)}" for name, value in way.changes.items()), f"{way.largest_batch:,}"]
         for way in result.ways

@@ -20,7 +20,7 @@ def recommend(run: Run, best: Best, names: dict[int, str]) -> list[Part]:
     else:
         text += ", the baseline: no correct config is shown to be faster."
     if best.ties:
-        text += f" Tied with {joined(f'#{index + 1}' for index in best.ties)}: the measurements cannot tell them apart."
+        text += f" The measurements do not rule out a tie with {joined(f'#{index + 1}' for index in best.ties)}."
     if result.numerics and result.numerics.ok is None:
         text += " Its numerics could not be checked."
     baseline = run.results[best.baseline].config

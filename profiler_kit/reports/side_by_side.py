@@ -77,6 +77,8 @@ def tables(run: Run, members: list[int]) -> list[Part]:
     if measured := [index for index in members if run.results[index].step_ms]:
         parts += _details(run, measured)
     unbeaten = [f"#{index + 1}" for index in members if run.results[index].pareto_optimal]
+    if any(result.config.revision for result in results):  # Two commits are no settings to choose between.
+        return parts
     if unbeaten and len(unbeaten) == len(members):
         parts.append(Paragraph("No config beats another on both time and memory."))
     elif unbeaten:
@@ -193,8 +195,8 @@ def _remarks(run: Run, result: Result, several_frameworks: bool) -> list[str]:
         )
     if abs(_paired(run, result) - 1) > DRIFT_WORTH_SAYING:
         remarks.append(
-            f"Its steps took {duration(result.typical_ms)} as they came. The tables hold each against the baseline's "
-            "steps beside it, as the verdict does, since the machine's speed changed during the run."
+            f"Its raw step time was {duration(result.typical_ms)}, but the machine's speed changed during the run. "
+            "The tables correct for that, by the baseline's steps at the same moments: quote their figure."
         )
     if found and result.run_id and sum(other.run_id == run.results[0].run_id for other in run.results) > 1:
         remarks.append(f"Compared with #{(result.baseline or 0) + 1}.")

@@ -212,6 +212,7 @@ def _traced(found: Explanation) -> list[Part]:
     columns = ["Top operators, per traced step", "Calls", "Device time" if on_device else "Self time", "Share"]
     layers = explained.own_times(found.modules)[:TOP]
     return [
+        Paragraph(f"Shares below are of {'device' if on_device else 'operator'} time, not of the step.", quiet=True),
         Table(columns, rows, "wrrr"),
         *explained.without_operator(found),
         *([explained.module_table("Slowest layers", found, layers, steps)] if layers else []),

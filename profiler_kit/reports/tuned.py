@@ -140,7 +140,7 @@ def _rest(run: Run, tuning: Tuning) -> list[tuple[str, str]]:
 
 def extent(run: Run, tuning: Tuning) -> str:
     count = f"{len(run.search)} config{'s' * (len(run.search) != 1)}"
-    return f"{count} tried in {tuning.spent_s:.0f} s. ~ marks what one change did to the leader, roughly."
+    return f"{count} tried in {tuning.spent_s:.0f} s. ~ is a rough figure for one setting, added to the best so far."
 
 
 def table(run: Run) -> Table:

@@ -94,3 +94,15 @@ def test_arm_cpus_have_names_that_tell_them_apart(monkeypatch):
         )
         names.append(host.cpu_name())
     assert names == ["Arm Neoverse N1", "Arm Neoverse V1", "Arm core 0x41 0xabc"]
+
+
+@pytest.mark.parametrize("command", ["run", "watch"])
+@pytest.mark.slow
+def test_our_option_after_the_script_is_pointed_out(cli, command):
+    Path("train.py").write_text("import argparse; argparse.ArgumentParser().parse_args()")
+    assert "--steps came after the script" in cli(command, "--no-mlflow", "train.py", "--steps", "2").err
+
+
+def test_memory_says_what_to_give_in_place_of_a_script(cli):
+    done = cli("memory", "train.py")
+    assert (done.code, "file.py:function" in done.err) == (2, True)

@@ -17,7 +17,7 @@ def test_the_speed_up_follows_from_the_steps_beside_it():
     assert run.results[1].step_ms.median == 60 and found.speedup > 1.2
     baseline, candidate = (float(row_of(text, number)[-4]) for number in (1, 2))
     assert (baseline, candidate) == (40, round(found.step_ms, 1)) == (40, round(40 / found.speedup, 1))
-    assert "60.0 ms as they came" in " ".join(text.split())
+    assert "raw step time was 60.0 ms" in " ".join(text.split())
 
 
 def test_long_values_get_short_labels_that_still_differ():

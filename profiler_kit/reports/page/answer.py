@@ -18,7 +18,7 @@ def headline(run: Run, measured: list[int], names: list[str]) -> tuple[str, int 
     if slower := [index for index in compared if compared[index].regression]:
         return f"Regression: {names[slower[0]]} is slower than the baseline", slower[0]
     if len(run.best) == 1 and (found := compared.get(best := run.best[0].best)) and found.verdict == "faster":
-        tie = f", tied with {len(run.best[0].ties)} more" if run.best[0].ties else ""
+        tie = f", though {len(run.best[0].ties)} more may be as fast" if run.best[0].ties else ""
         return f"{names[best]} is fastest, at {found.speedup:.2f}x the baseline{tie}", best
     if len(run.best) > 1 or not compared:
         return f"{len(measured)} configs, side by side", None
