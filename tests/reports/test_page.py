@@ -14,6 +14,7 @@ from profiler_kit import load_run
 from profiler_kit.analysis.why import operators_behind
 from profiler_kit.core.explanations import Change, Finding
 from profiler_kit.core.result import Best, Comparison
+from profiler_kit.core.search import Tuning
 from profiler_kit.reports.page import render
 from profiler_kit.reports.page.content import page_of
 
@@ -190,3 +191,9 @@ def test_many_large_traces_stay_under_3_mb(cli):
     for rank in range(20):
         write(events, f"job/{rank}.json", distributedInfo={"rank": rank})
     assert 500_000 < len(cli("analyze", "job", "--format", "html").out) < 3_000_000
+
+
+def test_a_search_whose_baseline_failed_says_so():
+    found = run(changed(result([10.0]), status="crashed", trials=[]))
+    found.tuning = Tuning(time_s=60)
+    assert page_of(found).answer == "The baseline failed, so there is no answer"

@@ -45,16 +45,18 @@ def _of_run(run: Run) -> Page:
     parts.append(Section("Provenance", [traces.facts(facts)], run.scope))
     subject = side_by_side.heading(run.results).text if run.results else run.id
     said, index = answer.headline(run, measured, names)
-    if index is None:
-        return Page(subject, said, parts, lead=runs.commits(run))
-    whose = f"The figures of #{index + 1}, {names[index]}" if len(run.results) > 1 else ""
-    whose += ("." if whose else "") + (" Times are the slowest rank's." if run.results[index].ranks else "")
-    lead = [*answer.certainty(run.results[index]), *runs.commits(run), *answer.warnings(run.results[index])]
+    lead = runs.commits(run)
+    if index is not None:
+        lead = [*answer.certainty(run.results[index]), *lead, *answer.warnings(run.results[index])]
     if run.tuning:
         said = tuned.headline(run, run.tuning)
         lead = [*tuned.answer(run, run.tuning)[1:]]
     elif len(groups) == 1:
         lead += side_by_side.advice(run, groups[0])
+    if index is None:
+        return Page(subject, said, parts, lead=lead)
+    whose = f"The figures of #{index + 1}, {names[index]}" if len(run.results) > 1 else ""
+    whose += ("." if whose else "") + (" Times are the slowest rank's." if run.results[index].ranks else "")
     return Page(subject, said, parts, answer.stats(run.results[index]), whose, lead)
 
 
