@@ -51,7 +51,12 @@ def serve_launches(channel: socket.socket, framework: str, preload: list[str], *
     finally:
         for pid in children:
             _end(pid)
-    for _ in range(20 * orphaned):  # Its sockets close a moment before it ends.
+    if orphaned:
+        _remove_scratch_after(parent)
+
+
+def _remove_scratch_after(parent: int) -> None:
+    for _ in range(20):  # Its sockets close a moment before it ends.
         if os.getppid() != parent:
             shutil.rmtree(os.environ[SCRATCH_VARIABLE], ignore_errors=True)
             break

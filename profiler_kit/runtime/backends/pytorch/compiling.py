@@ -10,9 +10,10 @@ from torch._dynamo.utils import counters
 from profiler_kit.core.config import Config
 from profiler_kit.runtime.backends.pytorch.transform import Parts, Recipe
 
-# Before torch 2.9, the compiler has no such switch.
-BACKWARD_LINES = ["import torch._functorch.config", 'torch._functorch.config.backward_pass_autocast = "off"'] * hasattr(
-    torch._functorch.config, "backward_pass_autocast"
+BACKWARD_LINES = (
+    ["import torch._functorch.config", 'torch._functorch.config.backward_pass_autocast = "off"']
+    if hasattr(torch._functorch.config, "backward_pass_autocast")  # Older compilers have no such switch.
+    else []
 )
 
 

@@ -121,4 +121,5 @@ def narrow_matmul_exists(device: torch.device, level: str) -> bool:
         return torch.cuda.get_device_capability(device)[0] >= 8
     if device.type != "cpu":
         return False
-    return bool(getattr(torch.cpu, f"_is_{'avx512_bf16' if level == 'medium' else 'amx_fp16'}_supported", bool)())
+    supported = getattr(torch.cpu, "_is_avx512_bf16_supported" if level == "medium" else "_is_amx_fp16_supported", None)
+    return bool(supported and supported())
