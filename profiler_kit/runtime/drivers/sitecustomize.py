@@ -5,26 +5,57 @@ import os
 import sys
 from importlib import import_module, machinery, util
 
+# Any Python that a trial starts reads this file, so it keeps to what old versions know.
+
 
 def _start() -> None:
     given = ast.literal_eval(os.environ.pop("PROFKIT_WATCH"))
     descriptor = given.pop("descriptor", None)
     sys.path.remove(os.path.dirname(__file__))
     if "redirect" in given:  # The Pythons that a trial starts must have their writes redirected too.
+        given.setdefault("script_pid", os.getpid())
         os.environ["PROFKIT_WATCH"] = repr(given)
     elif given["path"] is None:
         os.environ.pop("PYTHONPATH")
     else:
         os.environ["PYTHONPATH"] = given["path"]
+    try:
+        _run_users_sitecustomize()
+    finally:  # Python prints its error and starts the script all the same.
+        _install(given, descriptor)
+
+
+def _run_users_sitecustomize() -> None:
     if spec := machinery.PathFinder.find_spec("sitecustomize"):
         sys.modules["sitecustomize"] = theirs = util.module_from_spec(spec)
         if spec.loader:
             spec.loader.exec_module(theirs)
 
+
+def _protect(given: dict) -> None:
+    def refuse(message: str) -> None:
+        """End the trial, from whichever of its processes. The worker reports the message."""
+        try:
+            with open(given["refusal"], "a", errors="replace") as file:
+                file.write(f"The trial was stopped: {' '.join(message.split())}\n")
+            os.kill(given["script_pid"], import_module("signal").SIGKILL)
+        finally:
+            os._exit(2)
+
+    sys.path.append(given["wrapt"])  # A child may be the Python of another environment.
+    try:
+        import_module("profiler_kit.runtime.sandbox.libraries").protect(**given["redirect"])
+        import_module("profiler_kit.runtime.sandbox.remote").protect(refuse, **given["remote"])
+    except Exception as error:
+        refuse(f"profkit cannot install its guards in {sys.executable} ({type(error).__name__}: {error}).")
+    sys.path.pop()
+
+
+def _install(given: dict, descriptor: "int | None") -> None:
     before = set(sys.modules)
     sys.path.append(os.path.normpath(os.path.realpath(__file__) + "/../../../.."))
     if "redirect" in given:
-        import_module("profiler_kit.runtime.sandbox.libraries").protect(**given["redirect"])
+        _protect(given)
     if descriptor is not None:
         import_module("profiler_kit.runtime.drivers.script").begin(descriptor)
     sys.path.pop()

@@ -1,24 +1,14 @@
-"""The libraries that open files without Python's help, and those that send runs to a server."""
+"""The libraries that open files without Python's help."""
 
 import os
 from collections.abc import Callable
 from functools import partial
-from operator import attrgetter
 from typing import Any
 
-import wrapt
-
+from profiler_kit.runtime.sandbox.guards import wrap_if_present
 from profiler_kit.runtime.sandbox.redirect import Redirect
 
 Function = Callable[..., Any]
-
-QUIET_TRACKERS = {
-    "WANDB_MODE": "disabled",
-    "COMET_START_ONLINE": "0",
-    "COMET_AUTO_LOG_DISABLE": "1",
-    "NEPTUNE_MODE": "debug",
-    "CLEARML_OFFLINE_MODE": "1",
-}
 
 # A module, its function, the place and the name of the path among the arguments, and what it does to the file.
 _NATIVE = (
@@ -37,30 +27,12 @@ _NATIVE = (
 )
 
 
-def protect(folder: str, writable: list[str], mlflow_uri: str) -> None:
+def protect(folder: str, writable: list[str]) -> None:
     files = Redirect(folder, writable)
     files.install()
     for module, name, place, keyword, does in _NATIVE:
-        _once_imported(module, name, partial(_with_path_redirected, files, place, keyword, does))
-    for registry in ("_tracking_service.registry:TrackingStore", "_model_registry.registry:ModelRegistryStore"):
-        module, kind = registry.split(":")
-        # Whichever store the script names, by whatever means, it gets ours.
-        _once_imported(
-            f"mlflow.tracking.{module}", f"{kind}Registry.get_store", lambda get, *_: get(store_uri=mlflow_uri)
-        )
-    _once_imported("subprocess", "Popen.__init__", partial(_with_child_redirected, files, dict(os.environ)))
-    _once_imported("wandb", "init", lambda init, _, args, kwargs: init(*args, **kwargs | {"mode": "disabled"}))
-
-
-def _once_imported(module: str, name: str, wrapper: Function) -> None:
-    def install(imported: Any) -> None:
-        try:
-            attrgetter(name)(imported)
-        except AttributeError:
-            return  # Another version. The kernel still refuses its writes.
-        wrapt.wrap_function_wrapper(imported, name, wrapper)
-
-    wrapt.register_post_import_hook(install, module)
+        wrap_if_present(module, name, partial(_with_path_redirected, files, place, keyword, does))
+    wrap_if_present("subprocess", "Popen.__init__", partial(_with_child_redirected, files, dict(os.environ)))
 
 
 def _with_child_redirected(

@@ -12,6 +12,7 @@ from importlib import machinery
 from pathlib import Path
 from typing import Any
 
+import wrapt
 from msgspec import structs
 
 from profiler_kit.core import messages as m, ranks, starting
@@ -21,7 +22,7 @@ from profiler_kit.core.errors import ProfkitError, ending
 from profiler_kit.core.measurement import Code
 from profiler_kit.core.provenance import code_at
 from profiler_kit.runtime.sandbox import kernel
-from profiler_kit.runtime.sandbox.libraries import QUIET_TRACKERS
+from profiler_kit.runtime.sandbox.trackers import QUIET_TRACKERS
 from profiler_kit.runtime.worker.group import Group, RankFailed
 
 _PR_SET_CHILD_SUBREAPER = 36
@@ -89,7 +90,10 @@ class Sandbox:
             os.environ["PYTHONPATH"] = os.pathsep.join(filter(None, [*source.paths, os.environ.get("PYTHONPATH")]))
 
     def redirect(self) -> dict[str, Any]:
-        return {"folder": str(self.folder), "writable": self._writable, "mlflow_uri": self.mlflow_uri}
+        return {"folder": str(self.folder), "writable": self._writable}
+
+    def remote(self) -> dict[str, Any]:
+        return {"mlflow_uri": self.mlflow_uri}
 
     def restrict(self) -> None:
         if not self._plan.allow_writes:
@@ -122,6 +126,7 @@ class ScriptGroup(Group):
         source, config = request.source, request.config
         assert source
         self._sandbox, self._send = Sandbox(source, config, request.plan), send
+        self._refusal = self._sandbox.folder / "refusal"
         self._channels, self._processes = [], list[subprocess.Popen[bytes]]()
         module, folder = config.script == "module", str(self._sandbox.folder)
         shared = self._torchrun(config.ranks) if source.torchrun else {}
@@ -129,6 +134,8 @@ class ScriptGroup(Group):
             ours, theirs = socket.socketpair()
             m.send(ours, request)
             given = {"descriptor": theirs.fileno(), "redirect": self._sandbox.redirect()}
+            given |= {"remote": self._sandbox.remote(), "refusal": str(self._refusal)}
+            given["wrapt"] = str(Path(wrapt.__file__).parents[1])
             env = starting.environment(source.target, folder, structs.replace(config, env={}), module=module, **given)
             own = dict.fromkeys(("RANK", "LOCAL_RANK", "ROLE_RANK"), str(rank)) if shared else {}
             with theirs:
@@ -172,6 +179,13 @@ class ScriptGroup(Group):
             (target.parent / traced.native_file).parent.mkdir(parents=True, exist_ok=True)
             shutil.copyfile(self._sandbox.folder / traced.native_file, target.parent / traced.native_file)
         return traced
+
+    def next_answer(self) -> m.Message:
+        try:
+            return super().next_answer()
+        finally:
+            if self._refusal.exists():  # The cause of whatever else went wrong.
+                raise RankFailed(m.Failed("error", self._refusal.read_text().partition("\n")[0]))
 
     def _failure(self, rank: int, failure: m.Failed) -> m.Failed:
         if failure.ended_after is not None and (code := self._exit_code(rank)):
