@@ -398,14 +398,19 @@ def _watched(loop, arguments, plan, settings):
 Watched = namedtuple("Watched", "run returned warnings")
 
 
-def follow_loop(loop, plan=None, settings=None, **arguments):
-    """What hooks make of a loop. They cannot be taken off again, so it has a process of its own."""
+def in_new_process(function, *arguments):
+    """For hooks and patches, which cannot be taken off again."""
     context = multiprocessing.get_context("forkserver")
     context.set_forkserver_preload(
         ["torch._dynamo", "profiler_kit.measure.watching.session", "profiler_kit.reports.page"]
     )
     with ProcessPoolExecutor(1, context) as pool:
-        return pool.submit(_watched, loop, arguments, plan or {}, settings or {}).result()
+        return pool.submit(function, *arguments).result()
+
+
+def follow_loop(loop, plan=None, settings=None, **arguments):
+    """What hooks make of a loop."""
+    return in_new_process(_watched, loop, arguments, plan or {}, settings or {})
 
 
 def watched(name, plan=None, **arguments):

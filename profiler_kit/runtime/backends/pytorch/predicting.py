@@ -8,7 +8,6 @@ from typing import Any
 
 import psutil
 import torch
-import torch.nn.functional as F
 from msgspec import structs
 from torch import Tensor, nn
 from torch._subclasses import fake_tensor
@@ -22,7 +21,7 @@ from profiler_kit.core.messages import Predicted
 from profiler_kit.core.workload import Workload
 from profiler_kit.runtime import functions
 from profiler_kit.runtime.backends import take_step
-from profiler_kit.runtime.backends.pytorch import checkpointing, nest, tensors
+from profiler_kit.runtime.backends.pytorch import checkpointing, cuda_autocast, cuda_kernels, nest, tensors
 from profiler_kit.runtime.backends.pytorch.dispatch import name_of
 from profiler_kit.runtime.patching import patch
 
@@ -74,7 +73,8 @@ def predict(backend: Any, build: Callable[[Config], Workload], config: Config) -
     backend.configure(structs.replace(plain, workers=0), None)
     _allow_fake_weights()
     if on_gpu:
-        _use_gpu_kernels()
+        cuda_autocast.install()
+        cuda_kernels.install()
     if ranks > 1:
         from torch.distributed.tensor._sharding_prop import ShardingPropagator
         from torch.testing._internal.distributed.fake_pg import FakeStore
@@ -144,21 +144,6 @@ def _allow_fake_weights() -> None:
     nn.Module._apply = convert  # type: ignore[method-assign]
     # It draws until all values are within its bounds.
     nn.init._no_grad_trunc_normal_ = lambda tensor, *_, **__: tensor
-
-
-def _use_gpu_kernels() -> None:
-    """A GPU's attention keeps no mask for its dropout, and its plain dropout keeps one byte for each element."""
-
-    def attention(original: Any, *args: Any, **kwargs: Any) -> Any:
-        rest = dict(zip(("attn_mask", "dropout_p", "is_causal"), args[3:], strict=False)) | kwargs
-        return original(*args[:3], **rest | {"dropout_p": 0.0})
-
-    def dropout(original: Any, input: Tensor, p: float = 0.5, training: bool = True, inplace: bool = False) -> Any:
-        is_fused = training and 0 < p < 1 and not inplace
-        return torch.native_dropout(input, p, True)[0] if is_fused else original(input, p, training, inplace)
-
-    patch(F, "dropout", dropout)
-    patch(F, "scaled_dot_product_attention", attention)
 
 
 def _value_read(error: BaseException | None) -> BaseException | None:
