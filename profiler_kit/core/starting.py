@@ -25,13 +25,10 @@ def command(target: str, arguments: list[str], *, module: bool) -> list[str]:
     return [sys.executable, *(["-m"] if module else []), target, *arguments]
 
 
-def environment(target: str, scratch: str, config: Config, *, module: bool, **given: Any) -> dict[str, str]:
+def environment(target: str, config: Config, *, module: bool, **given: Any) -> dict[str, str]:
     """Python imports a `sitecustomize` before the script, which then runs as the real `__main__`. It gets `given`."""
     env, threads = os.environ | config.env, config.threads
-    folder, path = Path(scratch, "site"), env.get("PYTHONPATH")
-    if not folder.exists():
-        folder.mkdir()
-        (folder / "sitecustomize.py").symlink_to(Path(__file__).parents[1] / "runtime/drivers/sitecustomize.py")
+    folder, path = Path(__file__).parents[1] / "runtime/startup", env.get("PYTHONPATH")
     home = os.getcwd() if module else os.path.dirname(os.path.realpath(target))
     counts = dict.fromkeys(("OMP_NUM_THREADS", "MKL_NUM_THREADS", "TF_NUM_INTRAOP_THREADS"), str(threads))
     return {

@@ -89,7 +89,7 @@ def _run(call: ScriptCall, config: Config, session: Session, scratch: str) -> tu
         m.send(ours, m.Watch(config, plan, session.trace_request))
         theirs.set_inheritable(True)
         # The script also keeps whatever else it was given, such as a shell's <(...).
-        env = starting.environment(call.target, scratch, config, module=call.module, descriptor=theirs.fileno())
+        env = starting.environment(call.target, config, module=call.module, descriptor=theirs.fileno())
         script = subprocess.Popen(
             starting.command(call.target, call.arguments, module=call.module), env=env, close_fds=False
         )

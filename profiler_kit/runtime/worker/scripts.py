@@ -128,7 +128,7 @@ class ScriptGroup(Group):
         self._sandbox, self._send = Sandbox(source, config, request.plan), send
         self._refusal = self._sandbox.folder / "refusal"
         self._channels, self._processes = [], list[subprocess.Popen[bytes]]()
-        module, folder = config.script == "module", str(self._sandbox.folder)
+        module = config.script == "module"
         shared = self._torchrun(config.ranks) if source.torchrun else {}
         for rank in range(config.ranks):
             ours, theirs = socket.socketpair()
@@ -136,7 +136,7 @@ class ScriptGroup(Group):
             given = {"descriptor": theirs.fileno(), "redirect": self._sandbox.redirect()}
             given |= {"remote": self._sandbox.remote(), "refusal": str(self._refusal)}
             given["wrapt"] = str(Path(wrapt.__file__).parents[1])
-            env = starting.environment(source.target, folder, structs.replace(config, env={}), module=module, **given)
+            env = starting.environment(source.target, structs.replace(config, env={}), module=module, **given)
             own = dict.fromkeys(("RANK", "LOCAL_RANK", "ROLE_RANK"), str(rank)) if shared else {}
             with theirs:
                 process = subprocess.Popen(
