@@ -11,7 +11,7 @@ from torch import Tensor, nn
 from profiler_kit import Workload
 
 
-def _occupy(ms: float, device: torch.device) -> None:
+def occupy(ms: float, device: torch.device) -> None:
     """Keep the device busy. On a GPU this returns at once, as any kernel's launch does."""
     if device.type == "cuda":
         torch.cuda._sleep(round(ms * _cycles_per_ms()))
@@ -23,13 +23,14 @@ def _occupy(ms: float, device: torch.device) -> None:
 
 @cache
 def _cycles_per_ms() -> float:
-    cycles = 500_000_000
-    for _ in range(2):  # The first brings the GPU's clock up.
+    cycles, seconds = 200_000_000, []
+    for _ in range(3):  # The GPU's clock has to come up, and the host may wake late.
         torch.cuda.synchronize()
         started = time.monotonic()
         torch.cuda._sleep(cycles)
         torch.cuda.synchronize()
-    return cycles / (1000 * (time.monotonic() - started))
+        seconds.append(time.monotonic() - started)
+    return cycles / (1000 * min(seconds))
 
 
 class _Timed(nn.Module):
@@ -40,10 +41,10 @@ class _Timed(nn.Module):
         self._forward_ms, self._backward_ms = forward_ms, backward_ms
 
     def forward(self, inputs: Tensor) -> Tensor:
-        _occupy(self._forward_ms, inputs.device)
+        occupy(self._forward_ms, inputs.device)
         outputs = inputs * self.weight
         if outputs.requires_grad:
-            outputs.register_hook(lambda gradient: _occupy(self._backward_ms, gradient.device))
+            outputs.register_hook(lambda gradient: occupy(self._backward_ms, gradient.device))
         return outputs
 
 
@@ -55,7 +56,7 @@ def phases(
 
     def optimizer(parameters: Any) -> torch.optim.Optimizer:
         made = torch.optim.SGD(parameters, lr=1e-6)
-        made.register_step_pre_hook(lambda *_: _occupy(update_ms, parameters[0].device))
+        made.register_step_pre_hook(lambda *_: occupy(update_ms, parameters[0].device))
         return made
 
     return Workload(
@@ -77,7 +78,7 @@ def products(batch_size: int, width: int = 512, percent: int = 100) -> Workload:
 
 def _train_with_a_slow_loader(device: str, delay_ms: float) -> None:
     def collate(items: list[Tensor]) -> Tensor:
-        _occupy(delay_ms, torch.device("cpu"))
+        occupy(delay_ms, torch.device("cpu"))
         return torch.stack(items)
 
     model = nn.Linear(4, 1).to(device)

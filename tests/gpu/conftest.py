@@ -1,0 +1,45 @@
+"""Every test here runs on a real card where there is one, and else on the simulated card."""
+
+import pynvml
+import pytest
+from support.program import ROOT
+
+from profiler_kit.core.config import Plan
+from profiler_kit.measure.runner import launchers_for
+
+
+@pytest.fixture(scope="module", autouse=True)
+def card(slow):
+    """The processes that a test starts have the card. The test's own has only its NVML, as profkit's parent does."""
+    import torch
+
+    with pytest.MonkeyPatch.context() as patch:
+        if not torch.cuda.is_available():
+            patch.syspath_prepend(ROOT / "tests/support/gpu-packages")
+            from simulated_gpu import ledger, nvml
+
+            for name, value in ledger.start().items():
+                patch.setenv(name, value)
+            nvml.install(pynvml, patch.setattr)
+        yield
+
+
+@pytest.fixture(scope="module")
+def session_launchers(card, own_temporary_folder, tmp_path_factory):
+    """In place of the session's, which have no card."""
+    with pytest.MonkeyPatch.context() as patch, launchers_for([]) as launchers:
+        patch.chdir(tmp_path_factory.mktemp("launcher"))
+        launchers.worker("torch", {}, Plan(), 60).close()
+        patch.undo()
+        yield launchers
+
+
+@pytest.fixture
+def measure(measure):
+    """On the card, whose peaks it takes seconds to measure."""
+    usual = {"peak_flops": "1e15", "peak_bandwidth": "1e12"}
+
+    def on_the_card(model=None, **options):
+        return measure(model, **usual | {"device": None} | options)
+
+    return on_the_card
