@@ -8,7 +8,7 @@ from msgspec import Struct, structs
 
 from profiler_kit.core.axes import AS_IS, AXES
 from profiler_kit.core.frameworks import DEFAULT_FRAMEWORK, FRAMEWORKS
-from profiler_kit.core.values import hide_secrets
+from profiler_kit.core.secrets import Secrets
 
 UNKNOWN = "unknown"
 """A setting that a watched loop did not show."""
@@ -92,8 +92,14 @@ class Config(Struct, frozen=True, kw_only=True):
                 fields["args" if kind == "arg" else kind][key] = value
         return structs.replace(self, **fields)
 
-    def without_secrets(self) -> "Config":
-        return structs.replace(self, args=hide_secrets(self.args), env=hide_secrets(self.env))
+    def without_secrets(self, secrets: Secrets | None = None) -> "Config":
+        """`secrets` learns of those that are taken out."""
+        secrets = secrets or Secrets()
+        env = secrets.hide_values(self.env)
+        # A script's arguments were hidden word by word, before they were joined.
+        joined = {"argv": self.args["argv"]} if self.script and "argv" in self.args else {}
+        args = secrets.hide_values({key: it for key, it in self.args.items() if key not in joined}) | joined
+        return structs.replace(self, args=args, env=env)
 
     @property
     def samples(self) -> int:

@@ -39,9 +39,7 @@ class Message(Struct, tag=True):
 
 
 class Launch(Message):
-    """To a launcher: start a worker. The worker's socket follows this message."""
-
-    log: str
+    """To a launcher: start a worker. The worker's socket and its terminal follow this message."""
 
 
 class Launched(Message):

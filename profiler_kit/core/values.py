@@ -1,11 +1,11 @@
-"""Read values as people type them, and keep secrets out of what we store."""
+"""Read values as people type them."""
 
 import difflib
 import json
 import math
 import os
 import re
-from collections.abc import Callable, Iterable, Mapping
+from collections.abc import Callable, Iterable
 from functools import partial
 from typing import Any
 
@@ -14,19 +14,8 @@ from profiler_kit.core.errors import ProfkitError
 Reader = Callable[[Any, str], Any]
 """Checks a value, given the flag to name in an error."""
 
-HIDDEN = "***"
-LOGIN_VARIABLES = ("MLFLOW_TRACKING_PASSWORD", "MLFLOW_TRACKING_TOKEN")
-
 _BRACKETS = {"[": "]", "(": ")", "{": "}"}
 _WORDS = {"true": True, "false": False, "none": None, "null": None}
-_SECRET_KEY = re.compile(
-    # A tokenizer's special tokens are no secrets.
-    r"(?!(.*[_.-])?(pad|padding|[be]os|eot|unk|sep|cls|mask)[_-]token$)"
-    r"(.*[_.-])?(token|secret|\w*password|pass(word|wd)?|pwd|auth|credentials?|(api|access|secret|private)_?key(_id)?)$",
-    re.IGNORECASE,
-)
-_URI_LOGIN = re.compile(r"(?<=://)[^/\s]*@")
-_URI_SECRET = re.compile(r"([?&;][\w-]*(?:password|pwd|token|secret|key|sig)=)[^&;\s]+", re.IGNORECASE)
 
 
 def fold(name: str) -> str:
@@ -202,28 +191,3 @@ def absolute_uri(uri: str) -> str:
         url = make_url(uri)
         return url.set(database=os.path.join(os.getcwd(), url.database or "")).render_as_string()
     return uri
-
-
-def hide_logins(text: str) -> str:
-    return _URI_SECRET.sub(r"\1***", _URI_LOGIN.sub("***@", text))
-
-
-def hide_arguments(arguments: list[str]) -> list[str]:
-    """A command line without the values of `--token X` and `password=X`."""
-    shown, hide_next = [], False
-    for argument in (each.encode(errors="replace").decode() for each in arguments):
-        key, equals, _ = argument.partition("=")
-        secret = bool(_SECRET_KEY.match(fold(key)))
-        if hide_next and not argument.startswith("--"):
-            shown.append(HIDDEN)
-        else:
-            shown.append(f"{key}={HIDDEN}" if secret and equals else hide_logins(argument))
-        hide_next = secret and not equals and key.startswith("-")
-    return shown
-
-
-def hide_secrets(values: Mapping[str, Any]) -> dict[str, Any]:
-    return {
-        key: (HIDDEN if _SECRET_KEY.match(key) else hide_logins(value)) if isinstance(value, str) else value
-        for key, value in values.items()
-    }

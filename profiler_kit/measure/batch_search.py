@@ -33,7 +33,7 @@ def find_largest(job: Job, site: Site) -> None:
             if error.failure.status == "out_of_memory":
                 return False
             if largest(tried) and not error.failure.bad_usage:  # Some kernels have limits of their own.
-                log.warning("A batch of %d fails, and counts as too large: %s", size, job.scrub(str(error)))
+                log.warning("A batch of %d fails, and counts as too large: %s", size, error)
                 return False
             raise
         if began.samples_per_step is None:
@@ -56,4 +56,4 @@ def find_largest(job: Job, site: Site) -> None:
     if (size := largest(tried)) == 0:
         job.fail(m.Failed("out_of_memory", "Not even a batch of 1 fits."))
     job.config = structs.replace(job.config, batch_size=max(size, 1))
-    job.measurement.config = job.config.without_secrets()
+    job.measurement.config = structs.replace(job.measurement.config, batch_size=job.config.batch_size)

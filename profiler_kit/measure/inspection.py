@@ -85,4 +85,4 @@ def _attempt(job: Job, inspection: str) -> Iterator[None]:
     try:
         yield
     except (WorkerFailed, ProfkitError, OSError) as error:
-        job.measurement.observations.append(Observation("not_inspected", inspection, job.scrub(str(error))))
+        job.measurement.observations.append(Observation("not_inspected", inspection, str(error)))

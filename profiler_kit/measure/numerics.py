@@ -57,7 +57,7 @@ class Checker:
             job.measurement.numerics = (self._of_script if job.config.script else self._of_workload)(job, site)
         except WorkerFailed as error:
             lead = "" if error.failure.status == "unsupported" else "It failed to run: "
-            job.measurement.numerics = Numerics(ok=None, message=job.scrub(f"{lead}{error}"))
+            job.measurement.numerics = Numerics(ok=None, message=f"{lead}{error}")
 
     def _of_workload(self, job: Job, site: Site) -> Numerics:
         def check(config: Config) -> m.Checked:

@@ -16,6 +16,7 @@ from profiler_kit.core.axes import AS_IS, AXES
 from profiler_kit.core.config import MIN_ROUNDS, Plan
 from profiler_kit.core.errors import ProfkitError
 from profiler_kit.core.frameworks import FRAMEWORKS
+from profiler_kit.core.secrets import Secrets
 from profiler_kit.core.values import Reader, count, one_text
 
 
@@ -134,7 +135,7 @@ def read_pairs(value: Any, flag: str) -> dict[str, str]:
 
 
 def _tags(value: Any, flag: str) -> dict[str, str]:
-    return values.hide_secrets(read_pairs(value, flag))
+    return Secrets().hide_values(read_pairs(value, flag))
 
 
 def _baseline(value: Any, flag: str) -> dict[str, Any]:

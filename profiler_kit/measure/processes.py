@@ -1,5 +1,6 @@
 """Start workers, talk to them and end them."""
 
+import copy
 import getpass
 import logging
 import math
@@ -12,7 +13,7 @@ import sys
 import tempfile
 import time
 from collections.abc import Callable
-from contextlib import suppress
+from contextlib import closing, suppress
 from pathlib import Path
 from typing import Any
 
@@ -20,9 +21,10 @@ from profiler_kit.core import allocators, messages as m, stacks
 from profiler_kit.core.config import UNKNOWN, Plan
 from profiler_kit.core.errors import ProfkitError, Unsupported, ending
 from profiler_kit.core.frameworks import DEFAULT_FRAMEWORK
-from profiler_kit.core.values import LOGIN_VARIABLES, hide_logins
+from profiler_kit.core.secrets import LOGIN_VARIABLES, Secrets, hide_uri
 from profiler_kit.measure import interpreters
 from profiler_kit.measure.sites import Answer, Item
+from profiler_kit.measure.terminal import Terminal
 
 DEFAULT_TIMEOUT_S = 600.0
 COMPILE_TIMEOUT_S = 3600.0
@@ -60,6 +62,7 @@ class Launcher:
                 start_new_session=True,  # Ctrl-C is for the parent, which then ends the rest in order.
             )
         self._log, self.scratch = log, Path(env[m.SCRATCH_VARIABLE])
+        self.secrets = Secrets(env)
         self._up = False
         self.warnings: set[str] = set()
         self._workers: set[int] = set()
@@ -68,21 +71,21 @@ class Launcher:
     def alive(self) -> bool:
         return self._process.poll() is None
 
-    def launch(self, log: Path) -> tuple[int, socket.socket]:
+    def launch(self, terminal: int) -> tuple[int, socket.socket]:
         ours, theirs = socket.socketpair()
         self._channel.settimeout(DEFAULT_TIMEOUT_S)
         try:
             if not self._up and isinstance(greeting := m.receive(self._channel), m.Failed):
-                raise WorkerFailed(greeting)
+                raise WorkerFailed(self.secrets.hide_in(greeting))
             self._up = True
-            m.send(self._channel, m.Launch(str(log)))
-            socket.send_fds(self._channel, [b"s"], [theirs.fileno()])
+            m.send(self._channel, m.Launch())
+            socket.send_fds(self._channel, [b"s"], [theirs.fileno(), terminal])
             launched = m.receive(self._channel)
         except (EOFError, OSError):
             ours.close()
             self.close()
             last_line = self._log.read_text(errors="replace").strip().rpartition("\n")[2]
-            message = f"The process that starts workers ended. {last_line}".strip()
+            message = f"The process that starts workers ended. {self.secrets.hide_text(last_line)}".strip()
             raise WorkerFailed(m.Failed("crashed", message)) from None
         finally:
             theirs.close()
@@ -119,11 +122,18 @@ class Worker:
     def __init__(self, launcher: Launcher, log: Path, timeout_s: float, lifetime_s: float) -> None:
         self._launcher, self._timeout_s, self._deadline = launcher, timeout_s, time.monotonic() + lifetime_s
         self._oom_kills = _oom_kills()
-        self._pid, self._channel = launcher.launch(log)
+        self._secrets = copy.copy(launcher.secrets)
+        self._terminal = Terminal(log, self._secrets)
+        try:
+            self._pid, self._channel = launcher.launch(self._terminal.descriptor)
+        except BaseException:
+            self._terminal.close()
+            raise
         self._channel.settimeout(timeout_s)
         self._open = True
 
     def ask(self, request: m.Message, expected: type[Answer]) -> Answer:
+        self._note_secrets(request)
         try:
             m.send(self._channel, request)
             while m.is_progress(answer := self._receive()):
@@ -144,7 +154,17 @@ class Worker:
 
     def _receive(self) -> m.Message:
         self._channel.settimeout(min(self._timeout_s, max(0.001, self._deadline - time.monotonic())))
-        return m.receive(self._channel)
+        return self._secrets.hide_in(m.receive(self._channel))
+
+    def _note_secrets(self, request: m.Message) -> None:
+        """The user's code may print what it is given, or quote it in an error."""
+        if isinstance(request, m.Validate | m.Start | m.Sample | m.CheckNumerics | m.Predict):
+            self._secrets.hide_arguments(request.source.arguments)
+            for config in request.configs if isinstance(request, m.Validate) else [request.config]:
+                config.without_secrets(self._secrets)
+
+    def last_output(self) -> str | None:
+        return self._terminal.last_lines()
 
     def _cause_of_death(self) -> m.Failed:
         code = self.close()
@@ -158,7 +178,7 @@ class Worker:
         if not self._open:
             return None
         self._open = False
-        with self._channel:
+        with self._channel, closing(self._terminal):
             return self._launcher.reap(self._pid)
 
 
@@ -211,7 +231,7 @@ class Launchers:
         environ = {name: value for name, value in os.environ.items() if name not in LOGIN_VARIABLES}
         environ[m.SCRATCH_VARIABLE] = str(self.scratch)
         if "MLFLOW_TRACKING_URI" in environ:
-            environ["MLFLOW_TRACKING_URI"] = hide_logins(environ["MLFLOW_TRACKING_URI"])
+            environ["MLFLOW_TRACKING_URI"] = hide_uri(environ["MLFLOW_TRACKING_URI"])
         # A cache of the run's own makes the first compilation cold and later rounds cheap. Importing
         # torch puts its default folder into the environment, and that is no choice of the user's.
         default = None

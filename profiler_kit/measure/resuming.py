@@ -10,8 +10,8 @@ from profiler_kit.core import catalog
 from profiler_kit.core.config import UNKNOWN, Config
 from profiler_kit.core.errors import ProfkitError
 from profiler_kit.core.result import Run
+from profiler_kit.core.secrets import HIDDEN
 from profiler_kit.core.starting import ARGV
-from profiler_kit.core.values import HIDDEN
 from profiler_kit.measure import revision, scripts
 from profiler_kit.measure.configs import Planner, device_id, memory_of
 from profiler_kit.measure.jobs import Job

@@ -15,7 +15,7 @@ from profiler_kit.core.errors import Interrupted, ProfkitError
 from profiler_kit.core.measurement import Observation
 from profiler_kit.core.memory import Predictions
 from profiler_kit.core.result import Run, Script, Upload
-from profiler_kit.core.values import hide_arguments, hide_logins
+from profiler_kit.core.secrets import Secrets, hide_uri
 from profiler_kit.measure import batch_search, host, neighbours, predicting, resuming
 from profiler_kit.measure.configs import Planner, packages_needed
 from profiler_kit.measure.groups import measure_group
@@ -61,12 +61,8 @@ class Measuring(NamedTuple):
     def compare(self, group: list[Job], deadline: float | None = None) -> None:
         for job in group:
             self.open_log(job)
-        try:
-            rounds = Rounds(group, self.progress, self.sittings, self.neighbours)
-            measure_group(group, rounds, self.sites, self.progress, deadline)
-        finally:
-            for job in group:
-                job.scrub_log()
+        rounds = Rounds(group, self.progress, self.sittings, self.neighbours)
+        measure_group(group, rounds, self.sites, self.progress, deadline)
 
 
 Planning = Callable[[Request, Site], tuple[list[list[Job]], dict[str, Any]]]
@@ -166,9 +162,10 @@ def measure(
         run.environment = environment
         if call := request.studies[0].script:
             torchrun = any(job.source.torchrun for group in groups for job in group)
-            run.script, run.scope = Script(arguments=hide_arguments(call.arguments), torchrun=torchrun), SCRIPT_SCOPE
+            run.script = Script(arguments=Secrets().hide_arguments(call.arguments), torchrun=torchrun)
+            run.scope = SCRIPT_SCOPE
         _add_rows(run, groups)
-        run.cluster = request.options.ray and hide_logins(request.options.ray)
+        run.cluster = request.options.ray and hide_uri(request.options.ray)
         try:
             _measure_groups(run, groups, sites, work)
         except ProfkitError:

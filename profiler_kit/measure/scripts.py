@@ -10,6 +10,7 @@ from profiler_kit.core.axes import AS_IS, AXES
 from profiler_kit.core.catalog import Source
 from profiler_kit.core.config import Config, script_config
 from profiler_kit.core.errors import ProfkitError
+from profiler_kit.core.secrets import Secrets
 from profiler_kit.core.starting import ARGV, PLACEHOLDER, filled
 from profiler_kit.measure.options import ScriptCall
 
@@ -47,7 +48,7 @@ def config_of(call: ScriptCall, choice: dict[str, Any], **fixed: Any) -> Config:
                 f"Write {{{name}}} where its value goes, as in `{call.target} --{name.replace('_', '-')} {{{name}}}`."
             )
             raise ProfkitError(f"No argument of the script uses --arg {name}.", values.suggest(name, used, hint))
-    shown = {ARGV: " ".join(map(_quoted, values.hide_arguments(call.arguments)))} if call.arguments else {}
+    shown = {ARGV: " ".join(map(_quoted, Secrets().hide_arguments(call.arguments)))} if call.arguments else {}
     axes = {name: value for name, value in choice.items() if name in AXES}
     return script_config(call.target, **axes, **fixed, args=keyed["arg"] | shown, set=keyed["set"], env=keyed["env"])
 

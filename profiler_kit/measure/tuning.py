@@ -32,7 +32,7 @@ from profiler_kit.measure.rounds import Rounds
 from profiler_kit.measure.runner import Measuring
 from profiler_kit.measure.sites import Site
 from profiler_kit.measure.studies import Request
-from profiler_kit.storage import store
+from profiler_kit.storage import logs, store
 
 REPORT_S, UPLOAD_S = 2.0, 5.0
 OVERRUN = 1.1
@@ -218,7 +218,6 @@ class Tuner:
         finally:
             for job, plan in zip(jobs, plans, strict=True):
                 job.measurement.plan = plan
-                job.scrub_log()
         for each, job in zip(members, jobs, strict=True):
             ratio = round_ratios(jobs[0].measurement, job.measurement).get(number)
             if problem := _problem(job, each.changes, self._baseline.measurement):
@@ -243,10 +242,7 @@ class Tuner:
     def _check(self, each: Tried) -> None:
         job = self._job(each.changes)
         job.deadline = self._started + (1 - budget.CONFIRMING / 2) * self._tuning.time_s
-        try:
-            self._on.sites.use(partial(self._checker.check, job))
-        finally:
-            job.scrub_log()
+        self._on.sites.use(partial(self._checker.check, job))
         found, job.measurement.numerics = job.measurement.numerics, None
         assert found
         if found.ok is None and _is_late(job):
@@ -314,8 +310,8 @@ class Tuner:
         conclude(tuning, self._tried)
         finalist.speedup = found.speedup if found else None
         folder = store.folder_of(run) / run.results.pop().folder
-        with suppress(OSError), (folder.parent / LOG_FILE).open("ab") as file:
-            file.write((folder / store.LOG_FILE).read_bytes())
+        with suppress(OSError):
+            logs.append(folder.parent / LOG_FILE, (folder / store.LOG_FILE).read_bytes())
         shutil.rmtree(folder, ignore_errors=True)
         self._on.progress.update(group[:1])
 

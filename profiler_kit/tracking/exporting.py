@@ -13,7 +13,7 @@ from profiler_kit.core.errors import Interrupted, ProfkitError
 from profiler_kit.core.measurement import Measurement, Observation
 from profiler_kit.core.messages import XSPACE_FILE
 from profiler_kit.core.result import Run
-from profiler_kit.core.values import HIDDEN
+from profiler_kit.core.secrets import HIDDEN
 from profiler_kit.storage import store
 from profiler_kit.tracking import mlflow, tensorboard
 

@@ -19,7 +19,8 @@ from profiler_kit.core.errors import ProfkitError
 from profiler_kit.core.listing import Entry, HistoryPoint
 from profiler_kit.core.measurement import Rank
 from profiler_kit.core.result import Result, Run, Upload
-from profiler_kit.core.values import HIDDEN, LOGIN_VARIABLES, absolute_uri, hide_logins
+from profiler_kit.core.secrets import HIDDEN, Secrets, hide_uri
+from profiler_kit.core.values import absolute_uri
 from profiler_kit.storage import store
 
 DATABASE = "mlflow.db"
@@ -66,7 +67,7 @@ def is_server(uri: str) -> bool:
 
 
 def shown_uri(uri: str) -> str:
-    return hide_logins(re.sub(r"^(https?://)[^/]*@", r"\1", uri))
+    return hide_uri(re.sub(r"^(https?://)[^/]*@", r"\1", uri))
 
 
 def intent(uri: str | None, experiment: str | None) -> Upload:
@@ -100,7 +101,7 @@ class Tracker:
             if name != HIDDEN:
                 env |= {"MLFLOW_TRACKING_USERNAME": name, "MLFLOW_TRACKING_PASSWORD": password}
                 self._user = name if password else None  # A name alone is a token.
-        self._secrets = [env[name] for name in LOGIN_VARIABLES if len(env.get(name, "")) > 3]
+        self._env = env
         self._process = subprocess.Popen(
             [sys.executable, "-P", "-m", "profiler_kit.tracking.client"],
             env=env,
@@ -127,9 +128,7 @@ class Tracker:
             answer = m.Tracked(error="MLflow's client ended. Check that `import mlflow` works.", store_failed=True)
         if answer.error is None:
             return answer.result
-        message = hide_logins(answer.error)
-        for secret in self._secrets:
-            message = message.replace(secret, HIDDEN)
+        message = Secrets(self._env).hide_text(answer.error)
         raise TrackingError(" ".join(message.split())[:400], answer)
 
     def problem(self, experiment: str | None) -> TrackingError | None:

@@ -21,7 +21,7 @@ from sqlalchemy import make_url
 
 from profiler_kit.core.errors import ProfkitError
 from profiler_kit.core.result import Run
-from profiler_kit.core.values import hide_logins
+from profiler_kit.core.secrets import hide_text
 from profiler_kit.storage import store
 from profiler_kit.tracking import mlflow
 from profiler_kit.tracking.tensorboard import PROFILE_SESSION
@@ -47,7 +47,7 @@ class Server:
         if self.process.poll() is not None:
             self.output.seek(0)
             last = self.output.read().decode(errors="replace").strip().rpartition("\n")[2]
-            raise ProfkitError(f"{self.name} stopped: {hide_logins(last)}", "`profkit doctor` checks the installation.")
+            raise ProfkitError(f"{self.name} stopped: {hide_text(last)}", "`profkit doctor` checks the installation.")
 
     def wait_until_up(self, path: str) -> None:
         deadline = time.monotonic() + START_TIMEOUT_S

@@ -13,7 +13,6 @@ from support.program import PROFKIT
 from support.stored import copy_runs
 
 from profiler_kit import ProfkitError, load_run
-from profiler_kit.core import values
 from profiler_kit.measure import host
 from profiler_kit.measure.options import read_options
 
@@ -48,13 +47,6 @@ def test_a_comma_for_thousands_is_not_taken_for_a_list(given):
 
 def test_where_there_is_no_list_a_comma_for_thousands_is_fine():
     assert read_options({"steps": "1,000", "batch_size": "1,128"}) == {"steps": 1000, "batch_size": [1, 128]}
-
-
-def test_a_tokenizers_token_is_no_secret():
-    given = dict.fromkeys(
-        ("pad_token", "tokenizer.eos_token", "hf_token", "token", "BACK_END_TOKEN", "PGPASSWORD"), "x"
-    )
-    assert list(values.hide_secrets(given).values()) == ["x", "x", "***", "***", "***", "***"]
 
 
 def test_the_lists_csv_has_plain_tags_and_the_mlflow_id(cli):

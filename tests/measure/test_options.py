@@ -2,7 +2,6 @@ import msgspec
 import pytest
 from hypothesis import given, strategies as st
 
-from profiler_kit.core import values
 from profiler_kit.core.axes import AXES
 from profiler_kit.core.errors import ProfkitError
 from profiler_kit.measure.options import KEYED_AXES, read_options
@@ -60,13 +59,3 @@ def test_any_text_is_refused_with_a_message_or_read_into_values_that_can_be_stor
     assert read and msgspec.msgpack.decode(msgspec.msgpack.encode(read)) == msgspec.to_builtins(
         list(read) if name == "input_shape" and isinstance(read, tuple) else read
     )
-
-
-def test_secrets_are_hidden_and_the_rest_is_kept():
-    given = {"HF_TOKEN": "hunter2", "url": "https://me:p@ss@host/x?token=abc&a=1", "max_tokens": "5", "token": 7}
-    assert values.hide_secrets(given) == {
-        "HF_TOKEN": "***",
-        "url": "https://***@host/x?token=***&a=1",
-        "max_tokens": "5",
-        "token": 7,
-    }

@@ -12,7 +12,7 @@ from urllib.parse import urlsplit
 from profiler_kit.core import VERSION
 from profiler_kit.core.errors import ProfkitError
 from profiler_kit.core.frameworks import FRAMEWORKS
-from profiler_kit.core.values import hide_logins
+from profiler_kit.core.secrets import hide_text, hide_uri
 from profiler_kit.measure.cluster.choosing import Offer
 
 REACH_S = 5
@@ -31,9 +31,9 @@ def joined(address: str) -> Iterator[None]:
     try:
         ray.init(address, log_to_driver=False, logging_level=logging.ERROR)
     except Exception as error:
-        reason = hide_logins(str(error).strip().partition("\n")[0])
+        reason = hide_text(str(error).strip().partition("\n")[0])
         hint = "`ray status --address ADDRESS` checks it. Ray and Python must be the same versions here and there."
-        raise ProfkitError(f"Cannot join the Ray cluster at {hide_logins(address)}: {reason}", hint) from None
+        raise ProfkitError(f"Cannot join the Ray cluster at {hide_uri(address)}: {reason}", hint) from None
     try:
         with redirect_stdout(sys.stderr):  # Ray prints there that a node has died.
             yield
@@ -52,7 +52,7 @@ def _check(address: str) -> None:
     except ValueError:
         host = port = None
     if not (host and port) or parts.scheme not in ("", "ray"):
-        raise ProfkitError(f"--ray {hide_logins(address)} is not a cluster's address.", hint)
+        raise ProfkitError(f"--ray {hide_uri(address)} is not a cluster's address.", hint)
     try:
         socket.create_connection((host, port), REACH_S).close()
     except OSError as error:

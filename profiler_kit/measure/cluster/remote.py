@@ -16,6 +16,7 @@ from profiler_kit.core.provenance import code_at
 from profiler_kit.measure.cluster import bundle
 from profiler_kit.measure.processes import WorkerFailed
 from profiler_kit.measure.sites import Answer, Item, SiteLost
+from profiler_kit.storage import logs
 
 
 class RemoteSite:
@@ -90,12 +91,14 @@ class RemoteWorker:
         assert isinstance(answer, expected)
         return answer
 
+    def last_output(self) -> None:
+        """Only a script's is shown, and no script runs on a node."""
+
     def close(self) -> None:
         was_open, self._open = self._open, False
-        with suppress(SiteLost, OSError):
+        with suppress(SiteLost):
             if was_open and (text := self._site.on_actor("end", self._number)) and self._log:
-                with self._log.open("ab") as file:
-                    file.write(text)
+                logs.append(self._log, text)
 
 
 def _keep(files: dict[str, bytes], folder: Path) -> None:

@@ -16,12 +16,13 @@ import msgspec
 import psutil
 from msgspec import structs
 
-from profiler_kit.core import allocators, messages as m, nvml, starting, values
+from profiler_kit.core import allocators, messages as m, nvml, starting
 from profiler_kit.core.config import Config
 from profiler_kit.core.errors import ProfkitError, Unsupported, ending
 from profiler_kit.core.measurement import Status
 from profiler_kit.core.provenance import code_at
 from profiler_kit.core.result import Run, Script
+from profiler_kit.core.secrets import Secrets
 from profiler_kit.measure import host, scripts
 from profiler_kit.measure.options import ScriptCall
 from profiler_kit.measure.watching import torchrun
@@ -45,7 +46,7 @@ def watch_script(call: ScriptCall, given: Mapping[str, Any]) -> Outcome:
     plan, options, settings = read_watch_options(given)
     host.check_platform()
     scripts.check_exists(call, "watch")
-    shown = values.hide_arguments(call.arguments)
+    shown = Secrets().hide_arguments(call.arguments)
     if plan.warmup == 0 and settings.keys() - {"inference"}:
         raise ProfkitError("A setting is verified in the first step of the warm-up.", "Give --warmup 1 or more.")
     asked = scripts.config_of(call, settings, inference=settings.pop("inference", False))

@@ -8,6 +8,7 @@ import re
 import signal
 import socket
 import sys
+import traceback
 from collections.abc import Callable
 from contextlib import suppress
 from functools import partial
@@ -238,7 +239,8 @@ class Script:
 
             if known := explain(error, self._request.config):
                 return m.Failed(known[0], known[1].replace("a smaller --batch-size", "a smaller batch"))
-        if isinstance(error, EOFError) and "reading a line" in str(error):
+        frames = [frame for frame, _ in traceback.walk_tb(error.__traceback__)]
+        if isinstance(error, EOFError) and frames and "input" in frames[-1].f_code.co_names:
             return m.Failed("error", "The script asks for input, and a trial has none. Give the answer as an option.")
         said = f"{type(error).__name__}: {error}".strip().partition("\n")[0][:500]
         hint = None

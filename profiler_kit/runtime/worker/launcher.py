@@ -36,11 +36,12 @@ def serve_launches(channel: socket.socket, framework: str, preload: list[str], *
         send(channel, Launched(os.getpid()))
         while not isinstance(request := receive(channel), Close):
             if isinstance(request, Launch):
-                descriptor = socket.recv_fds(channel, 1, 1)[1][0]
+                descriptor, terminal = socket.recv_fds(channel, 1, 2)[1]
                 if (pid := os.fork()) == 0:
                     channel.close()
-                    _become_worker(descriptor, framework, request.log, spawn)
+                    _become_worker(descriptor, framework, terminal, spawn)
                 os.close(descriptor)
+                os.close(terminal)
                 children.add(pid)
                 send(channel, Launched(pid))
             elif isinstance(request, Reap):
@@ -76,12 +77,12 @@ def _import(framework: str, preload: list[str]) -> Failed | None:
     return None
 
 
-def _become_worker(descriptor: int, framework: str, log: str, spawn: bool) -> NoReturn:
+def _become_worker(descriptor: int, framework: str, terminal: int, spawn: bool) -> NoReturn:
     try:
         os.setsid()  # Its own group, so that whatever it starts ends with it.
-        output = os.open(log, os.O_WRONLY | os.O_CREAT | os.O_APPEND, 0o666)
-        os.dup2(output, 1)
-        os.dup2(output, 2)
+        for stream in (0, 1, 2):
+            os.dup2(terminal, stream)
+        os.close(terminal)
         with suppress(OSError):
             # If memory runs out, the kernel should take this process and none of the user's.
             Path("/proc/self/oom_score_adj").write_text("1000")
