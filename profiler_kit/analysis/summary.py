@@ -144,7 +144,7 @@ def summarize(raw: Measurement) -> Summary:
     counted = [block for block in blocks if block.page_faults is not None and not block.compilations]
     ran = sum(block.lead_steps + block.steps for block in counted)
     flops_per_s = raw.flops_per_step and raw.flops_per_step * per_s
-    mfu = flops_per_s / config.ranks / raw.peak.flops_per_s if flops_per_s and raw.peak else None
+    mfu = flops_per_s / raw.devices / raw.peak.flops_per_s if flops_per_s and raw.peak else None
     return Summary(
         step_ms=StepTime(median, sum(shares.values()) if averaged else statistics.fmean(times), p95),
         phase_ms=_phases(raw, shares),

@@ -28,6 +28,12 @@ NO_EFFECT, SCRIPT_STEPS = "no_effect", "script_steps"
 FLOPS_PER_TOKEN, FLOPS_PER_SAMPLE = "flops_per_token", "flops_per_sample"
 """In `applied`: of the one step of a script that was counted."""
 
+FLOP_SHARES, CARDS = "flop_shares", "cards"
+"""In `applied`: the FLOPs' shares by dtype and kind of operator, and the cards that one process used, if several."""
+
+IN_USE = "in_use"
+"""In `applied`: which of precision, layout, compiler and fused optimizer a script ran with."""
+
 EPOCH_START, STEADY_WAIT, COPY_TO_DEVICE = "epoch's start", "steady wait", "copy to the device"
 """The parts of `data`."""
 
@@ -266,6 +272,11 @@ class Measurement(Struct, kw_only=True):
     observations: list[Observation] = []
     observed: list[Finding] = []
     """The observations of a stored run, which keeps them as findings."""
+
+    @property
+    def devices(self) -> int:
+        """How many share the step's FLOPs."""
+        return self.config.ranks * int(self.applied.get(CARDS, 1))
 
     @property
     def failed(self) -> bool:

@@ -3,7 +3,7 @@
 import re
 from typing import Literal, NamedTuple
 
-from msgspec import Struct
+from msgspec import Struct, structs
 
 
 class Peak(Struct, frozen=True, kw_only=True):
@@ -16,6 +16,16 @@ class Peak(Struct, frozen=True, kw_only=True):
 
     threads: int | None = None
     """Of a CPU."""
+
+    parts: dict[str, float] = {}
+    """Where a step computes in several precisions, the FLOP/s of each. `flops_per_s` weighs them by their FLOPs."""
+
+    def fastest(self) -> "Peak":
+        """Of its fastest precision alone, which no single operator can beat."""
+        if not self.parts:
+            return self
+        precision = max(self.parts, key=self.parts.__getitem__)
+        return structs.replace(self, flops_per_s=self.parts[precision], precision=precision, parts={})
 
 
 class Rates(Struct, frozen=True):

@@ -25,7 +25,7 @@ def roofline_of(
     A trace does not give the size of a list of tensors. So an optimizer that updates all weights at once gets a row
     only if `update_bytes` says what one update has to move.
     """
-    given = None if given and given.source == "datasheet" else given  # The datasheet has every precision.
+    given = given.fastest() if given and given.source != "datasheet" else None  # The datasheet has every precision.
     trace, size = calls.trace, len(calls.parent)
     known = calls.is_operator & (trace.inputs > 0) & trace.named(formula_of)
     if not known.any():

@@ -276,7 +276,7 @@ def _mfu(seen: TimingEvidence) -> Iterator[Diagnosis]:
             "measured": "The machine may have been slow when that was measured, or a kernel skips counted work.",
             "datasheet": "A kernel may skip counted work, as causal attention does, or run in another precision.",
         }[peak.source]
-        said = f"The step's FLOP rate is {rate / seen.raw.config.ranks / peak.flops_per_s:.3g} times the peak"
+        said = f"The step's FLOP rate is {rate / seen.raw.devices / peak.flops_per_s:.3g} times the peak"
         yield Diagnosis("mfu_above_peak", f"{said} ({peak.source}), which cannot be, so no MFU is given. {advice}")
 
 

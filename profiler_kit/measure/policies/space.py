@@ -7,7 +7,7 @@ from typing import Any, NamedTuple
 from profiler_kit.analysis.summary import Summary, page_fault_ms, summarize
 from profiler_kit.core import allocators
 from profiler_kit.core.frameworks import DEFAULT_FRAMEWORK, FRAMEWORKS
-from profiler_kit.core.measurement import DATA, Measurement
+from profiler_kit.core.measurement import DATA, IN_USE, Measurement
 from profiler_kit.core.search import Setting, Tuning
 
 GIVEN = 0.1
@@ -35,7 +35,8 @@ def settings_to_try(baseline: Measurement, machine: Machine, tuning: Tuning) -> 
         in_model = (*_precisions(baseline, machine), *_convolutions(baseline), *_compilers(baseline))
         found += [(name, value, gain * computing) for name, value, gain in in_model]
         found += _optimizer(baseline, summary)
-    held = {*tuning.given, *(["precision"] if tuning.exact else [])}
+    # profkit never undoes a script's own choice, so another value would have no effect.
+    held = {*tuning.given, *baseline.applied.get(IN_USE, []), *(["precision"] if tuning.exact else [])}
     expected = {(name, repr(value)): gain for name, value, gain in found}
     found = [each for each in found if each[0] not in held]
     found += [(name, x, expected.get((name, repr(x)), GIVEN)) for name, values in tuning.given.items() for x in values]
@@ -82,7 +83,9 @@ def _threads(baseline: Measurement, machine: Machine) -> Found:
 def _precisions(baseline: Measurement, machine: Machine) -> Found:
     config = baseline.config
     if config.device.startswith("cuda"):
-        yield from (("precision", "bf16", 0.4), ("precision", "tf32", 0.2), ("precision", "fp16", 0.1))
+        yield from (("precision", "bf16", 0.4), ("precision", "fp16", 0.1))
+        if baseline.applied.get("matmul_precision", "highest") == "highest":
+            yield "precision", "tf32", 0.2
     elif config.device == "mps":
         yield from (("precision", "bf16", 0.1), ("precision", "fp16", 0.1))
     elif machine.has_bf16:

@@ -53,6 +53,13 @@ def test_one_value_is_held_and_a_list_is_all_that_is_tried():
     ]
 
 
+def test_what_a_script_has_chosen_itself_is_not_tried():
+    script = {"device": "cuda", "script": "file"}
+    in_use = ["precision", "memory_format", "compile", "optimizer"]
+    assert names(**script) - names(**script, applied={"in_use": in_use}) == set(in_use)
+    assert ("precision", "tf32") not in tried(**script, applied={"matmul_precision": "high"})
+
+
 def test_exact_keeps_the_precision():
     assert names(device="cuda") - names(device="cuda", tuning={"exact": True}) == {"precision"}
 

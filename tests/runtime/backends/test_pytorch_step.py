@@ -1,6 +1,7 @@
 """The PyTorch step, in this process."""
 
 import copy
+import ctypes
 import dataclasses
 from collections import namedtuple
 
@@ -250,6 +251,27 @@ def test_flops_of_recurrent_and_bilinear_layers(model, batch, flops):
 def test_an_operator_that_is_neither_counted_nor_cheap_is_named(operator, name):
     found = effects(Workload(model=nn.Sequential(nn.Linear(8, 8), toys.Calls(operator)), batch=torch.randn(4, 8)))
     assert any(name in each for each in found.flops_left_out)
+
+
+@pytest.mark.parametrize("foreign", [True, False])
+def test_a_kernel_that_bypasses_torchs_operators_is_named_by_its_line(foreign):
+    def copy_of(x):
+        out, _ = torch.empty_like(x), torch.zeros_like(torch.empty(3))
+        if foreign:
+            ctypes.memmove(out.data_ptr(), x.data_ptr(), x.nbytes)
+        else:
+            out[:2], out[2:] = x[:2], x[2:]
+        return out.view(-1).sin()
+
+    model = nn.Sequential(nn.Linear(8, 8), toys.Calls(copy_of))
+    named = f"a custom kernel (test_pytorch_step.py:{copy_of.__code__.co_firstlineno + 1})"
+    assert effects(Workload(model=model, batch=torch.randn(4, 8)), inference=True).flops_left_out == [named] * foreign
+
+
+def test_the_flops_are_divided_by_the_kind_of_operator():
+    model = nn.Sequential(nn.Conv1d(1, 1, 1), nn.Linear(9, 9))
+    found = effects(Workload(model=model, batch=torch.randn(4, 1, 9)), inference=True)
+    assert found.applied["flop_shares"] == {"float32": {"convolutions": 0.1, "products": 0.9}}
 
 
 def test_a_named_tuple_whose_fields_are_the_models_arguments_is_still_spread():

@@ -49,7 +49,9 @@ def write(config: Config, recipe: Recipe) -> None:
         mode = "" if config.compile == "on" else f', mode="{config.compile}"'
         recipe.before.append(f"model = torch.compile(model{mode})")
     if uses_cuda_graphs(config):
-        recipe.each_step.append("torch.compiler.cudagraph_mark_step_begin()")
+        # Called for each batch, it would free the gradients that the earlier ones left.
+        once = f"  # only before the first of the {config.accumulate} batches" if config.accumulate > 1 else ""
+        recipe.each_step.append(f"torch.compiler.cudagraph_mark_step_begin(){once}")
 
 
 def compiler_state() -> dict[str, Any]:

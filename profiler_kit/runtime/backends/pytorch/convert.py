@@ -183,6 +183,7 @@ def verify(config: Config, counts: OperatorCounts, compiler: dict[str, Any], opt
         raise RuntimeError(counts.error)
     applied = {
         **counts.applied,
+        **counts.for_peak,
         **seen,
         "threads": torch.get_num_threads(),
         "optimizer": optimizer and type(optimizer).__name__,

@@ -51,6 +51,5 @@ class CountedStep:
             began.unavailable["mfu"] = f"Counting the FLOPs failed: {counts.error}"
             return
         began.flops_per_step, began.flops_left_out = counts.flops or None, sorted(counts.left_out)
-        began.applied |= (
-            counts.applied | knobs.read() | ({"own_checkpoints": True} if counts.has_own_checkpoints else {})
-        )
+        began.applied |= counts.applied | counts.for_peak | knobs.read()
+        began.applied |= {"own_checkpoints": True} if counts.has_own_checkpoints else {}

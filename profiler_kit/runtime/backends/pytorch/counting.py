@@ -11,8 +11,10 @@ import torch
 from torch import Tensor
 from torch.utils.flop_counter import flop_registry
 
+from profiler_kit.core.measurement import CARDS, FLOP_SHARES
 from profiler_kit.runtime.backends.pytorch import nest
 from profiler_kit.runtime.backends.pytorch.dispatch import OperatorMode, name_of, recomputing
+from profiler_kit.runtime.backends.pytorch.foreign_kernels import ForeignKernels
 from profiler_kit.runtime.backends.pytorch.layout import CHANNELS_LAST
 
 # Operators whose work grows only as their tensors do, beyond those that torch tags so. Any other that has no formula
@@ -25,7 +27,7 @@ _CHEAP = re.compile(
     r"|^tri[ul]|^diag|^trace|flip|roll|repeat|unfold|shuffle|im2col|col2im|^take|^put|^set_|^_?is_|^sym_|_cell|^to_"
     r"|^_to_|pack|nested|sparse_coo|coalesce|reorder|flatten|reshape|transpose|stream|pin|size|^_?p?relu|floor_divide"
     r"|^(threshold|hard|gelu|silu|elu|leaky|mish|softplus|softshrink|log_sigmoid|glu|rrelu|abs|clamp|where|isin)"
-    r"|^(complex|polar|lift|detach|alias|squeeze|unsqueeze|as_strided|nms|roi_)"
+    r"|^(complex|polar|lift|detach|alias|squeeze|unsqueeze|as_strided|nms|roi_|promote_types)"
 )
 _CHEAP_TAGS = {torch.Tag.pointwise, torch.Tag.inplace_view}
 _RANDOM = re.compile(r"(bernoulli|normal|uniform|exponential|multinomial|poisson|cauchy|geometric)_?")
@@ -97,7 +99,11 @@ class OperatorCounts(OperatorMode):
     def __init__(self, counts_now: Callable[[], bool] = lambda: True) -> None:
         super().__init__()
         self._counts_now = counts_now
-        self.flops = 0
+        self._foreign = ForeignKernels()
+        self._flops: Counter[tuple[str, str]] = Counter()
+        """By dtype and kind of operator."""
+
+        self._cards: set[torch.device] = set()
         self.left_out: set[str] = set()
         self.heavy_dtypes: Counter[str] = Counter()
         self.all_dtypes: Counter[str] = Counter()
@@ -105,8 +111,10 @@ class OperatorCounts(OperatorMode):
         self.has_own_checkpoints = False
 
     def see(self, func: Any, args: Any, kwargs: dict[str, Any], output: Any) -> None:
+        self.left_out |= self._foreign.read_by(func, args, kwargs)
         if not self._counts_now():
             return
+        self._foreign.note_output(func, output)
         results, name = nest.floating(output), name_of(func)
         formula = _FORMULAS.get(name) or flop_registry.get(getattr(func, "overloadpacket", None))
         heavy = bool(formula) or not _is_cheap(func, name)
@@ -115,7 +123,11 @@ class OperatorCounts(OperatorMode):
             return
         is_dense = all(each.layout in _DENSE and not each.is_nested for each in nest.tensors(args)) if heavy else True
         if formula and is_dense:
-            self.flops += formula(*args, **kwargs, out_val=output)
+            operand = (nest.floating(args) or nest.tensors(args))[0]
+            kind = "convolutions" if "conv" in name else "recurrent" if "rnn" in name else "products"
+            self._flops[str(operand.dtype).removeprefix("torch."), kind] += formula(*args, **kwargs, out_val=output)
+            if operand.device.type != "cpu":
+                self._cards.add(operand.device)
         elif heavy:
             self.left_out.add(f"{func.namespace}::{name}{'' if is_dense else ' (sparse or nested)'}")
         if results:
@@ -125,6 +137,18 @@ class OperatorCounts(OperatorMode):
                 self.heavy_dtypes[dtype] += 1
             if heavy and "backward" not in name and (layout := _layout(results[0], "conv" in name)):
                 self.layouts[layout] += 1
+
+    @property
+    def flops(self) -> int:
+        return self._flops.total()
+
+    @property
+    def for_peak(self) -> dict[str, Any]:
+        """What decides the peak that these FLOPs are held against, for `applied`."""
+        shares: dict[str, dict[str, float]] = {}
+        for (dtype, kind), flops in (+self._flops).items():
+            shares.setdefault(dtype, {})[kind] = flops / self.flops
+        return ({FLOP_SHARES: shares} if shares else {}) | ({CARDS: len(self._cards)} if len(self._cards) > 1 else {})
 
     @property
     def applied(self) -> dict[str, Any]:

@@ -35,6 +35,7 @@ class TorchObserver(Observer):
         self._weights: list[torch.Tensor] | None = []
         self._optimizers: list[str] = []
         self._autocast: str | None = None
+        self._trains_under_autocast = False
         self._device = torch.device("cpu")
         self._counted: CountedStep | None = None
         # Weakly, so that a script can still free its model.
@@ -64,6 +65,7 @@ class TorchObserver(Observer):
     def _note_autocast(self, original: Any, context: Any) -> Any:
         if context._enabled and context.fast_dtype != torch.float32:
             self._autocast = "bf16" if context.fast_dtype == torch.bfloat16 else "fp16"
+            self._trains_under_autocast |= torch.is_grad_enabled()
         return original(context)
 
     def close(self) -> None:
@@ -111,10 +113,10 @@ class TorchObserver(Observer):
 
     def describe(self, began: Began) -> Device:
         super().describe(began)
-        weights, device = self._weights or [], torch.device("cpu")
+        weights = self._weights or []
+        device = _where_it_computes(weights)
         self.close()
-        if weights:
-            device = weights[0].device
+        if weights := [each for each in weights if each.device == device] or weights:
             sizes: Counter[torch.dtype] = Counter()
             for weight in weights:
                 sizes[weight.dtype] += weight.numel()
@@ -122,11 +124,10 @@ class TorchObserver(Observer):
             last = any(each.dim() in (4, 5) and each.stride(1) == 1 and not each.is_contiguous() for each in weights)
             began.settings["precision"] = _PRECISIONS.get(dtype, str(dtype))
             began.settings["memory_format"] = "channels_last" if last else "channels_first"
-        elif torch.cuda.is_initialized():
-            device = torch.device("cuda", torch.cuda.current_device())
         if self._autocast and not began.settings["precision"].endswith("-true"):
             began.settings["precision"] = self._autocast
-        began.settings |= {"framework": "torch", "device": str(device), "threads": torch.get_num_threads()}
+        name = str(device) if device.type != "mps" else "mps"  # There is only one, and --device calls it that.
+        began.settings |= {"framework": "torch", "device": name, "threads": torch.get_num_threads()}
         began.settings["compile"] = "on" if self.graphs() else "off"
         began.applied |= {"optimizer": self._optimizers[0]} if self._optimizers else {}
         began.environment = process.state()
@@ -144,3 +145,13 @@ class TorchObserver(Observer):
         return device_of(device, watched=True)
 
     graphs = staticmethod(tracing.graphs)
+
+
+def _where_it_computes(weights: list[torch.Tensor]) -> torch.device:
+    """Weights on the CPU may be an offloaded optimizer's copies, or go to the card only while they are used."""
+    if found := next((each.device for each in weights if each.device.type != "cpu"), None):
+        return found
+    largest_bytes = max((each.numel() * 2 for each in weights), default=0)  # The copy may be in half precision.
+    if torch.cuda.is_initialized() and torch.cuda.max_memory_allocated() >= largest_bytes:
+        return torch.device("cuda", torch.cuda.current_device())
+    return torch.device("cpu")

@@ -12,7 +12,7 @@ from typing import TYPE_CHECKING, Any
 import psutil
 import torch
 
-from profiler_kit.core.measurement import OTHER
+from profiler_kit.core.measurement import IN_USE, OTHER
 from profiler_kit.core.messages import Began, Sampled
 from profiler_kit.runtime import functions
 from profiler_kit.runtime.backends import nests
@@ -46,8 +46,11 @@ class ScriptObserver(TorchObserver):
         hooks.updates.on_new_optimizer, hooks.updates.on_weights = self.note_optimizer, self.note_weights
 
     def describe(self, began: Began) -> Device:
+        in_models = self._parameters(list(self._models.known.values()))
         if not self._weights:
-            self.note_weights(self._parameters(list(self._models.known.values())))
+            self.note_weights(in_models)
+        elif all(each.is_cpu for each in self._weights):  # An offloaded optimizer has copies of the models' weights.
+            self._weights += [each for each in in_models if not each.is_cpu]
         device = super().describe(began)
         began.settings["inference"] = self._hooks.steps.inference
         return device
@@ -94,10 +97,22 @@ class ScriptObserver(TorchObserver):
         with suppress(ValueError):  # A lazy layer that never ran has no size.
             began.parameters = sum(each.numel() for each in self._parameters(called)) or None
         began.input_shapes = self._input_shapes
+        began.applied[IN_USE] = self._settings_in_use(began, called)
         if survey:
             self._models.listeners.remove(survey)
             survey.pause()
             self._hook_functions(survey, began)
+
+    def _settings_in_use(self, began: Began, models: list[Model]) -> list[str]:
+        # An autocast around a frozen teacher alone leaves the trained model's precision open.
+        has_autocast = self._autocast and (self._trains_under_autocast or self._hooks.steps.inference)
+        in_use = {
+            "precision": has_autocast or began.settings["precision"].endswith(("-true", "fp64")),
+            "memory_format": began.settings["memory_format"] == "channels_last",
+            "compile": all(model.is_compiled for model in models) if models else self.graphs(),
+            "optimizer": self._stepped and all(getattr(x, "defaults", {}).get("fused") for x in self._stepped),
+        }
+        return [name for name, used in in_use.items() if used]
 
     def _hook_functions(self, survey: Survey, began: Began) -> None:
         hooks, steps = self._hooks, self._hooks.steps
