@@ -8,7 +8,7 @@ from profiler_kit.core.axes import AXES
 
 _GROUPS = {
     "What to measure": "model fit inference input_shape seed no_loss_scaling config study dry_run resume",
-    "For a script": "module data_fn step_fn allow_writes",
+    "For a script": "module data_fn step_fn allow_writes allow_uploads",
     "Settings": "batch_size precision memory_format channels_last compile "
     + " ".join(name for name in AXES if name not in ("model", "ranks", "sharding"))
     + " arg set env",

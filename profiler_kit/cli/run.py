@@ -46,6 +46,7 @@ def run(
     data_fn: flags.DataFnOption = None,
     step_fn: flags.StepFnOption = None,
     allow_writes: Annotated[bool, flag("--allow-writes", "Let the script write to your files where profkit cannot redirect that.")] = False,
+    allow_uploads: Annotated[bool, flag("--allow-uploads", "Let every trial of the script upload to servers, and change or delete what is there.")] = False,
     time: Annotated[One, option("--time", "SECONDS", "How long to time each config, such as 30s or 2m. Start-up, compiling and warm-up come on top. [10]")] = None,
     steps: Annotated[One, option("--steps", "N", "Timed steps in each process, in place of --time.")] = None,
     warmup: Annotated[One, option("--warmup", "N", "Warm-up steps after the first step. [automatic]")] = None,

@@ -193,6 +193,9 @@ class Plan(Struct, frozen=True, kw_only=True):
     allow_writes: bool = False
     """Whether a script's trial may write to the user's files where profkit cannot redirect it."""
 
+    allow_uploads: bool = False
+    """Whether a script's trial may write to remote stores."""
+
     peak_flops: float | None = None
     peak_bandwidth: float | None = None
     """A second, and for one device, in place of what profkit knows or measures."""

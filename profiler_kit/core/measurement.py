@@ -228,7 +228,9 @@ class Code(Struct, kw_only=True):
 class Observation(Struct, frozen=True):
     """Something that the timings cannot show. `reason` is only ever printed."""
 
-    kind: Literal["concurrent_run", "gpu_shared", "back_to_back", "setting_had_no_effect", "not_inspected"]
+    kind: Literal[
+        "concurrent_run", "gpu_shared", "back_to_back", "setting_had_no_effect", "not_inspected", "uploads_held_back"
+    ]
     subject: str = ""
     """The setting that had no effect, or the inspection that failed."""
 

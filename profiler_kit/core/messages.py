@@ -60,6 +60,9 @@ class Reaped(Message):
     exit_code: int
     """Negative for a signal."""
 
+    uploads: list[str] = []
+    """The writes to remote stores that a script's trial tried, and that were held back."""
+
 
 class Describe(Message):
     """To a worker: what does this machine offer?"""

@@ -2,7 +2,8 @@
 
 import math
 import time
-from contextlib import closing
+from collections.abc import Iterator
+from contextlib import closing, contextmanager
 from dataclasses import dataclass
 from pathlib import Path
 
@@ -10,6 +11,7 @@ from profiler_kit.core import allocators, messages as m
 from profiler_kit.core.catalog import Source
 from profiler_kit.core.config import Config, Plan
 from profiler_kit.core.measurement import Measurement
+from profiler_kit.measure import samples
 from profiler_kit.measure.processes import COMPILE_TIMEOUT_S, DEFAULT_TIMEOUT_S
 from profiler_kit.measure.sites import Site, Worker
 
@@ -51,13 +53,18 @@ class Job:
     def failed(self) -> bool:
         return self.measurement.failed
 
-    def worker(self, site: Site) -> closing[Worker]:
+    @contextmanager
+    def worker(self, site: Site) -> Iterator[Worker]:
         config = self.config
         timeout_s = self.plan.timeout_s or (COMPILE_TIMEOUT_S if config.compiles else DEFAULT_TIMEOUT_S)
         env = config.env | ({} if config.allocator == allocators.DEFAULT else {allocators.VARIABLE: config.allocator})
         lifetime_s = self.deadline - time.monotonic() if self.deadline else math.inf
-        self._worker = site.worker(config.framework, env, self.plan, timeout_s, self.log, lifetime_s)
-        return closing(self._worker)
+        worker = self._worker = site.worker(config.framework, env, self.plan, timeout_s, self.log, lifetime_s)
+        try:
+            with closing(worker):
+                yield worker
+        finally:
+            samples.add_uploads(self.measurement, worker.uploads)
 
     def start(self, warmup: int | None = None) -> m.Start:
         steps = warmup or self.warmup or self.plan.warmup

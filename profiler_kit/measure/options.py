@@ -207,6 +207,7 @@ _PLAN: dict[str, Reader] = {
     "data_fn": _functions,
     "step_fn": _function,
     "allow_writes": values.boolean,
+    "allow_uploads": values.boolean,
     "peak_flops": partial(values.rate, unit="flop"),
     "peak_bandwidth": partial(values.rate, unit="b"),
 }
@@ -287,7 +288,7 @@ def check_for_script(options: dict[str, Any]) -> None:
 
 
 def _check_for_model(options: dict[str, Any]) -> None:
-    if unused := [name for name in ("data_fn", "step_fn", "allow_writes") if options.get(name)]:
+    if unused := [name for name in ("data_fn", "step_fn", "allow_writes", "allow_uploads") if options.get(name)]:
         raise ProfkitError(f"--{unused[0].replace('_', '-')} is for a script.", "Write `profkit run ... train.py`.")
 
 

@@ -93,12 +93,12 @@ class Launcher:
         self._workers.add(launched.pid)
         return launched.pid, ours
 
-    def reap(self, pid: int) -> int | None:
+    def reap(self, pid: int) -> m.Reaped | None:
         self._workers.discard(pid)
         with suppress(EOFError, OSError):
             m.send(self._channel, m.Reap(pid))
             if isinstance(answer := m.receive(self._channel), m.Reaped):
-                return answer.exit_code
+                return answer
         _kill_group(pid)
         return None
 
@@ -131,6 +131,7 @@ class Worker:
             raise
         self._channel.settimeout(timeout_s)
         self._open = True
+        self.uploads: list[str] = []
 
     def ask(self, request: m.Message, expected: type[Answer]) -> Answer:
         self._note_secrets(request)
@@ -179,7 +180,10 @@ class Worker:
             return None
         self._open = False
         with self._channel, closing(self._terminal):
-            return self._launcher.reap(self._pid)
+            if not (reaped := self._launcher.reap(self._pid)):
+                return None
+        self.uploads = [self._secrets.hide_text(name) for name in reaped.uploads]
+        return reaped.exit_code
 
 
 class Launchers:

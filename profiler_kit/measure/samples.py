@@ -23,6 +23,8 @@ _FACTS = ("parameters", "input_shapes", "samples_per_step", "tokens_per_step", "
 _OF_A_COUNTED_STEP = ("flops_per_step", "flops_left_out", "tensor_memory", "unavailable")
 _OF_A_COLD_CACHE = ("compile_s", "compile_cache_hits")
 
+NAMED_UPLOADS = 5
+
 
 def add_facts(measurement: Measurement, began: m.Began) -> None:
     for name in _FACTS:
@@ -42,6 +44,18 @@ def add_other_programs(measurement: Measurement, card: CardState | None) -> None
             "the times are too high. `nvidia-smi` names it."
         )
         measurement.observations.append(Observation("gpu_shared", reason=said))
+
+
+def add_uploads(measurement: Measurement, uploads: list[str]) -> None:
+    """Of the first trial that tried any. Each trial runs the same script."""
+    if uploads and not any(each.kind == "uploads_held_back" for each in measurement.observations):
+        named, rest = uploads[:NAMED_UPLOADS], uploads[NAMED_UPLOADS:]
+        said = (
+            f"A trial may not write to a server, so these were held back: {', '.join(named)}"
+            f"{' and others' if rest else ''}. The time that they take over the network is not in the figures, and "
+            "the script cannot read them back. With --allow-uploads, every trial sends them."
+        )
+        measurement.observations.append(Observation("uploads_held_back", reason=said))
 
 
 def add_effects(measurement: Measurement, observations: list[Observation]) -> None:

@@ -21,6 +21,9 @@ class NoSiteLeft(Exception):
 
 
 class Worker(Protocol):
+    uploads: list[str]
+    """Once it is closed, those of its script that were held back."""
+
     def ask(self, request: m.Message, expected: type[Answer]) -> Answer: ...
     def last_output(self) -> str | None: ...
     def close(self) -> object: ...

@@ -13,7 +13,7 @@ from profiler_kit.reports.text import DASH, duration, figure, joined, scaled
 WARNINGS = (
     "noisy_machine", "concurrent_run", "throttled", "loss_not_finite", "updates_skipped", "setting_had_no_effect",
     "numerics_differ", "numerics_unchecked", "long_steps", "epoch_start_not_timed", "recompiled", "input_bound",
-    "gpu_shared", "parameters_not_trained", "memory_grows",
+    "gpu_shared", "parameters_not_trained", "memory_grows", "uploads_held_back",
 )  # fmt: skip
 """The findings that bear on the answer. The report has the others."""
 

@@ -70,6 +70,7 @@ class RemoteWorker:
     def __init__(self, site: RemoteSite, number: int, log: Path | None) -> None:
         self._site, self._number, self._log = site, number, log
         self._open = True
+        self.uploads: list[str] = []
 
     def ask(self, request: m.Message, expected: type[Answer]) -> Answer:
         site = self._site

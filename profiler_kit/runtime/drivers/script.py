@@ -192,7 +192,7 @@ class Script:
         if config.threads and (threads := began.settings.get("threads", config.threads)) != config.threads:
             no_effect("threads", f"The script overrides --threads {config.threads} with its own {threads}.")
         for name, value in config.env.items():
-            if os.environ.get(name) != value and name != "PYTHONPATH":
+            if os.environ.get(name) != value and name not in ("PYTHONPATH", "PATH"):
                 no_effect(f"env.{name}", f"The script overrides --env {name} with a value of its own.")
         if config.ranks > 1 and began.world_size != config.ranks:
             no_effect("ranks", "The ranks joined no process group, so each trained alone.")

@@ -32,7 +32,7 @@ def _run_users_sitecustomize() -> None:
             spec.loader.exec_module(theirs)
 
 
-def _protect(given: dict) -> None:
+def _start_trial(given: dict, descriptor: "int | None") -> None:
     def refuse(message: str) -> None:
         """End the trial, from whichever of its processes. The worker reports the message."""
         try:
@@ -46,18 +46,24 @@ def _protect(given: dict) -> None:
     try:
         import_module("profiler_kit.runtime.sandbox.libraries").protect(**given["redirect"])
         import_module("profiler_kit.runtime.sandbox.remote").protect(refuse, **given["remote"])
+        _follow(descriptor)
     except Exception as error:
         refuse(f"profkit cannot install its guards in {sys.executable} ({type(error).__name__}: {error}).")
     sys.path.pop()
+
+
+def _follow(descriptor: "int | None") -> None:
+    if descriptor is not None:
+        import_module("profiler_kit.runtime.drivers.script").begin(descriptor)
 
 
 def _install(given: dict, descriptor: "int | None") -> None:
     before = set(sys.modules)
     sys.path.append(os.path.normpath(os.path.realpath(__file__) + "/../../../.."))
     if "redirect" in given:
-        _protect(given)
-    if descriptor is not None:
-        import_module("profiler_kit.runtime.drivers.script").begin(descriptor)
+        _start_trial(given, descriptor)
+    else:
+        _follow(descriptor)
     sys.path.pop()
     # The script must get its own `statistics.py`, not the one that we have imported.
     for name in set(sys.modules) - before:

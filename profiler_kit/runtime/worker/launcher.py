@@ -18,6 +18,7 @@ import psutil
 from profiler_kit.core.config import UNKNOWN
 from profiler_kit.core.messages import SCRATCH_VARIABLE, Close, Failed, Launch, Launched, Reap, Reaped, receive, send
 from profiler_kit.runtime import backends
+from profiler_kit.runtime.sandbox.uploads import record
 from profiler_kit.runtime.worker.requests import serve
 from profiler_kit.runtime.worker.scripts import trial_folder
 
@@ -46,7 +47,7 @@ def serve_launches(channel: socket.socket, framework: str, preload: list[str], *
                 send(channel, Launched(pid))
             elif isinstance(request, Reap):
                 children.remove(request.pid)
-                send(channel, Reaped(_end(request.pid)))
+                send(channel, _end(request.pid))
     except (EOFError, ConnectionError):
         orphaned = True  # The parent is gone, however it went, and the workers go with it.
     finally:
@@ -100,7 +101,7 @@ def _become_worker(descriptor: int, framework: str, terminal: int, spawn: bool) 
     os._exit(0)
 
 
-def _end(pid: int) -> int:
+def _end(pid: int) -> Reaped:
     """Also ends what has left the worker's group. Stopped first, so that none of them can start another."""
     stopped: set[psutil.Process] = set()
     with suppress(psutil.Error):
@@ -116,5 +117,6 @@ def _end(pid: int) -> int:
         with suppress(ProcessLookupError, PermissionError):
             kill(pid, signal.SIGKILL)
     code = os.waitstatus_to_exitcode(os.waitpid(pid, 0)[1])
+    uploads = record.read(str(trial_folder(pid)))
     shutil.rmtree(trial_folder(pid), ignore_errors=True)
-    return code
+    return Reaped(code, uploads)

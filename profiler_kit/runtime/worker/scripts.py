@@ -10,6 +10,7 @@ from collections.abc import Callable
 from contextlib import suppress
 from importlib import machinery
 from pathlib import Path
+from threading import Thread
 from typing import Any
 
 import wrapt
@@ -23,6 +24,8 @@ from profiler_kit.core.measurement import Code
 from profiler_kit.core.provenance import code_at
 from profiler_kit.runtime.sandbox import kernel
 from profiler_kit.runtime.sandbox.trackers import QUIET_TRACKERS
+from profiler_kit.runtime.sandbox.uploads import commands
+from profiler_kit.runtime.sandbox.uploads.stand_in import StandIn
 from profiler_kit.runtime.worker.group import Group, RankFailed
 
 _PR_SET_CHILD_SUBREAPER = 36
@@ -92,8 +95,8 @@ class Sandbox:
     def redirect(self) -> dict[str, Any]:
         return {"folder": str(self.folder), "writable": self._writable}
 
-    def remote(self) -> dict[str, Any]:
-        return {"mlflow_uri": self.mlflow_uri}
+    def remote(self, stand_in: StandIn | None) -> dict[str, Any]:
+        return {"folder": str(self.folder), "mlflow_uri": self.mlflow_uri, "stand_in_port": stand_in and stand_in.port}
 
     def restrict(self) -> None:
         if not self._plan.allow_writes:
@@ -130,11 +133,15 @@ class ScriptGroup(Group):
         self._channels, self._processes = [], list[subprocess.Popen[bytes]]()
         module = config.script == "module"
         shared = self._torchrun(config.ranks) if source.torchrun else {}
+        stand_in = None
+        if not request.plan.allow_uploads:
+            stand_in = StandIn(self._sandbox.folder)
+            os.environ["PATH"] = commands.wrap(self._sandbox.folder)
         for rank in range(config.ranks):
             ours, theirs = socket.socketpair()
             m.send(ours, request)
             given = {"descriptor": theirs.fileno(), "redirect": self._sandbox.redirect()}
-            given |= {"remote": self._sandbox.remote(), "refusal": str(self._refusal)}
+            given |= {"remote": self._sandbox.remote(stand_in), "refusal": str(self._refusal)}
             given["wrapt"] = str(Path(wrapt.__file__).parents[1])
             env = starting.environment(source.target, structs.replace(config, env={}), module=module, **given)
             own = dict.fromkeys(("RANK", "LOCAL_RANK", "ROLE_RANK"), str(rank)) if shared else {}
@@ -147,6 +154,8 @@ class ScriptGroup(Group):
                 )
             self._channels.append(ours)
             self._processes.append(process)
+        if stand_in:  # Only now, since a fork with `preexec_fn` is not safe beside a thread.
+            Thread(target=stand_in.serve_forever, args=[None], daemon=True).start()
 
     def _torchrun(self, count: int) -> dict[str, str]:
         """Its variables and its store, which here listens on loopback only."""
