@@ -1,11 +1,13 @@
 """What counts as an upload, and when a guard counts as installed."""
 
+import ast
 import shlex
 import subprocess
 import sys
 from pathlib import Path
 
 import pytest
+from support.program import ROOT
 
 from profiler_kit.runtime.sandbox.uploads.commands import write_of
 from profiler_kit.runtime.sandbox.uploads.requests import Request
@@ -66,6 +68,10 @@ def test_which_requests_write(line, headers, writes):
 def test_which_commands_write(command, writes):
     program, *arguments = shlex.split(command)
     assert bool(write_of(program, arguments)) is writes
+
+
+def test_an_old_python_can_read_the_file_that_would_stop_it():
+    ast.parse((ROOT / "profiler_kit/runtime/startup/sitecustomize.py").read_text(), feature_version=(3, 6))
 
 
 def refusal(code):

@@ -5,7 +5,7 @@ import os
 import sys
 from importlib import import_module, machinery, util
 
-# Any Python that a trial starts reads this file, so it keeps to what old versions know.
+# Any Python that a trial starts reads this file, so it keeps to Python 3.6: a syntax error would stop nothing.
 
 
 def _start() -> None:
@@ -26,7 +26,8 @@ def _start() -> None:
 
 
 def _run_users_sitecustomize() -> None:
-    if spec := machinery.PathFinder.find_spec("sitecustomize"):
+    spec = machinery.PathFinder.find_spec("sitecustomize")
+    if spec:
         sys.modules["sitecustomize"] = theirs = util.module_from_spec(spec)
         if spec.loader:
             spec.loader.exec_module(theirs)
@@ -48,7 +49,8 @@ def _start_trial(given: dict, descriptor: "int | None") -> None:
         import_module("profiler_kit.runtime.sandbox.remote").protect(refuse, **given["remote"])
         _follow(descriptor)
     except Exception as error:
-        refuse(f"profkit cannot install its guards in {sys.executable} ({type(error).__name__}: {error}).")
+        hint = " Start that program with Python 3.11 or later." if sys.version_info[1] < 11 else ""
+        refuse(f"profkit cannot install its guards in {sys.executable} ({type(error).__name__}: {error}).{hint}")
     sys.path.pop()
 
 

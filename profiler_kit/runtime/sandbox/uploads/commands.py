@@ -45,6 +45,8 @@ def main(folder: str, program: str, *arguments: str) -> None:
     if not (write := write_of(os.path.basename(program), list(arguments))):
         for number in (signal.SIGPIPE, signal.SIGXFSZ):  # Python ignores them, and the program would inherit that.
             signal.signal(number, signal.SIG_DFL)
+        # The program may be a wrapper too, which looks for the next of its name.
+        os.environ["PATH"] = os.pathsep.join(each for each in os.get_exec_path() if each != f"{folder}/bin")
         os.execv(program, [program, *arguments])
     record.note(folder, *write)
     while "-" in arguments and not os.isatty(0) and os.read(0, 1 << 20):  # Or the script would write to a broken pipe.
