@@ -81,13 +81,13 @@ def _as_on_cuda(operator: Any, args: Any, kwargs: dict[str, Any]) -> tuple[Any, 
     # In inference mode, an operator reaches the stand-ins whole, and not as those that it is made of.
     with _disable_current_modes(), torch.inference_mode():
         stand_in_args, stand_in_kwargs = tree_map_only(Tensor, _StandIn, (args, kwargs))
-        torch.set_autocast_enabled("cuda", True)
+        torch._C.set_autocast_enabled("cuda", True)
         try:
             operator(*stand_in_args, **stand_in_kwargs)
         except _Reached as reached:
             return reached.args
         finally:
-            torch.set_autocast_enabled("cuda", False)
+            torch._C.set_autocast_enabled("cuda", False)
     return operator, args, kwargs
 
 

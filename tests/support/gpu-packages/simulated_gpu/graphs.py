@@ -10,7 +10,7 @@ from torch.utils._python_dispatch import _disable_current_modes
 
 from simulated_gpu import streams
 from simulated_gpu.allocator import REPLAYING, allocator
-from simulated_gpu.tensors import state, tensors_in
+from simulated_gpu.tensors import seeing_the_cpu, state, tensors_in
 
 
 class _Address:
@@ -98,14 +98,4 @@ def compile_graph(inductor, graph, inputs, **options):
 
 
 def hide_from_dynamo(convert_frame):
-    """Fake CUDA tensors would need a driver."""
-    original = convert_frame._compile
-
-    def compile_frame(*args, **kwargs):
-        before, state.compiling = getattr(state, "compiling", False), True
-        try:
-            return original(*args, **kwargs)
-        finally:
-            state.compiling = before
-
-    convert_frame._compile = compile_frame
+    convert_frame._compile = seeing_the_cpu(convert_frame._compile)

@@ -8,6 +8,7 @@ import threading
 import torch
 from torch import Tensor
 from torch._C._dynamo import eval_frame
+from torch._subclasses.fake_tensor import FakeTensorConverter
 from torch.utils._python_dispatch import TorchDispatchMode
 
 from simulated_gpu import COPY_BYTES_PER_S, streams
@@ -62,6 +63,8 @@ class Operators(TorchDispatchMode):
 
     @not_compiled
     def __torch_dispatch__(self, func, types, args=(), kwargs=None):
+        if torch._C._get_dispatch_mode(torch._C._TorchDispatchModeKey.FAKE):
+            return func(*args, **kwargs or {})
         if types and any(kind.__torch_dispatch__ is not Tensor.__torch_dispatch__ for kind in types):
             return NotImplemented
         kwargs, packet = dict(kwargs or {}), getattr(func, "overloadpacket", None)
@@ -206,6 +209,19 @@ def _group_by_device(original):
     return group
 
 
+def seeing_the_cpu(function):
+    """Fake CUDA tensors would need a driver, so whatever makes fake tensors is shown those of the CPU."""
+
+    def call(*args, **kwargs):
+        before, state.compiling = getattr(state, "compiling", False), True
+        try:
+            return function(*args, **kwargs)
+        finally:
+            state.compiling = before
+
+    return call
+
+
 def _on_this_thread():
     torch._C._push_on_torch_dispatch_stack(Operators())
     torch._C._set_only_lift_cpu_tensors(True)  # torch.tensor() then moves its result in sight of the mode.
@@ -227,6 +243,7 @@ def install():
     Tensor.device, Tensor.is_cuda, Tensor.is_cpu = map(
         _attribute, ("device", "is_cuda", "is_cpu"), (DEVICE, True, False)
     )
+    FakeTensorConverter.from_real_tensor = seeing_the_cpu(FakeTensorConverter.from_real_tensor)
     Tensor.to = to
     Tensor.cpu = not_compiled(lambda self, **kwargs: to(self, CPU, **kwargs))
     Tensor.cuda = not_compiled(
