@@ -41,11 +41,11 @@ _NO_SECRET = re.compile(
 _RANDOM = re.compile(r"(?=.{16})(.*[\W_])?(?=[^\W_]{12})(?=[^\W_]*\d)\d*[A-Za-z]|.*-[\da-f]{12}$", re.ASCII)
 
 _NAMED = re.compile(r"""(?<![\w.-])([\w.-]{1,80}+)(?:\\?["'])?\]?( *[:=] *)|(?<![\w-])(--[\w.-]{1,80}+)( +)""")
-_VALUE = re.compile(r"""\\"(.*?)\\"|"((?:[^"\\\n]|\\.)*+)"|'([^'\n]*)'|((?:[^\s&;,"']|,(?![\w.]+[:=]))+)""")
+_VALUE = re.compile(r"""\\"(.*?)\\"|"((?:[^"\\\n]|\\.)*+)"|'([^'\n]*)'|((?:[^\s&;,"']++|,(?![\w.]+[:=]))++)""")
 _CODE = re.compile(r"[A-Za-z_]+[.(\[][A-Za-z_.()\[\]]*")
 _PLACES = (
-    re.compile(r"://((?<=https://)[^/\s]+|(?<=http://)[^/\s]+|[^/\s:]*:[^/\s]*|(?<=ray://)[^/\s]+)@"),
-    re.compile(r"://([\w.-]+:(?!\d+/)[^\s@/]+/[^\s@]{0,60})@[\w.-]"),  # A password with a slash, as AWS's have.
+    re.compile(r"://((?:(?<=https://)|(?<=http://)|(?<=ray://)|[^/\s:]*:)[^/\s]*)@"),
+    re.compile(r"://([\w.-]+:(?!\d+/)[^\s@/]++/[^\s@]{0,60})@[\w.-]"),  # A password with a slash, as AWS's have.
     re.compile(r"[?&;](?i:[\w-]{0,40}(?:key|sig|signature))=([^&;\s\"']+)"),
     re.compile(r"[Bb]earer +((?=[\w.~+/-]*\d|[\w.~+/-]{16})[\w.~+/-]+=*)"),
     re.compile(r"""[Aa]uthorization\\?["']? *[:=] *\\?["']?\w+ +([^\s"'\\]+)"""),
@@ -59,6 +59,8 @@ _MORE_VENDORS = (
     "hf_[A-Za-z0-9]{34}", r"wandb_v1_\w{20}", r"sk-(?:ant|proj)-[\w-]{20}", r"github_pat_\w{20}", r"AIza[\w-]{35}",
 )  # fmt: skip
 _REST_OF_WORD = re.compile(r"[\w-]*")
+_WINDOW = 4096
+"""Some patterns take quadratic time, so none looks further ahead than this."""
 
 
 class Secrets:
@@ -168,16 +170,20 @@ def _find(text: str, *, prose: bool) -> Iterator[tuple[int, int]]:
     yield from _named(text, prose=prose)
     yield from _placed(text)
     for pattern in _vendor_formats() if len(text) >= 20 else ():
-        for found in pattern.finditer(text):
-            rest = _REST_OF_WORD.match(text, found.end())
+        starts = range(0, len(text), _WINDOW * 3 // 4)
+        for found in (each for start in starts for each in pattern.finditer(text, start, start + _WINDOW)):
+            rest = _REST_OF_WORD.match(text, found.end(), found.end() + _WINDOW)
             if rest and not text[found.start() - 1 : found.start()].isalnum():
                 yield found.start(), rest.end()
 
 
 def _named(text: str, *, prose: bool) -> Iterator[tuple[int, int]]:
+    done = 0
     for found in _NAMED.finditer(text):
         name, between = found[1] or found[3], found[2] or found[4]
-        if not (_strength(name) and (value := _VALUE.match(text, found.end()))):
+        if found.end() < done or not _strength(name):
+            continue
+        if not (value := _VALUE.match(text, found.end(), found.end() + _WINDOW)):
             continue
         start, end = value.span(value.lastindex or 0)
         if bare := value[4]:
@@ -189,7 +195,7 @@ def _named(text: str, *, prose: bool) -> Iterator[tuple[int, int]]:
             if prose and (_CODE.fullmatch(bare) or (between != "=" and re.fullmatch(r"[A-Za-z_.]{,19}", bare))):
                 continue
         if _is_secret(name, text[start:end]):
-            yield start, end
+            yield start, (done := end)
 
 
 def _placed(text: str) -> Iterator[tuple[int, int]]:
