@@ -26,7 +26,9 @@ class CardState(Struct, frozen=True):
     name: str
     used_bytes: int = 0
     free_bytes: int | None = None
-    processes: int = 0
+    processes: tuple[int, ...] = ()
+    """Their ids, which in a container may be the host's."""
+
     exclusive: bool = False
     """Whether it admits one process at a time."""
 
@@ -92,7 +94,7 @@ class Card:
             name=self._read("Name") or "GPU",
             used_bytes=memory.used if memory else 0,
             free_bytes=memory.free if memory else None,
-            processes=self._read("ComputeRunningProcesses", then=len) or 0,
+            processes=tuple(each.pid for each in self._read("ComputeRunningProcesses") or ()),
             exclusive=self._read("ComputeMode") == self._nvml.NVML_COMPUTEMODE_EXCLUSIVE_PROCESS,
         )
 

@@ -1,5 +1,6 @@
 """Once a trial's timing is over: trace it, and read back what ran. A failure here costs no timing."""
 
+import math
 from collections.abc import Iterator
 from contextlib import contextmanager
 from pathlib import Path
@@ -21,7 +22,8 @@ def inspect(live: LiveTrial, site: Site, run_folder: Path, round_: int | None) -
     last = blocks_of(measurement)[-1]
     if live.trial.took_turns and last.gpu and not live.has_ended and job.plan.time_s >= ENERGY_MIN_WINDOW_S:
         with _attempt(job, "power"):
-            blocks, count = measurement.solo_blocks, turns.sizes([live.step_ms], [True], float("inf"))[0][0]
+            block_s = turns.GPU_SCRIPT_TURN_S if job.config.script else turns.SOLO_BLOCK_S
+            blocks, count = measurement.solo_blocks, min(math.ceil(1000 * block_s / live.step_ms), turns.MAX_STEPS)
             while not blocks or blocks[-1].ended_at - blocks[0].ended_at < ENERGY_MIN_WINDOW_S:
                 blocks.append(worker.ask(m.Time(count), m.Timed).block)
     if WHOLE_STEP in last.phase_ms and not job.config.script:

@@ -4,16 +4,25 @@ import math
 import time
 from collections.abc import Iterator
 from contextlib import closing, contextmanager
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from pathlib import Path
+from typing import NamedTuple
 
 from profiler_kit.core import allocators, messages as m
 from profiler_kit.core.catalog import Source
-from profiler_kit.core.config import Config, Plan
+from profiler_kit.core.config import UNKNOWN, Config, Plan
 from profiler_kit.core.measurement import Measurement
 from profiler_kit.measure import samples
 from profiler_kit.measure.processes import COMPILE_TIMEOUT_S, DEFAULT_TIMEOUT_S
 from profiler_kit.measure.sites import Site, Worker
+
+
+class Needs(NamedTuple):
+    """The most memory that a config's trials were seen to take, warm-up included. Zero until one has run."""
+
+    device_bytes: int = 0
+    host_bytes: int = 0
+    gpu_ids: tuple[str, ...] = ()
 
 
 @dataclass(eq=False)
@@ -30,8 +39,9 @@ class Job:
     """Its place among the run's results."""
 
     log: Path | None = None
-    needs_bytes: int = 0
-    """The most memory that it was seen to take, warm-up included."""
+    needs: Needs = field(default_factory=Needs)
+    runs_apart: bool = False
+    """Whether it has turned out not to fit beside its baseline."""
 
     loads_ahead: str | None = None
     warmup: int | None = None
@@ -52,6 +62,11 @@ class Job:
     @property
     def failed(self) -> bool:
         return self.measurement.failed
+
+    @property
+    def on_gpu(self) -> bool:
+        """Of a script, known once it has run."""
+        return self.measurement.config.device not in ("cpu", UNKNOWN)
 
     @contextmanager
     def worker(self, site: Site) -> Iterator[Worker]:

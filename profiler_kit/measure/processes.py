@@ -23,6 +23,7 @@ from profiler_kit.core.errors import ProfkitError, Unsupported, ending
 from profiler_kit.core.frameworks import DEFAULT_FRAMEWORK
 from profiler_kit.core.secrets import LOGIN_VARIABLES, Secrets, hide_uri
 from profiler_kit.measure import interpreters
+from profiler_kit.measure.release import Release
 from profiler_kit.measure.sites import Answer, Item
 from profiler_kit.measure.terminal import Terminal
 
@@ -119,7 +120,7 @@ class Launcher:
 class Worker:
     """The parent's end of one worker. The parent blocks while the worker computes."""
 
-    def __init__(self, launcher: Launcher, log: Path, timeout_s: float, lifetime_s: float) -> None:
+    def __init__(self, launcher: Launcher, log: Path, timeout_s: float, lifetime_s: float, release: Release) -> None:
         self._launcher, self._timeout_s, self._deadline = launcher, timeout_s, time.monotonic() + lifetime_s
         self._oom_kills = _oom_kills()
         self._secrets = copy.copy(launcher.secrets)
@@ -130,7 +131,8 @@ class Worker:
             self._terminal.close()
             raise
         self._channel.settimeout(timeout_s)
-        self._open = True
+        self._open, self._release = True, release
+        release.started()
         self.uploads: list[str] = []
 
     def ask(self, request: m.Message, expected: type[Answer]) -> Answer:
@@ -180,8 +182,10 @@ class Worker:
             return None
         self._open = False
         with self._channel, closing(self._terminal):
-            if not (reaped := self._launcher.reap(self._pid)):
-                return None
+            reaped = self._launcher.reap(self._pid)
+        self._release.ended()
+        if not reaped:
+            return None
         self.uploads = [self._secrets.hide_text(name) for name in reaped.uploads]
         return reaped.exit_code
 
@@ -196,7 +200,7 @@ class Launchers:
 
     def __init__(self, scratch: Path, preload: list[str]) -> None:
         self.scratch = scratch
-        self._preload = preload
+        self._preload, self._release = preload, Release()
         self._launchers: dict[tuple[object, ...], Launcher] = {}
 
     def worker(
@@ -225,7 +229,7 @@ class Launchers:
         self._launchers[key] = launcher
         if len(self._launchers) > self.KEPT:  # Each holds an imported framework in memory.
             self._launchers.pop(next(iter(self._launchers))).close()
-        return Worker(launcher, log or self.scratch / "worker.log", timeout_s, lifetime_s)
+        return Worker(launcher, log or self.scratch / "worker.log", timeout_s, lifetime_s, self._release)
 
     def call(self, function: Callable[..., Item], *arguments: Any) -> Item:
         return function(*arguments)

@@ -42,7 +42,6 @@ class Rounds:
         self._group, self._progress, self._sittings, self._neighbours = group, progress, sittings, neighbours
         self._stretches = Stretches(group)
         self._at_once = MAX_AT_ONCE
-        self._apart: set[Job] = set()
         self._one_at_a_time = False
         self.inspected: set[Job] = set()
 
@@ -52,7 +51,7 @@ class Rounds:
             while any(not job.failed for job in waiting):
                 baseline = next(job for job in self._group if not job.failed)
                 first, rest = itertools.tee(job for job in waiting if job is not baseline and not job.failed)
-                candidates = list(itertools.islice((job for job in rest if job not in self._apart), self._at_once))
+                candidates = list(itertools.islice((job for job in rest if not job.runs_apart), self._at_once))
                 jobs = [baseline, *(candidates or itertools.islice(first, 1))]
                 sittings.append(next(self._sittings))
                 if self._pair(jobs, round_, sittings[-1], budget, site):
@@ -64,7 +63,10 @@ class Rounds:
 
     def _pair(self, jobs: list[Job], round_: int, sitting: int, budget: Budget, site: Site) -> bool:
         """Measure a baseline with some candidates. False if they turn out not to go together."""
-        ordered, apart = turns.order(jobs, round_), self._one_at_a_time or self._apart.intersection(jobs[1:])
+        ordered, apart = turns.order(jobs, round_), self._one_at_a_time or any(job.runs_apart for job in jobs[1:])
+        for job in jobs[1:]:
+            if job.runs_apart and Observation("back_to_back") not in job.measurement.observations:
+                job.measurement.observations.append(Observation("back_to_back"))
         try:
             if not apart and len(jobs) > 1:  # What is known beforehand need not cost a start.
                 _refuse_loaders(jobs, {job.config.workers for job in jobs} - {None})
@@ -91,11 +93,13 @@ class Rounds:
         self._has_neighbours()  # From here on, one that comes and goes counts too.
         with ExitStack() as workers:
             trials = Trials(site, workers, round_, sitting, shown_round)
-            for job in jobs:
+            for index, job in enumerate(jobs):
+                trials.check_room(jobs[index:])
                 trials.start(job, self._refuse_bad_usage, self._stretches.least_warmup() if job.config.script else 0)
                 self._note_script(job)
                 if len(jobs) > 1:
                     _refuse_loaders([job], {x.job.measurement.applied.get("num_workers") or 0 for x in trials.live})
+            trials.check_room([])
             if jobs[0].config.script and trials.live:
                 self._time_scripts(trials, round_, budget_s)
             else:
@@ -159,8 +163,7 @@ class Rounds:
                 "The device cannot hold all configs together, so each was measured with the baseline alone."
             )
         else:
-            self._apart.update(candidates)
-            candidates[0].measurement.observations.append(Observation("back_to_back"))
+            candidates[0].runs_apart = True
 
 
 def _refuse_loaders(jobs: list[Job], worker_counts: set[int | None]) -> None:

@@ -10,7 +10,7 @@ from typing import Any
 from profiler_kit.analysis.summary import summarize
 from profiler_kit.core.loaders import epoch_start_ms, epoch_steps, read_ahead
 from profiler_kit.measure.jobs import Job
-from profiler_kit.measure.turns import MAX_STEPS, MIN_STEPS
+from profiler_kit.measure.turns import GPU_SCRIPT_TURN_S, MAX_STEPS, MIN_STEPS
 
 COSTLY_START = 0.03
 
@@ -50,7 +50,8 @@ class Stretches:
             return steps
         # An epoch's start would be in every trial's stretch or in none. Only whole epochs give it its true weight.
         fits = epoch * step_ms <= 1000 * job.plan.time_s / 2
-        falls_in = 1 + job.measurement.trials[-1].warm_up.steps + self.lead_steps(job) + steps > epoch
+        dropped = self.lead_steps(job) + job.on_gpu * math.ceil(steps * step_ms / 1000 / GPU_SCRIPT_TURN_S)
+        falls_in = 1 + job.measurement.trials[-1].warm_up.steps + dropped + steps > epoch
         self._whole_epochs |= falls_in or (fits and epoch_start_ms(loader) > COSTLY_START * step_ms)
         if falls_in or (fits and self._whole_epochs):
             return epoch * max(round(steps / epoch), math.ceil(MIN_STEPS / epoch))

@@ -2,6 +2,7 @@
 
 import itertools
 import logging
+import math
 import statistics
 import time
 from collections.abc import Callable
@@ -11,15 +12,13 @@ from dataclasses import dataclass
 from msgspec import structs
 
 from profiler_kit.core import messages as m, nvml
-from profiler_kit.core.config import SEEN_IN_SCRIPTS, UNKNOWN
+from profiler_kit.core.config import SEEN_IN_SCRIPTS
+from profiler_kit.core.loaders import epoch_steps
 from profiler_kit.core.measurement import SCRIPT_STEPS, Trial
-from profiler_kit.measure import host, samples, turns
+from profiler_kit.measure import host, room, samples, turns
 from profiler_kit.measure.jobs import Job
 from profiler_kit.measure.processes import WorkerFailed
 from profiler_kit.measure.sites import Site, Worker
-
-GPU_SHARE = 0.8
-"""On a fuller card, the search for kernels starts to pass over the fast ones that need room."""
 
 SCRIPT_MIN_STEPS = 4
 """The first step, two to warm up, and one to time."""
@@ -52,17 +51,16 @@ class Trials:
         self._round, self._sitting, self._shown_round = round_, sitting, shown_round
         self.live: list[LiveTrial] = []
         self._cards = site.call(nvml.card_states)
-        self._exclusive: set[str] = set()
-        """The devices that a trial holds and that admit no second one."""
+
+    def check_room(self, waiting: list[Job]) -> None:
+        """Raise DoNotFit unless these can be started beside the live ones, as far as is known."""
+        free_bytes = self._site.call(host.free_memory_bytes)
+        if not room.fit_together([each.job for each in self.live], waiting, self._cards, free_bytes):
+            raise DoNotFit
 
     def start(self, job: Job, on_failure: Callable[[WorkerFailed], None], least_warmup: int = 0) -> None:
         """Start a fresh process, build the model in it and warm it up."""
-        on_cpu = job.measurement.config.device in ("cpu", UNKNOWN)
-        guess = job.needs_bytes or max((each.job.needs_bytes for each in self.live), default=0)
-        if self.live and on_cpu and self._site.call(host.free_memory_bytes) < 1.2 * guess:
-            raise DoNotFit
-        if self.live and job.config.device in self._exclusive:
-            raise DoNotFit
+        free_bytes = self._site.call(host.free_memory_bytes)
         show_stage(self._shown_round, f"{'compiling' if job.config.compiles else 'warming up'} {job.measurement.label}")
         asked_at, worker = time.time(), None
         try:
@@ -77,10 +75,8 @@ class Trials:
             self._fail(job, error, alone=not self.live)
             return
         samples.add_facts(job.measurement, began)
-        job.began, card = began, nvml.state_of(began.gpu_ids, self._cards)
-        samples.add_other_programs(job.measurement, card)
-        if card and card.exclusive:
-            self._exclusive.add(job.config.device)
+        job.began = began
+        samples.add_other_programs(job.measurement, nvml.state_of(began.gpu_ids, self._cards))
         if job.config.script:
             _add_what_the_script_chose(job, began)
         trial = Trial(
@@ -93,24 +89,8 @@ class Trials:
         )
         job.measurement.trials.append(trial)
         job.loads_ahead = began.loads_ahead
-        assert began.memory
-        # TensorFlow does not say what it reserves, and its pool grows by doubling.
-        needs = (
-            began.memory.reserved_bytes
-            or 2 * (began.memory.allocated_bytes or 0)
-            or job.config.ranks * began.memory.rss_bytes
-        )
-        job.needs_bytes = max(job.needs_bytes, needs)
+        room.note_needs(job, began, free_bytes - self._site.call(host.free_memory_bytes))
         self.live.append(LiveTrial(job, worker, trial, began.warm_up.step_ms))
-        free = min(filter(None, [job.device_memory_bytes, card.free_bytes if card else None]), default=float("inf"))
-        room = job.plan.memory_limit_bytes or GPU_SHARE * free
-        sharing = [
-            each.job.needs_bytes
-            for each in self.live
-            if each.job.measurement.config.device == job.measurement.config.device
-        ]
-        if len(sharing) > 1 and sum(sharing) > room:
-            raise DoNotFit
 
     def take_turns(self, budget_s: float, steps: int | None, max_steps: int) -> None:
         """Time `steps` steps of each trial, or else about `budget_s` of each."""
@@ -143,20 +123,33 @@ class Trials:
         """For scripts, which must all take the same steps."""
         for each in self.live:
             each.trial.took_turns = len(self.live) > 1
-        first, alone, pace = self.live[0], len(self.live) == 1, statistics.fmean(each.step_ms for each in self.live)
-        on_gpu = first.job.measurement.config.device not in ("cpu", UNKNOWN)
-        turn_s = turns.GPU_BLOCK_S if on_gpu else turns.SOLO_BLOCK_S if alone else turns.SCRIPT_TURN_S
-        size = max(1, min(round(1000 * turn_s / pace), steps // turns.MIN_STEPS))
-        if alone and first.job.loads_ahead:  # Its loader would gain on it in each pause between two blocks.
-            size = max(1, round(1000 * turns.LOADER_BLOCK_S / pace))
+        size = self._equal_turn_steps(steps)
+        # A GPU's first step starts on an empty queue, so nothing of it overlaps with the host's work.
+        drained = int(any(each.job.on_gpu for each in self.live))
         for cycle in itertools.count():
             if not (live := [each for each in self.live if each.steps < steps]) or any(x.has_ended for x in live):
                 break
             show_stage(self._shown_round, "timing", live[0].steps / steps)
             for each in turns.order(live, cycle + self._round):
-                self._turn(each, min(size, steps - each.steps), 0 if cycle else lead_steps)
+                self._turn(each, min(size, steps - each.steps), max(drained, 0 if cycle else lead_steps))
         for each in self.live:
             samples.count_work(each.job.measurement)
+
+    def _equal_turn_steps(self, steps: int) -> int:
+        first, alone, pace = self.live[0].job, len(self.live) == 1, statistics.fmean(x.step_ms for x in self.live)
+        if any(each.job.on_gpu for each in self.live):
+            # The dropped steps must not upset the share of what comes at an interval: the user's, whose multiple
+            # --steps may be, an epoch's start, or a delivery from the loader's workers.
+            turn_s, loader = (
+                turns.LONGEST_TURN_S if first.plan.steps else turns.GPU_SCRIPT_TURN_S,
+                first.measurement.applied,
+            )
+            unit = epoch if (epoch := epoch_steps(loader)) and not steps % epoch else loader.get("num_workers") or 1
+            return unit * math.ceil(max(turns.MIN_STEPS, 1000 * turn_s / pace) / unit)
+        if alone and first.loads_ahead:  # Its loader would gain on it in each pause between two blocks.
+            return max(1, round(1000 * turns.LOADER_BLOCK_S / pace))
+        turn_s = turns.SOLO_BLOCK_S if alone else turns.SCRIPT_TURN_S
+        return max(1, min(round(1000 * turn_s / pace), steps // turns.MIN_STEPS))
 
     def _turn(self, live: LiveTrial, steps: int, lead_steps: int) -> float:
         if len(self.live) > 1 and any(_threads(other.job) > 1 for other in self.live):

@@ -277,7 +277,8 @@ class Tuner:
         group = [self._new_job(each.changes, structs.replace(self._baseline.plan, time_s=time_s)) for each in members]
         for index, (job, each) in enumerate(zip(group, members, strict=True)):
             job.index, job.measurement.folder = index, store.folder_name(index, job.measurement.label)
-            job.loads_ahead, job.measurement.numerics = self._job(each.changes).loads_ahead, each.numerics
+            raced, job.measurement.numerics = self._job(each.changes), each.numerics
+            job.loads_ahead, job.needs, job.runs_apart = raced.loads_ahead, raced.needs, raced.runs_apart
         self._tuning.stage = "confirm"
         self._on.progress.save(group)
         return group

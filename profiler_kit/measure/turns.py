@@ -23,6 +23,11 @@ LOADER_BLOCK_S = 5.0
 SCRIPT_TURN_S = 0.1
 """A script's turn drops no step, which might be the one in ten that logs. It is longer instead."""
 
+GPU_SCRIPT_TURN_S = 2.0
+"""On a GPU each turn must drop its first step, so turns are few: a trial of a comparison usually has one."""
+
+LONGEST_TURN_S = 60.0
+
 
 def order(members: Sequence[Member], cycle: int) -> list[Member]:
     """Rotate each cycle and mirror each full rotation, so that no one always goes first or after the same one."""

@@ -50,9 +50,6 @@ class Device:
 
     allocated_bytes: Callable[[], int] | None = None
     reset_peak_memory: Callable[[], object] = lambda: None
-    replays_graphs: bool = False
-    """A replayed graph allocates nothing: what it uses shows only in the warm-up, while it is recorded."""
-
     start_tracer: Callable[[Trace], Tracer] | None = None
 
 

@@ -98,10 +98,6 @@ class Telemetry:
     def reset_memory(self) -> None:
         with suppress(OSError):  # Only Linux can; elsewhere the peak covers the whole process.
             Path("/proc/self/clear_refs").write_text("5")
-        if not self._device.replays_graphs:
-            self.reset_device_memory()
-
-    def reset_device_memory(self) -> None:
         self._earlier = None, None
         self._device.reset_peak_memory()
 

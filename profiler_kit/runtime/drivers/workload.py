@@ -35,8 +35,6 @@ class WorkloadLoop:
     def warm_up(self, steps: int | None, agree: Agree = list) -> WarmUp:
         least = max(self.step.min_warmup_steps, 2 * read_ahead(self.feeder.settings) if self.feeder else 0)
         first_step_ms = self._drive(self.recorder.first_step())
-        if self.step.device.replays_graphs:  # The first step searches for kernels, and the next records the graph.
-            self.recorder.telemetry.reset_device_memory()
         return self._drive(self.recorder.warm_up(first_step_ms, steps, least, agree))
 
     def time(self, steps: int, lead_steps: int = 0) -> m.Timed:

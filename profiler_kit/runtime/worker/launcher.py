@@ -22,6 +22,8 @@ from profiler_kit.runtime.sandbox.uploads import record
 from profiler_kit.runtime.worker.requests import serve
 from profiler_kit.runtime.worker.scripts import trial_folder
 
+DYING_S = 10.0
+
 
 def serve_launches(channel: socket.socket, framework: str, preload: list[str], *, spawn: bool) -> None:
     children: set[int] = set()
@@ -117,6 +119,16 @@ def _end(pid: int) -> Reaped:
         with suppress(ProcessLookupError, PermissionError):
             kill(pid, signal.SIGKILL)
     code = os.waitstatus_to_exitcode(os.waitpid(pid, 0)[1])
+    _wait_for_death(stopped)
     uploads = record.read(str(trial_folder(pid)))
     shutil.rmtree(trial_folder(pid), ignore_errors=True)
     return Reaped(code, uploads)
+
+
+def _wait_for_death(killed: set[psutil.Process]) -> None:
+    """A large process takes a while to give its memory back, and the next trial would find the machine fuller."""
+    deadline = time.monotonic() + DYING_S
+    for process in killed:
+        with suppress(psutil.Error):
+            while process.status() != psutil.STATUS_ZOMBIE and time.monotonic() < deadline:
+                time.sleep(0.005)

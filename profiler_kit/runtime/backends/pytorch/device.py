@@ -21,6 +21,18 @@ def device_of(device: torch.device, *, watched: bool = False) -> Device:
         return Device(start_tracer=tracer)
     cuda, own_stream = torch.cuda, torch.cuda.current_stream(device)
 
+    replayed_bytes = 0
+
+    def peak_memory() -> tuple[int, int]:
+        reserved = cuda.max_memory_reserved(device)
+        return min(cuda.max_memory_allocated(device) + replayed_bytes, reserved), reserved
+
+    def reset_peak_memory() -> None:
+        """A replayed graph allocates nothing. What it works in looks free, in a pool that serves nothing else."""
+        nonlocal replayed_bytes
+        replayed_bytes = sum(each["total_size"] - each["allocated_size"] for each in _graph_segments(device))
+        cuda.reset_peak_memory_stats(device)
+
     def users_stream() -> Any:
         return None if cuda.is_current_stream_capturing() else cuda.current_stream(device)
 
@@ -31,11 +43,19 @@ def device_of(device: torch.device, *, watched: bool = False) -> Device:
         stream=users_stream if watched else lambda: own_stream,
         is_capturing=cuda.is_current_stream_capturing,
         wait=lambda: cuda.synchronize(device),
-        peak_memory=lambda: (cuda.max_memory_allocated(device), cuda.max_memory_reserved(device)),
+        peak_memory=peak_memory,
         allocated_bytes=lambda: cuda.memory_allocated(device),
-        reset_peak_memory=lambda: cuda.reset_peak_memory_stats(device),
+        reset_peak_memory=reset_peak_memory,
         start_tracer=tracer,
     )
+
+
+def _graph_segments(device: torch.device) -> list[dict[str, Any]]:
+    """The allocator's segments in private pools, as those of CUDA graphs are, whoever captured them."""
+    if torch.cuda.get_allocator_backend() != "native":  # cudaMallocAsync has no snapshots.
+        return []
+    index = torch.cuda.current_device() if device.index is None else device.index
+    return [each for each in torch.cuda.memory_snapshot() if each["device"] == index and any(each["segment_pool_id"])]
 
 
 def gpu_ids(device: torch.device) -> tuple[str, ...]:

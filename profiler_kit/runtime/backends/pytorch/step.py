@@ -1,6 +1,5 @@
 """One PyTorch step, with phase marks in it."""
 
-import dataclasses
 import inspect
 from collections.abc import Callable
 from contextlib import AbstractContextManager, nullcontext
@@ -34,7 +33,6 @@ class TorchStep:
         self.device = device_of(self._device)
         self.cuda_graphs = compiling.uses_cuda_graphs(config)
         self.min_warmup_steps = 3 if self.cuda_graphs else 0  # They warm up, record, then replay.
-        self.device = dataclasses.replace(self.device, replays_graphs=self.cuda_graphs)
 
         model, batch = convert.place(workload, config)
         self._parameters = sum(parameter.numel() for parameter in model.parameters())
