@@ -6,6 +6,10 @@ from support.program import ROOT
 
 from profiler_kit.core.config import Plan
 from profiler_kit.measure.runner import launchers_for
+from profiler_kit.measure.trials import Trials
+
+PEAKS = {"peak_flops": "1e15", "peak_bandwidth": "1e12"}
+"""Measuring them would take seconds."""
 
 
 @pytest.fixture(scope="module", autouse=True)
@@ -36,10 +40,32 @@ def session_launchers(card, own_temporary_folder, tmp_path_factory):
 
 @pytest.fixture
 def measure(measure):
-    """On the card, whose peaks it takes seconds to measure."""
-    usual = {"peak_flops": "1e15", "peak_bandwidth": "1e12"}
-
     def on_the_card(model=None, **options):
-        return measure(model, **usual | {"device": None} | options)
+        return measure(model, **PEAKS | {"device": None} | options)
 
     return on_the_card
+
+
+@pytest.fixture
+def one_setting():
+    """Options that hold each setting of `tune` at one value, but for the workers."""
+    held = {"precision": "fp32", "compile": "off", "memory_format": "channels_first", "allocator": "default"}
+    return held | {"set": {"cudnn.benchmark": False}, "mlflow": False, "trace": False} | PEAKS
+
+
+@pytest.fixture
+def card_bytes(measure):
+    return measure("unet", dry_run=True).environment["gpus"][0]["memory_bytes"]
+
+
+@pytest.fixture
+def starts(monkeypatch):
+    """For each trial that is started, how many were alive beside it."""
+    found, start = [], Trials.start
+
+    def counted(trials, *arguments):
+        found.append(len(trials.live))
+        start(trials, *arguments)
+
+    monkeypatch.setattr(Trials, "start", counted)
+    return found

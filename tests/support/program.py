@@ -14,6 +14,7 @@ ROOT = Path(__file__).parents[2]
 TOYS = str(Path(__file__).with_name("toys.py"))
 SCRIPTS = Path(__file__).with_name("scripts")
 MARK = "PROFKIT_TEST"
+GPU_TOYS = str(Path(__file__).with_name("gpu_toys.py"))
 KERAS_TOYS = str(Path(__file__).with_name("keras_toys.py"))
 PADDLE_TOYS = str(Path(__file__).with_name("paddle_toys.py"))
 

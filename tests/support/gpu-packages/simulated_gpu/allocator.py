@@ -75,6 +75,18 @@ class Allocator:
     def reset_peaks(self, device=None):
         self._peaks = {name: self._total(name) for name in self._peaks}
 
+    def snapshot(self, *args, **kwargs):
+        return [
+            {
+                "device": 0,
+                "segment_pool_id": (0, 0 if pool is self._general else id(pool)),
+                "total_size": pool.reserved,
+                "allocated_size": pool.allocated,
+            }
+            for pool in self._pools
+            if pool.reserved
+        ]
+
     def stats(self, device=None):
         found = {name: {"all": {"current": self._total(name), "peak": peak}} for name, peak in self._peaks.items()}
         return {"active_bytes": found["allocated"], **{f"{name}_bytes": each for name, each in found.items()}}

@@ -94,6 +94,7 @@ def install():
             "_get_device_properties": lambda index: PROPERTIES,
             "_exchange_device": lambda index: _select(index),  # Dynamo tells the two apart by their identity.
             "_maybe_exchange_device": lambda index: _select(index),
+            "memory_snapshot": allocator.snapshot,
             "mem_get_info": _memory_info,
             "Event": streams.Event,
             "Stream": streams.Stream,

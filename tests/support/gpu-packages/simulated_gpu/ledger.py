@@ -14,7 +14,7 @@ from contextlib import suppress
 from simulated_gpu import MEMORY_BYTES
 
 VARIABLE = "SIMULATED_GPU"
-LINGER_S = 0.5
+LINGER_S = 0.2
 """The driver frees a process's memory only a moment after its death."""
 
 _PACKAGES = os.path.dirname(os.path.dirname(os.path.abspath(__file__)))
