@@ -19,7 +19,6 @@ NOT_REPEATABLE = (
     "Look for a seed taken from the clock, or a generator with none, such as numpy's default_rng()."
 )
 DRAWS_NUMBERS = "The model draws random numbers, and another precision, layout or compiler draws others."
-FULL_PRECISION_BITS = 16
 
 log = logging.getLogger(__name__)
 
@@ -99,7 +98,8 @@ class Checker:
         config = structs.replace(job.config, workers=None, optimizer=None)
         as_written = structs.replace(config.reference(), env=_reference_env(job, self._group))
         reference, second = sample(as_written), sample(as_written, again=True)
-        if judge(reference, reference, structs.replace(second, bits=FULL_PRECISION_BITS)).ok is False:
+        # They may differ by the rounding of their own arithmetic. A control would hold the script's randomness too.
+        if judge(reference, reference, second).ok is False:
             return Numerics(ok=None, message=NOT_REPEATABLE)
         variant = sample(config)
         # The control can only widen the limits, so most variants need none.

@@ -31,8 +31,11 @@ class Net(nn.Module):
         self.conv, self.drop = nn.Conv2d(3, 8, 3), nn.Dropout(0.5)
     def forward(self, x):
         y = self.drop(self.conv(x))
+        if torch.backends.cudnn.benchmark:  # As if each run found other kernels.
+            y = y * (1 + os.urandom(1)[0] / 256)
         wrong = "wrong" in sys.argv and y.stride(1) == 1
         return (y + 1 if wrong else y).square().mean()
+torch.backends.cudnn.benchmark = "sound" in sys.argv
 if "unseeded" in sys.argv:
     torch.manual_seed(int.from_bytes(os.urandom(4)))
 net = Net()

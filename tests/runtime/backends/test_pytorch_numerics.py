@@ -1,12 +1,16 @@
+from types import SimpleNamespace
+
 import pytest
 import torch
 from support import toys
+from support.loops import in_new_process
 from torch import nn
 
 from profiler_kit import Workload
 from profiler_kit.core import catalog
 from profiler_kit.core.config import Config
 from profiler_kit.runtime.backends.pytorch import backend as pytorch, convert
+from profiler_kit.runtime.backends.pytorch.script.first_step import FirstStep
 from profiler_kit.runtime.worker import loading
 
 SMALL = {
@@ -66,3 +70,17 @@ def test_says_so_where_it_cannot_tell(layer, said):
     model = nn.Sequential(nn.Linear(8, 8), toys.Calls(layer))
     found = check(Workload(model=model, batch=torch.randn(4, 8)), precision="bf16")
     assert (found.ok, said in found.message) == (None, True)
+
+
+def bits_of_a_scripts_first_step(autocast, weights):
+    first_step, model = FirstStep(Config(model="train.py"), 0), torch.nn.Linear(2, 2, dtype=weights)
+    first_step.attach(SimpleNamespace(on_new=[], found_late=False, known={0: SimpleNamespace(module=lambda: model)}))
+    with torch.autocast("cpu", torch.bfloat16, enabled=autocast):
+        return first_step.sample().bits
+
+
+@pytest.mark.parametrize(
+    ("autocast", "weights", "bits"), [(False, torch.float32, 16), (True, torch.float32, 7), (False, torch.float16, 10)]
+)
+def test_a_script_is_allowed_the_rounding_of_its_own_precision(autocast, weights, bits):
+    assert in_new_process(bits_of_a_scripts_first_step, autocast, weights) == bits

@@ -20,6 +20,7 @@ Function = Callable[..., Any]
 
 SAMPLE_SIZE = 4096
 MOST_OUTPUTS = 64
+_MANTISSA_BITS = {torch.bfloat16: 7, torch.float16: 10}
 _DROPOUTS = ("dropout", "dropout1d", "dropout2d", "dropout3d", "alpha_dropout", "feature_alpha_dropout")
 
 
@@ -29,7 +30,11 @@ class FirstStep:
         self._config, self._rounded_to = config, rounded_to
         self._measures: dict[str, list[bytes]] = {"loss": [], "outputs": [], "gradients": []}
         self._draws_numbers = self._in_backward = self._waited = False
+        self._dtypes: set[torch.dtype] = set()
+        """Those of the autocasts that were entered."""
+
         patch(torch.autograd, "_engine_run_backward", self._backward)
+        patch(torch.autocast, "__enter__", self._note_autocast)
         # Another layout, precision or compiler draws other masks from the same seed.
         for name in _DROPOUTS:
             setattr(F, name, lambda input, *_, **__: input)
@@ -56,6 +61,8 @@ class FirstStep:
                 weight.data.copy_(rounded(weight.data, self._rounded_to))
 
     def _call(self, model: Model, call: Function, args: Any, kwargs: dict[str, Any]) -> Any:
+        if "cudnn.benchmark" not in knobs.given(self._config):
+            torch.backends.cudnn.benchmark = False  # Its search may end on other kernels in each run.
         if self._rounded_to:
             args, kwargs = nest.map_tensors(self._round, (args, kwargs))
         before = _generators()
@@ -65,6 +72,11 @@ class FirstStep:
         if (torch.is_grad_enabled() or self._models.steps.inference) and len(kept) < MOST_OUTPUTS:
             kept += map(_sample, nest.floating(output))
         return output
+
+    def _note_autocast(self, original: Function, context: Any) -> Any:
+        if context._enabled:
+            self._dtypes.add(context.fast_dtype)
+        return original(context)
 
     def _round(self, tensor: Tensor) -> Tensor:
         if not tensor.is_floating_point() or tensor.layout != torch.strided:
@@ -94,10 +106,10 @@ class FirstStep:
             self._waited, self._measures = True, {name: [] for name in self._measures}
             return None
         device = next((str(each.device) for each in self._weights()), "cpu")
-        state = knobs.read()
-        return Sampled(
-            self._measures, mantissa_bits(structs.replace(self._config, device=device), state), self._draws_numbers
-        )
+        # The script's own autocast or weights may be coarser than anything that the config asks for.
+        own = [_MANTISSA_BITS[x] for x in self._dtypes | {x.dtype for x in self._weights()} if x in _MANTISSA_BITS]
+        bits = min([mantissa_bits(structs.replace(self._config, device=device), knobs.read()), *own])
+        return Sampled(self._measures, bits, self._draws_numbers)
 
 
 def _generators() -> list[bytes]:
