@@ -6,21 +6,21 @@ from contextlib import ExitStack
 import torch
 from torch.utils._python_dispatch import _get_current_dispatch_mode
 
-from profiler_kit.core.measurement import DATA
+from profiler_kit.core.measurement import CARDS, DATA
 from profiler_kit.core.messages import Began
 from profiler_kit.runtime.backends.pytorch import knobs, tensors
-from profiler_kit.runtime.backends.pytorch.counting import OperatorCounts
+from profiler_kit.runtime.backends.pytorch.script_counts import ScriptCounts
+
+SEVERAL_CARDS = "The step uses several cards in one process, so the peak and the activations of each are not known."
 
 
 class CountedStep:
     def __init__(self, tracker: tensors.TensorTracker, phase: Callable[[], str], *, compiled: bool) -> None:
         self.tracker, self._compiled, self.spoilt = tracker, compiled, False
         # An optimizer's products, such as Muon's, are not the model's.
-        self.counts = OperatorCounts(lambda: phase() not in (DATA, "update"))
+        self.counts = ScriptCounts(lambda: phase() not in (DATA, "update"))
         self._in_inference_mode, self._stack = torch.is_inference_mode_enabled(), ExitStack()
-        if compiled:
-            self._stack.enter_context(torch.compiler.set_stance("force_eager"))
-        else:
+        if not compiled:
             self._stack.enter_context(tracker.following(None))
             self._stack.enter_context(tracker)
         self._stack.enter_context(self.counts)
@@ -42,9 +42,8 @@ class CountedStep:
 
     def add_to(self, began: Began) -> None:
         counts, began.unavailable = self.counts, {}
-        began.tensor_memory, why = (
-            (self.tracker.unfollowed(None), tensors.COMPILED) if self._compiled else self.tracker.memory()
-        )
+        why = tensors.COMPILED if self._compiled else SEVERAL_CARDS if CARDS in counts.for_peak else None
+        began.tensor_memory, why = (self.tracker.unfollowed(None), why) if why else self.tracker.memory()
         if why:
             began.unavailable["tensor_memory"] = why
         if counts.error:

@@ -123,9 +123,10 @@ class OperatorCounts(OperatorMode):
             return
         is_dense = all(each.layout in _DENSE and not each.is_nested for each in nest.tensors(args)) if heavy else True
         if formula and is_dense:
+            flops = int(formula(*args, **kwargs, out_val=output))
             operand = (nest.floating(args) or nest.tensors(args))[0]
             kind = "convolutions" if "conv" in name else "recurrent" if "rnn" in name else "products"
-            self._flops[str(operand.dtype).removeprefix("torch."), kind] += formula(*args, **kwargs, out_val=output)
+            self._flops[str(operand.dtype).removeprefix("torch."), kind] += flops
             if operand.device.type != "cpu":
                 self._cards.add(operand.device)
         elif heavy:
@@ -137,6 +138,14 @@ class OperatorCounts(OperatorMode):
                 self.heavy_dtypes[dtype] += 1
             if heavy and "backward" not in name and (layout := _layout(results[0], "conv" in name)):
                 self.layouts[layout] += 1
+
+    def add(self, other: "OperatorCounts") -> None:
+        self._flops += other._flops
+        self._cards |= other._cards
+        self.left_out |= other.left_out
+        self.heavy_dtypes += other.heavy_dtypes
+        self.all_dtypes += other.all_dtypes
+        self.layouts += other.layouts
 
     @property
     def flops(self) -> int:

@@ -11,7 +11,7 @@ import torch.distributed as dist
 from torch.optim.optimizer import register_optimizer_step_pre_hook
 
 from profiler_kit.core.messages import Began
-from profiler_kit.runtime.backends.pytorch import process, tracing
+from profiler_kit.runtime.backends.pytorch import process, script_counts, tracing
 from profiler_kit.runtime.backends.pytorch.device import device_of
 from profiler_kit.runtime.device import Device
 from profiler_kit.runtime.drivers.observer import QUEUED, Observer
@@ -20,7 +20,6 @@ from profiler_kit.runtime.patching import patch
 if TYPE_CHECKING:
     from profiler_kit.runtime.backends.pytorch.counted_step import CountedStep
 
-ROOM_FOR_EAGER = 0.5
 SEARCH_IN_PEAK = (
     "With cudnn.benchmark, the peak memory may be that of cuDNN's search in the first step: resetting it would change "
     "what your own code reads. The peak of tensors leaves the search out."
@@ -44,6 +43,7 @@ class TorchObserver(Observer):
         self.state: Callable[[], Iterable[torch.Tensor]] | None = None
         """The optimizer's, where that is not torch's."""
 
+        self._compiled_before = not script_counts.follow_graphs()
         self._first_step = ExitStack()
         self._first_step.callback(patch(torch.autocast, "__enter__", self._note_autocast))
 
@@ -84,9 +84,10 @@ class TorchObserver(Observer):
         tracker, compiled = tensors.TensorTracker(self._device, weights, state, phase), bool(self.graphs())
         is_observed = torch._C._len_torch_dispatch_stack() or torch.autograd._profiler_enabled()
         why = "The loop runs under a profiler or a dispatch mode of its own." if is_observed else None
-        if compiled and watched and began.device_memory_bytes:
-            used = torch.cuda.max_memory_reserved(self._device) / began.device_memory_bytes
-            why = why or (used > ROOM_FOR_EAGER and "Counting FLOPs takes an eager step, which might not fit.") or None
+        if self._compiled_before:
+            why = "Code was compiled before profkit began, and its FLOPs cannot be counted."
+        if compiled and not script_counts.RUNS_COMPILED_CODE:
+            why = "Counting the FLOPs of compiled code needs a newer torch."
         if why:
             began.tensor_memory = tracker.unfollowed(None)
             began.unavailable = {"mfu": why, "tensor_memory": tensors.COMPILED if compiled else why}

@@ -1,0 +1,30 @@
+"""Reach the threads in which `nn.DataParallel` runs its replicas. They inherit neither autocast's dtype nor modes."""
+
+from collections.abc import Callable
+from contextlib import AbstractContextManager
+from functools import partial
+from importlib import import_module
+from typing import Any
+
+from torch import nn
+
+from profiler_kit.runtime.patching import patch
+
+Context = AbstractContextManager[Any]
+
+
+def is_replicated(module: nn.Module | None) -> bool:
+    return isinstance(module, nn.DataParallel) and len(module.device_ids) > 1
+
+
+def around_replicas(new_context: Callable[[], Context]) -> Callable[[], None]:
+    """Each replica runs within a context that the calling thread has made. Gives the function that undoes this."""
+
+    def call(context: Context, replica: nn.Module, /, *args: Any, **kwargs: Any) -> Any:
+        with context:
+            return replica(*args, **kwargs)
+
+    def parallel_apply(original: Any, replicas: list[nn.Module], *args: Any, **kwargs: Any) -> Any:
+        return original([partial(call, new_context(), each) for each in replicas], *args, **kwargs)
+
+    return patch(import_module("torch.nn.parallel.data_parallel"), "parallel_apply", parallel_apply)
