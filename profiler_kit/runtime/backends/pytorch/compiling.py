@@ -1,6 +1,6 @@
 """The transform for `--compile`, and what the compiler has done."""
 
-from collections.abc import Iterator
+from collections.abc import Iterable, Iterator
 from typing import Any
 
 import torch
@@ -28,6 +28,21 @@ def apply(config: Config, parts: Parts) -> None:
             torch._functorch.config.backward_pass_autocast = "off"
         mode = None if config.compile == "on" else config.compile
         parts.wrapped = torch.compile(parts.model if parts.wrapped is None else parts.wrapped, mode=mode)
+
+
+KEEP_GRADIENTS_LINES = [
+    "# before each call of the model that follows a backward of the same step",
+    "for weight in model.parameters():",
+    "    if weight.grad is not None:",
+    "        weight.grad = weight.grad.clone()",
+]
+
+
+def keep_gradients(weights: Iterable[torch.Tensor]) -> None:
+    """A CUDA graph leaves the gradients in its own memory, which the next batch's replay overwrites."""
+    for weight in weights:
+        if weight.grad is not None:
+            weight.grad = weight.grad.clone()
 
 
 def verify(config: Config, applied: dict[str, Any]) -> Iterator[str]:

@@ -1,5 +1,6 @@
 """`--optimizer fused` for a script's or a workload's own optimizers, and their state in the layout of their weights."""
 
+import sys
 import weakref
 from collections.abc import Iterator
 from contextlib import ExitStack
@@ -25,13 +26,18 @@ def can_fuse(optimizer: Any) -> bool:
 
 def fuse(optimizer: Any) -> None:
     """In place, so that it keeps its learning rate, its groups and all else."""
-    optimizer._step_supports_amp_scaling = True
+    _let_it_unscale(optimizer)
     for group in (optimizer.defaults, *optimizer.param_groups):
         group.update(fused=True, foreach=None)
     for weight, state in optimizer.state.items():
         if isinstance(state.get("step"), torch.Tensor):
             state["step"] = state["step"].to(weight.device, torch.float32)
     match_layouts(optimizer)
+
+
+def _let_it_unscale(optimizer: Any) -> None:
+    """In mixed precision, Lightning refuses to clip the gradients of an optimizer that unscales them itself."""
+    optimizer._step_supports_amp_scaling = not sys.modules.keys() & {"lightning.pytorch", "pytorch_lightning"}
 
 
 class Fuser:
@@ -48,7 +54,7 @@ class Fuser:
             self.own.add(optimizer)
         elif can_fuse(optimizer):
             self.fused.add(optimizer)
-            optimizer._step_supports_amp_scaling = True  # A scaler reads this before the first step.
+            _let_it_unscale(optimizer)  # A scaler reads this before the first step.
 
     def before_first_step(self, optimizer: Any) -> None:
         """Only now, because loading a checkpoint would undo it."""

@@ -2,7 +2,7 @@
 
 import linecache
 import re
-from collections.abc import Iterator
+from collections.abc import Collection, Iterator
 from contextlib import ExitStack
 from typing import Any
 
@@ -12,8 +12,9 @@ from torch.utils.data import DataLoader
 
 from profiler_kit.core.config import Config
 from profiler_kit.runtime import functions
-from profiler_kit.runtime.backends.pytorch import checkpointing, layout, process
+from profiler_kit.runtime.backends.pytorch import checkpointing, layout, process, replicas
 from profiler_kit.runtime.backends.pytorch.compiling import BACKWARD_LINES
+from profiler_kit.runtime.backends.pytorch.script import trainer_options
 from profiler_kit.runtime.backends.pytorch.script.models import Model
 from profiler_kit.runtime.backends.pytorch.transform import Recipe
 from profiler_kit.runtime.patching import patch
@@ -22,6 +23,7 @@ Place = tuple[str, int]
 
 _ASSIGNMENT = re.compile(r"\s*([\w.]+)\s*(?::[^=]+)?=(?!=)")
 MOST_MODELS, MOST_PLACES = 4, 12
+_FUSED_AND_MIXED = {"optimizer", "precision"}
 _OF_A_MODEL = {"memory_format", "checkpointing", "compile"}
 
 
@@ -30,6 +32,8 @@ class Edits:
         self._modules: dict[int, list[Place]] = {}
         self._optimizers: dict[Place, str] = {}
         self._loaders: dict[Place, None] = {}
+        self._by_hugging_face: set[str] = set()
+        """The classes of the optimizers and loaders that its trainer made from its own options."""
 
     def note_places(self, stack: ExitStack) -> None:
         """Until `stack` closes, note the user's lines that make modules, optimizers and loaders."""
@@ -41,6 +45,8 @@ class Edits:
         places = [(each.f_code.co_filename, each.f_lineno) for each in users if not _initialises(each, made)]
         if isinstance(made, nn.Module):
             self._modules[id(made)] = places[:4]
+        elif _is_by_hugging_face(made):
+            self._by_hugging_face.add(type(made).__name__)
         elif places and isinstance(made, DataLoader):
             self._loaders[places[0]] = None
         elif places:
@@ -48,38 +54,64 @@ class Edits:
         original(made, *args, **kwargs)
 
     def lines(
-        self, config: Config, settings: list[str], models: list[Model], dropped: list[str], *, scaled: bool
+        self,
+        config: Config,
+        settings: list[str],
+        models: list[Model],
+        dropped: list[str],
+        *,
+        scaled: bool,
+        in_use: Collection[str] = (),
     ) -> list[str]:
-        """`settings` are those that took effect, and `dropped` the loader's options that need workers."""
+        """`settings` are those that took effect, and `dropped` the loader's options that need workers.
+
+        `in_use` are the settings that the step ran with, whether they are the script's or ours.
+        """
         start = Recipe(None)
         for name in ("flush_denormal", "set"):
             if name in settings or (name == "set" and "precision" in settings):
                 process.TRANSFORMS[name].write(config, start)
         lines = ["# at the start of the script", *start.before] if start.before else []
         settings = [name for name in settings if _changes(config, name)]
-        libraries = models[0].libraries if models else set()
-        if "transformers" in libraries and (options := _hugging_face_options(config, settings)):
-            lines += [f"# {_find('TrainingArguments', models)}", f"TrainingArguments(..., {', '.join(options)})"]
-            settings = [name for name in settings if name == "memory_format"]
-        if libraries & {"lightning", "pytorch_lightning"} and "precision" in settings:
-            lines += [
-                f"# {_find('Trainer', models)}",
-                f'Trainer(..., precision="{config.precision.lstrip("fp")}-mixed")',
-            ]
-            settings.remove("precision")
+        if config.is_mixed and {"precision", "compile"} <= {*settings} and not config.inference and BACKWARD_LINES:
+            lines += [*([] if lines else ["# at the start of the script"]), *BACKWARD_LINES]
+        is_lightning = bool(models and models[0].libraries & trainer_options.LIGHTNING)
+        may_not_clip = is_lightning and {*in_use} >= _FUSED_AND_MIXED and _FUSED_AND_MIXED & {*settings}
+        if models:
+            trainers_lines, settings = self._trainers_lines(config, settings, models[0], dropped)
+            lines += trainers_lines
         for model in models[:MOST_MODELS]:
             lines += self._model_lines(config, settings, model)
         if len(models) > MOST_MODELS and _OF_A_MODEL & set(settings):
             lines.append(f"# and the same for the other {len(models) - MOST_MODELS} modules that the loop calls")
         if "precision" in settings:
-            lines += _autocast_lines(config, models, scaled=scaled, compiled="compile" in settings)
+            lines += _autocast_lines(config, models, scaled=scaled)
         for place, kind in list(self._optimizers.items())[:MOST_MODELS] if "optimizer" in settings else ():
             lines += [f"# {functions.place(*place)}", f"{kind}(..., fused=True)"]
+        if may_not_clip:
+            lines += ["# after the optimizer is made, so that Lightning can clip", trainer_options.CLIPPING_LINE]
         if "workers" in settings and self._loaders:
             where = ", ".join(functions.place(*place) for place in list(self._loaders)[:3])
             lines.append(f"# {where}{''.join(f', without {name}' for name in dropped)}")
             lines.append(f"DataLoader(..., num_workers={config.workers})")
         return lines
+
+    def _trainers_lines(
+        self, config: Config, settings: list[str], model: Model, dropped: list[str]
+    ) -> tuple[list[str], list[str]]:
+        """With the settings that the trainer has no option for."""
+        call, options, lines = "Trainer", {}, []
+        if "transformers" in model.libraries:
+            call = "TrainingArguments"
+            options = trainer_options.hugging_face(config, model, self._by_hugging_face, dropped)
+        elif model.libraries & trainer_options.LIGHTNING:
+            options = trainer_options.lightning(config)
+        if given := [option for name, option in options.items() if name in settings]:
+            lines = [f"# {trainer_options.find(call, model)}", f"{call}(..., {', '.join(given)})"]
+        rest = [name for name in settings if name not in options]
+        if "optimizer" in rest and self._by_hugging_face - {"DataLoader"}:
+            lines += trainer_options.fused_lines(model)
+        return lines, rest
 
     def _model_lines(self, config: Config, settings: list[str], model: Model) -> Iterator[str]:
         if (module := model.module()) is None or not _OF_A_MODEL & set(settings):
@@ -110,6 +142,14 @@ def _initialises(frame: Any, made: object) -> bool:
     return code.co_name == "__init__" and bool(code.co_argcount) and frame.f_locals.get(code.co_varnames[0]) is made
 
 
+def _is_by_hugging_face(made: object) -> bool:
+    stack = (each for each in functions.frames() if not (functions.is_ours(each.f_code) or _initialises(each, made)))
+    maker = next(stack)
+    if maker.f_globals.get("__name__") != "transformers.trainer":
+        return False
+    return isinstance(made, DataLoader) or not getattr(maker.f_locals.get("self"), "optimizer_cls_and_kwargs", None)
+
+
 def _changes(config: Config, name: str) -> bool:
     """Whether the setting needs more than a line at the script's start."""
     needs = {"precision": config.is_mixed, "memory_format": config.memory_format == "channels_last"}
@@ -118,7 +158,7 @@ def _changes(config: Config, name: str) -> bool:
     )
 
 
-def _autocast_lines(config: Config, models: list[Model], *, scaled: bool, compiled: bool) -> list[str]:
+def _autocast_lines(config: Config, models: list[Model], *, scaled: bool) -> list[str]:
     device = torch.device(config.device).type
     places = sorted({place for model in models for place in model.called_at})
     files: dict[str, list[str]] = {}
@@ -132,29 +172,14 @@ def _autocast_lines(config: Config, models: list[Model], *, scaled: bool, compil
         f"    output = {models[0].name if models and not several else 'model'}(...)",
         "output = output.float()  # or each of several outputs",
     ]
-    if compiled and not config.inference and BACKWARD_LINES:
-        lines += ["# at the start of the script", *BACKWARD_LINES]
+    if replicated := next((x for model in models if replicas.is_replicated(x := model.module())), None):
+        kind = type(replicated.module).__name__
+        lines[:3] = [
+            f"# where {kind} is known. An autocast around nn.DataParallel would become float16 in its threads.",
+            f'{kind}.forward = torch.autocast("{device}", dtype=torch.{config.dtype})({kind}.forward)',
+            f"# {where}{', ' if where else ''}after the model's call",
+        ]
     if scaled and not config.inference:
         lines += ["# before the loop", f'scaler = torch.amp.GradScaler("{device}")', "# for backward and the update"]
         lines += ["scaler.scale(loss).backward()", "scaler.step(optimizer)", "scaler.update()"]
     return lines
-
-
-def _hugging_face_options(config: Config, settings: list[str]) -> list[str]:
-    options = {
-        "precision": f"{config.precision}=True",
-        "compile": "torch_compile=True" if config.compile == "on" else f'torch_compile_mode="{config.compile}"',
-        "optimizer": 'optim="adamw_torch_fused"',
-        "checkpointing": "gradient_checkpointing=True",
-        "workers": f"dataloader_num_workers={config.workers}",
-    }
-    return [option for name, option in options.items() if name in settings]
-
-
-def _find(call: str, models: list[Model]) -> str:
-    """Where the file that starts the training calls this."""
-    for file in models[0].user_files:
-        for number, line in enumerate(linecache.getlines(file), 1):
-            if re.search(rf"^[^#]*{call}\(", line):
-                return functions.place(file, number)
-    return f"in your {call}"
