@@ -42,6 +42,7 @@ class Summary(Struct, frozen=True, kw_only=True):
     phase_parts_ms: dict[str, dict[str, float]] = {}
     averaged: bool = False
     timed_steps: int | None = None
+    updates_skipped: int | None = None
     skipped_updates: int | None = None
     samples_per_s: float | None = None
     tokens_per_s: float | None = None
@@ -119,9 +120,10 @@ def summarize(raw: Measurement) -> Summary:
     skipped = sum(len(block.skipped) for block in blocks) if blocks else None
     if watched:  # Keras skips on the device, and asking would make the loop wait.
         skipped = None if config.precision == "fp16" and config.framework != DEFAULT_FRAMEWORK else watched.skipped
+    in_all = None if skipped is None else skipped + sum(trial.warm_up.skipped_updates for trial in raw.trials)
     steps = sorted(counted_steps(raw), key=sum) if watched or not raw.failed else []
     if not steps:
-        return Summary(skipped_updates=skipped)
+        return Summary(updates_skipped=in_all, skipped_updates=skipped)
 
     times = [sum(step) for step in steps]
     median = statistics.median(times)
@@ -151,6 +153,7 @@ def summarize(raw: Measurement) -> Summary:
         phase_parts_ms=_parts([block for block in blocks if not block.compilations] or blocks, shares),
         averaged=averaged,
         timed_steps=count,
+        updates_skipped=in_all,
         skipped_updates=skipped,
         samples_per_s=raw.samples_per_step and raw.samples_per_step * per_s,
         tokens_per_s=raw.tokens_per_step and raw.tokens_per_step * per_s,

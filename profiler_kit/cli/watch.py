@@ -1,6 +1,8 @@
 """`profkit watch`."""
 
+import signal
 import sys
+from contextlib import suppress
 from typing import Annotated
 
 import typer
@@ -66,13 +68,33 @@ def watch(
 
     out = Output(format, output, [script], sys.stderr)
     outcome = watch_script(ScriptCall(script, arguments or [], module), given)
-    code = outcome.exit_code if outcome.exit_code >= 0 else 128 - outcome.exit_code
-    if outcome.problem:
-        console.say(outcome.problem, "profkit: ")
-        console.say_if_misplaced(arguments or [], options)
-    if outcome.run:
-        if out.format == "table" and not output:
-            console.say("")
-        out.show_run(outcome.run)
-        say_where(outcome.run)
-    raise typer.Exit(code or (exit_code(outcome.run) if outcome.run else int(bool(outcome.problem))))
+    try:
+        if outcome.problem:
+            console.say(outcome.problem, "profkit: ")
+            console.say_if_misplaced(arguments or [], options)
+        if outcome.run:
+            if out.format == "table" and not output:
+                console.say("")
+            out.show_run(outcome.run)
+            say_where(outcome.run)
+    finally:  # Also where stderr has gone, as after a hang-up.
+        if outcome.exit_code < 0:
+            _die_of(-outcome.exit_code)
+        # torchrun answers any other code than 0 by ending the ranks that still run, or by training again.
+        if outcome.exit_code or outcome.is_rank:
+            Output.unwritten = False
+            raise typer.Exit(outcome.exit_code)
+    raise typer.Exit(exit_code(outcome.run) if outcome.run else int(bool(outcome.problem)))
+
+
+def _die_of(number: int) -> None:
+    """As the script did, so that a shell's loop ends on Ctrl-C, and a scheduler names the signal."""
+    import resource
+
+    resource.setrlimit(resource.RLIMIT_CORE, (0, 0))  # It would replace the script's core file.
+    with suppress(OSError):
+        sys.stderr.flush()
+    if number != signal.SIGKILL:
+        signal.signal(number, signal.SIG_DFL)
+    signal.raise_signal(number)
+    raise typer.Exit(128 + number)  # A container's first process cannot signal itself.

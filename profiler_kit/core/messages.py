@@ -335,6 +335,13 @@ class Ended(Message):
 
     applied: dict[str, Any]
     run_memory: Memory
+    updates_skipped: int = 0
+
+
+class Stopped(Message):
+    """From a watched loop that trains on unmeasured, after a fault of ours."""
+
+    reason: str
 
 
 class Restart(Message):

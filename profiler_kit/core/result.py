@@ -106,7 +106,12 @@ class Result(Struct, kw_only=True):
     pareto_optimal: bool | None = None
     """Whether no other config of its comparison beats it on both time and memory. None if all need about as much."""
 
+    updates_skipped: int | None = None
+    """Steps whose update the gradient scaler left out, in the warm-up too."""
+
     skipped_updates: int | None = None
+    """Those among the timed steps."""
+
     timed_steps: int | None = None
     baseline: int | None = None
     """The index of the result that this one is compared with."""

@@ -148,6 +148,10 @@ def facts(result: Result) -> list[tuple[str, str]]:
         ("Phases", estimate_line(result)),
         ("Throughput", joined(throughput) + (" over all ranks" if result.ranks and result.samples_per_s else "")),
         ("Accumulation", f"{count} batches a step" if (count := result.applied.get("accumulation")) else ""),
+        (
+            "Skipped",
+            f"{count:,} update{'s' * (count > 1)}, after an overflow" if (count := result.updates_skipped) else "",
+        ),
         ("Scaling", scaling_line(result)),
         ("Peak memory", joined(memory)),
         ("Compute", joined(compute)),

@@ -9,6 +9,7 @@ from collections.abc import Callable, Iterator
 from types import CodeType, FrameType, FunctionType
 from typing import Any
 
+from profiler_kit.runtime.faults import observe
 from profiler_kit.runtime.patching import hide_our_frames
 
 OURS = os.path.dirname(os.path.dirname(__file__)) + os.sep
@@ -60,7 +61,7 @@ class _Hook:
 
     def __call__(self, *args: Any, **kwargs: Any) -> Any:
         try:
-            return self._around(self._original, *args, **kwargs)
+            return observe(self._around, self._original, *args, **kwargs)
         except BaseException as error:
             hide_our_frames(error)
             raise

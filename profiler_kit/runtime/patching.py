@@ -1,21 +1,48 @@
 """Put a function of ours around one of a framework's."""
 
 import functools
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
+from contextlib import ExitStack, contextmanager
+from types import FrameType
 from typing import Any
+
+_installing: list[ExitStack] = []
+
+
+@contextmanager
+def all_or_nothing() -> Iterator[None]:
+    """If the block raises, its patches are undone, the last first."""
+    with ExitStack() as stack:
+        _installing.append(stack)
+        try:
+            yield
+        finally:
+            _installing.pop()
+        stack.pop_all()
+
+
+def undo_on_failure(undo: Callable[[], object]) -> None:
+    """For a change within `all_or_nothing` that is no patch."""
+    if _installing:
+        _installing[-1].callback(undo)
 
 
 def patch(owner: Any, name: str, around: Callable[..., Any]) -> Callable[[], None]:
     """Each call becomes `around(original, *args, **kwargs)`. Gives the function that undoes this."""
+    return replace(owner, name, wrapped(getattr(owner, name), around))
+
+
+def replace(owner: Any, name: str, ours: Callable[..., Any]) -> Callable[[], None]:
     # Past the owner's `__setattr__`: Keras's tracks what it is given.
     kind: Any = type(owner) if isinstance(owner, type) else object
-    own, ours = vars(owner).get(name), wrapped(getattr(owner, name), around)
+    own = vars(owner).get(name)
     kind.__setattr__(owner, name, ours)
 
     def undo() -> None:
         if vars(owner).get(name) is ours:  # Else the user's code has replaced it since.
             kind.__delattr__(owner, name) if own is None else kind.__setattr__(owner, name, own)
 
+    undo_on_failure(undo)
     return undo
 
 
@@ -34,6 +61,10 @@ def wrapped(original: Callable[..., Any], around: Callable[..., Any]) -> Callabl
 def hide_our_frames(error: BaseException) -> None:
     """The script's tracebacks read as they do without us."""
     link = error.__traceback__
-    while link and str(link.tb_frame.f_globals.get("__package__")).startswith(__package__):
+    while link and is_our_frame(link.tb_frame):
         link = link.tb_next
     error.__traceback__ = link
+
+
+def is_our_frame(frame: FrameType) -> bool:
+    return str(frame.f_globals.get("__package__")).startswith(__package__)

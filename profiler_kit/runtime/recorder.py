@@ -7,13 +7,14 @@ import math
 import time
 from collections import Counter, deque
 from collections.abc import Callable, Generator, Sequence
-from contextlib import ExitStack, suppress
+from contextlib import ExitStack
 from typing import Any, TypeVar
 
 from msgspec import Struct
 
 from profiler_kit.core import messages as m
 from profiler_kit.core.measurement import OTHER, LiveMemory, Memory, WarmUp
+from profiler_kit.runtime import faults
 from profiler_kit.runtime.clock import OURS, VALIDATION, Clock, Reading, add_parts, device_ms, host_ms, step_only
 from profiler_kit.runtime.device import Device, NoTrace, Tracer
 from profiler_kit.runtime.telemetry import Telemetry
@@ -220,6 +221,6 @@ class Recorder:
         if tracer := self._tracer:
             self._tracer = None
             self.clock.tell(None)
-            with suppress(Exception):  # Then there is nothing to save, which is reported.
+            with faults.ignored():  # Then there is nothing to save, which is reported.
                 self._range.close()
                 tracer.stop()

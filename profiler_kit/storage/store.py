@@ -1,5 +1,6 @@
 """The run folder: `profkit-runs/<run id>/run.json`, and a folder per config."""
 
+import errno
 import logging
 import os
 import re
@@ -43,15 +44,16 @@ class InUse(ProfkitError):
     pass
 
 
-def create(runs_dir: Path) -> Run:
-    """A new, empty run with a folder of its own."""
+def create(runs_dir: Path, *, even_if_full: bool = False) -> Run:
+    """A new, empty run with a folder of its own. On a full disk, `even_if_full` gives one that cannot be saved."""
     now = datetime.now(UTC)
     run_id = f"{now:%Y%m%d-%H%M%S}-{secrets.token_hex(2)}"
     folder = (runs_dir / run_id).absolute()
     try:
         folder.mkdir(parents=True)
     except OSError as error:
-        raise ProfkitError(f"Cannot create {folder}: {error.strerror}.", "Choose another --runs-dir.") from None
+        if not (even_if_full and error.errno in (errno.ENOSPC, errno.EDQUOT)):
+            raise ProfkitError(f"Cannot create {folder}: {error.strerror}.", "Choose another --runs-dir.") from None
     return Run(id=run_id, created_utc=now.isoformat(timespec="milliseconds"), folder=str(folder))
 
 

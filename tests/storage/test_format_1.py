@@ -38,6 +38,7 @@ def test_its_timings_still_give_its_figures_verdicts_and_findings(name):
             found.step_ms, found.unclear_because = None, None
             found.note, found.low, found.high = then.note, then.low, then.high
     results = with_analyses(msgspec.structs.replace(stored, results=results), measurements)
+    results = [msgspec.structs.replace(each, updates_skipped=None) for each in results]  # A later field.
     assert msgspec.to_builtins(results) == msgspec.to_builtins(stored.results)
     assert ([best] if best else []) == stored.best
 

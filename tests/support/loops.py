@@ -18,6 +18,7 @@ from profiler_kit.core import messages
 from profiler_kit.core.config import Plan, script_config
 from profiler_kit.measure.options import RunOptions
 from profiler_kit.measure.watching.session import Session
+from profiler_kit.runtime import faults
 from profiler_kit.runtime.backends.pytorch.script.following import follow
 from profiler_kit.runtime.drivers.steps import StepFinder
 from profiler_kit.runtime.drivers.user_loop import UserLoop
@@ -386,10 +387,13 @@ def _watched(loop, arguments, plan, settings):
         said.append(message)
         session.receive(messages.decode(io.BytesIO(messages.encode(message)).read))
 
+    if faulty := arguments.pop("faulty", None):
+        faulty()
     steps = StepFinder(UserLoop(plan, session.trace_request, receive))
+    faults.report_to(steps.loop.give_up if faulty else None)
     follow(steps, messages.Watch(config, plan), may_infer=True)
     returned = function(**arguments)
-    steps.loop.finish()
+    faults.guarded(steps.loop.finish)()
     session.conclude("ok", None)
     session.publish()
     return Watched(session.run, returned, [each.text for each in said if isinstance(each, messages.Warn)])

@@ -155,6 +155,12 @@ def _updates(seen: TimingEvidence) -> Iterator[Diagnosis]:
             f"The gradient scaler skipped {skipped} of {total} updates after an overflow. Such a step looks "
             "fast, so it is not counted. Try bf16, or a longer --warmup.",
         )
+    elif watched_totals(seen.raw) and (untimed := seen.summary.updates_skipped):
+        yield Diagnosis(
+            "updates_skipped",
+            f"The gradient scaler skipped {untimed} update(s) after an overflow, outside the timed steps. Up to 16 "
+            "are usual at the start, while its scale falls. If there are many more, try bf16.",
+        )
 
 
 def _observed(seen: TimingEvidence) -> Iterator[Diagnosis]:

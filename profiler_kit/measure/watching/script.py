@@ -4,16 +4,14 @@ import dataclasses
 import os
 import signal
 import socket
-import subprocess
 import tempfile
 import threading
-from collections.abc import Iterator, Mapping
-from contextlib import contextmanager, suppress
+import time
+from collections.abc import Mapping
+from contextlib import ExitStack, suppress
 from pathlib import Path
 from typing import Any
 
-import msgspec
-import psutil
 from msgspec import structs
 
 from profiler_kit.core import allocators, messages as m, nvml, starting
@@ -26,9 +24,8 @@ from profiler_kit.core.secrets import Secrets
 from profiler_kit.measure import host, scripts
 from profiler_kit.measure.options import ScriptCall
 from profiler_kit.measure.watching import torchrun
+from profiler_kit.measure.watching.process import ScriptProcess, handling
 from profiler_kit.measure.watching.session import Session, read_watch_options
-
-_FORWARDED = tuple(each for each in signal.Signals if each.name[3:] in ("INT", "TERM", "HUP", "USR1", "USR2"))
 
 
 @dataclasses.dataclass(frozen=True)
@@ -40,6 +37,8 @@ class Outcome:
     """None if nothing was measured, and on the ranks that pass their results to rank 0."""
 
     problem: str | None = None
+    is_rank: bool = False
+    """Whether it is one of several that torchrun started."""
 
 
 def watch_script(call: ScriptCall, given: Mapping[str, Any]) -> Outcome:
@@ -55,92 +54,87 @@ def watch_script(call: ScriptCall, given: Mapping[str, Any]) -> Outcome:
     except Unsupported as error:
         raise ProfkitError(str(error)) from None
     rank, world_size = torchrun.place()
-    with tempfile.TemporaryDirectory(prefix="profkit-", ignore_cleanup_errors=True) as scratch:
-        if rank:
-            options = dataclasses.replace(options, runs_dir=Path(scratch, "runs"))
+    with ExitStack() as stack:
+        with suppress(OSError):  # With no room for temporary files, a rank uses the folder for runs.
+            if rank:
+                scratch = stack.enter_context(tempfile.TemporaryDirectory("", "profkit-", ignore_cleanup_errors=True))
+                options = dataclasses.replace(options, runs_dir=Path(scratch, "runs"))
         session = Session(
             asked.without_secrets(), plan, options, None if call.module else code_at(Path(call.target).absolute())
         )
         if world_size == 1:
             session.cards = nvml.card_states()
-        exit_code, status, message = _run(call, structs.replace(asked, env=asked.env | allocator), session, scratch)
+        exit_code, status, message = _run(call, structs.replace(asked, env=asked.env | allocator), session)
         if (failure := session.failure) and not session.began:
             session.discard()
             raise ProfkitError(failure.message, failure.hint)
         session.run.script = Script(arguments=shown, exit_code=exit_code)
         session.conclude(status, message)
         # When one rank fails, torchrun tells the others to end, and gives them 30 s.
-        with _handling((signal.SIGTERM,) if world_size > 1 else (), signal.SIG_IGN):
+        with handling((signal.SIGTERM,) if world_size > 1 else (), signal.SIG_IGN):
             if rank:
                 problem = torchrun.send(session, rank)
                 session.discard()
-                return Outcome(exit_code, problem=problem)
+                return Outcome(exit_code, problem=problem, is_rank=True)
             torchrun.merge(session, world_size)
             if not session.measurement.trials:
                 session.discard()
-                return Outcome(exit_code, problem=" ".join(filter(None, [message, session.why_unmeasured()])))
+                problem = " ".join(filter(None, [message, session.why_unmeasured()]))
+                return Outcome(exit_code, problem=problem, is_rank=world_size > 1)
             session.publish()
-    return Outcome(exit_code, session.run)
+    return Outcome(exit_code, session.run, is_rank=world_size > 1)
 
 
-def _run(call: ScriptCall, config: Config, session: Session, scratch: str) -> tuple[int, Status, str | None]:
-    plan, signalled, timed_out = session.measurement.plan, list[int](), False
+def _run(call: ScriptCall, config: Config, session: Session) -> tuple[int, Status, str | None]:
+    plan = session.measurement.plan
     ours, theirs = socket.socketpair()
     with ours, theirs:
         m.send(ours, m.Watch(config, plan, session.trace_request))
         theirs.set_inheritable(True)
-        # The script also keeps whatever else it was given, such as a shell's <(...).
         env = starting.environment(call.target, config, module=call.module, descriptor=theirs.fileno())
-        script = subprocess.Popen(
-            starting.command(call.target, call.arguments, module=call.module), env=env, close_fds=False
-        )
-        theirs.close()
-
-        def forward(number: int, _: object) -> None:
-            signalled.append(number)
-            if number != signal.SIGINT or not _in_foreground():  # There, Ctrl-C has reached the script already.
-                script.send_signal(number)
-
-        with _handling(_FORWARDED, forward):
-            try:
-                while True:
-                    session.receive(m.receive(ours))
-                    ours.settimeout(plan.timeout_s)
-            except TimeoutError:
-                timed_out = True
-                _kill_tree(script.pid)
-            except (EOFError, OSError, msgspec.DecodeError):
-                ours.close()
+        script = ScriptProcess(starting.command(call.target, call.arguments, module=call.module), env)
+        # In a thread, so that signals are passed on while it waits for a disk.
+        collector = _Collector(ours, session, script)
+        with script.running():
+            theirs.close()
+            collector.start()
             code = script.wait()
-    if timed_out:
+            with suppress(OSError):  # What has been sent can still be read.
+                ours.shutdown(socket.SHUT_RD)
+            collector.join()
+    if collector.timed_out:
         return 1, "timeout", f"The script took no step for {plan.timeout_s:g} s, and was ended."
-    if code == -signal.SIGINT or (code and {signal.SIGINT, signal.SIGTERM, signal.SIGHUP} & {*signalled}):
+    if code == -signal.SIGINT or (code and {signal.SIGINT, signal.SIGTERM, signal.SIGHUP} & script.signals):
         return code, "interrupted", None
     return (code, "crashed", f"The script {ending(code)}.") if code else (0, "ok", None)
 
 
-@contextmanager
-def _handling(numbers: tuple[int, ...], handler: object) -> Iterator[None]:
-    if threading.current_thread() is not threading.main_thread():
-        numbers = ()  # Only the main thread gets signals.
-    before = {number: old for number in numbers if (old := signal.getsignal(number)) != signal.SIG_IGN}
-    for number in before:
-        signal.signal(number, handler)  # type: ignore[arg-type]
-    try:
-        yield
-    finally:
-        for number, old in before.items():
-            signal.signal(number, old)
+class _Collector(threading.Thread):
+    """Gives the script's messages to the session, and ends a script that sends none within `--timeout`."""
 
+    def __init__(self, channel: socket.socket, session: Session, script: ScriptProcess) -> None:
+        super().__init__(daemon=True)
+        self._channel, self._session, self._script = channel, session, script
+        self.timed_out = False
 
-def _in_foreground() -> bool:
-    with suppress(OSError), open("/dev/tty") as terminal:
-        return os.tcgetpgrp(terminal.fileno()) == os.getpgrp()
-    return False
+    def run(self) -> None:
+        try:
+            with suppress(EOFError, ConnectionError):
+                while True:
+                    self._session.receive(m.decode(self._read))
+                    self._channel.settimeout(self._session.measurement.plan.timeout_s)
+        except Exception as error:  # No fault of ours may end a training run.
+            with suppress(OSError):
+                self._channel.shutdown(socket.SHUT_RD)
+                self._session.receive(m.Stopped(f"profkit stopped measuring: {type(error).__name__}: {error}"))
 
-
-def _kill_tree(pid: int) -> None:
-    with suppress(psutil.Error):
-        for process in [script := psutil.Process(pid), *script.children(recursive=True)]:
-            with suppress(psutil.Error):
-                process.kill()
+    def _read(self, size: int) -> bytes:
+        while True:
+            since = time.monotonic()
+            with suppress(TimeoutError):
+                return self._channel.recv(size)
+            time.sleep(0.5)  # After a pause of the whole job, the main thread has yet to handle SIGCONT.
+            if self._script.continued_at < since and not self._session.has_stopped:
+                self.timed_out = True
+                self._script.kill_tree()
+                raise EOFError

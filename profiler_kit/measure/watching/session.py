@@ -74,7 +74,7 @@ class Session:
     def __init__(self, config: Config, plan: Plan, options: RunOptions, code: Code | None) -> None:
         self._options, self._uri = options, options.tracking_uri
         self._made_runs_dir = not options.runs_dir.exists()
-        self.run = run = store.create(options.runs_dir)
+        self.run = run = store.create(options.runs_dir, even_if_full=True)
         self._claim = ExitStack()
         self._claim.enter_context(store.claimed(store.folder_of(run)))
         label = os.path.basename(config.model)
@@ -84,13 +84,18 @@ class Session:
         )
         run.name, run.tags, run.scope = options.name, options.tag, SCOPE
         run.environment, run.watched, run.interrupted = host.environment(), True, True
-        (folder := store.folder_of(run) / self.measurement.folder).mkdir()
+        with suppress(OSError):  # The training goes on without our disk, and the first save says so.
+            (folder := store.folder_of(run) / self.measurement.folder).mkdir()
         self.trace_request = m.Trace(str(folder / store.TRACE_FILE), plan.trace_steps, plan.with_stack, None)
         self.began: m.Began | None = None
         self.failure: m.Failed | None = None
         self.untraced: str | None = None
         """Why there is no trace, though one was wanted."""
 
+        self.has_stopped = False
+        """Whether a fault of ours has ended the measuring, so that no more steps will come."""
+
+        self._updates_skipped = 0
         self._traced: m.Traced | None = None
         self._remarks: dict[str, None] = {}
         self._warming, self._timed = Tally(), Tally()
@@ -120,12 +125,16 @@ class Session:
                 self._remarks[message.text] = None
             case m.Warn():
                 log.warning("%s", message.text)
+            case m.Stopped():
+                self.has_stopped, self._remarks[message.reason] = True, None
+                log.warning("%s. The training goes on.", message.reason.rstrip("."))
             case m.Failed():
                 self.failure = message
             case m.Restart():
                 self.began, self._traced, self.measurement.trace, self.measurement.trials = None, None, None, []
                 self._warming, self._timed = Tally(), Tally()
             case m.Ended():
+                self._updates_skipped = message.updates_skipped
                 self.measurement.applied = self.measurement.applied | message.applied
                 on_cpu, memory = self.measurement.config.device in ("cpu", UNKNOWN), message.run_memory
                 self.measurement.run_memory_bytes = memory.rss_bytes if on_cpu else memory.allocated_bytes
@@ -195,10 +204,13 @@ class Session:
         tally = self._timed if self._timed.totals.steps else self._warming
         if self.began and (totals := copy.deepcopy(tally.totals)).steps:
             warming = self._warming.totals
+            # A script that is killed never gives its own count of the skipped updates.
+            early = max(self.began.warm_up.skipped_updates, warming.skipped)
             warm_up = WarmUp(
                 first_step_ms=self.began.warm_up.first_step_ms,
                 steps=0 if tally is self._warming else warming.steps + warming.skipped + warming.compiled,
                 step_ms=sum(totals.phase_ms.values()) / totals.steps,
+                skipped_updates=max(0, max(early + self._timed.totals.skipped, self._updates_skipped) - totals.skipped),
             )
             measurement.trials = [
                 Trial(round=0, sitting=0, warm_up=warm_up, memory=self._memory, blocks=tally.blocks(), totals=totals)
@@ -222,8 +234,12 @@ class Session:
         with self._claim:
             self._save()
             if self.measurement.status == "ok":
-                with runner.launchers_for([]) as here:
-                    peaks.add_peak(self.measurement, self._asked.env, here)
+                try:
+                    with runner.launchers_for([]) as here:
+                        peaks.add_peak(self.measurement, self._asked.env, here)
+                except OSError as error:  # The temporary folder may be full.
+                    why = f"The device's peak could not be measured: {error.strerror}."
+                    self.measurement.unavailable = self.measurement.unavailable | {"mfu": why}
             self._save()
             exporting.export(self.run, self._uri, self._options.experiment)
 

@@ -9,7 +9,7 @@ from typing import Any
 
 import wrapt
 
-from profiler_kit.runtime import functions
+from profiler_kit.runtime import faults, functions
 
 Around = Callable[..., Any]
 
@@ -20,15 +20,16 @@ class NamedFunctions:
     def __init__(self, wanted: dict[str, Around]) -> None:
         self.missing = wanted
         self.generators: list[str] = []
+        self._trace = faults.guarded(self._on_call)
         self.resume()
 
     def pause(self) -> None:
-        if sys.gettrace() == self._on_call:
+        if sys.gettrace() is self._trace:
             sys.settrace(None)
 
     def resume(self) -> None:
         if self.missing:
-            sys.settrace(self._on_call)
+            sys.settrace(self._trace)
 
     def give_up(self) -> list[str]:
         self.pause()
@@ -47,7 +48,7 @@ class NamedFunctions:
                 continue
             if is_it:
                 frame.f_trace_lines = False
-                return partial(self._on_first_return, name)
+                return partial(faults.guarded(self._on_first_return), name)
             # By its name: under tf.function or jax.jit, the function's own code runs only when it is traced.
             if (callable(found := names.get(name)) and not isinstance(found, FunctionType)) or hasattr(
                 found, "__wrapped__"
@@ -70,4 +71,6 @@ class NamedFunctions:
 
 
 def _wrapped(function: Any, around: Around) -> Any:
-    return wrapt.FunctionWrapper(function, lambda original, _, args, kwargs: around(original, *args, **kwargs))
+    return wrapt.FunctionWrapper(
+        function, lambda original, _, args, kwargs: faults.observe(around, original, *args, **kwargs)
+    )

@@ -21,13 +21,15 @@ from profiler_kit.core import messages as m, stacks
 from profiler_kit.core.config import given_to_script
 from profiler_kit.core.errors import ProfkitError, Unsupported
 from profiler_kit.core.measurement import DATA, WHOLE_STEP
+from profiler_kit.runtime import faults
 from profiler_kit.runtime.backends import checks
 from profiler_kit.runtime.drivers.named import NamedFunctions
+from profiler_kit.runtime.drivers.outbox import Outbox
 from profiler_kit.runtime.drivers.steps import StepFinder
 from profiler_kit.runtime.drivers.trial import TrialLoop
 from profiler_kit.runtime.drivers.user_loop import UserLoop
 from profiler_kit.runtime.loaders import first_shape
-from profiler_kit.runtime.patching import patch
+from profiler_kit.runtime.patching import all_or_nothing, patch
 from profiler_kit.runtime.worker.isolation import check_isolation
 
 _PR_SET_PDEATHSIG = 1
@@ -39,8 +41,6 @@ class Enough(SystemExit):
 
 
 def begin(descriptor: int) -> None:
-    if sys.platform == "linux":
-        ctypes.CDLL(None).prctl(_PR_SET_PDEATHSIG, signal.SIGKILL)
     Script(socket.socket(fileno=descriptor))
 
 
@@ -49,13 +49,17 @@ class Script:
         self._channel, self._request = channel, cast(m.Watch, m.receive(channel))
         self._channel.set_inheritable(False)
         request, plan = self._request, self._request.plan
+        self._outbox = Outbox(channel)
         if request.source:
+            if sys.platform == "linux":  # A trial ends with its parent. Real training does not.
+                ctypes.CDLL(None).prctl(_PR_SET_PDEATHSIG, signal.SIGKILL)
             self._loop: UserLoop = TrialLoop(request, channel)
             if request.config.ranks > 1:
                 stacks.dump_on_signal(int(os.environ["RANK"]))
             self._seed((request.config.seed or 0) + int(os.environ.get("RANK", "0")))
         else:
-            self._loop = UserLoop(plan, request.trace, partial(m.send, self._channel), self._stop)
+            self._loop = UserLoop(plan, request.trace, self._outbox.send, self._stop)
+        faults.report_to(self._loop.give_up)
         self._steps = StepFinder(self._loop)
         self._steps.marked, self._steps.inference = bool(plan.step_fn), request.config.inference
         self._loop.check = self._check
@@ -79,21 +83,30 @@ class Script:
     def _hook(self, install: Callable[[Any], None], module: Any) -> None:
         try:
             if not self._forked:
-                install(module)
+                with all_or_nothing():
+                    install(module)
         except (ProfkitError, Unsupported) as error:  # In a setting. The script has only begun, so nothing is lost.
             hint = getattr(error, "hint", None)
             status: Any = "unsupported" if isinstance(error, Unsupported) else "error"
             self._loop.tell(m.Failed(status, getattr(error, "message", str(error)), bad_usage=bool(hint), hint=hint))
             os._exit(2)
         except Exception as error:
+            if faults.is_from_signal_handler(error):
+                raise
             self._obstacle = f"profkit could not follow {module.__name__}: {type(error).__name__}: {error}"
             self._loop.fail(self._obstacle)
+            if module.__name__ == "torch" and (names := given_to_script(self._request.config)):
+                flags = " or ".join(f"--{name.replace('_', '-')}" for name in names)
+                self._loop.tell(m.Warn(f"The script trains as it is written, without {flags}."))
+                self._loop.give_up(error)  # Its figures would pass for those of the settings.
+            elif not self._steps.marked:
+                self._loop.tell(m.Stopped(self._obstacle))
 
     def _hook_torch(self, torch: Any) -> None:
         from profiler_kit.runtime.backends.pytorch.script.following import follow
 
         self._torch = follow(self._steps, self._request, may_infer=self._may_infer())
-        self._torch.models.listen(self._named)
+        faults.guarded(self._torch.models.listen)(self._named)
 
     def _may_infer(self) -> bool:
         """Training may come after some evaluation. Where we would end the script before that shows, we read it."""
@@ -112,7 +125,7 @@ class Script:
 
     def _hook_keras(self, keras: Any) -> None:
         if not self._steps.marked:
-            patch(keras.Model, "fit", self._fit)
+            patch(keras.Model, "fit", faults.observing(self._fit))
 
     def _fit(self, original: Any, model: Any, *args: Any, **kwargs: Any) -> Any:
         from profiler_kit.runtime.backends.keras3.fit import FitCallback, check_backend, with_callback
@@ -124,7 +137,7 @@ class Script:
         if self._forked or self._obstacle:
             return original(model, *args, **kwargs)
         callback = FitCallback(lambda: self._loop, lambda error: None)
-        args, kwargs = with_callback(callback, original, model, args, kwargs)
+        args, kwargs = with_callback(callback, model, args, kwargs)
         if self._torch:
             self._torch.switch_off()
         try:
@@ -218,6 +231,10 @@ class Script:
     def _finish(self) -> None:
         if self._forked or self._stopping:
             return
+        faults.guarded(self._report_end)()
+        self._outbox.flush()
+
+    def _report_end(self) -> None:
         self._named.pause()
         error = getattr(sys, "last_value", None)
         if error and not self._loop.watched:
@@ -230,7 +247,7 @@ class Script:
             self._loop.tell(
                 m.Failed("error", f"The script ended after {steps} step(s)." if steps else why, ended_after=steps)
             )
-        elif self._obstacle or not steps:
+        elif self._obstacle or not (steps or self._loop.has_stopped):
             self._loop.remark(self._obstacle or self._why_no_step())
 
     def _explain(self, error: BaseException) -> m.Failed:

@@ -96,6 +96,9 @@ class StepFinder:
         self.forward_begins_early = False
         """Whether the lines before the first model's call are forward."""
 
+        self.update_skipped = False
+        """Whether our own scaler has left out an update in this step."""
+
         self.state = WAITING
         self.furthest: str | None = None
         """How far any step has got: `forward` or `backward`."""
@@ -235,12 +238,14 @@ class StepFinder:
             self.loop.batch_size = int(self._input_sizes[0])
         if self.loop.steps_seen < 2 and self.furthest != "backward":
             self.loop.note_loop_code()
-        self.loop.end_step(samples, skipped, self._tokens)
+        self.loop.updates_skipped += skipped is True  # By the script's scaler. Ours counts for itself.
+        self.loop.end_step(samples, self.update_skipped or skipped, self._tokens)
         self.begin_step()
 
     def begin_step(self) -> None:
         self._step_samples, self._tokens, self.backward_passes, self.wants_inputs = 0.0, 0, 0, True
         self._input_sizes.clear()
+        self.update_skipped = False
 
     def _end_step_if_over(self, is_over: bool) -> None:
         """Without an optimizer, only the next step's first event shows that a step has ended."""

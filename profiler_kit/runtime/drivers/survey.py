@@ -12,7 +12,7 @@ from types import CodeType, FrameType
 from typing import Any, NamedTuple
 
 from profiler_kit.core.measurement import OTHER
-from profiler_kit.runtime import functions
+from profiler_kit.runtime import faults, functions
 from profiler_kit.runtime.clock import Clock
 
 SLOW_NS = 300_000
@@ -56,7 +56,7 @@ class Survey:
 
     def resume(self) -> None:
         self._nodes, self._at_ns = self._count_nodes(), perf_counter_ns()
-        sys.setprofile(self._on_event)
+        sys.setprofile(faults.guarded(self._on_event))
 
     def _on_event(self, frame: FrameType, event: str, _: Any) -> None:
         now, nodes, phase = perf_counter_ns(), self._count_nodes(), self._clock.phase

@@ -38,7 +38,7 @@ class TrialLoop(UserLoop):
         self.tell(m.Failed("error", message))
         os._exit(1)
 
-    def _give_up(self, error: Exception) -> None:
+    def give_up(self, error: Exception) -> None:
         if isinstance(error, ProfkitError):
             self.tell(m.Failed("error", error.message, bad_usage=True, hint=error.hint))
         if isinstance(error, OutOfMemory):

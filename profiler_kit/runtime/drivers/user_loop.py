@@ -6,7 +6,7 @@ import statistics
 import sys
 from collections import deque
 from collections.abc import Callable
-from contextlib import suppress
+from functools import partial
 from time import perf_counter_ns
 from types import CodeType
 from typing import Any
@@ -18,7 +18,7 @@ from profiler_kit.core.config import Plan
 from profiler_kit.core.loaders import read_ahead
 from profiler_kit.core.measurement import FLOPS_PER_SAMPLE, FLOPS_PER_TOKEN, LiveMemory, WarmUp
 from profiler_kit.core.values import absolute_uri
-from profiler_kit.runtime import functions
+from profiler_kit.runtime import faults, functions
 from profiler_kit.runtime.clock import OURS
 from profiler_kit.runtime.device import Device, NoTrace
 from profiler_kit.runtime.drivers.observer import Observer
@@ -56,7 +56,11 @@ class UserLoop:
         # Ranks that stopped at different steps would leave each other waiting.
         self._in_lockstep = os.environ.get("WORLD_SIZE", "1") != "1"
         self._graphs = self._alive_at_ns = 0
-        self._finished = False
+        self._finished = self._released = False
+        self.has_stopped = False
+        """Whether a fault has ended the measuring."""
+
+        self.updates_skipped = 0
         self.latest_step = Step([])
         if self.watched:
             self.recorder.read_live = self._live_memory
@@ -74,6 +78,8 @@ class UserLoop:
 
     def restart(self) -> None:
         """Forget the steps so far."""
+        if self.has_stopped:
+            return
         self._stages.close()
         self.recorder.send_finished(wait=True)
         self.recorder.traced = False
@@ -90,6 +96,10 @@ class UserLoop:
 
     def end_step(self, samples: float, skipped: Any = False, tokens: int = 0) -> None:
         """`samples` is NaN where a batch did not show its size."""
+        if self.has_stopped:
+            self.steps_seen += 1
+            self._discard_step()
+            return
         readings, graphs = self.clock.cut(), self.observer.graphs()
         sampled = self.sampler.take() if self.sampler.seen else ()
         self.latest_step = Step(readings, skipped, samples, graphs - self._graphs, tokens, sampled)
@@ -101,6 +111,9 @@ class UserLoop:
     def between_steps(self) -> None:
         """Do what is due, off the clock. Call it where a profiler can start and the loop can end."""
         if not self.due or self.recorder.device.is_capturing():
+            return
+        if self.has_stopped:
+            self._release()
             return
         previous, self.due = self.clock.phase, False
         self.clock.mark(OURS)
@@ -137,16 +150,16 @@ class UserLoop:
             return
         self._finished = True
         self.recorder.reads_memory = not self.recorder.latest  # What the script did after its loop is no step's.
-        if self._steps:
+        if self._steps and not self.has_stopped:
             self._advance()
         self._stages.close()
         self.sampler.stop()
         self.recorder.stop_tracing()
         self.observer.close()
-        with suppress(Exception):  # After a device error, the last events are never reached.
+        with faults.ignored():  # After a device error, the last events are never reached.
             self.recorder.send_finished(wait=True)
             if self.watched and self.steps_seen:
-                self.tell(m.Ended(self.loader, self.recorder.telemetry.memory()))
+                self.tell(m.Ended(self.loader, self.recorder.telemetry.memory(), self.updates_skipped))
         if self._plan.trace and self._timed and not self.recorder.traced:
             early = f"the loop ended first. It starts after {self._trace_after} timed steps (--trace-after)"
             self.tell(m.Untraced(self._no_trace or early))
@@ -160,7 +173,7 @@ class UserLoop:
         self._send(message)
 
     def tell(self, message: m.Message) -> None:
-        with suppress(OSError):
+        with faults.ignored():
             self._send(message)
 
     def _advance(self) -> None:
@@ -170,14 +183,36 @@ class UserLoop:
         try:
             self._wanted = self._stages.send(steps)
         except Exception as error:  # No fault of ours may end a training run.
-            self._give_up(error)
-            self._stages = self._idle()
-            self._wanted = next(self._stages)
+            if faults.is_from_signal_handler(error):
+                raise
+            self.give_up(error)
         self._deadline_ns = perf_counter_ns() + MAX_BLOCK_NS if self.watched else math.inf
 
-    def _give_up(self, error: Exception) -> None:
-        self.remark(f"profkit stopped measuring after step {self.steps_seen}: {type(error).__name__}: {error}")
-        self.give_up_tracing("measuring had stopped")
+    def give_up(self, error: Exception) -> None:
+        """Stop measuring, and let the training go on. Any hook may call it, in any thread and again and again."""
+        if not self.has_stopped:
+            self.has_stopped, self._no_trace = True, self._no_trace or "measuring had stopped"
+            said = f"{type(error).__name__}: {error}".encode(errors="replace").decode()
+            self.tell(m.Stopped(f"profkit stopped measuring after step {self.steps_seen}: {said}"))
+        self._discard_step()
+
+    def _discard_step(self) -> None:
+        del self.clock.readings[:-1]
+        self.clock.pinned, self.due = None, True
+        with faults.ignored():
+            self.alive()
+
+    def _release(self) -> None:
+        """Once measuring has stopped, end whatever would slow the training. `--steps` still ends the script."""
+        self.due = False
+        if not self._released:
+            closers = self._stages.close, self.sampler.stop, self.recorder.stop_tracing, self.observer.close
+            for close in (*closers, partial(self.clock.use, Device())):
+                with faults.ignored():
+                    close()
+            self._released = self.observer.stop_counting()
+        if self._stop and self.steps_seen > (self._plan.steps or math.inf):
+            self._stop()
 
     def _all_stages(self) -> Stage[None]:
         plan, recorder, total = self._plan, self.recorder, self._plan.steps or math.inf
@@ -268,7 +303,7 @@ class UserLoop:
 
     def _complete(self, began: m.Began) -> None:
         """With what only the whole warm-up has shown."""
-        began.settings["batch_size"] = self.batch_size
+        began.settings["batch_size"], began.warm_up.skipped_updates = self.batch_size, self.updates_skipped
         began.applied |= self.loader
         # The first step may have read ahead, and an epoch's last batch may be short.
         usual = list(self._latest_samples)[1:] or self._latest_samples
@@ -299,6 +334,8 @@ class UserLoop:
                 if not (self._no_trace or self._finished or self.recorder.traced):
                     yield from self.recorder.trace(request, take_all_steps=self._in_lockstep)
             except Exception as error:
+                if faults.is_from_signal_handler(error):
+                    raise
                 self.give_up_tracing(str(error) if isinstance(error, NoTrace) else f"{type(error).__name__}: {error}")
         if not self._finished:
             self.give_up_tracing("validation, an export or a new epoch fell into every attempt. Try --trace-steps 1")

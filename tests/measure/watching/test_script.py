@@ -67,16 +67,14 @@ def test_a_script_that_hangs_is_ended():
     assert result.step_ms and "Cut short" in done.stderr
 
 
-@pytest.mark.parametrize("number", [signal.SIGINT, signal.SIGKILL])
-def test_a_signal_reaches_the_script_and_the_run_is_kept(number):
+def test_ctrl_c_reaches_the_script_and_the_run_is_kept():
     command = [PROFKIT, "watch", "--no-mlflow", "--no-trace", PLAIN, "--epochs", "1000000"]
     with subprocess.Popen(command, env=os.environ | {MARK: "signal"}, start_new_session=True) as process:
         wait_for(lambda: list(Path().glob("profkit-runs/*/run.json")))
-        process.send_signal(number)
+        os.killpg(process.pid, signal.SIGINT)
     wait_for(lambda: not marked_processes("signal"))
     run = profiler_kit.load_run()
-    assert run.interrupted and run.results[0].step_ms
-    assert process.returncode == (130 if number == signal.SIGINT else -number)
+    assert run.interrupted and run.results[0].step_ms and process.returncode == -signal.SIGINT
 
 
 def test_without_a_step_it_says_why_and_leaves_nothing():

@@ -17,6 +17,7 @@ from profiler_kit.runtime.clock import VALIDATION
 from profiler_kit.runtime.device import Device
 from profiler_kit.runtime.drivers.observer import Observer
 from profiler_kit.runtime.drivers.user_loop import UserLoop
+from profiler_kit.runtime.faults import guarded, observe, observing
 from profiler_kit.runtime.loaders import first_shape
 from profiler_kit.runtime.patching import patch
 
@@ -40,6 +41,7 @@ class FitCallback(keras.callbacks.Callback):  # type: ignore[misc, unused-ignore
         self._begin, self._end = begin, end
         self._undo: ExitStack | None = None
 
+    @guarded
     def on_train_begin(self, logs: Any = None) -> None:
         self.detach()
         model, self._undo = self.model, ExitStack()
@@ -64,15 +66,17 @@ class FitCallback(keras.callbacks.Callback):  # type: ignore[misc, unused-ignore
         loop.clock.cut()
         self._replace(model, "train_function", self._train)
         if self._on_torch:
-            self._replace(EpochIterator, "__next__", self._fetch)
+            self._replace(EpochIterator, "__next__", observing(self._fetch))
         if self._first_phase == "forward":
             # `train_step` scales the loss once forward is over, and applies the gradients once backward is.
             self._replace(model.optimizer, "scale_loss", self._entering("backward"))
             self._replace(model.optimizer, "apply", self._entering("update", then=OTHER))
 
+    @guarded
     def on_train_end(self, logs: Any = None) -> None:
         self.detach()
 
+    @guarded
     def on_test_begin(self, logs: Any = None) -> None:
         if self._undo:
             self._loop.between_steps()
@@ -80,6 +84,7 @@ class FitCallback(keras.callbacks.Callback):  # type: ignore[misc, unused-ignore
             self._loop.validated()
             self._loop.clock.mark(VALIDATION)
 
+    @guarded
     def on_test_end(self, logs: Any = None) -> None:
         if self._undo:
             self._validating = False
@@ -104,7 +109,7 @@ class FitCallback(keras.callbacks.Callback):  # type: ignore[misc, unused-ignore
                 self._loop.clock.mark(then)
             return result
 
-        return marked
+        return observing(marked)
 
     def _fetch(self, original: Any, iterator: Any) -> Any:
         if self._validating or self._loop.clock.phase != OTHER:
@@ -123,9 +128,12 @@ class FitCallback(keras.callbacks.Callback):  # type: ignore[misc, unused-ignore
 
     def _train(self, original: Any, data: Any) -> Any:
         """On torch `data` is a list of batches. On TensorFlow it is an iterator, which the step reads itself."""
-        loop = self._loop
         if not isinstance(data, list) and self.model.steps_per_execution == 1:
-            data = [self._fetch(next, data)]
+            data = [observe(self._fetch, next, data)]
+        return observe(self._time_step, original, data)
+
+    def _time_step(self, original: Any, data: Any) -> Any:
+        loop = self._loop
         loop.between_steps()
         for batch in data if isinstance(data, list) else [None]:
             size = next(iter(first_shape(batch)), None)
@@ -181,10 +189,10 @@ class KerasObserver(Observer):
 
 
 def with_callback(
-    callback: FitCallback, fit: Any, model: Any, args: tuple[Any, ...], kwargs: dict[str, Any]
+    callback: FitCallback, model: Any, args: tuple[Any, ...], kwargs: dict[str, Any]
 ) -> tuple[tuple[Any, ...], dict[str, Any]]:
     """The arguments for `fit`, with one more callback. A list that the user passed is left as it is."""
-    given = inspect.signature(fit).bind(model, *args, **kwargs)
+    given = inspect.signature(keras.Model.fit).bind(model, *args, **kwargs)
     theirs = given.arguments.get("callbacks")
     if isinstance(theirs, keras.callbacks.CallbackList):
         callback.set_model(model)

@@ -13,6 +13,7 @@ from profiler_kit.core.messages import Began
 from profiler_kit.runtime.device import Device
 from profiler_kit.runtime.drivers.observer import QUEUED, Observer
 from profiler_kit.runtime.drivers.steps import Epoch, StepFinder
+from profiler_kit.runtime.faults import observing
 from profiler_kit.runtime.loaders import first_shape
 from profiler_kit.runtime.patching import patch
 
@@ -22,15 +23,15 @@ Function = Callable[..., Any]
 class PaddleHooks(Observer):
     def __init__(self, steps: StepFinder) -> None:
         self._steps, self._optimizer = steps, ""
-        patch(paddle.nn.Layer, "__call__", self._forward)
-        patch(paddle.Tensor, "backward", self._backward)
-        patch(paddle.io.DataLoader, "__iter__", self._begin_epoch)
+        patch(paddle.nn.Layer, "__call__", observing(self._forward))
+        patch(paddle.Tensor, "backward", observing(self._backward))
+        patch(paddle.io.DataLoader, "__iter__", observing(self._begin_epoch))
         for kind in (dataloader_iter._DataLoaderIterSingleProcess, dataloader_iter._DataLoaderIterMultiProcess):
-            patch(kind, "__next__", self._fetch)
+            patch(kind, "__next__", observing(self._fetch))
         for kind in vars(paddle.optimizer).values():
             for name in ("step", "minimize") if isinstance(kind, type) else ():
                 if name in vars(kind):
-                    patch(kind, name, self._update)
+                    patch(kind, name, observing(self._update))
 
     def _unwatched(self, original: Function, args: Any, kwargs: dict[str, Any]) -> Any:
         self._steps.thread = None

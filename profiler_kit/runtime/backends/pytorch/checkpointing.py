@@ -36,7 +36,7 @@ def _repeated(module: nn.Module, path: str, *, anywhere: bool) -> Iterator[tuple
 
 def forward(self: nn.Module, *args: Any, **kwargs: Any) -> Any:
     """Bound to a block under this name, it follows a deep copy and stays out of a pickle."""
-    if not torch.is_grad_enabled():
+    if not torch.is_grad_enabled() or torch.jit.is_tracing():
         return type(self).forward(self, *args, **kwargs)
     if not torch.compiler.is_compiling():
         ran.add(type(self).__name__)
@@ -53,6 +53,15 @@ def apply(config: Config, parts: Parts) -> None:
     for block in blocks_of(parts.model).values() if config.checkpointing == "on" else ():
         if "forward" not in vars(block):
             block.forward = MethodType(forward, block)
+
+
+def is_wrapped(block: nn.Module) -> bool:
+    return getattr(vars(block).get("forward"), "__func__", None) is forward
+
+
+def undo(model: nn.Module) -> None:
+    for block in filter(is_wrapped, model.modules()):
+        del block.forward
 
 
 def verify(config: Config, applied: dict[str, Any]) -> Iterator[str]:

@@ -6,6 +6,8 @@ from typing import Any
 import torch
 from torch.utils._python_dispatch import TorchDispatchMode
 
+from profiler_kit.runtime.faults import is_from_signal_handler
+
 _FAKE = torch._C._TorchDispatchModeKey.FAKE
 
 
@@ -28,6 +30,8 @@ class OperatorMode(TorchDispatchMode):
             try:
                 self.see(func, args, kwargs, output)
             except Exception as error:  # This may be real training, which no fault of ours may end.
+                if is_from_signal_handler(error):
+                    raise
                 self.active, self.error = False, f"{type(error).__name__} at {func}: {error}".partition("\n")[0]
         return output
 

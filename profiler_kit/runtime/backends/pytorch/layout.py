@@ -1,5 +1,6 @@
 """The transform for `--memory-format`."""
 
+from collections.abc import Callable
 from typing import Any
 
 import torch
@@ -22,7 +23,7 @@ def check_supported(config: Config) -> None:
             raise Unsupported("torch.compile cannot trace mkldnn tensors. Try channels_last.")
 
 
-def apply(config: Config, parts: Parts) -> None:
+def apply(config: Config, parts: Parts, may_move: Callable[[Tensor], bool] = lambda weight: True) -> None:
     if config.memory_format == "mkldnn":
         parts.model = _in_mkldnn(parts.model, config)
         return
@@ -33,8 +34,9 @@ def apply(config: Config, parts: Parts) -> None:
             return tensor
         return tensor.to(memory_format=CHANNELS_LAST[tensor.dim()]) if last else tensor.contiguous()
 
-    for parameter in parts.model.parameters():
-        parameter.data = change(parameter.data)
+    # All are copied first, so that a failure, such as a full GPU, leaves the model as it was.
+    for parameter, data in [(each, change(each.data)) for each in parts.model.parameters() if may_move(each)]:
+        parameter.data = data
     parts.batch_changes.append(change)
 
 

@@ -8,7 +8,7 @@ import threading
 import warnings
 from collections import Counter
 from collections.abc import Callable, Iterator
-from contextlib import AbstractContextManager, ExitStack, contextmanager
+from contextlib import AbstractContextManager, ExitStack, contextmanager, suppress
 from functools import cache
 from typing import Any
 
@@ -19,6 +19,7 @@ from torch.profiler import ProfilerActivity, profile, schedule
 
 from profiler_kit.core.messages import Trace, Traced
 from profiler_kit.runtime.device import NoTrace, module_label
+from profiler_kit.runtime.faults import guarded
 
 
 @contextmanager
@@ -99,7 +100,8 @@ def graphs() -> int:
 @contextmanager
 def _quietly() -> Iterator[None]:
     """The profiler announces its stages on stderr, which may be a script's."""
-    sys.stderr.flush()
+    with suppress(OSError):  # It may be a file on a full disk.
+        sys.stderr.flush()
     stderr, TorchTracer.starting = os.dup(2), True
     try:
         with open(os.devnull, "w") as nowhere, warnings.catch_warnings(action="ignore"):
@@ -149,7 +151,10 @@ def module_ranges(
         roots.clear()
 
     # Global hooks, because nn.Transformer's layers leave their fast path once they have hooks of their own.
-    with register_module_forward_pre_hook(enter), register_module_forward_hook(leave, always_call=True):
+    with (
+        register_module_forward_pre_hook(guarded(enter)),
+        register_module_forward_hook(guarded(leave), always_call=True),
+    ):
         yield forget
 
 

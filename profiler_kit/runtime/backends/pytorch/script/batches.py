@@ -2,7 +2,6 @@
 
 import itertools
 from collections.abc import Callable
-from contextlib import suppress
 from threading import get_ident
 from time import perf_counter
 from typing import Any
@@ -12,10 +11,9 @@ from torch.utils.data.dataloader import _BaseDataLoaderIter
 
 from profiler_kit.core.loaders import read_ahead
 from profiler_kit.core.measurement import OTHER
-from profiler_kit.runtime import loaders
+from profiler_kit.runtime import faults, loaders
 from profiler_kit.runtime.drivers.steps import Epoch, StepFinder
 from profiler_kit.runtime.drivers.user_loop import UserLoop
-from profiler_kit.runtime.patching import hide_our_frames, wrapped
 
 Function = Callable[..., Any]
 
@@ -39,30 +37,26 @@ class BatchHooks:
             (_BaseDataLoaderIter, "_next_index", _noting_size),
         )
 
-    def _beginning_epoch(self, original: Function) -> Function:
+    def _beginning_epoch(self, original: Function, loader: Any) -> Any:
         steps = self._steps
-
-        def begin(_: Function, loader: Any) -> Any:
-            if (persistent := getattr(loader, "_iterator", None)) is not None:
-                persistent._profkit.sizes.clear()
-            if get_ident() != steps.thread:
-                return original(loader)
-            steps.before_epoch()
-            if loader.num_workers and persistent is None:
-                self._loop.recorder.stop_tracing()  # A forked worker would go on profiling.
-            steps.thread, started = None, perf_counter()
-            try:
-                iterator = original(loader)
-            finally:
-                steps.thread = steps.main
-                self._loop.clock.mark(OTHER)
-            if epoch := getattr(iterator, "_profkit", None):
-                self._describe(epoch, loader, 1000 * (perf_counter() - started), is_new=persistent is None)
-                if not self._loop.watched:
-                    self.worker_pids.update(worker.pid for worker in getattr(iterator, "_workers", ()))
-            return iterator
-
-        return wrapped(original, begin)
+        if (persistent := getattr(loader, "_iterator", None)) is not None:
+            persistent._profkit.sizes.clear()
+        if get_ident() != steps.thread:
+            return original(loader)
+        steps.before_epoch()
+        if loader.num_workers and persistent is None:
+            self._loop.recorder.stop_tracing()  # A forked worker would go on profiling.
+        steps.thread, started = None, perf_counter()
+        try:
+            iterator = original(loader)
+        finally:
+            steps.thread = steps.main
+            self._loop.clock.mark(OTHER)
+        if epoch := getattr(iterator, "_profkit", None):
+            self._describe(epoch, loader, 1000 * (perf_counter() - started), is_new=persistent is None)
+            if not self._loop.watched:
+                self.worker_pids.update(worker.pid for worker in getattr(iterator, "_workers", ()))
+        return iterator
 
     def _describe(self, epoch: Epoch, loader: Any, start_ms: float, *, is_new: bool) -> None:
         epoch.loader_id, epoch.settings, epoch.has_begun = id(loader), loaders.settings_of(loader), False
@@ -70,40 +64,34 @@ class BatchHooks:
             # It asks for full batches.
             epoch.counter = loaders.SampleCounter(loader.batch_size) if loader.batch_size else None
             return
-        with suppress(Exception):  # Its sampler may have no length.
+        with faults.ignored():  # Its sampler may have no length.
             epoch.settings["epoch_batches"] = len(loader)
             if not (is_new and loader.persistent_workers):  # Such a start says nothing of the later ones.
                 epoch.settings["epoch_start_ms"] = start_ms
 
-    def _fetching(self, original: Function) -> Function:
-        steps = self._steps
-
-        def fetch(iterator: Any) -> Any:
-            epoch = iterator._profkit
-            if get_ident() != steps.thread:
-                epoch.sizes.clear()
-                return original(iterator)
-            steps.before_batch(epoch)
-            steps.thread, started = None, epoch.has_begun or perf_counter()
-            try:
-                if self.emptied is not None and epoch.loader_id not in self.emptied:
-                    self.emptied.add(epoch.loader_id)
-                    _empty_queue(iterator, original)
-                batch = original(iterator)
-            except BaseException as error:
-                steps.after_epoch()
-                hide_our_frames(error)
-                raise
-            finally:
-                steps.thread = steps.main
-                self._after_batch()
-            if not epoch.has_begun and (start_ms := epoch.settings.get("epoch_start_ms")):
-                epoch.settings["epoch_start_ms"] = round(start_ms + 1000 * (perf_counter() - started), 1)
-            size = epoch.sizes.popleft() if epoch.sizes else None
-            steps.after_batch((epoch.counter and epoch.counter.count(batch)) or size, epoch)
-            return batch
-
-        return fetch
+    def _fetching(self, original: Function, iterator: Any) -> Any:
+        steps, epoch = self._steps, iterator._profkit
+        if get_ident() != steps.thread:
+            epoch.sizes.clear()
+            return original(iterator)
+        steps.before_batch(epoch)
+        steps.thread, started = None, epoch.has_begun or perf_counter()
+        try:
+            if self.emptied is not None and epoch.loader_id not in self.emptied:
+                self.emptied.add(epoch.loader_id)
+                _empty_queue(iterator, original)
+            batch = original(iterator)
+        except BaseException:
+            steps.after_epoch()
+            raise
+        finally:
+            steps.thread = steps.main
+            self._after_batch()
+        if not epoch.has_begun and (start_ms := epoch.settings.get("epoch_start_ms")):
+            epoch.settings["epoch_start_ms"] = round(start_ms + 1000 * (perf_counter() - started), 1)
+        size = epoch.sizes.popleft() if epoch.sizes else None
+        steps.after_batch((epoch.counter and epoch.counter.count(batch)) or size, epoch)
+        return batch
 
 
 def _empty_queue(iterator: Any, fetch: Function) -> None:
@@ -116,12 +104,9 @@ def _empty_queue(iterator: Any, fetch: Function) -> None:
             epoch.sizes.popleft()
 
 
-def _noting_size(original: Function) -> Function:
-    def next_index(iterator: Any) -> Any:
-        index, epoch = original(iterator), iterator._profkit
-        epoch.sizes.append(len(index) if iterator._auto_collation and hasattr(index, "__len__") else None)
-        if epoch.first_index is None:
-            epoch.first_index = index
-        return index
-
-    return next_index
+def _noting_size(original: Function, iterator: Any) -> Any:
+    index, epoch = original(iterator), iterator._profkit
+    epoch.sizes.append(len(index) if iterator._auto_collation and hasattr(index, "__len__") else None)
+    if epoch.first_index is None:
+        epoch.first_index = index
+    return index

@@ -9,15 +9,18 @@ from profiler_kit.runtime.drivers.steps import StepFinder
 
 
 def follow(steps: StepFinder, request: Watch, *, may_infer: bool) -> TorchHooks:
+    """Within `all_or_nothing`, a failure leaves the script with none of the settings."""
     settings = None
     if request.source or request.config.threads or given_to_script(request.config):
         # Only then, because it imports the compiler.
         from profiler_kit.runtime.backends.pytorch.script.settings import Settings
 
-        settings = Settings(request.config, request.rounded_to)
+        settings = Settings(steps, request.config, request.rounded_to)
     hooks = TorchHooks(steps.loop, steps, may_infer)
     follow_replays(steps)
     if settings:
         settings.attach(hooks.models)
     steps.loop.observe(ScriptObserver(steps.loop, hooks, settings))
+    if settings:
+        settings.apply_to_process()  # Last, because it is not undone.
     return hooks

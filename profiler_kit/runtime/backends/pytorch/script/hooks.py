@@ -1,7 +1,6 @@
 """Find the passes of an unchanged torch loop. `batches.py` finds its batches, and `updates.py` its updates.
 
-These hooks run in every step, with cold caches, where each Python call costs about a microsecond. So each is one
-function, with no layer of wrapping.
+These hooks run in every step, with cold caches, where each Python call costs about a microsecond.
 """
 
 import functools
@@ -23,7 +22,8 @@ from profiler_kit.runtime.backends.pytorch.script.updates import UpdateHooks
 from profiler_kit.runtime.backends.pytorch.tracing import TorchTracer
 from profiler_kit.runtime.drivers.steps import StepFinder
 from profiler_kit.runtime.drivers.user_loop import UserLoop
-from profiler_kit.runtime.patching import hide_our_frames, patch
+from profiler_kit.runtime.faults import guarded, observing
+from profiler_kit.runtime.patching import patch, replace, undo_on_failure, wrapped
 
 Function = Callable[..., Any]
 
@@ -38,7 +38,7 @@ _KEY: Any = "profkit"
 class TorchHooks:
     def __init__(self, loop: UserLoop, steps: StepFinder, may_infer: bool) -> None:
         self.steps, self._loop, self._clock, self._may_infer = steps, loop, loop.clock, may_infer
-        self.models = Models(steps, self._before_model, self._after_model)
+        self.models = Models(steps, guarded(self._before_model), guarded(self._after_model))
         self.batches = BatchHooks(loop, steps, self.await_forward)
         self.updates = UpdateHooks(loop, steps, self.models, self.await_forward)
         self.forward_ends_early = False
@@ -50,20 +50,18 @@ class TorchHooks:
         self._leading: Model | None = None
 
         hooks = (*self.batches.hooks, *self.updates.hooks, (torch.autograd, "_engine_run_backward", self._backward))
-        self._replaced = [
-            (owner, name, functools.wraps(getattr(owner, name))(hook(getattr(owner, name))))
-            for owner, name, hook in hooks
-        ]
+        self._replaced = [(owner, name, wrapped(getattr(owner, name), observing(hook))) for owner, name, hook in hooks]
+        undo_on_failure(self.switch_off)
         self._install(lambda hook: hook)
-        follow_compiled(self._keep_compiler_out, self._enter_compiled, self._leave_compiled)
+        follow_compiled(guarded(self._keep_compiler_out), guarded(self._enter_compiled), guarded(self._leave_compiled))
         for profiler in (torch.profiler.profiler._KinetoProfile, torch.autograd.profiler.profile):
-            patch(profiler, "__init__", self._new_profiler)
+            patch(profiler, "__init__", observing(self._new_profiler))
         for module, names in _EXPORTERS.items():
-            register_post_import_hook(functools.partial(self._stay_out_of, names), module)
+            register_post_import_hook(functools.partial(guarded(self._stay_out_of), names), module)
 
     def _stay_out_of(self, names: tuple[str, ...], module: Any) -> None:
         for name in names:
-            patch(module, name, self._exporting)
+            patch(module, name, observing(self._exporting))
 
     def _exporting(self, original: Function, *args: Any, **kwargs: Any) -> Any:
         """Whatever our hooks did during an export would end up in its graph."""
@@ -85,10 +83,10 @@ class TorchHooks:
     def _install(self, guard: Callable[[Function], Function]) -> None:
         for owner, name, hook in self._replaced:
             if not self._has_compiled or getattr(owner, name) is hook:  # Else the script has its own around ours.
-                setattr(owner, name, guard(hook))
-        _global_optimizer_pre_hooks[_KEY] = guard(self.updates.before)
-        _global_optimizer_post_hooks[_KEY] = guard(self.updates.after)
-        self._module_hook = guard(self._on_module)
+                replace(owner, name, guard(hook))
+        _global_optimizer_pre_hooks[_KEY] = guard(guarded(self.updates.before))
+        _global_optimizer_post_hooks[_KEY] = guard(guarded(self.updates.after))
+        self._module_hook = guard(guarded(self._on_module))
         self.await_forward()
 
     def _keep_compiler_out(self) -> None:
@@ -148,11 +146,11 @@ class TorchHooks:
 
     def _before_model(self, model: Model, module: torch.nn.Module, args: Any, kwargs: Any) -> None:
         steps, with_gradients = self.steps, torch.is_grad_enabled()
+        if _KEY in module_hooks:
+            del module_hooks[_KEY]
         if steps.furthest != "backward":
             self._look_for_inference(model, with_gradients and module.training)
         self.begin_forward(module, model is self._leading)
-        if _KEY in module_hooks:
-            del module_hooks[_KEY]
         if steps.wants_inputs and (with_gradients or steps.inference):
             steps.inputs(*model.measure(args, kwargs))
         if 1 < len(self.models.known) <= MAX_MODELS_NAMED and self._clock.phase == "forward":
@@ -174,12 +172,13 @@ class TorchHooks:
             if self._untrained_calls == CALLS_TO_INFER:
                 self.steps.inference = self._awaiting_forward = True
 
-    def _backward(self, original: Function) -> Function:
+    def _backward(self, original: Function, outputs: Any, *args: Any, **kwargs: Any) -> Any:
         steps = self.steps
-
-        def backward(outputs: Any, *args: Any, **kwargs: Any) -> Any:
-            if get_ident() != steps.thread or (self._has_compiled and torch._guards.CompileContext.try_get()):
-                return original(outputs, *args, **kwargs)
+        if get_ident() != steps.thread or (self._has_compiled and torch._guards.CompileContext.try_get()):
+            return original(outputs, *args, **kwargs)
+        try:
+            if self._loop.has_stopped:  # The fault may come before every other call of it.
+                self._loop.between_steps()
             if self._awaiting_forward:
                 self.await_forward(False)
             steps.before_backward(kwargs.get("accumulate_grad", True))
@@ -188,22 +187,18 @@ class TorchHooks:
                 self.loss = None if self._loop.watched else loss.detach()  # type: ignore[union-attr]
                 # Not while tracing: on a GPU the call comes on another thread, which cannot close this one's range.
                 if self.updates.has_ranks and not self._clock.on_phase:
-                    when_computed(outputs[0], lambda: self._clock.mark(COMMUNICATION))
+                    when_computed(outputs[0], guarded(lambda: self._clock.mark(COMMUNICATION)))
             steps.thread = None
             try:
                 return original(outputs, *args, **kwargs)
-            except BaseException as error:
-                hide_our_frames(error)
-                raise
             finally:
                 steps.thread = steps.main
                 steps.after_backward()
                 self.updates.after_backward()
-                if self.models.looking_late:
-                    self.models.look_for_more(False)
-                self.await_forward()
-
-        return backward
+        finally:  # Whatever failed, a model that is made later must be found, to get the settings.
+            if self.models.looking_late:
+                self.models.look_for_more(False)
+            self.await_forward()
 
     def _new_profiler(self, original: Function, *args: Any, **kwargs: Any) -> None:
         if not TorchTracer.starting:

@@ -21,10 +21,10 @@ import torch
 from torch import Tensor, nn
 from torch.nn.utils.rnn import PackedSequence
 
-from profiler_kit.runtime import functions
+from profiler_kit.runtime import faults, functions
 from profiler_kit.runtime.clock import Part
 from profiler_kit.runtime.drivers.steps import StepFinder
-from profiler_kit.runtime.patching import hide_our_frames, patch
+from profiler_kit.runtime.patching import hide_our_frames, patch, undo_on_failure
 
 Function = Callable[..., Any]
 
@@ -122,7 +122,11 @@ class _Call:
         models.running.add(thread)
         try:
             call = partial(model.around, plain) if model.around else plain
-            return models.inspect(model, call, args, kwargs) if watched and models.inspect else call(*args, **kwargs)
+            if watched and (inspect := models.inspect):
+                return faults.observe(
+                    lambda run, /, *args, **kwargs: inspect(model, run, args, kwargs), call, *args, **kwargs
+                )
+            return call(*args, **kwargs)
         except BaseException as error:
             hide_our_frames(error)
             raise
@@ -173,12 +177,16 @@ class Models:
         """The threads that are inside a model."""
 
         self.on_new: list[Callable[[Model, nn.Module], None]] = []
+        self.on_missed: Callable[[nn.Module], None] = lambda module: None
+        """For a model that a fault has kept us from wrapping."""
+
         self.inspect: Function | None = None
         self.listeners: list[Listener] = []
         self._named_calls: dict[type, tuple[Function, dict[int, _Call]]] = {}
         self.found_late = self.looking_late = False
         self._first_call, self._pauses = _FirstCall(self._meet), 0
         self.look_for_more(True)
+        undo_on_failure(partial(self.look_for_more, False))
         patch(torch.jit._recursive, "create_script_module", self._without_wrappers)
 
     def _without_wrappers(self, original: Function, *args: Any, **kwargs: Any) -> Any:
@@ -208,7 +216,7 @@ class Models:
             if self._looking:
                 setattr(nn.Module, CALL, None)
             for listener in self.listeners:
-                listener.pause()
+                faults.guarded(listener.pause)()
 
     def resume(self) -> None:
         self._pauses -= 1
@@ -216,7 +224,7 @@ class Models:
             if self._looking:
                 setattr(nn.Module, CALL, self._first_call)
             for listener in self.listeners:
-                listener.resume()
+                faults.guarded(listener.resume)()
 
     def meet_late(self, module: nn.Module) -> None:
         """A model that first runs after the first steps, as in a second fold. It is ours from its next call on."""
@@ -231,6 +239,14 @@ class Models:
         return isinstance(vars(module).get(CALL), _Call)
 
     def _meet(self, module: nn.Module) -> bool:
+        try:
+            return self._wrap_if_new(module)
+        except Exception as error:
+            faults.report(error)
+            self.on_missed(module)
+            return False
+
+    def _wrap_if_new(self, module: nn.Module) -> bool:
         if get_ident() != self.steps.thread or isinstance(vars(module).get(CALL), _Call) or not _is_model(module):
             return False
         outer = [(it, frame) for frame in functions.frames() if (it := _running_forward(frame)) not in (None, module)]

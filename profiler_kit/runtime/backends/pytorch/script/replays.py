@@ -8,6 +8,7 @@ import torch
 
 from profiler_kit.core.measurement import WHOLE_STEP
 from profiler_kit.runtime.drivers.steps import StepFinder
+from profiler_kit.runtime.faults import observing
 from profiler_kit.runtime.patching import patch
 
 
@@ -40,4 +41,4 @@ def follow_replays(steps: StepFinder) -> None:
         loop.between_steps()
 
     for name, around in (("capture_begin", begin), ("capture_end", end), ("replay", replay)):
-        patch(torch.cuda.CUDAGraph, name, around)
+        patch(torch.cuda.CUDAGraph, name, observing(around))

@@ -15,8 +15,8 @@ from torch.optim.optimizer import register_optimizer_step_pre_hook
 
 from profiler_kit.core.axes import AS_IS, AXES
 from profiler_kit.core.config import Config, given_to_script
-from profiler_kit.core.messages import Began
-from profiler_kit.runtime import functions
+from profiler_kit.core.messages import Began, Warn
+from profiler_kit.runtime import faults, functions
 from profiler_kit.runtime.backends import checks
 from profiler_kit.runtime.backends.pytorch import (
     checkpointing,
@@ -31,12 +31,15 @@ from profiler_kit.runtime.backends.pytorch import (
     workers,
 )
 from profiler_kit.runtime.backends.pytorch.counting import OperatorCounts
+from profiler_kit.runtime.backends.pytorch.script import saving
 from profiler_kit.runtime.backends.pytorch.script.edits import Edits
 from profiler_kit.runtime.backends.pytorch.script.first_step import FirstStep
+from profiler_kit.runtime.backends.pytorch.script.memory_format import ScriptLayout
 from profiler_kit.runtime.backends.pytorch.script.models import Model, Models
 from profiler_kit.runtime.backends.pytorch.script.scaling import Scaler
 from profiler_kit.runtime.backends.pytorch.transform import Parts
-from profiler_kit.runtime.patching import patch
+from profiler_kit.runtime.drivers.steps import StepFinder
+from profiler_kit.runtime.patching import patch, undo_on_failure
 
 Function = Callable[..., Any]
 
@@ -46,48 +49,53 @@ _NARROW = {"bfloat16": "bf16", "float16": "fp16"}
 class Settings:
     models: Models
 
-    def __init__(self, config: Config, rounded_to: int | None) -> None:
+    def __init__(self, steps: StepFinder, config: Config, rounded_to: int | None) -> None:
         """Made as torch is imported, before the hooks that time the script, so that they time these too."""
-        self._given = given_to_script(config)
+        self._loop, self._given, self._sets_threads = steps.loop, given_to_script(config), bool(config.threads)
         neutral = {name: AXES[name].reference for name in AXES if getattr(config, name) == AS_IS}
         self._config = structs.replace(config, **neutral, framework="torch", optimizer=None, script=None)
         self._counts, self._edits, self._first_steps = OperatorCounts(), Edits(), ExitStack()
-        self._eager = self._our_autocast = self._own_layout = False
+        self._eager = self._our_autocast = False
         self._own_autocast: tuple[str, str] | None = None
         self._cannot_scale: str | None = None
         self._compiled_calls = 0
-        self._converted: set[int] = set()
+        self._layout = ScriptLayout(self._config, steps.loop)
+        self._missed: set[str] = set()
         self._stepped: weakref.WeakSet[Any] = weakref.WeakSet()
         self.outside_models: str | None = None
         """A function that holds a part of the forward pass."""
 
-        for name in ("flush_denormal", "set", *(["threads"] if config.threads else [])):
-            process.TRANSFORMS[name].apply(self._config, None)
         self._workers = None if config.workers is None else workers.Workers(config.workers)
         self._fuser = fusing.Fuser() if config.optimizer else None
         self._scaler = None
         if config.uses_scaler:
-            self._scaler = Scaler(self._weights, 2.0**16 if rounded_to is None else 2.0**10)
+            self._scaler = Scaler(steps, self._weights, 2.0**16 if rounded_to is None else 2.0**10)
         self.first_step = None if rounded_to is None else FirstStep(self._config, rounded_to)
         if self._given:
             self._patch_torch()
 
+    def apply_to_process(self) -> None:
+        for name in ("flush_denormal", "set", *(["threads"] if self._sets_threads else [])):
+            process.TRANSFORMS[name].apply(self._config, None)
+
     def _patch_torch(self) -> None:
         self._edits.note_places(self._first_steps)
-        self._first_steps.callback(patch(torch.autocast, "__enter__", self._note_autocast))
+        self._first_steps.callback(patch(torch.autocast, "__enter__", faults.observing(self._note_autocast)))
         if self._config.memory_format == "channels_last":
-            patch(nn.parallel.DistributedDataParallel, "__init__", self._before_sharing)
+            self._layout.patch_torch()
+        if self._config.checkpointing == "on":
+            saving.allow_checkpointing()
         if self._fuser:
-            patch(torch.optim.Optimizer, "__init__", self._new_optimizer)
+            patch(torch.optim.Optimizer, "__init__", faults.observing(self._new_optimizer))
             self._fuser.listen(self._first_steps)
         if self._fuser or self._config.memory_format == "channels_last":
-            register_optimizer_step_pre_hook(
-                torch._disable_dynamo(lambda optimizer, *_: self._before_update(optimizer))
-            )
+            hook = torch._disable_dynamo(lambda optimizer, *_: self._before_update(optimizer))
+            undo_on_failure(register_optimizer_step_pre_hook(hook).remove)
 
     def attach(self, models: Models) -> None:
         self.models = models
         models.on_new.append(self._adopt)
+        models.on_missed = self._warn_of_missed
         if self.first_step:
             self.first_step.attach(models)
 
@@ -119,22 +127,15 @@ class Settings:
             fusing.match_layouts(optimizer)
             if self._fuser:
                 self._fuser.before_first_step(optimizer)
+        elif self._loop.watched and self._layout.converted and any(x.get("fused") for x in optimizer.param_groups):
+            fusing.match_layouts(optimizer)  # The script may have loaded a state, or swapped its weights.
 
-    def _before_sharing(self, original: Function, shared: Any, module: nn.Module, *args: Any, **kwargs: Any) -> None:
-        """DistributedDataParallel lays its buckets out as the weights are."""
-        self._lay_out(Parts(module))
-        original(shared, module, *args, **kwargs)
-
-    def _lay_out(self, parts: Parts) -> None:
-        for weight in parts.model.parameters():
-            is_last = weight.dim() in layout.CHANNELS_LAST and weight.stride(1) == 1 and not weight.is_contiguous()
-            self._own_layout |= is_last and id(weight) not in self._converted
-            self._converted.add(id(weight))
-        if self._config.memory_format == "channels_last":
-            layout.apply(self._config, parts)
-            for weight in parts.model.parameters():
-                if weight.grad is not None:
-                    weight.grad = convert.convert_batch(weight.grad, parts)
+    def _warn_of_missed(self, module: nn.Module) -> None:
+        names = [name for name in self._given if name in ("precision", "memory_format", "compile", "checkpointing")]
+        if names and (kind := type(module).__name__) not in self._missed:
+            self._missed.add(kind)
+            flags = " or ".join(f"--{name.replace('_', '-')}" for name in names)
+            self._loop.tell(Warn(f"{kind} trains as the script wrote it, without {flags}."))
 
     def _adopt(self, model: Model, module: nn.Module) -> None:
         """This is before the model's first call. The transforms wait for it, since a lazy layer has no weights yet."""
@@ -151,21 +152,27 @@ class Settings:
                 if (own := model.module()) is None or any(map(nn.parameter.is_lazy, own.parameters())):
                     self.models.found_late = True
                     return plain(*args, **kwargs)
-                parts = prepared[device] = self._prepare(model, own, plain, device)
+                try:
+                    parts = prepared[device] = self._prepare(model, own, plain, device)
+                except Exception as error:
+                    faults.report(error)
+                    checkpointing.undo(own)
+                    self._warn_of_missed(own)
+                    parts = prepared[device] = Parts(nn.Identity())
             return self._call(parts, plain, device, args, kwargs)
 
         model.around = around
 
     def _prepare(self, model: Model, module: nn.Module, plain: Function, device: str) -> Parts:
         config, parts = structs.replace(self._config, device=device), Parts(module, wrapped=plain)
-        if "memory_format" in self._given:
-            self._lay_out(parts)
         if next(module.parameters()).dtype == torch.float32 and not self._cannot_scale:
             convert.TRANSFORMS["precision"].apply(config, parts)
         if config.compiles and not model.is_compiled:
             compiling.apply(config, parts)
         else:
             parts.wrapped = None
+        if "memory_format" in self._given:  # Last, as the one step that changes the model.
+            self._layout.apply(parts)
         parts.model = nn.Identity()  # We must not keep the model alive.
         return parts
 
@@ -262,7 +269,7 @@ class Settings:
             own["precision"] = weights, f"weights in {weights.removesuffix('-true')}"
         if began.applied.get("own_checkpoints"):
             own["checkpointing"] = "on", "checkpointing"
-        if self._own_layout:
+        if self._layout.is_scripts_own:
             own["memory_format"] = "channels_last", "channels_last"
         if models and all(model.is_compiled for model in models):
             own["compile"] = "on", "torch.compile"

@@ -12,6 +12,7 @@ from profiler_kit.runtime.backends.pytorch.script.models import Models
 from profiler_kit.runtime.clock import Part
 from profiler_kit.runtime.drivers.steps import StepFinder
 from profiler_kit.runtime.drivers.user_loop import UserLoop
+from profiler_kit.runtime.faults import observing
 from profiler_kit.runtime.patching import wrapped
 
 Function = Callable[..., Any]
@@ -51,27 +52,21 @@ class UpdateHooks:
             (torch.amp.GradScaler, "step", self._scaling),
         )
 
-    def _making(self, original: Function) -> Function:
-        def make(_: Function, *args: Any, **kwargs: Any) -> None:
-            self.optimizers_made = True
-            self.by_hand = self._steps.has_updated = None
-            self._steps.after_backward_comes = OTHER
-            original(*args, **kwargs)
+    def _making(self, original: Function, *args: Any, **kwargs: Any) -> None:
+        self.optimizers_made = True
+        self.by_hand = self._steps.has_updated = None
+        self._steps.after_backward_comes = OTHER
+        original(*args, **kwargs)
 
-        return wrapped(original, make)
-
-    def _part_of_update(self, original: Function) -> Function:
-        def call(*args: Any, **kwargs: Any) -> Any:
-            if get_ident() != self._steps.thread or self._steps.furthest != "backward":
-                return original(*args, **kwargs)
-            previous = self._clock.phase
-            self._clock.mark("update")
-            try:
-                return original(*args, **kwargs)
-            finally:
-                self._clock.mark(previous)
-
-        return call
+    def _part_of_update(self, original: Function, *args: Any, **kwargs: Any) -> Any:
+        if get_ident() != self._steps.thread or self._steps.furthest != "backward":
+            return original(*args, **kwargs)
+        previous = self._clock.phase
+        self._clock.mark("update")
+        try:
+            return original(*args, **kwargs)
+        finally:
+            self._clock.mark(previous)
 
     def before_backward(self, outputs: Any) -> None:
         self._depth, self._in_backward = 0, True  # No hook says that an update has raised.
@@ -105,9 +100,9 @@ class UpdateHooks:
         self._steps.before_update(optimizer, self._phases.get(id(optimizer), "update") if several else "update")
         # Lightning and L-BFGS run forward and backward inside the update.
         if len(args) > 1 and callable(args[1]):
-            return (args[0], wrapped(args[1], self._closure), *args[2:]), kwargs
+            return (args[0], wrapped(args[1], observing(self._closure)), *args[2:]), kwargs
         if kwargs and callable(kwargs.get("closure")):
-            return args, kwargs | {"closure": wrapped(kwargs["closure"], self._closure)}
+            return args, kwargs | {"closure": wrapped(kwargs["closure"], observing(self._closure))}
         return None
 
     def _within_backward(self, optimizer: Any, phase: str) -> None:
@@ -153,26 +148,26 @@ class UpdateHooks:
         if self._depth:
             # A fused optimizer is always called, and skips on the device.
             found_inf = getattr(optimizer, "found_inf", None)
-            self._skipped = found_inf is not None and found_inf.to("cpu", non_blocking=found_inf.is_cuda)
+            if found_inf is not None and found_inf.is_cuda:
+                self._skipped = found_inf.to("cpu", non_blocking=True)
+            else:
+                self._skipped = bool(found_inf)
             return
         self._steps.after_update(optimizer, self._skipped)
         self._after_update()
 
-    def _scaling(self, original: Function) -> Function:
-        def step(_: Function, scaler: Any, optimizer: Any, *args: Any, **kwargs: Any) -> Any:
-            if get_ident() != self._steps.thread or self._depth or not scaler.is_enabled():
-                return original(scaler, optimizer, *args, **kwargs)
-            self.before(optimizer, (), {})
-            self._skipped = True  # Unless the optimizer's own hook says otherwise.
-            try:
-                result = original(scaler, optimizer, *args, **kwargs)
-            except BaseException:
-                self._depth = 0
-                raise
-            self.after(optimizer)
-            return result
-
-        return wrapped(original, step)
+    def _scaling(self, original: Function, scaler: Any, optimizer: Any, *args: Any, **kwargs: Any) -> Any:
+        if get_ident() != self._steps.thread or self._depth or not scaler.is_enabled():
+            return original(scaler, optimizer, *args, **kwargs)
+        self.before(optimizer, (), {})
+        self._skipped = True  # Unless the optimizer's own hook says otherwise.
+        try:
+            result = original(scaler, optimizer, *args, **kwargs)
+        except BaseException:
+            self._depth = 0
+            raise
+        self.after(optimizer)
+        return result
 
 
 class ByHand:

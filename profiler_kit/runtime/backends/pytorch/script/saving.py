@@ -1,0 +1,81 @@
+"""Let a script save what it could save alone, though our settings have changed its model.
+
+`Module.state_dict` is left as it is: scripts write through its tensors, to update an average, so no copies may take
+their place.
+"""
+
+from collections.abc import Callable
+from contextlib import ExitStack
+from functools import partial
+from typing import Any
+
+import torch
+from torch import Tensor, nn
+from wrapt import register_post_import_hook
+
+from profiler_kit.runtime import faults
+from profiler_kit.runtime.backends.pytorch import checkpointing, layout
+from profiler_kit.runtime.patching import patch
+
+Function = Callable[..., Any]
+
+_FIND_TIED_WEIGHTS = ("safetensors.torch", "transformers.modeling_utils", "huggingface_hub.serialization._torch")
+"""Each has an `_end_ptr` that takes a flat view of a tensor."""
+
+
+def allow_channels_last(is_converted: Callable[[Tensor], bool]) -> None:
+    """`is_converted` says whether we have changed a weight's layout."""
+    register_post_import_hook(faults.guarded(_patch_safetensors), "safetensors.torch")
+    for name in _FIND_TIED_WEIGHTS:
+        register_post_import_hook(lambda it: hasattr(it, "_end_ptr") and patch(it, "_end_ptr", _end_pointer), name)
+    for owner in (nn.utils, nn.utils.convert_parameters):
+        patch(owner, "parameters_to_vector", lambda original, parameters: original(map(_contiguous, parameters)))
+    patch(torch.optim.Optimizer, "state_dict", partial(_optimizer_state, is_converted))
+
+
+def _patch_safetensors(module: Any) -> None:
+    for name in ("save", "save_file"):
+        patch(module, name, _save)
+
+
+def _save(original: Function, tensors: Any, *args: Any, **kwargs: Any) -> Any:
+    if isinstance(tensors, dict):  # The copies are made on the host, since a GPU may be full.
+        tensors = {name: it.cpu().contiguous() if _is_reordered(it) else it for name, it in tensors.items()}
+    return original(tensors, *args, **kwargs)
+
+
+def _end_pointer(original: Function, tensor: Tensor) -> Any:
+    return original(tensor.as_strided((tensor.numel(),), (1,)) if _is_reordered(tensor) else tensor)
+
+
+def _optimizer_state(is_converted: Callable[[Tensor], bool], original: Function, optimizer: Any) -> Any:
+    """In the script's own layout. A fused optimizer that resumed from another, without us, would update wrongly."""
+    saved = original(optimizer)
+    states = (state for weight, state in optimizer.state.items() if isinstance(weight, Tensor) and is_converted(weight))
+    converted = set(map(id, states))
+    for key, state in saved.get("state", {}).items():
+        if id(state) in converted and isinstance(state, dict):
+            saved["state"][key] = {name: _contiguous(value) for name, value in state.items()}
+    return saved
+
+
+def _is_reordered(value: Any) -> bool:
+    if not (isinstance(value, Tensor) and value.layout == torch.strided and value.dim() in layout.CHANNELS_LAST):
+        return False
+    return not value.is_contiguous() and value.is_contiguous(memory_format=layout.CHANNELS_LAST[value.dim()])
+
+
+def _contiguous(value: Any) -> Any:
+    return value.contiguous() if _is_reordered(value) else value
+
+
+def allow_checkpointing() -> None:
+    patch(torch.jit._recursive, "create_script_module", _without_checkpoints)
+
+
+def _without_checkpoints(original: Function, module: nn.Module, *args: Any, **kwargs: Any) -> Any:
+    """TorchScript would try to compile our `forward`."""
+    with ExitStack() as stack:
+        for attributes in map(vars, filter(checkpointing.is_wrapped, module.modules())):
+            stack.callback(attributes.__setitem__, "forward", attributes.pop("forward"))
+        return original(module, *args, **kwargs)
