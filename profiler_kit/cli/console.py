@@ -7,6 +7,10 @@ import textwrap
 import time
 
 from profiler_kit.core.errors import ProfkitError
+from profiler_kit.core.shell import unbroken
+
+LONGEST = 2000
+"""Of an error, which may quote a huge value."""
 
 _CLEAR_LINE = "\r\x1b[K"
 
@@ -59,22 +63,27 @@ def clear_status() -> None:
         sys.stderr.flush()
 
 
-def say(text: str, lead: str = "") -> None:
+def say(text: str, lead: str = "", *, wrap: bool = True) -> None:
     from profiler_kit.reports.text import printable
 
     clear_status()
     text = lead + printable(text)
-    if sys.stderr.isatty() and text:
-        text = textwrap.fill(
-            text, width(), subsequent_indent=" " * len(lead), break_long_words=False, break_on_hyphens=False
+    if wrap and sys.stderr.isatty():
+        wrapper = textwrap.TextWrapper(
+            width(), subsequent_indent=" " * len(lead), break_long_words=False, break_on_hyphens=False
         )
+        text = wrapper.fill(unbroken(text, "\0")).replace("\0", " ")
     sys.stderr.write(text + "\n")
 
 
 def fail(error: ProfkitError) -> None:
-    say(error.message, "error: ")
-    if error.hint:
-        say(error.hint, " hint: ")
+    from profiler_kit.core.secrets import Secrets
+
+    (secrets := Secrets()).hide_arguments(sys.argv[1:])  # An error may quote what was typed.
+    for text, lead in ((error.message, "error: "), (error.hint, " hint: ")):
+        if text:
+            text = secrets.hide_text(text)
+            say(text if len(text) <= LONGEST else f"{text[: LONGEST // 2]} ... {text[-LONGEST // 2 :]}", lead)
 
 
 def say_if_misplaced(arguments: list[str], options: dict[str, object]) -> None:

@@ -2,7 +2,6 @@
 
 import errno
 import os
-import shlex
 import sys
 from collections.abc import Callable, Iterable
 from pathlib import Path
@@ -148,6 +147,7 @@ def exit_code(run: "Run") -> int:
 
 
 def say_where(run: "Run") -> None:
+    from profiler_kit.core.shell import run_word
     from profiler_kit.reports.runs import shown_path
     from profiler_kit.storage import store
     from profiler_kit.tracking import mlflow
@@ -161,9 +161,10 @@ def say_where(run: "Run") -> None:
         console.say(str(report), "Report ")
     if run.mlflow and mlflow.is_server(run.mlflow.uri) and (link := mlflow.link(run, run.mlflow.uri)):
         console.say(link, "MLflow ")
-    target = run.id if folder.startswith("profkit-runs/") else shlex.quote(folder)
-    if run.interrupted and not run.watched:
-        console.say(f"profkit {'tune' if run.tuning else 'run'} --resume {target}", "Finish ")
+    target = run_word(folder)
+    if (run.interrupted or any(result.status == "interrupted" for result in run.results)) and not run.watched:
+        console.say(f"profkit {'tune' if run.tuning else 'run'} --resume {target}", "Finish ", wrap=False)
     elif any(result.step_ms for result in run.results):
         viewers = "MLflow and TensorBoard" if run.mlflow and not run.mlflow.error else "TensorBoard"
-        console.say(f"profkit ui {target}   ({viewers})", "Open   ")
+        console.say(f"profkit ui {target}", "Open   ", wrap=False)
+        console.say(f"for {viewers}", "       ")

@@ -12,6 +12,7 @@ from collections.abc import Mapping
 from contextlib import suppress
 from pathlib import Path
 
+from profiler_kit.core import shell
 from profiler_kit.core.errors import Unsupported
 
 DEFAULT, RETAIN = "default", "retain"
@@ -71,4 +72,4 @@ def line(name: str) -> str:
         added = variables(name, {})
     except Unsupported:
         added = {"LD_PRELOAD": f"lib{name}.so"}
-    return "export " + " ".join(f"{key}={value}" for key, value in added.items())
+    return "export " + " ".join(f"{key}={shell.quote(value)}" for key, value in added.items())

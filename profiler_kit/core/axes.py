@@ -64,7 +64,23 @@ def _device(value: Any, flag: str) -> str:
     return choice("cpu", "cuda", "mps", gpu="cuda")(value, flag)
 
 
+def _precision(value: Any, flag: str) -> str:
+    if found := _PRECISION_ALIASES.get(values.fold(str(value))) or values.match(str(value), _PRECISIONS):
+        return found
+    # No "did you mean": the nearest spelling is often another precision.
+    hint = "Choose from fp32, fp32-strict, tf32, bf16 and fp16 (mixed), or bf16-true and fp16-true (the weights too)."
+    raise ProfkitError(f"Unknown precision {str(value).strip()!r}.", hint)
+
+
 _PRECISIONS = ("fp32", "fp32-strict", "tf32", "bf16", "fp16", "bf16-true", "fp16-true")
+_PRECISION_ALIASES = {
+    **dict.fromkeys(("float32", "32", "32_true", "fp32_true"), "fp32"),
+    **dict.fromkeys(("float16", "16", "16_mixed", "fp16_mixed", "mixed_float16"), "fp16"),
+    **dict.fromkeys(("bfloat16", "bf16_mixed", "mixed_bfloat16"), "bf16"),
+    "16_true": "fp16-true",
+}
+"""As torch, Lightning and Keras spell them."""
+
 _LAYOUT_ALIASES = {"contiguous": "channels_first", "nchw": "channels_first", "nhwc": "channels_last"}
 
 # The first row varies slowest in a run's list of configs.
@@ -112,7 +128,7 @@ _ROWS = (
     ),
     Axis(
         "precision",
-        choice(*_PRECISIONS, float32="fp32", float16="fp16", bfloat16="bf16"),
+        _precision,
         "fp32 (the framework's defaults), fp32-strict (TF32 off), tf32, bf16 and fp16 (mixed), bf16-true and fp16-true "
         "(the weights too). [fp32]",
         label="{value}",

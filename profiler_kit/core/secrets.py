@@ -4,6 +4,7 @@ A secret is known by its name (`--hf-token X`), by its place (a URL's login, a `
 format. Once known, it is also hidden where it stands alone, as in a script's output.
 """
 
+import itertools
 import json
 import os
 import re
@@ -14,6 +15,8 @@ from typing import Any, Literal, TypeVar
 from urllib.parse import quote, unquote
 
 from msgspec import Struct, structs
+
+from profiler_kit.core import shell
 
 HIDDEN = "***"
 LOGIN_VARIABLES = ("MLFLOW_TRACKING_PASSWORD", "MLFLOW_TRACKING_TOKEN")
@@ -119,6 +122,26 @@ class Secrets:
         self._known |= _spellings(text[start:end] for start, end in spans)
         # A password such as `postgres` may well be another option's ordinary value.
         return _without(text, [*spans, *_occurrences(text, filter(_RANDOM.match, self._known))])
+
+
+def numbered(hidden: Any, number: int) -> Any:
+    """A setting's second secret value is `***2`, so that its configs differ without telling anything of it."""
+    return hidden if number == 1 else json.loads(json.dumps(hidden).replace(HIDDEN, f"{HIDDEN}{number}"))
+
+
+def variable_for(key: str, stored: Any) -> str | None:
+    """The environment variable that gives back a value of `--arg` or `--env`, if a secret was left out of it."""
+    if not (found := re.search(r"\*\*\*(\d*)", str(stored))):
+        return None
+    if found[0] == stored and _strength(key) != "sure":
+        key += "_SECRET"  # Or a script that prints its environment would give it away.
+    return re.sub(r"^(?=\d)|\W", "_", key, flags=re.ASCII) + (f"_{found[1]}" if found[1] else "")
+
+
+def with_variables(stored: list[str]) -> list[str]:
+    """A script's arguments, with an environment variable for each secret that was left out."""
+    names = (shell.variable(f"PROFKIT_SECRET_{number}") for number in itertools.count(1))
+    return [re.sub(re.escape(HIDDEN), lambda _: next(names), argument) for argument in stored]
 
 
 def hide_text(text: str) -> str:

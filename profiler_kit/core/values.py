@@ -9,6 +9,7 @@ from collections.abc import Callable, Iterable
 from functools import partial
 from typing import Any
 
+from profiler_kit.core import limits
 from profiler_kit.core.errors import ProfkitError
 
 Reader = Callable[[Any, str], Any]
@@ -67,6 +68,8 @@ def split_list(text: str) -> list[str]:
             closers.pop()
         elif not quoted and char in _BRACKETS:
             closers.append(_BRACKETS[char])
+            if len(closers) > limits.MAX_DEPTH:
+                raise limits.too_deep(f"The value {text[:20]}...")
         elif not quoted and char in "'\"" and (closers or not current.strip()):
             closers.append(char)
         elif char == "," and not closers:
@@ -74,6 +77,7 @@ def split_list(text: str) -> list[str]:
             current = ""
             continue
         current += char
+    limits.check_size(parts, f"The list {text[:20]}...")
     return [*parts, current.strip()]
 
 
@@ -101,6 +105,8 @@ def literal(text: str) -> Any:
             value = read(text)
         except ValueError:
             continue
+        except RecursionError:
+            raise limits.too_deep(f"The value {text[:20]}...") from None
         if not isinstance(value, float) or math.isfinite(value):
             return value
     return unquote(text)
@@ -122,7 +128,7 @@ def seconds(value: object, what: str) -> float:
     """Such as 90, 90s, 2m, 1.5 h or 1m30s."""
     text, part = (
         str(value).strip().lower(),
-        r"(\d+\.?\d*|\.\d+)\s*(ms|h(?:ours?|rs?)?|m(?:in(?:ute)?s?)?|s(?:ec(?:ond)?s?)?)\s*",
+        r"(\d+(?:\.\d*)?|\.\d+)\s*(ms|h(?:ours?|rs?)?|m(?:in(?:ute)?s?)?|s(?:ec(?:ond)?s?)?)\s*",
     )
     total: object = value
     if re.fullmatch(f"(?:{part})+", text):
@@ -176,7 +182,7 @@ def percentage(value: object, what: str) -> float:
 
 def byte_size(value: object, what: str) -> int:
     found = re.fullmatch(r"(\d+(?:\.\d+)?)\s*(?:([kmgt])(i)?)?b?", str(value).strip().casefold())
-    if found:
+    if found and len(found[1]) < 20:
         power = " kmgt".index(found[2] or " ")
         if (size := int(float(found[1]) * (1024 if found[3] else 1000) ** power)) >= 10**6:
             return size

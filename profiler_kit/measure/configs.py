@@ -11,7 +11,7 @@ from typing import Any
 
 from msgspec import structs
 
-from profiler_kit.core import allocators, catalog, messages as m, nvml, values
+from profiler_kit.core import allocators, catalog, messages as m, nvml, secrets, values
 from profiler_kit.core.axes import AS_IS, AXES
 from profiler_kit.core.catalog import Source
 from profiler_kit.core.config import UNKNOWN, Config, Plan, spell
@@ -49,6 +49,7 @@ class Planner:
         self._host = site.call(host.environment)
         self._machines: dict[tuple[object, ...], m.Machine] = {}
         self._looked_for_cards: set[str] = set()
+        self._secret_values: dict[str, dict[str, int]] = {}
 
     @property
     def environment(self) -> dict[str, Any]:
@@ -133,7 +134,7 @@ class Planner:
             **study.fixed,
         )
         measurement = Measurement(
-            config=config.without_secrets(),
+            config=self._told_apart(config, config.without_secrets()),
             study=study.name,
             plan=study.plan,
             device_name=found.devices.get(device_id(device)) or self._host["cpu"],
@@ -152,8 +153,17 @@ class Planner:
 
     def _script_job(self, call: ScriptCall, choice: dict[str, Any], study: Study) -> Job:
         config = scripts.config_of(call, choice, script="module" if call.module else "file", **study.fixed)
-        measurement = Measurement(config=config.without_secrets(), study=study.name, plan=study.plan)
+        shown = self._told_apart(config, scripts.without_secrets(call, config))
+        measurement = Measurement(config=shown, study=study.name, plan=study.plan)
         return Job(config, scripts.source_of(call, config, torchrun="ranks" in study.axes), measurement)
+
+    def _told_apart(self, config: Config, shown: Config) -> Config:
+        given, changes = config.settings(), {}
+        for name, hidden in shown.settings().items():
+            if repr(hidden) != repr(given[name]):
+                numbers = self._secret_values.setdefault(name, {})
+                changes[name] = secrets.numbered(hidden, numbers.setdefault(repr(given[name]), len(numbers) + 1))
+        return shown.with_settings(changes)
 
     def _framework_of(self, model: object, env: dict[str, str], plan: Plan) -> str:
         if not isinstance(model, str) or len(options := catalog.frameworks_for(model)) == 1:
@@ -269,6 +279,7 @@ def _baseline_first(group: list[Job], wanted: dict[str, Any]) -> list[Job]:
             have = ", ".join(
                 dict.fromkeys(spell(name, job.measurement.config.settings().get(name)) for job in candidates)
             )
-            raise ProfkitError(f"--baseline {key}={value} matches no config.", f"This run has {name} = {have}.")
+            shown = secrets.Secrets().hide_value(key, value)
+            raise ProfkitError(f"--baseline {key}={shown} matches no config.", f"This run has {name} = {have}.")
         candidates = [job for job in candidates if spelled(job) == exact]
     return [candidates[0], *(job for job in group if job is not candidates[0])]

@@ -73,7 +73,7 @@ def measure_group(
             _note_overrun(_alive(measurements), progress)
     except NoSiteLeft as error:
         for each in _alive(measurements):
-            each.message = f"{error} `profkit run --resume {progress.run.id}` goes on."
+            each.message = f"{error} The run can be finished with --resume."
     finally:
         progress.update(group)
         progress.save()

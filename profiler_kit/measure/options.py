@@ -11,7 +11,7 @@ from typing import Any
 
 import msgspec
 
-from profiler_kit.core import values
+from profiler_kit.core import limits, values
 from profiler_kit.core.axes import AS_IS, AXES
 from profiler_kit.core.config import MIN_ROUNDS, Plan
 from profiler_kit.core.errors import ProfkitError
@@ -101,6 +101,14 @@ def _pairs(value: Any, flag: str, prefix: str = "") -> list[tuple[str, Any]]:
     return pairs
 
 
+def _few_pairs(value: Any, flag: str) -> list[tuple[str, Any]]:
+    limits.check_size(value, flag)
+    pairs = _pairs(value, flag)
+    if len(dict(pairs)) > limits.MAX_KEYS:
+        raise ProfkitError(f"{flag} has more than {limits.MAX_KEYS:,} keys.", "Give fewer.")
+    return pairs
+
+
 def _as_typed(text: str) -> Any:
     """A script gets the very text: to its parser, `True` may not be `true`, nor `010` be `10`."""
     value = values.literal(text)
@@ -109,12 +117,13 @@ def _as_typed(text: str) -> Any:
 
 def _keyed_axes(value: Any, flag: str, literal: Callable[[str], Any] = values.literal) -> dict[str, list[Any]]:
     axes: dict[str, list[Any]] = {}
-    for key, given in _pairs(value, flag):
+    for key, given in _few_pairs(value, flag):
         if isinstance(given, str):
             read = values.unquote if flag == "--env" else literal
             items = [read(part) for part in values.split_values(given, f"{flag} {key}")]
         else:
             items = _as_list(given)
+        limits.check_size(items, f"{flag} {key}")
         if not items:
             raise ProfkitError(f"{flag} {key} needs a value.")
         if flag == "--env":
@@ -123,15 +132,15 @@ def _keyed_axes(value: Any, flag: str, literal: Callable[[str], Any] = values.li
             items = [str(item).lower() if isinstance(item, bool) else str(item) for item in items]
         try:
             items = msgspec.msgpack.decode(msgspec.msgpack.encode(items))
-        except (TypeError, OverflowError):
+        except (TypeError, OverflowError, UnicodeError):
             hint = "Use numbers, booleans, text and lists, and build the rest inside your function."
-            raise ProfkitError(f"{flag} {key} has a value that cannot be stored: {given!r}.", hint) from None
+            raise ProfkitError(f"{flag} {key} has a value that cannot be stored.", hint) from None
         axes.setdefault(values.fold(key) if flag == "--set" else key, []).extend(items)
     return axes
 
 
 def read_pairs(value: Any, flag: str) -> dict[str, str]:
-    return {key: str(text) for key, text in _pairs(value or [], flag)}
+    return {key: str(text) for key, text in _few_pairs(value or [], flag)}
 
 
 def _tags(value: Any, flag: str) -> dict[str, str]:
@@ -142,7 +151,7 @@ def _baseline(value: Any, flag: str) -> dict[str, Any]:
     if not isinstance(value, Mapping):
         value = [part for item in _as_list(value) for part in values.split_list(str(item))]
     chosen = {}
-    for key, item in _pairs(value, flag):
+    for key, item in _few_pairs(value, flag):
         if (name := values.fold(key)) in AXES:
             chosen[name] = _axis(AXES[name].read)(item, f"--{name}")[0]
         else:
@@ -245,6 +254,7 @@ def read_options(given: Mapping[str, Any], *, for_script: bool = False) -> dict[
         if value is None:
             continue
         flag = "--" + name.replace("_", "-")
+        limits.check_size(value, flag)
         if name not in (*AXES, *KEYED_AXES, "input_shape") and isinstance(value, list) and len(value) == 1:
             value = value[0]
         if name in _NEGATED:

@@ -1,16 +1,14 @@
 """Turn the unfinished part of a stored run back into jobs."""
 
 import os
-from typing import Any
 
 from msgspec import structs
 
 from profiler_kit.analysis.results import measurement_of
-from profiler_kit.core import catalog
+from profiler_kit.core import catalog, secrets, shell, values
 from profiler_kit.core.config import UNKNOWN, Config
 from profiler_kit.core.errors import ProfkitError
 from profiler_kit.core.result import Run
-from profiler_kit.core.secrets import HIDDEN
 from profiler_kit.core.starting import ARGV
 from profiler_kit.measure import revision, scripts
 from profiler_kit.measure.configs import Planner, device_id, memory_of
@@ -72,12 +70,19 @@ def _job(run: Run, index: int, planner: Planner, site: Site) -> Job:
     return job
 
 
+def script_call(run: Run) -> ScriptCall:
+    """With its secrets, which were never stored, and so come from this environment."""
+    assert run.script
+    arguments, config = secrets.with_variables(run.script.arguments), run.results[0].config
+    for place, argument in enumerate(arguments):
+        for name in shell.variables_in(argument):
+            _variable(name, f"The *** in `{' '.join(run.script.arguments[max(0, place - 1) : place + 1])}`")
+    return ScriptCall(config.model, list(map(shell.expand, arguments)), config.script == "module")
+
+
 def _script_job(run: Run, index: int, config: Config) -> Job:
     assert run.script
-    if any(HIDDEN in argument for argument in run.script.arguments):
-        hint = "Start a new run. A secret that the script reads from the environment allows resuming."
-        raise ProfkitError("One of the script's arguments is a secret, and was not stored.", hint)
-    call = ScriptCall(config.model, run.script.arguments, config.script == "module")
+    call = script_call(run)
     if not (call.module or os.path.exists(call.target)):
         raise ProfkitError(f"There is no script {call.target}.", "Resume from the folder in which the run began.")
     config = structs.replace(config, framework=UNKNOWN, device=UNKNOWN, batch_size=None)
@@ -87,12 +92,17 @@ def _script_job(run: Run, index: int, config: Config) -> Job:
 
 def _with_secrets(config: Config) -> Config:
     """Secrets were never stored, so they come from this environment."""
+    changes = {}
+    for name, stored in config.settings().items():
+        kind, _, key = name.partition(".")
+        if key and name != f"arg.{ARGV}" and (variable := secrets.variable_for(key, stored)):
+            text = _variable(variable, f"The value of {key}")
+            changes[name] = values.literal(text) if kind == "arg" and not config.script else text
+    return config.with_settings(changes)
 
-    def restored(values: dict[str, Any]) -> dict[str, Any]:
-        hidden = [key for key, value in values.items() if isinstance(value, str) and HIDDEN in value and key != ARGV]
-        if missing := [key for key in hidden if key not in os.environ]:
-            hint = f"Set the environment variable {missing[0]} to it, and resume again."
-            raise ProfkitError(f"The value of {missing[0]} is a secret, and was not stored.", hint)
-        return values | {key: os.environ[key] for key in hidden}
 
-    return structs.replace(config, args=restored(config.args), env=restored(config.env))
+def _variable(name: str, what: str) -> str:
+    if name not in os.environ:
+        hint = f"Set the environment variable {name} to it, and resume again."
+        raise ProfkitError(f"{what} is a secret, and was not stored.", hint)
+    return os.environ[name]

@@ -1,16 +1,18 @@
 """From a script and one value of each axis to a config, and to the arguments that the script gets."""
 
 import os
-import shlex
+import re
 from pathlib import Path
 from typing import Any
 
-from profiler_kit.core import values
+from msgspec import structs
+
+from profiler_kit.core import shell, values
 from profiler_kit.core.axes import AS_IS, AXES
 from profiler_kit.core.catalog import Source
 from profiler_kit.core.config import Config, script_config
 from profiler_kit.core.errors import ProfkitError
-from profiler_kit.core.secrets import Secrets
+from profiler_kit.core.secrets import HIDDEN, Secrets
 from profiler_kit.core.starting import ARGV, PLACEHOLDER, filled
 from profiler_kit.measure.options import ScriptCall
 
@@ -39,14 +41,15 @@ def config_of(call: ScriptCall, choice: dict[str, Any], **fixed: Any) -> Config:
         kind, _, key = name.partition(".")
         if key and (kind == "arg" or value != AS_IS):
             keyed[kind][key] = value
+    if any("\0" in argument for argument in call.arguments):
+        raise ProfkitError("An argument of the script holds a NUL character, which no program can be given.")
     used = {name for argument in call.arguments for name in PLACEHOLDER.findall(argument)}
     for name in keyed["arg"]:
         if name == ARGV:
             raise ProfkitError(f"--arg cannot be named {ARGV}.", "Give it another name.")
         if name not in used:
-            hint = (
-                f"Write {{{name}}} where its value goes, as in `{call.target} --{name.replace('_', '-')} {{{name}}}`."
-            )
+            example = f"{shell.quote(call.target)} --{name.replace('_', '-')} {{{name}}}"
+            hint = f"Write {{{name}}} where its value goes, as in `{example}`."
             raise ProfkitError(f"No argument of the script uses --arg {name}.", values.suggest(name, used, hint))
     shown = {ARGV: " ".join(map(_quoted, Secrets().hide_arguments(call.arguments)))} if call.arguments else {}
     axes = {name: value for name, value in choice.items() if name in AXES}
@@ -54,7 +57,22 @@ def config_of(call: ScriptCall, choice: dict[str, Any], **fixed: Any) -> Config:
 
 
 def _quoted(argument: str) -> str:
-    return argument if PLACEHOLDER.fullmatch(argument) else shlex.quote(argument)
+    return argument if re.fullmatch(r"\{\w+\}", argument) else shell.quote(argument)
+
+
+def without_secrets(call: ScriptCall, config: Config) -> Config:
+    """Also without those that only their place shows to be secrets, as in `--arg t=... train.py --token {t}`."""
+    secrets = Secrets()
+    shown = config.without_secrets(secrets)
+    arguments = filled(call.arguments, config.args)
+    stored = dict(zip(arguments, secrets.hide_arguments(arguments), strict=True))
+    taken_out = [
+        key
+        for key, value in config.args.items()
+        for argument in filled([each for each in call.arguments if f"{{{key}}}" in each], config.args)
+        if shown.args[key] == value and str(value) not in stored[argument]
+    ]
+    return structs.replace(shown, args=shown.args | dict.fromkeys(taken_out, HIDDEN))
 
 
 def source_of(call: ScriptCall, config: Config, *, torchrun: bool) -> Source:

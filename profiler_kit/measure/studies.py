@@ -4,13 +4,14 @@ import io
 import json
 import math
 import os
+import re
 import tomllib
 from collections.abc import Mapping
 from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
 
-from profiler_kit.core import catalog, values
+from profiler_kit.core import catalog, limits, values
 from profiler_kit.core.axes import AXES
 from profiler_kit.core.errors import ProfkitError
 from profiler_kit.core.frameworks import DEFAULT_FRAMEWORK
@@ -32,6 +33,11 @@ MAX_CONFIGS = 1_000
 SEARCH_S = 300.0
 PREDICTED = (*AXES, *KEYED_AXES, "channels_last", "inference", "input_shape", "seed", "python", "timeout")
 """The options of `memory`."""
+
+_LONG_KEY = re.compile(
+    rf"""(?<![\w\\-])(?:(?:[\w-]++|"(?:[^"\\\n]|\\.)*+"|'[^'\n]*+')[ \t]*+\.[ \t]*+){{{limits.MAX_DEPTH}}}"""
+)
+"""tomllib takes quadratic time in the number of a key's parts."""
 
 
 @dataclass(frozen=True)
@@ -62,8 +68,9 @@ def read_request(
     studies = [study_of(merge(merge(defaults, own), own_options), name, script) for name, own in named.items()]
     studies = studies or [study_of(shared, None, script)]
     if (count := sum(map(count_configs, studies))) > MAX_CONFIGS:
+        said = f"{count:,}" if count < 10**12 else "trillions of"
         raise ProfkitError(
-            f"That is {count:,} configs, and a run takes at most {MAX_CONFIGS:,}.",
+            f"That is {said} configs, and a run takes at most {MAX_CONFIGS:,}.",
             "Every axis multiplies the count: shorten a list, or split the run.",
         )
     return Request(studies, run_options_of(shared), shared.get("format"), shared.get("output"))
@@ -127,6 +134,8 @@ def _read_file(path: Path) -> tuple[dict[str, Any], dict[str, dict[str, Any]]]:
             for name, table in _study_tables(value, path):
                 if name in named:
                     raise ProfkitError(f"{path} has two studies named {name!r}.", "Rename one.")
+                if len(named) == MAX_CONFIGS:
+                    raise ProfkitError(f"{path} has more than {MAX_CONFIGS:,} studies.", "Split the file.")
                 named[name] = _read_table(table, path, f"study {name!r}")
                 if shared := [option for option in named[name] if option in RUN_OPTIONS | OUTPUT]:
                     raise ProfkitError(
@@ -157,12 +166,19 @@ def _parse(path: Path) -> dict[str, Any]:
         # Windows editors and PowerShell write byte order marks and UTF-16.
         text = io.TextIOWrapper(io.BytesIO(data), json.detect_encoding(data)).read()
         # Text that is copied from a page may have no-break spaces, which nobody can see.
-        return tomllib.loads(text.replace("\xa0", " "))
+        text = text.replace("\xa0", " ")
+        if _LONG_KEY.search(text):
+            raise ProfkitError(f"{path} has a key of more than {limits.MAX_DEPTH} parts.", "Shorten it.")
+        document = tomllib.loads(text)
+    except RecursionError:
+        raise limits.too_deep(str(path)) from None
     except UnicodeDecodeError:
         raise ProfkitError(f"{path} is not UTF-8 text.", "Save it as UTF-8.") from None
-    except (ValueError, RecursionError) as error:
+    except ValueError as error:
         hint = 'Text needs straight quotes, as in precision = ["fp32", "bf16"], and a key stands once.'
         raise ProfkitError(f"{path} is not valid TOML: {error}.", hint) from None
+    limits.check_size(document, str(path))
+    return document
 
 
 def _study_tables(value: Any, path: Path) -> list[tuple[str, dict[str, Any]]]:

@@ -21,7 +21,7 @@ from profiler_kit.core.errors import ProfkitError
 from profiler_kit.core.measurement import DATA, Measurement
 from profiler_kit.core.result import Run
 from profiler_kit.core.search import Changes, Outcome, Tried, Tuning, label
-from profiler_kit.measure import host, numerics, scripts, trials
+from profiler_kit.measure import host, numerics, resuming, scripts, trials
 from profiler_kit.measure.configs import Planner
 from profiler_kit.measure.jobs import Job
 from profiler_kit.measure.options import ScriptCall
@@ -72,12 +72,11 @@ class Tuner:
     @classmethod
     def of_run(cls, run: Run) -> "Tuner":
         assert run.tuning
-        config = run.results[0].config
         if run.tuning.stage != "done":  # It may have been cut short between the last round and the answer.
             run.results = [structs.replace(x, status="interrupted") if x.status == "ok" else x for x in run.results]
         return cls(
             run.tuning,
-            ScriptCall(config.model, run.script.arguments, config.script == "module") if run.script else None,
+            resuming.script_call(run) if run.script else None,
         )
 
     def plan(self, request: Request, site: Site) -> tuple[list[list[Job]], dict[str, Any]]:

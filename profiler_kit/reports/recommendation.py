@@ -1,8 +1,8 @@
 """What to say about the best config, and how to apply it."""
 
-import shlex
+import re
 
-from profiler_kit.core import allocators, starting
+from profiler_kit.core import allocators, secrets, shell, starting
 from profiler_kit.core.config import Config, given_to_script, spell, varying
 from profiler_kit.core.frameworks import FRAMEWORKS
 from profiler_kit.core.result import Best, Run
@@ -25,12 +25,12 @@ def recommend(run: Run, best: Best, names: dict[int, str]) -> list[Part]:
         text += " Its numerics could not be checked."
     baseline = run.results[best.baseline].config
     applies = result.comparison and result.config.framework == baseline.framework
-    return (applies and how_to_apply(baseline, result.config, result.recipe, f"{text} To apply it:")) or [
+    return (applies and how_to_apply(run, baseline, result.config, result.recipe, f"{text} To apply it:")) or [
         Paragraph(text)
     ]
 
 
-def how_to_apply(baseline: Config, config: Config, recipe: list[str], lead: str) -> list[Part]:
+def how_to_apply(run: Run, baseline: Config, config: Config, recipe: list[str], lead: str) -> list[Part]:
     """Nothing, where there is no line to change."""
     lines = list(recipe)
     for name in varying([baseline, config]):
@@ -42,25 +42,46 @@ def how_to_apply(baseline: Config, config: Config, recipe: list[str], lead: str)
         elif config.script and name == "ranks":
             lines.insert(0, f"# start it with torchrun --nproc-per-node {value}")
         elif config.script and name.startswith("arg."):
-            lines.insert(0, f"# start it with {value!r} for {{{name.removeprefix('arg.')}}}")
+            lines.insert(0, f"# start it with {shell.quote(str(value))} for {{{name.removeprefix('arg.')}}}")
         elif name.startswith("env."):
-            lines.insert(0, f"# start Python with {name.removeprefix('env.')}={value!r}")
+            lines.insert(0, f"# start Python with {name.removeprefix('env.')}={shell.quote(value)}")
         elif name == "batch_size" or name.startswith("arg."):
             lines.insert(0, f"{name.removeprefix('arg.')} = {value!r}")
     parts: list[Part] = [Paragraph(lead), Listing(lines, "python")] if lines else []
-    if config.script and recipe and config.ranks == 1:
-        parts += [Paragraph("Until then, this trains with it:"), Listing(_watch_command(config), "sh")]
+    if run.script and config.script and recipe and config.ranks == 1:
+        words = _watch_command(config, run.script.arguments)
+        parts += [Paragraph("Until then, this trains with it:"), Listing(_in_lines(words), "sh")]
+        if names := dict.fromkeys(name for word in words for name in shell.variables_in(word)):
+            parts.append(Paragraph(f"Secrets are left out of it. Set {joined(names)} first."))
     return parts
 
 
-def _watch_command(config: Config) -> list[str]:
-    words, allocator = ["profkit watch"], [] if config.allocator == allocators.DEFAULT else ["allocator"]
-    for name in (*given_to_script(config), *(["threads"] if config.threads else []), *allocator, "env"):
+def _watch_command(config: Config, arguments: list[str]) -> list[str]:
+    def restored(key: str, stored: object) -> str:
+        return shell.variable(name) if (name := secrets.variable_for(key, stored)) else str(stored)
+
+    before, options = [], ["--inference"] if config.inference else []
+    allocator = [] if config.allocator == allocators.DEFAULT else ["allocator"]
+    for name in (*given_to_script(config), *(["threads"] if config.threads else []), *allocator):
         value, flag = getattr(config, name), f"--{name.replace('_', '-')}"
         items = [f"{key}={spell('', item)}" for key, item in value.items()] if isinstance(value, dict) else [value]
-        words += [f"{flag} {shlex.quote(str(item))}" for item in items]
-    words.append(f"{'-m ' if config.script == 'module' else ''}{shlex.quote(config.model)}")
-    words += map(shlex.quote, starting.filled(shlex.split(config.args.get(starting.ARGV, "")), config.args))
+        options += [word for item in items for word in (flag, str(item))]
+    for key, value in config.env.items():
+        if re.fullmatch(r"[\w.:/=+-]*", value):
+            options += ["--env", f"{key}={value}"]
+        else:  # --env would read commas and quotes as those of a list.
+            before.append(f"{key}={restored(key, value)}")
+    args = {key: restored(key, value) for key, value in config.args.items()}
+    script = [*(["-m"] if config.script == "module" else []), config.model]
+    script += starting.filled(secrets.with_variables(arguments), args)
+    return [*(["env", *before] if before else []), "profkit", "watch", *options, *script]
+
+
+def _in_lines(command: list[str]) -> list[str]:
+    words: list[str] = []
+    for word in map(shell.quote, command):  # An option stays on one line with its value.
+        is_value = words and re.fullmatch(r"--[\w-]+", words[-1]) and not word.startswith("-")
+        words[len(words) - bool(is_value) :] = [f"{words[-1]} {word}" if is_value else word]
     lines = [words[0]]
     for word in words[1:]:
         lines[-1:] = [f"{lines[-1]} {word}"] if len(lines[-1]) + len(word) < 72 else [f"{lines[-1]} \\", f"  {word}"]

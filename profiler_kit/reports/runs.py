@@ -112,7 +112,7 @@ def failures(run: Run) -> list[Part]:
             which = f" of #{index + 1}" if len(run.results) > 1 else ""
             title = f"The {'traceback and ' if lines_ else ''}worker's log{which}:"
             if result.config.script:
-                title = f"The last output{which}, and the log with all of it:" if lines_ else f"The log{which}:"
+                title = f"The last output{which}, and the log:" if lines_ else f"The log{which}:"
             parts += [
                 Paragraph(title),
                 Listing([*lines_, log]),

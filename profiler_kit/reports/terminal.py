@@ -7,6 +7,7 @@ from rich.cells import cell_len
 from rich.console import Console, RenderableType
 from rich.text import Text
 
+from profiler_kit.core.shell import unbroken
 from profiler_kit.reports.document import Bar, Facts, Heading, Items, Listing, Paragraph, Part, Table
 from profiler_kit.reports.text import printable
 
@@ -14,6 +15,7 @@ BAR_WIDTH = 30
 LONG = 100
 """Rich takes a millisecond a row, so a longer table that needs no wrapping is set by hand."""
 
+_SPACE = "\ue000"  # For private use. It is one cell wide, and Rich breaks no line at it.
 _STYLES = {"faster": "green", "slower": "red", "unclear": "yellow", "baseline": "dim", "differs": "red"}
 
 
@@ -33,7 +35,7 @@ def render(parts: list[Part], width: int = 80, colour: bool = False, unicode: bo
             case Heading():
                 console.print(_text(part.text, "bold"))
             case Paragraph():
-                console.print(_text(part.text, "dim" if part.quiet else ""))
+                console.print(_text(unbroken(part.text, _SPACE), "dim" if part.quiet else ""))
             case Listing():
                 for line in part.lines:
                     console.print(_text(f"  {line}", "cyan"), soft_wrap=True)
@@ -49,10 +51,10 @@ def render(parts: list[Part], width: int = 80, colour: bool = False, unicode: bo
                 console.print(grid)
             case Items():
                 grid = _grid("lw", gap=1)
-                for lead, text in part.rows:
+                for lead, text in ((lead, unbroken(text, _SPACE)) for lead, text in part.rows):
                     grid.add_row("-", _text(f"{lead}: " if lead else "", "yellow").append(_text(text, "default")))
                 console.print(grid)
-    return "".join(line.rstrip() + "\n" for line in buffer.getvalue().splitlines())
+    return "".join(line.rstrip() + "\n" for line in buffer.getvalue().replace(_SPACE, " ").splitlines())
 
 
 def _text(text: str, style: str = "") -> Text:

@@ -56,7 +56,7 @@ def answer(run: Run, tuning: Tuning) -> list[Part]:
         recipe, held = leader.recipe or run.results[-1].recipe, tuning.baseline.recipe if tuning.baseline else []
         if held and recipe[-len(held) :] == held:  # The user has these lines already.
             recipe = recipe[: -len(held)]
-        parts += how_to_apply(baseline.config, leader.config, recipe, "To apply it:")
+        parts += how_to_apply(run, baseline.config, leader.config, recipe, "To apply it:")
     if rest := _rest(run, tuning):
         parts.append(Facts(rest))
     found = {each.code: each.message for each in (winner or baseline).findings if each.code in WARNINGS}

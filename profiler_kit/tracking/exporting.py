@@ -14,6 +14,7 @@ from profiler_kit.core.measurement import Measurement, Observation
 from profiler_kit.core.messages import XSPACE_FILE
 from profiler_kit.core.result import Run
 from profiler_kit.core.secrets import HIDDEN
+from profiler_kit.core.shell import run_word
 from profiler_kit.storage import store
 from profiler_kit.tracking import mlflow, tensorboard
 
@@ -89,7 +90,8 @@ def upload(run: Run, uri: str | None, experiment: str | None) -> None:
         try:
             tracker.upload(run, experiment)
         except mlflow.TrackingError as error:
-            log.warning("The run is not in MLflow (%s): %s `profkit sync` uploads it later.", tracker.shown, error)
+            later = f"`profkit sync {run_word(str(run.folder))}` uploads it later."
+            log.warning("The run is not in MLflow (%s): %s %s", tracker.shown, error, later)
 
 
 def destination(run: Run, given: str | None) -> str:

@@ -103,7 +103,7 @@ class Finder(ExitStack):
         run = self.run(reference)
         if number and number > len(run.results):
             raise ProfkitError(
-                f"Run {run.id} has {len(run.results)} config(s).", f"`profkit show {run.id}` numbers them."
+                f"Run {run.id} has {len(run.results)} config(s).", f"Give --config 1 to {len(run.results)}."
             )
         result = run.results[number - 1] if number else next((r for r in run.results if r.status == "ok"), None)
         if result is None or not (own := listing.point_of(run, result)):

@@ -34,7 +34,7 @@ def test_reads_what_people_type(typed, read):
 @pytest.mark.parametrize(
     ("typed", "said"),
     [
-        ({"precision": "bf61"}, "Did you mean bf16"),
+        ({"memory_format": "chanels_last"}, "Did you mean channels_last"),
         ({"precison": "bf16"}, "Did you mean precision"),
         ({"batch_size": 0}, "at least 1"),
         ({"batch_size": "2.5"}, "whole number"),

@@ -61,7 +61,7 @@ def test_a_file_as_people_type_it_gives_the_same(typed):
         (PLAIN.replace('"unet"', "unet"), "not valid TOML.*line 2"),
         (PLAIN + "#" * 1_000_000, "over 1 MB"),
         (f'model = "all"\nbatch_size = {list(range(1, 68))}', "1,005 configs"),
-        ("model = " + "[" * 100_000, "not valid TOML"),
+        ("model = " + "[" * 100_000, "more than 32 levels"),
         (b"model = '\xff'", "not UTF-8"),
         ("", "No model"),
     ],
