@@ -77,7 +77,7 @@ class Profiler:
         script = getattr(sys.modules.get("__main__"), "__file__", None)
         config = script_config(self._options.name or (os.path.basename(script) if script else "loop"))
         code = code_at(Path(script).absolute()) if script else None
-        self._session = Session(config, self._plan, self._options, code)
+        self._session = Session(config, self._plan, self._options, code, sys.argv[1:])
         self._active = UserLoop(self._plan, self._session.trace_request, self._session.receive)
         self._active.observe(observer_of_imports())
         self._active.clock.cut()

@@ -3,6 +3,7 @@
 import gzip
 import os
 import subprocess
+import sys
 from pathlib import Path
 
 import pytest
@@ -68,6 +69,24 @@ def test_a_killed_run_leaves_none_and_resumes_with_each_configs_own(monkeypatch)
     assert [result.label for result in run.results] == ["train.py p=***", "train.py p=***2"]
     ends = [Path(run.folder, result.folder, "worker.log").read_text().splitlines()[-1] for result in run.results]
     assert (ends, leaks()) == (["ends in a e f", "ends in a E f"], [])
+
+
+@pytest.mark.slow
+def test_watch_stores_none_and_leaves_the_scripts_own_output_alone():
+    Path("train.py").write_text(TRAIN.replace("range(1000)", "range(20)"))
+    options = ["--no-mlflow", "--step-fn", "step", "--env", "API_KEY=hunter2f", "--output", "report.md"]
+    done = profkit("watch", *options, "train.py", *GIVEN, cwd=".")
+    assert "ends in a } f" in done.stdout and "hunter2d" in done.stdout and "hunter2" not in done.stderr
+    assert (profiler_kit.load_run().script.arguments[:2], leaks()) == (["--wandb-key", "***"], [])
+
+
+def test_a_profilers_notes_quote_none(monkeypatch):
+    monkeypatch.setattr(sys, "argv", ["train.py", *GIVEN])
+    with profiler_kit.Profiler(mlflow=False, trace=False, warmup=0, tag={"auth": "hunter2g"}) as profiler:
+        profiler._loop.remark("401 for hunter2a and hunter2d")
+        for _ in range(5):
+            profiler.step()
+    assert ("401 for *** and ***" in profiler.run.notes, leaks()) == (True, [])
 
 
 def test_an_error_of_ours_quotes_none():

@@ -59,9 +59,8 @@ def watch_script(call: ScriptCall, given: Mapping[str, Any]) -> Outcome:
             if rank:
                 scratch = stack.enter_context(tempfile.TemporaryDirectory("", "profkit-", ignore_cleanup_errors=True))
                 options = dataclasses.replace(options, runs_dir=Path(scratch, "runs"))
-        session = Session(
-            asked.without_secrets(), plan, options, None if call.module else code_at(Path(call.target).absolute())
-        )
+        code = None if call.module else code_at(Path(call.target).absolute())
+        session = Session(asked, plan, options, code, call.arguments)
         if world_size == 1:
             session.cards = nvml.card_states()
         exit_code, status, message = _run(call, structs.replace(asked, env=asked.env | allocator), session)

@@ -25,6 +25,7 @@ from profiler_kit.core.measurement import (
     Trial,
     WarmUp,
 )
+from profiler_kit.core.secrets import Secrets
 from profiler_kit.measure import host, peaks, runner, samples
 from profiler_kit.measure.options import RunOptions, check_for_script, plan_of, read_options, run_options_of
 from profiler_kit.measure.watching.tally import Tally
@@ -71,7 +72,13 @@ def read_watch_options(given: Mapping[str, Any]) -> tuple[Plan, RunOptions, dict
 
 
 class Session:
-    def __init__(self, config: Config, plan: Plan, options: RunOptions, code: Code | None) -> None:
+    def __init__(
+        self, config: Config, plan: Plan, options: RunOptions, code: Code | None, arguments: list[str]
+    ) -> None:
+        """`arguments` are the script's. Its errors may quote the secrets among them, or those of `config`."""
+        self._secrets = Secrets()
+        self._secrets.hide_arguments(arguments)
+        config = config.without_secrets(self._secrets)
         self._options, self._uri = options, options.tracking_uri
         self._made_runs_dir = not options.runs_dir.exists()
         self.run = run = store.create(options.runs_dir, even_if_full=True)
@@ -105,7 +112,7 @@ class Session:
         self.cards: dict[str, nvml.CardState] = {}
 
     def receive(self, message: m.Message) -> None:
-        match message:
+        match message := self._secrets.hide_in(message):
             case m.Timed():
                 (self._warming if message.warming_up else self._timed).add(message)
                 self._memory = message.memory
