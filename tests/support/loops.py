@@ -381,7 +381,7 @@ def _watched(loop, arguments, plan, settings):
         profiler_kit.runtime.clock.perf_counter_ns = profiler_kit.runtime.drivers.survey.perf_counter_ns = clock
     function = globals()[loop] if isinstance(loop, str) else loop
     plan, config = Plan(**{"trace": False} | plan), script_config(function.__name__, **settings)
-    session, said = Session(config, plan, RunOptions(runs_dir=Path("runs"), mlflow=False), None), []
+    session, said = Session(config, plan, RunOptions(runs_dir=Path("runs"), mlflow=False), None, []), []
 
     def receive(message):
         said.append(message)
