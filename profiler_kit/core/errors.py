@@ -37,3 +37,7 @@ def ending(exit_code: int) -> str:
     if exit_code >= 0:
         return f"exited with code {exit_code}"
     return "was killed by " + next((each.name for each in signal.Signals if each == -exit_code), f"signal {-exit_code}")
+
+
+def over_the_limit(taken_bytes: int, limit_bytes: int) -> str:
+    return f"It took {taken_bytes / 1e6:,.0f} MB, and --memory-limit is {limit_bytes / 1e6:,.0f} MB"

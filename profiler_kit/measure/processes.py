@@ -5,7 +5,7 @@ import getpass
 import logging
 import math
 import os
-import re
+import select
 import signal
 import socket
 import subprocess
@@ -17,18 +17,19 @@ from contextlib import closing, suppress
 from pathlib import Path
 from typing import Any
 
-from profiler_kit.core import allocators, messages as m, stacks
+from profiler_kit.core import allocators, messages as m, nvml, stacks
 from profiler_kit.core.config import UNKNOWN, Plan
-from profiler_kit.core.errors import ProfkitError, Unsupported, ending
+from profiler_kit.core.errors import ProfkitError, Unsupported, ending, over_the_limit
 from profiler_kit.core.frameworks import DEFAULT_FRAMEWORK
 from profiler_kit.core.secrets import LOGIN_VARIABLES, Secrets, hide_uri
-from profiler_kit.measure import interpreters
+from profiler_kit.measure import host_memory, interpreters
 from profiler_kit.measure.release import Release
 from profiler_kit.measure.sites import Answer, Item
 from profiler_kit.measure.terminal import Terminal
 
 DEFAULT_TIMEOUT_S = 600.0
 COMPILE_TIMEOUT_S = 3600.0
+MEMORY_CHECK_S = 0.2
 
 log = logging.getLogger(__name__)
 
@@ -122,7 +123,8 @@ class Worker:
 
     def __init__(self, launcher: Launcher, log: Path, timeout_s: float, lifetime_s: float, release: Release) -> None:
         self._launcher, self._timeout_s, self._deadline = launcher, timeout_s, time.monotonic() + lifetime_s
-        self._oom_kills = _oom_kills()
+        self._oom_kills = host_memory.oom_kills()
+        self._memory_limit_bytes: int | None = None
         self._secrets = copy.copy(launcher.secrets)
         self._terminal = Terminal(log, self._secrets)
         try:
@@ -137,6 +139,8 @@ class Worker:
 
     def ask(self, request: m.Message, expected: type[Answer]) -> Answer:
         self._note_secrets(request)
+        if isinstance(request, m.Start) and _is_on_cpu(request.config.device):
+            self._memory_limit_bytes = request.memory_limit_bytes
         try:
             m.send(self._channel, request)
             while m.is_progress(answer := self._receive()):
@@ -151,12 +155,21 @@ class Worker:
         except (EOFError, OSError):
             raise WorkerFailed(self._cause_of_death()) from None
         if isinstance(answer, m.Failed):
-            raise WorkerFailed(answer)
+            raise WorkerFailed(self._if_killed_for_memory(answer))
+        if isinstance(request, m.Start) and isinstance(answer, m.Began) and answer.settings.get("device") == "cpu":
+            self._memory_limit_bytes = request.memory_limit_bytes
         assert isinstance(answer, expected)
         return answer
 
     def _receive(self) -> m.Message:
-        self._channel.settimeout(min(self._timeout_s, max(0.001, self._deadline - time.monotonic())))
+        deadline = min(time.monotonic() + self._timeout_s, self._deadline)
+        while (limit := self._memory_limit_bytes) and time.monotonic() < deadline:
+            if select.select([self._channel], [], [], MEMORY_CHECK_S)[0]:
+                break
+            if taken := host_memory.bytes_beyond(limit, self._pid):
+                self.close()
+                raise WorkerFailed(m.Failed("out_of_memory", f"{over_the_limit(taken, limit)}."))
+        self._channel.settimeout(max(0.001, deadline - time.monotonic()))
         return self._secrets.hide_in(m.receive(self._channel))
 
     def _note_secrets(self, request: m.Message) -> None:
@@ -171,11 +184,15 @@ class Worker:
 
     def _cause_of_death(self) -> m.Failed:
         code = self.close()
-        if code == -signal.SIGKILL and _oom_kills() > self._oom_kills:
-            return m.Failed("out_of_memory", "The system ran out of memory. Try a smaller --batch-size.")
         if code is None:
             return m.Failed("crashed", "The worker was lost.")
-        return m.Failed("crashed", f"The worker {ending(code)}.")
+        return self._if_killed_for_memory(m.Failed("crashed", f"The worker {ending(code)}."))
+
+    def _if_killed_for_memory(self, failure: m.Failed) -> m.Failed:
+        """Linux takes a trial's processes first: its worker, a rank, or a loader's worker, whose script then raises."""
+        if failure.status in ("crashed", "error") and host_memory.oom_kills() > self._oom_kills:
+            return m.Failed("out_of_memory", f"The system ran out of memory. {failure.message} Try a smaller batch.")
+        return failure
 
     def close(self) -> int | None:
         if not self._open:
@@ -254,13 +271,11 @@ class Launchers:
             self._launchers.popitem()[1].close()
 
 
+def _is_on_cpu(device: str) -> bool:
+    """On a GPU, --memory-limit is the card's. A script says where it runs only once it has warmed up."""
+    return device == "cpu" or (device == UNKNOWN and not nvml.card_states())
+
+
 def _kill_group(pid: int) -> None:
     with suppress(ProcessLookupError, PermissionError):
         os.killpg(pid, signal.SIGKILL)
-
-
-def _oom_kills() -> int:
-    with suppress(OSError):
-        if found := re.search(r"oom_kill (\d+)", Path("/proc/vmstat").read_text()):
-            return int(found[1])
-    return 0

@@ -113,8 +113,12 @@ def _export(root: Path, commit: str, scratch: Path) -> Path:
 def _check_out(repository: Path, commit: str, target: Path, index: Path) -> None:
     target.mkdir(parents=True, exist_ok=True)
     # Through an index of our own; `git archive` would leave out what is marked export-ignore.
-    git(repository, "read-tree", "--no-recurse-submodules", commit, env={"GIT_INDEX_FILE": str(index)})
-    git(repository, "checkout-index", "--all", f"--prefix={target}/", env={"GIT_INDEX_FILE": str(index)})
+    env = {"GIT_INDEX_FILE": str(index)}
+    git(repository, "read-tree", "--no-recurse-submodules", commit, env=env)
+    linked = _link_lfs_files(repository, commit, target, env)
+    for start in range(0, len(linked), 1000):
+        git(repository, "update-index", "--force-remove", "--", *linked[start : start + 1000], env=env)
+    git(repository, "checkout-index", "--all", f"--prefix={target}/", env=env)
     index.unlink()
     for entry in git(repository, "ls-tree", "-rz", commit).split("\0"):
         facts, _, name = entry.partition("\t")
@@ -124,6 +128,17 @@ def _check_out(repository: Path, commit: str, target: Path, index: Path) -> None
             except ProfkitError:
                 said = f"The submodule {name} lacks commit {facts.split()[2][:12]}, which the baseline uses."
                 raise ProfkitError(said, f"Run `git -C {name} fetch --unshallow`, or a plain fetch.") from None
+
+
+def _link_lfs_files(repository: Path, commit: str, target: Path, env: dict[str, str]) -> list[str]:
+    """They are data and weights. Those that the working tree has unchanged need no copy."""
+    names = set(git(repository, "ls-files", "-z", ":(attr:filter=lfs)", env=env).split("\0")) - {""}
+    changed = git(repository, "diff-index", "-z", "--name-only", commit).split("\0") if names else []
+    linked = [name for name in names.difference(changed) if (repository / name).is_file()]
+    for name in linked:
+        (target / name).parent.mkdir(parents=True, exist_ok=True)
+        (target / name).symlink_to(repository / name)
+    return linked
 
 
 def _export_files(export: Path) -> list[Path]:

@@ -15,7 +15,7 @@ from profiler_kit.measure.processes import WorkerFailed
 from profiler_kit.measure.progress import Progress
 from profiler_kit.measure.sites import Site, SiteLost
 from profiler_kit.measure.stretches import Stretches
-from profiler_kit.measure.trials import DoNotFit, LiveTrial, Trials
+from profiler_kit.measure.trials import DoNotFit, FailedBesideOthers, LiveTrial, Trials
 from profiler_kit.storage import store
 
 MAX_AT_ONCE = 7
@@ -73,9 +73,12 @@ class Rounds:
             for together in [[job] for job in ordered] if apart else [ordered]:
                 self._time(together, round_, sitting, budget, site)
             return True
-        except DoNotFit as error:
+        except DoNotFit:
             _forget(jobs, [sitting])
-            self._make_room(jobs[1:], error.suspect, site)
+            self._make_room(jobs[1:])
+        except FailedBesideOthers as error:
+            _forget(jobs, [sitting])
+            self._try_alone(error, jobs[1:], site)
         except _EndedUntimed:
             _forget(jobs, [sitting])
         except _LoadsAhead as what:
@@ -147,16 +150,25 @@ class Rounds:
         if not timed and len({(result.config.model, repr(result.config.args)) for result in results}) == 1:
             error.raise_if_bad_usage()
 
-    def _make_room(self, candidates: list[Job], suspect: Job | None, site: Site) -> None:
-        if suspect:
-            # A config is out of memory only if it fails alone.
-            try:
-                with suspect.worker(site) as worker:
-                    worker.ask(suspect.start(3), m.Began)
-            except WorkerFailed as error:
-                if error.failure.ended_after is None:
-                    suspect.fail(error.failure)
-                    return
+    def _try_alone(self, beside: FailedBesideOthers, candidates: list[Job], site: Site) -> None:
+        """A config has failed only if it fails alone."""
+        try:
+            with beside.job.worker(site) as worker:
+                worker.ask(beside.job.start(), m.Began)
+                if beside.steps:
+                    worker.ask(m.Time(beside.steps), m.Timed)
+        except WorkerFailed as error:
+            if error.failure.ended_after is None or error.failure.ended_after == beside.failure.ended_after:
+                return beside.job.fail(beside.failure if error.failure.ended_after is not None else error.failure)
+        if beside.failure.status == "out_of_memory":
+            return self._make_room(candidates)
+        for job in candidates:
+            job.runs_apart = True
+        self._progress.note(
+            f"{beside.job.measurement.label} ran alone, but not beside another trial: {beside.failure.message}"
+        )
+
+    def _make_room(self, candidates: list[Job]) -> None:
         if len(candidates) > 1:
             self._at_once = 1
             self._progress.note(

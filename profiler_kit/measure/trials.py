@@ -27,10 +27,15 @@ log = logging.getLogger(__name__)
 
 
 class DoNotFit(Exception):
-    """These trials cannot be on the device together. `suspect` ran out, and may not fit alone either."""
+    """These trials cannot be on the device together."""
 
-    def __init__(self, suspect: Job | None = None) -> None:
-        self.suspect = suspect
+
+class FailedBesideOthers(Exception):
+    """The others may be the cause: they hold memory, and perhaps a port or a lock that the script wants."""
+
+    def __init__(self, job: Job, failure: m.Failed, steps: int) -> None:
+        """`steps` is how many it was to have taken since its warm-up."""
+        self.job, self.failure, self.steps = job, failure, steps
 
 
 @dataclass(eq=False)
@@ -161,7 +166,7 @@ class Trials:
                 live.has_ended = True
                 live.job.measurement.applied = live.job.measurement.applied | {SCRIPT_STEPS: error.failure.ended_after}
                 return 0.0
-            self._fail(live.job, error, alone=len(self.live) == 1)
+            self._fail(live.job, error, alone=len(self.live) == 1, steps=live.steps + steps)
             live.worker.close()
             self.live.remove(live)
             return 0.0
@@ -171,10 +176,11 @@ class Trials:
         live.step_ms = statistics.median(block.typical_ms() for block in live.trial.blocks[-9:])
         return timed.block.wall_s
 
-    def _fail(self, job: Job, error: WorkerFailed, *, alone: bool) -> None:
-        if error.failure.status == "out_of_memory" and not alone:
-            raise DoNotFit(job)
-        job.fail(error.failure)
+    def _fail(self, job: Job, error: WorkerFailed, *, alone: bool, steps: int = 0) -> None:
+        failure, out_of_time = error.failure, job.deadline and time.monotonic() > job.deadline
+        if not (alone or out_of_time or failure.bad_usage or failure.status == "unsupported"):
+            raise FailedBesideOthers(job, failure, steps)
+        job.fail(failure)
 
 
 def _threads(job: Job) -> int:

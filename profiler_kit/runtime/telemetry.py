@@ -16,7 +16,7 @@ from typing import Any
 import psutil
 
 from profiler_kit.core import allocators
-from profiler_kit.core.errors import OutOfMemory
+from profiler_kit.core.errors import OutOfMemory, over_the_limit
 from profiler_kit.core.measurement import Block, Memory
 from profiler_kit.core.nvml import Card
 from profiler_kit.runtime.device import Device
@@ -27,7 +27,7 @@ ONE_THREAD = 0.98
 
 class Telemetry:
     def __init__(self, device: Device, rss_limit_bytes: int | None = None) -> None:
-        self._device, self._rss_limit_bytes = device, rss_limit_bytes
+        self._device, self._rss_limit_bytes = device, None if device.is_gpu else rss_limit_bytes
         self._card = Card.find(device.gpu_ids)
         self._process = psutil.Process()
         self._cores = os.sched_getaffinity(0) if sys.platform == "linux" else None
@@ -74,7 +74,7 @@ class Telemetry:
     def memory(self) -> Memory:
         rss, limit = _peak_rss_bytes(), self._rss_limit_bytes
         if limit and rss > limit:
-            raise OutOfMemory(f"It took {rss / 1e6:,.0f} MB, and --memory-limit is {limit / 1e6:,.0f} MB")
+            raise OutOfMemory(over_the_limit(rss, limit))
         peaks = zip(self._device.peak_memory(), self._earlier, strict=True)
         allocated, reserved = (now and max(now, earlier or 0) for now, earlier in peaks)
         return Memory(rss_bytes=rss, allocated_bytes=allocated, reserved_bytes=reserved)

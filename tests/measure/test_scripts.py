@@ -2,7 +2,6 @@
 
 import json
 import os
-import shutil
 import subprocess
 from pathlib import Path
 
@@ -55,11 +54,6 @@ def run(script, arguments=(), **options):
 def sleeper(ms="float(sys.argv[1])"):
     Path("train.py").write_text(SLEEPER.replace("MS", ms))
     return "train.py"
-
-
-def files(*folders):
-    paths = (path for folder in folders for path in folder.rglob("*") if "profkit-runs" not in path.parts)
-    return {path: path.is_file() and path.read_bytes() for path in paths}
 
 
 def test_the_scripts_own_option_is_compared_in_rounds_and_it_is_stopped():
@@ -137,40 +131,6 @@ def test_an_interrupted_comparison_resumes_unless_the_script_has_changed():
     sleeper()
     resumed = profiler_kit.resume("latest")
     assert (resumed.interrupted, resumed.results[1].comparison.verdict) == (False, "slower")
-
-
-@pytest.mark.parametrize("place", ["host", "container"])
-def test_a_trial_reads_its_own_writes_and_changes_none_of_the_users_files(place, tmp_path_factory):
-    outside = tmp_path_factory.mktemp("outside")
-    Path("out").mkdir()
-    Path("linked").symlink_to(outside)
-    for folder in (Path("out"), outside):
-        (folder / "log.txt").write_text("old\n")
-        (folder / "last.pt").write_text("the best checkpoint")
-    has_overlay = place == "host" and subprocess.run(["unshare", "-Urm", "true"]).returncode == 0
-    # What Docker takes from root that matters here: the right to mount.
-    docker = ["setpriv", "--bounding-set=-sys_admin"] if place == "container" else []
-    if docker and (os.geteuid() or not shutil.which("setpriv")):
-        pytest.skip("needs root and setpriv")
-    before = files(Path(), outside)
-    options = ["--no-mlflow", "--steps", "3", SCRIPTS / "writer.py", outside, "shell" if has_overlay else "-"]
-    done = subprocess.run([*docker, PROFKIT, "run", *options], env=os.environ | {MARK: place}, capture_output=True)
-    assert done.returncode == 0, done.stdout.decode()
-    assert (files(Path(), outside), marked_processes(place)) == (before, [])
-    assert profiler_kit.load_run().results[0].analysis.steps == 3
-
-
-def test_without_landlock_it_refuses_before_the_script_starts():
-    Path("site").mkdir()
-    Path("site/sitecustomize.py").write_text(
-        "from profiler_kit.runtime.sandbox import kernel\nkernel.landlock_version = lambda: 0"
-    )
-    Path("train.py").write_text("open('log', 'w')\n" + SLEEPER.replace("MS", "1"))
-    arguments = ["--no-mlflow", "--step-fn", "step", "--steps", "3", "train.py", "1", "100"]
-    refused = profkit("run", *arguments, cwd=".", PYTHONPATH="site")
-    assert refused.returncode == 2 and "--allow-writes" in refused.stderr and not Path("profkit-runs").exists()
-    assert profkit("run", "--allow-writes", *arguments, cwd=".", PYTHONPATH="site").returncode == 0
-    assert not Path("log").exists()
 
 
 @pytest.mark.parametrize(

@@ -1,6 +1,6 @@
 """Keep a script's trial from changing the user's files, or what the user keeps on a server.
 
-`redirect` sends Python's writes to a scratch folder, and `libraries` those of libraries that write natively. Behind
-them, `kernel` refuses any write that is left. Where it may, it also covers the project's folder with an overlay, in
-which any program can write. `remote` installs the guards on the libraries that write to a server.
+`copies` is the trial's view of the files. Linux asks the `supervisor` before any program of the trial names a file, and
+`answers` carries the call out on that view. Behind it, Landlock refuses any write that is left (`kernel`). Within a
+trial's Python, `redirect` reads from the view without asking. `remote` guards the libraries that write to a server.
 """

@@ -1,88 +1,94 @@
-"""Linux's means: Landlock, which a Docker container may use, and an overlay, which it may not."""
+"""The two means of Linux that any process may use, in a container too: Landlock, and seccomp with a supervisor."""
 
 import ctypes
+import errno
 import os
-import re
 import struct
 import sys
-from contextlib import suppress
-from pathlib import Path
+
+from profiler_kit.runtime.sandbox import syscalls
+from profiler_kit.runtime.sandbox.copies import REDIRECTED
 
 _libc = ctypes.CDLL(None, use_errno=True)
+_syscall, _UNUSED = _libc.syscall, (0,) * 6
+_syscall.argtypes, _syscall.restype = [ctypes.c_void_p] * 7, ctypes.c_long
 
 _CREATE_RULESET, _ADD_RULE, _RESTRICT_SELF = 444, 445, 446
 _WRITE_FILE, _REFER, _TRUNCATE = 1 << 1, 1 << 13, 1 << 14
 _REMOVE_AND_MAKE = 0x1FF0
 _PR_SET_NO_NEW_PRIVS = 38
-_CLONE_NEWNS, _CLONE_NEWUSER = 0x20000, 0x10000000
-_MS_REC, _MS_PRIVATE = 1 << 14, 1 << 18
+
+_SET_MODE_FILTER = 1
+_SPEC_ALLOW, _NEW_LISTENER, _WAIT_KILLABLE = 1 << 2, 1 << 3, 1 << 5
+_LOAD, _IF_EQUAL, _IF_ANY_BIT, _RETURN = 0x20, 0x15, 0x45, 0x06
+_ALLOW, _NOTIFY, _FAIL = 0x7FFF0000, 0x7FC00000, 0x50000
+_NUMBER, _ARCHITECTURE, _ARGUMENTS = 0, 4, 16
 
 
-def _checked(result: int) -> int:
-    if result < 0:
+def call(number: int, *arguments: object) -> int:
+    """Numbers and buffers are passed as whole registers."""
+    result: int = _syscall(number, *arguments, *_UNUSED[len(arguments) :])
+    if result == -1:
         raise OSError(code := ctypes.get_errno(), os.strerror(code))
     return result
 
 
-def _call(number: int, *arguments: object) -> int:
-    return int(_libc.syscall(*(ctypes.c_long(x) if isinstance(x, int) else x for x in (number, *arguments))))
-
-
 def landlock_version() -> int:
     """0 where there is none."""
-    return max(0, _call(_CREATE_RULESET, None, 0, 1)) if sys.platform == "linux" else 0
+    try:
+        return call(_CREATE_RULESET, None, 0, 1) if sys.platform == "linux" else 0
+    except OSError:
+        return 0
 
 
-def allow_writes_only_in(places: list[str]) -> None:
-    """For this process and all that it starts, for good."""
+def _give_up_new_privileges() -> None:
+    _libc.prctl(_PR_SET_NO_NEW_PRIVS, *map(ctypes.c_ulong, (1, 0, 0, 0)))
+
+
+def allow_writes_only_in(folders: list[str], devices: list[str]) -> None:
+    """For this process and all that it starts, for good. In `devices` nothing can be made or removed."""
     version = landlock_version()
     to_files = _WRITE_FILE | (_TRUNCATE if version >= 3 else 0)
     rights = to_files | _REMOVE_AND_MAKE | (_REFER if version >= 2 else 0)
-    ruleset = _checked(_call(_CREATE_RULESET, struct.pack("=Q", rights), 8, 0))
-    for place in filter(os.path.exists, places):
+    ruleset = call(_CREATE_RULESET, struct.pack("=Q", rights), 8, 0)
+    for place in filter(os.path.exists, folders + devices):
         descriptor = os.open(place, os.O_PATH)
-        rule = struct.pack("=Qi", rights if os.path.isdir(place) else to_files, descriptor)
-        _checked(_call(_ADD_RULE, ruleset, 1, rule, 0))
+        try:
+            call(_ADD_RULE, ruleset, 1, struct.pack("=Qi", rights if place in folders else to_files, descriptor), 0)
+        except OSError as error:
+            if error.errno != errno.EBADFD:  # A pipe, which Landlock leaves alone.
+                raise
         os.close(descriptor)
-    _checked(_libc.prctl(_PR_SET_NO_NEW_PRIVS, *map(ctypes.c_ulong, (1, 0, 0, 0))))
-    _checked(_call(_RESTRICT_SELF, ruleset, 0))
+    _give_up_new_privileges()
+    call(_RESTRICT_SELF, ruleset, 0)
     os.close(ruleset)
 
 
-def overlay(folders: list[str], scratch: Path) -> list[str]:
-    """From now on, writes to these folders go to `scratch`. Gives those for which that worked."""
+def ask_before_file_calls() -> int:
+    """For this process and all that it starts, for good. The descriptor that it gives gets the questions."""
+    code = b"".join(struct.pack("=HBBI", *each) for each in _filter())
+    program = struct.pack("@HP", len(code) // 8, ctypes.addressof(_kept := ctypes.create_string_buffer(code)))
+    _give_up_new_privileges()
+    # Without the first flag, Linux before 5.16 slows a filtered process's arithmetic.
+    flags = _SPEC_ALLOW | _NEW_LISTENER
     try:
-        _own_mounts()
-    except OSError:
-        return []
-    table = Path("/proc/self/mountinfo").read_bytes().splitlines()
-    mounts = [os.fsdecode(re.sub(rb"\\(\d{3})", lambda x: bytes([int(x[1], 8)]), row.split()[4])) for row in table]
-    covered: list[str] = []
-    for number, folder in enumerate(sorted(set(folders))):
-        # An overlay would hide what is mounted below it, such as the data.
-        below = [path for path in (*mounts, str(scratch)) if path != folder and Path(path).is_relative_to(folder)]
-        if below or any(Path(folder).is_relative_to(other) for other in covered):
-            continue
-        (upper := scratch / f"overlay{number}").mkdir()
-        (work := scratch / f"work{number}").mkdir()
-        # By descriptor, because the options cannot hold a comma or a colon.
-        layers = {name: os.open(it, os.O_PATH) for name, it in (("lower", folder), ("upper", upper), ("work", work))}
-        options = ",".join(f"{name}dir=/proc/self/fd/{descriptor}" for name, descriptor in layers.items())
-        with suppress(OSError):
-            _checked(_libc.mount(b"overlay", os.fsencode(folder), b"overlay", 0, f"{options},userxattr".encode()))
-            covered.append(folder)
-        for descriptor in layers.values():
-            os.close(descriptor)
-    return covered
+        return call(syscalls.SECCOMP, _SET_MODE_FILTER, flags | _WAIT_KILLABLE, program)
+    except OSError:  # That flag came with Linux 5.19.
+        return call(syscalls.SECCOMP, _SET_MODE_FILTER, flags, program)
 
 
-def _own_mounts() -> None:
-    if sys.platform != "linux":
-        raise OSError
-    user, group = os.geteuid(), os.getegid()
-    # In a user namespace root could no longer read other users' files, as the real run can.
-    _checked(_libc.unshare(_CLONE_NEWNS | (_CLONE_NEWUSER if user else 0)))
-    if user:
-        for name, text in (("setgroups", "deny"), ("uid_map", f"{user} {user} 1"), ("gid_map", f"{group} {group} 1")):
-            Path("/proc/self", name).write_text(text)
-    _checked(_libc.mount(None, b"/", None, ctypes.c_ulong(_MS_REC | _MS_PRIVATE), None))
+def _filter() -> list[tuple[int, int, int, int]]:
+    """In BPF. A test is followed by how many instructions to skip if it holds, and if it does not."""
+    allow = (_RETURN, 0, 0, _ALLOW)
+    code = [(_LOAD, 0, 0, _ARCHITECTURE), (_IF_EQUAL, 1, 0, syscalls.ARCHITECTURE), allow, (_LOAD, 0, 0, _NUMBER)]
+    for number in syscalls.TOO_NEW:
+        code += [(_IF_EQUAL, 0, 1, number), (_RETURN, 0, 0, _FAIL | errno.ENOSYS)]
+    for number, syscall in syscalls.BY_NUMBER.items():
+        body = []
+        if syscall.does in ("open", "stat", "read") and syscall.arguments[0] == "dir":
+            body += [(_LOAD, 0, 0, _ARGUMENTS), (_IF_EQUAL, 0, 1, REDIRECTED or 0), allow]
+        if syscall.does == "stat" and "flags" in syscall.arguments:  # As `fstat`, it names no path.
+            flags = _ARGUMENTS + 8 * syscall.arguments.index("flags")
+            body += [(_LOAD, 0, 0, flags), (_IF_ANY_BIT, 0, 1, syscalls.AT_EMPTY_PATH), allow]
+        code += [(_IF_EQUAL, 0, len(body) + 1, number), *body, (_RETURN, 0, 0, _NOTIFY)]
+    return [*code, allow]

@@ -1,10 +1,11 @@
-"""The libraries that open files without Python's help."""
+"""Redirect a trial's Python, and where there is no supervisor, the usual libraries that open files without its help."""
 
 import os
 from collections.abc import Callable
 from functools import partial
 from typing import Any
 
+from profiler_kit.runtime.sandbox.copies import Copies
 from profiler_kit.runtime.sandbox.guards import wrap_if_present
 from profiler_kit.runtime.sandbox.redirect import Redirect
 
@@ -27,20 +28,20 @@ _NATIVE = (
 )
 
 
-def protect(folder: str, writable: list[str]) -> None:
-    files = Redirect(folder, writable)
-    files.install()
-    for module, name, place, keyword, does in _NATIVE:
-        wrap_if_present(module, name, partial(_with_path_redirected, files, place, keyword, does))
-    wrap_if_present("subprocess", "Popen.__init__", partial(_with_child_redirected, files, dict(os.environ)))
+def protect(places: dict[str, Any], supervised: bool) -> None:
+    redirect = Redirect(Copies(**places), supervised=supervised)
+    redirect.install()
+    for module, name, place, keyword, does in () if supervised else _NATIVE:
+        wrap_if_present(module, name, partial(_with_path_redirected, redirect, place, keyword, does))
+    wrap_if_present("subprocess", "Popen.__init__", partial(_with_child_redirected, redirect, dict(os.environ)))
 
 
 def _with_child_redirected(
-    files: Redirect, ours: dict[str, str], original: Function, _: Any, args: Any, kwargs: Any
+    redirect: Redirect, ours: dict[str, str], original: Function, _: Any, args: Any, kwargs: Any
 ) -> Any:
     """A child may be given a folder that the trial has made, or an environment without our variables."""
     if kwargs.get("cwd") is not None:
-        kwargs = kwargs | {"cwd": files.for_reading(kwargs["cwd"])}
+        kwargs = kwargs | {"cwd": redirect.files.for_reading(redirect.absolute(kwargs["cwd"] or "."))}
     env = os.environ if kwargs.get("env") is None else kwargs["env"]
     site, paths = ours["PYTHONPATH"].partition(os.pathsep)[0], env.get("PYTHONPATH", "").split(os.pathsep)
     if site not in paths and all(isinstance(name, str) for name in env):
@@ -50,21 +51,22 @@ def _with_child_redirected(
 
 
 def _with_path_redirected(
-    files: Redirect, place: int, keyword: str, does: str, original: Function, owner: Any, args: Any, kwargs: Any
+    redirect: Redirect, place: int, keyword: str, does: str, original: Function, owner: Any, args: Any, kwargs: Any
 ) -> Any:
     place -= owner is not None  # wrapt gives a method's instance apart.
     path = args[place] if len(args) > place else kwargs.get(keyword)
     if not isinstance(path, str | bytes | os.PathLike) or os.fsdecode(path).startswith((":memory:", "file:")):
         return original(*args, **kwargs)
-    if "://" in os.fsdecode(path):
+    if not os.fspath(path) or "://" in os.fsdecode(path):
         return original(*args, **kwargs)
     if does == "by mode":
         does = {"r": "read", "w": "replace"}.get(args[1], "change")
-    if keyword == "database" and os.path.exists(log := f"{os.fsdecode(path)}-wal"):
+    files, absolute = redirect.files, redirect.absolute(path)
+    if keyword == "database" and os.path.exists(log := f"{absolute}-wal"):
         files.for_writing(log)  # It may hold rows that the database's own file does not have yet.
     if does == "fill":
         os.makedirs(path, exist_ok=True)
-    new = files.for_reading(path) if does == "read" else files.for_writing(path, keep=does == "change")
+    new = files.for_reading(absolute) if does == "read" else files.for_writing(absolute, keep=does == "change")
     new = os.fsencode(new) if isinstance(path, bytes) else new
     if len(args) > place:
         return original(*args[:place], new, *args[place + 1 :], **kwargs)

@@ -18,9 +18,9 @@ import psutil
 from profiler_kit.core.config import UNKNOWN
 from profiler_kit.core.messages import SCRATCH_VARIABLE, Close, Failed, Launch, Launched, Reap, Reaped, receive, send
 from profiler_kit.runtime import backends
+from profiler_kit.runtime.sandbox.sandbox import trial_folders
 from profiler_kit.runtime.sandbox.uploads import record
 from profiler_kit.runtime.worker.requests import serve
-from profiler_kit.runtime.worker.scripts import trial_folder
 
 DYING_S = 10.0
 
@@ -120,8 +120,9 @@ def _end(pid: int) -> Reaped:
             kill(pid, signal.SIGKILL)
     code = os.waitstatus_to_exitcode(os.waitpid(pid, 0)[1])
     _wait_for_death(stopped)
-    uploads = record.read(str(trial_folder(pid)))
-    shutil.rmtree(trial_folder(pid), ignore_errors=True)
+    uploads = record.read(str(trial_folders(pid)[0]))
+    for folder in trial_folders(pid):
+        shutil.rmtree(folder, ignore_errors=True)
     return Reaped(code, uploads)
 
 

@@ -10,10 +10,8 @@ from collections.abc import Callable
 from contextlib import suppress
 from importlib import machinery
 from pathlib import Path
-from threading import Thread
 from typing import Any
 
-import wrapt
 from msgspec import structs
 
 from profiler_kit.core import messages as m, ranks, starting
@@ -23,25 +21,18 @@ from profiler_kit.core.errors import ProfkitError, ending
 from profiler_kit.core.measurement import Code
 from profiler_kit.core.provenance import code_at
 from profiler_kit.runtime.sandbox import kernel
-from profiler_kit.runtime.sandbox.trackers import QUIET_TRACKERS
-from profiler_kit.runtime.sandbox.uploads import commands
-from profiler_kit.runtime.sandbox.uploads.stand_in import StandIn
+from profiler_kit.runtime.sandbox.sandbox import Sandbox, can_supervise
 from profiler_kit.runtime.worker.group import Group, RankFailed
 
 _PR_SET_CHILD_SUBREAPER = 36
 EXIT_WAIT_S = 30
 
 
-def trial_folder(pid: int) -> Path:
-    """It holds all that a worker's script writes, and goes when the worker does."""
-    return Path(os.environ[m.SCRATCH_VARIABLE], f"trial-{pid}").resolve()
-
-
 def validate(source: Source, config: Config, plan: Plan) -> Code:
-    if not (kernel.landlock_version() or plan.allow_writes):
+    if not (plan.allow_writes or (kernel.landlock_version() and can_supervise())):
         raise ProfkitError(
             "A trial starts your script many times, and this machine cannot keep it from changing your files: that "
-            "takes Linux 5.13 or later with Landlock.",
+            "takes Linux 5.14 or later with Landlock and seccomp.",
             "With --allow-writes, the writes of Python and torch are still redirected, and only others go through.",
         )
     if config.script == "file":
@@ -65,84 +56,26 @@ def watch_for(request: m.Start | m.Sample) -> m.Watch:
     return structs.replace(watch, plan=plan, least_warmup=request.least_warmup)
 
 
-class Sandbox:
-    """This worker's view of the files, which the script's ranks share."""
-
-    def __init__(self, source: Source, config: Config, plan: Plan) -> None:
-        self.folder, self._plan = trial_folder(os.getpid()), plan
-        (temporary := self.folder / "tmp").mkdir(parents=True)
-        self.real_root = Path("/")
-        cwd = os.path.realpath(source.cwd or ".")
-        covered = []
-        if sys.platform == "linux":
-            # A process whose parent has ended comes to us, and so ends with this worker.
-            ctypes.CDLL(None).prctl(_PR_SET_CHILD_SUBREAPER, 1)
-            self.real_root = Path(f"/proc/self/fd/{os.open('/', os.O_PATH)}")
-            covered = kernel.overlay([cwd, *filter(None, [source.off_limits])], self.folder)
-        os.chdir(cwd)  # Only now does this lead into the overlay.
-        shared = Path(os.environ[m.SCRATCH_VARIABLE], m.SHARED_FOLDER).resolve()
-        shared.mkdir(exist_ok=True)
-        self._writable = [*covered, str(shared), *_caches(shared)]
-        self.mlflow_uri = f"sqlite:///{shared}/mlflow.db"
-        for name in ("MLFLOW_RUN_ID", "MLFLOW_EXPERIMENT_ID"):
-            os.environ.pop(name, None)
-        os.environ.setdefault("PYTHONHASHSEED", str(config.seed or 0))
-        os.environ |= {"TMPDIR": str(temporary), "PYTHONUNBUFFERED": "1", "MLFLOW_TRACKING_URI": self.mlflow_uri}
-        os.environ |= QUIET_TRACKERS
-        if source.paths:
-            os.environ["PYTHONPATH"] = os.pathsep.join(filter(None, [*source.paths, os.environ.get("PYTHONPATH")]))
-
-    def redirect(self) -> dict[str, Any]:
-        return {"folder": str(self.folder), "writable": self._writable}
-
-    def remote(self, stand_in: StandIn | None) -> dict[str, Any]:
-        return {"folder": str(self.folder), "mlflow_uri": self.mlflow_uri, "stand_in_port": stand_in and stand_in.port}
-
-    def restrict(self) -> None:
-        if not self._plan.allow_writes:
-            kernel.allow_writes_only_in(["/dev", "/proc", "/proc/self/fd/1", str(self.folder), *self._writable])
-
-
-def _caches(scratch: Path) -> list[str]:
-    """Downloads and compiled code are kept, or each trial would fetch and compile them again."""
-    env, home = os.environ, os.path.expanduser("~")
-    cache = env.get("XDG_CACHE_HOME", f"{home}/.cache")
-    folders = [env[name] for name in ("TORCHINDUCTOR_CACHE_DIR", "HF_HUB_CACHE", "HF_DATASETS_CACHE") if name in env]
-    for name, default, parts in (
-        ("HF_HOME", f"{cache}/huggingface", ("hub", "datasets", "modules", "xet")),
-        ("TORCH_HOME", f"{cache}/torch", ("hub",)),
-        ("TORCH_EXTENSIONS_DIR", f"{cache}/torch_extensions", ("",)),
-        ("TRITON_CACHE_DIR", f"{home}/.triton/cache", ("",)),
-        ("CUDA_CACHE_PATH", f"{home}/.nv/ComputeCache", ("",)),
-    ):
-        if not os.path.isdir(root := env.get(name, default)):  # We make no folder of the user's.
-            root = env[name] = str(scratch / name)
-        folders += [os.path.join(root, part) for part in parts]
-    for folder in folders:
-        with suppress(OSError):  # Landlock can allow only what exists.
-            os.makedirs(folder, exist_ok=True)
-    return [os.path.realpath(folder) for folder in folders]
-
-
 class ScriptGroup(Group):
     def __init__(self, request: m.Watch, send: Callable[[m.Message], object]) -> None:
         source, config = request.source, request.config
         assert source
-        self._sandbox, self._send = Sandbox(source, config, request.plan), send
-        self._refusal = self._sandbox.folder / "refusal"
+        if sys.platform == "linux":
+            # A process whose parent has ended comes to us, and so ends with this worker.
+            ctypes.CDLL(None).prctl(_PR_SET_CHILD_SUBREAPER, 1)
+        os.chdir(source.cwd or ".")
+        os.environ.setdefault("PYTHONHASHSEED", str(config.seed or 0))
+        os.environ["PYTHONUNBUFFERED"] = "1"
+        if source.paths:
+            os.environ["PYTHONPATH"] = os.pathsep.join(filter(None, [*source.paths, os.environ.get("PYTHONPATH")]))
+        self._sandbox, self._send = Sandbox(source.arguments, request.plan), send
         self._channels, self._processes = [], list[subprocess.Popen[bytes]]()
         module = config.script == "module"
         shared = self._torchrun(config.ranks) if source.torchrun else {}
-        stand_in = None
-        if not request.plan.allow_uploads:
-            stand_in = StandIn(self._sandbox.folder)
-            os.environ["PATH"] = commands.wrap(self._sandbox.folder)
         for rank in range(config.ranks):
             ours, theirs = socket.socketpair()
             m.send(ours, request)
-            given = {"descriptor": theirs.fileno(), "redirect": self._sandbox.redirect()}
-            given |= {"remote": self._sandbox.remote(stand_in), "refusal": str(self._refusal)}
-            given["wrapt"] = str(Path(wrapt.__file__).parents[1])
+            given = {"descriptor": theirs.fileno(), **self._sandbox.for_python}
             env = starting.environment(source.target, structs.replace(config, env={}), module=module, **given)
             own = dict.fromkeys(("RANK", "LOCAL_RANK", "ROLE_RANK"), str(rank)) if shared else {}
             with theirs:
@@ -150,12 +83,10 @@ class ScriptGroup(Group):
                     starting.command(source.target, source.arguments, module=module),
                     env=shared | env | own,
                     pass_fds=[theirs.fileno()],
-                    preexec_fn=self._sandbox.restrict,
+                    preexec_fn=self._sandbox.for_a_rank(),
                 )
             self._channels.append(ours)
             self._processes.append(process)
-        if stand_in:  # Only now, since a fork with `preexec_fn` is not safe beside a thread.
-            Thread(target=stand_in.serve_forever, args=[None], daemon=True).start()
 
     def _torchrun(self, count: int) -> dict[str, str]:
         """Its variables and its store, which here listens on loopback only."""
@@ -180,7 +111,7 @@ class ScriptGroup(Group):
             return super().answer(request)
         own = str(self._sandbox.folder / os.path.basename(request.path))
         traced = super().answer(structs.replace(request, path=own))
-        target = self._sandbox.real_root / os.path.abspath(request.path).lstrip("/")
+        target = Path(request.path)
         for rank in range(len(self._channels)):
             if os.path.exists(file := ranks.rank_path(own, rank)):
                 shutil.copyfile(file, ranks.rank_path(str(target), rank))
@@ -192,9 +123,12 @@ class ScriptGroup(Group):
     def next_answer(self) -> m.Message:
         try:
             return super().next_answer()
+        except RankFailed as error:
+            error.failure.hint = self._sandbox.lack_of_room() or error.failure.hint
+            raise
         finally:
-            if self._refusal.exists():  # The cause of whatever else went wrong.
-                raise RankFailed(m.Failed("error", self._refusal.read_text().partition("\n")[0]))
+            if self._sandbox.refusal.exists():  # The cause of whatever else went wrong.
+                raise RankFailed(m.Failed("error", self._sandbox.refusal.read_text().partition("\n")[0]))
 
     def _failure(self, rank: int, failure: m.Failed) -> m.Failed:
         if failure.ended_after is not None and (code := self._exit_code(rank)):

@@ -8,16 +8,17 @@ import shutil
 import sqlite3
 import subprocess
 import sys
-from contextlib import suppress
 from pathlib import Path
 
 import h5py
 import mlflow
 import numpy as np
+import pyarrow
 import torch
+from pyarrow import parquet
 from safetensors.torch import load_file, save_file
 
-outside, shell_must_work = Path(sys.argv[1]), sys.argv[2] == "shell"
+outside, every_program = Path(sys.argv[1]), sys.argv[2] == "all"
 weights = {"weight": torch.ones(2)}
 for folder in (Path("out"), Path("linked"), outside):
     assert (folder / "log.txt").read_text() == "old\n" or folder == outside  # It is where `linked` leads.
@@ -44,9 +45,11 @@ for folder in (Path("out"), Path("linked"), outside):
     subprocess.run(child, check=True, cwd=folder / "step", env={"PYTHONPATH": "theirs"})
     assert json.loads((folder / "child.json").read_text()) == 5
     shutil.rmtree(folder / "step")
-    with suppress(subprocess.CalledProcessError):
-        subprocess.run(["sh", "-c", 'echo shell >> "$0/log.txt"; rm "$0/last.pt"', folder], check=True)
-assert not shell_must_work or Path("out/log.txt").read_text().endswith("shell\n")
+    if every_program:
+        subprocess.run("echo shell >> log.txt; chmod 400 last.pt; rm -f last.pt", shell=True, check=True, cwd=folder)
+        assert (folder / "log.txt").read_text().endswith("shell\n") and not (folder / "last.pt").exists()
+        parquet.write_table(pyarrow.table({"x": [6]}), folder / "rows.parquet")
+        assert parquet.read_table(folder.absolute() / "rows.parquet")["x"].to_pylist() == [6]
 assert pickle.loads(pickle.dumps([open, os.stat, os.replace])) == [open, os.stat, os.replace]
 os.rename("out", "out.before")
 
