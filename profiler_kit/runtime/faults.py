@@ -34,7 +34,8 @@ def is_from_signal_handler(error: BaseException) -> bool:
         if not is_our_frame(frame):
             names, rest, _, values = inspect.getargvalues(frame)
             more = values.get(rest or "")
-            if any(each is interrupted for each in (*map(values.get, names), *(more if type(more) is tuple else ()))):
+            arguments = (*map(values.get, names), *(more if type(more) is tuple else ()))
+            if any(isinstance(number, int) and given is interrupted for number, given in pairwise(arguments)):
                 return True
     return False
 

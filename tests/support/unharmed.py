@@ -71,6 +71,21 @@ def diverging(by_hand):
     return model.weight.item()
 
 
+def fitting_with_lbfgs():
+    """The gradients grow within its one step, once the weight has moved."""
+    model = nn.Linear(1, 1, bias=False)
+    nn.init.constant_(model.weight, 3.875)
+    optimizer = torch.optim.LBFGS(model.parameters(), lr=4, max_iter=2, max_eval=3)
+
+    def closure():
+        optimizer.zero_grad()
+        (loss := (model(torch.ones(1, 1)) - 4).square().sum()).backward()
+        return loss
+
+    optimizer.step(closure)
+    return model.weight.item()
+
+
 class Blocks(nn.Module):
     def __init__(self):
         super().__init__()

@@ -205,7 +205,7 @@ class StepFinder:
         self._clock.mark(self.after_backward_comes)
         self._just_ended, self.wants_inputs = "backward", self.counts_each_pass and len(self._input_sizes) < 10_000
         self.backward_passes += 1
-        if self.backward_passes == PASSES_TO_WARN and not self.loop.steps_seen:
+        if self.backward_passes == PASSES_TO_WARN and not (self.loop.steps_seen or self.loop.has_stopped):
             self.loop.tell(m.Warn(NO_UPDATE.format(PASSES_TO_WARN)))
         elif self.backward_passes == PASSES_TO_GIVE_UP and not self.loop.steps_seen:
             self.loop.fail(NO_UPDATE.format(PASSES_TO_GIVE_UP))

@@ -65,7 +65,10 @@ def _install(given: dict, descriptor: "int | None") -> None:
     if "redirect" in given:
         _start_trial(given, descriptor)
     else:
-        _follow(descriptor)
+        try:
+            _follow(descriptor)
+        except Exception as error:  # Real training goes on without us.
+            sys.stderr.write(f"warning: profkit cannot follow this script: {type(error).__name__}: {error}\n")
     sys.path.pop()
     # The script must get its own `statistics.py`, not the one that we have imported.
     for name in set(sys.modules) - before:

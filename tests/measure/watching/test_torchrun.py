@@ -39,3 +39,13 @@ def test_a_rank_that_dies_is_named_and_the_figures_are_kept():
     (result,) = profiler_kit.load_run().results
     assert (done.returncode, result.status, len(result.ranks)) == (1, "crashed", 2)
     assert "Rank 1: The script exited with code 7." in result.message
+
+
+def test_each_rank_gets_torchruns_sigterm_once():
+    script = ["--step-fn", "step", str(SCRIPTS / "signalled.py"), "SIGTERM"]
+    start = shlex.join([*TORCHRUN, "--nproc-per-node", "2", *WATCH, *script])
+    until = "until [ -e {0}0 -a -e {0}1 ]; do sleep 0.1; done".format
+    isolated("sh", "-c", f"{start} & {until('progress')}; kill $!; {until('signals')}; sleep 1; touch stop; wait")
+    for rank in "01":
+        assert (Path(f"signals{rank}").read_text(), Path(f"checkpoint{rank}").exists()) == ("SIGTERM\n", True)
+    assert len(profiler_kit.load_run().results[0].ranks) == 2

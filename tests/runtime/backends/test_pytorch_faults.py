@@ -31,6 +31,11 @@ def test_the_training_goes_on_and_the_run_says_when_measuring_stopped(name, afte
     assert "RuntimeError: sabotaged" in " ".join(watched.run.notes)
 
 
+def test_an_optimizer_that_cannot_be_fused_stays_as_it_was():
+    faulty = partial(unharmed.sabotage, "backends.pytorch.fusing.fuse")
+    assert follow_loop(unharmed.two_folds, {}, {"optimizer": "fused"}, faulty=faulty).returned == unharmed.two_folds()
+
+
 def test_a_model_that_cannot_get_one_setting_gets_none():
     faulty = partial(unharmed.sabotage, "backends.pytorch.layout._ranks")
     watched = follow_loop(unharmed.two_folds, {}, SETTINGS | {"optimizer": None}, faulty=faulty)

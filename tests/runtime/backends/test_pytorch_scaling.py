@@ -22,6 +22,10 @@ def test_weights_and_state_are_those_of_a_gradscaler_to_the_bit(style):
         assert ours.run.results[0].updates_skipped == skipped > 4
 
 
+def test_an_overflow_in_the_middle_of_an_update_is_computed_again():
+    assert follow_loop(unharmed.fitting_with_lbfgs, settings=FP16).returned == unharmed.fitting_with_lbfgs()
+
+
 def test_the_result_counts_the_updates_that_the_warm_up_skipped():
     run = follow_loop(unharmed.overflowing, {"warmup": 10}, FP16, style="fused", bad=()).run
     (result,) = run.results

@@ -19,11 +19,13 @@ class CountedStep:
         self.tracker, self._compiled, self.spoilt = tracker, compiled, False
         # An optimizer's products, such as Muon's, are not the model's.
         self.counts = ScriptCounts(lambda: phase() not in (DATA, "update"))
-        self._in_inference_mode, self._stack = torch.is_inference_mode_enabled(), ExitStack()
-        if not compiled:
-            self._stack.enter_context(tracker.following(None))
-            self._stack.enter_context(tracker)
-        self._stack.enter_context(self.counts)
+        self._in_inference_mode = torch.is_inference_mode_enabled()
+        with ExitStack() as stack:  # A mode that a failure left behind would slow every later step.
+            if not compiled:
+                stack.enter_context(tracker.following(None))
+                stack.enter_context(tracker)
+            stack.enter_context(self.counts)
+            self._stack = stack.pop_all()
         self._running = True
 
     def spoil(self) -> None:

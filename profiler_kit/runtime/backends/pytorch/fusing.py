@@ -9,6 +9,7 @@ from typing import Any
 import torch
 from torch import optim
 
+from profiler_kit.runtime import faults
 from profiler_kit.runtime.patching import patch
 
 _KERNELS = ("_fused_adam_", "_fused_adamw_", "_fused_sgd_", "_fused_adagrad_")
@@ -26,13 +27,14 @@ def can_fuse(optimizer: Any) -> bool:
 
 def fuse(optimizer: Any) -> None:
     """In place, so that it keeps its learning rate, its groups and all else."""
-    _let_it_unscale(optimizer)
-    for group in (optimizer.defaults, *optimizer.param_groups):
-        group.update(fused=True, foreach=None)
     for weight, state in optimizer.state.items():
         if isinstance(state.get("step"), torch.Tensor):
             state["step"] = state["step"].to(weight.device, torch.float32)
     match_layouts(optimizer)
+    # Last, so that a failure above leaves it unfused.
+    _let_it_unscale(optimizer)
+    for group in (optimizer.defaults, *optimizer.param_groups):
+        group.update(fused=True, foreach=None)
 
 
 def _let_it_unscale(optimizer: Any) -> None:
@@ -60,8 +62,14 @@ class Fuser:
         """Only now, because loading a checkpoint would undo it."""
         kind = type(optimizer).__name__
         self.used[kind] = self.used.get(kind, True) and optimizer in self.own
-        if optimizer in self.fused:
+        if optimizer not in self.fused:
+            return
+        try:
             fuse(optimizer)
+        except Exception as error:
+            faults.report(error)
+            optimizer._step_supports_amp_scaling = bool(optimizer.defaults.get("fused"))
+            self.fused.discard(optimizer)
 
     def listen(self, stack: ExitStack) -> None:
         def note(original: Any, *args: Any, **kwargs: Any) -> Any:

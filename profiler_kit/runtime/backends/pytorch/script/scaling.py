@@ -145,10 +145,17 @@ class Scaler:
 
         def checked() -> Any:
             loss = losses.pop() if losses else closure()
-            if self._must_skip(optimizer):
-                if versions == [each._version for each in weights]:
-                    raise _Overflow(loss)
-                torch._foreach_zero_(_gradients(weights))  # Too late to leave the update.
+            if self._has_overflowed(optimizer) and versions == [each._version for each in weights]:
+                self._skip()
+                raise _Overflow(loss)
+            while self._has_overflowed(optimizer):  # It is too late to skip the update.
+                torch._foreach_zero_(_gradients(weights))
+                self._awaits_step = False
+                if self.scale == MIN_SCALE:
+                    self._skip()
+                    break
+                self.scale /= 2
+                loss = closure()
             return loss
 
         try:
