@@ -1,6 +1,5 @@
-"""Workloads whose answers are known, for `profkit doctor --verify`. Run as a script, it trains with a slow loader."""
+"""Workloads whose answers are known, for `profkit doctor --verify`."""
 
-import sys
 import time
 from functools import cache
 from typing import Any
@@ -33,7 +32,9 @@ def _cycles_per_ms() -> float:
     return cycles / (1000 * min(seconds))
 
 
-class _Timed(nn.Module):
+class Timed(nn.Module):
+    """A model whose forward and backward keep the device busy for these times."""
+
     def __init__(self, forward_ms: float, backward_ms: float, megabytes: int) -> None:
         super().__init__()
         self.weight = nn.Parameter(torch.ones(1))
@@ -60,35 +61,17 @@ def phases(
         return made
 
     return Workload(
-        model=_Timed(forward_ms, backward_ms, megabytes), batch=torch.ones(batch_size, 1), optimizer=optimizer
+        model=Timed(forward_ms, backward_ms, megabytes), batch=torch.ones(batch_size, 1), optimizer=optimizer
     )
 
 
-def products(batch_size: int, width: int = 512, percent: int = 100) -> Workload:
-    """Ten square products, or `percent` of that many. Backward repeats each twice."""
+def products(batch_size: int, width: int = 512, percent: int = 100, input_gradient: bool = True) -> Workload:
+    """Ten square products, or `percent` of that many. With `input_gradient`, backward repeats each twice."""
     layers = [nn.Linear(width, width, bias=False) for _ in range(percent // 10)]
     for layer in layers:
         nn.init.normal_(layer.weight, std=width**-0.5)
     return Workload(
         model=nn.Sequential(*layers),
-        batch=torch.randn(batch_size, width, requires_grad=True),
+        batch=torch.randn(batch_size, width, requires_grad=input_gradient),
         optimizer=lambda parameters: torch.optim.SGD(parameters, lr=1e-6),
     )
-
-
-def _train_with_a_slow_loader(device: str, delay_ms: float) -> None:
-    def collate(items: list[Tensor]) -> Tensor:
-        occupy(delay_ms, torch.device("cpu"))
-        return torch.stack(items)
-
-    model = nn.Linear(4, 1).to(device)
-    optimizer = torch.optim.SGD(model.parameters(), lr=1e-6)
-    samples: Any = list(torch.ones(80, 4))
-    for batch in torch.utils.data.DataLoader(samples, 2, collate_fn=collate):
-        model(batch.to(device)).sum().backward()
-        optimizer.step()
-        optimizer.zero_grad()
-
-
-if __name__ == "__main__":
-    _train_with_a_slow_loader(sys.argv[1], float(sys.argv[2]))

@@ -101,20 +101,3 @@ def test_misuse_is_explained(tmp_path):
         profiler.phase("foward").__enter__()
     assert profiler.run is None and "Call step()" in profiler.summary()
     assert not list(tmp_path.iterdir())
-
-
-@pytest.mark.gpu
-def test_a_real_gpu_is_timed_and_then_traced():
-    model, batch = torch.nn.Linear(4096, 4096).cuda(), torch.randn(4096, 4096, device="cuda")
-    optimizer = torch.optim.SGD(model.parameters(), lr=0.01)
-    with Profiler(mlflow=False, steps=20) as profiler:
-        for _ in range(40):
-            with profiler.phase("forward"):
-                loss = model(batch).mean()
-            with profiler.phase("backward"):
-                loss.backward()
-            optimizer.step()
-            profiler.step()
-    (result,) = profiler.run.results
-    assert result.timed_steps == 20 and result.phase_ms["forward"] > result.host_phase_ms["forward"]
-    assert result.analysis.gpu.kernel_count > 0

@@ -43,9 +43,7 @@ def models(format: FormatOption = None, output: OutputOption = None) -> None:
 
 
 def doctor(
-    verify: Annotated[
-        bool, flag("--verify", "Measure workloads whose answers are known, in about two minutes.")
-    ] = False,
+    verify: Annotated[bool, flag("--verify", "Measure workloads whose answers are known, in a few minutes.")] = False,
     quick: Annotated[bool, flag("--quick", "With --verify: less of it, in about half a minute.")] = False,
     device: Annotated[
         One, option("--device", "NAME", "With --verify: cpu, cuda, cuda:N or mps. [the best present]")
@@ -94,7 +92,7 @@ def _verify(device: str | None, quick: bool, out: Output) -> int:
     for name in ("runner", "groups"):  # Their estimates of the time are for one small run each.
         logging.getLogger(f"profiler_kit.measure.{name}").setLevel(logging.WARNING)
     with tempfile.TemporaryDirectory(prefix="profkit-") as folder:
-        verifier = Verifier(api.run, api.watch, folder, device, quick)
+        verifier = Verifier(api.run, api.watch, api.memory, folder, device, quick)
         found = list(verifier.figures())
     missed = sum(each.status == "miss" for each in found)
     parts: list[Part] = [

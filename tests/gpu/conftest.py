@@ -7,6 +7,7 @@ from support.program import ROOT
 from profiler_kit.core.config import Plan
 from profiler_kit.measure.runner import launchers_for
 from profiler_kit.measure.trials import Trials
+from profiler_kit.runtime.sandbox import kernel
 
 PEAKS = {"peak_flops": "1e15", "peak_bandwidth": "1e12"}
 """Measuring them would take seconds."""
@@ -44,6 +45,12 @@ def measure(measure):
         return measure(model, **PEAKS | {"device": None} | options)
 
     return on_the_card
+
+
+@pytest.fixture
+def allow_writes():
+    """Some machines with a card have no sandbox, and these scripts write nothing."""
+    return not kernel.landlock_version()
 
 
 @pytest.fixture

@@ -21,6 +21,6 @@ def test_a_wrong_clock_is_caught():
     def run(*arguments, **options):
         return profiler_kit.run(*arguments, env={"PYTHONPATH": str(Path.cwd())}, **options)
 
-    figures = Verifier(run, profiler_kit.watch, "runs", "cpu", quick=True).figures()
+    figures = Verifier(run, profiler_kit.watch, profiler_kit.memory, "runs", "cpu", quick=True).figures()
     statuses = {figure.name: figure.status for figure in (next(figures) for _ in range(7))}
     assert statuses["backward of known length"] == statuses["step against the wall clock"] == "miss"
