@@ -212,6 +212,16 @@ class Predicted(Message):
     """What a worker takes before it has a model."""
 
 
+class TryCompiler(Message):
+    """To a worker: compile a small function for this device, and run it."""
+
+    device: str
+
+
+class Compiled(Message):
+    pass
+
+
 class MeasurePeak(Message):
     device: str
     precision: str

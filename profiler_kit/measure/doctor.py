@@ -16,7 +16,7 @@ from profiler_kit.core import messages as m
 from profiler_kit.core.config import Plan
 from profiler_kit.core.frameworks import DEFAULT_FRAMEWORK, FRAMEWORKS
 from profiler_kit.measure import host
-from profiler_kit.measure.processes import DEFAULT_TIMEOUT_S, WorkerFailed
+from profiler_kit.measure.processes import DEFAULT_TIMEOUT_S, Launchers, WorkerFailed
 from profiler_kit.measure.runner import launchers_for
 
 
@@ -28,15 +28,13 @@ class Check(Struct, frozen=True):
 
 def checks() -> list[Check]:
     noise = _noise()  # First, before our own processes add to it.
-    return [*_framework(), *_packages(), _compiler(), noise]
+    with launchers_for([]) as launchers:
+        return [*_framework(launchers), *_packages(), _compiler(), noise]
 
 
-def _framework() -> Iterator[Check]:
+def _framework(launchers: Launchers) -> Iterator[Check]:
     try:
-        with (
-            launchers_for([]) as launchers,
-            closing(launchers.worker(DEFAULT_FRAMEWORK, {}, Plan(), DEFAULT_TIMEOUT_S)) as worker,
-        ):
+        with closing(launchers.worker(DEFAULT_FRAMEWORK, {}, Plan(), DEFAULT_TIMEOUT_S)) as worker:
             found = worker.ask(m.Describe(), m.Machine)
     except WorkerFailed as error:
         yield Check("torch", "problem", f"{error} Reinstall torch and torchvision as a matching pair.")
@@ -51,10 +49,22 @@ def _framework() -> Iterator[Check]:
             yield Check(gpu["device"], "ok", f"{gpu['name']}, driver {gpu['driver']}, CUDA {versions['cuda']}")
         else:
             yield Check(gpu["device"], "note", f"{gpu['name']}, without NVML: no power, clocks or energy.")
+    if versions["gpus"]:
+        yield _triton(launchers, versions["gpus"][0]["device"])
     if "mps" in found.devices:
         yield Check("mps", "ok", found.devices["mps"])
     if not found.devices:
         yield Check("gpu", "note", f"None found. {found.advice['cuda']} if you have one.")
+
+
+def _triton(launchers: Launchers, device: str) -> Check:
+    try:
+        with closing(launchers.worker(DEFAULT_FRAMEWORK, {}, Plan(), DEFAULT_TIMEOUT_S)) as worker:
+            worker.ask(m.TryCompiler(device), m.Compiled)
+    except WorkerFailed as error:
+        needs = "--compile needs the `triton` package, a C compiler (gcc, or set CC) and Python's headers."
+        return Check("triton", "note", f"Compiling for {device} failed: {str(error).rstrip('.')}. {needs}")
+    return Check("triton", "ok", f"Compiled a kernel for {device}.")
 
 
 def _packages() -> Iterator[Check]:

@@ -15,7 +15,18 @@ from msgspec import Struct
 from profiler_kit.core import messages as m
 from profiler_kit.core.measurement import OTHER, LiveMemory, Memory, WarmUp
 from profiler_kit.runtime import faults
-from profiler_kit.runtime.clock import OURS, VALIDATION, Clock, Reading, add_parts, device_ms, host_ms, step_only
+from profiler_kit.runtime.clock import (
+    OURS,
+    VALIDATION,
+    Clock,
+    Reading,
+    Sample,
+    add_parts,
+    device_ms,
+    host_ms,
+    on_device_clock,
+    step_only,
+)
 from profiler_kit.runtime.device import Device, NoTrace, Tracer
 from profiler_kit.runtime.telemetry import Telemetry
 
@@ -38,8 +49,7 @@ class Step(Struct):
     samples: float = math.nan
     compilations: int = 0
     tokens: int = 0
-    sampled: Sequence[str] = ()
-    """The function that was running at each look into `other`."""
+    sampled: Sequence[Sample] = ()
 
 
 Outcome = TypeVar("Outcome")
@@ -170,7 +180,8 @@ class Recorder:
             if step.tokens:
                 block.tokens = (block.tokens or 0) + step.tokens
             if step.sampled:
-                sampled.update(step.sampled)
+                counting = step.sampled if on_device is None else on_device_clock(step.sampled, step.readings)
+                sampled.update(name for _, name in counting)
             add_parts(step.readings, block.parts_ms)
         block.samples = None if math.isnan(samples) else int(samples)
         block.host_ms = {str(phase): ms for phase, ms in block.host_ms.items()}  # Plain text, where it is a Part.

@@ -51,7 +51,7 @@ class Observer:
     def end_survey(self, began: Began) -> None:
         """Add what was learned. This is called even where no step could be spared."""
 
-    def start_counting(self, began: Began, phase: Callable[[], str], *, watched: bool) -> bool:
+    def start_counting(self, began: Began, phase: Callable[[], str]) -> bool:
         """Follow the next step operator by operator, for its FLOPs and its tensors. False if that cannot be done."""
         why = "In a loop of your own, only torch's operators can be followed."
         began.unavailable = {"mfu": why, "tensor_memory": why}

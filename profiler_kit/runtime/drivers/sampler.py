@@ -8,7 +8,7 @@ from types import CodeType, FrameType
 
 from profiler_kit.core.measurement import OTHER, Block
 from profiler_kit.runtime import functions
-from profiler_kit.runtime.clock import Clock
+from profiler_kit.runtime.clock import Clock, Sample
 
 WORTH_NAMING = 0.10
 MEAN_PAUSE_S = 0.01
@@ -21,10 +21,10 @@ class Sampler:
 
     def __init__(self, clock: Clock, loop_code: set[CodeType]) -> None:
         self._clock, self._loop_code, self._thread = clock, loop_code, _thread.get_ident()
-        self.seen: list[str] = []
+        self.seen: list[Sample] = []
         self._running = self._stopped = False
 
-    def take(self) -> list[str]:
+    def take(self) -> list[Sample]:
         seen, self.seen = self.seen, []
         return seen
 
@@ -43,7 +43,7 @@ class Sampler:
         while not self._stopped:
             time.sleep(draw.uniform(0, 2 * MEAN_PAUSE_S))
             if self._clock.phase == OTHER and (frame := sys._current_frames().get(self._thread)):
-                self.seen.append(name_of(frame, self._loop_code))
+                self.seen.append((time.perf_counter_ns(), name_of(frame, self._loop_code)))
                 del self.seen[MOST_IN_A_STEP:]
                 del frame
 

@@ -280,7 +280,7 @@ class UserLoop:
         )
         began.unavailable = {"mfu": why, "tensor_memory": why}
         while taken < most and not self._finished:
-            if not observer.start_counting(began, lambda: self.clock.phase, watched=self.watched):
+            if not observer.start_counting(began, lambda: self.clock.phase):
                 break
             try:
                 (step, *_), taken = (yield from self.recorder.time(1, warming_up=True)), taken + 1

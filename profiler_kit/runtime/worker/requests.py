@@ -98,6 +98,9 @@ class Worker:
                 return self.loop.read_memory()
             case m.Predict():
                 return self._predict(request.source, request.config)
+            case m.TryCompiler():
+                cast(Any, self._backend).try_compiler(request.device)
+                return m.Compiled()
             case m.MeasurePeak():
                 return cast(m.Message, cast(Any, self._backend).measure_peak(request))
             case m.Trace():

@@ -60,6 +60,14 @@ def _cudnn_version() -> int | str | None:
         return "not the one that torch was built with"
 
 
+def try_compiler(device: str) -> None:
+    from torch._inductor import config, utils
+
+    # A cached kernel would need no compiler, and one kernel is not worth a pool of processes.
+    with utils.fresh_inductor_cache(), config.patch(compile_threads=1):
+        torch.compile(lambda x: x.sin() + 1)(torch.ones(8, device=device)).cpu()
+
+
 def configure(config: Config, memory_limit_bytes: int | None) -> None:
     torch.set_num_threads(config.thread_count)
     seed(config.seed or 0)

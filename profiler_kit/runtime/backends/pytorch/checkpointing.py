@@ -14,7 +14,7 @@ from profiler_kit.runtime.backends.pytorch.transform import Parts, Recipe
 
 _CONTAINERS = (nn.Sequential, nn.ModuleList, nn.ModuleDict)
 ran: set[str] = set()
-"""The classes of the blocks that have run under a checkpoint, in eager mode."""
+"""The classes of the blocks that have run under a checkpoint."""
 
 
 def blocks_of(model: nn.Module) -> dict[str, nn.Module]:
@@ -38,11 +38,16 @@ def forward(self: nn.Module, *args: Any, **kwargs: Any) -> Any:
     """Bound to a block under this name, it follows a deep copy and stays out of a pickle."""
     if not torch.is_grad_enabled() or torch.jit.is_tracing():
         return type(self).forward(self, *args, **kwargs)
-    if not torch.compiler.is_compiling():
-        ran.add(type(self).__name__)
+    _note_run(type(self).__name__)
     # The caller may go on to change a list, as DenseNet does.
     args = tuple(list(each) if type(each) is list else each for each in args)
     return checkpoint(_call, self, *args, use_reentrant=False, **kwargs)
+
+
+@torch.compiler.assume_constant_result  # The compiler calls it as it traces, and leaves it out of the graph.
+def _note_run(kind: str) -> bool:
+    ran.add(kind)
+    return True
 
 
 def _call(block: nn.Module, /, *args: Any, **kwargs: Any) -> Any:

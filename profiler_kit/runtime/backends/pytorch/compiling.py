@@ -10,6 +10,7 @@ from torch._dynamo.utils import counters
 from profiler_kit.core.config import Config
 from profiler_kit.runtime.backends.pytorch.transform import Parts, Recipe
 
+GRAPHED_MODES = ("reduce-overhead", "max-autotune")
 BACKWARD_LINES = (
     ["import torch._functorch.config", 'torch._functorch.config.backward_pass_autocast = "off"']
     if hasattr(torch._functorch.config, "backward_pass_autocast")  # Older compilers have no such switch.
@@ -18,7 +19,7 @@ BACKWARD_LINES = (
 
 
 def uses_cuda_graphs(config: Config) -> bool:
-    return config.device.startswith("cuda") and config.compile in ("reduce-overhead", "max-autotune")
+    return config.device.startswith("cuda") and config.compile in GRAPHED_MODES
 
 
 def apply(config: Config, parts: Parts) -> None:

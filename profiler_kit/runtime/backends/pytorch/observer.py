@@ -73,7 +73,7 @@ class TorchObserver(Observer):
         self._weights = None
         self.stop_counting()
 
-    def start_counting(self, began: Began, phase: Callable[[], str], *, watched: bool) -> bool:
+    def start_counting(self, began: Began, phase: Callable[[], str]) -> bool:
         from profiler_kit.runtime.backends.pytorch import tensors
         from profiler_kit.runtime.backends.pytorch.counted_step import CountedStep
 

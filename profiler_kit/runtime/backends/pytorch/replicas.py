@@ -13,8 +13,10 @@ from profiler_kit.runtime.patching import patch
 Context = AbstractContextManager[Any]
 
 
-def is_replicated(module: nn.Module | None) -> bool:
-    return isinstance(module, nn.DataParallel) and len(module.device_ids) > 1
+def replicated_in(model: nn.Module | None) -> list[nn.Module]:
+    """The modules that run on several cards."""
+    modules = model.modules() if model is not None else ()
+    return [each.module for each in modules if isinstance(each, nn.DataParallel) and len(each.device_ids) > 1]
 
 
 def around_replicas(new_context: Callable[[], Context]) -> Callable[[], None]:

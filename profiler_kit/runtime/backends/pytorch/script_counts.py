@@ -57,6 +57,7 @@ def _compile(original: Function, output: Any, graph: Any, *args: Any, **kwargs: 
 class ScriptCounts(OperatorCounts):
     def __init__(self, counts_now: Callable[[], bool] = lambda: True) -> None:
         super().__init__(counts_now)
+        self.missed_graphs = False
         self._in_graph: set[int] = set()
         """The threads that are running a compiled graph."""
 
@@ -117,6 +118,7 @@ class ScriptCounts(OperatorCounts):
         with ThreadPoolExecutor(1) as pool:
             counted = pool.submit(_count_fake, graph, inputs, torch.is_grad_enabled(), autocast)
         if error := counted.exception():  # This may be real training, which no fault of ours may end.
+            self.missed_graphs = True
             self.left_out.add(f"a compiled graph ({type(error).__name__})")
             return None
         forward, backward = counted.result()

@@ -26,6 +26,14 @@ class Stream:
 
         _streams.add(self)
 
+    def __enter__(self):
+        _local.outer_streams = [*getattr(_local, "outer_streams", []), current()]
+        set_current(self)
+        return self
+
+    def __exit__(self, *error):
+        set_current(_local.outer_streams.pop())
+
     def launch(self, seconds=0.0):
         """Gives the time at which the work starts."""
         if self.capture:

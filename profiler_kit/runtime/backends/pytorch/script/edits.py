@@ -61,7 +61,7 @@ class Edits:
         dropped: list[str],
         *,
         scaled: bool,
-        in_use: Collection[str] = (),
+        in_use: Collection[str],
     ) -> list[str]:
         """`settings` are those that took effect, and `dropped` the loader's options that need workers.
 
@@ -172,13 +172,9 @@ def _autocast_lines(config: Config, models: list[Model], *, scaled: bool) -> lis
         f"    output = {models[0].name if models and not several else 'model'}(...)",
         "output = output.float()  # or each of several outputs",
     ]
-    if replicated := next((x for model in models if replicas.is_replicated(x := model.module())), None):
-        kind = type(replicated.module).__name__
-        lines[:3] = [
-            f"# where {kind} is known. An autocast around nn.DataParallel would become float16 in its threads.",
-            f'{kind}.forward = torch.autocast("{device}", dtype=torch.{config.dtype})({kind}.forward)',
-            f"# {where}{', ' if where else ''}after the model's call",
-        ]
+    for kind in sorted({type(each).__name__ for model in models for each in replicas.replicated_in(model.module())}):
+        lines.append("# before the loop, since nn.DataParallel's threads would run any autocast in float16")
+        lines.append(f'{kind}.forward = torch.autocast("{device}", dtype=torch.{config.dtype})({kind}.forward)')
     if scaled and not config.inference:
         lines += ["# before the loop", f'scaler = torch.amp.GradScaler("{device}")', "# for backward and the update"]
         lines += ["scaler.scale(loss).backward()", "scaler.step(optimizer)", "scaler.update()"]

@@ -2,6 +2,7 @@
 
 from profiler_kit.core.config import given_to_script
 from profiler_kit.core.messages import Watch
+from profiler_kit.runtime.backends.pytorch.script.child_ranks import refuse_partial_settings
 from profiler_kit.runtime.backends.pytorch.script.hooks import TorchHooks
 from profiler_kit.runtime.backends.pytorch.script.observer import ScriptObserver
 from profiler_kit.runtime.backends.pytorch.script.replays import follow_replays
@@ -16,6 +17,8 @@ def follow(steps: StepFinder, request: Watch, *, may_infer: bool) -> TorchHooks:
         from profiler_kit.runtime.backends.pytorch.script.settings import Settings
 
         settings = Settings(steps, request.config, request.rounded_to)
+    if given := given_to_script(request.config):
+        refuse_partial_settings(steps.loop, list(given))
     hooks = TorchHooks(steps.loop, steps, may_infer)
     follow_replays(steps)
     if settings:

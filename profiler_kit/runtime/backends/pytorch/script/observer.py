@@ -77,10 +77,13 @@ class ScriptObserver(TorchObserver):
             model.called_at.add((caller.f_code.co_filename, caller.f_lineno))
         self._input_shapes = self._input_shapes or nests.shapes((args, kwargs))
         with ExitStack() as stack:
-            if self._settings:
-                stack.enter_context(self._settings.inspecting())
             layer = model.sequence_layer() if model.sequence_layer else None
-            if model.batch_axis is None and layer is not None and (self._settings or not self.graphs()):
+            # Only a hook shows where a time-major model has its samples, and compiled code may leave hooks out.
+            needs_hook = model.batch_axis is None and not getattr(layer, "batch_first", True)
+            if self._settings:
+                stack.enter_context(self._settings.inspecting(eager=needs_hook))
+            may_hook = not self.graphs() or (self._settings and needs_hook)
+            if model.batch_axis is None and layer is not None and may_hook:
                 hook = _batch_axis_finder(model, first_input(args, kwargs))
                 stack.enter_context(layer.register_forward_pre_hook(hook, with_kwargs=True))
             output = call(*args, **kwargs)

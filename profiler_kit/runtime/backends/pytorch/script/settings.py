@@ -3,7 +3,7 @@
 import sys
 import weakref
 from collections.abc import Callable, Iterator
-from contextlib import ExitStack, contextmanager
+from contextlib import AbstractContextManager, ExitStack, contextmanager, nullcontext
 from threading import get_ident
 from typing import Any
 
@@ -15,6 +15,7 @@ from torch.optim.optimizer import register_optimizer_step_pre_hook
 
 from profiler_kit.core.axes import AS_IS, AXES
 from profiler_kit.core.config import Config, given_to_script
+from profiler_kit.core.measurement import IN_USE
 from profiler_kit.core.messages import Began, Warn
 from profiler_kit.runtime import faults, functions
 from profiler_kit.runtime.backends import checks
@@ -27,16 +28,17 @@ from profiler_kit.runtime.backends.pytorch import (
     layout,
     nest,
     process,
+    replicas,
     tracing,
     workers,
 )
-from profiler_kit.runtime.backends.pytorch.counting import OperatorCounts
 from profiler_kit.runtime.backends.pytorch.script import saving
 from profiler_kit.runtime.backends.pytorch.script.edits import Edits
 from profiler_kit.runtime.backends.pytorch.script.first_step import FirstStep
 from profiler_kit.runtime.backends.pytorch.script.memory_format import ScriptLayout
 from profiler_kit.runtime.backends.pytorch.script.models import Model, Models
 from profiler_kit.runtime.backends.pytorch.script.scaling import Scaler
+from profiler_kit.runtime.backends.pytorch.script_counts import RUNS_COMPILED_CODE, ScriptCounts
 from profiler_kit.runtime.backends.pytorch.transform import Parts
 from profiler_kit.runtime.drivers.steps import StepFinder
 from profiler_kit.runtime.patching import patch, undo_on_failure
@@ -54,8 +56,11 @@ class Settings:
         self._loop, self._given, self._sets_threads = steps.loop, given_to_script(config), bool(config.threads)
         neutral = {name: AXES[name].reference for name in AXES if getattr(config, name) == AS_IS}
         self._config = structs.replace(config, **neutral, framework="torch", optimizer=None, script=None)
-        self._counts, self._edits, self._first_steps = OperatorCounts(), Edits(), ExitStack()
-        self._eager = self._our_autocast = False
+        self._counts, self._edits, self._first_steps = ScriptCounts(), Edits(), ExitStack()
+        self._eager = self._our_autocast = self._keeps_gradients = self._is_replicated = False
+        self._autocast_on: str | None = None
+        """The device, while a model runs under our autocast."""
+
         self._own_autocast: tuple[str, str] | None = None
         self._cannot_scale: str | None = None
         self._compiled_calls = 0
@@ -81,6 +86,8 @@ class Settings:
     def _patch_torch(self) -> None:
         self._edits.note_places(self._first_steps)
         self._first_steps.callback(patch(torch.autocast, "__enter__", faults.observing(self._note_autocast)))
+        if self._config.is_mixed:
+            replicas.around_replicas(self._replicas_autocast)
         if self._config.memory_format == "channels_last":
             self._layout.patch_torch()
         if self._config.checkpointing == "on":
@@ -116,6 +123,10 @@ class Settings:
         self._our_autocast = False
         return original(context)
 
+    def _replicas_autocast(self) -> AbstractContextManager[Any]:
+        device = self._autocast_on
+        return torch.autocast(device, getattr(torch, self._config.dtype)) if device else nullcontext()
+
     def _new_optimizer(self, original: Function, optimizer: Any, *args: Any, **kwargs: Any) -> None:
         original(optimizer, *args, **kwargs)
         assert self._fuser
@@ -142,7 +153,10 @@ class Settings:
         if self._config.uses_scaler and not self._cannot_scale:
             self._cannot_scale = _why_no_scaling(module)
         config, weight = self._config, next(module.parameters())
-        checkpointing.apply(config, Parts(module))
+        if replicas.replicated_in(module):
+            self._is_replicated = True  # A replica would run the checkpointed blocks of the first card.
+        else:
+            checkpointing.apply(config, Parts(module))
         if not (config.is_mixed or config.compiles or "memory_format" in self._given):
             return
         prepared: dict[str, Parts] = {}
@@ -182,26 +196,32 @@ class Settings:
             kwargs = {name: _with_images_converted(each, parts) for name, each in kwargs.items()}
         if parts.wrapped is not None and not self._eager:
             plain, self._compiled_calls = parts.wrapped, self._compiled_calls + 1
+            replays = device == "cuda" and self._config.compile in compiling.GRAPHED_MODES
+            if replays and self.models.steps.backward_passes:
+                self._keeps_gradients = True
+                compiling.keep_gradients(self._weights())
         if parts.autocast is None or torch.is_autocast_enabled(device):
             return plain(*args, **kwargs)
         if self._scaler:
             self._scaler.in_use = True
-        self._our_autocast = True
-        with parts.autocast:
-            output = plain(*args, **kwargs)
+        self._our_autocast, self._autocast_on = True, device
+        try:
+            with parts.autocast:
+                output = plain(*args, **kwargs)
+        finally:
+            self._autocast_on = None
         # The script's loss was written for float32, and some refuse anything else.
         narrow = getattr(torch, self._config.dtype)
         return nest.map_tensors(lambda tensor: tensor.float() if tensor.dtype == narrow else tensor, output)
 
     @contextmanager
-    def inspecting(self) -> Iterator[None]:
-        """One eager call of a model, with its operators counted."""
+    def inspecting(self, *, eager: bool) -> Iterator[None]:
+        """One call of a model, with its operators counted. `eager` leaves out our own compiling."""
+        self._eager = eager or not RUNS_COMPILED_CODE
+        self._counts.missed_graphs |= not RUNS_COMPILED_CODE and bool(tracing.graphs()) and not self._compiled_calls
         with ExitStack() as stack:
-            if tracing.graphs():
-                stack.enter_context(torch.compiler.set_stance("force_eager"))
-            if self._given:
+            if self._given and not self._counts.missed_graphs:
                 stack.enter_context(self._counts)
-            self._eager = True
             try:
                 yield
             finally:
@@ -226,7 +246,11 @@ class Settings:
             began.unchanged["workers"] = f"The script already uses {config.workers} workers."
         effective = [name for name in self._given if name not in {*reasons, *began.unchanged}]
         dropped = sorted(self._workers.dropped) if self._workers else []
-        began.recipe = self._edits.lines(config, effective, models, dropped, scaled=bool(self._scaler))
+        began.recipe = self._edits.lines(
+            config, effective, models, dropped, scaled=bool(self._scaler), in_use=applied[IN_USE]
+        )
+        if self._keeps_gradients and "compile" in effective:
+            began.recipe += compiling.KEEP_GRADIENTS_LINES
         if self.outside_models and (config.is_mixed or config.compiles):
             said = f"A part of the forward pass is in {self.outside_models}, outside any module's call."
             began.remarks.append(f"{said} The settings do not reach that part.")
@@ -235,7 +259,7 @@ class Settings:
         """Of several reasons for one setting, the last is the most telling."""
         given, applied = self._given, began.applied
         for found in checks.without_effect(config, applied.get("dtypes", {}), self._counts.layouts):
-            if found.subject in given:
+            if found.subject in given and not self._counts.missed_graphs:
                 yield found.subject, found.reason
         transforms = convert.TRANSFORMS | process.TRANSFORMS
         for name in ("precision", "checkpointing", "flush_denormal", "set"):
@@ -257,6 +281,8 @@ class Settings:
                 changes = value not in (AXES[name].reference, "tf32", "fp32-strict")
                 if name in given and (changes or (name == "compile" and tracing.graphs())):
                     yield name, f"--{name.replace('_', '-')} {value} cannot be applied to this script: {what}."
+        if self._is_replicated and config.checkpointing == "on":
+            yield "checkpointing", "--checkpointing was not applied: nn.DataParallel copies the blocks. Use --ranks."
         if self._cannot_scale:
             yield "precision", f"fp16 was not applied: {self._cannot_scale}. Try bf16."
         yield from self._scripts_own(config, began, models)

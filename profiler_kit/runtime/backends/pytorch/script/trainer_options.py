@@ -29,7 +29,7 @@ def hugging_face(config: Config, model: Model, made: Collection[str], dropped: C
     `torch_compile=True` is never given, since it also turns TF32 on.
     """
     module, options = model.module(), {}
-    if _takes_precision(config) and not replicas.is_replicated(module):  # The trainer leaves that one in float32.
+    if _takes_precision(config) and not replicas.replicated_in(module):  # The trainer leaves that one in float32.
         options["precision"] = f"{config.precision}=True"
     if "AdamW" in made:
         options["optimizer"] = 'optim="adamw_torch_fused"'

@@ -1,0 +1,73 @@
+"""A recipe for Lightning or Hugging Face's trainer gives what was measured, and no more."""
+
+import pytest
+import torch
+from support import toys
+from support.loops import follow_loop
+from torch import nn
+from torch.utils.data import DataLoader
+
+pytestmark = pytest.mark.slow
+
+GIVEN_PEAK = {"peak_flops": 1e15, "peak_bandwidth": 1e12}
+
+
+def lightning_with_clipping():
+    import lightning
+
+    class Module(lightning.LightningModule):
+        def __init__(self):
+            super().__init__()
+            self.net = nn.Linear(4, 1)
+
+        def training_step(self, batch):
+            return self.net(batch).sum()
+
+        def configure_optimizers(self):
+            return torch.optim.AdamW(self.parameters())
+
+    quiet = {"logger": False, "enable_checkpointing": False, "enable_progress_bar": False}
+    trainer = lightning.Trainer(max_epochs=1, accelerator="cpu", gradient_clip_val=1.0, precision="bf16-mixed", **quiet)
+    trainer.fit(Module(), DataLoader(torch.ones(40, 4), 4))
+    return trainer.global_step
+
+
+def test_lightning_can_still_clip_with_a_fused_optimizer_in_mixed_precision():
+    watched = follow_loop(lightning_with_clipping, GIVEN_PEAK, settings={"optimizer": "fused"})
+    (result,) = watched.run.results
+    assert (watched.returned, result.applied["in_use"]) == (10, ["precision", "optimizer"])
+    assert result.recipe[1] == "AdamW(..., fused=True)"
+    assert result.recipe[3] == "optimizer._step_supports_amp_scaling = False"
+
+
+class Blocks(nn.Module):
+    def __init__(self):
+        super().__init__()
+        self.blocks = toys.blocks(4).model
+
+    def forward(self, x):
+        return {"loss": self.blocks(x).square().mean()}
+
+
+def hugging_face():
+    import transformers
+
+    quick = torch._dynamo.lookup_backend("aot_eager")  # Inductor takes a minute.
+    torch._TorchCompileInductorWrapper.__call__ = lambda _, graph, inputs, **options: quick(graph, inputs)
+    arguments = transformers.TrainingArguments(
+        "out", max_steps=10, optim="sgd", use_cpu=True, save_strategy="no", report_to=[], disable_tqdm=True
+    )
+    model = Blocks()
+    transformers.Trainer(model, arguments, train_dataset=[{"x": torch.ones(16)}] * 80).train()
+
+
+def test_hugging_face_gets_no_option_that_would_change_more_or_fail():
+    settings = {"optimizer": "fused", "compile": "on", "checkpointing": "on", "workers": 1}
+    (result,) = follow_loop(hugging_face, GIVEN_PEAK, settings=settings).run.results
+    assert "no_effect" not in result.applied, result.findings
+    assert [line for line in result.recipe if line.startswith(("Train", "model", "from"))] == [
+        "TrainingArguments(..., dataloader_num_workers=1)",
+        'Trainer(..., optimizer_cls_and_kwargs=(kind, options | {"fused": True}))',
+        "from torch.utils.checkpoint import checkpoint",
+        "model.compile()",
+    ]
