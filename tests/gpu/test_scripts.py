@@ -17,10 +17,10 @@ def test_tune_keeps_no_workers_where_the_card_hides_the_loader(shared_launcher, 
 
 
 def test_a_script_that_fills_the_card_is_never_started_beside_another(measure, starts, allow_writes):
-    run = measure(
-        script=TRAIN, arguments="--fill 0.9 --card-ms {ms}", arg={"ms": [100, 120]}, allow_writes=allow_writes
-    )
+    options = {"steps": None, "warmup": None, "time": 0.6, "allow_writes": allow_writes}
+    run = measure(script=TRAIN, arguments="--fill 0.9 --card-ms {ms}", arg={"ms": [100, 120]}, **options)
     assert [result.step_ms.mean for result in run.results] == pytest.approx([100, 120], rel=0.1)
+    assert all(3 <= result.timed_steps <= 8 for result in run.results)  # By the card's pace, and not the host's.
     assert starts == [0, 0, 0]  # The first shows what the script takes.
     assert "back_to_back" in codes(run.results[1])
     assert not [result for result in run.results if "gpu_shared" in codes(result)]

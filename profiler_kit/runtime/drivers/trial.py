@@ -10,7 +10,7 @@ from profiler_kit.core import messages as m
 from profiler_kit.core.errors import OutOfMemory, ProfkitError
 from profiler_kit.core.loaders import epoch_start_ms, read_ahead
 from profiler_kit.core.measurement import DATA, WarmUp
-from profiler_kit.runtime.clock import host_ms, step_only
+from profiler_kit.runtime.clock import device_ms, host_ms, step_only
 from profiler_kit.runtime.drivers.user_loop import WARM_UP_STEPS, UserLoop
 from profiler_kit.runtime.recorder import Stage
 
@@ -82,15 +82,17 @@ class TrialLoop(UserLoop):
             return
         # Workers deliver together, so as many steps hold one wait.
         workers = self.loader.get("num_workers", 0)
-        latest = [host_ms(step.readings) for step in steps[-max(workers, len(steps) // 2) :]]
-        for times in latest:
+        latest = [step.readings for step in steps[-max(workers, len(steps) // 2) :]]
+        # The host may run far ahead of a GPU, which then sets the pace.
+        paced = [device_ms(readings) or host_ms(readings) for readings in latest]
+        for times in paced:
             step_only(times)
-        step_ms = max(1e-3, statistics.fmean(sum(times.values()) for times in latest))
+        step_ms = max(1e-3, statistics.fmean(sum(times.values()) for times in paced))
         began.warm_up = WarmUp(
             first_step_ms=began.warm_up.first_step_ms, steps=1 + counted + len(steps), step_ms=step_ms
         )
         self._complete(began)
-        wait_ms = statistics.fmean(times.get(DATA, 0.0) for times in latest) + epoch_start_ms(began.applied)
+        wait_ms = statistics.fmean(host_ms(each).get(DATA, 0.0) for each in latest) + epoch_start_ms(began.applied)
         began.loads_ahead = (
             "a loader" if workers and wait_ms > SETS_THE_PACE * step_ms else self.observer.loads_unseen()
         )
