@@ -45,7 +45,7 @@ def _compile(original: Function, output: Any, graph: Any, *args: Any, **kwargs: 
     if output.export:
         return compiled  # type: ignore[no-any-return]
 
-    @functools.wraps(compiled, assigned=())
+    # Without functools.wraps: dynamo would follow the copied attributes to the function within, and call that.
     def run(*inputs: Any) -> Any:
         if _counting and _counting[-1] in _get_current_dispatch_mode_stack():
             return _counting[-1].run_graph(graph, compiled, inputs)
