@@ -229,7 +229,13 @@ class Observation(Struct, frozen=True):
     """Something that the timings cannot show. `reason` is only ever printed."""
 
     kind: Literal[
-        "concurrent_run", "gpu_shared", "back_to_back", "setting_had_no_effect", "not_inspected", "uploads_held_back"
+        "concurrent_run",
+        "gpu_shared",
+        "back_to_back",
+        "setting_had_no_effect",
+        "not_inspected",
+        "uploads_held_back",
+        "sandbox_overhead",
     ]
     subject: str = ""
     """The setting that had no effect, or the inspection that failed."""

@@ -101,8 +101,9 @@ class Start(Message):
     warmup: int | None
     memory_limit_bytes: int | None = None
     plan: Plan = Plan()
+    supervises_reads: bool = True
     least_warmup: int = 0
-    """These two are for a script, which warms up for as long as the others of its comparison."""
+    """These three are for a script, which warms up for as long as the others of its comparison."""
 
 
 class Began(Message, kw_only=True):
@@ -157,6 +158,12 @@ class Timed(Message):
     skipped: int = 0
     compiled: int = 0
     """A watched loop's skipped and compiled steps are counted here, and are not in the block."""
+
+    sandbox_s: float = 0.0
+    """How long a script's trial waited for answers to its file calls."""
+
+    needs_reads_supervised: bool = False
+    """Whether its native code has read a file that it wrote."""
 
 
 class EstimatePhases(Message):
@@ -323,6 +330,7 @@ class Watch(Message):
     source: Source | None = None
     """For a trial."""
 
+    supervises_reads: bool = True
     least_warmup: int = 0
     rounded_to: int | None = None
     """For the numerical check: as in `Sample`."""

@@ -47,6 +47,9 @@ class Job:
     warmup: int | None = None
     """Set for a script that is too short for the plan's."""
 
+    supervises_reads: bool = True
+    """False once a script has shown that its native code opens many files, and none that the trial wrote."""
+
     began: m.Began | None = None
     """What its latest trial said of itself."""
 
@@ -83,7 +86,7 @@ class Job:
 
     def start(self, warmup: int | None = None) -> m.Start:
         steps = warmup or self.warmup or self.plan.warmup
-        return m.Start(self.source, self.config, steps, self.plan.memory_limit_bytes, self.plan)
+        return m.Start(self.source, self.config, steps, self.plan.memory_limit_bytes, self.plan, self.supervises_reads)
 
     def fail(self, failure: m.Failed) -> None:
         self.measurement.status = failure.status

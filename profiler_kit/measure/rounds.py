@@ -21,6 +21,9 @@ from profiler_kit.storage import store
 MAX_AT_ONCE = 7
 """Candidates that are measured beside the baseline at once. With more, a turn is far from the one it is paired with."""
 
+SANDBOX_SHARE = 0.02
+"""Of a step. Beyond it, the time that the sandbox takes to answer a script's file calls matters."""
+
 Budget = Callable[[], float]
 """How long to time each config. It is asked anew after a config fails, which may leave the rest more."""
 
@@ -29,8 +32,8 @@ class _LoadsAhead(Exception):
     """A loader would work ahead during the others' turns: it would slow them, and its own waits would vanish."""
 
 
-class _EndedUntimed(Exception):
-    """A script ended right after its warm-up, and gets a shorter one."""
+class _StartAgain(Exception):
+    """A script has shown that its trials must be started in another way."""
 
 
 class Rounds:
@@ -79,7 +82,7 @@ class Rounds:
         except FailedBesideOthers as error:
             _forget(jobs, [sitting])
             self._try_alone(error, jobs[1:], site)
-        except _EndedUntimed:
+        except _StartAgain:
             _forget(jobs, [sitting])
         except _LoadsAhead as what:
             _forget(jobs, [sitting])
@@ -127,7 +130,14 @@ class Rounds:
         if short := [live.job for live in trials.live if live.has_ended and not (live.steps or live.job.warmup)]:
             for job in short:
                 job.warmup = 2
-            raise _EndedUntimed
+            raise _StartAgain
+        slowed = [live for live in trials.live if live.sandbox_share > SANDBOX_SHARE]
+        if any(live.job.supervises_reads for live in slowed) and not any(x.needs_reads_supervised for x in trials.live):
+            for job in self._group:
+                job.supervises_reads = False
+            raise _StartAgain
+        for live in slowed:
+            samples.add_sandbox_time(live.job.measurement, 1000 * live.sandbox_s / live.steps, live.sandbox_share)
 
     def _note_script(self, job: Job) -> None:
         if not (job.config.script and (began := job.began)):

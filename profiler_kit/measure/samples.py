@@ -58,6 +58,15 @@ def add_uploads(measurement: Measurement, uploads: list[str]) -> None:
         measurement.observations.append(Observation("uploads_held_back", reason=said))
 
 
+def add_sandbox_time(measurement: Measurement, step_ms: float, share: float) -> None:
+    if not any(each.kind == "sandbox_overhead" for each in measurement.observations):
+        said = (
+            f"Keeping the script off your files took {step_ms:.2g} ms a step, or {share:.0%} of it. Where the step "
+            "waits for those file calls, the real run is faster by that much or more. `profkit watch` times it."
+        )
+        measurement.observations.append(Observation("sandbox_overhead", reason=said))
+
+
 def add_effects(measurement: Measurement, observations: list[Observation]) -> None:
     """Of a script: the settings that it did not take."""
     measurement.observations += [each for each in observations if each not in measurement.observations]

@@ -48,6 +48,13 @@ class LiveTrial:
     has_ended: bool = False
     """Whether it is a script that came to its end."""
 
+    sandbox_s: float = 0.0
+    needs_reads_supervised: bool = False
+
+    @property
+    def sandbox_share(self) -> float:
+        return self.sandbox_s / (sum(block.wall_s for block in self.trial.blocks) or math.inf)
+
 
 class Trials:
     def __init__(self, site: Site, workers: ExitStack, round_: int, sitting: int, shown_round: int | None) -> None:
@@ -173,6 +180,7 @@ class Trials:
         samples.add_block(live.job.measurement, live.trial, timed.block)
         live.trial.memory = timed.memory
         live.steps += timed.block.steps
+        live.sandbox_s, live.needs_reads_supervised = live.sandbox_s + timed.sandbox_s, timed.needs_reads_supervised
         live.step_ms = statistics.median(block.typical_ms() for block in live.trial.blocks[-9:])
         return timed.block.wall_s
 

@@ -71,8 +71,8 @@ class Recorder:
         self._memory = Memory(rss_bytes=0)
         self.use(Device())
 
-    def use(self, device: Device, rss_limit_bytes: int | None = None) -> None:
-        self.device, self.telemetry = device, Telemetry(device, rss_limit_bytes)
+    def use(self, device: Device, limit_bytes: int | None = None) -> None:
+        self.device, self.telemetry = device, Telemetry(device, limit_bytes)
         self.clock.use(device, may_wait=not self._watched)
 
     def wait(self) -> None:

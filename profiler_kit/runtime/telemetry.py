@@ -26,8 +26,8 @@ ONE_THREAD = 0.98
 
 
 class Telemetry:
-    def __init__(self, device: Device, rss_limit_bytes: int | None = None) -> None:
-        self._device, self._rss_limit_bytes = device, None if device.is_gpu else rss_limit_bytes
+    def __init__(self, device: Device, limit_bytes: int | None = None) -> None:
+        self._device, self._limit_bytes = device, limit_bytes
         self._card = Card.find(device.gpu_ids)
         self._process = psutil.Process()
         self._cores = os.sched_getaffinity(0) if sys.platform == "linux" else None
@@ -72,11 +72,11 @@ class Telemetry:
         return block
 
     def memory(self) -> Memory:
-        rss, limit = _peak_rss_bytes(), self._rss_limit_bytes
-        if limit and rss > limit:
-            raise OutOfMemory(over_the_limit(rss, limit))
+        rss, limit = _peak_rss_bytes(), self._limit_bytes
         peaks = zip(self._device.peak_memory(), self._earlier, strict=True)
         allocated, reserved = (now and max(now, earlier or 0) for now, earlier in peaks)
+        if limit and (taken := (reserved or allocated or 0) if self._device.is_gpu else rss) > limit:
+            raise OutOfMemory(over_the_limit(taken, limit))
         return Memory(rss_bytes=rss, allocated_bytes=allocated, reserved_bytes=reserved)
 
     def off_the_peak(self, work: Callable[[], bool]) -> bool:

@@ -7,7 +7,7 @@ import subprocess
 from pathlib import Path
 
 import pytest
-from support.program import MARK, PROFKIT, SCRIPTS, marked_processes, profkit
+from support.program import MARK, PROFKIT, SCRIPTS, codes, marked_processes, profkit
 
 import profiler_kit
 
@@ -113,6 +113,23 @@ print(os.path.dirname(tempfile.gettempdir()))
     assert (found.results[0].status, theirs.read_text()) == ("ok", "the dataset")
     trials_own = Path(next(Path(found.folder).rglob("worker.log")).read_text().split()[0])
     assert list(theirs.parent.glob(f"{theirs.name}*")) == [theirs] and not trials_own.exists()
+
+
+@pytest.mark.parametrize(("read", "starts", "findings"), [("train.py", 2, []), ("written", 1, ["sandbox_overhead"])])
+def test_native_reads_are_not_slowed_unless_they_need_the_copies(read, starts, findings):
+    code = f"""
+import ctypes
+libc = ctypes.CDLL(None)
+open("written", "w").close()
+print("started")
+def step():
+    assert all(libc.close(libc.open(b"{read}", 0)) == 0 for _ in range(2000))
+while True:
+    step()
+"""
+    found = run(code)
+    assert [code for code in codes(found.results[0]) if "sandbox" in code] == findings
+    assert next(Path(found.folder).rglob("worker.log")).read_text().count("started") == starts
 
 
 def test_a_long_temporary_folder_leaves_room_for_a_sockets_name():

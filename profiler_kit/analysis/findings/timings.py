@@ -21,8 +21,9 @@ OBSERVED = get_args(Observation.__annotations__["kind"])
 _ALWAYS_SAID = {
     "concurrent_run": "Another profkit run was measuring on this machine at the same time, and each may have slowed "
     "the other. Run them one after the other.",
-    "back_to_back": "This config and the baseline do not fit in memory together, or the GPU admits only one process. "
-    "So they ran one after the other in each round, and drift in the machine widens the interval.",
+    "back_to_back": "This config and the baseline cannot run side by side, for lack of memory or because both "
+    "want one GPU, port or lock. So they ran one after the other in each round, and drift in the machine "
+    "widens the interval.",
 }
 _NOT_INSPECTED = {
     "power": "The GPU's power was not read",

@@ -249,11 +249,11 @@ class UserLoop:
             yield 2 if self._enough and self._stop else MAX_BLOCK_STEPS
             self.tell(m.Alive())
 
-    def _first_step(self, rss_limit_bytes: int | None = None) -> Stage[m.Began]:
+    def _first_step(self, limit_bytes: int | None = None) -> Stage[m.Began]:
         first_step_ms = yield from self.recorder.first_step()
         warm_up = WarmUp(first_step_ms=first_step_ms, steps=0, step_ms=first_step_ms)
         began = m.Began(warm_up=warm_up, applied=dict(self.loader), outer_run=_active_mlflow_run())
-        self.recorder.use(self.observer.describe(began), rss_limit_bytes)
+        self.recorder.use(self.observer.describe(began), limit_bytes)
         began.settings["batch_size"], began.gpu_ids = self.batch_size, self.recorder.device.gpu_ids
         if self.recorder.device.new_event:  # The step under way began without one.
             self.clock.cut()

@@ -23,13 +23,13 @@ class WorkloadLoop:
         step: PreparedStep,
         send: Callable[[m.Message], object] = lambda message: None,
         feeder: Feeder | None = None,
-        rss_limit_bytes: int | None = None,
+        limit_bytes: int | None = None,
         batches_per_step: int = 1,
     ) -> None:
         self._batches = batches_per_step
         self.step, self.feeder, self._graphs = step, feeder, step.graphs()
         self.recorder = Recorder(send, watched=False)
-        self.recorder.use(step.device, rss_limit_bytes)
+        self.recorder.use(step.device, limit_bytes)
         self.recorder.is_finite = step.is_finite
 
     def warm_up(self, steps: int | None, agree: Agree = list) -> WarmUp:

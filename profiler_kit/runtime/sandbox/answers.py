@@ -30,7 +30,7 @@ class Opened(NamedTuple):
 class Again(NamedTuple):
     """Only the caller itself can do this, so it takes the call again with another path."""
 
-    index: int
+    place: int
     path: str
 
 
@@ -54,7 +54,7 @@ class Name(NamedTuple):
 
 class Answers:
     def __init__(self, files: Copies) -> None:
-        self._files = files
+        self._files, self.has_redirected_a_read = files, False
         self._listings: dict[tuple[int, int], tuple[str, list[bytes]]] = {}
         """For a thread's open folder: where it is, and the entries that have not been read yet."""
 
@@ -94,7 +94,10 @@ class Answers:
         if flags & os.O_PATH or is_special(target) or stat.S_IFMT(mode_of(target)) in _MAY_BLOCK:
             leads_there = target == name.real or os.path.realpath(name.real) == os.path.realpath(target)
             return None if leads_there or (is_special(target) and mode_of(name.real)) else Again(name.place, target)
-        return Opened(os.open(target, flags, mode & 0o7777), bool(flags & os.O_CLOEXEC))
+        descriptor = os.open(target, flags, mode & 0o7777)
+        # Without its compiled form, Python compiles a module again.
+        self.has_redirected_a_read |= not (flags & (WRITING | os.O_DIRECTORY) or target.endswith(".pyc"))
+        return Opened(descriptor, bool(flags & os.O_CLOEXEC))
 
     def _read(self, syscall: Syscall, caller: Caller, name: Name) -> Answer:
         target = self._files.for_reading(name.path, follow=name.follow)

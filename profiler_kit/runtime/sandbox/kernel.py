@@ -7,7 +7,7 @@ import struct
 import sys
 
 from profiler_kit.runtime.sandbox import syscalls
-from profiler_kit.runtime.sandbox.copies import REDIRECTED
+from profiler_kit.runtime.sandbox.copies import REDIRECTED, WRITING
 
 _libc = ctypes.CDLL(None, use_errno=True)
 _syscall, _UNUSED = _libc.syscall, (0,) * 6
@@ -64,9 +64,9 @@ def allow_writes_only_in(folders: list[str], devices: list[str]) -> None:
     os.close(ruleset)
 
 
-def ask_before_file_calls() -> int:
+def ask_before_file_calls(*, before_reads: bool) -> int:
     """For this process and all that it starts, for good. The descriptor that it gives gets the questions."""
-    code = b"".join(struct.pack("=HBBI", *each) for each in _filter())
+    code = b"".join(struct.pack("=HBBI", *each) for each in _filter(before_reads))
     program = struct.pack("@HP", len(code) // 8, ctypes.addressof(_kept := ctypes.create_string_buffer(code)))
     _give_up_new_privileges()
     # Without the first flag, Linux before 5.16 slows a filtered process's arithmetic.
@@ -77,7 +77,7 @@ def ask_before_file_calls() -> int:
         return call(syscalls.SECCOMP, _SET_MODE_FILTER, flags, program)
 
 
-def _filter() -> list[tuple[int, int, int, int]]:
+def _filter(before_reads: bool) -> list[tuple[int, int, int, int]]:
     """In BPF. A test is followed by how many instructions to skip if it holds, and if it does not."""
     allow = (_RETURN, 0, 0, _ALLOW)
     code = [(_LOAD, 0, 0, _ARCHITECTURE), (_IF_EQUAL, 1, 0, syscalls.ARCHITECTURE), allow, (_LOAD, 0, 0, _NUMBER)]
@@ -87,6 +87,9 @@ def _filter() -> list[tuple[int, int, int, int]]:
         body = []
         if syscall.does in ("open", "stat", "read") and syscall.arguments[0] == "dir":
             body += [(_LOAD, 0, 0, _ARGUMENTS), (_IF_EQUAL, 0, 1, REDIRECTED or 0), allow]
+        if syscall.does == "open" and not before_reads and syscall.arguments.count("int") == 2:
+            flags = _ARGUMENTS + 8 * syscall.arguments.index("int")
+            body += [(_LOAD, 0, 0, flags), (_IF_ANY_BIT, 1, 0, WRITING | os.O_DIRECTORY), allow]
         if syscall.does == "stat" and "flags" in syscall.arguments:  # As `fstat`, it names no path.
             flags = _ARGUMENTS + 8 * syscall.arguments.index("flags")
             body += [(_LOAD, 0, 0, flags), (_IF_ANY_BIT, 0, 1, syscalls.AT_EMPTY_PATH), allow]

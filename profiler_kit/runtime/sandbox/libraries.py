@@ -28,11 +28,13 @@ _NATIVE = (
 )
 
 
-def protect(places: dict[str, Any], supervised: bool) -> None:
+def protect(places: dict[str, Any], supervised: bool, reads_too: bool) -> None:
+    """`reads_too` is whether a supervisor also sees what native code opens for reading."""
     redirect = Redirect(Copies(**places), supervised=supervised)
     redirect.install()
-    for module, name, place, keyword, does in () if supervised else _NATIVE:
-        wrap_if_present(module, name, partial(_with_path_redirected, redirect, place, keyword, does))
+    for module, name, place, keyword, does in _NATIVE:
+        if not supervised or (does == "read" and not reads_too):
+            wrap_if_present(module, name, partial(_with_path_redirected, redirect, place, keyword, does))
     wrap_if_present("subprocess", "Popen.__init__", partial(_with_child_redirected, redirect, dict(os.environ)))
 
 
@@ -66,7 +68,7 @@ def _with_path_redirected(
         files.for_writing(log)  # It may hold rows that the database's own file does not have yet.
     if does == "fill":
         os.makedirs(path, exist_ok=True)
-    new = files.for_reading(absolute) if does == "read" else files.for_writing(absolute, keep=does == "change")
+    new: Any = files.for_reading(absolute) if does == "read" else files.for_writing(absolute, keep=does == "change")
     new = os.fsencode(new) if isinstance(path, bytes) else new
     if len(args) > place:
         return original(*args[:place], new, *args[place + 1 :], **kwargs)

@@ -37,7 +37,7 @@ class Redirect:
         return self.files.original_of(path)
 
     def open(self, path: Any, flags: int, mode: int = 0o777, *, dir_fd: int | None = None) -> int:
-        if self._supervised and flags & WRITING:
+        if self._supervised and flags & (WRITING | os.O_DIRECTORY):
             return posix.open(path, flags, mode, dir_fd=dir_fd)
         try:
             return posix.open(
@@ -112,7 +112,7 @@ class Redirect:
         return call
 
     def _writers(self) -> dict[str, Function]:
-        own = ("open", "listdir", "scandir", "mkdir", "remove", "rmdir", "rename", "symlink", "link")
+        own = ("listdir", "scandir", "mkdir", "remove", "rmdir", "rename", "symlink", "link")
         functions: dict[str, Function] = {name: getattr(self, name) for name in own}
         for choose, names in (
             (self.files.for_reading, ("chdir", "access", "readlink", "statvfs", "listxattr", "getxattr")),
@@ -122,7 +122,7 @@ class Redirect:
         return functions | {"unlink": self.remove, "replace": self.rename}
 
     def install(self) -> None:
-        functions: dict[str, Function] = {"stat": self.stat, "lstat": self.lstat, "getcwd": self.getcwd}
+        functions: dict[str, Function] = {name: getattr(self, name) for name in ("open", "stat", "lstat", "getcwd")}
         if not self._supervised:
             functions |= self._writers()
             # A folder's descriptor shows either the originals or the copies, so shutil must go by paths.

@@ -49,7 +49,7 @@ def can_supervise() -> bool:
 class Sandbox:
     """One trial's view of the files, which its ranks share."""
 
-    def __init__(self, arguments: list[str], plan: Plan) -> None:
+    def __init__(self, arguments: list[str], plan: Plan, *, supervises_reads: bool) -> None:
         self.folder, memory = trial_folders(os.getpid())
         (self.folder / "tmp").mkdir(parents=True)
         memory.mkdir(mode=0o700)
@@ -63,12 +63,13 @@ class Sandbox:
         places |= {"caches": found, "named": named}
         self._files, self._supervised = Copies(**places), can_supervise()
         self._landlock_allows = None if plan.allow_writes else [str(self.folder), str(memory), *writable]
-        self.supervisors: list[Supervisor] = []
+        self._supervisors: list[Supervisor] = []
+        self._supervises_reads = supervises_reads
         self.refusal = self.folder / "refusal"
         """A Python whose guards cannot be installed writes the cause here."""
 
         self.for_python: dict[str, Any] = {
-            "redirect": {"places": places, "supervised": self._supervised},
+            "redirect": {"places": places, "supervised": self._supervised, "reads_too": supervises_reads},
             "refusal": str(self.refusal),
         }
         self.for_python |= {
@@ -88,6 +89,15 @@ class Sandbox:
             os.environ["PATH"] = commands.wrap(self.folder)
         return {"folder": str(self.folder), "mlflow_uri": mlflow_uri, "stand_in_port": port}
 
+    @property
+    def busy_s(self) -> float:
+        """How long a rank's calls have waited for answers, at least."""
+        return max((each.busy_s for each in self._supervisors), default=0.0)
+
+    @property
+    def has_redirected_a_read(self) -> bool:
+        return any(each.answers.has_redirected_a_read for each in self._supervisors)
+
     def lack_of_room(self) -> str | None:
         """A full folder may show as any error, or as SIGBUS."""
         folder, memory = trial_folders(os.getpid())
@@ -100,12 +110,12 @@ class Sandbox:
     def for_a_rank(self) -> Callable[[], None]:
         """What its process calls before it starts the script."""
         if self._supervised:
-            self.supervisors.append(Supervisor(self._files))
+            self._supervisors.append(Supervisor(self._files, sees_reads=self._supervises_reads))
 
         def confine() -> None:
             if self._landlock_allows:
                 kernel.allow_writes_only_in(self._landlock_allows, ["/dev", "/proc", "/proc/self/fd/1"])
             if self._supervised:
-                self.supervisors[-1].attach()
+                self._supervisors[-1].attach()
 
         return confine

@@ -22,15 +22,16 @@ _QUESTION = struct.Struct("=QI4xi4x8x6Q")
 
 
 class Supervisor:
-    def __init__(self, files: Copies) -> None:
-        self._answers = Answers(files)
+    def __init__(self, files: Copies, *, sees_reads: bool = True) -> None:
+        """Without `sees_reads`, native code opens a file for reading without asking, and gets the original."""
+        self.answers, self._sees_reads = Answers(files), sees_reads
         self._receiver, self._sender = socket.socketpair()
         self.busy_s = 0.0
         threading.Thread(target=self._serve, daemon=True).start()
 
     def attach(self) -> None:
         """Called in a new process, before it starts its program."""
-        socket.send_fds(self._sender, [b"l"], [listener := kernel.ask_before_file_calls()])
+        socket.send_fds(self._sender, [b"l"], [listener := kernel.ask_before_file_calls(before_reads=self._sees_reads)])
         os.close(listener)
 
     def _serve(self) -> None:
@@ -58,10 +59,10 @@ class Supervisor:
     def _respond(self, key: int, thread: int, number: int, *arguments: int) -> None:
         syscall, caller = syscalls.BY_NUMBER[number], Caller(thread, list(arguments))
         try:
-            names = self._answers.names(syscall, caller)
+            names = self.answers.names(syscall, caller)
         except PermissionError:  # A program may hide its memory, as `ssh` does. Landlock guards all but attributes.
             return self._send(key, -errno.EPERM if syscall.does == "change" else None)
-        self._deliver(key, caller, self._answers.answer(syscall, caller, names))
+        self._deliver(key, caller, self.answers.answer(syscall, caller, names))
 
     def _deliver(self, key: int, caller: Caller, answer: Answer) -> None:
         if isinstance(answer, Opened):

@@ -53,7 +53,9 @@ def watch_for(request: m.Start | m.Sample) -> m.Watch:
     if isinstance(request, m.Sample):
         return structs.replace(watch, rounded_to=request.rounded_to)
     plan = structs.replace(request.plan, warmup=request.warmup)
-    return structs.replace(watch, plan=plan, least_warmup=request.least_warmup)
+    return structs.replace(
+        watch, plan=plan, least_warmup=request.least_warmup, supervises_reads=request.supervises_reads
+    )
 
 
 class ScriptGroup(Group):
@@ -68,7 +70,10 @@ class ScriptGroup(Group):
         os.environ["PYTHONUNBUFFERED"] = "1"
         if source.paths:
             os.environ["PYTHONPATH"] = os.pathsep.join(filter(None, [*source.paths, os.environ.get("PYTHONPATH")]))
-        self._sandbox, self._send = Sandbox(source.arguments, request.plan), send
+        self._sandbox, self._send = (
+            Sandbox(source.arguments, request.plan, supervises_reads=request.supervises_reads),
+            send,
+        )
         self._channels, self._processes = [], list[subprocess.Popen[bytes]]()
         module = config.script == "module"
         shared = self._torchrun(config.ranks) if source.torchrun else {}
@@ -107,8 +112,15 @@ class ScriptGroup(Group):
         return defaults | ({"OMP_NUM_THREADS": "1"} if count > 1 else {"RANK": "0"})
 
     def answer(self, request: m.Message) -> m.Message:
-        if not isinstance(request, m.Trace):
-            return super().answer(request)
+        if isinstance(request, m.Trace):
+            return self._trace(request)
+        busy_s, answer = self._sandbox.busy_s, super().answer(request)
+        if isinstance(answer, m.Timed):
+            answer.sandbox_s = self._sandbox.busy_s - busy_s
+            answer.needs_reads_supervised = self._sandbox.has_redirected_a_read
+        return answer
+
+    def _trace(self, request: m.Trace) -> m.Message:
         own = str(self._sandbox.folder / os.path.basename(request.path))
         traced = super().answer(structs.replace(request, path=own))
         target = Path(request.path)
