@@ -17,6 +17,7 @@ from profiler_kit.runtime.backends.pytorch.compiling import BACKWARD_LINES
 from profiler_kit.runtime.backends.pytorch.script import trainer_options
 from profiler_kit.runtime.backends.pytorch.script.models import Model
 from profiler_kit.runtime.backends.pytorch.transform import Recipe
+from profiler_kit.runtime.faults import observing
 from profiler_kit.runtime.patching import patch
 
 Place = tuple[str, int]
@@ -38,7 +39,7 @@ class Edits:
     def note_places(self, stack: ExitStack) -> None:
         """Until `stack` closes, note the user's lines that make modules, optimizers and loaders."""
         for kind in (nn.Module, torch.optim.Optimizer, DataLoader):
-            stack.callback(patch(kind, "__init__", self._note))
+            stack.callback(patch(kind, "__init__", observing(self._note)))
 
     def _note(self, original: Any, made: Any, *args: Any, **kwargs: Any) -> None:
         users = (each for each in functions.frames() if functions.is_users(each.f_code.co_filename))

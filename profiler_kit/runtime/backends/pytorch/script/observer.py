@@ -14,7 +14,7 @@ import torch
 
 from profiler_kit.core.measurement import IN_USE, OTHER
 from profiler_kit.core.messages import Began, Sampled
-from profiler_kit.runtime import functions
+from profiler_kit.runtime import faults, functions
 from profiler_kit.runtime.backends import nests
 from profiler_kit.runtime.backends.pytorch.observer import TorchObserver
 from profiler_kit.runtime.backends.pytorch.script.hooks import TorchHooks
@@ -85,7 +85,7 @@ class ScriptObserver(TorchObserver):
             may_hook = not self.graphs() or (self._settings and needs_hook)
             if model.batch_axis is None and layer is not None and may_hook:
                 hook = _batch_axis_finder(model, first_input(args, kwargs))
-                stack.enter_context(layer.register_forward_pre_hook(hook, with_kwargs=True))
+                stack.enter_context(layer.register_forward_pre_hook(faults.guarded(hook), with_kwargs=True))
             output = call(*args, **kwargs)
         if model.batch_axis is None and getattr(layer, "batch_first", True):
             model.batch_axis = 0
