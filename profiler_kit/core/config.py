@@ -97,9 +97,8 @@ class Config(Struct, frozen=True, kw_only=True):
         secrets = secrets or Secrets()
         env = secrets.hide_values(self.env)
         # A script's arguments were hidden word by word, before they were joined.
-        joined = (
-            {"argv": self.args["argv"]} if "argv" in self.args and (self.script or self.framework == UNKNOWN) else {}
-        )
+        is_script = self.script or self.framework == UNKNOWN
+        joined = {"argv": self.args["argv"]} if is_script and "argv" in self.args else {}
         args = secrets.hide_values({key: it for key, it in self.args.items() if key not in joined}) | joined
         return structs.replace(self, args=args, env=env)
 

@@ -9,6 +9,8 @@ MAX_DEPTH = 32
 MAX_KEYS = 1_000
 MAX_ITEMS = 100_000
 MAX_CHARACTERS = 1_000_000
+MAX_VARIABLE_BYTES = 100_000
+"""Linux starts no program with one of over 128 KiB."""
 
 _HINT = "Put large data into a file, and give its path."
 

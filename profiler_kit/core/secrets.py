@@ -23,7 +23,7 @@ LOGIN_VARIABLES = ("MLFLOW_TRACKING_PASSWORD", "MLFLOW_TRACKING_TOKEN")
 
 Item = TypeVar("Item")
 
-_PROSE = ("message", "hint", "traceback", "text", "reason", "remarks", "notes", "observations", "numerics")
+_PROSE = ("message", "hint", "traceback", "text", "reason", "remarks", "notes", "observations", "numerics", "uploads")
 """The fields of messages that may quote the user's code."""
 
 _PASSWORDS = re.compile(r"\w*(password|passwd|passphrase|secret|apikey)|pwd|credentials?|authorization|cookie")
@@ -92,7 +92,7 @@ class Secrets:
             return {key: self.hide_value(f"{name}.{key}", item) for key, item in value.items()}
         if isinstance(value, list | tuple):
             if not _strength(name) and all(isinstance(item, str) for item in value):
-                return self.hide_arguments(list(value))
+                return self.hide_arguments(value)
             return [self.hide_value(name, item) for item in value]
         if not isinstance(value, str):
             return self._hide(str(value), [(0, len(str(value)))]) if _is_secret(name, str(value)) else value
@@ -101,7 +101,7 @@ class Secrets:
     def hide_values(self, values: Mapping[str, Any]) -> dict[str, Any]:
         return {name: self.hide_value(name, value) for name, value in values.items()}
 
-    def hide_arguments(self, arguments: list[str]) -> list[str]:
+    def hide_arguments(self, arguments: Iterable[str]) -> list[str]:
         """A command line, with `--name value`, `name=value` and `dotted.name value`."""
         shown, name = [], ""
         for argument in (each.encode(errors="replace").decode() for each in arguments):

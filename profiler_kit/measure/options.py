@@ -130,6 +130,9 @@ def _keyed_axes(value: Any, flag: str, literal: Callable[[str], Any] = values.li
             if "=" in key or "\0" in f"{key}{''.join(map(str, items))}":
                 raise ProfkitError(f"{key!r} cannot be set as an environment variable.")
             items = [str(item).lower() if isinstance(item, bool) else str(item) for item in items]
+            if any(len(f"{key}={item}".encode(errors="replace")) > limits.MAX_VARIABLE_BYTES for item in items):
+                hint = "Put it into a file, and give its path."
+                raise ProfkitError(f"--env {key} is longer than {limits.MAX_VARIABLE_BYTES:,} bytes.", hint)
         try:
             items = msgspec.msgpack.decode(msgspec.msgpack.encode(items))
         except (TypeError, OverflowError, UnicodeError):

@@ -12,7 +12,7 @@ from typing import Any
 
 from msgspec import structs
 
-from profiler_kit.core import catalog
+from profiler_kit.core import catalog, shell
 from profiler_kit.core.errors import ProfkitError
 from profiler_kit.core.measurement import Code
 from profiler_kit.core.provenance import digest, git, is_installed
@@ -127,7 +127,8 @@ def _check_out(repository: Path, commit: str, target: Path, index: Path) -> None
                 _check_out(repository / name, facts.split()[2], target / name, index)
             except ProfkitError:
                 said = f"The submodule {name} lacks commit {facts.split()[2][:12]}, which the baseline uses."
-                raise ProfkitError(said, f"Run `git -C {name} fetch --unshallow`, or a plain fetch.") from None
+                hint = f"Run `git -C {shell.quote(str(repository / name))} fetch --unshallow`, or a plain fetch."
+                raise ProfkitError(said, hint) from None
 
 
 def _link_lfs_files(repository: Path, commit: str, target: Path, env: dict[str, str]) -> list[str]:

@@ -77,4 +77,6 @@ def without_secrets(call: ScriptCall, config: Config) -> Config:
 
 def source_of(call: ScriptCall, config: Config, *, torchrun: bool) -> Source:
     arguments = filled(call.arguments, config.args)
+    if re.search("[\ud800-\udfff]", "".join(arguments)):
+        raise ProfkitError("An argument of the script is not UTF-8 text.", "If it names a file, rename or link that.")
     return Source(target=call.target, arguments=arguments, torchrun=torchrun, cwd=os.getcwd())

@@ -38,6 +38,7 @@ OPTIONS = {
     "range": ({"batch_size": range(1, 10**30)}, "more than 100,000 items"),
     "commas": ({"threads": "1," * 200_000}, "more than 100,000 items"),
     "text": ({"name": "a" * 2_000_000}, "more than 1,000,000 characters"),
+    "variable": ({"env": {"A": "a" * 200_000}}, "longer than 100,000 bytes"),
     "time": ({"time": "1" * 100_000 + "x"}, "must be a number"),
     "size": ({"memory_limit": "1" * 1000}, "must be a size"),
 }
@@ -59,6 +60,13 @@ def test_an_option(name):
 def test_where():
     with pytest.raises(ProfkitError, match="more than 32 levels"):
         profiler_kit.list_runs(where={"name": CIRCLE})
+
+
+@pytest.mark.parametrize(("argument", "said"), [("caf\udce9", "not UTF-8"), ("a\0b", "NUL")])
+def test_an_argument_that_a_trial_cannot_be_given(argument, said):
+    Path("train.py").touch()
+    with pytest.raises(ProfkitError, match=said):
+        profiler_kit.run(script="train.py", arguments=[argument], mlflow=False)
 
 
 def test_the_deepest_value_that_is_allowed():

@@ -9,6 +9,7 @@ from pathlib import Path
 import pytest
 from support.program import wait_for
 
+import profiler_kit
 from profiler_kit.core.secrets import Secrets
 from profiler_kit.measure.terminal import Terminal
 from profiler_kit.storage import logs
@@ -70,3 +71,11 @@ def test_it_has_the_size_of_the_users(monkeypatch):
 )
 def test_reading_from_it_gives_the_end_of_the_file(reading):
     assert printed_by(f"import os, sys; {reading}").endswith("EOFError")
+
+
+def test_a_trial_in_its_sandbox_has_one():
+    sizes = "os.popen('stty size').read().split()[1], os.get_terminal_size().columns"
+    loop = "def step(): pass\nwhile True: step()"
+    Path("train.py").write_text(f"import os\nprint({sizes}, file=open('/dev/stdout', 'w'), flush=True)\n{loop}")
+    run = profiler_kit.run(script="train.py", step_fn="step", steps=3, mlflow=False, trace=False)
+    assert (run.results[0].status, next(Path().rglob("worker.log")).read_text()) == ("ok", "80 80\n")

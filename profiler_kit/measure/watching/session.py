@@ -5,7 +5,7 @@ import logging
 import os
 import shutil
 import time
-from collections.abc import Mapping
+from collections.abc import Mapping, Sequence
 from contextlib import ExitStack, suppress
 from typing import Any
 
@@ -73,7 +73,7 @@ def read_watch_options(given: Mapping[str, Any]) -> tuple[Plan, RunOptions, dict
 
 class Session:
     def __init__(
-        self, config: Config, plan: Plan, options: RunOptions, code: Code | None, arguments: list[str]
+        self, config: Config, plan: Plan, options: RunOptions, code: Code | None, arguments: Sequence[str] = ()
     ) -> None:
         """`arguments` are the script's. Its errors may quote the secrets among them, or those of `config`."""
         self._secrets = Secrets()
