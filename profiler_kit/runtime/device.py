@@ -51,6 +51,8 @@ class Device:
     allocated_bytes: Callable[[], int] | None = None
     reset_peak_memory: Callable[[], object] = lambda: None
     start_tracer: Callable[[Trace], Tracer] | None = None
+    detaching_tracer: Callable[[], AbstractContextManager[None] | None] = lambda: None
+    """A GPU's profiler slows the steps after its trace, unless the trace is taken within this. None where unsafe."""
 
 
 def module_label(path: str, module: object) -> str:

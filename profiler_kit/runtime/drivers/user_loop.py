@@ -28,6 +28,10 @@ from profiler_kit.runtime.recorder import Recorder, Stage, Step
 WARM_UP_STEPS = 5
 TRACE_AFTER_ON_CPU, TRACE_AFTER_ON_GPU = 10, 100
 TRACE_ATTEMPTS = 3
+CANNOT_DETACH = (
+    "the GPU's profiler cannot be detached safely here, and would slow the rest of the training. "
+    "To trace all the same, give --trace-after N"
+)
 MAX_BLOCK_STEPS, MAX_BLOCK_NS = 250, 10**9
 
 
@@ -230,14 +234,10 @@ class UserLoop:
             usual = (plan.steps or TRACE_AFTER_ON_GPU) if recorder.device.is_gpu else TRACE_AFTER_ON_CPU
             self._trace_after = int(min(plan.trace_after or usual, total))
             yield from self._time_until(self._trace_after)
-            if (yield from self._trace(self._own_request())) and total > self._timed:
-                if recorder.device.is_gpu:
-                    self.remark("The steps after the trace are left out, as the profiler slows a GPU for good.")
-                    total = 0
-                else:
-                    left_out = 1 + read_ahead(self.loader)
-                    while left_out > 0:
-                        left_out -= len((yield left_out))
+            if (yield from self._trace_training(is_last=self._timed >= total)) and total > self._timed:
+                left_out = 1 + read_ahead(self.loader)
+                while left_out > 0:
+                    left_out -= len((yield left_out))
         yield from self._time_until(total)
         recorder.send_finished(wait=True)
         self.clock.use(Device())
@@ -326,10 +326,24 @@ class UserLoop:
         mean_ms = self._sent_ms / self._sent_steps if self._sent_steps else None
         return structs.replace(self._request, timed_step_ms=mean_ms)
 
-    def _trace(self, request: m.Trace) -> Stage[bool]:
+    def _trace_training(self, *, is_last: bool) -> Stage[bool]:
+        """Whether a profiler ran. Unless asked to, it must not slow the training that goes on afterwards."""
+        device, request = self.recorder.device, self._own_request()
+        if not device.is_gpu or (is_last and self._stop) or self._no_trace or self._finished:
+            return (yield from self._trace(request))
+        if detaching := device.detaching_tracer():
+            with detaching:  # One attempt: a trace that follows a detached one at once may lose its kernels, or crash.
+                return (yield from self._trace(request, attempts=1))
+        if not self._plan.trace_after:
+            self.give_up_tracing(CANNOT_DETACH)
+        elif not is_last:
+            self.remark("The GPU's profiler stays attached after the trace here, and may have slowed the later steps.")
+        return (yield from self._trace(request))
+
+    def _trace(self, request: m.Trace, attempts: int = TRACE_ATTEMPTS) -> Stage[bool]:
         """Whether a profiler ran."""
         seen = self.steps_seen
-        for _ in range(1 if self._in_lockstep else TRACE_ATTEMPTS):
+        for _ in range(1 if self._in_lockstep else attempts):
             try:
                 if not (self._no_trace or self._finished or self.recorder.traced):
                     yield from self.recorder.trace(request, take_all_steps=self._in_lockstep)

@@ -1,10 +1,12 @@
 """torch's device, as the recorder needs it. Workloads, Keras on torch and watched loops share it."""
 
+from contextlib import AbstractContextManager
 from functools import partial
 from typing import Any
 
 import torch
 
+from profiler_kit.runtime.backends.pytorch import cupti
 from profiler_kit.runtime.backends.pytorch.tracing import TorchTracer
 from profiler_kit.runtime.device import Device
 
@@ -33,6 +35,10 @@ def device_of(device: torch.device, *, watched: bool = False) -> Device:
         replayed_bytes = sum(each["total_size"] - each["allocated_size"] for each in _graph_segments(device))
         cuda.reset_peak_memory_stats(device)
 
+    def detaching_tracer() -> AbstractContextManager[None] | None:
+        # Most of the crashes that are known of detaching were under CUDA graphs.
+        return cupti.detaching(device) if cupti.can_detach() and not _graph_segments(device) else None
+
     def users_stream() -> Any:
         return None if cuda.is_current_stream_capturing() else cuda.current_stream(device)
 
@@ -47,6 +53,7 @@ def device_of(device: torch.device, *, watched: bool = False) -> Device:
         allocated_bytes=lambda: cuda.memory_allocated(device),
         reset_peak_memory=reset_peak_memory,
         start_tracer=tracer,
+        detaching_tracer=detaching_tracer,
     )
 
 

@@ -2,12 +2,17 @@
 
 import gzip
 import json
+import os
 from time import monotonic
 
 import torch
 
 from simulated_gpu import CYCLES_PER_S, streams
 
+LEFT_ATTACHED = 1.2
+"""How much longer kernels take after a trace that did not detach CUPTI: the most that users have reported."""
+
+_slowdown = 1.0
 _LAUNCH = "simulated launch"
 _traced = []
 """For each launch under a profiler, the seconds that it spent in the queue and on the card."""
@@ -17,7 +22,7 @@ def sleep(cycles):
     torch.cuda._lazy_init()
     seconds = cycles / CYCLES_PER_S
     if not torch.autograd._profiler_enabled():
-        streams.current().launch(seconds)
+        streams.current().launch(seconds * _slowdown)
         return
     with torch._C._profiler._RecordFunctionFast(f"{_LAUNCH} {len(_traced)}"):
         now = monotonic()
@@ -26,11 +31,16 @@ def sleep(cycles):
 
 def install():
     profile = torch.profiler.profiler._KinetoProfile
-    initialize, export = profile.__init__, profile.export_chrome_trace
+    initialize, stop, export = profile.__init__, profile.stop_trace, profile.export_chrome_trace
 
     def without_cupti(self, *args, **kwargs):
         initialize(self, *args, **kwargs)
         self.activities, self.use_device = {torch.profiler.ProfilerActivity.CPU}, None
+
+    def stop_trace(self):
+        global _slowdown
+        _slowdown = 1.0 if os.environ.get("TEARDOWN_CUPTI") == "1" else LEFT_ATTACHED
+        stop(self)
 
     def with_kernels(self, path, *args, **kwargs):
         export(self, path, *args, **kwargs)
@@ -48,4 +58,4 @@ def install():
         with opener(path, "wt") as file:
             json.dump(trace, file)
 
-    profile.__init__, profile.export_chrome_trace = without_cupti, with_kernels
+    profile.__init__, profile.stop_trace, profile.export_chrome_trace = without_cupti, stop_trace, with_kernels
