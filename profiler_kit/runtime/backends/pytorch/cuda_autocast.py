@@ -41,7 +41,7 @@ class _StandIn(Tensor):
         return made
 
     @classmethod
-    def __torch_dispatch__(cls, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
+    def __torch_dispatch__(cls, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:  # type: ignore[override]
         if func is torch.ops.prim.device.default:
             return _CUDA
         if func is torch.ops.aten.to.dtype:
@@ -60,8 +60,13 @@ def install() -> None:
             operator = getattr(getattr(torch.ops.aten, packet), overload or "default")
             kernel = partial(_call, operator) if name in on_cuda else torch.library.fallthrough_kernel
             library.impl(operator, kernel, "AutocastCPU")
-    patch(torch, "clear_autocast_cache", lambda original: (_cast_weights.clear(), original()))
+    patch(torch, "clear_autocast_cache", _clear_cache)
     patch(torch.autocast, "__init__", _on_the_cpu)
+
+
+def _clear_cache(original: Any) -> None:
+    _cast_weights.clear()
+    original()
 
 
 def _on_the_cpu(original: Any, context: Any, device_type: str, dtype: Any = None, *args: Any, **kwargs: Any) -> None:

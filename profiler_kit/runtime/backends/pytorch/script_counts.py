@@ -43,7 +43,7 @@ def follow_graphs() -> bool:
 def _compile(original: Function, output: Any, graph: Any, *args: Any, **kwargs: Any) -> Function:
     compiled = original(output, graph, *args, **kwargs)
     if output.export:
-        return compiled  # type: ignore[no-any-return]
+        return compiled
 
     # Without functools.wraps: dynamo would follow the copied attributes to the function within, and call that.
     def run(*inputs: Any) -> Any:
@@ -70,11 +70,11 @@ class ScriptCounts(OperatorCounts):
     def __enter__(self) -> "ScriptCounts":
         _counting.append(self)
         self._leave_replicas = replicas.around_replicas(self._on_this_thread)
-        super().__enter__()  # type: ignore[no-untyped-call]
+        super().__enter__()
         return self
 
     def __exit__(self, *error: Any) -> None:
-        super().__exit__(*error)  # type: ignore[no-untyped-call]
+        super().__exit__(*error)
         self._leave_replicas()
         _counting.remove(self)
 
