@@ -80,8 +80,7 @@ def watch(
     finally:  # Also where stderr has gone, as after a hang-up.
         if outcome.exit_code < 0:
             _die_of(-outcome.exit_code)
-        # torchrun answers any other code than 0 by ending the ranks that still run, or by training again.
-        if outcome.exit_code or outcome.is_rank:
+        if outcome.exit_code or outcome.code_is_final:
             Output.unwritten = False
             raise typer.Exit(outcome.exit_code)
     raise typer.Exit(exit_code(outcome.run) if outcome.run else int(bool(outcome.problem)))

@@ -37,8 +37,11 @@ class Outcome:
     """None if nothing was measured, and on the ranks that pass their results to rank 0."""
 
     problem: str | None = None
-    is_rank: bool = False
-    """Whether it is one of several that torchrun started."""
+    code_is_final: bool = False
+    """Whether the script's code must stand, whatever became of the run.
+
+    It does after a fault of ours, and under torchrun, which answers a failure by ending or restarting the training.
+    """
 
 
 def watch_script(call: ScriptCall, given: Mapping[str, Any]) -> Outcome:
@@ -74,14 +77,14 @@ def watch_script(call: ScriptCall, given: Mapping[str, Any]) -> Outcome:
             if rank:
                 problem = torchrun.send(session, rank)
                 session.discard()
-                return Outcome(exit_code, problem=problem, is_rank=True)
+                return Outcome(exit_code, problem=problem, code_is_final=True)
             torchrun.merge(session, world_size)
             if not session.measurement.trials:
                 session.discard()
                 problem = " ".join(filter(None, [message, session.why_unmeasured()]))
-                return Outcome(exit_code, problem=problem, is_rank=world_size > 1)
+                return Outcome(exit_code, problem=problem, code_is_final=world_size > 1 or session.has_stopped)
             session.publish()
-    return Outcome(exit_code, session.run, is_rank=world_size > 1)
+    return Outcome(exit_code, session.run, code_is_final=world_size > 1)
 
 
 def _run(call: ScriptCall, config: Config, session: Session) -> tuple[int, Status, str | None]:

@@ -49,7 +49,11 @@ class TorchHooks:
         self._compiled_depth = self._model_id = self._untrained_calls = 0
         self._leading: Model | None = None
 
-        hooks = (*self.batches.hooks, *self.updates.hooks, (torch.autograd, "_engine_run_backward", self._backward))
+        hooks: Any = (
+            *self.batches.hooks,
+            *self.updates.hooks,
+            (torch.autograd, "_engine_run_backward", self._backward),
+        )
         self._replaced = [(owner, name, wrapped(getattr(owner, name), observing(hook))) for owner, name, hook in hooks]
         undo_on_failure(self.switch_off)
         self._install(lambda hook: hook)
