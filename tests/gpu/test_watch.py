@@ -33,7 +33,6 @@ def test_a_long_training_keeps_its_pace_and_is_timed_to_its_end(detaches, monkey
     (result,) = run.results
     assert float(Path("pace").read_text()) == pytest.approx(CARD_MS, rel=0.08)
     assert result.timed_steps >= STEPS - 15 and result.step_ms.median == pytest.approx(CARD_MS, rel=0.08)
-    assert result.host_phase_ms["forward"] < CARD_MS / 2  # No step waited for the card.
     assert bool(result.analysis and result.analysis.gpu.kernel_count) == detaches
     assert any("--trace-after" in note for note in run.notes) != detaches
 

@@ -44,7 +44,8 @@ def hungry(batch_size, megabytes_per_sample):
         torch.empty(len(batch) * megabytes_per_sample * 10**6, dtype=torch.uint8, device=batch.device)
         return model(batch).square().mean()
 
-    return Workload(model=nn.Linear(4, 1), batch=torch.ones(batch_size, 4), loss=loss)
+    # No matrix product: cuBLAS would keep its workspace in the freed block, which then could not be used again.
+    return Workload(model=nn.PReLU(), batch=-torch.ones(batch_size, 4), loss=loss)
 
 
 def activations(batch_size):

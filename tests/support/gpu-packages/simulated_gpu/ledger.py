@@ -33,6 +33,7 @@ def start():
             pass_fds=[listener.fileno()],
             stdin=subprocess.DEVNULL,
             stdout=subprocess.DEVNULL,
+            stderr=subprocess.DEVNULL,
             start_new_session=True,
             check=True,
         )
@@ -74,7 +75,8 @@ def _forget_parent():
 
 def _serve(listener, owner):
     clients, held, freed_at = [], {}, {}
-    while owner not in (ready := select.select([owner, listener, *clients], [], [])[0]):
+    while os.path.exists(f"/proc/{owner}"):
+        ready = select.select([listener, *clients], [], [], 0.5)[0]
         for client in [each for each, at in freed_at.items() if at < time.monotonic()]:
             del freed_at[client]
             held.pop(client, None)
@@ -98,7 +100,6 @@ def _serve(listener, owner):
 
 os.register_at_fork(after_in_child=_forget_parent)
 
-if __name__ == "__main__":
-    _owner = os.pidfd_open(int(sys.argv[2]))
-    if not os.fork():  # Orphaned, so that the command has no child that it did not start.
-        _serve(socket.socket(fileno=int(sys.argv[1])), _owner)
+# The server is an orphan, so that the command has no child that it did not start.
+if __name__ == "__main__" and not os.fork():
+    _serve(socket.socket(fileno=int(sys.argv[1])), int(sys.argv[2]))
