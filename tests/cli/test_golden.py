@@ -6,7 +6,7 @@ from pathlib import Path
 
 import pytest
 from support.program import ROOT
-from support.stored import NAMES, copy_runs
+from support.stored import LATER, LATER_NAMES, NAMES, copy_runs
 from support.traces import gpu_step, host, launched, mark, work, write
 
 FORMATS = {"table": "txt", "markdown": "md", "csv": "csv", "json": "json.gz", "html": "html.gz"}
@@ -63,6 +63,14 @@ def assert_golden(name, text):
 def test_results(cli, name, format):
     done = cli(*COMMANDS[name].split(), "--format", format)
     assert_golden(f"{name}.{FORMATS[format]}", f"{done.out}exit {done.code}\n")
+
+
+@pytest.mark.parametrize("format", FORMATS)
+@pytest.mark.parametrize("name", LATER_NAMES)
+def test_scripts_tensors_and_searches(cli, name, format):
+    copy_runs(LATER)
+    done = cli("show", name, "--format", format)
+    assert_golden(f"show-{name}.{FORMATS[format]}", f"{done.out}exit {done.code}\n")
 
 
 @pytest.mark.parametrize(

@@ -1,5 +1,6 @@
 """What the release of format 1 stored opens whole, and means the same."""
 
+import gzip
 import json
 import shutil
 from pathlib import Path
@@ -7,22 +8,23 @@ from pathlib import Path
 import msgspec
 import pytest
 from support.program import ROOT, codes
-from support.stored import NAMES, copy_runs, holds
+from support.stored import FORMAT_1, LATER, LATER_NAMES, NAMES, copy_runs, holds
 
 from profiler_kit import history, load_run, resume
 from profiler_kit.analysis.results import measurement_of, results_of, with_analyses
 from profiler_kit.storage import store
+from profiler_kit.tracking.client.digest import digest_of
 
 
-@pytest.mark.parametrize("name", [*NAMES, "run-v1"])
+@pytest.mark.parametrize("name", [*NAMES, *LATER_NAMES, "run-v1"])
 def test_it_opens_whole(name, cli):
-    copy_runs()
+    copy_runs(LATER if name in LATER_NAMES else FORMAT_1)
     shutil.copytree(ROOT / "tests/fixtures/run-v1", "run-v1")
     run = load_run(name)
     assert holds(json.loads(store.encode(run)), json.loads(Path(run.folder, "run.json").read_text()))
     for format in ("table", "json", "csv", "markdown", "html"):
         done = cli("show", name, "--format", format)
-        assert (done.code, "channels_" in done.out) == (0, True)
+        assert (done.code, "channels_" in done.out or name == "script") == (0, True)
 
 
 @pytest.mark.parametrize("name", NAMES)
@@ -41,6 +43,13 @@ def test_its_timings_still_give_its_figures_verdicts_and_findings(name):
     results = [msgspec.structs.replace(each, updates_skipped=None) for each in results]  # A later field.
     assert msgspec.to_builtins(results) == msgspec.to_builtins(stored.results)
     assert ([best] if best else []) == stored.best
+
+
+@pytest.mark.parametrize("release", [FORMAT_1, LATER])
+def test_mlflow_knows_it_by_the_digest_that_it_was_uploaded_with(release):
+    copy_runs(release)
+    for logged in json.loads(gzip.decompress((release / "mlflow.json.gz").read_bytes())):
+        assert digest_of(load_run(logged["tags"]["profkit.run_id"])) == logged["tags"]["profkit.digest"]
 
 
 def test_its_config_keeps_its_series():

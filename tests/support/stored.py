@@ -1,10 +1,14 @@
-"""Runs that the release of format 1 stored. They are never changed."""
+"""Runs that releases stored. They are never changed."""
 
 import shutil
 
 from support.program import ROOT
 
 FORMAT_1 = ROOT / "tests/fixtures/format-1"
+LATER = ROOT / "tests/fixtures/format-1-later"
+"""Of the next release, which added fields."""
+
+LATER_NAMES = ("script", "tensors", "tune")
 NAMES = ("one", "comparison", "watched", "ranks", "failed", "torchrun", "interrupted")
 
 
@@ -17,6 +21,6 @@ def holds(new, old):
     return new == old
 
 
-def copy_runs():
-    shutil.copytree(FORMAT_1 / "runs", "profkit-runs")
+def copy_runs(release=FORMAT_1):
+    shutil.copytree(release / "runs", "profkit-runs")
     shutil.copy(FORMAT_1 / "net.py", "net.py")

@@ -1,6 +1,5 @@
 """Put a run into MLflow, so that doing it again, after any interruption, adds only what is missing."""
 
-import hashlib
 import json
 import os
 import re
@@ -27,6 +26,7 @@ from profiler_kit.storage import store
 from profiler_kit.tracking import series
 from profiler_kit.tracking.client import limits
 from profiler_kit.tracking.client.connection import artifacts_of, connect, experiment_id, search
+from profiler_kit.tracking.client.digest import digest_of
 
 RUN_ID = "profkit.run_id"
 PART = "profkit.part"
@@ -64,10 +64,7 @@ class Upload:
         self._client = connect(uri, create=True)
         self._outer = self._outer_run()
         self._experiment_id = self._outer.experiment_id if self._outer else experiment_id(self._client, uri, experiment)
-        timings = [(result.status, result.trials, result.analysis is None) for result in run.results]
-        self._digest = hashlib.sha256(
-            msgspec.json.encode([timings, run.search] if run.search else timings)
-        ).hexdigest()[:16]
+        self._digest = digest_of(run)
         self._started = datetime.fromisoformat(run.created_utc).timestamp()
         self._search = {"search.json": data.search_rows(run)} if run.search else {}
         self._added = False
