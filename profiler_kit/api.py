@@ -16,8 +16,8 @@ from profiler_kit.core.memory import Predictions
 from profiler_kit.core.peaks import Peak
 from profiler_kit.core.result import Upload
 from profiler_kit.explanations import Analysis
-from profiler_kit.measure.options import RunOptions, ScriptCall, read_pairs
-from profiler_kit.measure.studies import Request, read_prediction, read_request, read_search
+from profiler_kit.measure.request.options import RunOptions, ScriptCall, read_pairs
+from profiler_kit.measure.request.studies import Request, read_prediction, read_request, read_search
 from profiler_kit.records import Run
 from profiler_kit.storage import store
 from profiler_kit.tracking import exporting, mlflow
@@ -84,7 +84,7 @@ def memory(
 
     The model and the axes are given as for `run`. With `fit`, such as "80GB", each result has its `largest_batch`.
     """
-    from profiler_kit.measure import runner
+    from profiler_kit.measure.commands import runner
 
     fit_bytes = None if fit is None else values.byte_size(fit, "--fit")
     return runner.predict(read_prediction({"model": model, **options}), fit_bytes)
@@ -119,20 +119,20 @@ def _refuse_printing(options: Mapping[str, Any]) -> None:
 
 
 def execute(request: Request, *, dry_run: bool = False) -> Run:
-    from profiler_kit.measure import runner
+    from profiler_kit.measure.commands import runner
 
     return runner.dry_run(request) if dry_run else _stored_and_exported(request)
 
 
 def search(request: Request, *, exact: bool) -> Run:
-    from profiler_kit.measure.tuning import Tuner
+    from profiler_kit.measure.commands.tuning import Tuner
 
     tuner = Tuner.of_request(request, exact=exact)
     return _stored_and_exported(request, plan=tuner.plan, work=tuner.work)
 
 
 def _stored_and_exported(request: Request, **how: Any) -> Run:
-    from profiler_kit.measure import runner
+    from profiler_kit.measure.commands import runner
 
     options = request.options
     with ExitStack() as held:
@@ -174,7 +174,7 @@ def watch(
     A script that fails keeps its figures, and `run.script.exit_code` says how it ended. One that takes no step
     raises ProfkitError. Under torchrun only rank 0 gets the run, and the other ranks get None.
     """
-    from profiler_kit.measure.watching.script import watch_script
+    from profiler_kit.measure.commands.watching.script import watch_script
 
     _refuse_printing(options)
     outcome = watch_script(_script_call(script, arguments, module), options)
@@ -187,8 +187,8 @@ def watch(
 
 def resume(run: PathLike, *, runs_dir: PathLike = "profkit-runs", tracking_uri: str | None = None) -> Run:
     """Finish an interrupted run, on the machine and in the folder where it began."""
-    from profiler_kit.measure import runner
-    from profiler_kit.measure.tuning import Tuner
+    from profiler_kit.measure.commands import runner
+    from profiler_kit.measure.commands.tuning import Tuner
 
     folder = _stored(run, runs_dir)
     with store.claimed(folder):

@@ -15,7 +15,7 @@ from profiler_kit.core.config import script_config
 from profiler_kit.core.errors import ProfkitError
 from profiler_kit.core.measurement import DATA, OTHER, PHASES
 from profiler_kit.core.provenance import code_at
-from profiler_kit.measure.watching.session import Session, read_watch_options
+from profiler_kit.measure.commands.watching.session import Session, read_watch_options
 from profiler_kit.records import Run
 from profiler_kit.reports import runs, terminal
 from profiler_kit.runtime import loaders

@@ -15,7 +15,7 @@ from typing import Any
 import psutil
 
 from profiler_kit.analysis.intervals import paired
-from profiler_kit.measure import host
+from profiler_kit.measure.workers import host
 
 PROFKIT = str(Path(sys.executable).with_name("profkit"))
 WORKLOADS = str(Path(__file__).with_name("bench_workloads.py"))

@@ -13,7 +13,7 @@ from bench_common import PROFKIT, bare_ms, forks, in_turns, log_ratio, print_mac
 from bench_workloads import STEP_SIZES, convnet, plain_step
 
 from profiler_kit.core.config import Config
-from profiler_kit.measure import turns
+from profiler_kit.measure.schedule import turns
 from profiler_kit.runtime.backends.pytorch import backend as pytorch
 from profiler_kit.runtime.drivers.workload import WorkloadLoop
 

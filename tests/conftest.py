@@ -20,8 +20,8 @@ from support.program import TOYS, profkit
 import profiler_kit
 from profiler_kit.cli.main import main
 from profiler_kit.core.config import Plan
-from profiler_kit.measure import runner
-from profiler_kit.measure.runner import launchers_for
+from profiler_kit.measure.commands import runner
+from profiler_kit.measure.commands.runner import launchers_for
 
 settings.register_profile("seeded", derandomize=True, deadline=None, database=None, max_examples=60)
 settings.load_profile("seeded")

@@ -10,7 +10,7 @@ from support.program import codes
 
 import profiler_kit
 from profiler_kit import Profiler, ProfkitError
-from profiler_kit.measure.watching.tally import MAX_STEPS
+from profiler_kit.measure.commands.watching.tally import MAX_STEPS
 from profiler_kit.runtime import clock
 
 QUIET = {"mlflow": False, "trace": False}

@@ -65,7 +65,7 @@ def doctor(
 
     import msgspec
 
-    from profiler_kit.measure.doctor import Check, checks
+    from profiler_kit.measure.commands.doctor import Check, checks
     from profiler_kit.reports.document import Table
     from profiler_kit.reports.text import joined
     from profiler_kit.tracking import mlflow
@@ -85,7 +85,7 @@ def _verify(device: str | None, quick: bool, out: Output) -> int:
     import msgspec
 
     from profiler_kit import api
-    from profiler_kit.measure.verify import Verifier
+    from profiler_kit.measure.commands.verify import Verifier
     from profiler_kit.reports import markdown
     from profiler_kit.reports.document import Facts, Heading, Paragraph, Part, Table
 

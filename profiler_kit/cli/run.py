@@ -16,7 +16,7 @@ from profiler_kit.core.errors import Interrupted, ProfkitError
 
 if TYPE_CHECKING:
     from profiler_kit.core.result import Run
-    from profiler_kit.measure.studies import Request
+    from profiler_kit.measure.request.studies import Request
 
 
 def _with_axes(command: Callable[..., None]) -> Callable[..., None]:
@@ -93,7 +93,7 @@ def run(
     options = {key: value for key, value in (axes | locals()).items() if key != "axes"}
 
     from profiler_kit import api
-    from profiler_kit.measure.studies import read_request
+    from profiler_kit.measure.request.studies import read_request
 
     measure(options, partial(read_request, file=config, only=study), partial(api.execute, dry_run=dry_run))
 
@@ -101,7 +101,7 @@ def run(
 def measure(options: dict[str, Any], read: "Callable[..., Request]", execute: "Callable[[Request], Run]") -> None:
     """From all the options of `run` or `tune` to its exit."""
     from profiler_kit import api
-    from profiler_kit.measure.options import ScriptCall
+    from profiler_kit.measure.request.options import ScriptCall
 
     given = {key: value for key, value in options.items() if value not in (None, False, [])}
     script, models = options["script"], options["model"] or []

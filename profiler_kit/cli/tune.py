@@ -25,7 +25,7 @@ def tune(**options: Any) -> None:
     such as the batch size, changes only if you give a list for it.
     """
     from profiler_kit import api
-    from profiler_kit.measure.studies import read_search
+    from profiler_kit.measure.request.studies import read_search
 
     exact = options["exact"]
     run.measure(options, partial(read_search, exact=exact), partial(api.search, exact=exact))

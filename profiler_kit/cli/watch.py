@@ -63,8 +63,8 @@ def watch(
     for key in ("script", "arguments", "module", "format", "output"):
         given.pop(key, None)
 
-    from profiler_kit.measure.options import ScriptCall
-    from profiler_kit.measure.watching.script import watch_script
+    from profiler_kit.measure.commands.watching.script import watch_script
+    from profiler_kit.measure.request.options import ScriptCall
 
     out = Output(format, output, [script], sys.stderr)
     outcome = watch_script(ScriptCall(script, arguments or [], module), given)

@@ -8,8 +8,8 @@ from profiler_kit.analysis.findings.growth import growth_per_step
 from profiler_kit.core.measurement import LiveMemory
 from profiler_kit.core.memory import TensorMemory
 from profiler_kit.core.peaks import Rates
-from profiler_kit.measure import peaks
-from profiler_kit.measure.peaks import add_peak
+from profiler_kit.measure.schedule import peaks
+from profiler_kit.measure.schedule.peaks import add_peak
 
 HALF_AN_A100 = 156e12 * 0.010
 

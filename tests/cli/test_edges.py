@@ -13,8 +13,8 @@ from support.program import PROFKIT
 from support.stored import copy_runs
 
 from profiler_kit import ProfkitError, load_run
-from profiler_kit.measure import host
-from profiler_kit.measure.options import read_options
+from profiler_kit.measure.request.options import read_options
+from profiler_kit.measure.workers import host
 
 
 def test_a_full_disk_leaves_the_old_output_whole_and_is_no_success(cli, monkeypatch):

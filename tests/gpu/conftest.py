@@ -5,8 +5,8 @@ import pytest
 from support.program import ROOT
 
 from profiler_kit.core.config import Plan
-from profiler_kit.measure.runner import launchers_for
-from profiler_kit.measure.trials import Trials
+from profiler_kit.measure.commands.runner import launchers_for
+from profiler_kit.measure.schedule.trials import Trials
 from profiler_kit.runtime.sandbox import kernel
 
 PEAKS = {"peak_flops": "1e15", "peak_bandwidth": "1e12"}

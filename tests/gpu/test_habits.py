@@ -5,7 +5,7 @@ from pathlib import Path
 from support.program import SCRIPTS
 
 import profiler_kit
-from profiler_kit.measure import doctor
+from profiler_kit.measure.commands import doctor
 
 PRODUCT = 2 * 8 * 64 * 64
 

@@ -3,8 +3,8 @@
 import pytest
 
 import profiler_kit
-from profiler_kit.measure.trials import Trials
-from profiler_kit.measure.verify import Verifier
+from profiler_kit.measure.commands.verify import Verifier
+from profiler_kit.measure.schedule.trials import Trials
 
 
 @pytest.fixture

@@ -6,7 +6,7 @@ import pytest
 from support.program import GPU_TOYS, codes
 
 import profiler_kit
-from profiler_kit.measure import batch_search
+from profiler_kit.measure.schedule import batch_search
 
 PHASES = "profiler_kit_models.known:phases"
 

@@ -10,9 +10,9 @@ from support.isolated import isolated
 from support.program import SCRIPTS
 
 from profiler_kit import ProfkitError
-from profiler_kit.measure.cluster.choosing import Offer, choose
-from profiler_kit.measure.options import Study
-from profiler_kit.measure.sites import NoSiteLeft, SiteLost
+from profiler_kit.measure.request.options import Study
+from profiler_kit.measure.workers.cluster.choosing import Offer, choose
+from profiler_kit.measure.workers.sites import NoSiteLeft, SiteLost
 
 NET = """
 import os, pathlib, time, torch
@@ -100,7 +100,7 @@ def test_a_node_without_the_framework_is_not_chosen():
 
 
 def test_a_round_that_costs_two_nodes_is_given_up(monkeypatch):
-    from profiler_kit.measure.cluster import pool
+    from profiler_kit.measure.workers.cluster import pool
 
     def kill(site):
         raise SiteLost("was lost")

@@ -176,7 +176,7 @@ time.sleep(600)
 
 
 def test_a_script_that_the_kernel_ends_for_memory_is_out_of_memory(monkeypatch):
-    monkeypatch.setattr("profiler_kit.measure.host_memory.oom_kills", iter(range(99)).__next__)
+    monkeypatch.setattr("profiler_kit.measure.workers.host_memory.oom_kills", iter(range(99)).__next__)
     (result,) = run("import os; os.kill(os.getpid(), 9)").results
     assert result.status == "out_of_memory" and "SIGKILL" in result.message
 

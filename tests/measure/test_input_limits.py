@@ -7,8 +7,8 @@ import pytest
 
 import profiler_kit
 from profiler_kit import ProfkitError
-from profiler_kit.measure.options import read_options
-from profiler_kit.measure.studies import read_request
+from profiler_kit.measure.request.options import read_options
+from profiler_kit.measure.request.studies import read_request
 
 pytestmark = pytest.mark.timeout(30)
 

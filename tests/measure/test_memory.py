@@ -6,7 +6,7 @@ import pytest
 from support.program import TOYS, codes
 
 import profiler_kit
-from profiler_kit.measure import peaks
+from profiler_kit.measure.schedule import peaks
 
 BLOCKS = f"{TOYS}:blocks"
 EXACT = ("parameters_bytes", "gradients_bytes", "optimizer_bytes")

@@ -4,7 +4,7 @@ from hypothesis import given, strategies as st
 
 from profiler_kit.core.axes import AXES
 from profiler_kit.core.errors import ProfkitError
-from profiler_kit.measure.options import KEYED_AXES, read_options
+from profiler_kit.measure.request.options import KEYED_AXES, read_options
 
 
 @pytest.mark.parametrize(

@@ -6,8 +6,8 @@ from profiler_kit.core.catalog import Source
 from profiler_kit.core.config import UNKNOWN, Config, Plan
 from profiler_kit.core.measurement import Measurement
 from profiler_kit.core.nvml import CardState
-from profiler_kit.measure.jobs import Job, Needs
-from profiler_kit.measure.room import fit_together
+from profiler_kit.measure.schedule.jobs import Job, Needs
+from profiler_kit.measure.schedule.room import fit_together
 
 GB = 10**9
 

@@ -8,7 +8,7 @@ import pytest
 from support.program import codes
 
 from profiler_kit import ProfkitError, load_run
-from profiler_kit.measure import batch_search, turns
+from profiler_kit.measure.schedule import batch_search, turns
 
 Call = namedtuple("Call", "pid side started ended profiled")
 

@@ -4,7 +4,7 @@ import pytest
 from support.program import ROOT
 
 from profiler_kit.core.errors import ProfkitError
-from profiler_kit.measure.studies import read_request
+from profiler_kit.measure.request.studies import read_request
 
 PLAIN = """[defaults]
 model = "unet"

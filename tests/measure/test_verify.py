@@ -5,7 +5,7 @@ from pathlib import Path
 import pytest
 
 import profiler_kit
-from profiler_kit.measure.verify import Verifier
+from profiler_kit.measure.commands.verify import Verifier
 
 
 def test_this_cpu_gives_the_known_answers(cli):

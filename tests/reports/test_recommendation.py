@@ -11,8 +11,8 @@ from support import made_up
 from profiler_kit.core import shell
 from profiler_kit.core.result import Script
 from profiler_kit.core.secrets import Secrets
-from profiler_kit.measure import scripts
-from profiler_kit.measure.options import ScriptCall, read_options
+from profiler_kit.measure.request import scripts
+from profiler_kit.measure.request.options import ScriptCall, read_options
 from profiler_kit.reports import markdown, terminal
 from profiler_kit.reports.document import Items, Paragraph
 from profiler_kit.reports.recommendation import how_to_apply

@@ -16,8 +16,8 @@ import profiler_kit.runtime.clock
 import profiler_kit.runtime.drivers.survey
 from profiler_kit.core import messages
 from profiler_kit.core.config import Plan, script_config
-from profiler_kit.measure.options import RunOptions
-from profiler_kit.measure.watching.session import Session
+from profiler_kit.measure.commands.watching.session import Session
+from profiler_kit.measure.request.options import RunOptions
 from profiler_kit.runtime import faults
 from profiler_kit.runtime.backends.pytorch.script.following import follow
 from profiler_kit.runtime.drivers.steps import StepFinder
@@ -406,7 +406,7 @@ def in_new_process(function, *arguments):
     """For hooks and patches, which cannot be taken off again."""
     context = multiprocessing.get_context("forkserver")
     context.set_forkserver_preload(
-        ["torch._dynamo", "profiler_kit.measure.watching.session", "profiler_kit.reports.page"]
+        ["torch._dynamo", "profiler_kit.measure.commands.watching.session", "profiler_kit.reports.page"]
     )
     with ProcessPoolExecutor(1, context) as pool:
         return pool.submit(function, *arguments).result()

@@ -15,7 +15,7 @@ from support.program import PROFKIT, TOYS, codes, still_running, wait_for
 
 import profiler_kit
 from profiler_kit import ProfkitError, load_run, resume
-from profiler_kit.measure import neighbours
+from profiler_kit.measure.schedule import neighbours
 from profiler_kit.storage import store
 
 RUN = ("run", "-m", f"{TOYS}:mlp", "--device", "cpu", "--steps", "3", "--no-trace")

@@ -8,7 +8,7 @@ from profiler_kit.analysis.comparison import by_sitting, can_compare, round_rati
 from profiler_kit.analysis.summary import blocks_of
 from profiler_kit.core.config import MIN_ROUNDS
 from profiler_kit.core.measurement import SCRIPT_STEPS, Measurement
-from profiler_kit.measure.turns import MIN_STEPS
+from profiler_kit.measure.schedule.turns import MIN_STEPS
 
 ROUNDS_IN_BUDGET = 10
 """A round takes this share of the budget. The five that every config gets leave half of it to spare."""

@@ -8,7 +8,7 @@ import pytest
 from support.program import PROFKIT, SCRIPTS, profkit
 
 import profiler_kit
-from profiler_kit.measure.watching.session import Session
+from profiler_kit.measure.commands.watching.session import Session
 
 LOOP = """import time
 def step():

@@ -13,7 +13,7 @@ import pytest
 from support.program import PROFKIT, SCRIPTS, still_running, wait_for
 
 import profiler_kit
-from profiler_kit.measure.watching.relay import GRACE_S
+from profiler_kit.measure.commands.watching.relay import GRACE_S
 
 SCRIPT = str(SCRIPTS / "signalled.py")
 COMMAND = [PROFKIT, "watch", "--no-mlflow", "--no-trace", "--step-fn", "step"]

@@ -1,0 +1,1 @@
+"""What each command that measures does, from its request to its run."""

@@ -1,0 +1,351 @@
+"""`tune`: do what the policy says until it names a finalist, and measure that against the baseline afresh."""
+
+import dataclasses
+import logging
+import math
+import shutil
+import time
+from collections.abc import Iterator
+from contextlib import contextmanager, suppress
+from functools import partial
+from typing import Any
+
+from msgspec import structs
+
+from profiler_kit.analysis.comparison import round_ratios
+from profiler_kit.analysis.search import conclude
+from profiler_kit.analysis.summary import blocks_of, summarize
+from profiler_kit.core import allocators
+from profiler_kit.core.config import Plan
+from profiler_kit.core.errors import ProfkitError
+from profiler_kit.core.measurement import DATA, Measurement
+from profiler_kit.core.result import Run
+from profiler_kit.core.search import Changes, Outcome, Tried, Tuning, label
+from profiler_kit.measure.commands import resuming
+from profiler_kit.measure.commands.runner import Measuring
+from profiler_kit.measure.policies import budget, race, space
+from profiler_kit.measure.policies.compare import starting_s
+from profiler_kit.measure.request import scripts
+from profiler_kit.measure.request.configs import Planner
+from profiler_kit.measure.request.options import ScriptCall
+from profiler_kit.measure.request.studies import Request
+from profiler_kit.measure.schedule import numerics, trials
+from profiler_kit.measure.schedule.jobs import Job
+from profiler_kit.measure.schedule.progress import Progress
+from profiler_kit.measure.schedule.rounds import Rounds
+from profiler_kit.measure.workers import host
+from profiler_kit.measure.workers.sites import Site
+from profiler_kit.storage import logs, store
+
+REPORT_S, UPLOAD_S = 2.0, 5.0
+OVERRUN = 1.1
+LOG_FILE = "search.log"
+
+log = logging.getLogger(__name__)
+
+
+class _Unsaved(Progress):
+    """The race's configs are no results, and how they took turns is no note of the run's."""
+
+    def note(self, text: str) -> None:
+        pass
+
+    def save(self, group: list[Job] | None = None) -> None:
+        pass
+
+
+class Tuner:
+    _on: Measuring
+    _baseline: Job
+
+    def __init__(self, tuning: Tuning, call: ScriptCall | None) -> None:
+        self._tuning, self._call, self._started = tuning, call, time.monotonic() - tuning.spent_s
+        self._jobs: dict[str, Job] = {}
+        self._checker = numerics.Checker()
+
+    @classmethod
+    def of_request(cls, request: Request, *, exact: bool) -> "Tuner":
+        (study,) = request.studies
+        plan, reserved_s = study.plan, REPORT_S + UPLOAD_S * request.options.mlflow
+        tuning = Tuning(
+            time_s=plan.time_s, reserved_s=reserved_s, exact=exact, numerics=plan.numerics, tolerance=plan.tolerance
+        )
+        return cls(tuning, study.script)
+
+    @classmethod
+    def of_run(cls, run: Run) -> "Tuner":
+        assert run.tuning
+        if run.tuning.stage != "done":  # It may have been cut short between the last round and the answer.
+            run.results = [structs.replace(x, status="interrupted") if x.status == "ok" else x for x in run.results]
+        return cls(
+            run.tuning,
+            resuming.script_call(run) if run.script else None,
+        )
+
+    def plan(self, request: Request, site: Site) -> tuple[list[list[Job]], dict[str, Any]]:
+        """The baseline has the first value of each list. The others are checked now, before anything is timed."""
+        (study,), planner = request.studies, Planner(site)
+        first = {name: items[:1] for name, items in study.axes.items()}
+        started = time.monotonic()
+        groups = planner.groups(dataclasses.replace(study, axes=first))
+        self._tuning.import_s = time.monotonic() - started
+        for name, items in study.axes.items():
+            jobs = planner.groups(dataclasses.replace(study, axes=first | {name: items}))[0] if items[1:] else []
+            found = {repr(value := job.config.settings().get(name)): value for job in jobs}
+            if any(job.config.settings().get(name) != job.measurement.config.settings().get(name) for job in jobs):
+                raise ProfkitError(f"{name} looks like a secret, and a search stores its values.", "Give it one value.")
+            self._tuning.given[name] = list(found.values())[1:]
+        return groups, planner.environment
+
+    def work(self, groups: list[list[Job]], on: Measuring) -> None:
+        tuning, run, (group,) = self._tuning, on.progress.run, groups
+        self._on, self._baseline, run.tuning = on, group[0], tuning
+        try:
+            with self._showing_progress():
+                if tuning.stage == "race" and (finalist := self._race()):
+                    group = self._fresh_jobs(finalist)
+                if tuning.stage == "confirm":
+                    self._confirm(group)
+        finally:
+            self._tick()
+        if tuning.spent_s + tuning.reserved_s > OVERRUN * tuning.time_s:
+            on.progress.note(f"This took more than the {tuning.time_s:g} s planned: its last trials were slow.")
+
+    @property
+    def _tried(self) -> list[Tried]:
+        assert self._tuning.baseline
+        return [self._tuning.baseline, *self._on.progress.run.search]
+
+    @property
+    def _leader(self) -> Tried:
+        return next(each for each in self._tried if each.changes == self._tuning.leader)
+
+    def _tick(self) -> None:
+        self._tuning.spent_s = time.monotonic() - self._started
+
+    def _race(self) -> Tried | None:
+        """The finalist, or None if the baseline failed."""
+        tuning = self._tuning
+        self._jobs[repr([])] = baseline = self._baseline
+        self._on.open_log(baseline)
+        if tuning.baseline is None and not baseline.failed:
+            self._look_at_baseline()
+        while not baseline.failed:
+            self._tick()
+            move = race.next_move(tuning, self._tried)
+            if isinstance(move, race.Check):
+                self._check(move.config)
+                continue
+            self._lead(move.leader if isinstance(move, race.Race) else move.finalist)
+            if isinstance(move, race.Confirm):
+                return move.finalist
+            self._take_round(move)
+        tuning.stage, tuning.leader = "done", {}
+        if tuning.baseline:
+            conclude(tuning, self._tried)
+        self._on.progress.update([baseline])
+        return None
+
+    def _look_at_baseline(self) -> None:
+        tuning, job = self._tuning, self._baseline
+        job.measurement.trials = []
+        first = Tried(config=job.measurement.config)
+        self._measure([first], 0)
+        if job.failed:
+            return
+        machine = self._on.sites.use(_machine)
+        tuning.settings, tuning.baseline = space.settings_to_try(job.measurement, machine, tuning), first
+        self._tick()
+        needed_s = race.least_time_s(tuning, first)
+        log.info("To try: %s.", ", ".join(label({x.name: x.value}) for x in tuning.settings) or "nothing")
+        if tuning.settings and needed_s > tuning.time_s:
+            text = (
+                f"The baseline alone needs more than --time {tuning.time_s:g}s allows. Proving a gain takes over a "
+                f"dozen fresh starts, of {first.starting_s + first.timed_s:.2g} s each, so the search gets about "
+                f"{needed_s:.0f} s."
+            )
+            log.warning("%s Ctrl-C stops it.", text)
+            self._on.progress.note(text)
+            tuning.time_s = math.ceil(1.05 * needed_s)
+
+    def _lead(self, leader: Tried) -> None:
+        tuning, is_new = self._tuning, leader.changes != self._tuning.leader
+        if all(each is not leader for each in self._tried):
+            self._on.progress.run.search.append(leader)
+        tuning.leader = leader.changes
+        conclude(tuning, self._tried)
+        self._on.progress.save([self._baseline])
+        log.log(logging.INFO if is_new else logging.DEBUG, "%s. Leading: %s.", *self._standing())
+
+    def _standing(self) -> tuple[str, str]:
+        tuning = self._tuning
+        left_s = max(0, round(tuning.time_s - (time.monotonic() - self._started)))
+        speed = f"{self._leader.speedup:.2f}x with " if tuning.leader and self._leader.speedup else ""
+        return f"{left_s // 60}:{left_s % 60:02} left", speed + label(tuning.leader)
+
+    @contextmanager
+    def _showing_progress(self) -> Iterator[None]:
+        def with_standing(record: logging.LogRecord) -> bool:
+            record.msg, record.args = "%s, leading: %.40s | %s", (*self._standing(), record.getMessage())
+            return True
+
+        trials.log.addFilter(with_standing)
+        try:
+            yield
+        finally:
+            trials.log.removeFilter(with_standing)
+
+    def _take_round(self, move: race.Race) -> None:
+        number, run = 1 + max(number for each in self._tried for number in each.rounds), self._on.progress.run
+        run.search += [each for each in move.members if not any(each is other for other in run.search)]
+        now = time.monotonic()
+        self._job(move.leader.changes).deadline = None
+        for each, limit_s in zip(move.members, move.limits_s, strict=True):
+            self._job(each.changes).deadline = now + limit_s if each.changes else None
+        self._measure([move.leader, *move.members], number)
+        if move.leader.blamed is not None:
+            self._tuning.leader = {}
+
+    def _measure(self, members: list[Tried], number: int) -> None:
+        """One round, with the leader first."""
+        jobs, timing_s = [self._job(each.changes) for each in members], budget.timing_s(self._tuning)
+        plans = [job.plan for job in jobs]
+        rounds = Rounds(jobs, _Unsaved(self._on.progress.run), self._on.sittings, self._on.neighbours)
+        rounds.inspected.update(job for job in jobs if job.measurement.trials)
+        try:
+            for job in jobs:
+                job.reads_memory = False
+                job.measurement.plan = structs.replace(job.plan, time_s=4 * timing_s, trace=False)
+            self._on.sites.use(partial(rounds.run_round, number, jobs, lambda: timing_s))
+        finally:
+            for job, plan in zip(jobs, plans, strict=True):
+                job.measurement.plan = plan
+        for each, job in zip(members, jobs, strict=True):
+            ratio = round_ratios(jobs[0].measurement, job.measurement).get(number)
+            if problem := _problem(job, each.changes, self._baseline.measurement):
+                race.rule_out(each, {} if job is jobs[0] else members[0].changes, *problem)
+            elif ratio is not None:
+                self._record(each, job.measurement, number, ratio)
+            elif not jobs[0].failed:
+                race.rule_out(each, members[0].changes, "failed", "No step of it could be held against the leader's.")
+
+    def _record(self, each: Tried, measurement: Measurement, number: int, ratio: float) -> None:
+        trial, summary = measurement.trials[-1], summarize(measurement)
+        compile_s, each.waiting = summary.compile_s, space.share(summary, DATA)
+        # The first trial under an allocator waits for the framework's import, and later ones are forked.
+        once_s = max(0.0, trial.start_s - min(other.start_s for other in self._baseline.measurement.trials))
+        if len(measurement.trials) == 1 and compile_s and not measurement.applied.get("compile_cache_hits"):
+            each.compile_s = compile_s
+            once_s += (1 - budget.CACHED) * compile_s * budget.has_compile_cache(measurement.config)
+        each.config, each.recipe, each.rounds = measurement.config, measurement.recipe, each.rounds | {number: ratio}
+        each.starting_s = starting_s(measurement) - once_s
+        each.timed_s = sum(block.wall_s for block in trial.blocks)
+
+    def _check(self, each: Tried) -> None:
+        job = self._job(each.changes)
+        job.deadline = self._started + (1 - budget.CONFIRMING / 2) * self._tuning.time_s
+        self._on.sites.use(partial(self._checker.check, job))
+        found, job.measurement.numerics = job.measurement.numerics, None
+        assert found
+        if found.ok is None and _is_late(job):
+            race.rule_out(each, self._tuning.leader, "out_of_time", "Its numerical check was given up.")
+        else:
+            race.take_check(each, found, self._tuning, self._tried)
+
+    def _job(self, changes: Changes) -> Job:
+        if (key := repr(sorted(changes.items()))) not in self._jobs:
+            self._jobs[key] = job = self._new_job(changes, self._baseline.plan)
+            job.log = store.folder_of(self._on.progress.run) / LOG_FILE
+        return self._jobs[key]
+
+    def _new_job(self, changes: Changes, plan: Plan) -> Job:
+        first, source = self._baseline, self._baseline.source
+        config, known = first.config.with_settings(changes), first.measurement
+        if self._call:
+            source = scripts.source_of(self._call, config, torchrun=source.torchrun)
+        measurement = Measurement(
+            config=known.config.with_settings(changes),
+            plan=plan,
+            label=f"{known.label} {label(changes)}" if changes else known.label,
+            device_name=known.device_name,
+            code=known.code,
+        )
+        return Job(config, source, measurement, device_memory_bytes=first.device_memory_bytes, warmup=first.warmup)
+
+    def _fresh_jobs(self, finalist: Tried) -> list[Job]:
+        """The rounds that chose the finalist flatter it, so none of them counts."""
+        members = [self._tried[0], *([finalist] if finalist.changes else [])]
+        time_s = budget.confirming_s(self._tuning, members) if finalist.changes else 4 * budget.timing_s(self._tuning)
+        group = [self._new_job(each.changes, structs.replace(self._baseline.plan, time_s=time_s)) for each in members]
+        for index, (job, each) in enumerate(zip(group, members, strict=True)):
+            job.index, job.measurement.folder = index, store.folder_name(index, job.measurement.label)
+            raced, job.measurement.numerics = self._job(each.changes), each.numerics
+            job.loads_ahead, job.needs, job.runs_apart = raced.loads_ahead, raced.needs, raced.runs_apart
+        self._tuning.stage = "confirm"
+        self._on.progress.save(group)
+        return group
+
+    def _confirm(self, group: list[Job]) -> None:
+        tuning, run = self._tuning, self._on.progress.run
+        if len(group) > 1:
+            log.info("Confirming it in fresh rounds.")
+        self._on.compare(group, self._started + tuning.time_s - tuning.reserved_s)
+        if any(job.measurement.status == "interrupted" for job in group):  # Every node was lost.
+            return
+        tuning.stage = "done"
+        if len(group) == 1:
+            return
+        finalist, result = self._leader, run.results[1]
+        found, problem = result.comparison, _problem(group[1], finalist.changes, group[0].measurement)
+        if found and found.verdict == "faster" and not problem:
+            finalist.speedup, finalist.recipe = found.speedup, result.recipe
+            for setting in tuning.settings:
+                if setting.outcome == "kept" and len(finalist.changes) == 1:
+                    setting.speedup = found.speedup
+            return
+        if found and found.low and not problem:
+            said = (
+                f"Fresh rounds gave {found.speedup:.2f}x, with a 95% interval of {found.low:.2f} to {found.high:.2f}."
+            )
+            problem = "slower" if found.verdict == "slower" else "no_gain", said
+        race.rule_out(finalist, {}, *problem or ("failed", "The fresh rounds gave no comparison with the baseline."))
+        tuning.leader, tuning.finalist = {}, finalist.changes
+        conclude(tuning, self._tried)
+        finalist.speedup = found.speedup if found else None
+        folder = store.folder_of(run) / run.results.pop().folder
+        with suppress(OSError):
+            logs.append(folder.parent / LOG_FILE, (folder / store.LOG_FILE).read_bytes())
+        shutil.rmtree(folder, ignore_errors=True)
+        self._on.progress.update(group[:1])
+
+
+def _machine(site: Site) -> space.Machine:
+    cores = site.reserved_cores or site.call(host.usable_cores)
+    return space.Machine(cores, site.call(host.has_bf16), site.call(allocators.available))
+
+
+def _is_late(job: Job) -> bool:
+    return job.deadline is not None and time.monotonic() >= job.deadline
+
+
+def _problem(job: Job, changes: Changes, baseline: Measurement) -> tuple[Outcome, str | None] | None:
+    """Why a config that has had its trial cannot be the winner."""
+    measurement, names = job.measurement, {*changes, *(name.partition(".")[0] for name in changes)}
+    unread = [x.reason for x in measurement.observations if (x.kind, x.subject) == ("not_inspected", "read_back")]
+    if (measurement.status == "timeout" or unread) and _is_late(job):
+        return "out_of_time", "Its trial was given up, to leave time for the fresh rounds."
+    if job.failed:
+        return "unsupported" if measurement.status == "unsupported" else "failed", measurement.message
+    # A script that overrides the baseline's value has not been compared with that value either.
+    for each in measurement.observations + (baseline.observations if job.config.script else []):
+        if each.kind == "setting_had_no_effect" and each.subject in names:
+            return "unsupported", each.reason
+    if unread and changes and changes != {"allocator": measurement.environment.get("allocator")}:
+        return "failed", f"Whether it took effect could not be read back: {unread[0]}"
+    if _is_finite(baseline) and not _is_finite(measurement):
+        return "numerics_differ", "Its loss became NaN or infinite."
+    return None
+
+
+def _is_finite(measurement: Measurement) -> bool:
+    return all(block.finite for block in blocks_of(measurement))

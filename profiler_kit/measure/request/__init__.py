@@ -1,0 +1,1 @@
+"""What the user asks for: options, study files, configs and git revisions."""

@@ -1,0 +1,82 @@
+"""From a script and one value of each axis to a config, and to the arguments that the script gets."""
+
+import os
+import re
+from pathlib import Path
+from typing import Any
+
+from msgspec import structs
+
+from profiler_kit.core import shell, values
+from profiler_kit.core.axes import AS_IS, AXES
+from profiler_kit.core.catalog import Source
+from profiler_kit.core.config import Config, script_config
+from profiler_kit.core.errors import ProfkitError
+from profiler_kit.core.secrets import HIDDEN, Secrets
+from profiler_kit.core.starting import ARGV, PLACEHOLDER, filled
+from profiler_kit.measure.request.options import ScriptCall
+
+
+def check_exists(call: ScriptCall, command: str) -> None:
+    target = call.target
+    if call.module:
+        if not all(part.isidentifier() for part in target.split(".")) or target.endswith(".py"):
+            raise ProfkitError(f"{target!r} is not a module's name.", "For a file, leave out --module.")
+        return
+    if os.path.isfile(target) or os.path.isfile(os.path.join(target, "__main__.py")):
+        return
+    if os.path.basename(target).startswith(("python", "torchrun")):
+        ranks = "torchrun ... -m profiler_kit watch" if command == "watch" else "profkit run --ranks N"
+        start = ranks if "torchrun" in target else f"profkit {command}"
+        raise ProfkitError(f"{target} is no Python script.", f"Write `{start} train.py ...`.")
+    others = list(map(str, Path(target).parent.glob("*.py")))
+    otherwise = "For a module, add -m." if command == "watch" else "For a module add --module, and for a model -m."
+    raise ProfkitError(f"There is no script {target}.", values.suggest(target, others, otherwise))
+
+
+def config_of(call: ScriptCall, choice: dict[str, Any], **fixed: Any) -> Config:
+    """`choice` has a value for each axis that was given, by its flat name."""
+    keyed: dict[str, dict[str, Any]] = {"arg": {}, "set": {}, "env": {}}
+    for name, value in choice.items():
+        kind, _, key = name.partition(".")
+        if key and (kind == "arg" or value != AS_IS):
+            keyed[kind][key] = value
+    if any("\0" in argument for argument in call.arguments):
+        raise ProfkitError("An argument of the script holds a NUL character, which no program can be given.")
+    used = {name for argument in call.arguments for name in PLACEHOLDER.findall(argument)}
+    for name in keyed["arg"]:
+        if name == ARGV:
+            raise ProfkitError(f"--arg cannot be named {ARGV}.", "Give it another name.")
+        if name not in used:
+            example = f"{shell.quote(call.target)} --{name.replace('_', '-')} {{{name}}}"
+            hint = f"Write {{{name}}} where its value goes, as in `{example}`."
+            raise ProfkitError(f"No argument of the script uses --arg {name}.", values.suggest(name, used, hint))
+    shown = {ARGV: " ".join(map(_quoted, Secrets().hide_arguments(call.arguments)))} if call.arguments else {}
+    axes = {name: value for name, value in choice.items() if name in AXES}
+    return script_config(call.target, **axes, **fixed, args=keyed["arg"] | shown, set=keyed["set"], env=keyed["env"])
+
+
+def _quoted(argument: str) -> str:
+    return argument if re.fullmatch(r"\{\w+\}", argument) else shell.quote(argument)
+
+
+def without_secrets(call: ScriptCall, config: Config) -> Config:
+    """Also without those that only their place shows to be secrets, as in `--arg t=... train.py --token {t}`."""
+    secrets = Secrets()
+    shown = config.without_secrets(secrets)
+    arguments = filled(call.arguments, config.args)
+    stored = dict(zip(arguments, secrets.hide_arguments(arguments), strict=True))
+    taken_out = [
+        key
+        for key, value in config.args.items()
+        for argument in filled([each for each in call.arguments if f"{{{key}}}" in each], config.args)
+        if shown.args[key] == value and str(value) not in stored[argument]
+    ]
+    return structs.replace(shown, args=shown.args | dict.fromkeys(taken_out, HIDDEN))
+
+
+def source_of(call: ScriptCall, config: Config, *, torchrun: bool) -> Source:
+    arguments = filled(call.arguments, config.args)
+    if re.search("[\ud800-\udfff]", "".join(arguments)):
+        raise ProfkitError("An argument of the script is not UTF-8 text.", "If it names a file, rename or link that.")
+    return Source(target=call.target, arguments=arguments, torchrun=torchrun, cwd=os.getcwd())

@@ -1,0 +1,122 @@
+"""Measure a baseline and its candidates: ask the policy for a round, and run it, until it has enough."""
+
+import itertools
+import logging
+import time
+from functools import partial
+
+from profiler_kit.core.config import MIN_ROUNDS, varying
+from profiler_kit.core.measurement import Measurement
+from profiler_kit.measure.policies.budget import UNSEEN
+from profiler_kit.measure.policies.compare import least_rounds, next_round, starting_s, timed_s
+from profiler_kit.measure.schedule import numerics, peaks, predicting
+from profiler_kit.measure.schedule.jobs import Job
+from profiler_kit.measure.schedule.progress import Progress
+from profiler_kit.measure.schedule.rounds import Rounds
+from profiler_kit.measure.schedule.turns import MIN_STEPS
+from profiler_kit.measure.workers.sites import NoSiteLeft, Sites
+
+log = logging.getLogger(__name__)
+
+
+def measure_group(
+    group: list[Job], rounds: Rounds, sites: Sites, progress: Progress, deadline: float | None = None
+) -> None:
+    """`deadline` is a search's, by `time.monotonic`. It ends the rounds beyond those that a verdict takes.
+
+    A search checks the numerics itself, and says itself how long it takes.
+    """
+    measurements, unfinished = [job.measurement for job in group], [job for job in group if not job.failed]
+
+    def take(number: int) -> bool:
+        if not (chosen := next_round(measurements, number)):
+            return False
+        if deadline and number >= least_rounds(measurements):
+            takes_s = sum(starting_s(measurements[index]) + chosen.budget_s for index in chosen.members)
+            if time.monotonic() + UNSEEN * takes_s > deadline:
+                return False
+
+        def budget_s() -> float:
+            now = next_round(measurements, 0) if number == 0 else None
+            return (now or chosen).budget_s
+
+        sites.use(partial(rounds.run_round, number, [group[index] for index in chosen.members], budget_s))
+        return True
+
+    # A run that is resumed takes its last round again, which may have been cut short.
+    taken = {trial.round for each in measurements for trial in each.trials}
+    start = max(0, next(number for number in itertools.count() if number not in taken) - 1)
+    try:
+        if start == 0:
+            take(0)
+            if len(group) > 1 and group[0].plan.numerics and not deadline:
+                checker, unchecked = numerics.Checker(group), [job for job in group if numerics.needs_check(job, group)]
+                sites.each(lambda job: sites.use(partial(checker.check, job)), unchecked)
+            if not deadline:
+                _announce_the_rest(_alive(measurements))
+        else:
+            rounds.inspected.update(group)
+        certain = range(max(start, 1), least_rounds(measurements))
+        sites.each(take, certain)
+        for number in itertools.count(max(start, certain.stop)):
+            if not take(number):
+                break
+        for each in _alive(measurements):
+            each.status, each.message = "ok", None
+        for job in group:
+            if not job.failed:
+                sites.use(partial(peaks.add_peak, job.measurement, job.config.env))
+            elif job.measurement.status == "out_of_memory" and job in unfinished and predicting.can_predict(job):
+                sites.use(partial(predicting.say_what_fits, job))
+        _note_limits(measurements, progress)
+        if not deadline:
+            _note_overrun(_alive(measurements), progress)
+    except NoSiteLeft as error:
+        for each in _alive(measurements):
+            each.message = f"{error} The run can be finished with --resume."
+    finally:
+        progress.update(group)
+        progress.save()
+
+
+def _alive(measurements: list[Measurement]) -> list[Measurement]:
+    return [each for each in measurements if not each.failed]
+
+
+def _announce_the_rest(alive: list[Measurement]) -> None:
+    if len(alive) < 2 or least_rounds(alive) < 2:
+        return
+    plan, spent_s = alive[0].plan, sum(map(timed_s, alive))
+    # A compiled trial starts much faster from the cache than it did cold.
+    starts_s = sum(starting_s(each) / (4 if each.config.compiles else 1) for each in alive)
+    least_s = (least_rounds(alive) - 1) * (starts_s + spent_s)
+    spare_s = 0 if plan.rounds or plan.steps else plan.time_s * len(alive) - MIN_ROUNDS * spent_s
+    until = time.strftime("%H:%M:%S", time.localtime(time.time() + least_s + 1.3 * max(0, spare_s)))
+    log.info("First round done; the rest should end by about %s.", until)
+
+
+def _note_limits(measurements: list[Measurement], progress: Progress) -> None:
+    first, alive = measurements[0], _alive(measurements)
+    if alive and first.failed:
+        progress.note(f"The baseline, {first.label}, failed; {alive[0].label} stands in.")
+    if first.config.script and len(alive) > 1 and not all(each.samples_per_step for each in alive):
+        progress.note("The script's batch size could not be seen, so speed-ups are of steps, whatever each holds.")
+    shapes = {(each.samples_per_step, repr(each.input_shapes)) for each in alive}
+    options_differ = any(name.startswith("arg.") for name in varying([each.config for each in alive]))
+    if first.config.script and options_differ and len(shapes) > len({samples for samples, _ in shapes}):
+        progress.note(
+            "The configs' inputs differ in shape, though not in what was taken for the batch size. The speed-up is of "
+            "steps, so where a step holds more, compare Tokens/s or allow for that."
+        )
+
+
+def _note_overrun(alive: list[Measurement], progress: Progress) -> None:
+    if len(alive) < 2:
+        return
+    first, plan, spent_s = alive[0], alive[0].plan, sum(map(timed_s, alive))
+    if not (plan.steps or plan.rounds) and spent_s > 1.25 * plan.time_s * len(alive):
+        least = f"{MIN_STEPS} steps{', or of whole epochs' if first.config.script else ''}"
+        progress.note(
+            f"A comparison needs {MIN_ROUNDS} rounds of {least}. That took "
+            f"{spent_s / len(alive):.3g} s a config, over the --time of {plan.time_s:g} s."
+        )

@@ -1,0 +1,95 @@
+"""A job is a config on its way to being measured."""
+
+import math
+import time
+from collections.abc import Iterator
+from contextlib import closing, contextmanager
+from dataclasses import dataclass, field
+from pathlib import Path
+from typing import NamedTuple
+
+from profiler_kit.core import allocators, messages as m
+from profiler_kit.core.catalog import Source
+from profiler_kit.core.config import UNKNOWN, Config, Plan
+from profiler_kit.core.measurement import Measurement
+from profiler_kit.measure.schedule import samples
+from profiler_kit.measure.workers.processes import COMPILE_TIMEOUT_S, DEFAULT_TIMEOUT_S
+from profiler_kit.measure.workers.sites import Site, Worker
+
+
+class Needs(NamedTuple):
+    """The most memory that a config's trials were seen to take, warm-up included. Zero until one has run."""
+
+    device_bytes: int = 0
+    host_bytes: int = 0
+    gpu_ids: tuple[str, ...] = ()
+
+
+@dataclass(eq=False)
+class Job:
+    config: Config
+    """With any secrets in it. The measurement's copy has none."""
+
+    source: Source
+    measurement: Measurement
+    device_memory_bytes: int | None = None
+    find_max_batch: bool = False
+    reads_memory: bool = True
+    index: int = 0
+    """Its place among the run's results."""
+
+    log: Path | None = None
+    needs: Needs = field(default_factory=Needs)
+    runs_apart: bool = False
+    """Whether it has turned out not to fit beside its baseline."""
+
+    loads_ahead: str | None = None
+    warmup: int | None = None
+    """Set for a script that is too short for the plan's."""
+
+    supervises_reads: bool = True
+    """False once a script has shown that its native code opens many files, and none that the trial wrote."""
+
+    began: m.Began | None = None
+    """What its latest trial said of itself."""
+
+    deadline: float | None = None
+    """When its trial is given up, by `time.monotonic`."""
+
+    _worker: Worker | None = None
+
+    @property
+    def plan(self) -> Plan:
+        return self.measurement.plan
+
+    @property
+    def failed(self) -> bool:
+        return self.measurement.failed
+
+    @property
+    def on_gpu(self) -> bool:
+        """Of a script, known once it has run."""
+        return self.measurement.config.device not in ("cpu", UNKNOWN)
+
+    @contextmanager
+    def worker(self, site: Site) -> Iterator[Worker]:
+        config = self.config
+        timeout_s = self.plan.timeout_s or (COMPILE_TIMEOUT_S if config.compiles else DEFAULT_TIMEOUT_S)
+        env = config.env | ({} if config.allocator == allocators.DEFAULT else {allocators.VARIABLE: config.allocator})
+        lifetime_s = self.deadline - time.monotonic() if self.deadline else math.inf
+        worker = self._worker = site.worker(config.framework, env, self.plan, timeout_s, self.log, lifetime_s)
+        try:
+            with closing(worker):
+                yield worker
+        finally:
+            samples.add_uploads(self.measurement, worker.uploads)
+
+    def start(self, warmup: int | None = None) -> m.Start:
+        steps = warmup or self.warmup or self.plan.warmup
+        return m.Start(self.source, self.config, steps, self.plan.memory_limit_bytes, self.plan, self.supervises_reads)
+
+    def fail(self, failure: m.Failed) -> None:
+        self.measurement.status = failure.status
+        self.measurement.message = " ".join(filter(None, (failure.message, failure.hint)))
+        output = self._worker.last_output() if self._worker and self.config.script else None
+        self.measurement.traceback = output if self.config.script else failure.traceback
