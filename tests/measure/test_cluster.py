@@ -20,6 +20,7 @@ from layers import layer
 from profiler_kit import Workload
 
 def build(batch_size, width=4):
+    print("key", os.environ.get("API_KEY"))
     if started := os.environ.get("STARTED"):
         pathlib.Path(started, str(os.getpid())).touch()
         time.sleep(0.3)
@@ -55,6 +56,7 @@ def test_rounds_spread_over_the_nodes_and_each_stays_on_one(on_two_nodes):
     for result in run["results"]:
         assert result["nodes"] == sorted(set(baseline.values()))
         assert Path(result["trace"]).is_file() and result["analysis"]["steps"] == 3
+        assert "key ***" in Path(run["folder"], result["folder"], "worker.log").read_text()
         assert result["code"]["file"].endswith("project/net.py") and Path(result["code"]["file"]).is_file()
 
 

@@ -47,7 +47,7 @@ start(2, "--head", "--include-dashboard", "false")
 second = start(3, "--address", HEAD)
 found = {"too_large": outcome(profkit("-m", "net.py:build", "--threads", "64"))}
 pair = ["-m", "net.py:build", "--arg", "width=4,8", "--steps", "3"]
-found["spread"] = outcome(profkit(*pair))
+found["spread"] = outcome(profkit(*pair, "--env", "API_KEY=hunter2"))
 held = ["--compile", "off", "--allocator", "default", "--precision", "fp32", "--no-trace"]
 found["tuned"] = outcome(profkit("-m", "net.py:build", "--arg", "width=500000,4", "--steps", "3", *held, verb="tune"))
 
