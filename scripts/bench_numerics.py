@@ -10,7 +10,8 @@ from bench_common import SMALL
 
 from profiler_kit.core import catalog
 from profiler_kit.core.config import Config
-from profiler_kit.runtime.backends.pytorch import backend as pytorch, convert
+from profiler_kit.runtime.backends.pytorch import backend as pytorch
+from profiler_kit.runtime.backends.pytorch.settings import for_workloads
 from profiler_kit.runtime.worker import loading
 
 VARIANTS: dict[str, dict[str, Any]] = {
@@ -23,7 +24,7 @@ WORDS = {True: "ok", False: "differs", None: "cannot tell"}
 
 
 def check(config: Config, *, broken: bool) -> Any:
-    real = convert.convert
+    real = for_workloads.convert
 
     def zero_first_layer(model: torch.nn.Module, config: Config) -> Any:
         next(module for module in model.modules() if hasattr(module, "weight")).weight.data.zero_()
@@ -32,7 +33,7 @@ def check(config: Config, *, broken: bool) -> Any:
     pytorch.configure(config, None)
     source = catalog.source_of(config.model)
     workload = loading.build(loading.find_builder(source), source, config)
-    with mock.patch.object(convert, "convert", zero_first_layer if broken else real):
+    with mock.patch.object(for_workloads, "convert", zero_first_layer if broken else real):
         return pytorch.check_numerics(lambda _: workload, config, lambda: None)
 
 

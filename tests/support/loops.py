@@ -19,7 +19,7 @@ from profiler_kit.core.config import Plan, script_config
 from profiler_kit.measure.commands.watching.session import Session
 from profiler_kit.measure.request.options import RunOptions
 from profiler_kit.runtime import faults
-from profiler_kit.runtime.backends.pytorch.script.following import follow
+from profiler_kit.runtime.backends.pytorch.hooks.install import follow
 from profiler_kit.runtime.drivers.steps import StepFinder
 from profiler_kit.runtime.drivers.user_loop import UserLoop
 from support import toys

@@ -81,7 +81,7 @@ def test_a_real_traces_flops_are_those_that_the_operators_did():
     from torch import nn
     from torch.nn import functional as F
 
-    from profiler_kit.runtime.backends.pytorch.counting import OperatorCounts
+    from profiler_kit.runtime.backends.pytorch.operator_counts import OperatorCounts
 
     layers = [nn.Conv2d(4, 8, 3, 2, 2, dilation=2, groups=2), nn.ConvTranspose2d(8, 6, 3, 2, 1, 1, groups=2)]
     model = nn.Sequential(*layers, nn.Flatten(2), nn.Conv1d(6, 4, 5), nn.Linear(140, 16, bias=False))

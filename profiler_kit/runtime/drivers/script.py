@@ -103,7 +103,7 @@ class Script:
                 self._loop.tell(m.Stopped(self._obstacle))
 
     def _hook_torch(self, torch: Any) -> None:
-        from profiler_kit.runtime.backends.pytorch.script.following import follow
+        from profiler_kit.runtime.backends.pytorch.hooks.install import follow
 
         self._torch = follow(self._steps, self._request, may_infer=self._may_infer())
         faults.guarded(self._torch.models.listen)(self._named)

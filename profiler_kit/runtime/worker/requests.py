@@ -199,7 +199,7 @@ class Worker:
     def _predict(self, source: Source, config: Config) -> m.Predicted:
         if not FRAMEWORKS[config.framework].on_torch:
             raise Unsupported(f"{config.framework} cannot take a step without its memory. `profkit run` measures it.")
-        from profiler_kit.runtime.backends.pytorch.predicting import predict
+        from profiler_kit.runtime.backends.pytorch.memory_prediction import predict
 
         self._config = config
         loading.find_builder(source)  # Imports need real tensors.

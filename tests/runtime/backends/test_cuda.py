@@ -7,21 +7,22 @@ import torch
 
 from profiler_kit.core.config import Config
 from profiler_kit.core.errors import Unsupported
-from profiler_kit.runtime.backends.pytorch import backend, knobs
+from profiler_kit.runtime.backends.pytorch import backend
 from profiler_kit.runtime.backends.pytorch.numerics import mantissa_bits
+from profiler_kit.runtime.backends.pytorch.settings import switches
 
 
 @pytest.mark.parametrize("owner", [torch.backends, torch.backends.cudnn])
 def test_strict_fp32_also_undoes_the_newer_tf32_switches(owner):
-    before = knobs.read()
+    before = switches.read()
     try:
         owner.fp32_precision = "tf32"
-        assert knobs.read()["cudnn.allow_tf32"] is True
-        knobs.apply(knobs.STRICT)
+        assert switches.read()["cudnn.allow_tf32"] is True
+        switches.apply(switches.STRICT)
         backends = torch.backends
         assert "tf32" not in [x.fp32_precision for x in (backends.cudnn.conv, backends.cudnn.rnn, backends.cuda.matmul)]
     finally:
-        knobs.apply(before)
+        switches.apply(before)
 
 
 @pytest.mark.parametrize(

@@ -32,12 +32,12 @@ def test_the_training_goes_on_and_the_run_says_when_measuring_stopped(name, afte
 
 
 def test_an_optimizer_that_cannot_be_fused_stays_as_it_was():
-    faulty = partial(unharmed.sabotage, "backends.pytorch.fusing.fuse")
+    faulty = partial(unharmed.sabotage, "backends.pytorch.settings.optimizer.fuse")
     assert follow_loop(unharmed.two_folds, {}, {"optimizer": "fused"}, faulty=faulty).returned == unharmed.two_folds()
 
 
 def test_a_model_that_cannot_get_one_setting_gets_none():
-    faulty = partial(unharmed.sabotage, "backends.pytorch.layout._ranks")
+    faulty = partial(unharmed.sabotage, "backends.pytorch.settings.layout._ranks")
     watched = follow_loop(unharmed.two_folds, {}, SETTINGS | {"optimizer": None}, faulty=faulty)
     assert watched.returned == unharmed.two_folds()
     assert watched.warnings == ["Convnet trains as the script wrote it, without --precision or --memory-format."]

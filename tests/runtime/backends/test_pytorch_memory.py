@@ -13,7 +13,8 @@ from torch import nn
 
 from profiler_kit import Workload
 from profiler_kit.core.config import Config
-from profiler_kit.runtime.backends.pytorch import backend as pytorch, checkpointing
+from profiler_kit.runtime.backends.pytorch import backend as pytorch
+from profiler_kit.runtime.backends.pytorch.settings import checkpointing
 from profiler_kit.runtime.drivers.workload import WorkloadLoop
 
 pytestmark = pytest.mark.usefixtures("own_settings")

@@ -9,8 +9,9 @@ from torch import nn
 from profiler_kit import Workload
 from profiler_kit.core import catalog
 from profiler_kit.core.config import Config
-from profiler_kit.runtime.backends.pytorch import backend as pytorch, convert
-from profiler_kit.runtime.backends.pytorch.script.first_step import FirstStep
+from profiler_kit.runtime.backends.pytorch import backend as pytorch
+from profiler_kit.runtime.backends.pytorch.hooks.first_step import FirstStep
+from profiler_kit.runtime.backends.pytorch.settings import for_workloads
 from profiler_kit.runtime.worker import loading
 
 SMALL = {
@@ -39,12 +40,12 @@ def test_sound_variants_pass_and_a_zeroed_first_layer_does_not(name, inference, 
             lambda _: loading.build(loading.find_builder(source), source, config), config, lambda: None
         )
 
-    def zeroing(model, config, real=convert.convert):
+    def zeroing(model, config, real=for_workloads.convert):
         next(module for module in model.modules() if hasattr(module, "weight")).weight.data.zero_()
         return real(model, config)
 
     assert verdict().ok is True
-    monkeypatch.setattr(convert, "convert", zeroing)
+    monkeypatch.setattr(for_workloads, "convert", zeroing)
     assert verdict().ok is False
 
 

@@ -12,7 +12,7 @@ from profiler_kit.core.errors import Unsupported
 from profiler_kit.core.measurement import WHOLE_STEP, PhaseEstimate
 from profiler_kit.core.messages import Effects, MemoryRead
 from profiler_kit.core.workload import Workload
-from profiler_kit.runtime.backends import OPTIMIZERS, Alive, Mark, split
+from profiler_kit.runtime.backends import OPTIMIZERS, Alive, Mark, phase_estimate
 from profiler_kit.runtime.backends.keras3.layers import intercepted, named_layers
 from profiler_kit.runtime.backends.keras3.training import Training
 from profiler_kit.runtime.backends.keras3.workloads import floating, policy_of
@@ -143,10 +143,10 @@ class KerasStep:
         small = [1e-6 * ops.convert_to_tensor(each) for each, _ in found]
         trained = [weight for _, weight in found]
         update = engine.without_gradients(engine.compiled(lambda given: self.optimizer.apply(given, trained)))
-        parts = split.Parts(
+        parts = phase_estimate.Parts(
             lambda: self._function(data), lambda: forward(data), lambda: gradients(data), lambda: update(small)
         )
-        return split.estimate(parts, self.device, alive)
+        return phase_estimate.estimate(parts, self.device, alive)
 
     def read_back(self) -> Effects:
         config, training = self.config, self.training

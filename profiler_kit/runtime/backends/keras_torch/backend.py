@@ -25,18 +25,16 @@ from profiler_kit.runtime.backends.keras3 import workloads
 from profiler_kit.runtime.backends.keras3.step import Forward, KerasStep
 from profiler_kit.runtime.backends.keras3.subject import KerasSubject
 from profiler_kit.runtime.backends.numerics import Judge, judge
-from profiler_kit.runtime.backends.pytorch import (
-    backend as pytorch,
-    compiling,
-    convert,
-    knobs,
-    process,
-    tensors,
-    tracing,
-)
-from profiler_kit.runtime.backends.pytorch.counting import OperatorCounts
+from profiler_kit.runtime.backends.pytorch import backend as pytorch, tensor_memory, tracing
 from profiler_kit.runtime.backends.pytorch.device import device_of
-from profiler_kit.runtime.backends.pytorch.transform import Recipe
+from profiler_kit.runtime.backends.pytorch.operator_counts import OperatorCounts
+from profiler_kit.runtime.backends.pytorch.settings import (
+    compile,
+    for_workloads,
+    process,
+    switches,
+)
+from profiler_kit.runtime.backends.pytorch.settings.targets import Recipe
 
 forkable = True
 given, explain = pytorch.given, pytorch.explain
@@ -65,10 +63,10 @@ def prepare(workload: Workload, config: Config) -> KerasStep:
 
 
 def check_numerics(build: Build, config: Config, alive: Alive, judge: Judge = judge) -> Numerics:
-    own = knobs.read()
+    own = switches.read()
 
     def subject(config: Config) -> KerasSubject:
-        knobs.apply(own)
+        switches.apply(own)
         return KerasSubject(build(config), config, Engine(config))
 
     return rebuilding.check(subject, config, alive, judge)
@@ -80,7 +78,7 @@ class Engine:
     new_range = staticmethod(torch.profiler.record_function)
 
     def __init__(self, config: Config) -> None:
-        convert.check_supported(config)
+        for_workloads.check_supported(config)
         checks.check_axes(config, process.TRANSFORMS)
         process.apply(config)
         self._config, self.device = config, device_of(torch.device(config.device))
@@ -103,7 +101,7 @@ class Engine:
 
     def differentiated(self, forward: Forward, weights: list[Any], scale: float) -> Callable[[Any], Any]:
         # Kept from the timed steps, because the estimate of the phases compiles graphs of its own.
-        self._compiler = compiling.compiler_state()
+        self._compiler = compile.compiler_state()
         compiled = self.compiled(forward)
 
         def run(data: Any) -> Any:
@@ -119,9 +117,9 @@ class Engine:
             transform.write(self._config, recipe)
         return recipe.before + ([] if self._config.compile == "off" else ["model.compile(..., jit_compile=True)"])
 
-    def _tracker(self, step: KerasStep, phases: list[str]) -> tensors.TensorTracker:
+    def _tracker(self, step: KerasStep, phases: list[str]) -> tensor_memory.TensorTracker:
         weights, trained, state = ([each.value for each in group] for group in step.variables())
-        tracker = tensors.TensorTracker(
+        tracker = tensor_memory.TensorTracker(
             torch.device(self._config.device), lambda: trained, lambda: state, lambda: phases[-1]
         )
         for variable, value in zip(step.variables()[0], weights, strict=True):
@@ -131,7 +129,7 @@ class Engine:
         return tracker
 
     @contextmanager
-    def following(self, step: KerasStep, phases: list[str]) -> Iterator[tensors.TensorTracker]:
+    def following(self, step: KerasStep, phases: list[str]) -> Iterator[tensor_memory.TensorTracker]:
         with (
             self._tracker(step, phases).following(_NO_MODULES, step.batch) as tracker,
             step.layer_ranges(tracker.within),
@@ -141,15 +139,15 @@ class Engine:
     def read_memory(self, step: KerasStep) -> MemoryRead:
         phases = ["forward"]
         if self._config.compile != "off":
-            return MemoryRead(self._tracker(step, phases).unfollowed(), tensors.COMPILED)
+            return MemoryRead(self._tracker(step, phases).unfollowed(), tensor_memory.COMPILED)
         with self.following(step, phases) as tracker, tracker:
             step.run(phases.append)
         return MemoryRead(*tracker.memory())
 
     def read_back(self, forward: Forward, data: Any, weights: list[Any]) -> Effects:
-        compiler = self._compiler or compiling.compiler_state()
+        compiler = self._compiler or compile.compiler_state()
         with OperatorCounts() as counts, torch.set_grad_enabled(bool(weights)):
             result, _ = forward(data)
             if weights:
                 torch.autograd.grad(result, [weight.value for weight in weights], allow_unused=True)
-        return convert.verify(self._config, counts, compiler, None)
+        return for_workloads.verify(self._config, counts, compiler, None)

@@ -11,10 +11,10 @@ from profiler_kit.core.errors import Unsupported
 from profiler_kit.core.measurement import Status
 from profiler_kit.core.messages import Machine
 from profiler_kit.runtime.backends import checks
-from profiler_kit.runtime.backends.paddlepaddle import knobs
-from profiler_kit.runtime.backends.paddlepaddle.knobs import given
+from profiler_kit.runtime.backends.paddlepaddle import switches
 from profiler_kit.runtime.backends.paddlepaddle.step import PaddleStep as prepare
 from profiler_kit.runtime.backends.paddlepaddle.subject import check_numerics
+from profiler_kit.runtime.backends.paddlepaddle.switches import given
 from profiler_kit.runtime.backends.paddlepaddle.workloads import as_workload
 
 __all__ = ["as_workload", "check_numerics", "given", "prepare"]
@@ -53,7 +53,7 @@ def configure(config: Config, memory_limit_bytes: int | None) -> None:
         paddle.set_flags({"FLAGS_gpu_memory_limit_mb": memory_limit_bytes >> 20})
     paddle.set_device(config.device.replace("cuda", "gpu"))
     paddle.base.core.set_num_threads(config.thread_count)
-    knobs.apply(config)
+    switches.apply(config)
     for seed in (random.seed, np.random.seed, paddle.seed):
         seed(config.seed)
 

@@ -13,7 +13,7 @@ from profiler_kit.core.config import Config
 from profiler_kit.core.messages import Effects, MemoryRead
 from profiler_kit.core.workload import Workload
 from profiler_kit.runtime.backends import OPTIMIZERS, Mark, checks, numerics
-from profiler_kit.runtime.backends.paddlepaddle import counting, knobs, tracing, workloads
+from profiler_kit.runtime.backends.paddlepaddle import flop_count, switches, tracing, workloads
 from profiler_kit.runtime.device import Device
 
 LOSS_SCALE = 1024
@@ -88,7 +88,7 @@ class PaddleStep:
 
     def recipe(self) -> list[str]:
         config, level = self.config, workloads.amp_level(self.config)
-        lines = [f"paddle.set_flags({flags})"] if (flags := knobs.flags(config)) else []
+        lines = [f"paddle.set_flags({flags})"] if (flags := switches.flags(config)) else []
         if config.memory_format == "channels_last":
             lines.append('# build the model, and its inputs, with data_format="NHWC"')
         if config.optimizer and not config.inference:
@@ -101,7 +101,7 @@ class PaddleStep:
         if self.scaler:
             lines.append(f"scaler = paddle.amp.GradScaler(init_loss_scaling={LOSS_SCALE})")
         if level:
-            lists = "".join(f", {name}={value}" for name, value in knobs.amp_lists(config).items())
+            lists = "".join(f", {name}={value}" for name, value in switches.amp_lists(config).items())
             lines += ["# in each step:", f'with paddle.amp.auto_cast(level="{level}", dtype="{config.dtype}"{lists}):']
             lines.append("    loss = criterion(model(inputs), targets)")
         if self.scaler:
@@ -128,7 +128,7 @@ class PaddleStep:
         for hook in hooks:
             hook.remove()
         idle = list(checks.without_effect(config, dtypes, layouts))
-        idle += [checks.no_effect("set", said) for said in knobs.without_effect(config)]
+        idle += [checks.no_effect("set", said) for said in switches.without_effect(config)]
         if config.compile != "off" and not graphs:
             said = "Nothing was compiled, so this is an eager time. `loss` must call the model that it is given."
             idle.append(checks.no_effect("compile", said))
@@ -144,11 +144,11 @@ class PaddleStep:
             "loss_scaling": bool(self.scaler and self.scaler.is_enable()),
         }
         state = numerics.denormal_state(lambda values: 2 * paddle.to_tensor(values, place="cpu"))
-        return Effects(applied | knobs.read(config), idle, environment=state, counts_apart=True)
+        return Effects(applied | switches.read(config), idle, environment=state, counts_apart=True)
 
     def count_flops(self) -> Effects:
         with self.autocast():
-            flops, left_out = counting.count(
+            flops, left_out = flop_count.count(
                 partial(self.forward, self.model), self.batch, training=not self.config.inference
             )
         return Effects({}, [], flops or None, left_out)

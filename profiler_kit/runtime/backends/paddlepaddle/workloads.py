@@ -11,7 +11,7 @@ from profiler_kit.core.config import Config
 from profiler_kit.core.errors import NothingTrained, ProfkitError
 from profiler_kit.core.workload import Workload
 from profiler_kit.runtime.backends import OPTIMIZERS, checks, nests
-from profiler_kit.runtime.backends.paddlepaddle import knobs
+from profiler_kit.runtime.backends.paddlepaddle import switches
 
 
 def is_array(value: Any) -> bool:
@@ -82,7 +82,7 @@ def uses_scaler(config: Config) -> bool:
 def autocast(config: Config) -> Callable[[], AbstractContextManager[Any]]:
     if (level := amp_level(config)) is None:
         return nullcontext
-    lists = knobs.amp_lists(config)
+    lists = switches.amp_lists(config)
     return lambda: paddle.amp.auto_cast(level=level, dtype=config.dtype, **lists)
 
 
@@ -91,4 +91,4 @@ def convert(model: Any, optimizer: Any, config: Config) -> None:
         paddle.amp.decorate(model, optimizer, level="O2", dtype=config.dtype, master_weight=True)
     if config.compile != "off":
         # As one graph: the default falls back to the dynamic graph without a word.
-        paddle.jit.to_static(model, build_strategy=knobs.build_strategy(config), full_graph=True)
+        paddle.jit.to_static(model, build_strategy=switches.build_strategy(config), full_graph=True)

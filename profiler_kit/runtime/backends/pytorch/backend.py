@@ -7,12 +7,13 @@ import torchvision
 
 from profiler_kit.core.config import Config
 from profiler_kit.core.messages import Machine
-from profiler_kit.runtime.backends.pytorch import parallel, workers
+from profiler_kit.runtime.backends.pytorch import parallel
 from profiler_kit.runtime.backends.pytorch.device import gpu_ids
 from profiler_kit.runtime.backends.pytorch.failures import explain
-from profiler_kit.runtime.backends.pytorch.knobs import given
 from profiler_kit.runtime.backends.pytorch.numerics import check_numerics, seed
 from profiler_kit.runtime.backends.pytorch.peak import measure_peak
+from profiler_kit.runtime.backends.pytorch.settings import loader as workers
+from profiler_kit.runtime.backends.pytorch.settings.switches import given
 from profiler_kit.runtime.backends.pytorch.step import TorchStep as prepare
 from profiler_kit.runtime.backends.pytorch.workloads import as_workload
 

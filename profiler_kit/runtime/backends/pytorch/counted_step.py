@@ -8,14 +8,15 @@ from torch.utils._python_dispatch import _get_current_dispatch_mode
 
 from profiler_kit.core.measurement import CARDS, DATA
 from profiler_kit.core.messages import Began
-from profiler_kit.runtime.backends.pytorch import knobs, tensors
+from profiler_kit.runtime.backends.pytorch import tensor_memory
 from profiler_kit.runtime.backends.pytorch.script_counts import ScriptCounts
+from profiler_kit.runtime.backends.pytorch.settings import switches
 
 SEVERAL_CARDS = "The step uses several cards in one process, so the peak and the activations of each are not known."
 
 
 class CountedStep:
-    def __init__(self, tracker: tensors.TensorTracker, phase: Callable[[], str], *, compiled: bool) -> None:
+    def __init__(self, tracker: tensor_memory.TensorTracker, phase: Callable[[], str], *, compiled: bool) -> None:
         self.tracker, self._compiled, self.spoilt = tracker, compiled, False
         # An optimizer's products, such as Muon's, are not the model's.
         self.counts = ScriptCounts(lambda: phase() not in (DATA, "update"))
@@ -44,7 +45,7 @@ class CountedStep:
 
     def add_to(self, began: Began) -> None:
         counts, began.unavailable = self.counts, {}
-        why = tensors.COMPILED if self._compiled else SEVERAL_CARDS if CARDS in counts.for_peak else None
+        why = tensor_memory.COMPILED if self._compiled else SEVERAL_CARDS if CARDS in counts.for_peak else None
         began.tensor_memory, why = (self.tracker.unfollowed(None), why) if why else self.tracker.memory()
         if why:
             began.unavailable["tensor_memory"] = why
@@ -52,5 +53,5 @@ class CountedStep:
             began.unavailable["mfu"] = f"Counting the FLOPs failed: {counts.error}"
             return
         began.flops_per_step, began.flops_left_out = counts.flops or None, sorted(counts.left_out)
-        began.applied |= counts.applied | counts.for_peak | knobs.read()
+        began.applied |= counts.applied | counts.for_peak | switches.read()
         began.applied |= {"own_checkpoints": True} if counts.has_own_checkpoints else {}

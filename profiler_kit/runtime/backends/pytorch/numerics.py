@@ -16,16 +16,22 @@ from profiler_kit.core.config import Config
 from profiler_kit.core.measurement import Numerics
 from profiler_kit.runtime.backends import Alive, Build, numerics
 from profiler_kit.runtime.backends.numerics import Arrays, Judge, Measures
-from profiler_kit.runtime.backends.pytorch import compiling, convert, knobs, nest, process
+from profiler_kit.runtime.backends.pytorch import nest
+from profiler_kit.runtime.backends.pytorch.settings import (
+    compile,
+    for_workloads,
+    process,
+    switches,
+)
 from profiler_kit.runtime.backends.pytorch.workloads import forward_of
 
 
 def check_numerics(build: Build, config: Config, alive: Alive, judge: Judge = numerics.judge) -> Numerics:
     workload = build(config)
-    model, batch = convert.place(workload, config)
+    model, batch = for_workloads.place(workload, config)
     forward = forward_of(workload, inference=config.inference)
-    own_knobs = knobs.read()
-    variant_knobs = own_knobs | knobs.wanted(config)
+    own_knobs = switches.read()
+    variant_knobs = own_knobs | switches.wanted(config)
     process.apply(config.reference())
 
     def measure(
@@ -33,13 +39,13 @@ def check_numerics(build: Build, config: Config, alive: Alive, judge: Judge = nu
     ) -> Measures:
         alive()
         model.zero_grad()
-        if compiling.uses_cuda_graphs(config):
+        if compile.uses_cuda_graphs(config):
             torch.compiler.cudagraph_mark_step_begin()
         for _ in range(passes):  # On one batch, whose gradients they must add up to.
             found = _measure(forward, model, batch, context, scale, passes, training=not config.inference)
         return found
 
-    knobs.apply(knobs.STRICT)
+    switches.apply(switches.STRICT)
     # oneDNN's BatchNorm has no backward in eval mode.
     frozen = (_DropoutNd,) if config.memory_format == "mkldnn" else (_DropoutNd, _BatchNorm)
     for module in model.modules():
@@ -60,11 +66,11 @@ def check_numerics(build: Build, config: Config, alive: Alive, judge: Judge = nu
     control = measure(model, nest.map_tensors(lambda tensor: rounded(tensor, bits), batch), nullcontext())
     model.load_state_dict(weights)
 
-    knobs.apply(variant_knobs)
+    switches.apply(variant_knobs)
     process.apply(config)
-    parts = convert.convert(model, config)
-    batch = convert.convert_batch(batch, parts)
-    for _ in range(2 * compiling.uses_cuda_graphs(config)):  # A graph warms up and is recorded before its replays.
+    parts = for_workloads.convert(model, config)
+    batch = for_workloads.convert_batch(batch, parts)
+    for _ in range(2 * compile.uses_cuda_graphs(config)):  # A graph warms up and is recorded before its replays.
         measure(parts.wrapped, batch, parts.autocast or nullcontext())
     for scale in numerics.loss_scales(config):
         variant = measure(parts.wrapped, batch, parts.autocast or nullcontext(), scale, min(config.accumulate, 4))
@@ -157,9 +163,11 @@ def _repeatable(model: nn.Module, measure: Callable[[], Measures]) -> Measures |
 
 def mantissa_bits(config: Config, settings: dict[str, Any]) -> int:
     device, level = torch.device(config.device), settings.get("matmul_precision", "highest")
-    narrow = level != "highest" and knobs.narrow_matmul_exists(device, level)
+    narrow = level != "highest" and switches.narrow_matmul_exists(device, level)
     on_gpu = device.type == "cuda"  # There, `medium` is TF32 too.
-    tf32_convolutions = on_gpu and settings.get("cudnn.allow_tf32", True) and knobs.narrow_matmul_exists(device, "high")
+    tf32_convolutions = (
+        on_gpu and settings.get("cudnn.allow_tf32", True) and switches.narrow_matmul_exists(device, "high")
+    )
     return numerics.mantissa_bits(config, narrow and level == "medium" and not on_gpu, narrow or tf32_convolutions)
 
 

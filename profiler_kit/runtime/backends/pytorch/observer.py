@@ -11,8 +11,9 @@ import torch.distributed as dist
 from torch.optim.optimizer import register_optimizer_step_pre_hook
 
 from profiler_kit.core.messages import Began
-from profiler_kit.runtime.backends.pytorch import process, script_counts, tracing
+from profiler_kit.runtime.backends.pytorch import script_counts, tracing
 from profiler_kit.runtime.backends.pytorch.device import device_of
+from profiler_kit.runtime.backends.pytorch.settings import process
 from profiler_kit.runtime.device import Device
 from profiler_kit.runtime.drivers.observer import QUEUED, Observer
 from profiler_kit.runtime.faults import observing
@@ -75,14 +76,14 @@ class TorchObserver(Observer):
         self.stop_counting()
 
     def start_counting(self, began: Began, phase: Callable[[], str]) -> bool:
-        from profiler_kit.runtime.backends.pytorch import tensors
+        from profiler_kit.runtime.backends.pytorch import tensor_memory
         from profiler_kit.runtime.backends.pytorch.counted_step import CountedStep
 
         def weights() -> list[torch.Tensor]:
             return [weight for each in self._trained if (weight := each()) is not None]
 
-        state = self.state or (lambda: tensors.optimizer_state(self._stepped))
-        tracker, compiled = tensors.TensorTracker(self._device, weights, state, phase), bool(self.graphs())
+        state = self.state or (lambda: tensor_memory.optimizer_state(self._stepped))
+        tracker, compiled = tensor_memory.TensorTracker(self._device, weights, state, phase), bool(self.graphs())
         is_observed = torch._C._len_torch_dispatch_stack() or torch.autograd._profiler_enabled()
         why = "The loop runs under a profiler or a dispatch mode of its own." if is_observed else None
         if self._compiled_before:
@@ -91,7 +92,7 @@ class TorchObserver(Observer):
             why = "Counting the FLOPs of compiled code needs a newer torch."
         if why:
             began.tensor_memory = tracker.unfollowed(None)
-            began.unavailable = {"mfu": why, "tensor_memory": tensors.COMPILED if compiled else why}
+            began.unavailable = {"mfu": why, "tensor_memory": tensor_memory.COMPILED if compiled else why}
         else:
             self._counted = CountedStep(tracker, phase, compiled=compiled)
         return not why

@@ -13,7 +13,7 @@ from torch.autograd import Variable
 
 from profiler_kit.core.config import Config
 from profiler_kit.core.errors import Unsupported
-from profiler_kit.runtime.backends.pytorch.transform import Parts, Recipe
+from profiler_kit.runtime.backends.pytorch.settings.targets import Parts, Recipe
 
 
 def check_supported(config: Config) -> None:

@@ -10,8 +10,8 @@ import torch.nn.functional as F
 from profiler_kit.core.errors import Unsupported
 from profiler_kit.core.messages import MeasurePeak, PeakMeasured
 from profiler_kit.core.peaks import Rates
-from profiler_kit.runtime.backends.pytorch import knobs
 from profiler_kit.runtime.backends.pytorch.device import device_of
+from profiler_kit.runtime.backends.pytorch.settings import switches
 
 EACH_S, CALL_S = 0.8, 0.03
 BUSY = 0.85
@@ -26,7 +26,7 @@ def measure_peak(request: MeasurePeak) -> PeakMeasured:
     device, dtype = torch.device(request.device), _DTYPES.get(request.precision, torch.float32)
     torch.set_num_threads(threads := request.threads or 1)
     narrow = request.precision == "tf32"
-    knobs.apply(
+    switches.apply(
         {"matmul_precision": "high" if narrow else "highest", "cudnn.allow_tf32": narrow, "cudnn.benchmark": True}
     )
     wait = device_of(device).wait or (lambda: None)

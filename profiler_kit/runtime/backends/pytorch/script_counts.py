@@ -19,7 +19,7 @@ from torch.utils._pytree import tree_map_only
 from wrapt import register_post_import_hook
 
 from profiler_kit.runtime.backends.pytorch import nest, replicas, tracing
-from profiler_kit.runtime.backends.pytorch.counting import OperatorCounts
+from profiler_kit.runtime.backends.pytorch.operator_counts import OperatorCounts
 from profiler_kit.runtime.patching import patch
 
 Function = Callable[..., Any]

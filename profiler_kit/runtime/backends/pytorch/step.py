@@ -15,10 +15,16 @@ from profiler_kit.core.measurement import COMMUNICATION
 from profiler_kit.core.messages import Effects, MemoryRead
 from profiler_kit.core.workload import Workload
 from profiler_kit.runtime.backends import Mark, checks, take_step
-from profiler_kit.runtime.backends.pytorch import compiling, convert, layout, nest, parallel, process, tensors, tracing
-from profiler_kit.runtime.backends.pytorch.counting import OperatorCounts
+from profiler_kit.runtime.backends.pytorch import nest, parallel, tensor_memory, tracing
 from profiler_kit.runtime.backends.pytorch.device import device_of
+from profiler_kit.runtime.backends.pytorch.operator_counts import OperatorCounts
 from profiler_kit.runtime.backends.pytorch.parallel import when_computed
+from profiler_kit.runtime.backends.pytorch.settings import (
+    compile,
+    for_workloads,
+    layout,
+    process,
+)
 from profiler_kit.runtime.backends.pytorch.workloads import forward_of
 
 
@@ -27,17 +33,17 @@ class TorchStep:
     graphs = staticmethod(tracing.graphs)
 
     def __init__(self, workload: Workload, config: Config) -> None:
-        convert.check_supported(config)
+        for_workloads.check_supported(config)
         process.apply(config)
         self.config, self._device = config, torch.device(config.device)
         self.device = device_of(self._device)
-        self.cuda_graphs = compiling.uses_cuda_graphs(config)
+        self.cuda_graphs = compile.uses_cuda_graphs(config)
         self.min_warmup_steps = 3 if self.cuda_graphs else 0  # They warm up, record, then replay.
 
-        model, batch = convert.place(workload, config)
+        model, batch = for_workloads.place(workload, config)
         self._parameters = sum(parameter.numel() for parameter in model.parameters())
-        self._parts = parts = convert.convert(model, config)
-        self.batch = convert.convert_batch(batch, parts)
+        self._parts = parts = for_workloads.convert(model, config)
+        self.batch = for_workloads.convert_batch(batch, parts)
         self.eager, self.model, self.shared, self.autocast = parts.model, parts.wrapped, parts.shared, parts.autocast
         self.forward = forward_of(workload, inference=config.inference)
 
@@ -51,7 +57,7 @@ class TorchStep:
         self.run = self._infer if config.inference else self._train_first
         if config.inference:
             return
-        self.optimizer = convert.optimizer_of(workload, config, parts)
+        self.optimizer = for_workloads.optimizer_of(workload, config, parts)
         self.trained = [parameter for group in self.optimizer.param_groups for parameter in group["params"]]
         self.clip = workload.clip_grad_norm
         closure = inspect.signature(type(self.optimizer).step).parameters.get("closure")
@@ -65,7 +71,7 @@ class TorchStep:
             self.optimizer.register_step_post_hook(self._note_update)
 
     def feed(self, batch: Any) -> None:
-        self.batch = convert.convert_batch(batch, self._parts, self._device)
+        self.batch = for_workloads.convert_batch(batch, self._parts, self._device)
 
     def accumulate(self, mark: Mark) -> None:
         with self.shared.no_sync() if self.shared is not None else nullcontext():  # type: ignore[operator]
@@ -173,11 +179,11 @@ class TorchStep:
         return self._parameters
 
     def recipe(self) -> list[str]:
-        return convert.lines(self.config, self.eager, self.optimizer)
+        return for_workloads.lines(self.config, self.eager, self.optimizer)
 
     def read_back(self) -> Effects:
         # Taken first: counting runs the model again, which may move the compiler's counters.
-        compiler = compiling.compiler_state()
+        compiler = compile.compiler_state()
         counts = OperatorCounts()
         with counts:
             with torch.set_grad_enabled(not self.config.inference), self.autocast or nullcontext():
@@ -185,7 +191,7 @@ class TorchStep:
             if not self.config.inference:
                 output.backward()
         self.eager.zero_grad()
-        found = convert.verify(self.config, counts, compiler, self.optimizer, **self._seen)
+        found = for_workloads.verify(self.config, counts, compiler, self.optimizer, **self._seen)
         if self.optimizer and self._needs_closure:
             found.flops_per_step = None
             found.why_no_flops = f"{type(self.optimizer).__name__} takes another number of passes in each step."
@@ -194,17 +200,17 @@ class TorchStep:
             found.observations.append(checks.no_effect("ranks", apart))
         return found
 
-    def _tracker(self, phases: list[str]) -> tensors.TensorTracker:
-        state = partial(tensors.optimizer_state, [self.optimizer])
-        return tensors.TensorTracker(self._device, lambda: self.trained, state, lambda: phases[-1])
+    def _tracker(self, phases: list[str]) -> tensor_memory.TensorTracker:
+        state = partial(tensor_memory.optimizer_state, [self.optimizer])
+        return tensor_memory.TensorTracker(self._device, lambda: self.trained, state, lambda: phases[-1])
 
-    def following(self, phases: list[str]) -> AbstractContextManager[tensors.TensorTracker]:
+    def following(self, phases: list[str]) -> AbstractContextManager[tensor_memory.TensorTracker]:
         return self._tracker(phases).following(layout.users_model(self.eager), self.batch)
 
     def read_memory(self) -> MemoryRead:
         phases, self._last = ["forward"], None
         if self.graphs():
-            return MemoryRead(self._tracker(phases).unfollowed(self.eager), tensors.COMPILED)
+            return MemoryRead(self._tracker(phases).unfollowed(self.eager), tensor_memory.COMPILED)
         with self.following(phases) as tracker, tracker:
             take_step(self, self.config.accumulate, phases.append)
         return MemoryRead(*tracker.memory())

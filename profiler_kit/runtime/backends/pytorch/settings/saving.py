@@ -14,7 +14,7 @@ from torch import Tensor, nn
 from wrapt import register_post_import_hook
 
 from profiler_kit.runtime import faults
-from profiler_kit.runtime.backends.pytorch import checkpointing, layout
+from profiler_kit.runtime.backends.pytorch.settings import checkpointing, layout
 from profiler_kit.runtime.patching import patch
 
 Function = Callable[..., Any]

@@ -8,8 +8,8 @@ import torch
 
 from profiler_kit.core.config import Config
 from profiler_kit.core.errors import Unsupported
-from profiler_kit.runtime.backends.pytorch import knobs
-from profiler_kit.runtime.backends.pytorch.transform import Recipe, Transform
+from profiler_kit.runtime.backends.pytorch.settings import switches
+from profiler_kit.runtime.backends.pytorch.settings.targets import Recipe, Transform
 
 _OMP_PAUSE_HARD = 2
 _GRAIN = 32_768
@@ -18,17 +18,17 @@ _GRAIN = 32_768
 
 def _verify_knobs(config: Config, state: dict[str, Any]) -> Iterator[str]:
     device = torch.device(config.device)
-    given = knobs.given(config)
-    for name, value in knobs.wanted(config).items():
+    given = switches.given(config)
+    for name, value in switches.wanted(config).items():
         if state[name] != value:
             yield f"{name} was set to {value}, but the model's code changed it to {state[name]}."
         elif name not in given:
             continue
-        elif knobs.KNOBS[name].cuda_only and device.type != "cuda":
+        elif switches.KNOBS[name].cuda_only and device.type != "cuda":
             yield f"{name} changed nothing: it applies to NVIDIA GPUs only."
         elif name == "mkldnn.enabled" and device.type != "cpu":
             yield f"{name} changed nothing: it applies to CPUs only."
-        elif value in ("high", "medium") and not knobs.narrow_matmul_exists(device, value):
+        elif value in ("high", "medium") and not switches.narrow_matmul_exists(device, value):
             yield f"{name}={value} changed nothing: this device lacks the arithmetic that it allows."
 
 
@@ -72,9 +72,9 @@ def _write_flush_denormal(config: Config, recipe: Recipe) -> None:
 TRANSFORMS = {
     "flush_denormal": Transform(_flush_denormal, _verify_flush_denormal, _write_flush_denormal, _flushes_denormals),
     "set": Transform(
-        lambda config, _: knobs.apply(knobs.wanted(config)),
+        lambda config, _: switches.apply(switches.wanted(config)),
         _verify_knobs,
-        lambda config, recipe: recipe.before.extend(knobs.lines(config)),
+        lambda config, recipe: recipe.before.extend(switches.lines(config)),
     ),
     "threads": Transform(lambda config, _: torch.set_num_threads(config.thread_count), _verify_threads),
 }

@@ -10,7 +10,7 @@ from torch import nn
 from torch.utils.checkpoint import checkpoint
 
 from profiler_kit.core.config import Config
-from profiler_kit.runtime.backends.pytorch.transform import Parts, Recipe
+from profiler_kit.runtime.backends.pytorch.settings.targets import Parts, Recipe
 
 _CONTAINERS = (nn.Sequential, nn.ModuleList, nn.ModuleDict)
 ran: set[str] = set()

@@ -10,7 +10,7 @@ from torch import Tensor, nn
 from profiler_kit.core.config import Config
 from profiler_kit.core.errors import Unsupported
 from profiler_kit.runtime.backends.pytorch import nest
-from profiler_kit.runtime.backends.pytorch.transform import Parts, Recipe
+from profiler_kit.runtime.backends.pytorch.settings.targets import Parts, Recipe
 
 CHANNELS_LAST = {4: torch.channels_last, 5: torch.channels_last_3d}
 

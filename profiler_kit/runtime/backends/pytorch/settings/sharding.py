@@ -7,8 +7,8 @@ import torch
 
 from profiler_kit.core.config import Config
 from profiler_kit.core.errors import Unsupported
-from profiler_kit.runtime.backends.pytorch.checkpointing import blocks_of
-from profiler_kit.runtime.backends.pytorch.transform import Parts, Recipe
+from profiler_kit.runtime.backends.pytorch.settings.checkpointing import blocks_of
+from profiler_kit.runtime.backends.pytorch.settings.targets import Parts, Recipe
 
 
 def is_sharded(config: Config) -> bool:

@@ -11,20 +11,19 @@ from profiler_kit.core.errors import Unsupported
 from profiler_kit.core.messages import Effects
 from profiler_kit.core.workload import Workload
 from profiler_kit.runtime.backends import OPTIMIZERS, checks
-from profiler_kit.runtime.backends.pytorch import (
+from profiler_kit.runtime.backends.pytorch import nest, parallel
+from profiler_kit.runtime.backends.pytorch.operator_counts import OperatorCounts
+from profiler_kit.runtime.backends.pytorch.settings import (
     checkpointing,
-    compiling,
-    fusing,
-    knobs,
+    compile,
     layout,
-    nest,
-    parallel,
+    loader as workers,
+    optimizer as fusing,
     process,
     sharding,
-    workers,
+    switches,
 )
-from profiler_kit.runtime.backends.pytorch.counting import OperatorCounts
-from profiler_kit.runtime.backends.pytorch.transform import Parts, Recipe, Transform
+from profiler_kit.runtime.backends.pytorch.settings.targets import Parts, Recipe, Transform
 from profiler_kit.runtime.backends.pytorch.workloads import forward_of, own_optimizer, trainable
 
 
@@ -39,7 +38,7 @@ def _apply_precision(config: Config, parts: Parts) -> None:
 
 
 def _verify_precision(config: Config, applied: dict[str, Any]) -> Iterator[str]:
-    if config.precision in ("tf32", "fp32-strict") and not knobs.narrow_matmul_exists(
+    if config.precision in ("tf32", "fp32-strict") and not switches.narrow_matmul_exists(
         torch.device(config.device), "high"
     ):
         yield f"{config.precision} is the same as fp32 here: this device has no TF32 arithmetic."
@@ -113,7 +112,7 @@ TRANSFORMS = {
     # The backend applies it before the build, and the worker verifies it, since only that sees the loader.
     "workers": Transform(lambda config, parts: None, write=workers.write),
     "ranks": Transform(parallel.apply, write=parallel.write),
-    "compile": Transform(compiling.apply, compiling.verify, compiling.write),
+    "compile": Transform(compile.apply, compile.verify, compile.write),
 }
 
 
@@ -189,7 +188,7 @@ def verify(config: Config, counts: OperatorCounts, compiler: dict[str, Any], opt
         "optimizer": optimizer and type(optimizer).__name__,
         "fused": optimizer and bool(optimizer.defaults.get("fused")),
         "loss_scaling": config.uses_scaler,
-        **knobs.read(),
+        **switches.read(),
         **(compiler if config.compile != "off" or compiler["graphs"] or compiler["graph_breaks"] else {}),
     }
     observations = list(checks.without_effect(config, applied["dtypes"], counts.layouts))

@@ -8,7 +8,7 @@ from typing import Any
 from torch.utils.data import DataLoader, IterableDataset
 
 from profiler_kit.core.config import Config
-from profiler_kit.runtime.backends.pytorch.transform import Recipe
+from profiler_kit.runtime.backends.pytorch.settings.targets import Recipe
 from profiler_kit.runtime.patching import patch
 
 NEED_WORKERS = ("prefetch_factor", "persistent_workers", "timeout", "multiprocessing_context")

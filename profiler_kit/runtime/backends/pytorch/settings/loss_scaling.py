@@ -16,7 +16,7 @@ from torch.optim import Optimizer
 from torch.utils.weak import WeakIdKeyDictionary
 
 from profiler_kit.core import messages as m
-from profiler_kit.runtime.backends.pytorch.script.updates import leaves_of
+from profiler_kit.runtime.backends.pytorch.hooks.updates import leaves_of
 from profiler_kit.runtime.drivers.steps import StepFinder
 from profiler_kit.runtime.patching import patch, wrapped
 

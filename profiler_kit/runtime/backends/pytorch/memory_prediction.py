@@ -21,8 +21,9 @@ from profiler_kit.core.messages import Predicted
 from profiler_kit.core.workload import Workload
 from profiler_kit.runtime import functions
 from profiler_kit.runtime.backends import take_step
-from profiler_kit.runtime.backends.pytorch import checkpointing, cuda_autocast, cuda_kernels, nest, tensors
+from profiler_kit.runtime.backends.pytorch import cuda_autocast, cuda_kernels, nest, tensor_memory
 from profiler_kit.runtime.backends.pytorch.dispatch import name_of
+from profiler_kit.runtime.backends.pytorch.settings import checkpointing
 from profiler_kit.runtime.patching import patch
 
 SMALL_BYTES, REAL_BYTES = 8 << 20, 256 << 20
@@ -109,9 +110,9 @@ def _unseen(original: Any, *args: Any) -> Any:
         return original(*args)
 
 
-def _step(step: Any, config: Config, *, on_gpu: bool) -> tensors.TensorTracker:
+def _step(step: Any, config: Config, *, on_gpu: bool) -> tensor_memory.TensorTracker:
     phases = ["forward"]
-    tracker: tensors.TensorTracker
+    tracker: tensor_memory.TensorTracker
     step.scaler = None  # It reads values, and holds only a number.
     for group in getattr(getattr(step, "optimizer", None), "param_groups", ()) if on_gpu else ():
         if "foreach" in group and group["foreach"] is None and not group.get("fused"):

@@ -19,27 +19,25 @@ from profiler_kit.core.measurement import IN_USE
 from profiler_kit.core.messages import Began, Warn
 from profiler_kit.runtime import faults, functions
 from profiler_kit.runtime.backends import checks
-from profiler_kit.runtime.backends.pytorch import (
-    checkpointing,
-    compiling,
-    convert,
-    fusing,
-    knobs,
-    layout,
-    nest,
-    process,
-    replicas,
-    tracing,
-    workers,
-)
-from profiler_kit.runtime.backends.pytorch.script import saving
-from profiler_kit.runtime.backends.pytorch.script.edits import Edits
-from profiler_kit.runtime.backends.pytorch.script.first_step import FirstStep
-from profiler_kit.runtime.backends.pytorch.script.memory_format import ScriptLayout
-from profiler_kit.runtime.backends.pytorch.script.models import Model, Models
-from profiler_kit.runtime.backends.pytorch.script.scaling import Scaler
+from profiler_kit.runtime.backends.pytorch import nest, replicas, tracing
+from profiler_kit.runtime.backends.pytorch.hooks.first_step import FirstStep
+from profiler_kit.runtime.backends.pytorch.hooks.memory_format import ScriptLayout
+from profiler_kit.runtime.backends.pytorch.hooks.models import Model, Models
 from profiler_kit.runtime.backends.pytorch.script_counts import RUNS_COMPILED_CODE, ScriptCounts
-from profiler_kit.runtime.backends.pytorch.transform import Parts
+from profiler_kit.runtime.backends.pytorch.settings import (
+    checkpointing,
+    compile,
+    for_workloads,
+    layout,
+    loader as workers,
+    optimizer as fusing,
+    process,
+    saving,
+    switches,
+)
+from profiler_kit.runtime.backends.pytorch.settings.loss_scaling import Scaler
+from profiler_kit.runtime.backends.pytorch.settings.recipes import Edits
+from profiler_kit.runtime.backends.pytorch.settings.targets import Parts
 from profiler_kit.runtime.drivers.steps import StepFinder
 from profiler_kit.runtime.patching import patch, undo_on_failure
 
@@ -180,9 +178,9 @@ class Settings:
     def _prepare(self, model: Model, module: nn.Module, plain: Function, device: str) -> Parts:
         config, parts = structs.replace(self._config, device=device), Parts(module, wrapped=plain)
         if next(module.parameters()).dtype == torch.float32 and not self._cannot_scale:
-            convert.TRANSFORMS["precision"].apply(config, parts)
+            for_workloads.TRANSFORMS["precision"].apply(config, parts)
         if config.compiles and not model.is_compiled:
-            compiling.apply(config, parts)
+            compile.apply(config, parts)
         else:
             parts.wrapped = None
         if "memory_format" in self._given:  # Last, as the one step that changes the model.
@@ -196,10 +194,10 @@ class Settings:
             kwargs = {name: _with_images_converted(each, parts) for name, each in kwargs.items()}
         if parts.wrapped is not None and not self._eager:
             plain, self._compiled_calls = parts.wrapped, self._compiled_calls + 1
-            replays = device == "cuda" and self._config.compile in compiling.GRAPHED_MODES
+            replays = device == "cuda" and self._config.compile in compile.GRAPHED_MODES
             if replays and self.models.steps.backward_passes:
                 self._keeps_gradients = True
-                compiling.keep_gradients(self._weights())
+                compile.keep_gradients(self._weights())
         if parts.autocast is None or torch.is_autocast_enabled(device):
             return plain(*args, **kwargs)
         if self._scaler:
@@ -233,11 +231,11 @@ class Settings:
     def verify(self, began: Began, models: list[Model]) -> None:
         config = structs.replace(self._config, device=began.settings["device"], inference=self.models.steps.inference)
         counts, applied = self._counts, began.applied
-        applied |= {"threads": torch.get_num_threads(), **knobs.read()}
+        applied |= {"threads": torch.get_num_threads(), **switches.read()}
         if counts.all_dtypes:
             applied |= counts.applied
         if config.compiles or tracing.graphs():
-            applied |= compiling.compiler_state()
+            applied |= compile.compiler_state()
             applied["compile_s"] = sys.modules["torch._dynamo.utils"].calculate_time_spent()["total_wall_time"]
         began.environment = process.state()
         reasons = dict(self._without_effect(config, began, models))
@@ -250,7 +248,7 @@ class Settings:
             config, effective, models, dropped, scaled=bool(self._scaler), in_use=applied[IN_USE]
         )
         if self._keeps_gradients and "compile" in effective:
-            began.recipe += compiling.KEEP_GRADIENTS_LINES
+            began.recipe += compile.KEEP_GRADIENTS_LINES
         if self.outside_models and (config.is_mixed or config.compiles):
             said = f"A part of the forward pass is in {self.outside_models}, outside any module's call."
             began.remarks.append(f"{said} The settings do not reach that part.")
@@ -261,7 +259,7 @@ class Settings:
         for found in checks.without_effect(config, applied.get("dtypes", {}), self._counts.layouts):
             if found.subject in given and not self._counts.missed_graphs:
                 yield found.subject, found.reason
-        transforms = convert.TRANSFORMS | process.TRANSFORMS
+        transforms = for_workloads.TRANSFORMS | process.TRANSFORMS
         for name in ("precision", "checkpointing", "flush_denormal", "set"):
             for reason in transforms[name].verify(config, applied) if name in given else ():
                 yield name, reason
@@ -273,7 +271,7 @@ class Settings:
         if self._compiled_calls and not applied.get("graphs"):
             yield "compile", "Nothing was compiled, so this is an eager time."
         elif self._compiled_calls:
-            yield from (("compile", reason) for reason in compiling.verify(config, applied))
+            yield from (("compile", reason) for reason in compile.verify(config, applied))
         if not models:
             what = "its compiled function calls the model" if tracing.graphs() else "no call of an nn.Module was seen"
             for name in ("precision", "memory_format", "compile"):
@@ -311,7 +309,7 @@ class Settings:
 def _with_images_converted(value: Any, parts: Parts) -> Any:
     """Anything else stays the very object that the script passed, which the model may fill."""
     has_images = any(each.dim() in layout.CHANNELS_LAST for each in nest.tensors(value))
-    return convert.convert_batch(value, parts) if has_images else value
+    return for_workloads.convert_batch(value, parts) if has_images else value
 
 
 def _why_no_scaling(module: nn.Module) -> str | None:

@@ -8,9 +8,8 @@ from torch import Tensor, nn
 from torch.utils.weak import WeakIdKeyDictionary
 
 from profiler_kit.core.config import Config
-from profiler_kit.runtime.backends.pytorch import convert, layout
-from profiler_kit.runtime.backends.pytorch.script import saving
-from profiler_kit.runtime.backends.pytorch.transform import Parts
+from profiler_kit.runtime.backends.pytorch.settings import for_workloads, layout, saving
+from profiler_kit.runtime.backends.pytorch.settings.targets import Parts
 from profiler_kit.runtime.drivers.user_loop import UserLoop
 from profiler_kit.runtime.patching import patch
 
@@ -54,7 +53,7 @@ class ScriptLayout:
         for weight in (each for each in others if id(each) not in shared):
             self.converted[weight] = True
             if weight.grad is not None:
-                weight.grad = convert.convert_batch(weight.grad, parts)
+                weight.grad = for_workloads.convert_batch(weight.grad, parts)
         if shared:
             self._loop.remark(SHARED.format(len(shared)))
 

@@ -10,7 +10,7 @@ from collections.abc import Collection
 from profiler_kit.core.config import Config
 from profiler_kit.runtime import functions
 from profiler_kit.runtime.backends.pytorch import replicas
-from profiler_kit.runtime.backends.pytorch.script.models import Model
+from profiler_kit.runtime.backends.pytorch.hooks.models import Model
 
 LIGHTNING = {"lightning", "pytorch_lightning"}
 CLIPPING_LINE = "optimizer._step_supports_amp_scaling = False"

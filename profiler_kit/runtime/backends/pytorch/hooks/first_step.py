@@ -11,9 +11,10 @@ from torch import Tensor, nn
 
 from profiler_kit.core.config import Config
 from profiler_kit.core.messages import Sampled
-from profiler_kit.runtime.backends.pytorch import knobs, nest
+from profiler_kit.runtime.backends.pytorch import nest
+from profiler_kit.runtime.backends.pytorch.hooks.models import Model, Models
 from profiler_kit.runtime.backends.pytorch.numerics import mantissa_bits, rounded
-from profiler_kit.runtime.backends.pytorch.script.models import Model, Models
+from profiler_kit.runtime.backends.pytorch.settings import switches
 from profiler_kit.runtime.patching import patch
 
 Function = Callable[..., Any]
@@ -61,7 +62,7 @@ class FirstStep:
                 weight.data.copy_(rounded(weight.data, self._rounded_to))
 
     def _call(self, model: Model, call: Function, args: Any, kwargs: dict[str, Any]) -> Any:
-        if "cudnn.benchmark" not in knobs.given(self._config):
+        if "cudnn.benchmark" not in switches.given(self._config):
             torch.backends.cudnn.benchmark = False  # Its search may end on other kernels in each run.
         if self._rounded_to:
             args, kwargs = nest.map_tensors(self._round, (args, kwargs))
@@ -108,7 +109,7 @@ class FirstStep:
         device = next((str(each.device) for each in self._weights()), "cpu")
         # The script's own autocast or weights may be coarser than anything that the config asks for.
         own = [_MANTISSA_BITS[x] for x in self._dtypes | {x.dtype for x in self._weights()} if x in _MANTISSA_BITS]
-        bits = min([mantissa_bits(structs.replace(self._config, device=device), knobs.read()), *own])
+        bits = min([mantissa_bits(structs.replace(self._config, device=device), switches.read()), *own])
         return Sampled(self._measures, bits, self._draws_numbers)
 
 

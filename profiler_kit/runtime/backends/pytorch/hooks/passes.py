@@ -14,11 +14,11 @@ from torch.optim.optimizer import _global_optimizer_post_hooks, _global_optimize
 from wrapt import register_post_import_hook
 
 from profiler_kit.core.measurement import COMMUNICATION, OTHER
+from profiler_kit.runtime.backends.pytorch.hooks.batches import BatchHooks
+from profiler_kit.runtime.backends.pytorch.hooks.compiled_calls import follow_compiled
+from profiler_kit.runtime.backends.pytorch.hooks.models import Model, Models
+from profiler_kit.runtime.backends.pytorch.hooks.updates import UpdateHooks
 from profiler_kit.runtime.backends.pytorch.parallel import when_computed
-from profiler_kit.runtime.backends.pytorch.script.batches import BatchHooks
-from profiler_kit.runtime.backends.pytorch.script.compiled_calls import follow_compiled
-from profiler_kit.runtime.backends.pytorch.script.models import Model, Models
-from profiler_kit.runtime.backends.pytorch.script.updates import UpdateHooks
 from profiler_kit.runtime.backends.pytorch.tracing import TorchTracer
 from profiler_kit.runtime.drivers.steps import StepFinder
 from profiler_kit.runtime.drivers.user_loop import UserLoop

@@ -16,15 +16,15 @@ from profiler_kit.core.measurement import IN_USE, OTHER
 from profiler_kit.core.messages import Began, Sampled
 from profiler_kit.runtime import faults, functions
 from profiler_kit.runtime.backends import nests
+from profiler_kit.runtime.backends.pytorch.hooks.models import Model, first_input
+from profiler_kit.runtime.backends.pytorch.hooks.passes import TorchHooks
 from profiler_kit.runtime.backends.pytorch.observer import TorchObserver
-from profiler_kit.runtime.backends.pytorch.script.hooks import TorchHooks
-from profiler_kit.runtime.backends.pytorch.script.models import Model, first_input
 from profiler_kit.runtime.device import Device
 from profiler_kit.runtime.drivers.survey import Survey
 from profiler_kit.runtime.drivers.user_loop import UserLoop
 
 if TYPE_CHECKING:
-    from profiler_kit.runtime.backends.pytorch.script.settings import Settings
+    from profiler_kit.runtime.backends.pytorch.settings.for_scripts import Settings
 
 Function = Callable[..., Any]
 

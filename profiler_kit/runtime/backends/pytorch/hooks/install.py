@@ -2,10 +2,10 @@
 
 from profiler_kit.core.config import given_to_script
 from profiler_kit.core.messages import Watch
-from profiler_kit.runtime.backends.pytorch.script.child_ranks import refuse_partial_settings
-from profiler_kit.runtime.backends.pytorch.script.hooks import TorchHooks
-from profiler_kit.runtime.backends.pytorch.script.observer import ScriptObserver
-from profiler_kit.runtime.backends.pytorch.script.replays import follow_replays
+from profiler_kit.runtime.backends.pytorch.hooks.child_ranks import refuse_partial_settings
+from profiler_kit.runtime.backends.pytorch.hooks.observer import ScriptObserver
+from profiler_kit.runtime.backends.pytorch.hooks.passes import TorchHooks
+from profiler_kit.runtime.backends.pytorch.hooks.replays import follow_replays
 from profiler_kit.runtime.drivers.steps import StepFinder
 
 
@@ -14,7 +14,7 @@ def follow(steps: StepFinder, request: Watch, *, may_infer: bool) -> TorchHooks:
     settings = None
     if request.source or request.config.threads or given_to_script(request.config):
         # Only then, because it imports the compiler.
-        from profiler_kit.runtime.backends.pytorch.script.settings import Settings
+        from profiler_kit.runtime.backends.pytorch.settings.for_scripts import Settings
 
         settings = Settings(steps, request.config, request.rounded_to)
     if given := given_to_script(request.config):

@@ -15,7 +15,7 @@ from profiler_kit.core.measurement import CARDS, FLOP_SHARES
 from profiler_kit.runtime.backends.pytorch import nest
 from profiler_kit.runtime.backends.pytorch.dispatch import OperatorMode, name_of, recomputing
 from profiler_kit.runtime.backends.pytorch.foreign_kernels import ForeignKernels
-from profiler_kit.runtime.backends.pytorch.layout import CHANNELS_LAST
+from profiler_kit.runtime.backends.pytorch.settings.layout import CHANNELS_LAST
 
 # Operators whose work grows only as their tensors do, beyond those that torch tags so. Any other that has no formula
 # makes the count a lower bound.

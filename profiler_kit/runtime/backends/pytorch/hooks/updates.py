@@ -8,7 +8,7 @@ import torch
 import torch.distributed as dist
 
 from profiler_kit.core.measurement import OTHER
-from profiler_kit.runtime.backends.pytorch.script.models import Models
+from profiler_kit.runtime.backends.pytorch.hooks.models import Models
 from profiler_kit.runtime.clock import Part
 from profiler_kit.runtime.drivers.steps import StepFinder
 from profiler_kit.runtime.drivers.user_loop import UserLoop

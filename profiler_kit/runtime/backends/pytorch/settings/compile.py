@@ -8,7 +8,7 @@ import torch._functorch.config
 from torch._dynamo.utils import counters
 
 from profiler_kit.core.config import Config
-from profiler_kit.runtime.backends.pytorch.transform import Parts, Recipe
+from profiler_kit.runtime.backends.pytorch.settings.targets import Parts, Recipe
 
 GRAPHED_MODES = ("reduce-overhead", "max-autotune")
 BACKWARD_LINES = (

@@ -12,11 +12,11 @@ from torch.utils.data import DataLoader
 
 from profiler_kit.core.config import Config
 from profiler_kit.runtime import functions
-from profiler_kit.runtime.backends.pytorch import checkpointing, layout, process, replicas
-from profiler_kit.runtime.backends.pytorch.compiling import BACKWARD_LINES
-from profiler_kit.runtime.backends.pytorch.script import trainer_options
-from profiler_kit.runtime.backends.pytorch.script.models import Model
-from profiler_kit.runtime.backends.pytorch.transform import Recipe
+from profiler_kit.runtime.backends.pytorch import replicas
+from profiler_kit.runtime.backends.pytorch.hooks.models import Model
+from profiler_kit.runtime.backends.pytorch.settings import checkpointing, layout, process, trainers
+from profiler_kit.runtime.backends.pytorch.settings.compile import BACKWARD_LINES
+from profiler_kit.runtime.backends.pytorch.settings.targets import Recipe
 from profiler_kit.runtime.faults import observing
 from profiler_kit.runtime.patching import patch
 
@@ -76,7 +76,7 @@ class Edits:
         settings = [name for name in settings if _changes(config, name)]
         if config.is_mixed and {"precision", "compile"} <= {*settings} and not config.inference and BACKWARD_LINES:
             lines += [*([] if lines else ["# at the start of the script"]), *BACKWARD_LINES]
-        is_lightning = bool(models and models[0].libraries & trainer_options.LIGHTNING)
+        is_lightning = bool(models and models[0].libraries & trainers.LIGHTNING)
         may_not_clip = is_lightning and {*in_use} >= _FUSED_AND_MIXED and _FUSED_AND_MIXED & {*settings}
         if models:
             trainers_lines, settings = self._trainers_lines(config, settings, models[0], dropped)
@@ -90,7 +90,7 @@ class Edits:
         for place, kind in list(self._optimizers.items())[:MOST_MODELS] if "optimizer" in settings else ():
             lines += [f"# {functions.place(*place)}", f"{kind}(..., fused=True)"]
         if may_not_clip:
-            lines += ["# after the optimizer is made, so that Lightning can clip", trainer_options.CLIPPING_LINE]
+            lines += ["# after the optimizer is made, so that Lightning can clip", trainers.CLIPPING_LINE]
         if "workers" in settings and self._loaders:
             where = ", ".join(functions.place(*place) for place in list(self._loaders)[:3])
             lines.append(f"# {where}{''.join(f', without {name}' for name in dropped)}")
@@ -104,14 +104,14 @@ class Edits:
         call, options, lines = "Trainer", {}, []
         if "transformers" in model.libraries:
             call = "TrainingArguments"
-            options = trainer_options.hugging_face(config, model, self._by_hugging_face, dropped)
-        elif model.libraries & trainer_options.LIGHTNING:
-            options = trainer_options.lightning(config)
+            options = trainers.hugging_face(config, model, self._by_hugging_face, dropped)
+        elif model.libraries & trainers.LIGHTNING:
+            options = trainers.lightning(config)
         if given := [option for name, option in options.items() if name in settings]:
-            lines = [f"# {trainer_options.find(call, model)}", f"{call}(..., {', '.join(given)})"]
+            lines = [f"# {trainers.find(call, model)}", f"{call}(..., {', '.join(given)})"]
         rest = [name for name in settings if name not in options]
         if "optimizer" in rest and self._by_hugging_face - {"DataLoader"}:
-            lines += trainer_options.fused_lines(model)
+            lines += trainers.fused_lines(model)
         return lines, rest
 
     def _model_lines(self, config: Config, settings: list[str], model: Model) -> Iterator[str]:
