@@ -10,7 +10,7 @@ from pathlib import Path
 
 import psutil
 import pytest
-from support.program import PROFKIT, SCRIPTS, still_running, wait_for
+from support.program import MARK, PROFKIT, SCRIPTS, marked_processes, still_running, wait_for
 
 import profiler_kit
 from profiler_kit.measure.commands.watching.relay import GRACE_S
@@ -101,6 +101,7 @@ def test_a_signal_that_ends_the_script_ends_the_command_after_the_report(name, s
 
 def test_the_training_goes_on_when_profkit_is_killed():
     with job(*COMMAND, SCRIPT) as process:
+        wait_for(lambda: list(Path().glob("profkit-runs/*/run.json")))
         children = psutil.Process(process.pid).children()
         process.kill()
         process.wait()
@@ -109,3 +110,15 @@ def test_the_training_goes_on_when_profkit_is_killed():
         Path("stop").touch()
         wait_for(lambda: not still_running(children), 20)
     assert Path("checkpoint").exists() and Path("stderr").read_text() == ""
+    run = profiler_kit.load_run()
+    assert run.interrupted and run.results[0].step_ms
+
+
+@pytest.mark.slow
+def test_a_trial_still_ends_with_profkit():
+    command = [PROFKIT, "run", "--no-mlflow", "--step-fn", "step", "hang.py"]
+    Path("hang.py").write_text("import time\ntime.sleep(120)")
+    with subprocess.Popen(command, env=os.environ | {MARK: "trial"}, stderr=subprocess.DEVNULL) as process:
+        wait_for(lambda: any("hang.py" in each.cmdline()[1:2] for each in marked_processes("trial")))
+        process.kill()
+    wait_for(lambda: not marked_processes("trial"), 30)
