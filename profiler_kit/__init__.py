@@ -20,11 +20,11 @@ if TYPE_CHECKING:
         ui,
         watch,
     )
-    from profiler_kit.errors import ProfkitError
-    from profiler_kit.explanations import Analysis
+    from profiler_kit.core.errors import ProfkitError
+    from profiler_kit.core.explanations import Analysis
+    from profiler_kit.core.result import Result, Run
+    from profiler_kit.core.workload import Workload
     from profiler_kit.profiler import Profiler, keras_callback
-    from profiler_kit.records import Result, Run
-    from profiler_kit.workload import Workload
 
 __version__ = VERSION
 
@@ -35,13 +35,13 @@ __all__ = [
 
 # Loaded on first use, so that `profkit --help` and a user's model file pay only for what they touch.
 _OUTSIDE_THE_API = {
-    "Analysis": "explanations",
-    "ProfkitError": "errors",
+    "Analysis": "core.explanations",
+    "ProfkitError": "core.errors",
     "Profiler": "profiler",
     "keras_callback": "profiler",
-    "Result": "records",
-    "Run": "records",
-    "Workload": "workload",
+    "Result": "core.result",
+    "Run": "core.result",
+    "Workload": "core.workload",
 }
 
 

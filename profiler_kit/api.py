@@ -11,14 +11,14 @@ from typing import TYPE_CHECKING, Any
 from profiler_kit.analysis.stored import compare_runs
 from profiler_kit.core import values
 from profiler_kit.core.errors import Interrupted, ProfkitError
+from profiler_kit.core.explanations import Analysis
 from profiler_kit.core.listing import Entry, History
 from profiler_kit.core.memory import Predictions
 from profiler_kit.core.peaks import Peak
-from profiler_kit.core.result import Upload
-from profiler_kit.explanations import Analysis
+from profiler_kit.core.result import Run, Upload
 from profiler_kit.measure.request.options import RunOptions, ScriptCall, read_pairs
 from profiler_kit.measure.request.studies import Request, read_prediction, read_request, read_search
-from profiler_kit.records import Run
+from profiler_kit.reports import notebook
 from profiler_kit.storage import store
 from profiler_kit.tracking import exporting, mlflow
 from profiler_kit.tracking.finder import Finder
@@ -30,6 +30,7 @@ PathLike = str | os.PathLike[str]
 Model = str | Callable[..., Any]
 
 log = logging.getLogger(__name__)
+notebook.register()
 
 
 def run(

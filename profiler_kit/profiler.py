@@ -15,9 +15,9 @@ from profiler_kit.core.config import script_config
 from profiler_kit.core.errors import ProfkitError
 from profiler_kit.core.measurement import DATA, OTHER, PHASES
 from profiler_kit.core.provenance import code_at
+from profiler_kit.core.result import Run
 from profiler_kit.measure.commands.watching.session import Session, read_watch_options
-from profiler_kit.records import Run
-from profiler_kit.reports import runs, terminal
+from profiler_kit.reports import notebook, runs, terminal
 from profiler_kit.runtime import loaders
 from profiler_kit.runtime.clock import VALIDATION
 from profiler_kit.runtime.drivers.observers import observer_of_imports
@@ -29,6 +29,7 @@ _PHASES = (*PHASES, VALIDATION)
 _END: Any = object()
 
 log = logging.getLogger(__name__)
+notebook.register()
 
 
 class Profiler:

@@ -6,6 +6,11 @@ from profiler_kit.core.explanations import Analysis
 from profiler_kit.core.result import Run
 
 
+def register() -> None:
+    """Make a notebook draw a `Run` or an `Analysis` as its report. The core, which defines them, imports no reports."""
+    Run._repr_html_ = Analysis._repr_html_ = display  # type: ignore[attr-defined]
+
+
 def display(subject: Run | Analysis) -> str:
     """In a frame, so that a notebook's styles and the report's stay apart."""
     from profiler_kit.reports.page import content, render  # Slow to import, and most programs never need it.

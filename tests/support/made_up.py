@@ -5,7 +5,7 @@ from msgspec import structs
 from profiler_kit.analysis.results import measurement_of, results_of
 from profiler_kit.core.config import Config, labels
 from profiler_kit.core.measurement import Block, Measurement, Memory, Trial, WarmUp
-from profiler_kit.records import Run
+from profiler_kit.core.result import Run
 
 
 def block(steps, **fields):
