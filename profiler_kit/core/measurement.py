@@ -3,7 +3,7 @@
 import statistics
 from typing import Any, Literal
 
-from msgspec import Struct
+from msgspec import UNSET, Struct, UnsetType
 
 from profiler_kit.core.config import Config, Plan
 from profiler_kit.core.explanations import Explanation, Finding
@@ -223,6 +223,9 @@ class Code(Struct, kw_only=True):
 
     project: str | None = None
     """The name of its repository, or else of its folder."""
+
+    modules: dict[str, str] | UnsetType = UNSET
+    """A digest of each module of the user's own that a trial imported."""
 
 
 class Observation(Struct, frozen=True):

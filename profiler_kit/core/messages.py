@@ -124,6 +124,7 @@ class Began(Message, kw_only=True):
     applied: dict[str, Any] = {}
     environment: dict[str, Any] = {}
     gpu_ids: tuple[str, ...] = ()
+    modules: dict[str, str] = {}
 
     # The parent knows the rest beforehand, except of a script.
     settings: dict[str, Any] = {}

@@ -47,6 +47,17 @@ def is_installed(path: str | Path) -> bool:
     )
 
 
+def imported_modules() -> dict[str, str]:
+    """A short digest of each module in this process that is the user's own."""
+    found = {}
+    for name, module in list(sys.modules.items()):
+        file = getattr(module, "__dict__", {}).get("__file__")
+        if isinstance(file, str) and not name.startswith(("profiler_kit.", "__m")) and name != "profiler_kit":
+            with suppress(OSError):
+                found |= {} if "-packages/" in file or is_installed(file) else {name: digest(Path(file))[:12]}
+    return found
+
+
 def digest(path: Path) -> str:
     return hashlib.sha256(path.read_bytes()).hexdigest()
 

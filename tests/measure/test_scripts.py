@@ -119,16 +119,29 @@ def test_the_gate_runs_the_other_commits_script_and_its_modules():
         assert done.returncode == 3 and "Regression" in done.stdout, done.stderr
 
 
-def test_an_interrupted_comparison_resumes_unless_the_script_has_changed():
+def test_an_interrupted_comparison_resumes_unless_its_code_or_its_machine_has_changed():
+    Path("pace.py").write_text("FACTOR = 1")
+    ms = "__import__('pace').FACTOR * float(sys.argv[1])"
     command = [PROFKIT, "run", "--no-mlflow", "--arg", "ms=5,20", "--step-fn", "step", "--steps", "12"]
-    with subprocess.Popen([*command, sleeper(), "{ms}", "1000"], env=os.environ | {MARK: "resume"}) as process:
+    with subprocess.Popen([*command, sleeper(ms), "{ms}", "1000"], env=os.environ | {MARK: "resume"}) as process:
         wait_for(lambda: any(b'"blocks"' in path.read_bytes() for path in Path().glob("profkit-runs/*/run.json")))
         process.kill()
     wait_for(lambda: not marked_processes("resume"))
     sleeper("2 * float(sys.argv[1])")
     with pytest.raises(profiler_kit.ProfkitError, match="has changed"):
         profiler_kit.resume("latest")
-    sleeper()
+    sleeper(ms)
+    Path("pace.py").write_text("FACTOR = 20")
+    with pytest.raises(profiler_kit.ProfkitError, match="The module pace has changed"):
+        profiler_kit.resume("latest")
+    Path("pace.py").write_text("FACTOR = 1")
+    stored = next(Path().glob("profkit-runs/*/run.json"))
+    whole = stored.read_text()
+    for key, said in (("python", "began with python 2"), ("device_name", "began on a 2")):
+        stored.write_text(whole.replace(f'"{key}":"', f'"{key}":"2'))
+        with pytest.raises(profiler_kit.ProfkitError, match=said):
+            profiler_kit.resume("latest")
+    stored.write_text(whole)
     resumed = profiler_kit.resume("latest")
     assert (resumed.interrupted, resumed.results[1].comparison.verdict) == (False, "slower")
 

@@ -5,10 +5,10 @@ import logging
 import shutil
 import tempfile
 from collections.abc import Callable, Iterator
-from contextlib import ExitStack, closing, contextmanager, nullcontext, suppress
+from contextlib import ExitStack, closing, contextmanager, nullcontext
 from functools import partial
 from pathlib import Path
-from typing import Any, NamedTuple
+from typing import Any
 
 from profiler_kit.core.config import MIN_ROUNDS, labels
 from profiler_kit.core.errors import Interrupted, ProfkitError
@@ -21,11 +21,10 @@ from profiler_kit.measure.request.configs import Planner, packages_needed
 from profiler_kit.measure.request.options import Study
 from profiler_kit.measure.request.studies import Request, count_configs
 from profiler_kit.measure.schedule import batch_search, neighbours, predicting
-from profiler_kit.measure.schedule.groups import measure_group
+from profiler_kit.measure.schedule.groups import compare_group
 from profiler_kit.measure.schedule.jobs import Job
-from profiler_kit.measure.schedule.neighbours import Neighbours
-from profiler_kit.measure.schedule.progress import Progress
-from profiler_kit.measure.schedule.rounds import Rounds
+from profiler_kit.measure.schedule.progress import Measuring, Progress
+from profiler_kit.measure.subject import subject_of
 from profiler_kit.measure.workers import host
 from profiler_kit.measure.workers.processes import Launchers
 from profiler_kit.measure.workers.sites import Here, NoSiteLeft, Site, Sites
@@ -42,29 +41,6 @@ SCRIPT_SCOPE = (
 )
 
 log = logging.getLogger(__name__)
-
-
-class Measuring(NamedTuple):
-    """What all the rounds of a run share."""
-
-    sites: Sites
-    progress: Progress
-    sittings: Iterator[int]
-    neighbours: Neighbours | None
-
-    def open_log(self, job: Job) -> None:
-        path = store.folder_of(self.progress.run) / job.measurement.folder / store.LOG_FILE
-        with suppress(OSError):  # On a full disk the worker logs to the scratch folder.
-            path.parent.mkdir(exist_ok=True)
-            with path.open("a") as file:
-                file.write("" if job.config.script else job.measurement.traceback or "")
-            job.log = path
-
-    def compare(self, group: list[Job], deadline: float | None = None) -> None:
-        for job in group:
-            self.open_log(job)
-        rounds = Rounds(group, self.progress, self.sittings, self.neighbours)
-        measure_group(group, rounds, self.sites, self.progress, deadline)
 
 
 Planning = Callable[[Request, Site], tuple[list[list[Job]], dict[str, Any]]]
@@ -107,14 +83,14 @@ def _sites_for(studies: list[Study], cluster: str | None, configs: int) -> Itera
 
 def _plan(request: Request, site: Site) -> tuple[list[list[Job]], dict[str, Any]]:
     planner = Planner(site)
-    return [group for study in request.studies for group in planner.groups(study)], planner.environment
+    return [group for study in request.studies for group in planner.groups(study)], planner.machines.environment
 
 
 def compare_each(groups: list[list[Job]], on: Measuring) -> None:
     def measure_one(index: int) -> None:
         if len(groups) > 1:
             log.info("[%d/%d] %s", index + 1, len(groups), groups[index][-1].config.model)
-        on.compare(groups[index])
+        compare_group(groups[index], on)
 
     log.info("%s", _expectation(groups))
     on.sites.each(measure_one, range(len(groups)))
@@ -151,7 +127,7 @@ def measure(
 ) -> Run:
     """The run stays claimed until `held` closes. `before_timing` says where it is meant to be uploaded."""
     with _sites_for(request.studies, request.options.ray, sum(map(count_configs, request.studies))) as sites:
-        log.debug("checking the script" if request.studies[0].script else "starting the framework")
+        log.debug(subject_of(request.studies[0]).checking)
         groups, environment = sites.use(partial(plan, request))
         destination = before_timing()
         for job in (job for group in groups for job in group):
@@ -162,7 +138,7 @@ def measure(
         held.enter_context(store.claimed(store.folder_of(run)))
         run.name, run.tags, run.mlflow = request.options.name, request.options.tag, destination
         run.environment = environment
-        if call := request.studies[0].script:
+        if call := groups[0][-1].call:
             torchrun = any(job.source.torchrun for group in groups for job in group)
             run.script = Script(arguments=Secrets().hide_arguments(call.arguments), torchrun=torchrun)
             run.scope = SCRIPT_SCOPE
@@ -193,7 +169,7 @@ def resume(run: Run, work: Work = compare_each) -> None:
         for c in configs
     ]
     with _sites_for(needs, run.cluster, len(configs)) as sites:
-        log.debug("starting the framework")
+        log.debug(subject_of(configs[0]).checking)
         if groups := sites.use(partial(resuming.unfinished, run)):
             (store.folder_of(run) / store.REPORT_FILE).unlink(missing_ok=True)
             _measure_groups(run, groups, sites, work)
@@ -250,9 +226,5 @@ def _expectation(groups: list[list[Job]]) -> str:
     if steps := sum(job.plan.steps or 0 for job in jobs):
         timed.append(f"{steps} steps{' a round' if compared else ''}")
     compiling = " and compiling" if any(job.config.compiles for job in jobs) else ""
-    starting = (
-        f"starting the script{' many times, often a minute or more,' if compared else ''} and "
-        if jobs[0].config.script
-        else ""
-    )
-    return f"{text}: {' and '.join(timed)} to time, plus {starting}warm-up{compiling}."
+    untimed = subject_of(jobs[0].config).untimed[bool(compared)]
+    return f"{text}: {' and '.join(timed)} to time, plus {untimed}{compiling}."

@@ -5,8 +5,7 @@ import logging
 import math
 import shutil
 import time
-from collections.abc import Iterator
-from contextlib import contextmanager, suppress
+from contextlib import suppress
 from functools import partial
 from typing import Any
 
@@ -21,18 +20,16 @@ from profiler_kit.core.errors import ProfkitError
 from profiler_kit.core.measurement import DATA, Measurement
 from profiler_kit.core.result import Run
 from profiler_kit.core.search import Changes, Outcome, Tried, Tuning, label
-from profiler_kit.measure.commands import resuming
-from profiler_kit.measure.commands.runner import Measuring
 from profiler_kit.measure.policies import budget, race, space
 from profiler_kit.measure.policies.compare import starting_s
-from profiler_kit.measure.request import scripts
 from profiler_kit.measure.request.configs import Planner
-from profiler_kit.measure.request.options import ScriptCall
 from profiler_kit.measure.request.studies import Request
-from profiler_kit.measure.schedule import numerics, trials
+from profiler_kit.measure.schedule import numerics
+from profiler_kit.measure.schedule.groups import measure_group
 from profiler_kit.measure.schedule.jobs import Job
-from profiler_kit.measure.schedule.progress import Progress
+from profiler_kit.measure.schedule.progress import Measuring
 from profiler_kit.measure.schedule.rounds import Rounds
+from profiler_kit.measure.subject import subject_of
 from profiler_kit.measure.workers import host
 from profiler_kit.measure.workers.sites import Site
 from profiler_kit.storage import logs, store
@@ -44,22 +41,12 @@ LOG_FILE = "search.log"
 log = logging.getLogger(__name__)
 
 
-class _Unsaved(Progress):
-    """The race's configs are no results, and how they took turns is no note of the run's."""
-
-    def note(self, text: str) -> None:
-        pass
-
-    def save(self, group: list[Job] | None = None) -> None:
-        pass
-
-
 class Tuner:
     _on: Measuring
     _baseline: Job
 
-    def __init__(self, tuning: Tuning, call: ScriptCall | None) -> None:
-        self._tuning, self._call, self._started = tuning, call, time.monotonic() - tuning.spent_s
+    def __init__(self, tuning: Tuning) -> None:
+        self._tuning, self._started = tuning, time.monotonic() - tuning.spent_s
         self._jobs: dict[str, Job] = {}
         self._checker = numerics.Checker()
 
@@ -70,17 +57,14 @@ class Tuner:
         tuning = Tuning(
             time_s=plan.time_s, reserved_s=reserved_s, exact=exact, numerics=plan.numerics, tolerance=plan.tolerance
         )
-        return cls(tuning, study.script)
+        return cls(tuning)
 
     @classmethod
     def of_run(cls, run: Run) -> "Tuner":
         assert run.tuning
         if run.tuning.stage != "done":  # It may have been cut short between the last round and the answer.
             run.results = [structs.replace(x, status="interrupted") if x.status == "ok" else x for x in run.results]
-        return cls(
-            run.tuning,
-            resuming.script_call(run) if run.script else None,
-        )
+        return cls(run.tuning)
 
     def plan(self, request: Request, site: Site) -> tuple[list[list[Job]], dict[str, Any]]:
         """The baseline has the first value of each list. The others are checked now, before anything is timed."""
@@ -95,17 +79,17 @@ class Tuner:
             if any(job.config.settings().get(name) != job.measurement.config.settings().get(name) for job in jobs):
                 raise ProfkitError(f"{name} looks like a secret, and a search stores its values.", "Give it one value.")
             self._tuning.given[name] = list(found.values())[1:]
-        return groups, planner.environment
+        return groups, planner.machines.environment
 
     def work(self, groups: list[list[Job]], on: Measuring) -> None:
         tuning, run, (group,) = self._tuning, on.progress.run, groups
         self._on, self._baseline, run.tuning = on, group[0], tuning
+        on.progress.standing = lambda: "{}, leading: {:.40} | ".format(*self._standing())
         try:
-            with self._showing_progress():
-                if tuning.stage == "race" and (finalist := self._race()):
-                    group = self._fresh_jobs(finalist)
-                if tuning.stage == "confirm":
-                    self._confirm(group)
+            if tuning.stage == "race" and (finalist := self._race()):
+                group = self._fresh_jobs(finalist)
+            if tuning.stage == "confirm":
+                self._confirm(group)
         finally:
             self._tick()
         if tuning.spent_s + tuning.reserved_s > OVERRUN * tuning.time_s:
@@ -148,7 +132,7 @@ class Tuner:
 
     def _look_at_baseline(self) -> None:
         tuning, job = self._tuning, self._baseline
-        job.measurement.trials = []
+        job.measurement.trials, job.inspected = [], False
         first = Tried(config=job.measurement.config)
         self._measure([first], 0)
         if job.failed:
@@ -183,18 +167,6 @@ class Tuner:
         speed = f"{self._leader.speedup:.2f}x with " if tuning.leader and self._leader.speedup else ""
         return f"{left_s // 60}:{left_s % 60:02} left", speed + label(tuning.leader)
 
-    @contextmanager
-    def _showing_progress(self) -> Iterator[None]:
-        def with_standing(record: logging.LogRecord) -> bool:
-            record.msg, record.args = "%s, leading: %.40s | %s", (*self._standing(), record.getMessage())
-            return True
-
-        trials.log.addFilter(with_standing)
-        try:
-            yield
-        finally:
-            trials.log.removeFilter(with_standing)
-
     def _take_round(self, move: race.Race) -> None:
         number, run = 1 + max(number for each in self._tried for number in each.rounds), self._on.progress.run
         run.search += [each for each in move.members if not any(each is other for other in run.search)]
@@ -209,17 +181,8 @@ class Tuner:
     def _measure(self, members: list[Tried], number: int) -> None:
         """One round, with the leader first."""
         jobs, timing_s = [self._job(each.changes) for each in members], budget.timing_s(self._tuning)
-        plans = [job.plan for job in jobs]
-        rounds = Rounds(jobs, _Unsaved(self._on.progress.run), self._on.sittings, self._on.neighbours)
-        rounds.inspected.update(job for job in jobs if job.measurement.trials)
-        try:
-            for job in jobs:
-                job.reads_memory = False
-                job.measurement.plan = structs.replace(job.plan, time_s=4 * timing_s, trace=False)
-            self._on.sites.use(partial(rounds.run_round, number, jobs, lambda: timing_s))
-        finally:
-            for job, plan in zip(jobs, plans, strict=True):
-                job.measurement.plan = plan
+        rounds = Rounds(jobs, self._on, rough_s=4 * timing_s)
+        self._on.sites.use(partial(rounds.run_round, number, jobs, lambda: timing_s))
         for each, job in zip(members, jobs, strict=True):
             ratio = round_ratios(jobs[0].measurement, job.measurement).get(number)
             if problem := _problem(job, each.changes, self._baseline.measurement):
@@ -259,10 +222,8 @@ class Tuner:
         return self._jobs[key]
 
     def _new_job(self, changes: Changes, plan: Plan) -> Job:
-        first, source = self._baseline, self._baseline.source
+        first = self._baseline
         config, known = first.config.with_settings(changes), first.measurement
-        if self._call:
-            source = scripts.source_of(self._call, config, torchrun=source.torchrun)
         measurement = Measurement(
             config=known.config.with_settings(changes),
             plan=plan,
@@ -270,7 +231,10 @@ class Tuner:
             device_name=known.device_name,
             code=known.code,
         )
-        return Job(config, source, measurement, device_memory_bytes=first.device_memory_bytes, warmup=first.warmup)
+        job = Job(config, subject_of(config).source_like(first, config), measurement, first.device_memory_bytes)
+        job.call, job.began_in = first.call, first.began_in
+        job.warmup, job.supervises_reads = first.warmup, first.supervises_reads
+        return job
 
     def _fresh_jobs(self, finalist: Tried) -> list[Job]:
         """The rounds that chose the finalist flatter it, so none of them counts."""
@@ -289,7 +253,7 @@ class Tuner:
         tuning, run = self._tuning, self._on.progress.run
         if len(group) > 1:
             log.info("Confirming it in fresh rounds.")
-        self._on.compare(group, self._started + tuning.time_s - tuning.reserved_s)
+        measure_group(group, self._on, deadline=self._started + tuning.time_s - tuning.reserved_s)
         if any(job.measurement.status == "interrupted" for job in group):  # Every node was lost.
             return
         tuning.stage = "done"
@@ -337,7 +301,7 @@ def _problem(job: Job, changes: Changes, baseline: Measurement) -> tuple[Outcome
     if job.failed:
         return "unsupported" if measurement.status == "unsupported" else "failed", measurement.message
     # A script that overrides the baseline's value has not been compared with that value either.
-    for each in measurement.observations + (baseline.observations if job.config.script else []):
+    for each in measurement.observations + (baseline.observations if job.call else []):
         if each.kind == "setting_had_no_effect" and each.subject in names:
             return "unsupported", each.reason
     if unread and changes and changes != {"allocator": measurement.environment.get("allocator")}:

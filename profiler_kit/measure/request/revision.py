@@ -12,24 +12,18 @@ from typing import Any
 
 from msgspec import structs
 
-from profiler_kit.core import catalog, shell
+from profiler_kit.core import shell
 from profiler_kit.core.errors import ProfkitError
 from profiler_kit.core.measurement import Code
 from profiler_kit.core.provenance import digest, git, is_installed
 from profiler_kit.measure.schedule.jobs import Job
+from profiler_kit.measure.subject import subject_of
 
 
 def at_commit(job: Job, ref: str, scratch: Path) -> Job:
     """The same config, with its model's code taken from `ref`. Both jobs learn which code they must import."""
-    if not (job.config.script or catalog.is_users(job.config.model)) or job.source.pickled:
-        raise ProfkitError(
-            f"--against compares commits of your own code, and {job.config.model} is not in a file of yours.",
-            "Give the model as file.py:function.",
-        )
-    where, _, function = job.source.target.rpartition(":")
-    file = Path(where).resolve() if where.endswith(".py") else None
-    if job.config.script:
-        file = Path(job.source.target).resolve() if job.config.script == "file" else None
+    named = subject_of(job.config).file_of(job)
+    file = Path(named).resolve() if named else None
     start = file.parent if file else Path.cwd()
     try:
         root = Path(git(start, "rev-parse", "--show-toplevel").strip()).resolve()
@@ -67,11 +61,7 @@ def at_commit(job: Job, ref: str, scratch: Path) -> Job:
     )
     source = structs.replace(
         job.source,
-        target=job.source.target
-        if not file
-        else str(moved(file))
-        if job.config.script
-        else f"{moved(file)}:{function}",
+        target=f"{moved(file)}{job.source.target.removeprefix(named)}" if file and named else job.source.target,
         cwd=str(cwd),
         paths=[str(path) for path in paths if path.is_relative_to(export)],
         off_limits=str(root),

@@ -1,4 +1,4 @@
-"""From a script and one value of each axis to a config, and to the arguments that the script gets."""
+"""From a script and one value of each axis to a job."""
 
 import os
 import re
@@ -7,14 +7,22 @@ from typing import Any
 
 from msgspec import structs
 
+from profiler_kit.analysis.results import measurement_of
 from profiler_kit.core import shell, values
 from profiler_kit.core.axes import AS_IS, AXES
 from profiler_kit.core.catalog import Source
-from profiler_kit.core.config import Config, script_config
+from profiler_kit.core.config import UNKNOWN, Config, script_config
 from profiler_kit.core.errors import ProfkitError
+from profiler_kit.core.frameworks import DEFAULT_FRAMEWORK
+from profiler_kit.core.measurement import Measurement
+from profiler_kit.core.result import Result, Run
 from profiler_kit.core.secrets import HIDDEN, Secrets
 from profiler_kit.core.starting import ARGV, PLACEHOLDER, filled
-from profiler_kit.measure.request.options import ScriptCall
+from profiler_kit.measure.request.machines import Machines
+from profiler_kit.measure.request.options import ScriptCall, Study
+from profiler_kit.measure.request.stored_secrets import arguments_with_secrets, with_secrets
+from profiler_kit.measure.schedule.jobs import Job
+from profiler_kit.measure.workers import interpreters
 
 
 def check_exists(call: ScriptCall, command: str) -> None:
@@ -32,6 +40,38 @@ def check_exists(call: ScriptCall, command: str) -> None:
     others = list(map(str, Path(target).parent.glob("*.py")))
     otherwise = "For a module, add -m." if command == "watch" else "For a module add --module, and for a model -m."
     raise ProfkitError(f"There is no script {target}.", values.suggest(target, others, otherwise))
+
+
+def models(study: Study) -> list[Any]:
+    assert study.script
+    check_exists(study.script, "run")
+    if python := study.plan.python.get(DEFAULT_FRAMEWORK):
+        interpreters.require(UNKNOWN, python)
+    return [study.script]
+
+
+def job(call: ScriptCall, choice: dict[str, Any], study: Study, machines: Machines) -> Job:
+    config = config_of(call, choice, script="module" if call.module else "file", **study.fixed)
+    measurement = Measurement(config=without_secrets(call, config), study=study.name, plan=study.plan)
+    return Job(config, source_of(call, config, torchrun="ranks" in study.axes), measurement, call=call)
+
+
+def stored_job(run: Run, result: Result, machines: Machines) -> Job:
+    assert run.script
+    config = structs.replace(with_secrets(result.config, str), framework=UNKNOWN, device=UNKNOWN, batch_size=None)
+    call = ScriptCall(config.model, arguments_with_secrets(run.script.arguments), config.script == "module")
+    if not (call.module or os.path.exists(call.target)):
+        raise ProfkitError(f"There is no script {call.target}.", "Resume from the folder in which the run began.")
+    return Job(config, source_of(call, config, torchrun=run.script.torchrun), measurement_of(result), call=call)
+
+
+def source_like(job: Job, config: Config) -> Source:
+    assert job.call
+    return source_of(job.call, config, torchrun=job.source.torchrun)
+
+
+def file_of(job: Job) -> str | None:
+    return job.source.target if job.config.script == "file" else None
 
 
 def config_of(call: ScriptCall, choice: dict[str, Any], **fixed: Any) -> Config:

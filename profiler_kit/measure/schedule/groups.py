@@ -2,36 +2,54 @@
 
 import itertools
 import logging
+import math
 import time
+from collections.abc import Callable
 from functools import partial
 
 from profiler_kit.core.config import MIN_ROUNDS, varying
+from profiler_kit.core.loaders import epoch_steps
 from profiler_kit.core.measurement import Measurement
 from profiler_kit.measure.policies.budget import UNSEEN
 from profiler_kit.measure.policies.compare import least_rounds, next_round, starting_s, timed_s
 from profiler_kit.measure.schedule import numerics, peaks, predicting
 from profiler_kit.measure.schedule.jobs import Job
-from profiler_kit.measure.schedule.progress import Progress
+from profiler_kit.measure.schedule.progress import Measuring, Progress
 from profiler_kit.measure.schedule.rounds import Rounds
 from profiler_kit.measure.schedule.turns import MIN_STEPS
-from profiler_kit.measure.workers.sites import NoSiteLeft, Sites
+from profiler_kit.measure.subject import subject_of
+from profiler_kit.measure.workers.sites import NoSiteLeft
 
 log = logging.getLogger(__name__)
 
 
-def measure_group(
-    group: list[Job], rounds: Rounds, sites: Sites, progress: Progress, deadline: float | None = None
-) -> None:
-    """`deadline` is a search's, by `time.monotonic`. It ends the rounds beyond those that a verdict takes.
+def compare_group(group: list[Job], on: Measuring) -> None:
+    """As `run` does it: with the numerical check, and a word on how long it takes."""
+    measurements = [job.measurement for job in group]
 
-    A search checks the numerics itself, and says itself how long it takes.
-    """
+    def after_first_round() -> None:
+        if len(group) > 1 and group[0].plan.numerics:
+            checker, unchecked = numerics.Checker(group), [job for job in group if numerics.needs_check(job, group)]
+            on.sites.each(lambda job: on.sites.use(partial(checker.check, job)), unchecked)
+        _announce_the_rest(_alive(measurements))
+
+    measure_group(group, on, after_first_round)
+    _note_overrun([each for each in measurements if each.status == "ok"], on.progress)
+
+
+def measure_group(
+    group: list[Job], on: Measuring, after_first_round: Callable[[], None] = lambda: None, deadline: float = math.inf
+) -> None:
+    """`deadline`, by `time.monotonic`, ends the rounds beyond those that a verdict takes."""
+    for job in group:
+        on.open_log(job)
+    rounds, sites, progress = Rounds(group, on), on.sites, on.progress
     measurements, unfinished = [job.measurement for job in group], [job for job in group if not job.failed]
 
     def take(number: int) -> bool:
         if not (chosen := next_round(measurements, number)):
             return False
-        if deadline and number >= least_rounds(measurements):
+        if number >= least_rounds(measurements):
             takes_s = sum(starting_s(measurements[index]) + chosen.budget_s for index in chosen.members)
             if time.monotonic() + UNSEEN * takes_s > deadline:
                 return False
@@ -49,13 +67,9 @@ def measure_group(
     try:
         if start == 0:
             take(0)
-            if len(group) > 1 and group[0].plan.numerics and not deadline:
-                checker, unchecked = numerics.Checker(group), [job for job in group if numerics.needs_check(job, group)]
-                sites.each(lambda job: sites.use(partial(checker.check, job)), unchecked)
-            if not deadline:
-                _announce_the_rest(_alive(measurements))
-        else:
-            rounds.inspected.update(group)
+            after_first_round()
+        for job in group:
+            job.inspected |= start > 0
         certain = range(max(start, 1), least_rounds(measurements))
         sites.each(take, certain)
         for number in itertools.count(max(start, certain.stop)):
@@ -69,8 +83,6 @@ def measure_group(
             elif job.measurement.status == "out_of_memory" and job in unfinished and predicting.can_predict(job):
                 sites.use(partial(predicting.say_what_fits, job))
         _note_limits(measurements, progress)
-        if not deadline:
-            _note_overrun(_alive(measurements), progress)
     except NoSiteLeft as error:
         for each in _alive(measurements):
             each.message = f"{error} The run can be finished with --resume."
@@ -99,11 +111,13 @@ def _note_limits(measurements: list[Measurement], progress: Progress) -> None:
     first, alive = measurements[0], _alive(measurements)
     if alive and first.failed:
         progress.note(f"The baseline, {first.label}, failed; {alive[0].label} stands in.")
-    if first.config.script and len(alive) > 1 and not all(each.samples_per_step for each in alive):
+    if subject_of(first.config).knows_batch_size:
+        return
+    if len(alive) > 1 and not all(each.samples_per_step for each in alive):
         progress.note("The script's batch size could not be seen, so speed-ups are of steps, whatever each holds.")
     shapes = {(each.samples_per_step, repr(each.input_shapes)) for each in alive}
     options_differ = any(name.startswith("arg.") for name in varying([each.config for each in alive]))
-    if first.config.script and options_differ and len(shapes) > len({samples for samples, _ in shapes}):
+    if options_differ and len(shapes) > len({samples for samples, _ in shapes}):
         progress.note(
             "The configs' inputs differ in shape, though not in what was taken for the batch size. The speed-up is of "
             "steps, so where a step holds more, compare Tokens/s or allow for that."
@@ -115,7 +129,7 @@ def _note_overrun(alive: list[Measurement], progress: Progress) -> None:
         return
     first, plan, spent_s = alive[0], alive[0].plan, sum(map(timed_s, alive))
     if not (plan.steps or plan.rounds) and spent_s > 1.25 * plan.time_s * len(alive):
-        least = f"{MIN_STEPS} steps{', or of whole epochs' if first.config.script else ''}"
+        least = f"{MIN_STEPS} steps{', or of whole epochs' if epoch_steps(first.applied) else ''}"
         progress.note(
             f"A comparison needs {MIN_ROUNDS} rounds of {least}. That took "
             f"{spent_s / len(alive):.3g} s a config, over the --time of {plan.time_s:g} s."

@@ -1,7 +1,7 @@
 """Once a trial's timing is over: trace it, and read back what ran. A failure here costs no timing."""
 
 import math
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator, Set
 from contextlib import contextmanager
 from pathlib import Path
 
@@ -11,37 +11,42 @@ from profiler_kit.core.errors import ProfkitError
 from profiler_kit.core.measurement import WHOLE_STEP, Measurement, Observation
 from profiler_kit.measure.schedule import samples, turns
 from profiler_kit.measure.schedule.jobs import Job
-from profiler_kit.measure.schedule.trials import LiveTrial, show_stage
+from profiler_kit.measure.schedule.trials import LiveTrial
 from profiler_kit.measure.workers.processes import WorkerFailed
 from profiler_kit.measure.workers.sites import Site, Worker
 from profiler_kit.storage import store
 
+INSPECTIONS = frozenset({"power", "estimate", "trace", "memory", "read_back"})
 
-def inspect(live: LiveTrial, site: Site, run_folder: Path, round_: int | None) -> None:
+
+def inspect(
+    live: LiveTrial, wanted: Set[str], block_s: float, site: Site, run_folder: Path, show: Callable[[str], None]
+) -> None:
+    """`block_s` is how long a block is while the power is read."""
     job, measurement, worker = live.job, live.job.measurement, live.worker
     last = blocks_of(measurement)[-1]
-    if live.trial.took_turns and last.gpu and not live.has_ended and job.plan.time_s >= ENERGY_MIN_WINDOW_S:
+    shared_a_gpu = live.trial.took_turns and last.gpu and not live.has_ended
+    if "power" in wanted and shared_a_gpu and job.plan.time_s >= ENERGY_MIN_WINDOW_S:
         with _attempt(job, "power"):
-            block_s = turns.GPU_SCRIPT_TURN_S if job.config.script else turns.SOLO_BLOCK_S
             blocks, count = measurement.solo_blocks, min(math.ceil(1000 * block_s / live.step_ms), turns.MAX_STEPS)
             while not blocks or blocks[-1].ended_at - blocks[0].ended_at < ENERGY_MIN_WINDOW_S:
                 blocks.append(worker.ask(m.Time(count), m.Timed).block)
-    if WHOLE_STEP in last.phase_ms and not job.config.script:
-        show_stage(round_, f"estimating the phases of {measurement.label}")
+    if "estimate" in wanted and WHOLE_STEP in last.phase_ms:
+        show(f"estimating the phases of {measurement.label}")
         with _attempt(job, "estimate"):
             measurement.phase_estimate = worker.ask(m.EstimatePhases(), m.Estimated).estimate
     # Before the read-back, whose eager pass would disturb a compiled model's state.
-    if job.plan.trace:
-        show_stage(round_, f"tracing {measurement.label}")
+    if "trace" in wanted:
+        show(f"tracing {measurement.label}")
         with _attempt(job, "trace"):
             path = str(run_folder / measurement.folder / store.TRACE_FILE)
             request = m.Trace(path, job.plan.trace_steps, job.plan.with_stack, summarize(measurement).typical_ms)
             samples.add_trace(measurement, path, _trace(live, site, request))
-    if job.config.script:  # It has verified its settings during its warm-up.
+    if "read_back" not in wanted:
         worker.close()
         return
-    show_stage(round_, f"reading back {measurement.label}")
-    if job.reads_memory:
+    show(f"reading back {measurement.label}")
+    if "memory" in wanted:
         with _attempt(job, "memory"):
             read = worker.ask(m.ReadMemory(), m.MemoryRead)
             measurement.tensor_memory = read.memory

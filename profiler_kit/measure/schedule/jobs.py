@@ -6,15 +6,20 @@ from collections.abc import Iterator
 from contextlib import closing, contextmanager
 from dataclasses import dataclass, field
 from pathlib import Path
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 from profiler_kit.core import allocators, messages as m
 from profiler_kit.core.catalog import Source
 from profiler_kit.core.config import UNKNOWN, Config, Plan
+from profiler_kit.core.errors import ProfkitError
 from profiler_kit.core.measurement import Measurement
+from profiler_kit.measure.request.options import ScriptCall
 from profiler_kit.measure.schedule import samples
+from profiler_kit.measure.workers import host
 from profiler_kit.measure.workers.processes import COMPILE_TIMEOUT_S, DEFAULT_TIMEOUT_S
 from profiler_kit.measure.workers.sites import Site, Worker
+
+NOT_POOLED = "New timings could not be pooled with the old ones. Start a new run."
 
 
 class Needs(NamedTuple):
@@ -34,7 +39,8 @@ class Job:
     measurement: Measurement
     device_memory_bytes: int | None = None
     find_max_batch: bool = False
-    reads_memory: bool = True
+    call: ScriptCall | None = None
+    inspected: bool = False
     index: int = 0
     """Its place among the run's results."""
 
@@ -55,6 +61,9 @@ class Job:
 
     deadline: float | None = None
     """When its trial is given up, by `time.monotonic`."""
+
+    began_in: dict[str, Any] = field(default_factory=dict)
+    """In a run that is resumed, the machine and the versions of its earlier trials."""
 
     _worker: Worker | None = None
 
@@ -88,8 +97,25 @@ class Job:
         steps = warmup or self.warmup or self.plan.warmup
         return m.Start(self.source, self.config, steps, self.plan.memory_limit_bytes, self.plan, self.supervises_reads)
 
+    def check_environment(self, now: dict[str, Any]) -> None:
+        for name, then in self.began_in.items():
+            if now.get(name, then) != then:
+                raise ProfkitError(f"The run began with {name} {then}, and here it is {now[name]}.", NOT_POOLED)
+
+    def check_resumed(self, began: m.Began) -> None:
+        """Only a trial shows which versions, device and modules the user's code takes."""
+        self.check_environment(began.versions)
+        known = self.measurement
+        if not (self.began_in and known.trials):
+            return
+        if began.settings and (device := began.device_name or host.cpu_name()) != known.device_name:
+            raise ProfkitError(f"The run began on a {known.device_name}, and this is a {device}.", NOT_POOLED)
+        for name, then in ((known.code and known.code.modules) or {}).items():
+            if began.modules.get(name, then) != then:
+                raise ProfkitError(f"The module {name} has changed since the run began.", NOT_POOLED)
+
     def fail(self, failure: m.Failed) -> None:
         self.measurement.status = failure.status
         self.measurement.message = " ".join(filter(None, (failure.message, failure.hint)))
-        output = self._worker.last_output() if self._worker and self.config.script else None
-        self.measurement.traceback = output if self.config.script else failure.traceback
+        # A script prints its own traceback.
+        self.measurement.traceback = self._worker.last_output() if self._worker and self.call else failure.traceback

@@ -112,7 +112,8 @@ def predict_all(jobs: list[Job], site: Site, fit_bytes: int | None) -> list[Pred
 
 
 def can_predict(job: Job) -> bool:
-    return not job.config.script and FRAMEWORKS[job.config.framework].on_torch
+    """Not of a script, whose config names no framework."""
+    return job.config.framework in FRAMEWORKS and FRAMEWORKS[job.config.framework].on_torch
 
 
 def say_what_fits(job: Job, site: Site) -> None:

@@ -1,8 +1,9 @@
 """Run one round: a fresh trial of each config, with as many of them alive together as can be."""
 
 import itertools
-from collections.abc import Callable, Iterator
+from collections.abc import Callable
 from contextlib import ExitStack
+from functools import partial
 
 from profiler_kit.analysis.summary import blocks_of, counted_steps
 from profiler_kit.core import messages as m
@@ -10,19 +11,15 @@ from profiler_kit.core.measurement import Observation
 from profiler_kit.measure.schedule import samples, turns
 from profiler_kit.measure.schedule.inspection import inspect
 from profiler_kit.measure.schedule.jobs import Job
-from profiler_kit.measure.schedule.neighbours import Neighbours
-from profiler_kit.measure.schedule.progress import Progress
-from profiler_kit.measure.schedule.stretches import Stretches
-from profiler_kit.measure.schedule.trials import DoNotFit, FailedBesideOthers, LiveTrial, Trials
+from profiler_kit.measure.schedule.progress import Measuring
+from profiler_kit.measure.schedule.trials import DoNotFit, FailedBesideOthers, LiveTrial, StartAgain, Trials
+from profiler_kit.measure.subject import subject_of
 from profiler_kit.measure.workers.processes import WorkerFailed
 from profiler_kit.measure.workers.sites import Site, SiteLost
 from profiler_kit.storage import store
 
 MAX_AT_ONCE = 7
 """Candidates that are measured beside the baseline at once. With more, a turn is far from the one it is paired with."""
-
-SANDBOX_SHARE = 0.02
-"""Of a step. Beyond it, the time that the sandbox takes to answer a script's file calls matters."""
 
 Budget = Callable[[], float]
 """How long to time each config. It is asked anew after a config fails, which may leave the rest more."""
@@ -32,21 +29,18 @@ class _LoadsAhead(Exception):
     """A loader would work ahead during the others' turns: it would slow them, and its own waits would vanish."""
 
 
-class _StartAgain(Exception):
-    """A script has shown that its trials must be started in another way."""
-
-
 class Rounds:
     """Remembers from round to round which configs of a group cannot be alive together."""
 
-    def __init__(
-        self, group: list[Job], progress: Progress, sittings: Iterator[int], neighbours: Neighbours | None
-    ) -> None:
-        self._group, self._progress, self._sittings, self._neighbours = group, progress, sittings, neighbours
-        self._stretches = Stretches(group)
+    def __init__(self, group: list[Job], on: Measuring, rough_s: float | None = None) -> None:
+        """With `rough_s`, each config has that time in all, and the rounds only choose: they are no run's results."""
+        self._group, self._on, self._is_rough = group, on, rough_s is not None
+        subject, plan = subject_of(group[0].config), group[0].plan
+        self._turns = subject.turns(group, rough_s or plan.time_s)
+        left_out = {"power", "trace", "memory"} if self._is_rough else set() if plan.trace else {"trace"}
+        self._inspections = subject.inspections - left_out
         self._at_once = MAX_AT_ONCE
         self._one_at_a_time = False
-        self.inspected: set[Job] = set()
 
     def run_round(self, round_: int, members: list[Job], budget: Budget, site: Site) -> None:
         waiting, sittings = dict.fromkeys(members), []
@@ -56,7 +50,7 @@ class Rounds:
                 first, rest = itertools.tee(job for job in waiting if job is not baseline and not job.failed)
                 candidates = list(itertools.islice((job for job in rest if not job.runs_apart), self._at_once))
                 jobs = [baseline, *(candidates or itertools.islice(first, 1))]
-                sittings.append(next(self._sittings))
+                sittings.append(next(self._on.sittings))
                 if self._pair(jobs, round_, sittings[-1], budget, site):
                     for job in jobs:
                         waiting.pop(job, None)
@@ -82,80 +76,67 @@ class Rounds:
         except FailedBesideOthers as error:
             _forget(jobs, [sitting])
             self._try_alone(error, jobs[1:], site)
-        except _StartAgain:
+        except StartAgain:
             _forget(jobs, [sitting])
         except _LoadsAhead as what:
             _forget(jobs, [sitting])
             self._one_at_a_time = True
-            self._progress.note(
+            self._note(
                 f"The configs ran one after the other in each round: "
                 f"had they taken turns, {what} could work ahead and look free."
             )
         return False
 
     def _time(self, jobs: list[Job], round_: int, sitting: int, budget: Budget, site: Site) -> None:
-        plan, budget_s = self._group[0].plan, budget()
-        shown_round = round_ if plan.rounds or len(self._group) > 1 else None
+        progress, budget_s = self._on.progress, budget()
+        show = partial(progress.show_stage, round_ if jobs[0].plan.rounds or len(self._group) > 1 else None)
         self._has_neighbours()  # From here on, one that comes and goes counts too.
         with ExitStack() as workers:
-            trials = Trials(site, workers, round_, sitting, shown_round)
+            trials = Trials(site, workers, round_, sitting, show)
             for index, job in enumerate(jobs):
                 trials.check_room(jobs[index:])
-                trials.start(job, self._refuse_bad_usage, self._stretches.least_warmup() if job.config.script else 0)
-                self._note_script(job)
+                trials.start(job, self._refuse_bad_usage, self._turns.least_warmup())
+                self._note_what_began(job)
                 if len(jobs) > 1:
                     _refuse_loaders([job], {x.job.measurement.applied.get("num_workers") or 0 for x in trials.live})
             trials.check_room([])
-            if jobs[0].config.script and trials.live:
-                self._time_scripts(trials, round_, budget_s)
-            else:
-                most = max(turns.MIN_STEPS, int(turns.MAX_STEPS * budget_s / plan.time_s))
-                trials.take_turns(budget_s, plan.steps, most)
+            if trials.live:
+                trials.take_turns(self._turns.cycles(trials.live, round_, budget_s))
             shared = self._has_neighbours()
             for live in trials.live:
                 _refuse_untrained(live)
                 if shared:
                     live.job.measurement.observations.append(Observation("concurrent_run"))
-            self._progress.save(self._group)
+            if not self._is_rough:
+                progress.save(self._group)
             # In the first round, so that a run that is cut short still has its traces.
             for live in trials.live:
-                if live.job not in self.inspected and not live.job.failed:
-                    inspect(live, site, store.folder_of(self._progress.run), shown_round)
-                    self.inspected.add(live.job)
+                if not (live.job.inspected or live.job.failed):
+                    folder = store.folder_of(progress.run)
+                    inspect(live, self._inspections, self._turns.solo_block_s, site, folder, show)
+                    live.job.inspected = True
 
-    def _time_scripts(self, trials: Trials, round_: int, budget_s: float) -> None:
-        jobs = [live.job for live in trials.live]
-        steps = max(self._stretches.steps(job, round_, budget_s) for job in jobs)
-        trials.take_equal_turns(steps, min(map(self._stretches.lead_steps, jobs)))
-        if short := [live.job for live in trials.live if live.has_ended and not (live.steps or live.job.warmup)]:
-            for job in short:
-                job.warmup = 2
-            raise _StartAgain
-        slowed = [live for live in trials.live if live.sandbox_share > SANDBOX_SHARE]
-        if any(live.job.supervises_reads for live in slowed) and not any(x.needs_reads_supervised for x in trials.live):
-            for job in self._group:
-                job.supervises_reads = False
-            raise _StartAgain
-        for live in slowed:
-            samples.add_sandbox_time(live.job.measurement, 1000 * live.sandbox_s / live.steps, live.sandbox_share)
+    def _note(self, text: str) -> None:
+        if not self._is_rough:
+            self._on.progress.note(text)
 
-    def _note_script(self, job: Job) -> None:
-        if not (job.config.script and (began := job.began)):
+    def _note_what_began(self, job: Job) -> None:
+        if not (began := job.began):
             return
-        self._progress.run.environment |= began.versions
+        self._on.progress.run.environment |= began.versions
         for remark in began.remarks:
-            self._progress.note(remark)
+            self._note(remark)
         # Beside another count, the script's own is one of the values to compare. Beside `as-is` it is no change.
         left_alone = [name for name in began.unchanged if any(getattr(x.config, name) is None for x in self._group)]
         reasons = [Observation("setting_had_no_effect", name, began.unchanged[name]) for name in left_alone]
         samples.add_effects(job.measurement, reasons)
 
     def _has_neighbours(self) -> bool:
-        return bool(self._neighbours and self._neighbours.seen())
+        return bool(self._on.neighbours and self._on.neighbours.seen())
 
     def _refuse_bad_usage(self, error: WorkerFailed) -> None:
         """Some mistakes show only once the model is built. With other configs to measure, they are a row."""
-        results = self._progress.run.results
+        results = self._on.progress.run.results
         timed = any(map(blocks_of, results)) or any(blocks_of(job.measurement) for job in self._group)
         if not timed and len({(result.config.model, repr(result.config.args)) for result in results}) == 1:
             error.raise_if_bad_usage()
@@ -174,16 +155,12 @@ class Rounds:
             return self._make_room(candidates)
         for job in candidates:
             job.runs_apart = True
-        self._progress.note(
-            f"{beside.job.measurement.label} ran alone, but not beside another trial: {beside.failure.message}"
-        )
+        self._note(f"{beside.job.measurement.label} ran alone, but not beside another trial: {beside.failure.message}")
 
     def _make_room(self, candidates: list[Job]) -> None:
         if len(candidates) > 1:
             self._at_once = 1
-            self._progress.note(
-                "The device cannot hold all configs together, so each was measured with the baseline alone."
-            )
+            self._note("The device cannot hold all configs together, so each was measured with the baseline alone.")
         else:
             candidates[0].runs_apart = True
 

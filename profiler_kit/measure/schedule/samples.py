@@ -35,6 +35,8 @@ def add_facts(measurement: Measurement, began: m.Began) -> None:
     first = {name: measurement.applied[name] for name in _OF_A_COLD_CACHE if name in measurement.applied}
     measurement.applied = measurement.applied | began.applied | first
     measurement.environment = measurement.environment | began.environment
+    if measurement.code and began.modules:
+        measurement.code = structs.replace(measurement.code, modules=began.modules)
 
 
 def add_other_programs(measurement: Measurement, card: CardState | None) -> None:
@@ -79,11 +81,10 @@ def add_block(measurement: Measurement, trial: Trial, block: Block) -> None:
     """A script may have a phase in some steps only. All its blocks get the same phases, in the same order."""
     first = next((each.blocks[0] for each in measurement.trials if each.blocks), block)
     trial.blocks.append(block)
-    if measurement.config.script:
-        phases = {*first.phase_ms, *block.phase_ms}
-        for each in measurement.trials if len(phases) > len(first.phase_ms) else []:
-            each.blocks = [with_phases(old, phases) for old in each.blocks]
-        trial.blocks[-1] = with_phases(block, phases)
+    phases = {*first.phase_ms, *block.phase_ms}
+    for each in measurement.trials if len(phases) > len(first.phase_ms) else []:
+        each.blocks = [with_phases(old, phases) for old in each.blocks]
+    trial.blocks[-1] = with_phases(block, phases)
 
 
 def with_phases(block: Block, phases: Collection[str]) -> Block:

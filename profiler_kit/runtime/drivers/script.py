@@ -21,6 +21,7 @@ from profiler_kit.core import messages as m, stacks
 from profiler_kit.core.config import given_to_script
 from profiler_kit.core.errors import ProfkitError, Unsupported
 from profiler_kit.core.measurement import DATA, WHOLE_STEP
+from profiler_kit.core.provenance import imported_modules
 from profiler_kit.runtime import faults
 from profiler_kit.runtime.backends import checks
 from profiler_kit.runtime.drivers.named import NamedFunctions
@@ -194,6 +195,7 @@ class Script:
         checks.allocator(config, began)
         if self._request.source:
             check_isolation(self._request.source)
+            began.modules = imported_modules()
         for name in self._named.give_up():
             began.remarks.append(f"The first steps called no function named {name}, so --data-fn changed nothing.")
         for name in self._named.generators:

@@ -18,6 +18,7 @@ from profiler_kit.core.config import Config
 from profiler_kit.core.errors import NothingTrained, OutOfMemory, ProfkitError, Unsupported
 from profiler_kit.core.frameworks import FRAMEWORKS
 from profiler_kit.core.measurement import Numerics, Observation
+from profiler_kit.core.provenance import imported_modules
 from profiler_kit.core.workload import Workload
 from profiler_kit.runtime import backends
 from profiler_kit.runtime.backends import checks, nests, numerics
@@ -166,6 +167,7 @@ class Worker:
             loads_ahead="a loader" if feeder else None,
             applied=feeder.settings if feeder else {},
             gpu_ids=step.device.gpu_ids,
+            modules=imported_modules(),
         )
         checks.allocator(config, began)
         self._without_effect += began.observations

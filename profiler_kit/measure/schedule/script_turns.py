@@ -1,0 +1,111 @@
+"""Which of a script's steps its trials time. It is the same stretch for every config, in turns or not.
+
+Else what the script does now and then, such as saving, would fall into one config's steps and miss another's.
+"""
+
+import math
+import statistics
+from typing import Any
+
+from profiler_kit.analysis.summary import summarize
+from profiler_kit.core.loaders import epoch_start_ms, epoch_steps, read_ahead
+from profiler_kit.measure.schedule import samples, turns
+from profiler_kit.measure.schedule.jobs import Job
+from profiler_kit.measure.schedule.trials import Cycles, LiveTrial, StartAgain, Turn
+from profiler_kit.measure.schedule.turns import GPU_SCRIPT_TURN_S, MAX_STEPS, MIN_STEPS
+
+COSTLY_START = 0.03
+SANDBOX_SHARE = 0.02
+"""Of a step. Beyond it, the time that the sandbox takes to answer a script's file calls matters."""
+
+
+class ScriptTurns:
+    solo_block_s = GPU_SCRIPT_TURN_S
+
+    def __init__(self, group: list[Job], time_s: float) -> None:
+        self._group, self._time_s = group, time_s
+        self._steps: dict[int, int] = {}
+        self._whole_epochs = False
+
+    def _loaders(self) -> list[dict[str, Any]]:
+        """Until a config has run, only its own setting is known."""
+        return [{"num_workers": job.config.workers or 0} | job.measurement.applied for job in self._group]
+
+    def least_warmup(self) -> int:
+        return 1 + max(map(read_ahead, self._loaders()))
+
+    def cycles(self, live: list[LiveTrial], round_: int, budget_s: float) -> Cycles:
+        steps = max(self._stretch(each.job, round_, budget_s) for each in live)
+        size, lead_steps = _turn_steps(live, steps), min(self._lead_steps(each.job) for each in live)
+        # A GPU's first step starts on an empty queue, so nothing of it overlaps with the host's work.
+        drained = int(any(each.job.on_gpu for each in live))
+        while (left := [each for each in live if each.steps < steps]) and not any(each.has_ended for each in left):
+            lead, lead_steps = max(drained, lead_steps), 0
+            yield left[0].steps / steps, [Turn(each, min(size, steps - each.steps), lead) for each in left]
+        for each in live:
+            samples.count_work(each.job.measurement)
+        if short := [each.job for each in live if each.has_ended and not (each.steps or each.job.warmup)]:
+            for job in short:
+                job.warmup = 2
+            raise StartAgain
+        self._keep_out_the_sandbox(live)
+
+    def _keep_out_the_sandbox(self, live: list[LiveTrial]) -> None:
+        slowed = [each for each in live if each.sandbox_s > SANDBOX_SHARE * each.wall_s]
+        if any(each.job.supervises_reads for each in slowed) and not any(x.needs_reads_supervised for x in live):
+            for job in self._group:
+                job.supervises_reads = False
+            raise StartAgain
+        for each in slowed:
+            step_ms, share = 1000 * each.sandbox_s / each.steps, each.sandbox_s / each.wall_s
+            samples.add_sandbox_time(each.job.measurement, step_ms, share)
+
+    def _lead_steps(self, job: Job) -> int:
+        """Dropped before the timed steps: they use up what a loader has gained while its script waited for us."""
+        return 0 if job.warmup else self.least_warmup() - 1
+
+    def _stretch(self, job: Job, round_: int, budget_s: float) -> int:
+        """Call it once the job has warmed up."""
+        if job.plan.steps:
+            return job.plan.steps
+        if round_ not in self._steps:
+            pace = statistics.fmean(_step_ms(each) for each in self._group if each.measurement.trials)
+            steps = max(MIN_STEPS, min(round(1000 * budget_s / pace), MAX_STEPS))
+            # A loader's workers deliver together, so it takes a batch of each to hold its share of the waits.
+            counts = [loader["num_workers"] or 1 for loader in self._loaders()]
+            together = math.lcm(*counts) if math.lcm(*counts) <= 2 * max(steps, *counts) else max(counts)
+            self._steps[round_] = steps + -steps % together
+        steps, step_ms, loader = self._steps[round_], _step_ms(job), job.measurement.applied
+        # Only the first round can be so far off, when a fast config has set the count for a slow one.
+        steps = min(steps, max(MIN_STEPS, loader.get("num_workers", 0), round(1000 * self._time_s / step_ms)))
+        if not (epoch := epoch_steps(loader)):
+            return steps
+        # An epoch's start would be in every trial's stretch or in none. Only whole epochs give it its true weight.
+        fits = epoch * step_ms <= 1000 * self._time_s / 2
+        dropped = self._lead_steps(job) + job.on_gpu * math.ceil(steps * step_ms / 1000 / GPU_SCRIPT_TURN_S)
+        falls_in = 1 + job.measurement.trials[-1].warm_up.steps + dropped + steps > epoch
+        self._whole_epochs |= falls_in or (fits and epoch_start_ms(loader) > COSTLY_START * step_ms)
+        if falls_in or (fits and self._whole_epochs):
+            return epoch * max(round(steps / epoch), math.ceil(MIN_STEPS / epoch))
+        return steps
+
+
+def _turn_steps(live: list[LiveTrial], steps: int) -> int:
+    first, alone, pace = live[0].job, len(live) == 1, statistics.fmean(x.step_ms for x in live)
+    if any(each.job.on_gpu for each in live):
+        # The dropped steps must not upset the share of what comes at an interval: the user's, whose multiple
+        # --steps may be, an epoch's start, or a delivery from the loader's workers.
+        turn_s, loader = (
+            turns.LONGEST_TURN_S if first.plan.steps else GPU_SCRIPT_TURN_S,
+            first.measurement.applied,
+        )
+        unit = epoch if (epoch := epoch_steps(loader)) and not steps % epoch else loader.get("num_workers") or 1
+        return unit * math.ceil(max(MIN_STEPS, 1000 * turn_s / pace) / unit)
+    if alone and first.loads_ahead:  # Its loader would gain on it in each pause between two blocks.
+        return max(1, round(1000 * turns.LOADER_BLOCK_S / pace))
+    turn_s = turns.SOLO_BLOCK_S if alone else turns.SCRIPT_TURN_S
+    return max(1, min(round(1000 * turn_s / pace), steps // MIN_STEPS))
+
+
+def _step_ms(job: Job) -> float:
+    return summarize(job.measurement).typical_ms or job.measurement.trials[-1].warm_up.step_ms

@@ -1,0 +1,70 @@
+"""What is measured: a workload, whose model and loop profkit holds, or the user's script. Only this asks which."""
+
+from collections.abc import Callable
+from typing import Any, NamedTuple
+
+from profiler_kit.core.catalog import Source
+from profiler_kit.core.config import Config
+from profiler_kit.core.result import Result, Run
+from profiler_kit.measure.request import scripts, workloads
+from profiler_kit.measure.request.machines import Machines
+from profiler_kit.measure.request.options import Study
+from profiler_kit.measure.schedule.inspection import INSPECTIONS
+from profiler_kit.measure.schedule.jobs import Job
+from profiler_kit.measure.schedule.script_turns import ScriptTurns
+from profiler_kit.measure.schedule.workload_turns import WorkloadTurns
+
+
+class Subject(NamedTuple):
+    packages_needed: Callable[[Study, bool], list[str]]
+    models: Callable[[Study], list[Any]]
+    job: Callable[[Any, dict[str, Any], Study, Machines], Job]
+    """Of one of those models, with a value of each axis."""
+
+    stored_job: Callable[[Run, Result, Machines], Job]
+    source_like: Callable[[Job, Config], Source]
+    """Of another config of a job's model."""
+
+    file_of: Callable[[Job], str | None]
+    """The start of a job's target that names a file of the user's, unless it names a module."""
+
+    turns: type[WorkloadTurns | ScriptTurns]
+    inspections: frozenset[str]
+    knows_batch_size: bool
+    checking: str
+    """What the status line says before the first trial."""
+
+    untimed: tuple[str, str]
+    """What takes time beside the timed steps: of one config, and of a comparison."""
+
+
+WORKLOAD = Subject(
+    workloads.packages_needed,
+    workloads.models,
+    workloads.job,
+    workloads.stored_job,
+    lambda job, config: job.source,
+    workloads.file_of,
+    WorkloadTurns,
+    INSPECTIONS,
+    knows_batch_size=True,
+    checking="starting the framework",
+    untimed=("warm-up", "warm-up"),
+)
+SCRIPT = Subject(
+    lambda study, here: [],
+    scripts.models,
+    scripts.job,
+    scripts.stored_job,
+    scripts.source_like,
+    scripts.file_of,
+    ScriptTurns,
+    frozenset({"power", "trace"}),  # It has shown the rest during its warm-up.
+    knows_batch_size=False,
+    checking="checking the script",
+    untimed=("starting the script and warm-up", "starting the script many times, often a minute or more, and warm-up"),
+)
+
+
+def subject_of(measured: Study | Config) -> Subject:
+    return SCRIPT if measured.script else WORKLOAD
