@@ -9,14 +9,14 @@ from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
 from profiler_kit.analysis.stored import compare_runs
-from profiler_kit.core import values
 from profiler_kit.core.errors import Interrupted, ProfkitError
 from profiler_kit.core.explanations import Analysis
 from profiler_kit.core.listing import Entry, History
 from profiler_kit.core.memory import Predictions
+from profiler_kit.core.options import going_to, read_option
 from profiler_kit.core.peaks import Peak
 from profiler_kit.core.result import Run, Upload
-from profiler_kit.measure.request.options import RunOptions, ScriptCall, read_pairs
+from profiler_kit.measure.request.options import RunOptions, ScriptCall
 from profiler_kit.measure.request.studies import Request, read_prediction, read_request, read_search
 from profiler_kit.reports import notebook
 from profiler_kit.storage import store
@@ -74,7 +74,7 @@ def tune(
     `search` has every other config that was tried.
     """
     given, call = _subject(model, script, arguments, module, options)
-    exact = values.boolean(exact, "--exact")
+    exact = read_option("tune", "exact", exact)
     return search(read_search(given, call, exact=exact), exact=exact)
 
 
@@ -87,8 +87,8 @@ def memory(
     """
     from profiler_kit.measure.commands import runner
 
-    fit_bytes = None if fit is None else values.byte_size(fit, "--fit")
-    return runner.predict(read_prediction({"model": model, **options}), fit_bytes)
+    _refuse_printing(options)
+    return runner.predict(read_prediction({"model": model, **options}), read_option("memory", "fit", fit))
 
 
 def _subject(
@@ -113,7 +113,7 @@ def _script_call(script: PathLike, arguments: str | Sequence[object], module: bo
 
 
 def _refuse_printing(options: Mapping[str, Any]) -> None:
-    if printing := sorted({"format", "output"} & options.keys()):
+    if printing := sorted(going_to("output", options)):
         raise ProfkitError(
             f"`{printing[0]}` belongs to the command line.", "Read the returned Run, or use `profkit show`."
         )
@@ -235,7 +235,7 @@ def list_runs(
 ) -> list[Entry]:
     """The stored runs and, unless `local`, those of a tracking server, newest first."""
     with Finder(runs_dir, tracking_uri, experiment) as finder:
-        return finder.entries(read_pairs(where, "--where"), local=local)
+        return finder.entries(read_option("list", "where", where) or {}, local=local)
 
 
 def ui(
@@ -263,9 +263,9 @@ def history(
     experiment: str | None = None,
 ) -> History:
     """One config over time on like hardware: the run's first, or the one that `config` numbers from 1."""
-    number = None if config is None else values.whole_number(config, "--config", least=1)
+    number = read_option("history", "config", config)
     with Finder(runs_dir, tracking_uri, experiment) as finder:
-        return finder.history(run, number, read_pairs(where, "--where"))
+        return finder.history(run, number, read_option("history", "where", where) or {})
 
 
 def compare(
@@ -279,10 +279,10 @@ def compare(
     given = [item for entry in runs for item in ([entry] if isinstance(entry, str | os.PathLike | Run) else entry)]
     if len(given) < 2:
         raise ProfkitError("It takes two runs to compare.", "`profkit list` shows the stored runs.")
-    limit = None if fail_slower is None else values.percentage(fail_slower, "--fail-slower")
+    limit = read_option("compare", "fail_slower", fail_slower)
     with Finder(runs_dir, tracking_uri) as finder:
         loaded = [item if isinstance(item, Run) else finder.run(item) for item in given]
-    return compare_runs(loaded, values.percentage(tolerance, "--tolerance"), limit)
+    return compare_runs(loaded, read_option("compare", "tolerance", str(tolerance)), limit)
 
 
 def analyze(
@@ -299,15 +299,11 @@ def analyze(
     """
     from profiler_kit.analysis.trace_files import analyze_paths
 
-    if (peak_flops is None) != (peak_bandwidth is None):
+    flops = read_option("analyze", "peak_flops", peak_flops)
+    bandwidth = read_option("analyze", "peak_bandwidth", peak_bandwidth)
+    if (flops is None) != (bandwidth is None):
         raise ProfkitError("A roofline takes both --peak-flops and --peak-bandwidth.", "Give both, or neither.")
-    peak = None
-    if peak_flops is not None:
-        flops, bandwidth = (
-            values.rate(peak_flops, "--peak-flops", "flop"),
-            values.rate(peak_bandwidth, "--peak-bandwidth", "b"),
-        )
-        peak = Peak(flops_per_s=flops, bytes_per_s=bandwidth, source="given")
+    peak = Peak(flops_per_s=flops, bytes_per_s=bandwidth, source="given") if flops else None
     paths = [path for entry in traces for path in ([entry] if isinstance(entry, str | os.PathLike) else entry)]
     with Finder(runs_dir, tracking_uri) as finder:
         return analyze_paths(

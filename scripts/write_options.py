@@ -1,9 +1,6 @@
-"""Print docs/options.md, from the command line's own definitions."""
+"""Print docs/options.md, from the table of options."""
 
-import typer
-
-from profiler_kit.cli.helping import grouped
-from profiler_kit.cli.main import app
+from profiler_kit.core.options import GROUPS, flag_of, in_command
 
 HEAD = """# Options
 
@@ -13,20 +10,16 @@ value or several with commas between them. Defaults are in [brackets].
 
 
 def page() -> str:
-    tables: dict[str, dict[tuple[str, str], list[str]]] = {}
-    places: dict[tuple[str, str], str] = {}
-    for name, command in typer.main.get_command(app).commands.items():
-        for title, parameters in grouped(command.params).items():
-            for each in parameters if title != "Arguments" else ():
-                key = " ".join(filter(None, [", ".join(each.opts), each.metavar])), each.help
-                own = f"Only in `{name}`" if name == "watch" and title == "Settings" else title
-                place = places.setdefault(key, "Other commands" if title == "Options" else own)
-                tables.setdefault(place, {}).setdefault(key, []).append(name)
     lines = [HEAD]
-    for title, rows in tables.items():
+    for title, options in GROUPS.items():
+        rows: dict[str, list[str]] = {}
+        for option in options:
+            for command in option.commands:
+                (row,) = in_command(command, [option])
+                usage = " ".join(filter(None, [", ".join([flag_of(row.keyword), *row.short_flags]), row.metavar]))
+                rows.setdefault(f"| `{usage}` | {row.help} |", []).append(command)
         lines += [f"## {title}", "", "| Option | Meaning | Commands |", "|---|---|---|"]
-        lines += [f"| `{option}` | {text} | {', '.join(names)} |" for (option, text), names in rows.items()]
-        lines.append("")
+        lines += [*(f"{start} {', '.join(commands)} |" for start, commands in rows.items()), ""]
     return "\n".join(lines)
 
 

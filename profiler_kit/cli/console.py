@@ -7,6 +7,7 @@ import textwrap
 import time
 
 from profiler_kit.core.errors import ProfkitError
+from profiler_kit.core.options import flag_of, options_of
 from profiler_kit.core.shell import unbroken
 
 LONGEST = 2000
@@ -86,8 +87,8 @@ def fail(error: ProfkitError) -> None:
             say(text if len(text) <= LONGEST else f"{text[: LONGEST // 2]} ... {text[-LONGEST // 2 :]}", lead)
 
 
-def say_if_misplaced(arguments: list[str], options: dict[str, object]) -> None:
+def say_if_misplaced(arguments: list[str], command: str) -> None:
     """For a script that failed: it may have been given an option that was meant for us."""
-    names = (each.partition("=")[0] for each in arguments if each.startswith("--"))
-    if ours := [name for name in names if name[2:].replace("-", "_") in options]:
+    flags = {flag_of(row.keyword) for row in options_of(command).values()}
+    if ours := [name for each in arguments if (name := each.partition("=")[0]).replace("_", "-") in flags]:
         say(f"{ours[0]} came after the script, so the script got it. If it is profkit's, put it first.", "hint: ")

@@ -1,43 +1,47 @@
-"""The options that several commands share."""
+"""Give a command its flags, from the table of options."""
 
+import inspect
+from collections.abc import Callable
+from functools import wraps
 from typing import Annotated, Any
 
 import typer
 
-FORMATS = ("table", "json", "csv", "markdown", "html")
-
-# Everything arrives as text and is checked in one place, the same as from Python or a file.
-Many = list[str] | None
-One = str | None
-
-
-def flag(name: str, help: str) -> Any:
-    return typer.Option(name, help=help)
-
-
-def option(name: str, metavar: str, help: str, *short: str) -> Any:
-    return typer.Option(name, *short, metavar=metavar, help=help, show_default=False)
-
+from profiler_kit.core.options import Option, flag_of, options_of
 
 SCRIPT_LAST = {"allow_interspersed_args": False}
 """All that follows a script's name is the script's."""
 
-ArgumentsArgument = Annotated[Many, typer.Argument(metavar="ARGS", help="The script's own.", show_default=False)]
-ChannelsLastOption = Annotated[bool, flag("--channels-last", "Short for --memory-format channels_last.")]
-DataFnOption = Annotated[Many, option("--data-fn", "NAME", "The script's function that fetches a batch.")]
-StepFnOption = Annotated[One, option("--step-fn", "NAME", "The script's function that takes one step.")]
-FormatOption = Annotated[One, option("--format", "FORMAT", f"{', '.join(FORMATS)}. [table, or by the file's ending]")]
-OutputOption = Annotated[One, option("--output", "FILE", "Write the results there.", "-o")]
-RunsDirOption = Annotated[One, option("--runs-dir", "DIR", "Where runs are stored. [profkit-runs]")]
-TrackingUriOption = Annotated[One, option("--tracking-uri", "URI", "The MLflow store or server. [./mlflow.db]")]
-NameOption = Annotated[One, option("--name", "TEXT", "A name for the run.")]
-TagOption = Annotated[Many, option("--tag", "KEY=VALUE", "A tag for the run.")]
-ExperimentOption = Annotated[One, option("--experiment", "TEXT", "The MLflow experiment. [profkit]")]
-NoMlflowOption = Annotated[bool, flag("--no-mlflow", "Keep the run only in its folder.")]
-NoTraceOption = Annotated[bool, flag("--no-trace", "Capture no trace.")]
-TraceStepsOption = Annotated[One, option("--trace-steps", "N", "Steps in the trace. [3]")]
-WithStackOption = Annotated[bool, flag("--with-stack", "Record Python stacks in the trace.")]
-PeakFlopsOption = Annotated[
-    One, option("--peak-flops", "RATE", "One device's peak FLOP/s, such as 312T. [known or measured]")
+ScriptArgument = Annotated[
+    str | None, typer.Argument(metavar="SCRIPT", help="Your training script, in place of --model.", show_default=False)
 ]
-PeakBandwidthOption = Annotated[One, option("--peak-bandwidth", "RATE", "Its memory's bytes a second, such as 2039G.")]
+ArgumentsArgument = Annotated[
+    list[str] | None, typer.Argument(metavar="ARGS", help="The script's own.", show_default=False)
+]
+
+
+def with_flags(command: str, function: Callable[..., None]) -> Callable[..., None]:
+    """`function` with the signature that Typer reads: its own arguments, and then the command's options.
+
+    It is called with only the options that were given, as text, so that they are checked as those from Python are.
+    """
+    flags = {row.keyword: _parameter(row) for row in options_of(command).values()}
+    own = inspect.signature(function).parameters.values()
+    arguments = [each for each in own if each.name not in flags and each.kind != each.VAR_KEYWORD]
+
+    @wraps(function)
+    def call(**given: Any) -> None:
+        function(**{name: value for name, value in given.items() if value not in (None, False, [])})
+
+    call.__signature__ = inspect.Signature([*arguments, *flags.values()])  # type: ignore[attr-defined]
+    call.__annotations__ = {each.name: each.annotation for each in (*arguments, *flags.values())}
+    return call
+
+
+def _parameter(row: Option) -> inspect.Parameter:
+    kind = bool if row.metavar is None else (list[str] if row.repeats else str) | None
+    flag = typer.Option(flag_of(row.keyword), *row.short_flags, metavar=row.metavar, help=row.help, show_default=False)
+    default = False if row.metavar is None else None
+    return inspect.Parameter(
+        row.keyword, inspect.Parameter.KEYWORD_ONLY, default=default, annotation=Annotated[kind, flag]
+    )

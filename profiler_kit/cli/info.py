@@ -3,19 +3,17 @@
 import logging
 import tempfile
 from pathlib import Path
-from typing import Annotated
 
 import typer
 
 from profiler_kit.cli import console
-from profiler_kit.cli.flags import FormatOption, One, OutputOption, TrackingUriOption, flag, option
 from profiler_kit.cli.output import Output
 from profiler_kit.core.errors import ProfkitError
 
 VERIFIED_FILE = "profkit-verify.md"
 
 
-def models(format: FormatOption = None, output: OutputOption = None) -> None:
+def models(format: str | None = None, output: str | None = None) -> None:
     """List the built-in models.
 
     \b
@@ -43,14 +41,12 @@ def models(format: FormatOption = None, output: OutputOption = None) -> None:
 
 
 def doctor(
-    verify: Annotated[bool, flag("--verify", "Measure workloads whose answers are known, in a few minutes.")] = False,
-    quick: Annotated[bool, flag("--quick", "With --verify: less of it, in about half a minute.")] = False,
-    device: Annotated[
-        One, option("--device", "NAME", "With --verify: cpu, cuda, cuda:N or mps. [the best present]")
-    ] = None,
-    tracking_uri: TrackingUriOption = None,
-    format: FormatOption = None,
-    output: OutputOption = None,
+    verify: bool = False,
+    quick: bool = False,
+    device: str | None = None,
+    tracking_uri: str | None = None,
+    format: str | None = None,
+    output: str | None = None,
 ) -> None:
     """Check the installation, or that profkit's figures are right here.
 

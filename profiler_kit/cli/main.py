@@ -10,7 +10,7 @@ import typer
 
 from profiler_kit.cli import flags, info, memory, run, stored, tune, watch
 from profiler_kit.cli.console import fail, show_progress
-from profiler_kit.cli.helping import Command
+from profiler_kit.cli.help import Command
 from profiler_kit.cli.output import Output
 from profiler_kit.core import VERSION
 from profiler_kit.core.errors import ProfkitError
@@ -22,13 +22,14 @@ app = typer.Typer(
     pretty_exceptions_enable=False,
     context_settings={"help_option_names": ["-h", "--help"]},
 )
-for command in (run.run, tune.tune, watch.watch):
-    app.command(cls=Command, context_settings=flags.SCRIPT_LAST)(command)
-app.command(cls=Command, context_settings={"allow_extra_args": True})(memory.memory)
-for name in ("compare", "analyze", "list_runs", "show", "history", "ui", "sync"):
-    app.command(name.removesuffix("_runs"), cls=Command)(getattr(stored, name))
-app.command(cls=Command)(info.models)
-app.command(cls=Command)(info.doctor)
+for function in (
+    *(run.run, tune.tune, watch.watch, memory.memory),
+    *(stored.compare, stored.analyze, stored.list_runs, stored.show, stored.history, stored.ui, stored.sync),
+    *(info.models, info.doctor),
+):
+    name = function.__name__.removesuffix("_runs")
+    settings = flags.SCRIPT_LAST if name in ("run", "tune", "watch") else {"allow_extra_args": name == "memory"}
+    app.command(name, cls=Command, context_settings=settings)(flags.with_flags(name, function))
 
 
 def _version(wanted: bool) -> None:

@@ -8,8 +8,8 @@ from pathlib import Path
 from typing import TYPE_CHECKING, Any, TextIO
 
 from profiler_kit.cli import console
-from profiler_kit.cli.flags import FORMATS
 from profiler_kit.core.errors import ProfkitError
+from profiler_kit.core.options import FORMATS
 
 if TYPE_CHECKING:
     from profiler_kit.core.explanations import Analysis
@@ -37,7 +37,7 @@ class Output:
             raise ProfkitError(
                 f"The ending of {file} names no format.", f"Use {', '.join(filter(None, _SUFFIXES))}, or add --format."
             )
-        self.format = values.pick("markdown" if values.fold(format) == "md" else format, FORMATS, "format")
+        self.format = values.pick(format, FORMATS, "format")
         if self._file:
             if self._file.is_file() and (
                 self._file.name in ("run.json", "trace.json.gz")

@@ -1,20 +1,12 @@
 """`profkit tune`."""
 
-import inspect
 from functools import partial
-from typing import Annotated, Any
+from typing import Any
 
-from profiler_kit.cli import run
-from profiler_kit.cli.flags import One, flag, option
-
-_OF_RUN_ONLY = ("rounds", "baseline", "fail_slower", "against", "config", "study", "dry_run")
-_OWN = {
-    "time": (Annotated[One, option("--time", "DURATION", "For the whole search, such as 90s or 2m. [5m]")], None),
-    "exact": (Annotated[bool, flag("--exact", "Keep the precision as it is.")], False),
-}
+from profiler_kit.cli import flags, run
 
 
-def tune(**options: Any) -> None:
+def tune(script: flags.ScriptArgument = None, arguments: flags.ArgumentsArgument = None, **given: Any) -> None:
     """Find the fastest correct settings, and prove the gain in fresh rounds.
 
     \b
@@ -27,17 +19,6 @@ def tune(**options: Any) -> None:
     from profiler_kit import api
     from profiler_kit.measure.request.studies import read_search
 
-    exact = options["exact"]
-    run.measure(options, partial(read_search, exact=exact), partial(api.search, exact=exact))
-
-
-def _signature() -> inspect.Signature:
-    own = {
-        name: inspect.Parameter(name, inspect.Parameter.KEYWORD_ONLY, default=default, annotation=kind)
-        for name, (kind, default) in _OWN.items()
-    }
-    shared = inspect.signature(run.run).parameters
-    return inspect.Signature([*own.values(), *(x for name, x in shared.items() if name not in (*own, *_OF_RUN_ONLY))])
-
-
-tune.__signature__ = _signature()  # type: ignore[attr-defined]
+    exact = "exact" in given
+    read, search = partial(read_search, exact=exact), partial(api.search, exact=exact)
+    run.measure("tune", script, arguments or [], given, read, search)

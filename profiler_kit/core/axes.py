@@ -1,4 +1,4 @@
-"""The settings that a run can vary. Flags, study keys, labels and headings all come from this table.
+"""The settings that a run can vary. Their options, labels and headings all come from this table.
 
 A new axis is a row here, a field of `Config`, and a transform in each backend that has it.
 """
@@ -10,7 +10,7 @@ from typing import Any
 
 from profiler_kit.core import allocators, values
 from profiler_kit.core.errors import ProfkitError
-from profiler_kit.core.frameworks import DEFAULT_FRAMEWORK, FRAMEWORK_ALIASES, FRAMEWORKS
+from profiler_kit.core.frameworks import DEFAULT_FRAMEWORK, FRAMEWORKS
 from profiler_kit.core.values import Reader, choice, count
 
 AS_IS = "as-is"
@@ -45,6 +45,9 @@ class Axis:
     instead: str = ""
     """What to do for a script that does not take it."""
 
+    in_watch: tuple[str, str] | None = None
+    """If `watch` takes it, with one value: what the help calls that value, and the help."""
+
 
 def _model(value: Any, flag: str) -> Any:
     return value if callable(value) else values.one_text(value, flag)
@@ -61,7 +64,10 @@ def _batch_size(value: Any, flag: str) -> int | str:
 def _device(value: Any, flag: str) -> str:
     if found := re.fullmatch(r"cuda:(\d+)", values.fold(str(value))):
         return f"cuda:{int(found[1])}"
-    return choice("cpu", "cuda", "mps", gpu="cuda")(value, flag)
+    if kind := values.match(str(value), ("cpu", "cuda", "mps")):
+        return kind
+    # No "did you mean": the nearest spelling to gpu is cpu.
+    raise ProfkitError(f"Unknown device {str(value).strip()!r}.", "Choose from cpu, cuda, cuda:N and mps.")
 
 
 def _precision(value: Any, flag: str) -> str:
@@ -74,14 +80,12 @@ def _precision(value: Any, flag: str) -> str:
 
 _PRECISIONS = ("fp32", "fp32-strict", "tf32", "bf16", "fp16", "bf16-true", "fp16-true")
 _PRECISION_ALIASES = {
-    **dict.fromkeys(("float32", "32", "32_true", "fp32_true"), "fp32"),
-    **dict.fromkeys(("float16", "16", "16_mixed", "fp16_mixed", "mixed_float16"), "fp16"),
-    **dict.fromkeys(("bfloat16", "bf16_mixed", "mixed_bfloat16"), "bf16"),
+    **dict.fromkeys(("32", "32_true"), "fp32"),
+    **dict.fromkeys(("16", "16_mixed"), "fp16"),
+    "bf16_mixed": "bf16",
     "16_true": "fp16-true",
 }
-"""As torch, Lightning and Keras spell them."""
-
-_LAYOUT_ALIASES = {"contiguous": "channels_first", "nchw": "channels_first", "nhwc": "channels_last"}
+"""As Lightning spells them."""
 
 # The first row varies slowest in a run's list of configs.
 _ROWS = (
@@ -98,7 +102,7 @@ _ROWS = (
     ),
     Axis(
         "framework",
-        choice(*FRAMEWORKS, **FRAMEWORK_ALIASES),
+        choice(*FRAMEWORKS),
         f"{', '.join(FRAMEWORKS)}. [the first that has the model]",
         label="{value}",
         heading=lambda config: config.framework != DEFAULT_FRAMEWORK and config.framework,
@@ -134,22 +138,25 @@ _ROWS = (
         label="{value}",
         reference="fp32",
         for_scripts=_PRECISIONS[:5],
+        in_watch=("VALUE", "Train with bf16, fp16, tf32 or fp32-strict."),
     ),
     Axis(
         "memory_format",
-        choice("channels_first", "channels_last", "mkldnn", **_LAYOUT_ALIASES),
+        choice("channels_first", "channels_last", "mkldnn", nchw="channels_first", nhwc="channels_last"),
         "channels_first (or nchw), channels_last (or nhwc), mkldnn. [the framework's own]",
         label="{value}",
         reference="channels_first",
         for_scripts=("channels_first", "channels_last"),
+        in_watch=("VALUE", "Train in channels_last."),
     ),
     Axis(
         "compile",
-        choice("off", "on", "reduce-overhead", "max-autotune", "xla", default="on", true="on", false="off"),
+        choice("off", "on", "reduce-overhead", "max-autotune", "xla", true="on", false="off"),
         "off, on, reduce-overhead, max-autotune, xla. [off; on for tensorflow]",
         heading=lambda c: (c.compile != "off" or c.framework != DEFAULT_FRAMEWORK) and f"compile {c.compile}",
         reference="off",
         for_scripts=("off", "on", "reduce-overhead", "max-autotune"),
+        in_watch=("VALUE", "Compile the models: on, reduce-overhead or max-autotune."),
     ),
     Axis(
         "optimizer",
@@ -158,14 +165,21 @@ _ROWS = (
         heading=lambda config: "fused optimizer" if config.optimizer == "fused" else config.optimizer,
         changes_training=True,
         for_scripts=("fused",),
+        in_watch=("fused", "Fuse the script's optimizers."),
     ),
     Axis(
         "threads",
         count(1, 4096),
         "CPU threads, for each rank. [OMP_NUM_THREADS, or else the physical cores]",
         heading=lambda config: config.threads and f"{config.threads} thread{'s' * (config.threads > 1)}",
+        in_watch=("N", "CPU threads."),
     ),
-    Axis("workers", count(0, 1024), "num_workers of every torch DataLoader. [left alone]"),
+    Axis(
+        "workers",
+        count(0, 1024),
+        "num_workers of every torch DataLoader. [left alone]",
+        in_watch=("N", "num_workers of every torch DataLoader."),
+    ),
     Axis(
         "ranks",
         count(1, 256),
@@ -175,7 +189,7 @@ _ROWS = (
     ),
     Axis(
         "sharding",
-        choice("ddp", "fsdp", fsdp2="fsdp"),
+        choice("ddp", "fsdp"),
         "ddp, fsdp: whether each of the --ranks holds the whole model, or a share of it. [ddp]",
         label="{value}",
         heading=lambda config: config.sharding != "ddp" and config.sharding,
@@ -199,18 +213,21 @@ _ROWS = (
         "off, on: recompute the model's repeated blocks in backward, to save memory. [off]",
         heading=lambda config: config.checkpointing == "on" and "checkpointing",
         reference="off",
+        in_watch=("on", "Recompute the models' repeated blocks in backward."),
     ),
     Axis(
         "allocator",
         choice(*allocators.NAMES),
         f"{', '.join(allocators.NAMES)}: the C library's memory allocator. [default, which is the one you have]",
         heading=lambda config: config.allocator != allocators.DEFAULT and f"allocator {config.allocator}",
+        in_watch=("VALUE", "retain, tcmalloc, jemalloc or mimalloc."),
     ),
     Axis(
         "flush_denormal",
         choice("off", "on", true="on", false="off"),
         "off, on: whether the CPU treats denormal numbers as zero. [left alone]",
         reference="off",
+        in_watch=("VALUE", "off or on: whether the CPU treats denormal numbers as zero."),
     ),
 )
 AXES = {axis.name: axis for axis in _ROWS}

@@ -67,4 +67,3 @@ FRAMEWORKS = {
     ),
 }
 DEFAULT_FRAMEWORK = "torch"
-FRAMEWORK_ALIASES = {"pytorch": "torch", "tf": "tensorflow", "paddlepaddle": "paddle"}

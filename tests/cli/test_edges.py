@@ -13,7 +13,7 @@ from support.program import PROFKIT
 from support.stored import copy_runs
 
 from profiler_kit import ProfkitError, load_run
-from profiler_kit.measure.request.options import read_options
+from profiler_kit.core.options import read_options
 from profiler_kit.measure.workers import host
 
 
@@ -42,11 +42,11 @@ def test_standard_output_on_a_full_disk_gets_a_message(argument, code):
 @pytest.mark.parametrize("given", [{"batch_size": "1,024"}, {"batch_size": "64,2,048"}, {"arg": "vocab=50,000"}])
 def test_a_comma_for_thousands_is_not_taken_for_a_list(given):
     with pytest.raises(ProfkitError, match="ambiguous"):
-        read_options(given)
+        read_options("run", given)
 
 
 def test_where_there_is_no_list_a_comma_for_thousands_is_fine():
-    assert read_options({"steps": "1,000", "batch_size": "1,128"}) == {"steps": 1000, "batch_size": [1, 128]}
+    assert read_options("run", {"steps": "1,000", "batch_size": "1,128"}) == {"steps": 1000, "batch_size": [1, 128]}
 
 
 def test_the_lists_csv_has_plain_tags_and_the_mlflow_id(cli):
@@ -64,7 +64,7 @@ signal.Signals = enum.IntEnum("Signals", {"SIGINT": 2, "SIGTERM": 15})
 del signal.SIGHUP, signal.SIGKILL, signal.SIGUSR1, signal.SIGUSR2, signal.SIGWINCH
 sys.modules |= dict.fromkeys(["fcntl", "resource"])
 from profiler_kit.cli.main import main
-from profiler_kit.measure import host
+from profiler_kit.measure.workers import host
 host.sys = type("sys", (), {"platform": "win32"})
 main()
 """

@@ -7,7 +7,7 @@ import pytest
 
 import profiler_kit
 from profiler_kit import ProfkitError
-from profiler_kit.measure.request.options import read_options
+from profiler_kit.core.options import read_options
 from profiler_kit.measure.request.studies import read_request
 
 pytestmark = pytest.mark.timeout(30)
@@ -54,7 +54,7 @@ def test_a_study_file(name):
 @pytest.mark.parametrize("name", OPTIONS)
 def test_an_option(name):
     with pytest.raises(ProfkitError, match=OPTIONS[name][1]):
-        read_options(OPTIONS[name][0])
+        read_options("run", OPTIONS[name][0])
 
 
 def test_where():
@@ -70,17 +70,17 @@ def test_an_argument_that_a_trial_cannot_be_given(argument, said):
 
 
 def test_the_deepest_value_that_is_allowed():
-    assert str(read_options({"arg": "x=" + "[" * 31 + "]" * 31})["arg"]["x"]) == "[" * 32 + "]" * 32
+    assert str(read_options("run", {"arg": "x=" + "[" * 31 + "]" * 31})["arg"]["x"]) == "[" * 32 + "]" * 32
 
 
 def test_lightnings_precisions():
     spelled = {"bf16-mixed": "bf16", "16-mixed": "fp16", 16: "fp16", "32-true": "fp32", 32: "fp32"}
     spelled |= {"16-true": "fp16-true", "bf16-true": "bf16-true", "BF16_Mixed": "bf16"}
-    assert read_options({"precision": list(spelled)})["precision"] == list(spelled.values())
+    assert read_options("run", {"precision": list(spelled)})["precision"] == list(spelled.values())
 
 
 @pytest.mark.parametrize("unknown", ["64-true", "fp64", "fp8", "bf16-mix", "transformer-engine"])
 def test_no_hint_leads_to_another_precision(unknown):
     with pytest.raises(ProfkitError) as raised:
-        read_options({"precision": unknown})
+        read_options("run", {"precision": unknown})
     assert raised.value.hint.startswith("Choose from")

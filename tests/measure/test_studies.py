@@ -4,6 +4,8 @@ import pytest
 from support.program import ROOT
 
 from profiler_kit.core.errors import ProfkitError
+from profiler_kit.core.starting import filled
+from profiler_kit.measure.request.options import ScriptCall
 from profiler_kit.measure.request.studies import read_request
 
 PLAIN = """[defaults]
@@ -39,7 +41,6 @@ def test_the_command_line_wins():
     "typed",
     [
         PLAIN.encode("utf-8-sig"),
-        PLAIN.encode("utf-16"),
         PLAIN.replace("\n", "\r\n"),
         PLAIN.replace("memory_format", "Memory-Format").replace("[defaults]", "[Defaults]"),
         PLAIN.replace('"channels_last"', '" Channels-Last "'),
@@ -62,7 +63,16 @@ def test_a_file_as_people_type_it_gives_the_same(typed):
         (PLAIN + "#" * 1_000_000, "over 1 MB"),
         (f'model = "all"\nbatch_size = {list(range(1, 68))}', "1,005 configs"),
         ("model = " + "[" * 100_000, "more than 32 levels"),
-        (b"model = '\xff'", "not UTF-8"),
+        (b"time = 5\nmodel = '\xff'", "not UTF-8 text at line 2"),
+        (PLAIN.encode("utf-16"), "is UTF-16"),
+        (PLAIN.encode("utf-16-le"), "invisible character at line 1: U.0000"),
+        (PLAIN.replace("time =", "time\xa0=").replace("\n", "\r\n"), "at line 3: U.00A0 NO-BREAK SPACE"),
+        (PLAIN.replace("batch_size", "\u200bbatch_size"), "at line 7: U.200B ZERO WIDTH SPACE"),
+        (PLAIN.replace("[study.layouts]", "[compile]"), r"written \[study.compile\]"),
+        (PLAIN.replace("[study.knobs]", "").replace("[study.layouts]", "[[study]]"), "with .study.NAME"),
+        (PLAIN + "runs_dir = 'a'", "applies to the whole run"),
+        ("dry_run = true", "on the command line"),
+        ("trace_after = 3", "option of `profkit watch`"),
         ("", "No model"),
     ],
     ids=lambda value: repr(value[:20]),
@@ -70,6 +80,27 @@ def test_a_file_as_people_type_it_gives_the_same(typed):
 def test_a_bad_file_is_refused(content, said):
     with pytest.raises(ProfkitError, match=said):
         read(content)
+
+
+@pytest.mark.parametrize(
+    ("in_file", "typed"),
+    [('"010"', "010"), ('"010,10"', "010,10"), ("[1.10, 1e-3, 0.5]", "1.10,1e-3,0.5"), ("true", "true"),
+     ("[false, 'False']", "false,False"), ("'none'", "none"), ("[8, 16]", "8,16")],
+)  # fmt: skip
+def test_a_script_gets_a_files_arg_as_it_is_spelled_there(in_file, typed):
+    Path("study.toml").write_text(f"time = 1.50\n[study.a]\narg.x = {in_file}")
+    (study,) = read_request({}, "study.toml", script=ScriptCall("train.py", ["{x}"])).studies
+    assert ([filled(["{x}"], {"x": x})[0] for x in study.axes["arg.x"]], study.plan.time_s) == (typed.split(","), 1.5)
+
+
+def test_a_builder_gets_a_files_arg_as_a_value():
+    (study,) = read("model = 'gpt'\narg = {rate = [1e-3, 1.10], bias = true, depth = '2'}").studies
+    assert [study.axes[f"arg.{key}"] for key in ("rate", "bias", "depth")] == [[0.001, 1.1], [True], [2]]
+
+
+def test_a_scripts_baseline_is_spelled_as_its_arg():
+    (study,) = read_request({"arg": "x=010,10", "baseline": "x=010"}, script=ScriptCall("train.py", ["{x}"])).studies
+    assert (study.axes["arg.x"], study.baseline) == (["010", 10], {"x": "010"})
 
 
 @pytest.mark.parametrize("example", sorted((ROOT / "docs/examples").glob("*.toml")), ids=lambda path: path.name)

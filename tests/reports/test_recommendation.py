@@ -9,10 +9,11 @@ from hypothesis import example, given, strategies as st
 from support import made_up
 
 from profiler_kit.core import shell
+from profiler_kit.core.options import read_options
 from profiler_kit.core.result import Script
 from profiler_kit.core.secrets import Secrets
 from profiler_kit.measure.request import scripts
-from profiler_kit.measure.request.options import ScriptCall, read_options
+from profiler_kit.measure.request.options import ScriptCall
 from profiler_kit.reports import markdown, terminal
 from profiler_kit.reports.document import Items, Paragraph
 from profiler_kit.reports.recommendation import how_to_apply
@@ -64,7 +65,7 @@ def test_the_script_gets_the_same_arguments(arguments):
 def test_the_script_gets_the_same_variable(value):
     from_shell, *words = pasted(in_terminal(advice([], **{"env.GIVEN": value})))
     if "--env" in words:
-        (from_shell,) = read_options({"env": words[words.index("--env") + 1]})["env"]["GIVEN"]
+        (from_shell,) = read_options("run", {"env": words[words.index("--env") + 1]})["env"]["GIVEN"]
     assert from_shell == value
 
 

@@ -54,7 +54,7 @@ def test_from_python_a_failing_script_is_a_run_and_one_without_steps_is_an_error
     Path("idle.py").touch()
     with pytest.raises(profiler_kit.ProfkitError, match="No training step was seen"):
         profiler_kit.watch("idle.py", mlflow=False)
-    with pytest.raises(profiler_kit.ProfkitError, match="Unknown option of watch 'rounds'"):
+    with pytest.raises(profiler_kit.ProfkitError, match="watch takes no --rounds"):
         profiler_kit.watch(PLAIN, rounds=5)
     with pytest.raises(profiler_kit.ProfkitError, match="path and a list"):
         profiler_kit.watch(PLAIN, {"--epochs": 1})

@@ -12,8 +12,7 @@ from typing import Any
 from msgspec import structs
 
 from profiler_kit.analysis.results import results_of
-from profiler_kit.core import allocators, messages as m, nvml, values
-from profiler_kit.core.axes import AXES
+from profiler_kit.core import allocators, messages as m, nvml
 from profiler_kit.core.config import UNKNOWN, Config, Plan, given_to_script
 from profiler_kit.core.errors import ProfkitError
 from profiler_kit.core.measurement import (
@@ -25,25 +24,17 @@ from profiler_kit.core.measurement import (
     Trial,
     WarmUp,
 )
+from profiler_kit.core.options import going_to, read_options
 from profiler_kit.core.secrets import Secrets
 from profiler_kit.measure.commands import runner
 from profiler_kit.measure.commands.watching.tally import Tally
-from profiler_kit.measure.request.options import RunOptions, check_for_script, plan_of, read_options, run_options_of
+from profiler_kit.measure.request.options import RunOptions, axes_of, check_for_script
 from profiler_kit.measure.schedule import peaks, samples
 from profiler_kit.measure.workers import host
 from profiler_kit.reports.text import duration
 from profiler_kit.storage import store
 from profiler_kit.tracking import exporting, mlflow
 
-OPTIONS = (
-    "steps", "warmup", "timeout", "trace", "no_trace", "trace_steps", "trace_after", "with_stack", "name", "tag",
-    "experiment", "tracking_uri", "mlflow", "no_mlflow", "runs_dir", "data_fn", "step_fn", "peak_flops",
-    "peak_bandwidth",
-)  # fmt: skip
-SETTINGS = (
-    "precision", "memory_format", "channels_last", "compile", "optimizer", "workers", "threads", "flush_denormal",
-    "set", "env", "allocator", "inference", "checkpointing",
-)  # fmt: skip
 SAVE_EVERY_S = 30.0
 SCOPE = (
     "Timed in a loop of your own. A step is all that happens from one optimizer update to the next, data loading "
@@ -55,16 +46,12 @@ log = logging.getLogger(__name__)
 
 def read_watch_options(given: Mapping[str, Any]) -> tuple[Plan, RunOptions, dict[str, Any]]:
     """The last holds the settings to train with, by their flat names."""
-    given = {values.pick(name, OPTIONS + SETTINGS, "option of watch"): value for name, value in given.items()}
-    checked = read_options({name: value for name, value in given.items() if name != "trace_after"})
-    plan, options = plan_of(checked), run_options_of(checked)
-    if (after := given.get("trace_after")) is not None:
-        plan = structs.replace(plan, trace_after=values.whole_number(after, "--trace-after", least=1))
+    checked = read_options("watch", given, for_script=True)
+    plan, options = Plan(**going_to("plan", checked)), RunOptions(**going_to("run", checked))
     if options.mlflow:
         mlflow.require()
     check_for_script(checked)
-    lists = {name: checked[name] for name in AXES if name in checked}
-    lists |= {f"{kind}.{key}": items for kind in ("set", "env") for key, items in checked.get(kind, {}).items()}
+    lists = axes_of(checked)
     for name, items in lists.items():
         if len(items) > 1:
             flag = f"--{name.replace('.', ' ', 1) if '.' in name else name.replace('_', '-')}"
