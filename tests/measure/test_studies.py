@@ -42,6 +42,7 @@ def test_the_command_line_wins():
     [
         PLAIN.encode("utf-8-sig"),
         PLAIN.replace("\n", "\r\n"),
+        PLAIN.replace("\n", "\r"),
         PLAIN.replace("memory_format", "Memory-Format").replace("[defaults]", "[Defaults]"),
         PLAIN.replace('"channels_last"', '" Channels-Last "'),
         PLAIN.replace("= 2", '= ["2"]').replace("= 5", '= "5"').replace('"unet"', '["unet"]'),

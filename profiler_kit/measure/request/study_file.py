@@ -1,6 +1,7 @@
 """Read a TOML file of options and named studies."""
 
 import codecs
+import io
 import re
 import tomllib
 import unicodedata
@@ -88,7 +89,7 @@ def _text_of(path: Path) -> str:
     if len(data) > MAX_FILE_BYTES:
         raise ProfkitError(f"{path} is over 1 MB.", "--config takes a short TOML file of options.")
     try:
-        return data.decode("utf-8-sig")
+        return io.TextIOWrapper(io.BytesIO(data), "utf-8-sig").read()
     except UnicodeDecodeError as error:
         line = error.object.count(b"\n", 0, error.start) + 1
         is_utf16 = data.startswith((codecs.BOM_UTF16_LE, codecs.BOM_UTF16_BE))
@@ -97,7 +98,7 @@ def _text_of(path: Path) -> str:
 
 
 def _first_invisible(text: str) -> str | None:
-    for number, line in enumerate(re.split("\r?\n", text), 1):
+    for number, line in enumerate(text.split("\n"), 1):
         for char in line:
             if not char.isprintable() and char != "\t":
                 name = f"U+{ord(char):04X} {unicodedata.name(char, '')}".strip()
