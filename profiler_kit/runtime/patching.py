@@ -1,4 +1,4 @@
-"""Put a function of ours around one of a framework's."""
+"""Wrap or replace a framework's functions, and undo that. For torch, use `backends/pytorch/patches.py`."""
 
 import functools
 from collections.abc import Callable, Iterator
@@ -18,7 +18,7 @@ def all_or_nothing() -> Iterator[None]:
             yield
         finally:
             _installing.pop()
-        stack.pop_all()
+        undo_on_failure(stack.pop_all().close)  # An enclosing block may still fail.
 
 
 def undo_on_failure(undo: Callable[[], object]) -> None:
@@ -32,14 +32,14 @@ def patch(owner: Any, name: str, around: Callable[..., Any]) -> Callable[[], Non
     return replace(owner, name, wrapped(getattr(owner, name), around))
 
 
-def replace(owner: Any, name: str, ours: Callable[..., Any]) -> Callable[[], None]:
+def replace(owner: Any, name: str, value: Any) -> Callable[[], None]:
     # Past the owner's `__setattr__`: Keras's tracks what it is given.
     kind: Any = type(owner) if isinstance(owner, type) else object
     own = vars(owner).get(name)
-    kind.__setattr__(owner, name, ours)
+    kind.__setattr__(owner, name, value)
 
     def undo() -> None:
-        if vars(owner).get(name) is ours:  # Else the user's code has replaced it since.
+        if vars(owner).get(name) is value:  # Else the user's code has replaced it since.
             kind.__delattr__(owner, name) if own is None else kind.__setattr__(owner, name, own)
 
     undo_on_failure(undo)

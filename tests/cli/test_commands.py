@@ -105,7 +105,7 @@ def test_models_and_doctor(cli):
     assert "cropnet" in cli("models").out
     done = cli("doctor", "--format", "json")
     found = {check["name"]: check["status"] for check in json.loads(done.out)}
-    assert (done.code, found["torch"], found["tracking"], "noise" in found) == (0, "ok", "ok", True)
+    assert (done.code, found["torch"], found["patches"], found["tracking"], "noise" in found) == (0, *3 * ["ok"], True)
 
 
 @pytest.mark.parametrize("target", ["mine.json", "run.json", "table.xlsx"])

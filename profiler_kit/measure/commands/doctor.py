@@ -4,6 +4,8 @@ import importlib.metadata
 import os
 import shutil
 import statistics
+import subprocess
+import sys
 import time
 from collections.abc import Iterator
 from contextlib import closing
@@ -29,7 +31,7 @@ class Check(Struct, frozen=True):
 def checks() -> list[Check]:
     noise = _noise()  # First, before our own processes add to it.
     with launchers_for([]) as launchers:
-        return [*_framework(launchers), *_packages(), _compiler(), noise]
+        return [*_framework(launchers), _patches(), *_packages(), _compiler(), noise]
 
 
 def _framework(launchers: Launchers) -> Iterator[Check]:
@@ -65,6 +67,16 @@ def _triton(launchers: Launchers, device: str) -> Check:
         needs = "--compile needs the `triton` package, a C compiler (gcc, or set CC) and Python's headers."
         return Check("triton", "note", f"Compiling for {device} failed: {str(error).rstrip('.')}. {needs}")
     return Check("triton", "ok", f"Compiled a kernel for {device}.")
+
+
+def _patches() -> Check:
+    """In a process of its own, since a worker may not even start without one of these names."""
+    command = [sys.executable, "-P", "-m", "profiler_kit.runtime.backends.pytorch.patches"]
+    done = subprocess.run(command, capture_output=True, text=True, errors="replace")
+    if not done.returncode:
+        return Check("patches", "ok", "torch has every name that profkit patches, and every private one that it uses.")
+    said = " ".join(done.stdout.splitlines() or done.stderr.splitlines()[-1:])
+    return Check("patches", "problem", f"{said} Upgrade profkit, or install an earlier torch.")
 
 
 def _packages() -> Iterator[Check]:

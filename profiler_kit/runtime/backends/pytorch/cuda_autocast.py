@@ -15,7 +15,7 @@ from torch._C import DispatchKey, DispatchKeySet, _ExcludeDispatchKeyGuard
 from torch.utils._python_dispatch import _disable_current_modes
 from torch.utils._pytree import tree_map_only
 
-from profiler_kit.runtime.patching import patch
+from profiler_kit.runtime.backends.pytorch import patches
 
 _CUDA = torch.device("cuda", 0)
 _libraries: list[torch.library.Library] = []
@@ -60,8 +60,8 @@ def install() -> None:
             operator = getattr(getattr(torch.ops.aten, packet), overload or "default")
             kernel = partial(_call, operator) if name in on_cuda else torch.library.fallthrough_kernel
             library.impl(operator, kernel, "AutocastCPU")
-    patch(torch, "clear_autocast_cache", _clear_cache)
-    patch(torch.autocast, "__init__", _on_the_cpu)
+    patches.patch("torch.clear_autocast_cache", _clear_cache)
+    patches.patch("torch.autocast.__init__", _on_the_cpu)
 
 
 def _clear_cache(original: Any) -> None:

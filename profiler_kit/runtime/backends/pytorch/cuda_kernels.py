@@ -7,7 +7,7 @@ import torch.nn.functional as F
 from torch import Tensor
 from torch.backends import cuda
 
-from profiler_kit.runtime.patching import patch
+from profiler_kit.runtime.backends.pytorch import patches
 
 aten = torch.ops.aten
 
@@ -19,7 +19,7 @@ _libraries: list[torch.library.Library] = []
 
 def install() -> None:
     """For the rest of the process."""
-    patch(F, "dropout", _dropout)
+    patches.patch("torch.nn.functional.dropout", _dropout)
     # As a kernel, so that it comes after autocast.
     _libraries.append(library := torch.library.Library("aten", "IMPL"))
     library.impl("scaled_dot_product_attention", _attention, "AutogradCPU")

@@ -21,10 +21,9 @@ from profiler_kit.core.messages import Predicted
 from profiler_kit.core.workload import Workload
 from profiler_kit.runtime import functions
 from profiler_kit.runtime.backends import take_step
-from profiler_kit.runtime.backends.pytorch import cuda_autocast, cuda_kernels, nest, tensor_memory
+from profiler_kit.runtime.backends.pytorch import cuda_autocast, cuda_kernels, nest, patches, tensor_memory
 from profiler_kit.runtime.backends.pytorch.dispatch import name_of
 from profiler_kit.runtime.backends.pytorch.settings import checkpointing
-from profiler_kit.runtime.patching import patch
 
 SMALL_BYTES, REAL_BYTES = 8 << 20, 256 << 20
 _READS_VALUES = (
@@ -72,16 +71,18 @@ def predict(backend: Any, build: Callable[[Config], Workload], config: Config) -
     ranks = config.ranks if config.sharding == "fsdp" else 1
     plain = structs.replace(config, device="cpu", compile="off", threads=1, ranks=ranks, workers=None)
     backend.configure(structs.replace(plain, workers=0), None)
+    patches.require(patches.PREDICTION)
     _allow_fake_weights()
     if on_gpu:
         cuda_autocast.install()
         cuda_kernels.install()
     if ranks > 1:
-        from torch.distributed.tensor._sharding_prop import ShardingPropagator
         from torch.testing._internal.distributed.fake_pg import FakeStore
 
         torch.distributed.init_process_group("fake", rank=0, world_size=ranks, store=FakeStore())
-        patch(ShardingPropagator, "_propagate_tensor_meta_non_cached", _unseen)
+        patches.patch(
+            "torch.distributed.tensor._sharding_prop.ShardingPropagator._propagate_tensor_meta_non_cached", _unseen
+        )
     try:
         with FakeTensorMode(allow_non_fake_inputs=True), _SmallStayReal() as mode:
             step = backend.prepare(build(plain), plain)
@@ -141,10 +142,10 @@ def _allow_fake_weights() -> None:
             each._buffers.update({name: change(buffer) for name, buffer in each._buffers.items() if buffer is not None})
         return module
 
-    nn.Parameter.__new__ = staticmethod(partial(new_parameter, nn.Parameter.__new__))  # type: ignore[method-assign]
-    nn.Module._apply = convert  # type: ignore[method-assign]
+    patches.replace("torch.nn.Parameter.__new__", staticmethod(partial(new_parameter, nn.Parameter.__new__)))
+    patches.replace("torch.nn.Module._apply", convert)
     # It draws until all values are within its bounds.
-    nn.init._no_grad_trunc_normal_ = lambda tensor, *_, **__: tensor
+    patches.replace("torch.nn.init._no_grad_trunc_normal_", lambda tensor, *_, **__: tensor)
 
 
 def _value_read(error: BaseException | None) -> BaseException | None:

@@ -11,13 +11,12 @@ import torch.distributed as dist
 from torch.optim.optimizer import register_optimizer_step_pre_hook
 
 from profiler_kit.core.messages import Began
-from profiler_kit.runtime.backends.pytorch import script_counts, tracing
+from profiler_kit.runtime.backends.pytorch import patches, script_counts, tracing
 from profiler_kit.runtime.backends.pytorch.device import device_of
 from profiler_kit.runtime.backends.pytorch.settings import process
 from profiler_kit.runtime.device import Device
 from profiler_kit.runtime.drivers.observer import QUEUED, Observer
 from profiler_kit.runtime.faults import observing
-from profiler_kit.runtime.patching import patch
 
 if TYPE_CHECKING:
     from profiler_kit.runtime.backends.pytorch.counted_step import CountedStep
@@ -47,7 +46,7 @@ class TorchObserver(Observer):
 
         self._compiled_before = not script_counts.follow_graphs()
         self._first_step = ExitStack()
-        self._first_step.callback(patch(torch.autocast, "__enter__", observing(self._note_autocast)))
+        self._first_step.callback(patches.patch("torch.autocast.__enter__", observing(self._note_autocast)))
 
     def find_optimizers(self) -> None:
         """For a loop whose updates no other hook reports."""

@@ -3,12 +3,11 @@
 from collections.abc import Callable
 from contextlib import AbstractContextManager
 from functools import partial
-from importlib import import_module
 from typing import Any
 
 from torch import nn
 
-from profiler_kit.runtime.patching import patch
+from profiler_kit.runtime.backends.pytorch import patches
 
 Context = AbstractContextManager[Any]
 
@@ -29,4 +28,4 @@ def around_replicas(new_context: Callable[[], Context]) -> Callable[[], None]:
     def parallel_apply(original: Any, replicas: list[nn.Module], *args: Any, **kwargs: Any) -> Any:
         return original([partial(call, new_context(), each) for each in replicas], *args, **kwargs)
 
-    return patch(import_module("torch.nn.parallel.data_parallel"), "parallel_apply", parallel_apply)
+    return patches.patch("torch.nn.parallel.data_parallel.parallel_apply", parallel_apply)

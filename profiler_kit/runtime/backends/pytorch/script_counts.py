@@ -16,11 +16,9 @@ from torch import Tensor
 from torch.autograd.graph import _engine_run_backward
 from torch.utils._python_dispatch import TorchDispatchMode, _get_current_dispatch_mode_stack, _pop_mode, _push_mode
 from torch.utils._pytree import tree_map_only
-from wrapt import register_post_import_hook
 
-from profiler_kit.runtime.backends.pytorch import nest, replicas, tracing
+from profiler_kit.runtime.backends.pytorch import nest, patches, replicas, tracing
 from profiler_kit.runtime.backends.pytorch.operator_counts import OperatorCounts
-from profiler_kit.runtime.patching import patch
 
 Function = Callable[..., Any]
 
@@ -34,9 +32,8 @@ _counting: list["ScriptCounts"] = []
 @functools.cache
 def follow_graphs() -> bool:
     """Whether all graphs can be counted. One that was compiled before the first call of this cannot."""
-    register_post_import_hook(
-        lambda module: patch(module.OutputGraph, "call_user_compiler", _compile), "torch._dynamo.output_graph"
-    )
+    module = "torch._dynamo.output_graph"
+    patches.on_import(module, lambda _: patches.patch(f"{module}.OutputGraph.call_user_compiler", _compile))
     return not tracing.graphs()
 
 

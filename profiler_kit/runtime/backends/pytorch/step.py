@@ -15,7 +15,7 @@ from profiler_kit.core.measurement import COMMUNICATION
 from profiler_kit.core.messages import Effects, MemoryRead
 from profiler_kit.core.workload import Workload
 from profiler_kit.runtime.backends import Mark, checks, take_step
-from profiler_kit.runtime.backends.pytorch import nest, parallel, tensor_memory, tracing
+from profiler_kit.runtime.backends.pytorch import nest, parallel, patches, tensor_memory, tracing
 from profiler_kit.runtime.backends.pytorch.device import device_of
 from profiler_kit.runtime.backends.pytorch.operator_counts import OperatorCounts
 from profiler_kit.runtime.backends.pytorch.parallel import when_computed
@@ -34,6 +34,7 @@ class TorchStep:
 
     def __init__(self, workload: Workload, config: Config) -> None:
         for_workloads.check_supported(config)
+        patches.require(patches.COUNTS, patches.COMPILER)
         process.apply(config)
         self.config, self._device = config, torch.device(config.device)
         self.device = device_of(self._device)

@@ -13,9 +13,8 @@ from torch.utils._python_dispatch import is_traceable_wrapper_subclass
 from profiler_kit.core.measurement import DATA
 from profiler_kit.core.memory import GRADIENTS, OPTIMIZER, PARAMETERS, TensorMemory
 from profiler_kit.runtime.allocations import Allocations, Storage
-from profiler_kit.runtime.backends.pytorch import nest, tracing
+from profiler_kit.runtime.backends.pytorch import nest, patches, tracing
 from profiler_kit.runtime.backends.pytorch.dispatch import OperatorMode, in_backward, name_of
-from profiler_kit.runtime.patching import patch
 
 COMPILED = "Compiled code allocates out of sight, so its peak and its activations are not known."
 OPAQUE = "Tensors in the mkldnn layout do not show their size, so the peak and the activations are not known."
@@ -50,7 +49,7 @@ class TensorTracker(OperatorMode):
         self.hold(nest.tensors(batch))
         with ExitStack() as stack:
             stack.enter_context(tracing.module_ranges(model, self._within_module))
-            stack.callback(patch(torch.UntypedStorage, "resize_", self._resize))  # As FSDP frees its weights.
+            stack.callback(patches.patch("torch.UntypedStorage.resize_", self._resize))  # FSDP frees weights so.
             yield self
         self.note_roles()
         self.active, self._marker = False, None

@@ -6,16 +6,18 @@ from threading import get_ident
 from time import perf_counter
 from typing import Any
 
-from torch.utils.data import DataLoader, IterableDataset
-from torch.utils.data.dataloader import _BaseDataLoaderIter
+from torch.utils.data import IterableDataset
 
 from profiler_kit.core.loaders import read_ahead
 from profiler_kit.core.measurement import OTHER
 from profiler_kit.runtime import faults, loaders
+from profiler_kit.runtime.backends.pytorch import patches
 from profiler_kit.runtime.drivers.steps import Epoch, StepFinder
 from profiler_kit.runtime.drivers.user_loop import UserLoop
 
 Function = Callable[..., Any]
+
+_ITERATOR = "torch.utils.data.dataloader._BaseDataLoaderIter"
 
 
 class _OnFirstUse:
@@ -30,12 +32,12 @@ class BatchHooks:
         self.emptied: set[int] | None = None
         """Once queues are to be emptied: the loaders that have been."""
 
-        _BaseDataLoaderIter._profkit = _OnFirstUse()  # type: ignore[attr-defined]
-        self.hooks = (
-            (DataLoader, "__iter__", self._beginning_epoch),
-            (_BaseDataLoaderIter, "__next__", self._fetching),
-            (_BaseDataLoaderIter, "_next_index", _noting_size),
-        )
+        patches.replace(f"{_ITERATOR}._profkit", _OnFirstUse())
+        self.hooks: dict[str, Function] = {
+            "torch.utils.data.DataLoader.__iter__": self._beginning_epoch,
+            f"{_ITERATOR}.__next__": self._fetching,
+            f"{_ITERATOR}._next_index": _noting_size,
+        }
 
     def _beginning_epoch(self, original: Function, loader: Any) -> Any:
         steps = self._steps

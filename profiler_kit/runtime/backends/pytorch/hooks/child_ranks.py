@@ -9,8 +9,8 @@ import psutil
 import torch.distributed as dist
 
 from profiler_kit.core import messages as m
+from profiler_kit.runtime.backends.pytorch import patches
 from profiler_kit.runtime.drivers.user_loop import UserLoop
-from profiler_kit.runtime.patching import patch
 
 _RANKS = ("RANK", "LOCAL_RANK")
 _WORLD_SIZES = ("WORLD_SIZE", "SLURM_NTASKS", "OMPI_COMM_WORLD_SIZE", "PMI_SIZE")
@@ -36,7 +36,7 @@ def refuse_partial_settings(loop: UserLoop, settings: list[str]) -> None:
         os._exit(2)
 
     if dist.is_available():
-        patch(dist.distributed_c10d, "_update_default_pg", join)
+        patches.patch("torch.distributed.distributed_c10d._update_default_pg", join)
 
 
 def _has_started_ranks(world_size: int) -> bool:

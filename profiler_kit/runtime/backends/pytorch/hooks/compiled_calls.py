@@ -7,30 +7,39 @@ from typing import Any
 
 import torch
 
-from profiler_kit.runtime.patching import hide_our_frames, patch, wrapped
+from profiler_kit.runtime.backends.pytorch import patches
+from profiler_kit.runtime.faults import guarded
+from profiler_kit.runtime.patching import all_or_nothing, hide_our_frames, wrapped
+
+_MODULE_CALL = "torch._dynamo.eval_frame.OptimizedModule.__call__"
 
 
 def follow_compiled(first_use: Callable[[], None], enter: Callable[[Any], bool], leave: Callable[[], None]) -> None:
     """`enter` gets the call's first argument, and says whether `leave` is to follow."""
     around: Any = None
 
+    @guarded
+    @all_or_nothing()
+    def install() -> Any:
+        patches.require(patches.COMPILER)
+        around = functools.partial(_around, torch.compiler.disable(enter), torch.compiler.disable(leave))
+        patches.replace(_MODULE_CALL, call := around(patches.get(_MODULE_CALL)))
+        for function in (call, wrapped(print, print)):
+            patches.get("torch._dynamo.eval_frame.skip_code")(function.__code__)
+        return around
+
     def compile(original: Any, *args: Any, **kwargs: Any) -> Any:
         nonlocal around
         if torch.compiler.is_dynamo_compiling():
             return original(*args, **kwargs)
         if around is None:
-            from torch._dynamo.eval_frame import OptimizedModule, skip_code
-
             first_use()
-            around = functools.partial(_around, torch.compiler.disable(enter), torch.compiler.disable(leave))
-            OptimizedModule.__call__ = around(OptimizedModule.__call__)  # type: ignore[method-assign]
-            for function in (OptimizedModule.__call__, wrapped(print, print)):
-                skip_code(function.__code__)
+            around = install() or (lambda function: function)
         compiled = original(*args, **kwargs)
         is_decorator = (args[0] if args else kwargs.get("model")) is None
         return around(compiled) if isinstance(compiled, FunctionType) and not is_decorator else compiled
 
-    patch(torch, "compile", compile)
+    patches.patch("torch.compile", compile)
 
 
 def _around(enter: Callable[[Any], bool], leave: Callable[[], None], function: Callable[..., Any]) -> Any:

@@ -2,6 +2,7 @@
 
 from profiler_kit.core.config import given_to_script
 from profiler_kit.core.messages import Watch
+from profiler_kit.runtime.backends.pytorch import patches
 from profiler_kit.runtime.backends.pytorch.hooks.child_ranks import refuse_partial_settings
 from profiler_kit.runtime.backends.pytorch.hooks.observer import ScriptObserver
 from profiler_kit.runtime.backends.pytorch.hooks.passes import TorchHooks
@@ -11,6 +12,7 @@ from profiler_kit.runtime.drivers.steps import StepFinder
 
 def follow(steps: StepFinder, request: Watch, *, may_infer: bool) -> TorchHooks:
     """Within `all_or_nothing`, a failure leaves the script with none of the settings."""
+    patches.require(patches.HOOKS, patches.COUNTS)
     settings = None
     if request.source or request.config.threads or given_to_script(request.config):
         # Only then, because it imports the compiler.

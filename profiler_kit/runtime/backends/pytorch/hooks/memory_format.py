@@ -8,10 +8,10 @@ from torch import Tensor, nn
 from torch.utils.weak import WeakIdKeyDictionary
 
 from profiler_kit.core.config import Config
+from profiler_kit.runtime.backends.pytorch import patches
 from profiler_kit.runtime.backends.pytorch.settings import for_workloads, layout, saving
 from profiler_kit.runtime.backends.pytorch.settings.targets import Parts
 from profiler_kit.runtime.drivers.user_loop import UserLoop
-from profiler_kit.runtime.patching import patch
 
 SHARED = (
     "{} of the weights keep their layout, because the script holds other tensors in the same memory, such as an "
@@ -29,7 +29,8 @@ class ScriptLayout:
         """Whether the script had made some channels_last itself."""
 
     def patch_torch(self) -> None:
-        patch(nn.parallel.DistributedDataParallel, "__init__", self._before_sharing)
+        patches.require(patches.LAYOUT)
+        patches.patch("torch.nn.parallel.DistributedDataParallel.__init__", self._before_sharing)
         saving.allow_channels_last(self.converted.__contains__)
 
     def _before_sharing(

@@ -22,9 +22,10 @@ from torch import Tensor, nn
 from torch.nn.utils.rnn import PackedSequence
 
 from profiler_kit.runtime import faults, functions
+from profiler_kit.runtime.backends.pytorch import patches
 from profiler_kit.runtime.clock import Part
 from profiler_kit.runtime.drivers.steps import StepFinder
-from profiler_kit.runtime.patching import hide_our_frames, patch, undo_on_failure
+from profiler_kit.runtime.patching import hide_our_frames, undo_on_failure
 
 Function = Callable[..., Any]
 
@@ -187,7 +188,7 @@ class Models:
         self._first_call, self._pauses = _FirstCall(self._meet), 0
         self.look_for_more(True)
         undo_on_failure(partial(self.look_for_more, False))
-        patch(torch.jit._recursive, "create_script_module", self._without_wrappers)
+        patches.patch("torch.jit._recursive.create_script_module", self._without_wrappers)
 
     def _without_wrappers(self, original: Function, *args: Any, **kwargs: Any) -> Any:
         """TorchScript reads all of a module's attributes, and would refuse ours."""

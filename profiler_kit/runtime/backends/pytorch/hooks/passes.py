@@ -10,10 +10,9 @@ from typing import Any
 
 import torch
 from torch.nn.modules.module import _global_forward_pre_hooks as module_hooks
-from torch.optim.optimizer import _global_optimizer_post_hooks, _global_optimizer_pre_hooks
-from wrapt import register_post_import_hook
 
 from profiler_kit.core.measurement import COMMUNICATION, OTHER
+from profiler_kit.runtime.backends.pytorch import patches
 from profiler_kit.runtime.backends.pytorch.hooks.batches import BatchHooks
 from profiler_kit.runtime.backends.pytorch.hooks.compiled_calls import follow_compiled
 from profiler_kit.runtime.backends.pytorch.hooks.models import Model, Models
@@ -23,7 +22,7 @@ from profiler_kit.runtime.backends.pytorch.tracing import TorchTracer
 from profiler_kit.runtime.drivers.steps import StepFinder
 from profiler_kit.runtime.drivers.user_loop import UserLoop
 from profiler_kit.runtime.faults import guarded, observing
-from profiler_kit.runtime.patching import patch, replace, undo_on_failure, wrapped
+from profiler_kit.runtime.patching import undo_on_failure, wrapped
 
 Function = Callable[..., Any]
 
@@ -31,7 +30,6 @@ CALLS_TO_INFER = 3
 """How often a model must run with nothing to train it before the loop counts as inference."""
 
 MAX_MODELS_NAMED = 8
-_EXPORTERS = {"torch.jit": ("trace", "trace_module"), "torch.export": ("export",), "torch.onnx": ("export",)}
 _KEY: Any = "profkit"
 
 
@@ -49,23 +47,18 @@ class TorchHooks:
         self._compiled_depth = self._model_id = self._untrained_calls = 0
         self._leading: Model | None = None
 
-        hooks: Any = (
-            *self.batches.hooks,
-            *self.updates.hooks,
-            (torch.autograd, "_engine_run_backward", self._backward),
-        )
-        self._replaced = [(owner, name, wrapped(getattr(owner, name), observing(hook))) for owner, name, hook in hooks]
+        hooks = self.batches.hooks | self.updates.hooks | {"torch.autograd._engine_run_backward": self._backward}
+        self._replaced = {path: wrapped(patches.get(path), observing(hook)) for path, hook in hooks.items()}
         undo_on_failure(self.switch_off)
         self._install(lambda hook: hook)
         follow_compiled(guarded(self._keep_compiler_out), guarded(self._enter_compiled), guarded(self._leave_compiled))
-        for profiler in (torch.profiler.profiler._KinetoProfile, torch.autograd.profiler.profile):
-            patch(profiler, "__init__", observing(self._new_profiler))
-        for module, names in _EXPORTERS.items():
-            register_post_import_hook(functools.partial(guarded(self._stay_out_of), names), module)
+        for profiler in ("torch.profiler.profiler._KinetoProfile", "torch.autograd.profiler.profile"):
+            patches.patch(f"{profiler}.__init__", observing(self._new_profiler))
+        for path in patches.PATHS[patches.EXPORTS]:
+            patches.on_import(path.rpartition(".")[0], functools.partial(self._patch_exporter, path))
 
-    def _stay_out_of(self, names: tuple[str, ...], module: Any) -> None:
-        for name in names:
-            patch(module, name, observing(self._exporting))
+    def _patch_exporter(self, path: str, module: Any) -> None:
+        patches.patch(path, observing(self._exporting))
 
     def _exporting(self, original: Function, *args: Any, **kwargs: Any) -> Any:
         """Whatever our hooks did during an export would end up in its graph."""
@@ -85,11 +78,11 @@ class TorchHooks:
             self.await_forward(awaiting)
 
     def _install(self, guard: Callable[[Function], Function]) -> None:
-        for owner, name, hook in self._replaced:
-            if not self._has_compiled or getattr(owner, name) is hook:  # Else the script has its own around ours.
-                replace(owner, name, guard(hook))
-        _global_optimizer_pre_hooks[_KEY] = guard(guarded(self.updates.before))
-        _global_optimizer_post_hooks[_KEY] = guard(guarded(self.updates.after))
+        for path, hook in self._replaced.items():
+            if not self._has_compiled or patches.get(path) is hook:  # Else the script has its own around ours.
+                patches.replace(path, guard(hook))
+        for when, hook in (("pre", self.updates.before), ("post", self.updates.after)):
+            patches.add_hook(f"torch.optim.optimizer._global_optimizer_{when}_hooks", _KEY, guard(guarded(hook)))
         self._module_hook = guard(guarded(self._on_module))
         self.await_forward()
 

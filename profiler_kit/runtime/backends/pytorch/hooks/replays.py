@@ -4,12 +4,10 @@ import weakref
 from threading import get_ident
 from typing import Any
 
-import torch
-
 from profiler_kit.core.measurement import WHOLE_STEP
+from profiler_kit.runtime.backends.pytorch import patches
 from profiler_kit.runtime.drivers.steps import StepFinder
 from profiler_kit.runtime.faults import observing
-from profiler_kit.runtime.patching import patch
 
 
 def follow_replays(steps: StepFinder) -> None:
@@ -41,4 +39,4 @@ def follow_replays(steps: StepFinder) -> None:
         loop.between_steps()
 
     for name, around in (("capture_begin", begin), ("capture_end", end), ("replay", replay)):
-        patch(torch.cuda.CUDAGraph, name, observing(around))
+        patches.patch(f"torch.cuda.CUDAGraph.{name}", observing(around))

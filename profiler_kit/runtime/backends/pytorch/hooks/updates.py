@@ -39,18 +39,14 @@ class UpdateHooks:
         self._depth = 0
         self._skipped: Any = False
         self._in_backward = self._updated_in_backward = self._passed_since_update = False
-        clipping = [
-            (owner, name, self._part_of_update)
-            for owner in (torch.nn.utils, torch.nn.utils.clip_grad)
-            for name in ("clip_grad_norm_", "clip_grad_value_")
-        ]
-        self.hooks = (
-            *clipping,
-            (torch.optim.Optimizer, "__init__", self._making),
-            (torch.optim.Optimizer, "zero_grad", self._part_of_update),
-            (torch.amp.GradScaler, "unscale_", self._part_of_update),
-            (torch.amp.GradScaler, "step", self._scaling),
-        )
+        clipping = (f"torch.nn.utils.{x}clip_grad_{by}_" for x in ("", "clip_grad.") for by in ("norm", "value"))
+        self.hooks: dict[str, Function] = {
+            **dict.fromkeys(clipping, self._part_of_update),
+            "torch.optim.Optimizer.__init__": self._making,
+            "torch.optim.Optimizer.zero_grad": self._part_of_update,
+            "torch.amp.GradScaler.unscale_": self._part_of_update,
+            "torch.amp.GradScaler.step": self._scaling,
+        }
 
     def _making(self, original: Function, *args: Any, **kwargs: Any) -> None:
         self.optimizers_made = True

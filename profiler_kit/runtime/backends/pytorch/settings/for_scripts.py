@@ -19,7 +19,7 @@ from profiler_kit.core.measurement import IN_USE
 from profiler_kit.core.messages import Began, Warn
 from profiler_kit.runtime import faults, functions
 from profiler_kit.runtime.backends import checks
-from profiler_kit.runtime.backends.pytorch import nest, replicas, tracing
+from profiler_kit.runtime.backends.pytorch import nest, patches, replicas, tracing
 from profiler_kit.runtime.backends.pytorch.hooks.first_step import FirstStep
 from profiler_kit.runtime.backends.pytorch.hooks.memory_format import ScriptLayout
 from profiler_kit.runtime.backends.pytorch.hooks.models import Model, Models
@@ -39,7 +39,7 @@ from profiler_kit.runtime.backends.pytorch.settings.loss_scaling import Scaler
 from profiler_kit.runtime.backends.pytorch.settings.recipes import Edits
 from profiler_kit.runtime.backends.pytorch.settings.targets import Parts
 from profiler_kit.runtime.drivers.steps import StepFinder
-from profiler_kit.runtime.patching import patch, undo_on_failure
+from profiler_kit.runtime.patching import undo_on_failure
 
 Function = Callable[..., Any]
 
@@ -83,7 +83,7 @@ class Settings:
 
     def _patch_torch(self) -> None:
         self._edits.note_places(self._first_steps)
-        self._first_steps.callback(patch(torch.autocast, "__enter__", faults.observing(self._note_autocast)))
+        self._first_steps.callback(patches.patch("torch.autocast.__enter__", faults.observing(self._note_autocast)))
         if self._config.is_mixed:
             replicas.around_replicas(self._replicas_autocast)
         if self._config.memory_format == "channels_last":
@@ -91,7 +91,8 @@ class Settings:
         if self._config.checkpointing == "on":
             saving.allow_checkpointing()
         if self._fuser:
-            patch(torch.optim.Optimizer, "__init__", faults.observing(self._new_optimizer))
+            patches.require(patches.FUSING)
+            patches.patch("torch.optim.Optimizer.__init__", faults.observing(self._new_optimizer))
             self._fuser.listen(self._first_steps)
         if self._fuser or self._config.memory_format == "channels_last":
             hook = torch._disable_dynamo(lambda optimizer, *_: self._before_update(optimizer))

@@ -8,8 +8,8 @@ from typing import Any
 from torch.utils.data import DataLoader, IterableDataset
 
 from profiler_kit.core.config import Config
+from profiler_kit.runtime.backends.pytorch import patches
 from profiler_kit.runtime.backends.pytorch.settings.targets import Recipe
-from profiler_kit.runtime.patching import patch
 
 NEED_WORKERS = ("prefetch_factor", "persistent_workers", "timeout", "multiprocessing_context")
 """A loader without workers refuses these."""
@@ -20,7 +20,7 @@ class Workers:
         self._count, self._signature = count, inspect.signature(DataLoader.__init__)
         self.own_counts: set[int] = set()
         self.dropped: set[str] = set()
-        self.undo = patch(DataLoader, "__init__", self._make)
+        self.undo = patches.patch("torch.utils.data.DataLoader.__init__", self._make)
 
     def _make(self, original: Any, *args: Any, **kwargs: Any) -> None:
         given = self._signature.bind(*args, **kwargs).arguments

@@ -16,9 +16,10 @@ from torch.optim import Optimizer
 from torch.utils.weak import WeakIdKeyDictionary
 
 from profiler_kit.core import messages as m
+from profiler_kit.runtime.backends.pytorch import patches
 from profiler_kit.runtime.backends.pytorch.hooks.updates import leaves_of
 from profiler_kit.runtime.drivers.steps import StepFinder
-from profiler_kit.runtime.patching import patch, wrapped
+from profiler_kit.runtime.patching import wrapped
 
 Function = Callable[..., Any]
 
@@ -53,9 +54,10 @@ class Scaler:
         self._skipped = self._lowers_scale = self._awaits_step = self._warned = False
         self._good_iterations = 0
         self._latest: deque[bool] = deque(maxlen=WINDOW)
-        patch(torch.autograd, "_engine_run_backward", self._backward)
-        patch(torch.amp.GradScaler, "scale", self._note_own)
-        patch(Optimizer, "_patch_step_function", self._new_optimizer)
+        patches.require(patches.SCALING)
+        patches.patch("torch.autograd._engine_run_backward", self._backward)
+        patches.patch("torch.amp.GradScaler.scale", self._note_own)
+        patches.patch("torch.optim.Optimizer._patch_step_function", self._new_optimizer)
 
     def _note_own(self, original: Function, scaler: Any, *args: Any, **kwargs: Any) -> Any:
         self.script_scales |= scaler.is_enabled()

@@ -10,7 +10,7 @@ import torch
 from torch import optim
 
 from profiler_kit.runtime import faults
-from profiler_kit.runtime.patching import patch
+from profiler_kit.runtime.backends.pytorch import patches
 
 _KERNELS = ("_fused_adam_", "_fused_adamw_", "_fused_sgd_", "_fused_adagrad_")
 
@@ -79,7 +79,7 @@ class Fuser:
 
         undo = stack.enter_context(ExitStack())
         for name in _KERNELS:
-            undo.callback(patch(torch, name, note))
+            undo.callback(patches.patch(f"torch.{name}", note))
 
     def verify(self, *, compiled: bool) -> Iterator[str]:
         if not self.used:

@@ -12,13 +12,12 @@ from torch.utils.data import DataLoader
 
 from profiler_kit.core.config import Config
 from profiler_kit.runtime import functions
-from profiler_kit.runtime.backends.pytorch import replicas
+from profiler_kit.runtime.backends.pytorch import patches, replicas
 from profiler_kit.runtime.backends.pytorch.hooks.models import Model
 from profiler_kit.runtime.backends.pytorch.settings import checkpointing, layout, process, trainers
 from profiler_kit.runtime.backends.pytorch.settings.compile import BACKWARD_LINES
 from profiler_kit.runtime.backends.pytorch.settings.targets import Recipe
 from profiler_kit.runtime.faults import observing
-from profiler_kit.runtime.patching import patch
 
 Place = tuple[str, int]
 
@@ -38,8 +37,8 @@ class Edits:
 
     def note_places(self, stack: ExitStack) -> None:
         """Until `stack` closes, note the user's lines that make modules, optimizers and loaders."""
-        for kind in (nn.Module, torch.optim.Optimizer, DataLoader):
-            stack.callback(patch(kind, "__init__", observing(self._note)))
+        for kind in ("nn.Module", "optim.Optimizer", "utils.data.DataLoader"):
+            stack.callback(patches.patch(f"torch.{kind}.__init__", observing(self._note)))
 
     def _note(self, original: Any, made: Any, *args: Any, **kwargs: Any) -> None:
         users = (each for each in functions.frames() if functions.is_users(each.f_code.co_filename))

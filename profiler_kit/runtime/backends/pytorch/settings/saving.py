@@ -11,9 +11,8 @@ from typing import Any
 
 import torch
 from torch import Tensor, nn
-from wrapt import register_post_import_hook
 
-from profiler_kit.runtime import faults
+from profiler_kit.runtime.backends.pytorch import patches
 from profiler_kit.runtime.backends.pytorch.settings import checkpointing, layout
 from profiler_kit.runtime.patching import patch
 
@@ -25,12 +24,12 @@ _FIND_TIED_WEIGHTS = ("safetensors.torch", "transformers.modeling_utils", "huggi
 
 def allow_channels_last(is_converted: Callable[[Tensor], bool]) -> None:
     """`is_converted` says whether we have changed a weight's layout."""
-    register_post_import_hook(faults.guarded(_patch_safetensors), "safetensors.torch")
+    patches.on_import("safetensors.torch", _patch_safetensors)
     for name in _FIND_TIED_WEIGHTS:
-        register_post_import_hook(lambda it: hasattr(it, "_end_ptr") and patch(it, "_end_ptr", _end_pointer), name)
-    for owner in (nn.utils, nn.utils.convert_parameters):
-        patch(owner, "parameters_to_vector", lambda original, parameters: original(map(_contiguous, parameters)))
-    patch(torch.optim.Optimizer, "state_dict", partial(_optimizer_state, is_converted))
+        patches.on_import(name, lambda it: hasattr(it, "_end_ptr") and patch(it, "_end_ptr", _end_pointer))
+    for owner in ("torch.nn.utils", "torch.nn.utils.convert_parameters"):
+        patches.patch(f"{owner}.parameters_to_vector", lambda run, parameters: run(map(_contiguous, parameters)))
+    patches.patch("torch.optim.Optimizer.state_dict", partial(_optimizer_state, is_converted))
 
 
 def _patch_safetensors(module: Any) -> None:
@@ -70,7 +69,7 @@ def _contiguous(value: Any) -> Any:
 
 
 def allow_checkpointing() -> None:
-    patch(torch.jit._recursive, "create_script_module", _without_checkpoints)
+    patches.patch("torch.jit._recursive.create_script_module", _without_checkpoints)
 
 
 def _without_checkpoints(original: Function, module: nn.Module, *args: Any, **kwargs: Any) -> Any:
