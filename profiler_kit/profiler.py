@@ -13,6 +13,7 @@ from typing import Any, Self, TypeVar
 from profiler_kit.core import values
 from profiler_kit.core.config import script_config
 from profiler_kit.core.errors import ProfkitError
+from profiler_kit.core.facts import Loader
 from profiler_kit.core.measurement import DATA, OTHER, PHASES
 from profiler_kit.core.provenance import code_at
 from profiler_kit.core.result import Run
@@ -83,7 +84,7 @@ class Profiler:
         self._active.observe(observer_of_imports())
         self._active.clock.cut()
         self._samples = 0.0
-        self._batch: tuple[int | None, dict[str, Any]] | None = None
+        self._batch: tuple[int | None, Loader] | None = None
         self.run = None
         return self
 
@@ -118,7 +119,7 @@ class Profiler:
         if loop.clock.phase == VALIDATION:
             yield from loader
             return
-        if (settings := loaders.settings_of(loader)).get("num_workers"):
+        if (settings := loaders.settings_of(loader)).num_workers:
             loop.recorder.stop_tracing()  # A forked worker would go on profiling.
         previous = self._await_batch()
         try:
@@ -151,7 +152,8 @@ class Profiler:
         if self._batch:
             (size, settings), self._batch = self._batch, None
             self._samples += size or math.nan
-            loop.loader, loop.batch_size = loop.loader or settings, loop.batch_size or size
+            loop.loader = settings if loop.loader == Loader() else loop.loader
+            loop.batch_size = loop.batch_size or size
 
     @contextmanager
     def phase(self, name: str) -> Iterator[None]:

@@ -12,7 +12,7 @@ from profiler_kit.analysis.intervals import Interval
 from profiler_kit.analysis.summary import Raw, Summary, counted_steps, full_step_ms, is_averaged, totals_of
 from profiler_kit.core.axes import AS_IS
 from profiler_kit.core.config import MIN_ROUNDS, varying
-from profiler_kit.core.measurement import NO_EFFECT, Block, Measurement, Trial
+from profiler_kit.core.measurement import Block, Measurement, Trial
 from profiler_kit.core.result import Best, Comparison, Result
 
 KEPT_WAITING = 0.01
@@ -46,7 +46,7 @@ def log_batch_ratio(baseline: Raw, candidate: Raw) -> float:
 
 def can_compare(baseline: Raw, candidate: Raw) -> bool:
     """Not if they differ in a setting that a script did not take: the figure would pass for that setting's worth."""
-    if not (without_effect := {*baseline.applied.get(NO_EFFECT, []), *candidate.applied.get(NO_EFFECT, [])}):
+    if not (without_effect := {*baseline.facts.no_effect, *candidate.facts.no_effect}):
         return True
     names = varying([baseline.config, candidate.config])
     return without_effect.isdisjoint([*names, *(name.partition(".")[0] for name in names)])
@@ -205,7 +205,7 @@ def compare_group(
         eager = (repr(structs.replace(group[index].config, compile=mode)) for mode in ("off", AS_IS))
         twin = next((configs[key] for key in eager if key in configs), index)
         compile_s, step_ms = summaries[index].compile_s, summaries[index].typical_ms
-        if twin != index and compile_s and step_ms and not group[index].applied.get("compile_cache_hits"):
+        if twin != index and compile_s and step_ms and not group[index].facts.compiler.compile_cache_hits:
             gain = versus(index, twin)
             if intervals.verdict(gain, plan.tolerance) == "faster":
                 standings[index].break_even_steps = math.ceil(compile_s * 1000 / (step_ms * (gain.ratio - 1)))

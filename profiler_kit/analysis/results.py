@@ -9,6 +9,7 @@ from profiler_kit.analysis.findings.evidence import TimingEvidence
 from profiler_kit.analysis.findings.timings import OBSERVED
 from profiler_kit.analysis.summary import Summary, summarize, watched_totals
 from profiler_kit.analysis.why import with_why
+from profiler_kit.core.facts import to_applied
 from profiler_kit.core.measurement import DATA, WHOLE_STEP, Measurement, PhaseEstimate
 from profiler_kit.core.result import Best, Result, Run
 
@@ -23,7 +24,7 @@ def assemble(measurement: Measurement, summary: Summary, standing: Standing, cor
     fields["trials"] = [structs.replace(trial, blocks=list(trial.blocks)) for trial in measurement.trials]
     fields["solo_blocks"] = list(measurement.solo_blocks)
     fields["observed"] = [finding for finding in findings if finding.code in OBSERVED]
-    return Result(**fields, **structs.asdict(standing), findings=findings)
+    return Result(**fields, applied=to_applied(measurement.facts), **structs.asdict(standing), findings=findings)
 
 
 def command_of(measurement: Measurement) -> Command:
@@ -40,7 +41,9 @@ def results_of(group: list[Measurement], cores: int, offset: int = 0) -> tuple[l
 def measurement_of(result: Result) -> Measurement:
     """What a stored result was made from, to add further trials or its trace's analysis to."""
     fields = {name: getattr(result, name) for name in _RAW_FIELDS}
-    return structs.replace(Measurement(**fields), trials=list(result.trials), solo_blocks=list(result.solo_blocks))
+    return structs.replace(
+        Measurement(**fields, facts=result.facts), trials=list(result.trials), solo_blocks=list(result.solo_blocks)
+    )
 
 
 def with_analyses(run: Run, measurements: list[Measurement]) -> list[Result]:

@@ -137,9 +137,9 @@ def summarize(raw: Measurement) -> Summary:
         shares = {name: median * part / sum(middle) for name, part in zip(blocks[0].phase_ms, middle, strict=True)}
         count, per_s = len(times), 1000 / median
     first_step_ms = raw.trials[0].warm_up.first_step_ms
-    compiled = not watched and config.compiles and raw.applied.get("graphs", 1)
+    compiled = not watched and config.compiles and raw.facts.compiler.graphs != 0
     # A script's first step also starts its loader, so there the compiler itself is asked.
-    compile_s = raw.applied.get("compile_s") if config.script else max(0.0, first_step_ms - median) / 1000
+    compile_s = raw.facts.compiler.compile_s if config.script else max(0.0, first_step_ms - median) / 1000
     memories = [trial.memory for trial in raw.trials if trial.memory]
     peaks = [memory.rss_bytes if config.device in ("cpu", UNKNOWN) else memory.allocated_bytes for memory in memories]
     taken = sum(block.steps for block in blocks)

@@ -3,10 +3,11 @@
 import statistics
 from typing import Any, Literal
 
-from msgspec import UNSET, Struct, UnsetType
+from msgspec import UNSET, Struct, UnsetType, field
 
 from profiler_kit.core.config import Config, Plan
 from profiler_kit.core.explanations import Explanation, Finding
+from profiler_kit.core.facts import Facts
 from profiler_kit.core.memory import TensorMemory
 from profiler_kit.core.peaks import Peak
 
@@ -21,18 +22,6 @@ DATA, COMMUNICATION, OTHER = "data", "communication", "other"
 """The phases that only some steps have: waiting for a batch, waiting for other ranks, and a loop's remainder."""
 
 PHASES = (DATA, "forward", "backward", COMMUNICATION, "update", OTHER)
-
-NO_EFFECT, SCRIPT_STEPS = "no_effect", "script_steps"
-"""In `applied`: the settings that a script did not take, and after how many steps it ended by itself."""
-
-FLOPS_PER_TOKEN, FLOPS_PER_SAMPLE = "flops_per_token", "flops_per_sample"
-"""In `applied`: of the one step of a script that was counted."""
-
-FLOP_SHARES, CARDS = "flop_shares", "cards"
-"""In `applied`: the FLOPs' shares by dtype and kind of operator, and the cards that one process used, if several."""
-
-IN_USE = "in_use"
-"""In `applied`: which of precision, layout, compiler and fused optimizer a script ran with."""
 
 EPOCH_START, STEADY_WAIT, COPY_TO_DEVICE = "epoch's start", "steady wait", "copy to the device"
 """The parts of `data`."""
@@ -272,7 +261,7 @@ class Measurement(Struct, kw_only=True):
     peak: Peak | None = None
     tensor_memory: TensorMemory | None = None
     unavailable: dict[str, str] = {}
-    applied: dict[str, Any] = {}
+    facts: Facts = field(default_factory=Facts)
     environment: dict[str, Any] = {}
     recipe: list[str] = []
     phase_estimate: PhaseEstimate | None = None
@@ -287,7 +276,7 @@ class Measurement(Struct, kw_only=True):
     @property
     def devices(self) -> int:
         """How many share the step's FLOPs."""
-        return self.config.ranks * int(self.applied.get(CARDS, 1))
+        return self.config.ranks * (self.facts.operators.cards or 1)
 
     @property
     def failed(self) -> bool:

@@ -6,10 +6,11 @@ from functools import reduce
 from operator import or_
 from typing import Any
 
-from msgspec import Struct, msgpack
+from msgspec import Struct, field, msgpack
 
 from profiler_kit.core.catalog import Source
 from profiler_kit.core.config import Config, Plan
+from profiler_kit.core.facts import Facts, Loader, SeenSettings
 from profiler_kit.core.measurement import (
     Block,
     Code,
@@ -121,13 +122,13 @@ class Began(Message, kw_only=True):
     loads_ahead: str | None = None
     """What might go on loading data during another trial's turn, and so look free."""
 
-    applied: dict[str, Any] = {}
+    facts: Facts = field(default_factory=Facts)
     environment: dict[str, Any] = {}
     gpu_ids: tuple[str, ...] = ()
     modules: dict[str, str] = {}
 
     # The parent knows the rest beforehand, except of a script.
-    settings: dict[str, Any] = {}
+    settings: SeenSettings = field(default_factory=SeenSettings)
     versions: dict[str, Any] = {}
     remarks: list[str] = []
     observations: list[Observation] = []
@@ -180,7 +181,7 @@ class ReadBack(Message):
 
 
 class Effects(Message):
-    applied: dict[str, Any]
+    facts: Facts
     observations: list[Observation]
     flops_per_step: int | None = None
     flops_left_out: list[str] = []
@@ -352,7 +353,7 @@ class Warn(Message):
 class Ended(Message):
     """From a watched loop that has ended."""
 
-    applied: dict[str, Any]
+    loader: Loader
     run_memory: Memory
     updates_skipped: int = 0
 

@@ -6,6 +6,7 @@ from msgspec import UNSET, Struct, UnsetType
 
 from profiler_kit.core.config import Config, Plan
 from profiler_kit.core.explanations import Change, Explanation, Finding
+from profiler_kit.core.facts import Facts, from_applied
 from profiler_kit.core.measurement import Block, Code, Numerics, PhaseEstimate, Rank, Status, Totals, Trial
 from profiler_kit.core.memory import TensorMemory
 from profiler_kit.core.peaks import Peak
@@ -144,7 +145,7 @@ class Result(Struct, kw_only=True):
     samples_per_step: int | None = None
     tokens_per_step: int | None = None
     applied: dict[str, Any] = {}
-    """What really ran, read back from the framework."""
+    """What really ran, read back from the framework: `facts` as a flat dict."""
 
     environment: dict[str, Any] = {}
     """The state of the process that it was measured in. The machine and the versions are in the run's."""
@@ -169,6 +170,10 @@ class Result(Struct, kw_only=True):
     trials: list[Trial] = []
     solo_blocks: list[Block] = []
     """Steps run with the GPU to themselves after a round of turns, for power and energy only."""
+
+    @property
+    def facts(self) -> Facts:
+        return from_applied(self.applied)
 
     @property
     def totals(self) -> Totals | None:

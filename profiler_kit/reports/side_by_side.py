@@ -4,7 +4,7 @@ from msgspec import structs
 
 from profiler_kit.analysis.comparison import is_wrong, paired_step_ms
 from profiler_kit.core.config import SEEN_IN_SCRIPTS, labels, varying
-from profiler_kit.core.measurement import COMPUTE, DATA, NO_EFFECT, PHASES
+from profiler_kit.core.measurement import COMPUTE, DATA, PHASES
 from profiler_kit.core.result import Result, Run
 from profiler_kit.reports import explained
 from profiler_kit.reports.document import Bar, Heading, Items, Paragraph, Part, Table
@@ -120,7 +120,7 @@ def verdict(result: Result, is_baseline: bool) -> str:
         return "differs"
     if result.status != "ok":
         return result.status
-    if not (result.comparison or is_baseline) and result.applied.get(NO_EFFECT):
+    if not (result.comparison or is_baseline) and result.facts.no_effect:
         return "no effect"
     return result.comparison.verdict if result.comparison else "baseline" if is_baseline else DASH
 
@@ -204,7 +204,7 @@ def _remarks(run: Run, result: Result, several_frameworks: bool) -> list[str]:
         remarks.append("The step is timed whole, and the phases marked ~ are estimates.")
     if scaling := scaling_line(result):
         remarks.append(f"{scaling}.")
-    if (count := result.applied.get("accumulation")) and result.config.accumulate == 1:
+    if (count := result.facts.accumulation) and result.config.accumulate == 1:
         remarks.append(f"A step accumulates {count} batches.")
     if result.nodes:
         remarks.append(f"Measured on {joined(result.nodes)}.")

@@ -147,7 +147,7 @@ def facts(result: Result) -> list[tuple[str, str]]:
     rows = [
         ("Phases", estimate_line(result)),
         ("Throughput", joined(throughput) + (" over all ranks" if result.ranks and result.samples_per_s else "")),
-        ("Accumulation", f"{count} batches a step" if (count := result.applied.get("accumulation")) else ""),
+        ("Accumulation", f"{count} batches a step" if (count := result.facts.accumulation) else ""),
         (
             "Skipped",
             f"{count:,} update{'s' * (count > 1)}, after an overflow" if (count := result.updates_skipped) else "",
@@ -187,7 +187,7 @@ def scaling_line(result: Result) -> str:
 def compile_time(result: Result) -> str:
     if result.compile_s is None:
         return DASH
-    return f"{figure(result.compile_s)} s{' (cached)' if result.applied.get('compile_cache_hits') else ''}"
+    return f"{figure(result.compile_s)} s{' (cached)' if result.facts.compiler.compile_cache_hits else ''}"
 
 
 def gpu_line(result: Result) -> str:

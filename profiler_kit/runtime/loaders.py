@@ -3,12 +3,14 @@
 from collections.abc import Mapping
 from typing import Any
 
+from profiler_kit.core.facts import Loader
+
 _SETTINGS = ("num_workers", "prefetch_factor", "pin_memory", "persistent_workers")
 
 
-def settings_of(loader: object) -> dict[str, Any]:
+def settings_of(loader: object) -> Loader:
     found = {name: getattr(loader, name, None) for name in _SETTINGS}
-    return {name: value for name, value in found.items() if isinstance(value, int)}
+    return Loader(**{name: value for name, value in found.items() if isinstance(value, int)})
 
 
 def first_shape(batch: Any) -> tuple[int, ...]:

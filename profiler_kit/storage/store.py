@@ -14,6 +14,7 @@ from typing import Literal
 import msgspec
 
 from profiler_kit.core.errors import ProfkitError
+from profiler_kit.core.facts import from_applied
 from profiler_kit.core.listing import Entry, entry_of
 from profiler_kit.core.ranks import rank_path
 from profiler_kit.core.result import SCHEMA_VERSION, Result, Run
@@ -146,6 +147,8 @@ def decode(data: bytes, origin: str) -> Run:
                 "Upgrade profkit to open it.",
             )
         run = msgspec.json.decode(data, type=Run)
+        for result in run.results:
+            from_applied(result.applied)  # Checks the types now, so that no report fails on them.
     except (msgspec.DecodeError, UnicodeDecodeError, RecursionError) as error:
         raise ProfkitError(f"{origin} is damaged, or is not a profkit run: {error}.") from None
     indexes = [result.baseline or 0 for result in run.results]

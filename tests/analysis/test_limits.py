@@ -5,6 +5,7 @@ from msgspec import structs
 from support import made_up
 
 from profiler_kit.analysis.findings.growth import growth_per_step
+from profiler_kit.core.facts import from_applied
 from profiler_kit.core.measurement import LiveMemory
 from profiler_kit.core.memory import TensorMemory
 from profiler_kit.core.peaks import Rates
@@ -42,7 +43,7 @@ FLOAT32_HEAD = {"flop_shares": {"float32": {"products": 0.2}, "bfloat16": {"prod
 )
 def test_mfu_is_of_the_precision_that_ran_on_all_the_cards(card, applied, ranks, precision, mfu):
     measured = made_up.measurement([made_up.trial([made_up.block([10.0] * 3)])], device="cuda", ranks=ranks)
-    measured = structs.replace(measured, device_name=card, applied=applied, flops_per_step=HALF_AN_A100)
+    measured = structs.replace(measured, device_name=card, facts=from_applied(applied), flops_per_step=HALF_AN_A100)
     add_peak(measured, {}, None)
     (result,), _ = made_up.results_of([measured], cores=2)
     assert (result.peak.precision, result.mfu) == (precision, pytest.approx(mfu))
@@ -53,7 +54,9 @@ def test_a_measured_peak_of_two_precisions_is_weighed_and_the_roofline_takes_the
     rates = {"fp32": Rates(100e12, 100e12, 1e12), "bf16": Rates(800e12, 800e12, 1e12)}
     monkeypatch.setattr(peaks, "_measure", lambda _, request, *__: rates[request.precision])
     measured = made_up.measurement([made_up.trial([made_up.block([10.0] * 3)])], device="cuda")
-    measured = structs.replace(measured, device_name="New card", applied=FLOAT32_HEAD, flops_per_step=HALF_AN_A100)
+    measured = structs.replace(
+        measured, device_name="New card", facts=from_applied(FLOAT32_HEAD), flops_per_step=HALF_AN_A100
+    )
     add_peak(measured, {}, None)
     assert (measured.peak.source, measured.peak.flops_per_s) == ("measured", pytest.approx(1e12 / 0.003))
     assert (measured.peak.fastest().precision, measured.peak.fastest().flops_per_s) == ("bf16", 800e12)

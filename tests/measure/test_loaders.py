@@ -4,6 +4,7 @@ from support import made_up
 from support.program import codes
 
 from profiler_kit import ProfkitError
+from profiler_kit.core.facts import Facts, Loader
 from profiler_kit.runtime.loaders import SampleCounter
 
 
@@ -69,6 +70,7 @@ def test_whole_bursts_are_timed_or_a_finding_says_otherwise(measure):
 
 @pytest.mark.parametrize(("epoch_batches", "said"), [(100, True), (5, False), (10**6, False)])
 def test_an_epochs_start_that_was_not_timed_is_named_if_it_matters(epoch_batches, said):
-    result = made_up.changed(made_up.result([10.0]), applied={"epoch_batches": epoch_batches, "epoch_start_ms": 1510})
+    facts = Facts(loader=Loader(epoch_batches=epoch_batches, epoch_start_ms=1510))
+    result = made_up.changed(made_up.result([10.0]), facts=facts)
     found = [finding.message for finding in result.findings if finding.code == "epoch_start_not_timed"]
     assert ["150% longer" in message for message in found] == [True] * said

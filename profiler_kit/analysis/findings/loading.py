@@ -6,25 +6,25 @@ from profiler_kit.analysis.findings.advice import Diagnosis
 from profiler_kit.analysis.findings.evidence import WORTH_SAYING, TimingEvidence, share_of
 from profiler_kit.analysis.summary import watched_totals
 from profiler_kit.core.frameworks import DEFAULT_FRAMEWORK, FRAMEWORKS
-from profiler_kit.core.loaders import epoch_start_ms, epoch_steps, read_ahead
 from profiler_kit.core.measurement import COPY_TO_DEVICE, DATA, EPOCH_START, STEADY_WAIT
 
 
 def _input(seen: TimingEvidence) -> Iterator[Diagnosis]:
     if (share := share_of(seen, DATA)) <= WORTH_SAYING:
         return
-    workers = seen.raw.applied.get("num_workers")
+    loader = seen.raw.facts.loader
+    workers = loader.num_workers
     parts = seen.summary.phase_parts_ms.get(DATA, {})
     if (copy_ms := parts.get(COPY_TO_DEVICE, 0.0)) > sum(parts.values()) / 2:
         advice = "Copy smaller batches, such as uint8 images that the GPU converts."
-        if not seen.raw.applied.get("pin_memory"):
+        if not loader.pin_memory:
             advice = f"Give the loader pin_memory=True. {advice}"
         said = f"Copying the batch to the GPU takes {share * copy_ms / sum(parts.values()):.0%} of the step."
         yield Diagnosis("input_bound", f"{said} {advice}")
         return
     if EPOCH_START in parts and parts[EPOCH_START] > parts[STEADY_WAIT]:
         advice = f"Most of that, {parts[EPOCH_START] / sum(parts.values()):.0%}, is at the start of each epoch. "
-        if workers and not seen.raw.applied.get("persistent_workers"):
+        if workers and not loader.persistent_workers:
             advice += "persistent_workers=True spares the workers' restart."
         else:
             advice += "Make the epochs longer, by repeating the data, or let one iterator run through all of them."
@@ -34,13 +34,13 @@ def _input(seen: TimingEvidence) -> Iterator[Diagnosis]:
         advice = f"Its {workers} worker(s) do not keep up: raise num_workers, or decode and resize ahead of time."
         if not (
             EPOCH_START in parts
-            or seen.raw.applied.get("persistent_workers")
-            or ("epoch_start_ms" in seen.raw.applied and _is_users_loop(seen))
+            or loader.persistent_workers
+            or (loader.epoch_start_ms is not None and _is_users_loop(seen))
         ):
             advice += " persistent_workers=True spares their restart."
     else:
         advice = FRAMEWORKS.get(seen.raw.config.framework, FRAMEWORKS[DEFAULT_FRAMEWORK]).loading_advice
-    if workers is not None and seen.raw.config.device.startswith("cuda") and not seen.raw.applied.get("pin_memory"):
+    if workers is not None and seen.raw.config.device.startswith("cuda") and not loader.pin_memory:
         advice += " pin_memory=True lets the copy to the GPU overlap."
     yield Diagnosis("input_bound", f"The step waits for data {share:.0%} of the time. {advice}")
 
@@ -51,31 +51,32 @@ def _is_users_loop(seen: TimingEvidence) -> bool:
 
 def _scripts_epochs(seen: TimingEvidence) -> Iterator[Diagnosis]:
     """A start may fall into the warm-up or the trace, or a trial may end before the second epoch."""
-    applied, step_ms, parts = seen.raw.applied, seen.summary.typical_ms, seen.summary.phase_parts_ms.get(DATA, {})
+    facts, step_ms, parts = seen.raw.facts, seen.summary.typical_ms, seen.summary.phase_parts_ms.get(DATA, {})
     if not (step_ms and _is_users_loop(seen)):
         return
     wait_ms = parts.get(STEADY_WAIT, share_of(seen, DATA) * step_ms)
-    missing_ms = epoch_start_ms(applied, wait_ms) - parts.get(EPOCH_START, 0.0)
+    missing_ms = facts.epoch_start_ms_per_step(wait_ms) - parts.get(EPOCH_START, 0.0)
     if missing_ms > (WORTH_SAYING if parts else seen.raw.plan.tolerance) * step_ms:
-        advice = "" if applied.get("persistent_workers") else " persistent_workers=True spares that."
+        advice = "" if facts.loader.persistent_workers else " persistent_workers=True spares that."
         yield Diagnosis(
             "epoch_start_not_timed",
             f"{'Too few epochs' if parts else 'No epoch'} began during the timed steps. Starting one took "
-            f"{applied['epoch_start_ms']:,.0f} ms, which over its {applied['epoch_batches']:,} batches would make each "
-            f"step about {missing_ms / step_ms:.0%} longer than shown.{advice}",
+            f"{facts.loader.epoch_start_ms:,.0f} ms, which over its {facts.loader.epoch_batches:,} batches would "
+            f"make each step about {missing_ms / step_ms:.0%} longer than shown.{advice}",
         )
 
 
 def _epochs(seen: TimingEvidence) -> Iterator[Diagnosis]:
     if _is_users_loop(seen):
         return
-    batches, start_ms = seen.raw.applied.get("epoch_batches"), seen.raw.applied.get("epoch_start_ms")
-    if not (batches and start_ms and seen.summary.typical_ms) or seen.raw.applied.get("persistent_workers"):
+    loader = seen.raw.facts.loader
+    batches, start_ms = loader.epoch_batches, loader.epoch_start_ms
+    if not (batches and start_ms and seen.summary.typical_ms) or loader.persistent_workers:
         return
     taken = (1 + trial.warm_up.steps + sum(block.steps for block in trial.blocks) for trial in seen.raw.trials)
     added_ms = (start_ms - seen.summary.typical_ms) / batches
     if max(taken) <= batches and added_ms > seen.raw.plan.tolerance * seen.summary.typical_ms:
-        advice = " persistent_workers=True spares that." if seen.raw.applied.get("num_workers") else ""
+        advice = " persistent_workers=True spares that." if loader.num_workers else ""
         yield Diagnosis(
             "epoch_start_not_timed",
             f"No epoch began during the timed steps. Starting one took {start_ms:,.0f} ms, which over its {batches:,} "
@@ -85,12 +86,12 @@ def _epochs(seen: TimingEvidence) -> Iterator[Diagnosis]:
 
 def _bursts(seen: TimingEvidence) -> Iterator[Diagnosis]:
     """Workers deliver together, so the wait falls into one step in as many as there are workers."""
-    workers = seen.raw.applied.get("num_workers")
+    workers = seen.raw.facts.loader.num_workers
     if not (workers and seen.summary.step_ms) or watched_totals(seen.raw):
         return
     timed = min(sum(block.steps for block in trial.blocks) for trial in seen.raw.trials)
-    ahead = read_ahead(seen.raw.applied)
-    whole_epochs = seen.raw.config.script and not timed % (epoch_steps(seen.raw.applied) or timed + 1)
+    ahead = seen.raw.facts.loader.read_ahead
+    whole_epochs = seen.raw.config.script and not timed % (seen.raw.facts.epoch_steps or timed + 1)
     if not whole_epochs and timed < 10 * workers and (timed % workers or seen.raw.trials[0].warm_up.steps < ahead):
         yield Diagnosis(
             "unsettled",

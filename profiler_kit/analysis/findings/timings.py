@@ -172,10 +172,11 @@ def _observed(seen: TimingEvidence) -> Iterator[Diagnosis]:
 
 
 def _graph_breaks(seen: TimingEvidence) -> Iterator[Diagnosis]:
-    if count := seen.raw.applied.get("graph_breaks"):
+    compiler = seen.raw.facts.compiler
+    if count := compiler.graph_breaks:
         yield Diagnosis(
             "graph_breaks",
-            f"The compiled model has {count} graph break(s); the first is: {seen.raw.applied['first_graph_break']}. "
+            f"The compiled model has {count} graph break(s); the first is: {compiler.first_graph_break}. "
             "Add --env TORCH_LOGS=graph_breaks and read the worker's log.",
         )
 
@@ -185,7 +186,7 @@ def _recompiles(seen: TimingEvidence) -> Iterator[Diagnosis]:
     advice = "Add --env TORCH_LOGS=recompiles and read the worker's log."
     if not on_torch:
         advice = "Look for changing shapes, such as an epoch's short last batch."
-    if seen.raw.applied.get("recompile_limit_hit"):
+    if seen.raw.facts.compiler.recompile_limit_hit:
         yield Diagnosis(
             "recompiled",
             f"torch.compile hit its limit of recompilations, and part of the model now runs eager. {advice}",
@@ -206,10 +207,10 @@ def _load(seen: TimingEvidence) -> Iterator[Diagnosis]:
     blocks, cores = blocks_of(seen.raw), seen.cores
     wall_s = sum(block.wall_s for block in blocks)
     # The kernel counts CPU time in ticks of 10 ms. A loader's processes cannot be told from other work.
-    if wall_s < 0.2 or seen.raw.applied.get("num_workers") or (seen.summary.ranks and watched_totals(seen.raw)):
+    if wall_s < 0.2 or seen.raw.facts.loader.num_workers or (seen.summary.ranks and watched_totals(seen.raw)):
         return
     others = sum(block.other_cpu_s for block in blocks) / wall_s
-    threads = seen.raw.config.threads or seen.raw.applied.get("threads", cores)
+    threads = seen.raw.config.threads or seen.raw.facts.threads or cores
     needed = min(cores, seen.raw.config.ranks * (threads if seen.raw.config.device == "cpu" else 2))
     if others > min(cores - needed + 0.15 * needed, 0.4 * cores):
         yield Diagnosis(
@@ -288,11 +289,11 @@ def _mfu(seen: TimingEvidence) -> Iterator[Diagnosis]:
 
 
 def _without_gradient(seen: TimingEvidence) -> Iterator[Diagnosis]:
-    if found := seen.raw.applied.get("without_gradient"):
-        names = ", ".join(found["names"]) + (", ..." if found["count"] > len(found["names"]) else "")
+    if found := seen.raw.facts.without_gradient:
+        names = ", ".join(found.names) + (", ..." if found.count > len(found.names) else "")
         yield Diagnosis(
             "parameters_not_trained",
-            f"{max(found['share'], 0.01):.0%} of the trainable parameters got no gradient in the first step ({names}), "
+            f"{max(found.share, 0.01):.0%} of the trainable parameters got no gradient in the first step ({names}), "
             "so their backward and update are not in the times. Unless that is meant, give a `loss` that uses them.",
         )
 

@@ -197,7 +197,7 @@ class Tuner:
         compile_s, each.waiting = summary.compile_s, space.share(summary, DATA)
         # The first trial under an allocator waits for the framework's import, and later ones are forked.
         once_s = max(0.0, trial.start_s - min(other.start_s for other in self._baseline.measurement.trials))
-        if len(measurement.trials) == 1 and compile_s and not measurement.applied.get("compile_cache_hits"):
+        if len(measurement.trials) == 1 and compile_s and not measurement.facts.compiler.compile_cache_hits:
             each.compile_s = compile_s
             once_s += (1 - budget.CACHED) * compile_s * budget.has_compile_cache(measurement.config)
         each.config, each.recipe, each.rounds = measurement.config, measurement.recipe, each.rounds | {number: ratio}

@@ -140,7 +140,7 @@ class Verifier:
             if result.status == "unsupported":
                 yield Figure(name, "skipped", "not on this device")
                 continue
-            ran = ", ".join(result.applied.get("dtypes", {}))
+            ran = ", ".join(result.facts.operators.dtypes or {})
             said = f"{ran}, {'correct' if result.numerics and result.numerics.ok else 'not shown correct'}"
             yield Figure(name, "ok" if said == f"{dtype}, correct" else "miss", said, f"{dtype}, correct")
 
@@ -201,7 +201,7 @@ class Verifier:
             if result.status == "unsupported":
                 yield Figure(name, "skipped", "no compiler")
                 continue
-            whole = result.applied.get("graphs") and not result.applied.get("cuda_graphs_skipped")
+            whole = result.facts.compiler.graphs and not result.facts.compiler.cuda_graphs_skipped
             correct = result.numerics and result.numerics.ok
             said = f"{'compiled' if whole else 'not compiled'}, {'correct' if correct else 'not shown correct'}"
             yield Figure(name, "ok" if whole and correct else "miss", said, "compiled, correct")

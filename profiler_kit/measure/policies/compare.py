@@ -7,7 +7,7 @@ from profiler_kit.analysis import intervals
 from profiler_kit.analysis.comparison import by_sitting, can_compare, round_ratios, variance_of
 from profiler_kit.analysis.summary import blocks_of
 from profiler_kit.core.config import MIN_ROUNDS
-from profiler_kit.core.measurement import SCRIPT_STEPS, Measurement
+from profiler_kit.core.measurement import Measurement
 from profiler_kit.measure.schedule.turns import MIN_STEPS
 
 ROUNDS_IN_BUDGET = 10
@@ -37,7 +37,7 @@ def _worth_timing(group: list[Measurement]) -> list[int]:
 def _again(alone: Measurement, number: int) -> float | None:
     """The time left for a script that ended before it had given enough, if it is to be started again."""
     plan, left_s = alone.plan, alone.plan.time_s - timed_s(alone)
-    if SCRIPT_STEPS not in alone.applied or plan.rounds:
+    if alone.facts.script_steps is None or plan.rounds:
         return None
     if plan.steps:
         return (

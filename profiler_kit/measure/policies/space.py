@@ -7,7 +7,7 @@ from typing import Any, NamedTuple
 from profiler_kit.analysis.summary import Summary, page_fault_ms, summarize
 from profiler_kit.core import allocators
 from profiler_kit.core.frameworks import DEFAULT_FRAMEWORK, FRAMEWORKS
-from profiler_kit.core.measurement import DATA, IN_USE, Measurement
+from profiler_kit.core.measurement import DATA, Measurement
 from profiler_kit.core.search import Setting, Tuning
 
 GIVEN = 0.1
@@ -36,7 +36,7 @@ def settings_to_try(baseline: Measurement, machine: Machine, tuning: Tuning) -> 
         found += [(name, value, gain * computing) for name, value, gain in in_model]
         found += _optimizer(baseline, summary)
     # profkit never undoes a script's own choice, so another value would have no effect.
-    held = {*tuning.given, *baseline.applied.get(IN_USE, []), *(["precision"] if tuning.exact else [])}
+    held = {*tuning.given, *(baseline.facts.in_use or []), *(["precision"] if tuning.exact else [])}
     expected = {(name, repr(value)): gain for name, value, gain in found}
     found = [each for each in found if each[0] not in held]
     found += [(name, x, expected.get((name, repr(x)), GIVEN)) for name, values in tuning.given.items() for x in values]
@@ -49,7 +49,7 @@ def share(summary: Summary, phase: str) -> float:
 
 
 def _workers(baseline: Measurement, summary: Summary, machine: Machine) -> Found:
-    own, waiting = baseline.applied.get("num_workers"), share(summary, DATA)
+    own, waiting = baseline.facts.loader.num_workers, share(summary, DATA)
     if own is None or baseline.config.framework != DEFAULT_FRAMEWORK or (not own and waiting < 0.01):
         return
     # Reads from a disk or a network need no core, so a small machine may gain from more workers than it has cores.
@@ -74,7 +74,7 @@ def _allocators(baseline: Measurement, summary: Summary, machine: Machine) -> Fo
 
 def _threads(baseline: Measurement, machine: Machine) -> Found:
     config = baseline.config
-    own, cores = config.threads or baseline.applied.get("threads"), max(1, machine.cores // config.ranks)
+    own, cores = config.threads or baseline.facts.threads, max(1, machine.cores // config.ranks)
     if config.device == "cpu" and own:
         for count in sorted({cores, cores // 2, cores // 4} - {0, own}):
             yield "threads", count, 0.3 if own < count else 0.03
@@ -84,7 +84,7 @@ def _precisions(baseline: Measurement, machine: Machine) -> Found:
     config = baseline.config
     if config.device.startswith("cuda"):
         yield from (("precision", "bf16", 0.4), ("precision", "fp16", 0.1))
-        if baseline.applied.get("matmul_precision", "highest") == "highest":
+        if baseline.facts.switches.get("matmul_precision", "highest") == "highest":
             yield "precision", "tf32", 0.2
     elif config.device == "mps":
         yield from (("precision", "bf16", 0.1), ("precision", "fp16", 0.1))
@@ -98,12 +98,12 @@ def _convolutions(baseline: Measurement) -> Found:
         likely = 1.0 if any(len(shape) in (4, 5) for shape in baseline.input_shapes) else 0.1
         likely *= not baseline.tokens_per_step
     else:
-        likely = float(bool(baseline.applied.get("layouts")))
+        likely = float(bool(baseline.facts.operators.layouts))
     if not likely:
         return
     other = "channels_first" if config.memory_format == "channels_last" else "channels_last"
     yield "memory_format", other, 0.15 * likely
-    if config.device.startswith("cuda") and baseline.applied.get("cudnn.benchmark") is False:
+    if config.device.startswith("cuda") and baseline.facts.switches.get("cudnn.benchmark") is False:
         yield "set.cudnn.benchmark", True, 0.06 * likely
 
 
@@ -118,6 +118,6 @@ def _compilers(baseline: Measurement) -> Found:
 
 
 def _optimizer(baseline: Measurement, summary: Summary) -> Found:
-    is_plain = baseline.config.framework == DEFAULT_FRAMEWORK and not baseline.applied.get("fused")
+    is_plain = baseline.config.framework == DEFAULT_FRAMEWORK and not baseline.facts.fused
     if is_plain and (updating := share(summary, "update")) > 0.01:
         yield "optimizer", "fused", 0.6 * updating

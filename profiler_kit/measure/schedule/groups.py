@@ -8,7 +8,6 @@ from collections.abc import Callable
 from functools import partial
 
 from profiler_kit.core.config import MIN_ROUNDS, varying
-from profiler_kit.core.loaders import epoch_steps
 from profiler_kit.core.measurement import Measurement
 from profiler_kit.measure.policies.budget import UNSEEN
 from profiler_kit.measure.policies.compare import least_rounds, next_round, starting_s, timed_s
@@ -129,7 +128,7 @@ def _note_overrun(alive: list[Measurement], progress: Progress) -> None:
         return
     first, plan, spent_s = alive[0], alive[0].plan, sum(map(timed_s, alive))
     if not (plan.steps or plan.rounds) and spent_s > 1.25 * plan.time_s * len(alive):
-        least = f"{MIN_STEPS} steps{', or of whole epochs' if epoch_steps(first.applied) else ''}"
+        least = f"{MIN_STEPS} steps{', or of whole epochs' if first.facts.epoch_steps else ''}"
         progress.note(
             f"A comparison needs {MIN_ROUNDS} rounds of {least}. That took "
             f"{spent_s / len(alive):.3g} s a config, over the --time of {plan.time_s:g} s."

@@ -8,6 +8,7 @@ from pathlib import Path
 from profiler_kit.analysis.summary import ENERGY_MIN_WINDOW_S, blocks_of, summarize
 from profiler_kit.core import messages as m
 from profiler_kit.core.errors import ProfkitError
+from profiler_kit.core.facts import Facts
 from profiler_kit.core.measurement import WHOLE_STEP, Measurement, Observation
 from profiler_kit.measure.schedule import samples, turns
 from profiler_kit.measure.schedule.jobs import Job
@@ -53,7 +54,7 @@ def inspect(
             _note_unavailable(measurement, "tensor_memory", read.why_incomplete)
     with _attempt(job, "read_back"):
         effects = worker.ask(m.ReadBack(), m.Effects)
-        measurement.applied = measurement.applied | effects.applied
+        measurement.facts |= effects.facts
         measurement.environment = measurement.environment | effects.environment
         measurement.observations += effects.observations
         effects = _count_flops(worker) if effects.counts_apart else effects
@@ -66,7 +67,7 @@ def _count_flops(worker: Worker) -> m.Effects:
     try:
         return worker.ask(m.CountFlops(), m.Effects)
     except WorkerFailed:
-        return m.Effects({}, [], why_no_flops="Its FLOPs are counted in a static program, and the step has none.")
+        return m.Effects(Facts(), [], why_no_flops="Its FLOPs are counted in a static program, and the step has none.")
 
 
 def _note_unavailable(measurement: Measurement, figure: str, why: str | None) -> None:

@@ -9,7 +9,7 @@ from msgspec import structs
 
 from profiler_kit.core import messages as m
 from profiler_kit.core.config import Config
-from profiler_kit.core.measurement import NO_EFFECT, Numerics
+from profiler_kit.core.measurement import Numerics
 from profiler_kit.measure.schedule.jobs import Job
 from profiler_kit.measure.workers.processes import WorkerFailed
 from profiler_kit.measure.workers.sites import Site
@@ -27,7 +27,7 @@ def needs_check(job: Job, group: Sequence[Job] = ()) -> bool:
     config = job.config
     if config.script:
         reference = config.reference()
-        without_effect = job.measurement.applied.get(NO_EFFECT, [])
+        without_effect = job.measurement.facts.no_effect
         config = structs.replace(config, **{x: getattr(reference, x) for x in without_effect if hasattr(reference, x)})
     return not job.failed and (not config.is_reference or _reference_env(job, group) != config.env)
 

@@ -13,7 +13,7 @@ from profiler_kit.analysis.summary import summarize
 from profiler_kit.core import messages as m
 from profiler_kit.core.errors import ProfkitError
 from profiler_kit.core.frameworks import DEFAULT_FRAMEWORK
-from profiler_kit.core.measurement import FLOP_SHARES, Measurement
+from profiler_kit.core.measurement import Measurement
 from profiler_kit.core.peaks import Peak, Rates, datasheet
 from profiler_kit.measure.workers import host, interpreters
 from profiler_kit.measure.workers.processes import WorkerFailed
@@ -72,9 +72,9 @@ def _weighted(peaks: dict[str, Peak], shares: dict[str, float]) -> Peak:
 
 def precisions_that_ran(measurement: Measurement) -> dict[str, float]:
     """Each one's share of the FLOPs, the largest first."""
-    applied = measurement.applied
-    if not (counted := applied.get(FLOP_SHARES)):  # TensorFlow and Paddle give only how many operators had each dtype.
-        dtypes = applied.get("dtypes") or {measurement.config.dtype: 1}
+    operators = measurement.facts.operators
+    if not (counted := operators.flop_shares):  # TensorFlow and Paddle give only how many operators had each dtype.
+        dtypes = operators.dtypes or {measurement.config.dtype: 1}
         counted = {max(dtypes, key=dtypes.__getitem__): {"products": 1.0}}
     shares: defaultdict[str, float] = defaultdict(float)
     for dtype, kinds in counted.items():
@@ -87,11 +87,11 @@ def _precision(measurement: Measurement, dtype: str, kind: str) -> str:
     """float32 may run in less, where a switch allows it. cuDNN's operators have a switch of their own."""
     if dtype != "float32":
         return _PRECISIONS.get(dtype, dtype)
-    applied, device = measurement.applied, measurement.config.device
-    level = applied.get("matmul_precision", "highest")
+    switches, device = measurement.facts.switches, measurement.config.device
+    level = switches.get("matmul_precision", "highest")
     if device == "cpu":
         return "bf16" if level == "medium" and host.has_bf16() else "fp32"
-    narrow = applied.get("tf32") or (level != "highest" if kind == "products" else applied.get("cudnn.allow_tf32"))
+    narrow = switches.get("tf32") or (level != "highest" if kind == "products" else switches.get("cudnn.allow_tf32"))
     name = measurement.device_name or ""
     lacks_it = datasheet(name, "fp32") and not datasheet(name, "tf32")
     return "tf32" if narrow and device.startswith("cuda") and not lacks_it else "fp32"
@@ -101,13 +101,13 @@ def _measured(measurement: Measurement, precision: str, env: dict[str, str], sit
     config, on_cpu = measurement.config, measurement.config.device == "cpu"
     if precision not in (*_PRECISIONS.values(), "tf32") or not config.device.startswith(("cpu", "cuda", "mps")):
         raise _NoPeak(f"profkit cannot measure {precision} on {config.device}")
-    threads = (config.threads or measurement.applied.get("threads") or site.call(host.usable_cores)) if on_cpu else None
+    threads = (config.threads or measurement.facts.threads or site.call(host.usable_cores)) if on_cpu else None
     device = measurement.device_name if config.device.startswith("cuda") else site.call(host.cpu_model)
     key = f"{device}, {config.device.partition(':')[0]}, {precision}{f', {threads} threads' * on_cpu}"
 
     def flops_per_s(rates: Rates) -> float:
         # On a CPU, convolutions have a library of their own, which may be far faster than that of the products.
-        return max(rates.product_flops_per_s, rates.convolution_flops_per_s * bool(measurement.applied.get("layouts")))
+        return max(rates.product_flops_per_s, rates.convolution_flops_per_s * bool(measurement.facts.operators.layouts))
 
     if not (rates := _remembered().get(key)) or afresh:
         fresh = _measure(measurement, m.MeasurePeak(config.device, precision, threads), env, site)

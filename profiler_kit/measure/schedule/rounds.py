@@ -98,7 +98,7 @@ class Rounds:
                 trials.start(job, self._refuse_bad_usage, self._turns.least_warmup())
                 self._note_what_began(job)
                 if len(jobs) > 1:
-                    _refuse_loaders([job], {x.job.measurement.applied.get("num_workers") or 0 for x in trials.live})
+                    _refuse_loaders([job], {x.job.measurement.facts.loader.num_workers or 0 for x in trials.live})
             trials.check_room([])
             if trials.live:
                 trials.take_turns(self._turns.cycles(trials.live, round_, budget_s))

@@ -6,10 +6,8 @@ from pathlib import Path
 from msgspec import structs
 
 from profiler_kit.core import messages as m
+from profiler_kit.core.facts import Compiler, Facts
 from profiler_kit.core.measurement import (
-    FLOPS_PER_SAMPLE,
-    FLOPS_PER_TOKEN,
-    NO_EFFECT,
     PHASES,
     WHOLE_STEP,
     Block,
@@ -21,7 +19,6 @@ from profiler_kit.core.nvml import CardState
 
 _FACTS = ("parameters", "input_shapes", "samples_per_step", "tokens_per_step", "recipe")
 _OF_A_COUNTED_STEP = ("flops_per_step", "flops_left_out", "tensor_memory", "unavailable")
-_OF_A_COLD_CACHE = ("compile_s", "compile_cache_hits")
 
 NAMED_UPLOADS = 5
 
@@ -32,8 +29,9 @@ def add_facts(measurement: Measurement, began: m.Began) -> None:
     if began.unavailable or began.tensor_memory:
         for name in _OF_A_COUNTED_STEP:
             setattr(measurement, name, getattr(began, name))
-    first = {name: measurement.applied[name] for name in _OF_A_COLD_CACHE if name in measurement.applied}
-    measurement.applied = measurement.applied | began.applied | first
+    first = measurement.facts.compiler  # Only the first trial compiles with a cold cache.
+    cold = Compiler(compile_s=first.compile_s, compile_cache_hits=first.compile_cache_hits)
+    measurement.facts = measurement.facts | began.facts | Facts(compiler=cold)
     measurement.environment = measurement.environment | began.environment
     if measurement.code and began.modules:
         measurement.code = structs.replace(measurement.code, modules=began.modules)
@@ -73,8 +71,8 @@ def add_effects(measurement: Measurement, observations: list[Observation]) -> No
     """Of a script: the settings that it did not take."""
     measurement.observations += [each for each in observations if each not in measurement.observations]
     if observations:
-        names = {*measurement.applied.get(NO_EFFECT, []), *(each.subject for each in observations)}
-        measurement.applied = measurement.applied | {NO_EFFECT: sorted(names)}
+        names = {*measurement.facts.no_effect, *(each.subject for each in observations)}
+        measurement.facts |= Facts(no_effect=sorted(names))
 
 
 def add_block(measurement: Measurement, trial: Trial, block: Block) -> None:
@@ -102,12 +100,11 @@ def count_work(measurement: Measurement) -> None:
     if blocks and measurement.samples_per_step:
         per_sample = sum(block.tokens or 0 for block in blocks) / sum(block.samples or 0 for block in blocks)
         measurement.tokens_per_step = round(per_sample * measurement.samples_per_step)
-    for name, count in (
-        (FLOPS_PER_SAMPLE, measurement.samples_per_step),
-        (FLOPS_PER_TOKEN, measurement.tokens_per_step),
-    ):
-        if name in measurement.applied and count:
-            measurement.flops_per_step = round(measurement.applied[name] * count)
+    counted = measurement.facts.operators
+    if counted.flops_per_token and measurement.tokens_per_step:
+        measurement.flops_per_step = round(counted.flops_per_token * measurement.tokens_per_step)
+    elif counted.flops_per_sample and measurement.samples_per_step:
+        measurement.flops_per_step = round(counted.flops_per_sample * measurement.samples_per_step)
 
 
 def add_trace(measurement: Measurement, path: str, traced: m.Traced) -> None:

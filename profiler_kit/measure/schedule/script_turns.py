@@ -5,10 +5,9 @@ Else what the script does now and then, such as saving, would fall into one conf
 
 import math
 import statistics
-from typing import Any
 
 from profiler_kit.analysis.summary import summarize
-from profiler_kit.core.loaders import epoch_start_ms, epoch_steps, read_ahead
+from profiler_kit.core.facts import Loader
 from profiler_kit.measure.schedule import samples, turns
 from profiler_kit.measure.schedule.jobs import Job
 from profiler_kit.measure.schedule.trials import Cycles, LiveTrial, StartAgain, Turn
@@ -27,12 +26,17 @@ class ScriptTurns:
         self._steps: dict[int, int] = {}
         self._whole_epochs = False
 
-    def _loaders(self) -> list[dict[str, Any]]:
+    def _loaders(self) -> list[Loader]:
         """Until a config has run, only its own setting is known."""
-        return [{"num_workers": job.config.workers or 0} | job.measurement.applied for job in self._group]
+        return [
+            job.measurement.facts.loader
+            if job.measurement.facts.loader.num_workers is not None
+            else Loader(num_workers=job.config.workers)
+            for job in self._group
+        ]
 
     def least_warmup(self) -> int:
-        return 1 + max(map(read_ahead, self._loaders()))
+        return 1 + max(loader.read_ahead for loader in self._loaders())
 
     def cycles(self, live: list[LiveTrial], round_: int, budget_s: float) -> Cycles:
         steps = max(self._stretch(each.job, round_, budget_s) for each in live)
@@ -72,19 +76,19 @@ class ScriptTurns:
             pace = statistics.fmean(_step_ms(each) for each in self._group if each.measurement.trials)
             steps = max(MIN_STEPS, min(round(1000 * budget_s / pace), MAX_STEPS))
             # A loader's workers deliver together, so it takes a batch of each to hold its share of the waits.
-            counts = [loader["num_workers"] or 1 for loader in self._loaders()]
+            counts = [loader.num_workers or 1 for loader in self._loaders()]
             together = math.lcm(*counts) if math.lcm(*counts) <= 2 * max(steps, *counts) else max(counts)
             self._steps[round_] = steps + -steps % together
-        steps, step_ms, loader = self._steps[round_], _step_ms(job), job.measurement.applied
+        steps, step_ms, facts = self._steps[round_], _step_ms(job), job.measurement.facts
         # Only the first round can be so far off, when a fast config has set the count for a slow one.
-        steps = min(steps, max(MIN_STEPS, loader.get("num_workers", 0), round(1000 * self._time_s / step_ms)))
-        if not (epoch := epoch_steps(loader)):
+        steps = min(steps, max(MIN_STEPS, facts.loader.num_workers or 0, round(1000 * self._time_s / step_ms)))
+        if not (epoch := facts.epoch_steps):
             return steps
         # An epoch's start would be in every trial's stretch or in none. Only whole epochs give it its true weight.
         fits = epoch * step_ms <= 1000 * self._time_s / 2
         dropped = self._lead_steps(job) + job.on_gpu * math.ceil(steps * step_ms / 1000 / GPU_SCRIPT_TURN_S)
         falls_in = 1 + job.measurement.trials[-1].warm_up.steps + dropped + steps > epoch
-        self._whole_epochs |= falls_in or (fits and epoch_start_ms(loader) > COSTLY_START * step_ms)
+        self._whole_epochs |= falls_in or (fits and facts.epoch_start_ms_per_step() > COSTLY_START * step_ms)
         if falls_in or (fits and self._whole_epochs):
             return epoch * max(round(steps / epoch), math.ceil(MIN_STEPS / epoch))
         return steps
@@ -95,11 +99,8 @@ def _turn_steps(live: list[LiveTrial], steps: int) -> int:
     if any(each.job.on_gpu for each in live):
         # The dropped steps must not upset the share of what comes at an interval: the user's, whose multiple
         # --steps may be, an epoch's start, or a delivery from the loader's workers.
-        turn_s, loader = (
-            turns.LONGEST_TURN_S if first.plan.steps else GPU_SCRIPT_TURN_S,
-            first.measurement.applied,
-        )
-        unit = epoch if (epoch := epoch_steps(loader)) and not steps % epoch else loader.get("num_workers") or 1
+        turn_s, facts = turns.LONGEST_TURN_S if first.plan.steps else GPU_SCRIPT_TURN_S, first.measurement.facts
+        unit = epoch if (epoch := facts.epoch_steps) and not steps % epoch else facts.loader.num_workers or 1
         return unit * math.ceil(max(MIN_STEPS, 1000 * turn_s / pace) / unit)
     if alone and first.loads_ahead:  # Its loader would gain on it in each pause between two blocks.
         return max(1, round(1000 * turns.LOADER_BLOCK_S / pace))

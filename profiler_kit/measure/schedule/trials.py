@@ -11,7 +11,8 @@ from msgspec import structs
 
 from profiler_kit.core import messages as m, nvml
 from profiler_kit.core.config import SEEN_IN_SCRIPTS
-from profiler_kit.core.measurement import SCRIPT_STEPS, Trial
+from profiler_kit.core.facts import Facts
+from profiler_kit.core.measurement import Trial
 from profiler_kit.measure.schedule import room, samples, turns
 from profiler_kit.measure.schedule.jobs import Job
 from profiler_kit.measure.workers import host
@@ -132,7 +133,7 @@ class Trials:
         except WorkerFailed as error:
             if error.failure.ended_after is not None:
                 live.has_ended = True
-                live.job.measurement.applied = live.job.measurement.applied | {SCRIPT_STEPS: error.failure.ended_after}
+                live.job.measurement.facts |= Facts(script_steps=error.failure.ended_after)
                 return
             self._fail(live.job, error, alone=len(self.live) == 1, steps=live.steps + steps)
             live.worker.close()
@@ -152,7 +153,7 @@ class Trials:
 
 
 def _threads(job: Job) -> int:
-    return int(job.config.threads or job.measurement.applied.get("threads", 2)) * job.config.ranks
+    return (job.config.threads or job.measurement.facts.threads or 2) * job.config.ranks
 
 
 def _shorten_warm_up(job: Job, failure: m.Failed) -> bool:
@@ -167,7 +168,7 @@ def _shorten_warm_up(job: Job, failure: m.Failed) -> bool:
 
 
 def _add_what_the_script_chose(job: Job, began: m.Began) -> None:
-    seen = {name: began.settings[name] for name in SEEN_IN_SCRIPTS if name in began.settings}
+    seen = {name: value for name, value in began.settings.config_fields().items() if name in SEEN_IN_SCRIPTS}
     job.measurement.config = structs.replace(job.measurement.config, **seen)
     job.measurement.device_name = began.device_name or host.cpu_name()
     job.device_memory_bytes = began.device_memory_bytes

@@ -33,7 +33,7 @@ class WorkloadTurns:
                 count = min(steps - done, max(1, steps // turns.MIN_STEPS), *(size for size, _ in sizes))
                 sizes = [(count, lead) for _, lead in sizes]
             # A loader's workers deliver together, and a turn that takes a batch of each holds its share of the waits.
-            if workers := live[0].job.measurement.applied.get("num_workers"):
+            if workers := live[0].job.measurement.facts.loader.num_workers:
                 count, lead = sizes[0]
                 sizes = [(min(count + -count % workers, steps - done if steps else most + workers), lead)]
             share = done / steps if steps else spent_s / budget_s

@@ -156,7 +156,7 @@ class Worker:
             raise WorkerFailed(self._cause_of_death()) from None
         if isinstance(answer, m.Failed):
             raise WorkerFailed(self._if_killed_for_memory(answer))
-        if isinstance(request, m.Start) and isinstance(answer, m.Began) and answer.settings.get("device") == "cpu":
+        if isinstance(request, m.Start) and isinstance(answer, m.Began) and answer.settings.device == "cpu":
             self._memory_limit_bytes = request.memory_limit_bytes
         assert isinstance(answer, expected)
         return answer

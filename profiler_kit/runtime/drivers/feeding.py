@@ -38,8 +38,8 @@ class Feeder:
         self.first = self.next()
         self.first_size = self.sizes[0]
         with suppress(TypeError, ValueError, RuntimeError):  # It may have no length.
-            self.settings["epoch_batches"] = len(batches)  # type: ignore[arg-type]
-            self.settings["epoch_start_ms"] = round(1000 * (time.perf_counter() - started), 1)
+            self.settings.epoch_batches = len(batches)  # type: ignore[arg-type]
+            self.settings.epoch_start_ms = round(1000 * (time.perf_counter() - started), 1)
 
     def next(self) -> Any:
         if (batch := next(self._epoch, _END)) is _END:
@@ -56,8 +56,7 @@ class Feeder:
         """If full batches were seen to differ in shape: an epoch of them, or as many as are worth counting."""
         if self._shapes_differ and not self._unlike:
             drawn = [
-                (self.next(), self.sizes.pop())
-                for _ in range(min(self.settings.get("epoch_batches", 99), MOST_COUNTED))
+                (self.next(), self.sizes.pop()) for _ in range(min(self.settings.epoch_batches or 99, MOST_COUNTED))
             ]
             self._unlike = [batch for batch, size in drawn if size == self.first_size]
         return self._unlike

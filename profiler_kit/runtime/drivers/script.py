@@ -200,11 +200,11 @@ class Script:
             began.remarks.append(f"The first steps called no function named {name}, so --data-fn changed nothing.")
         for name in self._named.generators:
             began.remarks.append(f"{name} is a generator, which --data-fn cannot time. Name a function that it calls.")
-        if (framework := began.settings["framework"]) != "torch":
+        if (framework := began.settings.framework) != "torch":
             for name in given_to_script(config):
                 flag = f"--{name.replace('_', '-')}"
                 no_effect(name, f"{flag} is for a torch script, and this one's framework is {framework}. Use --arg.")
-        if config.threads and (threads := began.settings.get("threads", config.threads)) != config.threads:
+        if config.threads and (threads := began.settings.threads) not in (None, config.threads):
             no_effect("threads", f"The script overrides --threads {config.threads} with its own {threads}.")
         for name, value in config.env.items():
             if os.environ.get(name) != value and name not in ("PYTHONPATH", "PATH"):

@@ -13,6 +13,7 @@ from threading import get_ident
 from typing import Any
 
 from profiler_kit.core import messages as m
+from profiler_kit.core.facts import Loader
 from profiler_kit.core.measurement import DATA, EPOCH_START, OTHER
 from profiler_kit.runtime.clock import Part
 from profiler_kit.runtime.drivers.user_loop import UserLoop
@@ -43,7 +44,7 @@ class Epoch:
     """One pass through a loader."""
 
     loader_id: int = 0
-    settings: dict[str, Any] = field(default_factory=dict)
+    settings: Loader = field(default_factory=Loader)
     sizes: deque[int | None] = field(default_factory=deque)
     """Of the batches that it has been asked for and has not yet given."""
 

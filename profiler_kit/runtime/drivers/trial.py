@@ -8,7 +8,6 @@ from functools import partial
 
 from profiler_kit.core import messages as m
 from profiler_kit.core.errors import OutOfMemory, ProfkitError
-from profiler_kit.core.loaders import epoch_start_ms, read_ahead
 from profiler_kit.core.measurement import DATA, WarmUp
 from profiler_kit.runtime.clock import device_ms, host_ms, step_only
 from profiler_kit.runtime.drivers.user_loop import WARM_UP_STEPS, UserLoop
@@ -73,7 +72,7 @@ class TrialLoop(UserLoop):
         # hundreds of steps to run empty, and they would show no wait.
         self.observer.empty_queue()
         wanted = (
-            max(self._least_warmup, 1 + counted + read_ahead(self.loader))
+            max(self._least_warmup, 1 + counted + self.loader.read_ahead)
             if self._plan.warmup is None
             else self._plan.warmup
         )
@@ -81,7 +80,7 @@ class TrialLoop(UserLoop):
         if self._finished:
             return
         # Workers deliver together, so as many steps hold one wait.
-        workers = self.loader.get("num_workers", 0)
+        workers = self.loader.num_workers or 0
         latest = [step.readings for step in steps[-max(workers, len(steps) // 2) :]]
         # The host may run far ahead of a GPU, which then sets the pace.
         paced = [device_ms(readings) or host_ms(readings) for readings in latest]
@@ -92,7 +91,8 @@ class TrialLoop(UserLoop):
             first_step_ms=began.warm_up.first_step_ms, steps=1 + counted + len(steps), step_ms=step_ms
         )
         self._complete(began)
-        wait_ms = statistics.fmean(host_ms(each).get(DATA, 0.0) for each in latest) + epoch_start_ms(began.applied)
+        wait_ms = statistics.fmean(host_ms(each).get(DATA, 0.0) for each in latest)
+        wait_ms += began.facts.epoch_start_ms_per_step()
         began.loads_ahead = (
             "a loader" if workers and wait_ms > SETS_THE_PACE * step_ms else self.observer.loads_unseen()
         )

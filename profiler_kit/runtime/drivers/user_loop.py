@@ -6,6 +6,7 @@ import statistics
 import sys
 from collections import deque
 from collections.abc import Callable
+from copy import copy
 from functools import partial
 from time import perf_counter_ns
 from types import CodeType
@@ -15,8 +16,8 @@ from msgspec import structs
 
 from profiler_kit.core import messages as m
 from profiler_kit.core.config import Plan
-from profiler_kit.core.loaders import read_ahead
-from profiler_kit.core.measurement import FLOPS_PER_SAMPLE, FLOPS_PER_TOKEN, LiveMemory, WarmUp
+from profiler_kit.core.facts import Facts, Loader
+from profiler_kit.core.measurement import LiveMemory, WarmUp
 from profiler_kit.core.values import absolute_uri
 from profiler_kit.runtime import faults, functions
 from profiler_kit.runtime.clock import OURS
@@ -55,7 +56,7 @@ class UserLoop:
 
         self.sampler = Sampler(self.clock, self.code)
         self.check: Callable[[m.Began], None] = lambda began: None
-        self.loader: dict[str, Any] = {}
+        self.loader = Loader()
         self.batch_size: int | None = None
         # Ranks that stopped at different steps would leave each other waiting.
         self._in_lockstep = os.environ.get("WORLD_SIZE", "1") != "1"
@@ -222,7 +223,7 @@ class UserLoop:
         plan, recorder, total = self._plan, self.recorder, self._plan.steps or math.inf
         began = yield from self._first_step()
         self._send(began)
-        warm_up = max(WARM_UP_STEPS, 1 + read_ahead(self.loader)) if plan.warmup is None else plan.warmup
+        warm_up = max(WARM_UP_STEPS, 1 + self.loader.read_ahead) if plan.warmup is None else plan.warmup
         yield from self._survey(began, min(1, warm_up))
         try:
             counted = yield from self._count(began, warm_up - 1)
@@ -235,7 +236,7 @@ class UserLoop:
             self._trace_after = int(min(plan.trace_after or usual, total))
             yield from self._time_until(self._trace_after)
             if (yield from self._trace_training(is_last=self._timed >= total)) and total > self._timed:
-                left_out = 1 + read_ahead(self.loader)
+                left_out = 1 + self.loader.read_ahead
                 while left_out > 0:
                     left_out -= len((yield left_out))
         yield from self._time_until(total)
@@ -252,9 +253,9 @@ class UserLoop:
     def _first_step(self, limit_bytes: int | None = None) -> Stage[m.Began]:
         first_step_ms = yield from self.recorder.first_step()
         warm_up = WarmUp(first_step_ms=first_step_ms, steps=0, step_ms=first_step_ms)
-        began = m.Began(warm_up=warm_up, applied=dict(self.loader), outer_run=_active_mlflow_run())
+        began = m.Began(warm_up=warm_up, facts=Facts(loader=copy(self.loader)), outer_run=_active_mlflow_run())
         self.recorder.use(self.observer.describe(began), limit_bytes)
-        began.settings["batch_size"], began.gpu_ids = self.batch_size, self.recorder.device.gpu_ids
+        began.settings.batch_size, began.gpu_ids = self.batch_size, self.recorder.device.gpu_ids
         if self.recorder.device.new_event:  # The step under way began without one.
             self.clock.cut()
             self.clock.mark(OURS)
@@ -290,9 +291,9 @@ class UserLoop:
                 observer.stop_counting()
             if observer.add_counts(began):
                 if began.flops_per_step and step.tokens:
-                    began.applied[FLOPS_PER_TOKEN] = began.flops_per_step / step.tokens
+                    began.facts.operators.flops_per_token = began.flops_per_step / step.tokens
                 elif began.flops_per_step and step.samples > 0:
-                    began.applied[FLOPS_PER_SAMPLE] = began.flops_per_step / step.samples
+                    began.facts.operators.flops_per_sample = began.flops_per_step / step.samples
                 break
         return taken
 
@@ -303,13 +304,13 @@ class UserLoop:
 
     def _complete(self, began: m.Began) -> None:
         """With what only the whole warm-up has shown."""
-        began.settings["batch_size"], began.warm_up.skipped_updates = self.batch_size, self.updates_skipped
-        began.applied |= self.loader
+        began.settings.batch_size, began.warm_up.skipped_updates = self.batch_size, self.updates_skipped
+        began.facts |= Facts(loader=self.loader)
         # The first step may have read ahead, and an epoch's last batch may be short.
         usual = list(self._latest_samples)[1:] or self._latest_samples
         began.samples_per_step = int(statistics.median_high(usual)) if usual else None
         if self.batch_size and (batches := round((began.samples_per_step or 0) / self.batch_size)) > 1:
-            began.applied["accumulation"] = batches
+            began.facts.accumulation = batches
         self.observer.verify(began)
         self.check(began)
 

@@ -7,7 +7,6 @@ from itertools import pairwise
 from typing import Any
 
 from profiler_kit.core import messages as m
-from profiler_kit.core.loaders import read_ahead
 from profiler_kit.core.measurement import COPY_TO_DEVICE, DATA, PHASES, WarmUp
 from profiler_kit.runtime.backends import Mark, PreparedStep, nests, take_step
 from profiler_kit.runtime.clock import OURS, Part
@@ -33,7 +32,7 @@ class WorkloadLoop:
         self.recorder.is_finite = step.is_finite
 
     def warm_up(self, steps: int | None, agree: Agree = list) -> WarmUp:
-        least = max(self.step.min_warmup_steps, 2 * read_ahead(self.feeder.settings) if self.feeder else 0)
+        least = max(self.step.min_warmup_steps, 2 * self.feeder.settings.read_ahead if self.feeder else 0)
         first_step_ms = self._drive(self.recorder.first_step())
         return self._drive(self.recorder.warm_up(first_step_ms, steps, least, agree))
 

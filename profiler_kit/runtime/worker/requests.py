@@ -16,6 +16,7 @@ from profiler_kit.core import messages as m, stacks
 from profiler_kit.core.catalog import Source
 from profiler_kit.core.config import Config
 from profiler_kit.core.errors import NothingTrained, OutOfMemory, ProfkitError, Unsupported
+from profiler_kit.core.facts import Facts, Loader
 from profiler_kit.core.frameworks import FRAMEWORKS
 from profiler_kit.core.measurement import Numerics, Observation
 from profiler_kit.core.provenance import imported_modules
@@ -142,7 +143,7 @@ class Worker:
         shapes = nests.shapes(step.batch)  # Of the first batch: an epoch's last is short.
         samples, self._without_effect = _samples_per_step(config, step.batch, shapes, feeder)
         if config.workers is not None:  # Only a backend that passes `check_axes` with it has this.
-            reasons = cast(Any, backend).workers.verify(config, feeder.settings if feeder else {})
+            reasons = cast(Any, backend).workers.verify(config, feeder.settings if feeder else Loader())
             self._without_effect += [checks.no_effect("workers", reason) for reason in reasons]
         self.loop = WorkloadLoop(
             step, self._send, feeder, request.memory_limit_bytes if on_cpu else None, config.accumulate
@@ -165,7 +166,7 @@ class Worker:
             tokens_per_step=workload.tokens_per_step and int(workload.tokens_per_step) * config.accumulate,
             recipe=step.recipe(),
             loads_ahead="a loader" if feeder else None,
-            applied=feeder.settings if feeder else {},
+            facts=Facts(loader=feeder.settings) if feeder else Facts(),
             gpu_ids=step.device.gpu_ids,
             modules=imported_modules(),
         )

@@ -2,6 +2,7 @@ import pytest
 from msgspec import structs
 from support import made_up
 
+from profiler_kit.core.facts import from_applied
 from profiler_kit.core.measurement import Block
 from profiler_kit.core.search import Tuning
 from profiler_kit.measure.policies.space import Machine, settings_to_try
@@ -13,7 +14,7 @@ def tried(machine=CPU, data_ms=0.0, faults=0, applied=None, tuning=None, **confi
     phases = {"forward": [3.0], "backward": [6.0], "update": [1.0]} | ({"data": [data_ms]} if data_ms else {})
     block = Block(phase_ms=phases, page_faults=faults, system_s=faults / 1e6, wall_s=0.01, cpu_s=0.01)
     baseline = structs.replace(
-        made_up.measurement([made_up.trial([block])], **{"threads": 8} | config), applied=applied or {}
+        made_up.measurement([made_up.trial([block])], **{"threads": 8} | config), facts=from_applied(applied or {})
     )
     return [(each.name, each.value) for each in settings_to_try(baseline, machine, Tuning(time_s=60, **tuning or {}))]
 

@@ -107,7 +107,7 @@ def test_accumulating_takes_several_passes_in_one_step_and_trains_as_one_batch_d
     assert (len(calls), four.recorder.latest.block.steps) == (8, 2)
     torch.testing.assert_close(first.model[0].weight, second.model[0].weight)
     effects = four.read_back()
-    assert (effects.flops_per_step, effects.applied["accumulation"]) == (4 * one.read_back().flops_per_step, 4)
+    assert (effects.flops_per_step, effects.facts.accumulation) == (4 * one.read_back().flops_per_step, 4)
 
 
 def test_a_watched_loop_has_the_tensors_and_flops_of_the_same_workload():

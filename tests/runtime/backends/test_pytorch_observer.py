@@ -15,7 +15,7 @@ def device_named(*devices):
     like = {"dtype": torch.float32, "numel": lambda: 1000, "dim": lambda: 2}
     observer._weights = [SimpleNamespace(device=torch.device(each), **like) for each in devices]
     observer.describe(began)
-    return began.settings["device"]
+    return began.settings.device
 
 
 def test_apples_gpu_has_the_name_that_the_option_gives_it_though_a_weight_is_on_the_host():

@@ -13,6 +13,7 @@ from torch.nn import functional as F
 
 from profiler_kit import Workload
 from profiler_kit.core.config import Config
+from profiler_kit.core.facts import WithoutGradient
 from profiler_kit.runtime.backends.pytorch import backend as pytorch
 from profiler_kit.runtime.drivers.feeding import Feeder
 from profiler_kit.runtime.drivers.workload import WorkloadLoop
@@ -79,7 +80,7 @@ def test_a_workloads_own_optimizer_trains_the_same_when_fused(layout):
         step = prepare(workload, optimizer=optimizer, memory_format=layout)
         WorkloadLoop(step).time(3)
         weights.append(workload.model[0].weight)
-    assert step.read_back().applied["fused"] and "optimizer = torch.optim.SGD(..., fused=True)" in step.recipe()
+    assert step.read_back().facts.fused and "optimizer = torch.optim.SGD(..., fused=True)" in step.recipe()
     torch.testing.assert_close(*weights)
 
 
@@ -102,7 +103,11 @@ def test_warm_up_outlasts_the_scalers_first_skips():
 def test_precisions_take_effect(precision, dtype, weights):
     workload = toys.convnet(4)
     found = effects(workload, precision=precision)
-    assert (list(found.applied["dtypes"]), workload.model[0].weight.dtype, found.observations) == ([dtype], weights, [])
+    assert (list(found.facts.operators.dtypes), workload.model[0].weight.dtype, found.observations) == (
+        [dtype],
+        weights,
+        [],
+    )
 
 
 class Mixed(nn.Module):
@@ -221,9 +226,9 @@ class _Policy(nn.Module):
 
 def test_tensors_within_other_objects_are_trained_and_what_is_not_trained_is_named():
     found = effects(Workload(model=_Policy(), batch=torch.randn(4, 8)))
-    assert (found.flops_per_step, "without_gradient" in found.applied) == (2 * 2 * 4 * 8 * 31, False)
-    idle = effects(Workload(model=_Policy(hidden=True), batch=torch.randn(4, 8))).applied["without_gradient"]
-    assert idle == {"share": pytest.approx(30 / 31), "names": ["actor.weight", "actor.bias"], "count": 2}
+    assert (found.flops_per_step, found.facts.without_gradient) == (2 * 2 * 4 * 8 * 31, None)
+    idle = effects(Workload(model=_Policy(hidden=True), batch=torch.randn(4, 8))).facts.without_gradient
+    assert idle == WithoutGradient(pytest.approx(30 / 31), ["actor.weight", "actor.bias"], count=2)
 
 
 @pytest.mark.parametrize(
@@ -271,7 +276,7 @@ def test_a_kernel_that_bypasses_torchs_operators_is_named_by_its_line(foreign):
 def test_the_flops_are_divided_by_the_kind_of_operator():
     model = nn.Sequential(nn.Conv1d(1, 1, 1), nn.Linear(9, 9))
     found = effects(Workload(model=model, batch=torch.randn(4, 1, 9)), inference=True)
-    assert found.applied["flop_shares"] == {"float32": {"convolutions": 0.1, "products": 0.9}}
+    assert found.facts.operators.flop_shares == {"float32": {"convolutions": 0.1, "products": 0.9}}
 
 
 def test_a_named_tuple_whose_fields_are_the_models_arguments_is_still_spread():

@@ -15,8 +15,8 @@ from profiler_kit.analysis.results import results_of
 from profiler_kit.core import allocators, messages as m, nvml
 from profiler_kit.core.config import UNKNOWN, Config, Plan, given_to_script
 from profiler_kit.core.errors import ProfkitError
+from profiler_kit.core.facts import Facts
 from profiler_kit.core.measurement import (
-    NO_EFFECT,
     Code,
     Measurement,
     Memory,
@@ -131,7 +131,7 @@ class Session:
                 self._warming, self._timed = Tally(), Tally()
             case m.Ended():
                 self._updates_skipped = message.updates_skipped
-                self.measurement.applied = self.measurement.applied | message.applied
+                self.measurement.facts |= Facts(loader=message.loader)
                 on_cpu, memory = self.measurement.config.device in ("cpu", UNKNOWN), message.run_memory
                 self.measurement.run_memory_bytes = memory.rss_bytes if on_cpu else memory.allocated_bytes
 
@@ -144,13 +144,11 @@ class Session:
         samples.add_effects(measurement, began.observations)
         # The config says what ran: each setting that took effect, and for the rest what was seen.
         given = {name: getattr(self._asked, name) for name in given_to_script(self._asked)}
-        failed = {
-            name: getattr(Config(model=""), name) for name in given if name in measurement.applied.get(NO_EFFECT, [])
-        }
+        failed = {name: getattr(Config(model=""), name) for name in given if name in measurement.facts.no_effect}
         took_effect = {name: value for name, value in given.items() if name not in failed}
-        if "allocator" in measurement.applied.get(NO_EFFECT, []):
+        if "allocator" in measurement.facts.no_effect:
             failed["allocator"] = allocators.DEFAULT
-        seen = {"threads": host.logical_cores()} | failed | began.settings | took_effect
+        seen = {"threads": host.logical_cores()} | failed | began.settings.config_fields() | took_effect
         measurement.config = structs.replace(self._asked, **seen)
         measurement.device_name = began.device_name or run.environment["cpu"]
         run.environment |= began.versions
@@ -217,7 +215,7 @@ class Session:
                 notes.append("The loop ended during warm-up, so these are its first steps, which are often slower.")
             if totals.evaluation_ms:
                 notes.append(f"Validation between these steps took {duration(totals.evaluation_ms)}, and is left out.")
-            size = 0 if "accumulation" in measurement.applied else measurement.samples_per_step or 0
+            size = 0 if measurement.facts.accumulation else measurement.samples_per_step or 0
             if size >= 1.5 * (measurement.config.batch_size or size or 1):
                 notes.append(f"A step takes several batches: {size:,} samples on average.")
         self.run.notes = notes

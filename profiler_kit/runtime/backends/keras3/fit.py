@@ -174,13 +174,11 @@ class KerasObserver(Observer):
             self._beneath.note_weights([weight.value for weight in model.trainable_weights])
             self._beneath.state = lambda: [each.value for each in model.optimizer.variables]
         device: Device = self._beneath.describe(began)
-        began.settings |= {
-            "framework": "keras-torch" if on_torch else "tensorflow",
-            "precision": _PRECISIONS.get(policy, policy),
-            "memory_format": keras.config.image_data_format(),
-            "compile": "off" if not self._compiled else "xla" if model.jit_compile and not on_torch else "on",
-        }
-        began.applied["optimizer"] = type(getattr(model.optimizer, "inner_optimizer", model.optimizer)).__name__
+        began.settings.framework = "keras-torch" if on_torch else "tensorflow"
+        began.settings.precision = _PRECISIONS.get(policy, policy)
+        began.settings.memory_format = keras.config.image_data_format()
+        began.settings.compile = "off" if not self._compiled else "xla" if model.jit_compile and not on_torch else "on"
+        began.facts.optimizer = type(getattr(model.optimizer, "inner_optimizer", model.optimizer)).__name__
         began.versions["keras"] = keras.__version__
         if on_torch:
             began.versions["keras-torch"] = f"{keras.__version__} on {began.versions['torch']}"

@@ -156,11 +156,9 @@ class KerasStep:
             effects.flops_per_step, effects.flops_left_out = None, []
             effects.why_no_flops = "The model has a train_step of its own, whose FLOPs profkit cannot tell."
         inner = None if config.inference else getattr(self.optimizer, "inner_optimizer", self.optimizer)
-        effects.applied |= {
-            "policy": training.model.dtype_policy.name,
-            "optimizer": inner and type(inner).__name__,
-            "loss_scaling": inner is not None and inner is not self.optimizer,
-        }
+        effects.facts.switches["policy"] = training.model.dtype_policy.name
+        effects.facts.optimizer = inner and type(inner).__name__
+        effects.facts.loss_scaling = inner is not None and inner is not self.optimizer
         return effects
 
     def variables(self) -> tuple[list[Any], list[Any], list[Any]]:

@@ -7,6 +7,7 @@ from typing import Any
 import tensorflow as tf
 
 from profiler_kit.core.config import Config
+from profiler_kit.core.facts import Compiler, Facts, Operators
 from profiler_kit.core.messages import Effects, MemoryRead
 from profiler_kit.runtime.backends import checks
 from profiler_kit.runtime.backends.keras3.step import Forward, KerasStep
@@ -62,17 +63,16 @@ class Engine:
         counts = OperatorCounts(tf.function(function).get_concrete_function(data).graph)
         options = tf.config.optimizer.get_experimental_options()
         graphs = 0 if tf.config.functions_run_eagerly() else self.graphs()
-        applied = {
-            "dtypes": dict(counts.dtypes),
-            "layouts": dict(counts.layouts),
-            "threads": tf.config.threading.get_intra_op_parallelism_threads(),
-            "inter_op_threads": tf.config.threading.get_inter_op_parallelism_threads(),
-            "graphs": graphs,
-            "xla": bool(graphs and self._step._jit_compile),
-            "xla_calls": counts.xla_calls,
-            "tf32": tf.config.experimental.tensor_float_32_execution_enabled() if self._on_gpu else None,
-            **{name: options.get(name.partition(".")[2], value) for name, value in asked.items()},
-        }
+        facts = Facts(
+            operators=Operators(dtypes=dict(counts.dtypes), layouts=dict(counts.layouts)),
+            compiler=Compiler(graphs=graphs, xla=bool(graphs and self._step._jit_compile), xla_calls=counts.xla_calls),
+            threads=tf.config.threading.get_intra_op_parallelism_threads(),
+            switches={
+                "inter_op_threads": tf.config.threading.get_inter_op_parallelism_threads(),
+                "tf32": tf.config.experimental.tensor_float_32_execution_enabled() if self._on_gpu else None,
+                **{name: options.get(name.partition(".")[2], value) for name, value in asked.items()},
+            },
+        )
         idle = list(checks.without_effect(config, counts.dtypes, counts.layouts))
         if config.compile != "off" and not graphs:
             said = "Nothing was compiled, so this is an eager time: the model's code runs functions eagerly."
@@ -89,7 +89,7 @@ class Engine:
                 for name in asked
                 if "grappler" in name
             ]
-        return Effects(applied, idle, counts.flops or None, sorted(counts.left_out), environment())
+        return Effects(facts, idle, counts.flops or None, sorted(counts.left_out), environment())
 
 
 def _with_gradients(forward: Forward, weights: list[Any], scale: float) -> Callable[[Any], Any]:

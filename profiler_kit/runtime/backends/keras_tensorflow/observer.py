@@ -20,8 +20,8 @@ class TensorFlowObserver(Observer):
         super().describe(began)
         gpus = tf.config.get_visible_devices("GPU")
         threads = tf.config.threading.get_intra_op_parallelism_threads() or os.environ.get("TF_NUM_INTRAOP_THREADS")
-        began.settings |= {"framework": "tensorflow", "device": "cuda:0" if gpus else "cpu"}
-        began.settings |= {"threads": int(threads)} if threads else {}
+        began.settings.framework, began.settings.device = "tensorflow", "cuda:0" if gpus else "cpu"
+        began.settings.threads = int(threads) if threads else None
         began.versions["tensorflow"] = tf.__version__
         began.environment = environment()
         if gpus:

@@ -16,6 +16,7 @@ import keras
 import torch
 
 from profiler_kit.core.config import Config
+from profiler_kit.core.facts import Compiler, Facts
 from profiler_kit.core.measurement import Numerics
 from profiler_kit.core.memory import PARAMETERS
 from profiler_kit.core.messages import Effects, Machine, MemoryRead
@@ -82,7 +83,7 @@ class Engine:
         checks.check_axes(config, process.TRANSFORMS)
         process.apply(config)
         self._config, self.device = config, device_of(torch.device(config.device))
-        self._compiler: dict[str, Any] = {}
+        self._compiler: Compiler | None = None
 
     def train_function(self, trainer: Any) -> Callable[[Any], Any]:
         trainer.jit_compile = self._config.compile != "off"
@@ -150,4 +151,4 @@ class Engine:
             result, _ = forward(data)
             if weights:
                 torch.autograd.grad(result, [weight.value for weight in weights], allow_unused=True)
-        return for_workloads.verify(self._config, counts, compiler, None)
+        return for_workloads.verify(self._config, counts, compiler, None, Facts())

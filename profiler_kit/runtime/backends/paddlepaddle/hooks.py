@@ -8,6 +8,7 @@ from typing import Any
 import paddle
 from paddle.io.dataloader import dataloader_iter
 
+from profiler_kit.core.facts import Loader
 from profiler_kit.core.measurement import OTHER
 from profiler_kit.core.messages import Began
 from profiler_kit.runtime.device import Device
@@ -79,7 +80,7 @@ class PaddleHooks(Observer):
         iterator = self._unwatched(original, (loader,), {})
         self._steps.loop.clock.mark(OTHER)
         # Even without workers, a thread reads ahead.
-        settings = {"num_workers": loader.num_workers, "prefetch_factor": loader.prefetch_factor}
+        settings = Loader(num_workers=loader.num_workers, prefetch_factor=loader.prefetch_factor)
         iterator._profkit = Epoch(id(loader), settings)
         return iterator
 
@@ -98,9 +99,9 @@ class PaddleHooks(Observer):
     def describe(self, began: Began) -> Device:
         super().describe(began)
         device, threads = paddle.get_device().replace("gpu", "cuda"), os.environ.get("OMP_NUM_THREADS", "1")
-        began.settings |= {"framework": "paddle", "device": device}
-        began.settings |= {"threads": int(threads)} if threads.isdecimal() else {}
+        began.settings.framework, began.settings.device = "paddle", device
+        began.settings.threads = int(threads) if threads.isdecimal() else None
         began.versions["paddle"] = paddle.__version__
-        began.applied["optimizer"] = self._optimizer
+        began.facts.optimizer = self._optimizer
         began.remarks = [] if device == "cpu" else [QUEUED]
         return Device()

@@ -10,6 +10,7 @@ from typing import Any
 import paddle
 
 from profiler_kit.core.config import Config
+from profiler_kit.core.facts import Compiler, Facts, Operators
 from profiler_kit.core.messages import Effects, MemoryRead
 from profiler_kit.core.workload import Workload
 from profiler_kit.runtime.backends import OPTIMIZERS, Mark, checks, numerics
@@ -135,23 +136,22 @@ class PaddleStep:
         elif config.compile == "off" and graphs:
             said = "--compile is off, but the model's own code calls to_static, so this is no eager time."
             idle.append(checks.no_effect("compile", said))
-        applied = {
-            "dtypes": dict(dtypes),
-            "layouts": dict(layouts),
-            "graphs": graphs,
-            "amp_level": workloads.amp_level(config),
-            "optimizer": self.optimizer and type(self.optimizer).__name__,
-            "loss_scaling": bool(self.scaler and self.scaler.is_enable()),
-        }
+        facts = Facts(
+            operators=Operators(dtypes=dict(dtypes), layouts=dict(layouts)),
+            compiler=Compiler(graphs=graphs),
+            optimizer=self.optimizer and type(self.optimizer).__name__,
+            loss_scaling=bool(self.scaler and self.scaler.is_enable()),
+            switches={"amp_level": workloads.amp_level(config), **switches.read(config)},
+        )
         state = numerics.denormal_state(lambda values: 2 * paddle.to_tensor(values, place="cpu"))
-        return Effects(applied | switches.read(config), idle, environment=state, counts_apart=True)
+        return Effects(facts, idle, environment=state, counts_apart=True)
 
     def count_flops(self) -> Effects:
         with self.autocast():
             flops, left_out = flop_count.count(
                 partial(self.forward, self.model), self.batch, training=not self.config.inference
             )
-        return Effects({}, [], flops or None, left_out)
+        return Effects(Facts(), [], flops or None, left_out)
 
     def read_memory(self) -> MemoryRead:
         state = self.optimizer.state_dict() if self.optimizer else {}

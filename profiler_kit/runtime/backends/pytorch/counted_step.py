@@ -6,7 +6,8 @@ from contextlib import ExitStack
 import torch
 from torch.utils._python_dispatch import _get_current_dispatch_mode
 
-from profiler_kit.core.measurement import CARDS, DATA
+from profiler_kit.core.facts import Facts
+from profiler_kit.core.measurement import DATA
 from profiler_kit.core.messages import Began
 from profiler_kit.runtime.backends.pytorch import tensor_memory
 from profiler_kit.runtime.backends.pytorch.script_counts import ScriptCounts
@@ -44,8 +45,8 @@ class CountedStep:
         return True
 
     def add_to(self, began: Began) -> None:
-        counts, began.unavailable = self.counts, {}
-        why = tensor_memory.COMPILED if self._compiled else SEVERAL_CARDS if CARDS in counts.for_peak else None
+        counts, operators, began.unavailable = self.counts, self.counts.operators(), {}
+        why = tensor_memory.COMPILED if self._compiled else SEVERAL_CARDS if operators.cards else None
         began.tensor_memory, why = (self.tracker.unfollowed(None), why) if why else self.tracker.memory()
         if why:
             began.unavailable["tensor_memory"] = why
@@ -53,5 +54,5 @@ class CountedStep:
             began.unavailable["mfu"] = f"Counting the FLOPs failed: {counts.error}"
             return
         began.flops_per_step, began.flops_left_out = counts.flops or None, sorted(counts.left_out)
-        began.applied |= counts.applied | counts.for_peak | switches.read()
-        began.applied |= {"own_checkpoints": True} if counts.has_own_checkpoints else {}
+        operators.own_checkpoints = counts.has_own_checkpoints or None
+        began.facts |= Facts(operators=operators, switches=switches.read())

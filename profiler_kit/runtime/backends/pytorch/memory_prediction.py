@@ -17,6 +17,7 @@ from torch.utils._python_dispatch import TorchDispatchMode, _disable_current_mod
 
 from profiler_kit.core.config import Config
 from profiler_kit.core.errors import Unsupported
+from profiler_kit.core.facts import Facts
 from profiler_kit.core.messages import Predicted
 from profiler_kit.core.workload import Workload
 from profiler_kit.runtime import functions
@@ -99,7 +100,7 @@ def predict(backend: Any, build: Callable[[Config], Workload], config: Config) -
     if why:
         raise Unsupported(why)
     memory.predicted = True
-    notes = list(checkpointing.verify(config, {}))
+    notes = list(checkpointing.verify(config, Facts()))
     if config.compiles:
         notes.append("This is the eager step. Compiling often lowers the activations.")
     return Predicted(memory, tracker.allocations.levels(), notes, process_bytes)

@@ -124,14 +124,15 @@ class TorchObserver(Observer):
                 sizes[weight.dtype] += weight.numel()
             dtype = sizes.most_common(1)[0][0]
             last = any(each.dim() in (4, 5) and each.stride(1) == 1 and not each.is_contiguous() for each in weights)
-            began.settings["precision"] = _PRECISIONS.get(dtype, str(dtype))
-            began.settings["memory_format"] = "channels_last" if last else "channels_first"
-        if self._autocast and not began.settings["precision"].endswith("-true"):
-            began.settings["precision"] = self._autocast
+            began.settings.precision = _PRECISIONS.get(dtype, str(dtype))
+            began.settings.memory_format = "channels_last" if last else "channels_first"
+        if self._autocast and not began.settings.precision.endswith("-true"):
+            began.settings.precision = self._autocast
         name = str(device) if device.type != "mps" else "mps"  # There is only one, and --device calls it that.
-        began.settings |= {"framework": "torch", "device": name, "threads": torch.get_num_threads()}
-        began.settings["compile"] = "on" if self.graphs() else "off"
-        began.applied |= {"optimizer": self._optimizers[0]} if self._optimizers else {}
+        began.settings.framework, began.settings.device, began.settings.threads = "torch", name, torch.get_num_threads()
+        began.settings.compile = "on" if self.graphs() else "off"
+        if self._optimizers:
+            began.facts.optimizer = self._optimizers[0]
         began.environment = process.state()
         began.versions |= {"torch": str(torch.__version__), "cuda": torch.version.cuda}
         if dist.is_available() and dist.is_initialized():

@@ -11,7 +11,7 @@ import torch
 from torch import Tensor
 from torch.utils.flop_counter import flop_registry
 
-from profiler_kit.core.measurement import CARDS, FLOP_SHARES
+from profiler_kit.core.facts import Operators
 from profiler_kit.runtime.backends.pytorch import nest
 from profiler_kit.runtime.backends.pytorch.dispatch import OperatorMode, name_of, recomputing
 from profiler_kit.runtime.backends.pytorch.foreign_kernels import ForeignKernels
@@ -151,17 +151,16 @@ class OperatorCounts(OperatorMode):
     def flops(self) -> int:
         return self._flops.total()
 
-    @property
-    def for_peak(self) -> dict[str, Any]:
-        """What decides the peak that these FLOPs are held against, for `applied`."""
+    def operators(self) -> Operators:
         shares: dict[str, dict[str, float]] = {}
         for (dtype, kind), flops in (+self._flops).items():
             shares.setdefault(dtype, {})[kind] = flops / self.flops
-        return ({FLOP_SHARES: shares} if shares else {}) | ({CARDS: len(self._cards)} if len(self._cards) > 1 else {})
-
-    @property
-    def applied(self) -> dict[str, Any]:
-        return {"dtypes": dict(self.heavy_dtypes or self.all_dtypes), "layouts": dict(self.layouts)}
+        return Operators(
+            dtypes=dict(self.heavy_dtypes or self.all_dtypes),
+            layouts=dict(self.layouts),
+            flop_shares=shares or None,
+            cards=len(self._cards) if len(self._cards) > 1 else None,
+        )
 
 
 @cache

@@ -11,6 +11,7 @@ from torch import Tensor
 
 from profiler_kit.core.config import Config
 from profiler_kit.core.errors import NothingTrained, Unsupported
+from profiler_kit.core.facts import Facts, WithoutGradient
 from profiler_kit.core.measurement import COMMUNICATION
 from profiler_kit.core.messages import Effects, MemoryRead
 from profiler_kit.core.workload import Workload
@@ -53,7 +54,7 @@ class TorchStep:
         self.optimizer: Any = None
         self.scaler: Any = None
         self.trained: list[Tensor] = []
-        self._seen: dict[str, Any] = {}
+        self._seen = Facts()
         self._passes = 0
         self.run = self._infer if config.inference else self._train_first
         if config.inference:
@@ -160,11 +161,11 @@ class TorchStep:
         names = [name for name, each in self.eager.named_parameters() if id(each) in idle and each.requires_grad]
         if names:
             share = sum(idle.values()) / sum(each.numel() for each in self.trained)
-            self._seen["without_gradient"] = {"share": share, "names": names[:3], "count": len(names)}
+            self._seen.without_gradient = WithoutGradient(share, names[:3], len(names))
         if self._passes > 1:
-            self._seen["accumulation"] = self._passes
+            self._seen.accumulation = self._passes
         if any(hasattr(each, "to_local") for each in self.trained):
-            self._seen["sharded"] = True
+            self._seen.sharded = True
 
     def _note_update(self, optimizer: Any, *_: Any) -> None:
         # A fused optimizer is always called, and skips on the device. Its flag is read after the block.
@@ -192,7 +193,7 @@ class TorchStep:
             if not self.config.inference:
                 output.backward()
         self.eager.zero_grad()
-        found = for_workloads.verify(self.config, counts, compiler, self.optimizer, **self._seen)
+        found = for_workloads.verify(self.config, counts, compiler, self.optimizer, self._seen)
         if self.optimizer and self._needs_closure:
             found.flops_per_step = None
             found.why_no_flops = f"{type(self.optimizer).__name__} takes another number of passes in each step."

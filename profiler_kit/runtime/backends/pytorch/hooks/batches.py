@@ -8,7 +8,6 @@ from typing import Any
 
 from torch.utils.data import IterableDataset
 
-from profiler_kit.core.loaders import read_ahead
 from profiler_kit.core.measurement import OTHER
 from profiler_kit.runtime import faults, loaders
 from profiler_kit.runtime.backends.pytorch import patches
@@ -67,9 +66,9 @@ class BatchHooks:
             epoch.counter = loaders.SampleCounter(loader.batch_size) if loader.batch_size else None
             return
         with faults.ignored():  # Its sampler may have no length.
-            epoch.settings["epoch_batches"] = len(loader)
+            epoch.settings.epoch_batches = len(loader)
             if not (is_new and loader.persistent_workers):  # Such a start says nothing of the later ones.
-                epoch.settings["epoch_start_ms"] = start_ms
+                epoch.settings.epoch_start_ms = start_ms
 
     def _fetching(self, original: Function, iterator: Any) -> Any:
         steps, epoch = self._steps, iterator._profkit
@@ -89,8 +88,8 @@ class BatchHooks:
         finally:
             steps.thread = steps.main
             self._after_batch()
-        if not epoch.has_begun and (start_ms := epoch.settings.get("epoch_start_ms")):
-            epoch.settings["epoch_start_ms"] = round(start_ms + 1000 * (perf_counter() - started), 1)
+        if not epoch.has_begun and (start_ms := epoch.settings.epoch_start_ms):
+            epoch.settings.epoch_start_ms = round(start_ms + 1000 * (perf_counter() - started), 1)
         size = epoch.sizes.popleft() if epoch.sizes else None
         steps.after_batch((epoch.counter and epoch.counter.count(batch)) or size, epoch)
         return batch
@@ -99,7 +98,7 @@ class BatchHooks:
 def _empty_queue(iterator: Any, fetch: Function) -> None:
     """For each batch that is thrown away another is loaded, so the epoch keeps its length."""
     epoch = iterator._profkit
-    for _ in range(read_ahead(epoch.settings) if epoch.has_begun else 0):
+    for _ in range(epoch.settings.read_ahead if epoch.has_begun else 0):
         iterator._sampler_iter = itertools.chain([epoch.first_index], iterator._sampler_iter)
         fetch(iterator)
         if epoch.sizes:

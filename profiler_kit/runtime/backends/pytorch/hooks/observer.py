@@ -12,7 +12,8 @@ from typing import TYPE_CHECKING, Any
 import psutil
 import torch
 
-from profiler_kit.core.measurement import IN_USE, OTHER
+from profiler_kit.core.facts import Loader
+from profiler_kit.core.measurement import OTHER
 from profiler_kit.core.messages import Began, Sampled
 from profiler_kit.runtime import faults, functions
 from profiler_kit.runtime.backends import nests
@@ -52,7 +53,7 @@ class ScriptObserver(TorchObserver):
         elif all(each.is_cpu for each in self._weights):  # An offloaded optimizer has copies of the models' weights.
             self._weights += [each for each in in_models if not each.is_cpu]
         device = super().describe(began)
-        began.settings["inference"] = self._hooks.steps.inference
+        began.settings.inference = self._hooks.steps.inference
         return device
 
     def _parameters(self, models: list[Model]) -> list[torch.Tensor]:
@@ -100,7 +101,7 @@ class ScriptObserver(TorchObserver):
         with suppress(ValueError):  # A lazy layer that never ran has no size.
             began.parameters = sum(each.numel() for each in self._parameters(called)) or None
         began.input_shapes = self._input_shapes
-        began.applied[IN_USE] = self._settings_in_use(began, called)
+        began.facts.in_use = self._settings_in_use(began, called)
         if survey:
             self._models.listeners.remove(survey)
             survey.pause()
@@ -110,8 +111,8 @@ class ScriptObserver(TorchObserver):
         # An autocast around a frozen teacher alone leaves the trained model's precision open.
         has_autocast = self._autocast and (self._trains_under_autocast or self._hooks.steps.inference)
         in_use = {
-            "precision": has_autocast or began.settings["precision"].endswith(("-true", "fp64")),
-            "memory_format": began.settings["memory_format"] == "channels_last",
+            "precision": has_autocast or began.settings.precision.endswith(("-true", "fp64")),
+            "memory_format": began.settings.memory_format == "channels_last",
             "compile": all(model.is_compiled for model in models) if models else self.graphs(),
             "optimizer": self._stepped and all(getattr(x, "defaults", {}).get("fused") for x in self._stepped),
         }
@@ -125,7 +126,7 @@ class ScriptObserver(TorchObserver):
         if hooks.updates.by_hand and not update:
             began.remarks.append(
                 "The weights are updated by hand, in the loop itself. So `update` is all its lines after backward."
-                if forward or self._models.known or self._loop.loader
+                if forward or self._models.known or self._loop.loader != Loader()
                 else "Forward and the update are lines of the loop itself, and both count as `forward`."
             )
         if steps.inference:

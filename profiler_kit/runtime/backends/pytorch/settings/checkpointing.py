@@ -10,6 +10,7 @@ from torch import nn
 from torch.utils.checkpoint import checkpoint
 
 from profiler_kit.core.config import Config
+from profiler_kit.core.facts import Facts
 from profiler_kit.runtime.backends.pytorch.settings.targets import Parts, Recipe
 
 _CONTAINERS = (nn.Sequential, nn.ModuleList, nn.ModuleDict)
@@ -69,10 +70,10 @@ def undo(model: nn.Module) -> None:
         del block.forward
 
 
-def verify(config: Config, applied: dict[str, Any]) -> Iterator[str]:
+def verify(config: Config, facts: Facts) -> Iterator[str]:
     if config.checkpointing != "on":
         return
-    applied["checkpointed"] = sorted(ran)
+    facts.checkpointed = sorted(ran)
     if config.inference:
         yield "--checkpointing changed nothing: inference has no backward."
     elif not ran:

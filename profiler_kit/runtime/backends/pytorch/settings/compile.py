@@ -1,13 +1,13 @@
 """The transform for `--compile`, and what the compiler has done."""
 
 from collections.abc import Iterable, Iterator
-from typing import Any
 
 import torch
 import torch._functorch.config
 from torch._dynamo.utils import counters
 
 from profiler_kit.core.config import Config
+from profiler_kit.core.facts import Compiler, Facts
 from profiler_kit.runtime.backends.pytorch.settings.targets import Parts, Recipe
 
 GRAPHED_MODES = ("reduce-overhead", "max-autotune")
@@ -46,16 +46,16 @@ def keep_gradients(weights: Iterable[torch.Tensor]) -> None:
             weight.grad = weight.grad.clone()
 
 
-def verify(config: Config, applied: dict[str, Any]) -> Iterator[str]:
+def verify(config: Config, facts: Facts) -> Iterator[str]:
     if config.compile == "off":
-        if applied.get("graphs"):
+        if facts.compiler.graphs:
             yield "--compile is off, but the model's own code calls torch.compile, so this is no eager time."
-    elif not applied["graphs"]:
+    elif not facts.compiler.graphs:
         yield "Nothing was compiled, so this is an eager time. `loss` must call the model that it is given."
     elif config.compile == "reduce-overhead" and not uses_cuda_graphs(config):
         yield "reduce-overhead is the same as --compile on here: CUDA graphs need an NVIDIA GPU."
-    elif uses_cuda_graphs(config) and applied["cuda_graphs_skipped"]:
-        yield f"CUDA graphs were skipped {applied['cuda_graphs_skipped']} time(s). The worker's log says why."
+    elif uses_cuda_graphs(config) and facts.compiler.cuda_graphs_skipped:
+        yield f"CUDA graphs were skipped {facts.compiler.cuda_graphs_skipped} time(s). The worker's log says why."
 
 
 def write(config: Config, recipe: Recipe) -> None:
@@ -70,13 +70,13 @@ def write(config: Config, recipe: Recipe) -> None:
         recipe.each_step.append(f"torch.compiler.cudagraph_mark_step_begin(){once}")
 
 
-def compiler_state() -> dict[str, Any]:
+def compiler_state() -> Compiler:
     breaks = counters["graph_break"]
-    return {
-        "graphs": counters["stats"]["unique_graphs"],
-        "graph_breaks": sum(breaks.values()),
-        "first_graph_break": next(iter(breaks), "").partition("\n")[0] or None,
-        "recompile_limit_hit": any("limit" in reason.partition("\n")[0] for reason in counters["unimplemented"]),
-        "cuda_graphs_skipped": counters["inductor"]["cudagraph_skips"],
-        "compile_cache_hits": counters["inductor"]["fxgraph_cache_hit"],
-    }
+    return Compiler(
+        graphs=counters["stats"]["unique_graphs"],
+        graph_breaks=sum(breaks.values()),
+        first_graph_break=next(iter(breaks), "").partition("\n")[0] or None,
+        recompile_limit_hit=any("limit" in reason.partition("\n")[0] for reason in counters["unimplemented"]),
+        cuda_graphs_skipped=counters["inductor"]["cudagraph_skips"],
+        compile_cache_hits=counters["inductor"]["fxgraph_cache_hit"],
+    )

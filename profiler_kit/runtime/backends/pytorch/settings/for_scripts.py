@@ -15,7 +15,6 @@ from torch.optim.optimizer import register_optimizer_step_pre_hook
 
 from profiler_kit.core.axes import AS_IS, AXES
 from profiler_kit.core.config import Config, given_to_script
-from profiler_kit.core.measurement import IN_USE
 from profiler_kit.core.messages import Began, Warn
 from profiler_kit.runtime import faults, functions
 from profiler_kit.runtime.backends import checks
@@ -230,14 +229,16 @@ class Settings:
         self._first_steps.close()
 
     def verify(self, began: Began, models: list[Model]) -> None:
-        config = structs.replace(self._config, device=began.settings["device"], inference=self.models.steps.inference)
-        counts, applied = self._counts, began.applied
-        applied |= {"threads": torch.get_num_threads(), **switches.read()}
-        if counts.all_dtypes:
-            applied |= counts.applied
+        config = structs.replace(self._config, device=began.settings.device, inference=self.models.steps.inference)
+        facts = began.facts
+        facts.threads = torch.get_num_threads()
+        facts.switches |= switches.read()
+        if self._counts.all_dtypes:
+            counted = self._counts.operators()
+            facts.operators.dtypes, facts.operators.layouts = counted.dtypes, counted.layouts
         if config.compiles or tracing.graphs():
-            applied |= compile.compiler_state()
-            applied["compile_s"] = sys.modules["torch._dynamo.utils"].calculate_time_spent()["total_wall_time"]
+            facts.compiler = compile.compiler_state()
+            facts.compiler.compile_s = sys.modules["torch._dynamo.utils"].calculate_time_spent()["total_wall_time"]
         began.environment = process.state()
         reasons = dict(self._without_effect(config, began, models))
         began.observations = [checks.no_effect(name, reason) for name, reason in reasons.items()]
@@ -246,7 +247,7 @@ class Settings:
         effective = [name for name in self._given if name not in {*reasons, *began.unchanged}]
         dropped = sorted(self._workers.dropped) if self._workers else []
         began.recipe = self._edits.lines(
-            config, effective, models, dropped, scaled=bool(self._scaler), in_use=applied[IN_USE]
+            config, effective, models, dropped, scaled=bool(self._scaler), in_use=facts.in_use or []
         )
         if self._keeps_gradients and "compile" in effective:
             began.recipe += compile.KEEP_GRADIENTS_LINES
@@ -256,23 +257,23 @@ class Settings:
 
     def _without_effect(self, config: Config, began: Began, models: list[Model]) -> Iterator[tuple[str, str]]:
         """Of several reasons for one setting, the last is the most telling."""
-        given, applied = self._given, began.applied
-        for found in checks.without_effect(config, applied.get("dtypes", {}), self._counts.layouts):
+        given, facts = self._given, began.facts
+        for found in checks.without_effect(config, facts.operators.dtypes or {}, self._counts.layouts):
             if found.subject in given and not self._counts.missed_graphs:
                 yield found.subject, found.reason
         transforms = for_workloads.TRANSFORMS | process.TRANSFORMS
         for name in ("precision", "checkpointing", "flush_denormal", "set"):
-            for reason in transforms[name].verify(config, applied) if name in given else ():
+            for reason in transforms[name].verify(config, facts) if name in given else ():
                 yield name, reason
         if config.precision in ("tf32", "fp32-strict") and "set" not in given:
-            yield from (("precision", reason) for reason in transforms["set"].verify(config, applied))
-        yield from (("workers", reason) for reason in workers.verify(config, applied))
+            yield from (("precision", reason) for reason in transforms["set"].verify(config, facts))
+        yield from (("workers", reason) for reason in workers.verify(config, facts.loader))
         if self._fuser:
             yield from (("optimizer", reason) for reason in self._fuser.verify(compiled=bool(tracing.graphs())))
-        if self._compiled_calls and not applied.get("graphs"):
+        if self._compiled_calls and not facts.compiler.graphs:
             yield "compile", "Nothing was compiled, so this is an eager time."
         elif self._compiled_calls:
-            yield from (("compile", reason) for reason in compile.verify(config, applied))
+            yield from (("compile", reason) for reason in compile.verify(config, facts))
         if not models:
             what = "its compiled function calls the model" if tracing.graphs() else "no call of an nn.Module was seen"
             for name in ("precision", "memory_format", "compile"):
@@ -290,9 +291,9 @@ class Settings:
         own = {}
         if self._own_autocast:
             own["precision"] = self._own_autocast[0], f"{self._own_autocast[0]} autocast{self._own_autocast[1]}"
-        if (weights := began.settings["precision"]).endswith("-true") or weights == "fp64":
+        if (weights := began.settings.precision).endswith("-true") or weights == "fp64":
             own["precision"] = weights, f"weights in {weights.removesuffix('-true')}"
-        if began.applied.get("own_checkpoints"):
+        if began.facts.operators.own_checkpoints:
             own["checkpointing"] = "on", "checkpointing"
         if self._layout.is_scripts_own:
             own["memory_format"] = "channels_last", "channels_last"

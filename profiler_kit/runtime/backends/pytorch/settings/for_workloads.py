@@ -8,6 +8,7 @@ from torch import nn
 
 from profiler_kit.core.config import Config
 from profiler_kit.core.errors import Unsupported
+from profiler_kit.core.facts import Compiler, Facts
 from profiler_kit.core.messages import Effects
 from profiler_kit.core.workload import Workload
 from profiler_kit.runtime.backends import OPTIMIZERS, checks
@@ -37,7 +38,7 @@ def _apply_precision(config: Config, parts: Parts) -> None:
         parts.batch_changes.append(lambda tensor: tensor.to(dtype) if tensor.is_floating_point() else tensor)
 
 
-def _verify_precision(config: Config, applied: dict[str, Any]) -> Iterator[str]:
+def _verify_precision(config: Config, facts: Facts) -> Iterator[str]:
     if config.precision in ("tf32", "fp32-strict") and not switches.narrow_matmul_exists(
         torch.device(config.device), "high"
     ):
@@ -88,9 +89,9 @@ def _write_optimizer(config: Config, recipe: Recipe) -> None:
         recipe.before.append(f"optimizer = torch.optim.{name}(model.parameters(), lr={rate}{fused and ', fused=True'})")
 
 
-def _verify_accumulate(config: Config, applied: dict[str, Any]) -> Iterator[str]:
-    if config.accumulate > 1 and applied.get("accumulation") != config.accumulate:
-        taken = applied.get("accumulation", 1)
+def _verify_accumulate(config: Config, facts: Facts) -> Iterator[str]:
+    if config.accumulate > 1 and facts.accumulation != config.accumulate:
+        taken = facts.accumulation or 1
         yield f"--accumulate {config.accumulate} was asked for, but an update had {taken} batch(es)."
 
 
@@ -177,21 +178,19 @@ def lines(config: Config, model: nn.Module, optimizer: Any = None) -> list[str]:
     return recipe.before + (["# in each step:", *recipe.each_step] if recipe.each_step else [])
 
 
-def verify(config: Config, counts: OperatorCounts, compiler: dict[str, Any], optimizer: Any, **seen: Any) -> Effects:
+def verify(config: Config, counts: OperatorCounts, compiler: Compiler, optimizer: Any, seen: Facts) -> Effects:
     if counts.error:
         raise RuntimeError(counts.error)
-    applied = {
-        **counts.applied,
-        **counts.for_peak,
-        **seen,
-        "threads": torch.get_num_threads(),
-        "optimizer": optimizer and type(optimizer).__name__,
-        "fused": optimizer and bool(optimizer.defaults.get("fused")),
-        "loss_scaling": config.uses_scaler,
-        **switches.read(),
-        **(compiler if config.compile != "off" or compiler["graphs"] or compiler["graph_breaks"] else {}),
-    }
-    observations = list(checks.without_effect(config, applied["dtypes"], counts.layouts))
+    facts = seen | Facts(
+        operators=counts.operators(),
+        compiler=compiler if config.compile != "off" or compiler.graphs or compiler.graph_breaks else Compiler(),
+        threads=torch.get_num_threads(),
+        optimizer=optimizer and type(optimizer).__name__,
+        fused=optimizer and bool(optimizer.defaults.get("fused")),
+        loss_scaling=config.uses_scaler,
+        switches=switches.read(),
+    )
+    observations = list(checks.without_effect(config, facts.operators.dtypes or {}, counts.layouts))
     for name, transform in (TRANSFORMS | process.TRANSFORMS).items():
-        observations += [checks.no_effect(name, reason) for reason in transform.verify(config, applied)]
-    return Effects(applied, observations, counts.flops or None, sorted(counts.left_out), process.state())
+        observations += [checks.no_effect(name, reason) for reason in transform.verify(config, facts)]
+    return Effects(facts, observations, counts.flops or None, sorted(counts.left_out), process.state())

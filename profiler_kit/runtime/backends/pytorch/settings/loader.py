@@ -8,6 +8,7 @@ from typing import Any
 from torch.utils.data import DataLoader, IterableDataset
 
 from profiler_kit.core.config import Config
+from profiler_kit.core.facts import Loader
 from profiler_kit.runtime.backends.pytorch import patches
 from profiler_kit.runtime.backends.pytorch.settings.targets import Recipe
 
@@ -47,18 +48,18 @@ def _source(code: Any) -> str:
     return ""
 
 
-def verify(config: Config, loader: dict[str, Any]) -> Iterator[str]:
-    if config.workers is None or loader.get("num_workers") == config.workers:
+def verify(config: Config, loader: Loader) -> Iterator[str]:
+    if config.workers is None or loader.num_workers == config.workers:
         return
-    if "num_workers" not in loader:
+    if loader.num_workers is None:
         yield "--workers changed nothing: the steps' batches come from no DataLoader."
-    elif "epoch_batches" not in loader:
+    elif loader.epoch_batches is None:
         yield (
             f"--workers {config.workers} was not applied: each worker would read all of the IterableDataset, and so "
             "repeat its data. Share it out with torch.utils.data.get_worker_info()."
         )
     else:
-        yield f"--workers {config.workers} was asked for, but the loader's own code set {loader['num_workers']}."
+        yield f"--workers {config.workers} was asked for, but the loader's own code set {loader.num_workers}."
 
 
 def write(config: Config, recipe: Recipe) -> None:

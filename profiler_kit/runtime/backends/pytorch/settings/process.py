@@ -8,6 +8,7 @@ import torch
 
 from profiler_kit.core.config import Config
 from profiler_kit.core.errors import Unsupported
+from profiler_kit.core.facts import Facts
 from profiler_kit.runtime.backends.pytorch.settings import switches
 from profiler_kit.runtime.backends.pytorch.settings.targets import Recipe, Transform
 
@@ -16,8 +17,8 @@ _GRAIN = 32_768
 """The fewest elements for which torch gives a thread work."""
 
 
-def _verify_knobs(config: Config, state: dict[str, Any]) -> Iterator[str]:
-    device = torch.device(config.device)
+def _verify_knobs(config: Config, facts: Facts) -> Iterator[str]:
+    device, state = torch.device(config.device), facts.switches
     given = switches.given(config)
     for name, value in switches.wanted(config).items():
         if state[name] != value:
@@ -32,9 +33,9 @@ def _verify_knobs(config: Config, state: dict[str, Any]) -> Iterator[str]:
             yield f"{name}={value} changed nothing: this device lacks the arithmetic that it allows."
 
 
-def _verify_threads(config: Config, applied: dict[str, Any]) -> Iterator[str]:
-    if applied["threads"] != config.threads:
-        yield f"{config.threads} threads were asked for, but the model's code set {applied['threads']}."
+def _verify_threads(config: Config, facts: Facts) -> Iterator[str]:
+    if facts.threads != config.threads:
+        yield f"{config.threads} threads were asked for, but the model's code set {facts.threads}."
 
 
 def _flush_denormal(config: Config, _: None) -> None:
@@ -54,7 +55,7 @@ def _flushes_denormals() -> bool | str:
     return not bits.any() or (False if bits.all() else "in some threads")
 
 
-def _verify_flush_denormal(config: Config, applied: dict[str, Any]) -> Iterator[str]:
+def _verify_flush_denormal(config: Config, facts: Facts) -> Iterator[str]:
     if config.flush_denormal and config.device != "cpu":
         yield "--flush-denormal applies to the CPU only, and the step runs on a GPU."
     elif config.flush_denormal and (found := _flushes_denormals()) is not (config.flush_denormal == "on"):

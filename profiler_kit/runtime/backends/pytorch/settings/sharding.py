@@ -1,12 +1,12 @@
 """The transform for `--sharding fsdp`."""
 
 from collections.abc import Iterator
-from typing import Any
 
 import torch
 
 from profiler_kit.core.config import Config
 from profiler_kit.core.errors import Unsupported
+from profiler_kit.core.facts import Facts
 from profiler_kit.runtime.backends.pytorch.settings.checkpointing import blocks_of
 from profiler_kit.runtime.backends.pytorch.settings.targets import Parts, Recipe
 
@@ -30,8 +30,8 @@ def apply(config: Config, parts: Parts) -> None:
         fully_shard(module, mesh=mesh)
 
 
-def verify(config: Config, applied: dict[str, Any]) -> Iterator[str]:
-    if config.sharding == "fsdp" and not applied.get("sharded"):
+def verify(config: Config, facts: Facts) -> Iterator[str]:
+    if config.sharding == "fsdp" and not facts.sharded:
         why = "no weight is sharded" if config.ranks > 1 else "it takes --ranks 2 or more"
         yield f"--sharding fsdp changed nothing: {why}."
 

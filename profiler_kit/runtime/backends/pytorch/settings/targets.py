@@ -8,6 +8,7 @@ from typing import Any
 from torch import Tensor, nn
 
 from profiler_kit.core.config import Config
+from profiler_kit.core.facts import Facts
 
 
 @dataclass
@@ -40,7 +41,7 @@ class Transform:
     apply: Callable[[Config, Any], object]
     """It gets the `Parts`, unless it is for the whole process."""
 
-    verify: Callable[[Config, dict[str, Any]], Iterable[str]] = lambda config, applied: ()
+    verify: Callable[[Config, Facts], Iterable[str]] = lambda config, facts: ()
     """From what was read back, each reason why the setting did not take effect."""
 
     write: Callable[[Config, Recipe], object] = lambda config, recipe: None
