@@ -62,7 +62,14 @@ def offloading():
         optimizer.step()
 
 
+class Layers(nn.Sequential):
+    def forward(self, inputs):
+        """Where all of a model's code is torch's, `Module.compile` compiles nothing in torch 2.11."""
+        return super().forward(inputs)
+
+
 def accumulating():
+    model.__class__ = Layers
     optimizer = torch.optim.SGD(model.parameters(), lr=1e-3)
     for _ in range(10):
         model(batch).mean().backward()
