@@ -52,6 +52,10 @@ class Kind(Struct, kw_only=True):
     ms: float
 
 
+LOSS_MODULE, COMMUNICATION_MODULE = "(loss)", "(communication)"
+"""The names under which work that belongs to no module is listed among the modules."""
+
+
 class Module(Struct, kw_only=True):
     """A module's operator time, with that of the modules inside it."""
 
@@ -80,6 +84,10 @@ class Gpu(Struct, kw_only=True):
     """One device's timeline, or all of them laid over each other."""
 
     name: str
+    device: str | None = None
+    card: str | None = None
+    """The two parts of `name`, such as "GPU 0" and "NVIDIA A100". Older runs have only `name`."""
+
     kernel_count: int
     kernel_ms: float
     busy_ms: float

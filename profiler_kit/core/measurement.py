@@ -26,6 +26,9 @@ PHASES = (DATA, "forward", "backward", COMMUNICATION, "update", OTHER)
 EPOCH_START, STEADY_WAIT, COPY_TO_DEVICE = "epoch's start", "steady wait", "copy to the device"
 """The parts of `data`."""
 
+POWER_CAP = "power cap"
+"""The one of a GPU's `throttle_reasons` that is usual in training."""
+
 
 class GpuSample(Struct, kw_only=True, omit_defaults=True):
     """The driver's view of the whole card, at the end of a block."""

@@ -6,10 +6,10 @@ from typing import Any
 
 from msgspec import Struct
 
-from profiler_kit.core.measurement import GpuSample
+from profiler_kit.core.measurement import POWER_CAP, GpuSample
 
 _THROTTLE_REASONS = {
-    0x4: "power cap",
+    0x4: POWER_CAP,
     0x8: "hardware slowdown",
     0x20: "software thermal slowdown",
     0x40: "hardware thermal slowdown",

@@ -9,6 +9,8 @@ from typing import Any
 from msgspec import structs
 
 from profiler_kit.core.explanations import (
+    COMMUNICATION_MODULE,
+    LOSS_MODULE,
     Analysis,
     Change,
     Explanation,
@@ -74,7 +76,7 @@ def overview(found: Explanation) -> list[tuple[str, str]]:
     if found.tracing_slowdown:
         rows.append(("Tracing", slowdown(found)))
     for gpu in found.devices:
-        rows.append((gpu.name.partition(" (")[0], _gpu_line(gpu)))
+        rows.append((gpu.device or gpu.name, _gpu_line(gpu)))
     return rows
 
 
@@ -104,7 +106,7 @@ def _gpu_line(gpu: Gpu) -> str:
             f"{gpu.kernel_count:,} kernels",
             gpu.communication_ms and f"only communicating for {share(gpu.exposed_communication_ms)} of that span",
             gpu.exposed_copy_ms and f"only copying for {share(gpu.exposed_copy_ms)}",
-            gpu.name.partition(" (")[2].removesuffix(")"),
+            gpu.card,
         ]
     )
 
@@ -269,7 +271,7 @@ def modules(found: Explanation, top: int) -> list[Part]:
         return []
     level = [module for module in found.modules if module.parent is None]
     holders = {module.parent for module in found.modules}
-    most_ms = 0.6 * sum(-_slowest(module) for module in level if not module.name.startswith("("))
+    most_ms = 0.6 * sum(-_slowest(module) for module in level if module.name not in (LOSS_MODULE, COMMUNICATION_MODULE))
     # Open whatever holds most of the model, as a wrapper or the model itself does.
     while large := [module for module in level if module.name in holders and -_slowest(module) > most_ms]:
         level.remove(large[0])
@@ -304,7 +306,7 @@ def gaps(found: Explanation) -> list[Part]:
     )
     rows: list[Row] = [[figure(gap.at_ms), figure(gap.ms), _cut(gap.host, 120)] for gap in gpu.gaps]
     return [
-        Facts([(f"{gpu.name.partition(' (')[0]} idle", causes)]),
+        Facts([(f"{gpu.device or gpu.name} idle", causes)]),
         Table(["At ms", "Idle ms", "The host, meanwhile"], rows, "rrw"),
     ]
 

@@ -24,7 +24,10 @@ def describe(run: Run) -> list[Part]:
             parts += [side_by_side.heading([result]), *single.figures(result)]
         else:
             parts += side_by_side.group(run, members)
-    parts += [*commits(run), *differences(run), *failures(run), *findings(run), *notes(run)]
+    parts += [*commits(run), *differences(run), *failures(run)]
+    if found := findings(run):
+        parts += [Heading("Findings"), *found]
+    parts += notes(run)
     if not run.differences and any(result.step_ms for result in run.results):
         devices = dict.fromkeys(result.device_name for result in run.results)
         frameworks = dict.fromkeys(result.config.framework for result in run.results)
@@ -121,11 +124,12 @@ def failures(run: Run) -> list[Part]:
 
 
 def findings(run: Run) -> list[Part]:
+    """Without a heading."""
     found = [(str(index + 1), finding) for index, result in enumerate(run.results) for finding in result.findings]
     if not found:
         return []
     if len(run.results) == 1:
-        return [Heading("Findings"), Items([(finding.code, finding.message) for _, finding in found])]
+        return [Items([(finding.code, finding.message) for _, finding in found])]
     # These differ from row to row only in their figures.
     first: dict[str, str] = {}
     for number, finding in found:
@@ -141,8 +145,5 @@ def findings(run: Run) -> list[Part]:
         ):
             alone = sum(other.code == finding.code for _, other in found) == 1
             first.setdefault(finding.code, finding.message if alone else f"For #{number}: {finding.message}")
-    lines = side_by_side.merged([(n, f"{f.code}\n{first.get(f.code, f.message)}") for n, f in found])
-    return [
-        Heading("Findings"),
-        Items([(f"{text.split()[0]} ({rows})", text.partition("\n")[2]) for rows, text in lines]),
-    ]
+    lines = side_by_side.merged([(n, (f.code, first.get(f.code, f.message))) for n, f in found])
+    return [Items([(f"{code} ({rows})", message) for rows, (code, message) in lines])]

@@ -1,5 +1,7 @@
 """What to say about several configs."""
 
+from typing import TypeVar
+
 from msgspec import structs
 
 from profiler_kit.analysis.comparison import is_wrong, paired_step_ms
@@ -14,6 +16,7 @@ from profiler_kit.reports.text import DASH, duration, figure, joined, percent, s
 
 DRIFT_WORTH_SAYING = 0.05
 MOST_COLUMNS = 8
+Said = TypeVar("Said")
 
 
 def groups_of(run: Run) -> list[list[int]]:
@@ -107,9 +110,9 @@ def _paired(run: Run, result: Result) -> float:
     return paired_step_ms(baseline, baseline.typical_ms, result, found.speedup) / result.typical_ms
 
 
-def merged(remarks: list[tuple[str, str]]) -> list[tuple[str, str]]:
+def merged(remarks: list[tuple[str, Said]]) -> list[tuple[str, Said]]:
     """Say each thing once, after the numbers of all the rows that it is true of."""
-    numbers: dict[str, list[str]] = {}
+    numbers: dict[Said, list[str]] = {}
     for number, text in remarks:
         numbers.setdefault(text, []).append(f"#{number}")
     return [(joined(rows), text) for text, rows in numbers.items()]
@@ -148,13 +151,17 @@ def _against_baseline(result: Result, is_baseline: bool) -> list[str | Bar]:
 
 
 def _details(run: Run, members: list[int]) -> list[Part]:
+    def phase_cells(result: Result) -> dict[str, str]:
+        factor = _paired(run, result)
+        return {
+            phase_title(name): f"{'~' if ms and result.phase_estimate else ''}{figure(ms and ms * factor)}"
+            for name, ms in (dict.fromkeys((DATA, COMPUTE, *PHASES)) | (result.phase_ms or {})).items()
+        }
+
     def cells(result: Result) -> dict[str, str]:
         checked, factor = result.numerics, _paired(run, result)
         return {
-            **{
-                f"{phase_title(name)} ms": f"{'~' if ms and result.phase_estimate else ''}{figure(ms and ms * factor)}"
-                for name, ms in (dict.fromkeys((DATA, COMPUTE, *PHASES)) | (result.phase_ms or {})).items()
-            },
+            **phase_cells(result),
             "Samples/s": figure(result.samples_per_s and result.samples_per_s / factor),
             "Tokens/s": figure(result.tokens_per_s and result.tokens_per_s / factor),
             "Memory": scaled(result.peak_memory_bytes, "B"),
@@ -166,16 +173,18 @@ def _details(run: Run, members: list[int]) -> list[Part]:
 
     rows = [cells(run.results[index]) for index in members]
     shown = [name for name in rows[0] if any(row.get(name, DASH) != DASH for row in rows)]
+    phases = [name for name in phase_cells(run.results[members[0]]) if name in shown]
 
     def table(names: list[str]) -> Table:
         # With their unit given once, the phases leave room for the rest in 80 columns.
-        titles = [name.removesuffix(" ms") if len(names) > 6 and at else name for at, name in enumerate(names)]
+        titles = [
+            f"{name} ms" if name in phases and (len(names) <= 6 or not at) else name for at, name in enumerate(names)
+        ]
         body: list[list[str | Bar]] = [
             [str(index + 1), *(row.get(name, DASH) for name in names)] for index, row in zip(members, rows, strict=True)
         ]
         return Table(["#", *titles], body, "r" * (1 + len(names)))
 
-    phases = [name for name in shown if name.endswith(" ms")]
     return [table(shown)] if len(shown) <= MOST_COLUMNS else [table(phases), table(shown[len(phases) :])]
 
 

@@ -3,7 +3,7 @@
 from profiler_kit.core.axes import AS_IS, AXES
 from profiler_kit.core.config import UNKNOWN, Config, label_of, spell
 from profiler_kit.core.explanations import Explanation
-from profiler_kit.core.measurement import COMMUNICATION, DATA, OTHER, PHASES, WHOLE_STEP
+from profiler_kit.core.measurement import COMMUNICATION, DATA, OTHER, PHASES, POWER_CAP, WHOLE_STEP
 from profiler_kit.core.result import Result
 from profiler_kit.reports import explained, memory as tensors
 from profiler_kit.reports.document import Bar, Facts, Paragraph, Part, Table
@@ -34,8 +34,12 @@ def settings_line(config: Config, leave_out: list[str]) -> str:
     words |= {name: label_of(name, value) for name, value in config.settings().items() if "." in name}
     if "argv" in config.args:
         words["arg.argv"] = f"with {config.args['argv']}"
-    text = joined(word for name, word in words.items() if name not in ("model", *leave_out) and word != UNKNOWN)
-    return text.replace(", on ", " on ", 2 if config.ranks > 1 else 1)
+    text = ""
+    for name, word in words.items():
+        if word and name not in ("model", *leave_out) and word != UNKNOWN:
+            separator = " " if name in ("device", "ranks") else ", "  # Those two begin with "on".
+            text += f"{separator if text else ''}{word}"
+    return text
 
 
 def figures(result: Result) -> list[Part]:
@@ -124,9 +128,12 @@ def facts(result: Result) -> list[tuple[str, str]]:
         result.samples_per_s and f"{figure(result.samples_per_s)} samples/s",
         result.tokens_per_s and f"{figure(result.tokens_per_s)} tokens/s",
     ]
-    kind = "resident, whole process" if result.config.device in ("cpu", UNKNOWN) else "allocated"
+    on_cpu = result.config.device in ("cpu", UNKNOWN)
+    kind = "resident" if on_cpu else "allocated"
     if result.totals:
-        kind = f"{kind.partition(',')[0]} {'up to the trace' if result.trace else 'during the loop'}"
+        kind += " up to the trace" if result.trace else " during the loop"
+    elif on_cpu:
+        kind += ", whole process"
     memory = [
         result.peak_memory_bytes and f"{scaled(result.peak_memory_bytes, 'B')} {kind}",
         result.peak_reserved_bytes and f"{scaled(result.peak_reserved_bytes, 'B')} reserved",
@@ -198,7 +205,7 @@ def gpu_line(result: Result) -> str:
             gpu.utilization_percent is not None and f"{gpu.utilization_percent:.0f}% busy",
             gpu.power_w and f"{gpu.power_w:.0f} W",
             gpu.sm_clock_mhz
-            and f"{gpu.sm_clock_mhz:.0f} MHz{' at the power cap' if 'power cap' in gpu.throttle_reasons else ''}",
+            and f"{gpu.sm_clock_mhz:.0f} MHz{' at the power cap' if POWER_CAP in gpu.throttle_reasons else ''}",
             gpu.energy_j_per_sample and f"{figure(gpu.energy_j_per_sample)} J a sample",
         ]
     )

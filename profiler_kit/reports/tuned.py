@@ -53,9 +53,7 @@ def answer(run: Run, tuning: Tuning) -> list[Part]:
     elif baseline.step_ms:
         parts.append(Facts([("Baseline", f"{duration(baseline.typical_ms)} a step")]))
     if leader:
-        recipe, held = leader.recipe or run.results[-1].recipe, tuning.baseline.recipe if tuning.baseline else []
-        if held and recipe[-len(held) :] == held:  # The user has these lines already.
-            recipe = recipe[: -len(held)]
+        recipe = leader.recipe or run.results[-1].recipe
         parts += how_to_apply(run, baseline.config, leader.config, recipe, "To apply it:")
     if rest := _rest(run, tuning):
         parts.append(Facts(rest))

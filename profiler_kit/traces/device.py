@@ -23,24 +23,32 @@ def devices_of(calls: Calls, phases: Phases) -> tuple[Gpu | None, list[Gpu]]:
     each = []
     for pid in np.unique(pid_of[tracks])[:MAX_DEVICES]:
         own = tracks[pid_of[tracks] == pid]
-        each.append(_timeline(calls, phases, work[np.isin(trace.track[work], own)], device_name(trace, own[0])))
+        each.append(_timeline(calls, phases, work[np.isin(trace.track[work], own)], *_device_and_card(trace, own[0])))
     return each[0] if len(each) == 1 else _timeline(calls, phases, work, f"{len(each)} GPUs"), each
 
 
 def device_name(trace: Trace, track: int) -> str:
+    return _full_name(*_device_and_card(trace, track))
+
+
+def _full_name(device: str, card: str | None) -> str:
+    return f"{device} ({card})" if card else device
+
+
+def _device_and_card(trace: Trace, track: int) -> tuple[str, str | None]:
     pid, _, process, _ = trace.tracks[track]
     if "/device:" in process:
-        return process.partition("/device:")[2].replace(":", " ")
+        return process.partition("/device:")[2].replace(":", " "), None
     cards = trace.fact("deviceProperties")
     known = (
         [card.get("name") for card in cards if isinstance(card, dict) and str(card.get("id")) == pid]
         if isinstance(cards, list)
         else []
     )
-    return f"GPU {pid} ({known[0]})" if known and known[0] else f"GPU {pid}"
+    return f"GPU {pid}", str(known[0]) if known and known[0] else None
 
 
-def _timeline(calls: Calls, phases: Phases, rows: np.ndarray, name: str) -> Gpu:
+def _timeline(calls: Calls, phases: Phases, rows: np.ndarray, device: str, card: str | None = None) -> Gpu:
     trace = calls.trace
     rows = rows[np.argsort(trace.start[rows], kind="stable")]
     start, end, role = trace.start[rows], trace.end[rows], trace.role[rows]
@@ -62,7 +70,9 @@ def _timeline(calls: Calls, phases: Phases, rows: np.ndarray, name: str) -> Gpu:
     idle[QUEUED] = gaps.length - waiting.length
     longest = np.argsort(gaps.start - gaps.end, kind="stable")[:LONGEST_GAPS]
     return Gpu(
-        name=name,
+        name=_full_name(device, card),
+        device=device,
+        card=card,
         kernel_count=int(is_kernel.sum()),
         kernel_ms=ms((end - start)[is_kernel].sum()),
         busy_ms=ms(everything.length),

@@ -5,14 +5,11 @@ from dataclasses import dataclass
 
 import numpy as np
 
-from profiler_kit.core.explanations import Module
+from profiler_kit.core.explanations import COMMUNICATION_MODULE, LOSS_MODULE, Module
 from profiler_kit.traces import kinds, tree
 from profiler_kit.traces.calls import Calls
 from profiler_kit.traces.columns import Role, Trace, ms, totals
 from profiler_kit.traces.phases import BACKWARD, FORWARD, OTHER, Phases
-
-LOSS = "(loss)"
-COMMUNICATION = "(communication)"
 
 _OURS = re.compile(r"module: (.*?) ?\((\w+)\)", re.DOTALL)
 _TORCHS = "nn.Module: "
@@ -53,7 +50,7 @@ def _ours(calls: Calls, phases: Phases) -> Modules | None:
     of_row = tree.pick(module, tree.nearest(calls.parent, module >= 0), -1)
     if (phases.of_row == BACKWARD).any():
         of_row[(of_row < 0) & (phases.of_row == FORWARD)] = len(types)
-    return Modules(of_row, [*types, LOSS], types, root)
+    return Modules(of_row, [*types, LOSS_MODULE], types, root)
 
 
 def _from_stacks(calls: Calls) -> Modules | None:
@@ -129,7 +126,7 @@ def module_table(
         counted, cost = trace.is_work, trace.end - trace.start
         of_row = tree.pick(of_row, np.where(calls.owner >= 0, calls.owner, calls.launch), -1)
     # A bucket of gradients is sent from inside whichever layer filled it, and is no cost of that layer.
-    paths = [*modules.paths, COMMUNICATION] if modules.paths else []
+    paths = [*modules.paths, COMMUNICATION_MODULE] if modules.paths else []
     of_row = np.where(kind == kinds.KINDS.index(kinds.COMMUNICATION), len(paths) - 1, of_row)
     for phase in (FORWARD, BACKWARD):
         rows = np.flatnonzero(counted & (phases.of_row == phase))
@@ -137,7 +134,11 @@ def module_table(
     times = np.array(own).T
 
     def parent_of(path: str) -> str | None:
-        return None if path in (LOSS, COMMUNICATION, modules.root) else path.rpartition(".")[0] or modules.root
+        return (
+            None
+            if path in (LOSS_MODULE, COMMUNICATION_MODULE, modules.root)
+            else path.rpartition(".")[0] or modules.root
+        )
 
     sums: dict[str, np.ndarray] = {}
     for path, time in zip(paths, times[1:], strict=True):

@@ -9,7 +9,7 @@ from profiler_kit.analysis.findings.advice import RETAIN_MEMORY, Diagnosis
 from profiler_kit.analysis.findings.evidence import WORTH_SAYING, TimingEvidence, share_of
 from profiler_kit.analysis.summary import blocks_of, counted_steps, page_fault_ms, watched_totals
 from profiler_kit.core.frameworks import FRAMEWORKS
-from profiler_kit.core.measurement import COMMUNICATION, DATA, OTHER, Observation
+from profiler_kit.core.measurement import COMMUNICATION, DATA, OTHER, POWER_CAP, Observation
 from profiler_kit.core.ranks import STRAGGLING, slowest
 
 DRIFT = 0.15
@@ -248,7 +248,7 @@ def _settling(seen: TimingEvidence) -> Iterator[Diagnosis]:
 def _throttling(seen: TimingEvidence) -> Iterator[Diagnosis]:
     # Sustained training runs at the power cap as a matter of course.
     if seen.summary.gpu and (
-        reasons := [reason for reason in seen.summary.gpu.throttle_reasons if reason != "power cap"]
+        reasons := [reason for reason in seen.summary.gpu.throttle_reasons if reason != POWER_CAP]
     ):
         yield Diagnosis("throttled", f"The GPU slowed itself ({', '.join(reasons)}). Check its cooling and power.")
 

@@ -121,7 +121,9 @@ def _roofline(seen: TraceEvidence) -> Iterator[Diagnosis]:
         return
     # AMD's matrix cores have other rules.
     rows = [
-        row for row in found.roofline.operators if row.misaligned and re.search("NVIDIA|Tesla", found.devices[0].name)
+        row
+        for row in found.roofline.operators
+        if row.misaligned and re.search("NVIDIA|Tesla", found.devices[0].card or "")
     ]
     if (share := sum(row.to_win_ms for row in rows) / found.work_ms) > MISALIGNED:
         size = rows[0].misaligned[-1]

@@ -120,15 +120,13 @@ class Verifier:
     def _memory(self) -> Iterator[Figure]:
         arg = {"ms": [[1, 1, 1]], "megabytes": [0, MEGABYTES]}
         less, more = self._measure("phases", arg=arg, steps=3, warmup=1, rounds=1)
-        for name, peaks, within in (
-            ("peak memory", [each.peak_memory_bytes for each in (less, more)], 0.05),
-            ("tensors", [_tensor_bytes(each) for each in (less, more)], 0.01),
-        ):
-            if name == "peak memory" and self.device == "mps":
-                yield Figure(f"known allocation, in {name}", "skipped", "MPS takes whole heaps")
-                continue
-            added = (peaks[1] - peaks[0]) / 1e6 if peaks[0] and peaks[1] else None
-            yield _near(f"known allocation, in {name}", added, MEGABYTES, "MB", within)
+        name = "known allocation, in peak memory"
+        if self.device == "mps":
+            yield Figure(name, "skipped", "MPS takes whole heaps")
+        else:
+            yield _near(name, _added_mb(less.peak_memory_bytes, more.peak_memory_bytes), MEGABYTES, "MB", 0.05)
+        added_mb = _added_mb(_tensor_bytes(less), _tensor_bytes(more))
+        yield _near("known allocation, in tensors", added_mb, MEGABYTES, "MB", 0.01)
 
     def _precisions(self) -> Iterator[Figure]:
         wanted = ["fp32", "bf16", *(["fp16"] if self._on_gpu else [])]
@@ -140,9 +138,9 @@ class Verifier:
             if result.status == "unsupported":
                 yield Figure(name, "skipped", "not on this device")
                 continue
-            ran = ", ".join(result.facts.operators.dtypes or {})
-            said = f"{ran}, {'correct' if result.numerics and result.numerics.ok else 'not shown correct'}"
-            yield Figure(name, "ok" if said == f"{dtype}, correct" else "miss", said, f"{dtype}, correct")
+            ran, correct = list(result.facts.operators.dtypes or {}), result.numerics and result.numerics.ok
+            said = f"{', '.join(ran)}, {'correct' if correct else 'not shown correct'}"
+            yield Figure(name, "ok" if ran == [dtype] and correct else "miss", said, f"{dtype}, correct")
 
     def _verdicts(self) -> Iterator[Figure]:
         arg = {"percent": [100, 100, 120]}
@@ -189,10 +187,11 @@ class Verifier:
             yield Figure(name, "miss" if file.exists() else "ok", said, "no file written")
         else:
             yield Figure(name, "skipped", "no sandbox here")
+        mean_ms = step_ms.mean if step_ms else None
         if self._on_cuda:
-            yield _near("host and device overlap", step_ms and step_ms.mean, SCRIPT_DEVICE_MS, "ms", 0.1)
+            yield _near("host and device overlap", mean_ms, SCRIPT_DEVICE_MS, "ms", 0.1)
         else:
-            yield _near("a script's step", step_ms and step_ms.mean, SCRIPT_HOST_MS + SCRIPT_DEVICE_MS, "ms", 0.1)
+            yield _near("a script's step", mean_ms, SCRIPT_HOST_MS + SCRIPT_DEVICE_MS, "ms", 0.1)
 
     def _compiled(self) -> Iterator[Figure]:
         modes = ["off", "on", *(["reduce-overhead"] if self._on_cuda else [])]
@@ -211,7 +210,9 @@ class Verifier:
             yield Figure("a CUDA graph", "skipped", "not on this device")
             return
         result = self._trial("--device-ms", SCRIPT_DEVICE_MS, "--graph-megabytes", MEGABYTES)
-        yield _near("a CUDA graph's replay", result.step_ms and result.step_ms.mean, SCRIPT_DEVICE_MS, "ms", 0.1)
+        yield _near(
+            "a CUDA graph's replay", result.step_ms.mean if result.step_ms else None, SCRIPT_DEVICE_MS, "ms", 0.1
+        )
         peak_bytes = result.peak_memory_bytes
         yield _near("a CUDA graph's memory", peak_bytes and peak_bytes / 1e6, MEGABYTES, "MB", 0.05)
 
@@ -220,13 +221,9 @@ class Verifier:
         options: dict[str, Any] = {"arg": {"width": 64, "input_gradient": False}, "batch_size": [4096, 16384]}
         predicted = self.memory(f"{KNOWN}:products", device=self.device, **options).results
         measured = self._measure("products", steps=1, warmup=1, rounds=1, **options)
-
-        def added_mb(peaks: list[int | None]) -> float | None:
-            return (peaks[1] - peaks[0]) / 1e6 if peaks[0] and peaks[1] else None
-
         # Only CUDA's allocator tells its peak. Elsewhere, the tensors of a real step stand in.
-        truth = added_mb([x.peak_memory_bytes if self._on_cuda else _tensor_bytes(x) for x in measured])
-        yield _near("predicted memory", added_mb(list(map(_tensor_bytes, predicted))), truth or 0.0, "MB", 0.05)
+        truth = _added_mb(*[x.peak_memory_bytes if self._on_cuda else _tensor_bytes(x) for x in measured])
+        yield _near("predicted memory", _added_mb(*map(_tensor_bytes, predicted)), truth or 0.0, "MB", 0.05)
 
     def _energy(self) -> Iterator[Figure]:
         result = self._products(time=8)[0] if self._on_gpu else None
@@ -249,6 +246,10 @@ def _succeeded(run: Run) -> list[Result]:
         if result.status != "ok" and (result.status != "unsupported" or result is run.results[0]):
             raise ProfkitError(f"{result.status}: {result.message}")
     return run.results
+
+
+def _added_mb(before_bytes: int | None, after_bytes: int | None) -> float | None:
+    return (after_bytes - before_bytes) / 1e6 if before_bytes and after_bytes else None
 
 
 def _tensor_bytes(result: Result | Prediction) -> int | None:

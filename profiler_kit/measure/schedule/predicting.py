@@ -68,8 +68,8 @@ class Predictor:
 
 
 def _label(config: Config, job: Job) -> str:
-    changed = [label_of(name, config.settings().get(name)) for name in varying([job.config, config]) if name in AXES]
-    return " ".join([job.measurement.label or config.model, *(x for x in changed if not x.startswith("batch="))])
+    changed = [name for name in varying([job.config, config]) if name in AXES and name != "batch_size"]
+    return " ".join([job.measurement.label or config.model, *(label_of(x, config.settings().get(x)) for x in changed)])
 
 
 def _changes(config: Config) -> Iterator[dict[str, Any]]:

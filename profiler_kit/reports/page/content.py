@@ -10,7 +10,7 @@ from profiler_kit.core.explanations import Analysis
 from profiler_kit.core.listing import History
 from profiler_kit.core.result import Result, Run
 from profiler_kit.reports import history, runs, side_by_side, single, tuned
-from profiler_kit.reports.document import Facts, Heading, Part
+from profiler_kit.reports.document import Facts, Part
 from profiler_kit.reports.page import answer, figures, ranks, traces, why
 from profiler_kit.reports.page.figures import Page, Piece, Section
 from profiler_kit.reports.text import duration
@@ -36,7 +36,7 @@ def _of_run(run: Run) -> Page:
     if len(run.results) == 1 and measured:
         parts.append(Section("Phases", [_phase_bars([("one step", run.results[0])])]))
     if trouble := [*runs.differences(run), *runs.failures(run), *runs.findings(run), *runs.notes(run)]:
-        parts.append(Section("Findings", [part for part in trouble if part != Heading("Findings")]))
+        parts.append(Section("Findings", trouble))
     names = side_by_side.short_labels(run.results) if run.results else []
     shown = measured[: traces.MAX_TABS]
     tabs = [Section(f"#{i + 1} {names[i]}", _config(run.results[i], len(shown))) for i in shown]
@@ -87,11 +87,14 @@ def _comparison(run: Run, members: list[int], *, titled: bool) -> list[Piece]:
     else:
         parts.append(Section("Configs", words))
     parts += why.section(run, [(name, r) for name, r in rows[: traces.MAX_TABS] if r.comparison])
-    judged = [(name, r) for name, r in rows if r.pareto_optimal is not None]
-    if sizes := memory_bytes([(r, r) for _, r in judged]):
+    numbers = [f"#{index + 1}" for index in members if run.results[index].step_ms]
+    judged = [
+        (number, name, r) for number, (name, r) in zip(numbers, rows, strict=True) if r.pareto_optimal is not None
+    ]
+    if sizes := memory_bytes([(r, r) for *_, r in judged]):
         points = [
-            (name, size, r.comparison.speedup if r.comparison else 1.0, bool(r.pareto_optimal))
-            for (name, r), size in zip(judged, sizes, strict=True)
+            (number, name, size, r.comparison.speedup if r.comparison else 1.0, bool(r.pareto_optimal))
+            for (number, name, r), size in zip(judged, sizes, strict=True)
         ]
         about = "Up and to the left is better. No other config beats a blue one on both."
         parts.append(Section("Time against memory", [figures.trade_off(points)], about))

@@ -224,9 +224,9 @@ def roofline(peak: Peak, rows: list[tuple[str, RooflineRow]]) -> Chart:
     )
 
 
-def trade_off(points: list[tuple[str, int, float, bool]]) -> Chart:
-    """Each point is a label, its bytes, its speed-up, and whether no other beats it on both."""
-    right, top = 1.15 * max(size for _, size, _, _ in points), 1.15 * max(speedup for _, _, speedup, _ in points)
+def trade_off(points: list[tuple[str, str, int, float, bool]]) -> Chart:
+    """Each point is a config's number, its label, its bytes, its speed-up, and whether no other beats it on both."""
+    right, top = 1.15 * max(size for *_, size, _, _ in points), 1.15 * max(speedup for *_, speedup, _ in points)
     unit, name = (1e9, " GB") if right > 5e9 else (1e6, " MB")
     dots = [
         Dot(
@@ -235,9 +235,9 @@ def trade_off(points: list[tuple[str, int, float, bool]]) -> Chart:
             0.5,
             "compute" if unbeaten else "memory",
             f"{label}: {speedup:.2f}x, {scaled(size, 'B')}",
-            label.split()[0],
+            number,
         )
-        for label, size, speedup, unbeaten in points
+        for number, label, size, speedup, unbeaten in points
     ]
     return Chart("Speed-up, by peak memory", "", False, axis(0, right / unit, name), axis(0, top, "x"), [], dots)
 

@@ -257,7 +257,7 @@ class Script:
             from profiler_kit.runtime.backends.pytorch.failures import explain
 
             if known := explain(error, self._request.config):
-                return m.Failed(known[0], known[1].replace("a smaller --batch-size", "a smaller batch"))
+                return m.Failed(*known)
         frames = [frame for frame, _ in traceback.walk_tb(error.__traceback__)]
         if isinstance(error, EOFError) and frames and "input" in frames[-1].f_code.co_names:
             return m.Failed("error", "The script asks for input, and a trial has none. Give the answer as an option.")

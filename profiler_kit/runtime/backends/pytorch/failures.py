@@ -23,13 +23,14 @@ def explain(error: BaseException, config: Config) -> tuple[Status, str] | None:
     text = str(error)
     first_line = text.strip().partition("\n")[0]
     from_torch = isinstance(error, RuntimeError)
+    smaller = "Try a smaller batch." if config.script else "Try a smaller --batch-size."
     if isinstance(error, torch.OutOfMemoryError) or (from_torch and _OUT_OF_MEMORY.search(text)):
         size = re.search(r"(?i)tried to allocate ([\d.]+ \w+)", text)
         asked = f" while allocating {size[1]}" if size else ""
-        return "out_of_memory", f"Out of memory{asked}. Try a smaller --batch-size."
+        return "out_of_memory", f"Out of memory{asked}. {smaller}"
     if from_torch and _NO_ALGORITHM.search(text):
         said = "cuDNN found no algorithm for a convolution, which most often means that memory ran out."
-        return "out_of_memory", f"{said} Try a smaller --batch-size."
+        return "out_of_memory", f"{said} {smaller}"
     if not from_torch:
         return None
     if config.ranks > 1 and "Expected to have finished reduction" in text:
