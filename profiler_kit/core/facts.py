@@ -125,7 +125,9 @@ class Facts(Struct, kw_only=True, omit_defaults=True):
 class SeenSettings(Struct, kw_only=True):
     """The fields of `Config` that the user's own loop chose for itself."""
 
-    framework: str = UNKNOWN
+    framework: str | None = None
+    """None for a workload, whose settings the parent knows beforehand."""
+
     device: str = UNKNOWN
     precision: str = UNKNOWN
     memory_format: str = UNKNOWN
@@ -133,6 +135,9 @@ class SeenSettings(Struct, kw_only=True):
     batch_size: int | None = None
     threads: int | None = None
     inference: bool | None = None
+
+    def __bool__(self) -> bool:
+        return self.framework is not None
 
     def config_fields(self) -> dict[str, Any]:
         """To replace a config's with. Only an unknown batch size replaces the one that was asked for."""

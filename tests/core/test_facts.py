@@ -6,6 +6,9 @@ from msgspec import msgpack
 
 from profiler_kit.core.errors import ProfkitError
 from profiler_kit.core.facts import Compiler, Facts, Loader, Operators, SeenSettings, from_applied, to_applied
+from profiler_kit.core.measurement import WarmUp
+from profiler_kit.core.messages import Began
+from profiler_kit.runtime.drivers.observer import Observer
 from profiler_kit.storage import store
 
 STORED = sorted((Path(__file__).parents[1] / "fixtures").rglob("run.json"))
@@ -44,6 +47,13 @@ def test_an_epochs_start_is_spread_over_its_updates():
 def test_unknown_threads_leave_the_configs_own():
     fields = SeenSettings(device="cpu").config_fields()
     assert (fields["device"], fields["batch_size"], fields.keys() & {"threads", "inference"}) == ("cpu", None, set())
+
+
+def test_only_a_loop_that_was_observed_has_settings_of_its_own():
+    began = Began(warm_up=WarmUp(first_step_ms=1, steps=0, step_ms=1))
+    assert not began.settings
+    Observer().describe(began)
+    assert began.settings and began.settings.config_fields()["framework"] == "unknown"
 
 
 def test_a_stored_fact_of_the_wrong_type_is_damage():

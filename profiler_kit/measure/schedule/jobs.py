@@ -108,7 +108,7 @@ class Job:
         known = self.measurement
         if not (self.began_in and known.trials):
             return
-        if began.of_users_loop and (device := began.device_name or host.cpu_name()) != known.device_name:
+        if began.settings and (device := began.device_name or host.cpu_name()) != known.device_name:
             raise ProfkitError(f"The run began on a {known.device_name}, and this is a {device}.", NOT_POOLED)
         for name, then in ((known.code and known.code.modules) or {}).items():
             if began.modules.get(name, then) != then:

@@ -4,6 +4,7 @@ import platform
 import sys
 from collections.abc import Callable
 
+from profiler_kit.core.config import UNKNOWN
 from profiler_kit.core.messages import Began, Sampled
 from profiler_kit.runtime.device import Device
 
@@ -17,6 +18,7 @@ class Observer:
     def describe(self, began: Began) -> Device:
         """Fill in what the first step has shown, and give the device that it ran on."""
         began.versions["python"] = platform.python_version()
+        began.settings.framework = UNKNOWN
         if "jax" in sys.modules or "paddle" in sys.modules:
             began.remarks.append("These are the host's times. On a GPU, wait for it at the end of each phase.")
         return Device()
