@@ -129,3 +129,20 @@ def test_a_model_can_still_be_saved_copied_scripted_exported_and_compiled(by_nam
     got = follow_loop(settled.exporting, by_name=by_name).returned
     assert (got["mentions_us"], got["twin"]) == (False, [0.5] * 12)
     assert got["errors"] == pytest.approx([0] * 7, abs=1e-6)
+
+
+def with_a_layer_named_model():
+    def block():
+        return torch.nn.Sequential(torch.nn.Linear(2, 2), torch.nn.Tanh())
+
+    net = torch.nn.Sequential()
+    net.model = torch.nn.Sequential(block(), block())
+    optimizer = torch.optim.SGD(net.parameters(), lr=0.01)
+    for _ in range(8):
+        net(torch.ones(4, 2)).sum().backward()
+        optimizer.step()
+
+
+def test_a_recipe_uses_the_scripts_name_for_the_model_and_leaves_its_strings_alone():
+    (result,) = follow_loop(with_a_layer_named_model, settings={"checkpointing": "on"}).run.results
+    assert "for block in map(net.get_submodule, ['model.0', 'model.1']):" in result.recipe

@@ -29,13 +29,8 @@ from profiler_kit.runtime.backends.numerics import Judge, judge
 from profiler_kit.runtime.backends.pytorch import backend as pytorch, tensor_memory, tracing
 from profiler_kit.runtime.backends.pytorch.device import device_of
 from profiler_kit.runtime.backends.pytorch.operator_counts import OperatorCounts
-from profiler_kit.runtime.backends.pytorch.settings import (
-    compile,
-    for_workloads,
-    process,
-    switches,
-)
-from profiler_kit.runtime.backends.pytorch.settings.targets import Recipe
+from profiler_kit.runtime.backends.pytorch.settings import compile, for_workloads, switches, table
+from profiler_kit.runtime.backends.pytorch.settings.recipes import Recipe
 
 forkable = True
 given, explain = pytorch.given, pytorch.explain
@@ -80,8 +75,8 @@ class Engine:
 
     def __init__(self, config: Config) -> None:
         for_workloads.check_supported(config)
-        checks.check_axes(config, process.TRANSFORMS)
-        process.apply(config)
+        checks.check_axes(config, table.PROCESS_WIDE)
+        table.apply_to_process(config)
         self._config, self.device = config, device_of(torch.device(config.device))
         self._compiler: Compiler | None = None
 
@@ -114,8 +109,8 @@ class Engine:
 
     def recipe(self) -> list[str]:
         recipe = Recipe(None)
-        for transform in process.TRANSFORMS.values():
-            transform.write(self._config, recipe)
+        for setting in table.PROCESS_WIDE.values():
+            setting.write(self._config, recipe)
         return recipe.before + ([] if self._config.compile == "off" else ["model.compile(..., jit_compile=True)"])
 
     def _tracker(self, step: KerasStep, phases: list[str]) -> tensor_memory.TensorTracker:

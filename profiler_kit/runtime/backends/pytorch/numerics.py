@@ -17,12 +17,7 @@ from profiler_kit.core.measurement import Numerics
 from profiler_kit.runtime.backends import Alive, Build, numerics
 from profiler_kit.runtime.backends.numerics import Arrays, Judge, Measures
 from profiler_kit.runtime.backends.pytorch import nest
-from profiler_kit.runtime.backends.pytorch.settings import (
-    compile,
-    for_workloads,
-    process,
-    switches,
-)
+from profiler_kit.runtime.backends.pytorch.settings import compile, for_workloads, switches, table
 from profiler_kit.runtime.backends.pytorch.workloads import forward_of
 
 
@@ -32,7 +27,7 @@ def check_numerics(build: Build, config: Config, alive: Alive, judge: Judge = nu
     forward = forward_of(workload, inference=config.inference)
     own_knobs = switches.read()
     variant_knobs = own_knobs | switches.wanted(config)
-    process.apply(config.reference())
+    table.apply_to_process(config.reference())
 
     def measure(
         model: Any, batch: Any, context: AbstractContextManager[Any], scale: float = 1.0, passes: int = 1
@@ -67,7 +62,7 @@ def check_numerics(build: Build, config: Config, alive: Alive, judge: Judge = nu
     model.load_state_dict(weights)
 
     switches.apply(variant_knobs)
-    process.apply(config)
+    table.apply_to_process(config)
     parts = for_workloads.convert(model, config)
     batch = for_workloads.convert_batch(batch, parts)
     for _ in range(2 * compile.uses_cuda_graphs(config)):  # A graph warms up and is recorded before its replays.

@@ -13,7 +13,7 @@ from torch.optim.optimizer import register_optimizer_step_pre_hook
 from profiler_kit.core.messages import Began
 from profiler_kit.runtime.backends.pytorch import patches, script_counts, tracing
 from profiler_kit.runtime.backends.pytorch.device import device_of
-from profiler_kit.runtime.backends.pytorch.settings import process
+from profiler_kit.runtime.backends.pytorch.settings import denormals
 from profiler_kit.runtime.device import Device
 from profiler_kit.runtime.drivers.observer import QUEUED, Observer
 from profiler_kit.runtime.faults import observing
@@ -133,7 +133,7 @@ class TorchObserver(Observer):
         began.settings.compile = "on" if self.graphs() else "off"
         if self._optimizers:
             began.facts.optimizer = self._optimizers[0]
-        began.environment = process.state()
+        began.environment = denormals.environment()
         began.versions |= {"torch": str(torch.__version__), "cuda": torch.version.cuda}
         if dist.is_available() and dist.is_initialized():
             began.world_size = dist.get_world_size()

@@ -33,7 +33,7 @@ _CHEAP_TAGS = {torch.Tag.pointwise, torch.Tag.inplace_view}
 _RANDOM = re.compile(r"(bernoulli|normal|uniform|exponential|multinomial|poisson|cauchy|geometric)_?")
 _CHEAP_NAMESPACES = ("prim", "prims", "profiler", "c10d", "_c10d_functional", "_dtensor", "fsdp")
 _DENSE = (torch.strided, torch._mkldnn)  # type: ignore[attr-defined]
-_OUR_CHECKPOINTS = f"{__package__}.checkpointing"
+_OUR_CHECKPOINTS = f"{__package__}.settings.checkpointing"  # Importing it would import the compiler.
 
 
 def _convolution_backward(grad: Tensor, x: Tensor, weight: Tensor, *rest: Any, out_val: Any) -> int:

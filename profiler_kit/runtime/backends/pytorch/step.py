@@ -20,12 +20,8 @@ from profiler_kit.runtime.backends.pytorch import nest, parallel, patches, tenso
 from profiler_kit.runtime.backends.pytorch.device import device_of
 from profiler_kit.runtime.backends.pytorch.operator_counts import OperatorCounts
 from profiler_kit.runtime.backends.pytorch.parallel import when_computed
-from profiler_kit.runtime.backends.pytorch.settings import (
-    compile,
-    for_workloads,
-    layout,
-    process,
-)
+from profiler_kit.runtime.backends.pytorch.settings import compile, for_workloads, layout, table
+from profiler_kit.runtime.backends.pytorch.settings.optimizer import optimizer_of
 from profiler_kit.runtime.backends.pytorch.workloads import forward_of
 
 
@@ -36,7 +32,7 @@ class TorchStep:
     def __init__(self, workload: Workload, config: Config) -> None:
         for_workloads.check_supported(config)
         patches.require(patches.COUNTS, patches.COMPILER)
-        process.apply(config)
+        table.apply_to_process(config)
         self.config, self._device = config, torch.device(config.device)
         self.device = device_of(self._device)
         self.cuda_graphs = compile.uses_cuda_graphs(config)
@@ -59,7 +55,7 @@ class TorchStep:
         self.run = self._infer if config.inference else self._train_first
         if config.inference:
             return
-        self.optimizer = for_workloads.optimizer_of(workload, config, parts)
+        self.optimizer = optimizer_of(workload, config, parts.model)
         self.trained = [parameter for group in self.optimizer.param_groups for parameter in group["params"]]
         self.clip = workload.clip_grad_norm
         closure = inspect.signature(type(self.optimizer).step).parameters.get("closure")

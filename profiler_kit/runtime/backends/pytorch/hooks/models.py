@@ -281,6 +281,13 @@ class Models:
         weakref.finalize(module, calls.pop, id(module), None)
         return True
 
+    def weights(self, models: list[Model] | None = None) -> list[Tensor]:
+        """The parameters of these models or of all, each once."""
+        modules = [model.module() for model in models or list(self.known.values())]
+        return list(
+            {id(each): each for module in modules if module is not None for each in module.parameters()}.values()
+        )
+
     def holding(self, parameters: set[int]) -> list[str]:
         """The names of the models that have any of these."""
         modules = [(model.name, model.module()) for model in self.known.values()]

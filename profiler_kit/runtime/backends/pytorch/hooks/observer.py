@@ -47,7 +47,7 @@ class ScriptObserver(TorchObserver):
         hooks.updates.on_new_optimizer, hooks.updates.on_weights = self.note_optimizer, self.note_weights
 
     def describe(self, began: Began) -> Device:
-        in_models = self._parameters(list(self._models.known.values()))
+        in_models = self._models.weights()
         if not self._weights:
             self.note_weights(in_models)
         elif all(each.is_cpu for each in self._weights):  # An offloaded optimizer has copies of the models' weights.
@@ -55,10 +55,6 @@ class ScriptObserver(TorchObserver):
         device = super().describe(began)
         began.settings.inference = self._hooks.steps.inference
         return device
-
-    def _parameters(self, models: list[Model]) -> list[torch.Tensor]:
-        modules = [module for model in models if (module := model.module()) is not None]
-        return list({id(each): each for module in modules for each in module.parameters()}.values())
 
     def begin_survey(self) -> None:
         hooks, by_hand = self._hooks, self._hooks.updates.by_hand
@@ -99,7 +95,7 @@ class ScriptObserver(TorchObserver):
             self._settings.end_survey()
         called = list(self._called or self._models.known.values())
         with suppress(ValueError):  # A lazy layer that never ran has no size.
-            began.parameters = sum(each.numel() for each in self._parameters(called)) or None
+            began.parameters = sum(each.numel() for each in self._models.weights(called)) or None
         began.input_shapes = self._input_shapes
         began.facts.in_use = self._settings_in_use(began, called)
         if survey:

@@ -1,7 +1,8 @@
-"""The transform for `--checkpointing`, and which blocks a model repeats."""
+"""`--checkpointing`: recompute a model's repeated blocks in backward."""
 
 from collections import Counter
 from collections.abc import Iterator
+from contextlib import ExitStack
 from types import MethodType
 from typing import Any
 
@@ -11,7 +12,11 @@ from torch.utils.checkpoint import checkpoint
 
 from profiler_kit.core.config import Config
 from profiler_kit.core.facts import Facts
-from profiler_kit.runtime.backends.pytorch.settings.targets import Parts, Recipe
+from profiler_kit.runtime.backends.pytorch import patches, replicas
+from profiler_kit.runtime.backends.pytorch.settings.recipes import Recipe, ScriptRecipe
+from profiler_kit.runtime.backends.pytorch.settings.script import FollowedScript
+from profiler_kit.runtime.backends.pytorch.settings.targets import Parts, TorchSetting
+from profiler_kit.runtime.faults import Function
 
 _CONTAINERS = (nn.Sequential, nn.ModuleList, nn.ModuleDict)
 ran: set[str] = set()
@@ -61,12 +66,12 @@ def apply(config: Config, parts: Parts) -> None:
             block.forward = MethodType(forward, block)
 
 
-def is_wrapped(block: nn.Module) -> bool:
+def _is_wrapped(block: nn.Module) -> bool:
     return getattr(vars(block).get("forward"), "__func__", None) is forward
 
 
-def undo(model: nn.Module) -> None:
-    for block in filter(is_wrapped, model.modules()):
+def _unwrap(model: nn.Module) -> None:
+    for block in filter(_is_wrapped, model.modules()):
         del block.forward
 
 
@@ -80,17 +85,61 @@ def verify(config: Config, facts: Facts) -> Iterator[str]:
         yield "--checkpointing changed nothing: the step calls no repeated blocks, such as a ModuleList's layers."
 
 
-def write(config: Config, recipe: Recipe) -> None:
-    if config.checkpointing != "on" or not (blocks := blocks_of(recipe.model)):
-        return
+def _lines(module: nn.Module, name: str) -> list[str]:
+    if not (blocks := blocks_of(module)):
+        return []
     kinds = sorted({type(each).__name__ for each in blocks.values()})
-    chosen = f"[m for m in model.modules() if type(m).__name__ in {kinds}]"
-    if sum(type(each).__name__ in kinds for each in recipe.model.modules()) > len(blocks):
-        chosen = f"map(model.get_submodule, {list(blocks)})"
-    recipe.before += [
+    chosen = f"[m for m in {name}.modules() if type(m).__name__ in {kinds}]"
+    if sum(type(each).__name__ in kinds for each in module.modules()) > len(blocks):
+        chosen = f"map({name}.get_submodule, {list(blocks)})"
+    return [
         "from torch.utils.checkpoint import checkpoint",
         f"for block in {chosen}:",
         "    block.forward = lambda *args, run=block.forward, **kwargs: checkpoint(",
         "        run, *(list(x) if type(x) is list else x for x in args),",
         "        use_reentrant=False, **kwargs)",
     ]
+
+
+def write(config: Config, recipe: Recipe) -> None:
+    if config.checkpointing == "on":
+        recipe.before += _lines(recipe.model, "model")
+
+
+class ScriptCheckpointing:
+    def __init__(self, script: FollowedScript) -> None:
+        self._script, self._is_replicated = script, False
+        patches.patch("torch.jit._recursive.create_script_module", _without_checkpoints)
+        script.on_new_model.append(self._apply)
+        script.on_failed_model.append(_unwrap)
+
+    def _apply(self, module: nn.Module) -> None:
+        if replicas.replicated_in(module):
+            self._is_replicated = True  # A replica would run the checkpointed blocks of the first card.
+        else:
+            apply(self._script.config, Parts(module))
+
+    def verify(self, config: Config, facts: Facts) -> Iterator[str]:
+        yield from verify(config, facts)
+        if self._is_replicated:
+            yield "--checkpointing was not applied: nn.DataParallel copies the blocks. Use --ranks."
+        if facts.operators.own_checkpoints:
+            yield self._script.has_its_own("checkpointing", "on", "checkpointing")
+
+    def write(self, config: Config, recipe: ScriptRecipe) -> None:
+        first = recipe.models[0].module() if recipe.is_hugging_face else None
+        if getattr(getattr(first, "module", first), "supports_gradient_checkpointing", False):
+            recipe.trainer_options["checkpointing"] = "gradient_checkpointing=True"
+        else:
+            recipe.for_each_model.append(lambda model, module, name: _lines(module, name))
+
+
+def _without_checkpoints(original: Function, module: nn.Module, *args: Any, **kwargs: Any) -> Any:
+    """TorchScript would try to compile our `forward`."""
+    with ExitStack() as stack:
+        for attributes in map(vars, filter(_is_wrapped, module.modules())):
+            stack.callback(attributes.__setitem__, "forward", attributes.pop("forward"))
+        return original(module, *args, **kwargs)
+
+
+SETTING = TorchSetting(apply_to_model=apply, verify=verify, write=write, in_script=ScriptCheckpointing)

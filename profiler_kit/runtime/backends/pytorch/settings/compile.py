@@ -1,16 +1,22 @@
-"""The transform for `--compile`, and what the compiler has done."""
+"""`--compile`: torch.compile around the model, and what the compiler has done."""
 
-from collections.abc import Iterable, Iterator
+from collections.abc import Iterator
+from typing import Any
 
 import torch
 import torch._functorch.config
+from torch import nn
 from torch._dynamo.utils import counters
 
 from profiler_kit.core.config import Config
 from profiler_kit.core.facts import Compiler, Facts
-from profiler_kit.runtime.backends.pytorch.settings.targets import Parts, Recipe
+from profiler_kit.runtime.backends.pytorch import patches, tracing
+from profiler_kit.runtime.backends.pytorch.hooks.models import Model
+from profiler_kit.runtime.backends.pytorch.settings.recipes import Recipe, ScriptRecipe
+from profiler_kit.runtime.backends.pytorch.settings.script import FollowedScript
+from profiler_kit.runtime.backends.pytorch.settings.targets import Parts, TorchSetting
+from profiler_kit.runtime.faults import Function
 
-GRAPHED_MODES = ("reduce-overhead", "max-autotune")
 BACKWARD_LINES = (
     ["import torch._functorch.config", 'torch._functorch.config.backward_pass_autocast = "off"']
     if hasattr(torch._functorch.config, "backward_pass_autocast")  # Older compilers have no such switch.
@@ -19,31 +25,24 @@ BACKWARD_LINES = (
 
 
 def uses_cuda_graphs(config: Config) -> bool:
-    return config.device.startswith("cuda") and config.compile in GRAPHED_MODES
+    return config.device.startswith("cuda") and config.compile in ("reduce-overhead", "max-autotune")
+
+
+def _compiled(config: Config, function: Function) -> Function:
+    # Backward runs outside autocast, as in eager mode; the compiler assumes otherwise unless told.
+    if BACKWARD_LINES:
+        torch._functorch.config.backward_pass_autocast = "off"
+    return torch.compile(function, mode=None if config.compile == "on" else config.compile)
 
 
 def apply(config: Config, parts: Parts) -> None:
-    if config.compile != "off":
-        # Backward runs outside autocast, as in eager mode; the compiler assumes otherwise unless told.
-        if BACKWARD_LINES:
-            torch._functorch.config.backward_pass_autocast = "off"
-        mode = None if config.compile == "on" else config.compile
-        parts.wrapped = torch.compile(parts.model if parts.wrapped is None else parts.wrapped, mode=mode)
+    if config.compiles:
+        parts.wrapped = _compiled(config, parts.model if parts.wrapped is None else parts.wrapped)
 
 
-KEEP_GRADIENTS_LINES = [
-    "# before each call of the model that follows a backward of the same step",
-    "for weight in model.parameters():",
-    "    if weight.grad is not None:",
-    "        weight.grad = weight.grad.clone()",
-]
-
-
-def keep_gradients(weights: Iterable[torch.Tensor]) -> None:
-    """A CUDA graph leaves the gradients in its own memory, which the next batch's replay overwrites."""
-    for weight in weights:
-        if weight.grad is not None:
-            weight.grad = weight.grad.clone()
+def _call(config: Config, function: str, *arguments: str) -> str:
+    mode = [] if config.compile == "on" else [f'mode="{config.compile}"']
+    return f"{function}({', '.join([*arguments, *mode])})"
 
 
 def verify(config: Config, facts: Facts) -> Iterator[str]:
@@ -62,8 +61,7 @@ def write(config: Config, recipe: Recipe) -> None:
     if config.compile != "off":
         if config.is_mixed and not config.inference:
             recipe.before += BACKWARD_LINES
-        mode = "" if config.compile == "on" else f', mode="{config.compile}"'
-        recipe.before.append(f"model = torch.compile(model{mode})")
+        recipe.before.append(_call(config, "model = torch.compile", "model"))
     if uses_cuda_graphs(config):
         # Called for each batch, it would free the gradients that the earlier ones left.
         once = f"  # only before the first of the {config.accumulate} batches" if config.accumulate > 1 else ""
@@ -80,3 +78,66 @@ def compiler_state() -> Compiler:
         cuda_graphs_skipped=counters["inductor"]["cudagraph_skips"],
         compile_cache_hits=counters["inductor"]["fxgraph_cache_hit"],
     )
+
+
+class ScriptCompile:
+    def __init__(self, script: FollowedScript) -> None:
+        self._script, self._clones_gradients = script, False
+        if script.config.compiles:
+            patches.require(patches.COMPILER)
+            script.wrappers.insert(0, self._wrapper)  # Innermost, since it calls the compiled model itself.
+
+    def _wrapper(self, config: Config, model: Model, module: nn.Module, plain: Function) -> Function | None:
+        if model.is_compiled:
+            return None
+        script, compiled, replays = self._script, _compiled(config, plain), uses_cuda_graphs(config)
+
+        def call(eager: Function, /, *args: Any, **kwargs: Any) -> Any:
+            if script.runs_eagerly:
+                return eager(*args, **kwargs)
+            script.ran_compiled = True
+            if replays and script.steps.backward_passes:
+                # A CUDA graph leaves the gradients in its own memory, which the next batch's replay overwrites.
+                self._clones_gradients = True
+                for weight in script.models.weights():
+                    if weight.grad is not None:
+                        weight.grad = weight.grad.clone()
+            return compiled(*args, **kwargs)
+
+        return call
+
+    def verify(self, config: Config, facts: Facts) -> Iterator[str]:
+        script = self._script
+        if script.ran_compiled and not facts.compiler.graphs:
+            yield "Nothing was compiled, so this is an eager time."
+        elif script.ran_compiled:
+            yield from verify(config, facts)
+        if config.compiles or tracing.graphs():
+            yield from script.out_of_reach("compile")
+        if script.called and all(model.is_compiled for model in script.called):
+            yield script.has_its_own("compile", "on", "torch.compile")
+
+    def write(self, config: Config, recipe: ScriptRecipe) -> None:
+        """Never Hugging Face's `torch_compile=True`, which also turns TF32 on."""
+
+        def lines(model: Model, module: nn.Module, name: str) -> list[str]:
+            if model.is_called_by_name:
+                return [_call(config, f"{name}.forward = torch.compile", f"{name}.forward")]
+            return [_call(config, f"{name}.compile")]
+
+        if not config.compiles:
+            return
+        if config.is_mixed and "precision" in recipe.settings and not config.inference:
+            recipe.before += BACKWARD_LINES
+        recipe.for_each_model.append(lines)
+        recipe.needs_outer_model = True
+        if self._clones_gradients:
+            recipe.after += [
+                "# before each call of the model that follows a backward of the same step",
+                "for weight in model.parameters():",
+                "    if weight.grad is not None:",
+                "        weight.grad = weight.grad.clone()",
+            ]
+
+
+SETTING = TorchSetting(apply_to_model=apply, verify=verify, write=write, in_script=ScriptCompile)

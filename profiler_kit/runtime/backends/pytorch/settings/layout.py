@@ -1,21 +1,31 @@
-"""The transform for `--memory-format`."""
+"""`--memory-format`: channels_last, and oneDNN's blocked layout."""
 
-from collections.abc import Callable
+from collections.abc import Callable, Iterable, Iterator
 from typing import Any
 
 import torch
 import torch.utils.mkldnn
 from torch import Tensor, nn
+from torch.utils.weak import WeakIdKeyDictionary
 
 from profiler_kit.core.config import Config
 from profiler_kit.core.errors import Unsupported
-from profiler_kit.runtime.backends.pytorch import nest
-from profiler_kit.runtime.backends.pytorch.settings.targets import Parts, Recipe
+from profiler_kit.core.facts import Facts
+from profiler_kit.runtime.backends.pytorch import nest, patches
+from profiler_kit.runtime.backends.pytorch.settings import saving
+from profiler_kit.runtime.backends.pytorch.settings.recipes import Recipe, ScriptRecipe
+from profiler_kit.runtime.backends.pytorch.settings.saving import CHANNELS_LAST
+from profiler_kit.runtime.backends.pytorch.settings.script import FollowedScript
+from profiler_kit.runtime.backends.pytorch.settings.targets import Parts, TorchSetting
+from profiler_kit.runtime.faults import Function
 
-CHANNELS_LAST = {4: torch.channels_last, 5: torch.channels_last_3d}
+SHARED = (
+    "{} of the weights keep their layout, because the script holds other tensors in the same memory, such as an "
+    "earlier state_dict(). Only their inputs are channels_last."
+)
 
 
-def check_supported(config: Config) -> None:
+def check(config: Config) -> None:
     if config.memory_format == "mkldnn":
         if config.device != "cpu" or not torch.backends.mkldnn.is_available():
             raise Unsupported("The mkldnn layout needs a CPU and a torch built with oneDNN.")
@@ -23,11 +33,16 @@ def check_supported(config: Config) -> None:
             raise Unsupported("torch.compile cannot trace mkldnn tensors. Try channels_last.")
 
 
-def apply(config: Config, parts: Parts, may_move: Callable[[Tensor], bool] = lambda weight: True) -> None:
+def apply(config: Config, parts: Parts) -> None:
     if config.memory_format == "mkldnn":
         parts.model = _in_mkldnn(parts.model, config)
-        return
-    ranks, last = _ranks(parts.model), config.memory_format == "channels_last"
+    else:
+        parts.batch_changes.append(_convert(config, parts.model, parts.model.parameters()))
+
+
+def _convert(config: Config, model: nn.Module, weights: Iterable[Tensor]) -> Callable[[Tensor], Tensor]:
+    """Change the weights' layout, and give the function that changes an input's."""
+    ranks, last = _ranks(model), config.memory_format == "channels_last"
 
     def change(tensor: Tensor) -> Tensor:
         if not tensor.is_floating_point() or tensor.dim() not in ranks or tensor.layout != torch.strided:
@@ -35,9 +50,9 @@ def apply(config: Config, parts: Parts, may_move: Callable[[Tensor], bool] = lam
         return tensor.to(memory_format=CHANNELS_LAST[tensor.dim()]) if last else tensor.contiguous()
 
     # All are copied first, so that a failure, such as a full GPU, leaves the model as it was.
-    for parameter, data in [(each, change(each.data)) for each in parts.model.parameters() if may_move(each)]:
+    for parameter, data in [(each, change(each.data)) for each in weights]:
         parameter.data = data
-    parts.batch_changes.append(change)
+    return change
 
 
 def _ranks(model: nn.Module) -> list[int]:
@@ -48,24 +63,29 @@ def _ranks(model: nn.Module) -> list[int]:
     return sorted({parameter.dim() for parameter in model.parameters()} & CHANNELS_LAST.keys())
 
 
+def _lines(module: nn.Module, name: str, assignment: str = "") -> list[str]:
+    """What makes the module of that name channels_last."""
+    if len(ranks := _ranks(module)) < 2:
+        return [f"{assignment}{name}.to(memory_format={CHANNELS_LAST[rank]})" for rank in ranks]
+    return [
+        f"layouts = {CHANNELS_LAST}",
+        f"for weight in {name}.parameters():",
+        "    if weight.dim() in layouts:",
+        "        weight.data = weight.data.to(memory_format=layouts[weight.dim()])",
+    ]
+
+
 def write(config: Config, recipe: Recipe) -> None:
-    layouts = [CHANNELS_LAST[rank] for rank in _ranks(recipe.model)] if config.memory_format == "channels_last" else []
-    if len(layouts) == 1:
-        recipe.before.append(f"model = model.to(memory_format={layouts[0]})")
-        recipe.each_step.append(f"inputs = inputs.to(memory_format={layouts[0]})")
-    elif layouts:
-        recipe.before += [
-            f"layouts = {CHANNELS_LAST}",
-            "for weight in model.parameters():",
-            "    if weight.dim() in layouts:",
-            "        weight.data = weight.data.to(memory_format=layouts[weight.dim()])",
-        ]
-        recipe.each_step.append("inputs = inputs.to(memory_format=layouts[inputs.dim()])")
+    if config.memory_format == "channels_last" and (ranks := _ranks(recipe.model)):
+        recipe.before += _lines(recipe.model, "model", "model = ")
+        wanted = CHANNELS_LAST[ranks[0]] if len(ranks) == 1 else "layouts[inputs.dim()]"
+        recipe.each_step.append(f"inputs = inputs.to(memory_format={wanted})")
     elif config.memory_format == "mkldnn":
         dtype = f"torch.{config.dtype}" if config.inference else ""
         if config.inference:
             recipe.before += ["from torch.utils.mkldnn import to_mkldnn", f"model = to_mkldnn(model.eval(), {dtype})"]
         recipe.each_step.append(f"inputs = inputs.to_mkldnn({dtype})")
+        recipe.outputs += ".to_dense()"
 
 
 def users_model(model: nn.Module) -> nn.Module:
@@ -99,3 +119,83 @@ class _Blocked(nn.Module):
     def forward(self, *args: Any, **kwargs: Any) -> Any:
         args, kwargs = nest.map_tensors(self.enter, (args, kwargs))
         return nest.map_tensors(self.leave, self.model(*args, **kwargs))
+
+
+class ScriptLayout:
+    def __init__(self, script: FollowedScript) -> None:
+        self._script, self._is_last = script, script.config.memory_format == "channels_last"
+        self._script_has_it = False
+        self._converted = WeakIdKeyDictionary()
+        """The weights whose layout we have changed."""
+
+        script.wrappers.append(lambda config, model, module, plain: self._apply(module))
+        if self._is_last:
+            patches.require(patches.LAYOUT)
+            patches.patch("torch.nn.parallel.DistributedDataParallel.__init__", self._before_ddp)
+            saving.allow_channels_last(self._converted.__contains__)
+            script.before_updates(self._before_update)
+
+    def _before_ddp(self, original: Function, shared: Any, module: nn.Module, *args: Any, **kwargs: Any) -> None:
+        """DistributedDataParallel lays its buckets out as the weights are."""
+        self._apply(module)
+        original(shared, module, *args, **kwargs)
+
+    def _before_update(self, optimizer: Any, is_early: bool) -> None:
+        # Later on, the script may load a state, or swap its weights.
+        may_differ = self._script.steps.loop.watched and self._converted
+        if is_early or (may_differ and any(group.get("fused") for group in optimizer.param_groups)):
+            match_layouts(optimizer)
+
+    def _apply(self, module: nn.Module) -> Function | None:
+        """Change the weights, and give the wrapper that changes the inputs."""
+        weights = [x for x in module.parameters() if not nn.parameter.is_lazy(x) and x not in self._converted]
+        weights = [each for each in weights if each.dim() in CHANNELS_LAST]
+        self._script_has_it |= any(each.stride(1) == 1 and not each.is_contiguous() for each in weights)
+        if not self._is_last:
+            return None
+        others = [each for each in weights if not each.is_contiguous(memory_format=CHANNELS_LAST[each.dim()])]
+        shared = {id(each) for each in others if _shares_memory(each)}
+        change = _convert(self._script.config, module, (x for x in module.parameters() if id(x) not in shared))
+        for weight in (each for each in others if id(each) not in shared):
+            self._converted[weight] = True
+            if weight.grad is not None:
+                weight.grad = change(weight.grad)
+        if shared:
+            self._script.steps.loop.remark(SHARED.format(len(shared)))
+
+        def convert(value: Any) -> Any:
+            """Anything but images stays the very object that the script passed, which the model may fill."""
+            has_images = any(each.dim() in CHANNELS_LAST for each in nest.tensors(value))
+            return nest.map_tensors(change, value) if has_images else value
+
+        return lambda call, /, *args, **kwargs: call(*map(convert, args), **{k: convert(x) for k, x in kwargs.items()})
+
+    def verify(self, config: Config, facts: Facts) -> Iterator[str]:
+        if self._is_last:
+            yield from self._script.out_of_reach("memory_format")
+        if self._script_has_it:
+            yield self._script.has_its_own("memory_format", "channels_last", "channels_last")
+
+    def write(self, config: Config, recipe: ScriptRecipe) -> None:
+        if self._is_last:  # A convolution gives its weights' layout, so the inputs need no line.
+            recipe.for_each_model.append(lambda model, module, name: _lines(module, name))
+
+
+def _shares_memory(weight: Tensor) -> bool:
+    """A new layout means new memory, and whatever else reads the old would stop following the training."""
+    if type(weight.data) is not Tensor or weight.is_meta or weight.layout != torch.strided:
+        return False
+    storage = weight.untyped_storage()
+    return bool(torch._C._storage_Use_Count(storage._cdata) > 2)  # The weight, and `storage` itself.
+
+
+def match_layouts(optimizer: Any) -> None:
+    """A fused update goes by memory order. State in another layout than its weight would be wrong, in silence."""
+    for weight, state in optimizer.state.items():
+        for name, value in state.items() if isinstance(state, dict) and isinstance(weight, torch.Tensor) else ():
+            is_dense = isinstance(value, torch.Tensor) and value.layout == torch.strided
+            if is_dense and value.shape == weight.shape and value.stride() != weight.stride():
+                state[name] = torch.empty_like(weight, dtype=value.dtype, device=value.device).copy_(value)
+
+
+SETTING = TorchSetting(check=check, apply_to_model=apply, write=write, in_script=ScriptLayout)

@@ -1,4 +1,4 @@
-"""The transform for `--workers`, which changes every DataLoader as it is made."""
+"""`--workers`: `num_workers` of every DataLoader, changed as it is made."""
 
 import inspect
 from collections.abc import Iterator
@@ -8,20 +8,25 @@ from typing import Any
 from torch.utils.data import DataLoader, IterableDataset
 
 from profiler_kit.core.config import Config
-from profiler_kit.core.facts import Loader
+from profiler_kit.core.facts import Facts, Loader
+from profiler_kit.runtime import functions
 from profiler_kit.runtime.backends.pytorch import patches
-from profiler_kit.runtime.backends.pytorch.settings.targets import Recipe
+from profiler_kit.runtime.backends.pytorch.settings.recipes import Recipe, ScriptRecipe
+from profiler_kit.runtime.backends.pytorch.settings.script import FollowedScript
+from profiler_kit.runtime.backends.pytorch.settings.targets import TorchSetting
 
 NEED_WORKERS = ("prefetch_factor", "persistent_workers", "timeout", "multiprocessing_context")
 """A loader without workers refuses these."""
 
 
 class Workers:
+    """For a workload, the backend makes it before the build, and the worker calls `verify`."""
+
     def __init__(self, count: int) -> None:
         self._count, self._signature = count, inspect.signature(DataLoader.__init__)
         self.own_counts: set[int] = set()
         self.dropped: set[str] = set()
-        self.undo = patches.patch("torch.utils.data.DataLoader.__init__", self._make)
+        patches.patch("torch.utils.data.DataLoader.__init__", self._make)
 
     def _make(self, original: Any, *args: Any, **kwargs: Any) -> None:
         given = self._signature.bind(*args, **kwargs).arguments
@@ -65,3 +70,26 @@ def verify(config: Config, loader: Loader) -> Iterator[str]:
 def write(config: Config, recipe: Recipe) -> None:
     if config.workers is not None:
         recipe.before.append(f"loader = DataLoader(..., num_workers={config.workers})")
+
+
+class ScriptLoader:
+    def __init__(self, script: FollowedScript) -> None:
+        self._script, self._workers = script, Workers(script.config.workers or 0)
+
+    def verify(self, config: Config, facts: Facts) -> Iterator[str]:
+        if self._workers.own_counts == {config.workers}:
+            self._script.began.unchanged["workers"] = f"The script already uses {config.workers} workers."
+        return verify(config, facts.loader)
+
+    def write(self, config: Config, recipe: ScriptRecipe) -> None:
+        dropped = sorted(self._workers.dropped)
+        if recipe.is_hugging_face and "DataLoader" in recipe.origins.by_hugging_face:
+            off = {"persistent_workers": False, "prefetch_factor": None}
+            others = "".join(f", dataloader_{name}={value}" for name, value in off.items() if name in dropped)
+            recipe.trainer_options["workers"] = f"dataloader_num_workers={config.workers}{others}"
+        elif places := list(recipe.origins.loaders)[:3]:
+            where = [*(functions.place(*place) for place in places), *(f"without {name}" for name in dropped)]
+            recipe.after += [f"# {', '.join(where)}", f"DataLoader(..., num_workers={config.workers})"]
+
+
+SETTING = TorchSetting(write=write, in_script=ScriptLoader)

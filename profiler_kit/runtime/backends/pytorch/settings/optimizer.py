@@ -1,4 +1,4 @@
-"""`--optimizer fused` for a script's or a workload's own optimizers, and their state in the layout of their weights."""
+"""`--optimizer`: another optimizer for a workload, or the fused form of a workload's or a script's own."""
 
 import sys
 import weakref
@@ -7,10 +7,22 @@ from contextlib import ExitStack
 from typing import Any
 
 import torch
-from torch import optim
+from torch import nn, optim
 
-from profiler_kit.runtime import faults
-from profiler_kit.runtime.backends.pytorch import patches
+from profiler_kit.core.config import Config
+from profiler_kit.core.errors import Unsupported
+from profiler_kit.core.facts import Facts
+from profiler_kit.core.workload import Workload
+from profiler_kit.runtime import faults, functions
+from profiler_kit.runtime.backends import OPTIMIZERS
+from profiler_kit.runtime.backends.pytorch import patches, tracing
+from profiler_kit.runtime.backends.pytorch.settings.layout import match_layouts
+from profiler_kit.runtime.backends.pytorch.settings.recipes import Recipe, ScriptRecipe
+from profiler_kit.runtime.backends.pytorch.settings.script import FollowedScript
+from profiler_kit.runtime.backends.pytorch.settings.sharding import is_sharded
+from profiler_kit.runtime.backends.pytorch.settings.targets import TorchSetting
+from profiler_kit.runtime.backends.pytorch.workloads import own_optimizer, trainable
+from profiler_kit.runtime.faults import Function
 
 _KERNELS = ("_fused_adam_", "_fused_adamw_", "_fused_sgd_", "_fused_adagrad_")
 
@@ -42,24 +54,71 @@ def _let_it_unscale(optimizer: Any) -> None:
     optimizer._step_supports_amp_scaling = not sys.modules.keys() & {"lightning.pytorch", "pytorch_lightning"}
 
 
-class Fuser:
-    def __init__(self) -> None:
+def _named_optimizer(name: str, own: Any, model: nn.Module) -> Any:
+    """Where the workload's is of that class already, it keeps its learning rate and its groups."""
+    kind, _, fused = name.partition("-")
+    make, rate = getattr(torch.optim, OPTIMIZERS[kind][0]), OPTIMIZERS[kind][1]
+    groups, how = trainable(model), {"fused": True if fused else None, "foreach": None}
+    if type(own) is make:
+        groups, rate = [group | how for group in own.param_groups], own.defaults["lr"]
+    try:
+        return make(groups, lr=rate, **how)
+    except RuntimeError as error:
+        raise Unsupported(f"{name} cannot run here: {error}") from error
+
+
+def optimizer_of(workload: Workload, config: Config, model: nn.Module) -> Any:
+    is_stale = is_sharded(config) and isinstance(workload.optimizer, torch.optim.Optimizer)
+    optimizer = None if is_stale else own_optimizer(workload, model)
+    if config.optimizer and config.optimizer != "fused":
+        return _named_optimizer(config.optimizer, optimizer, model)
+    if optimizer is None:
+        raise Unsupported("FSDP replaces the weights. Give the workload's `optimizer` as a function of them.")
+    if config.optimizer == "fused":
+        if optimizer.defaults.get("fused") or not can_fuse(optimizer):
+            reason = "is fused already" if optimizer.defaults.get("fused") else "has no fused form"
+            raise Unsupported(f"The workload's {type(optimizer).__name__} {reason}.")
+        fuse(optimizer)
+    return optimizer
+
+
+def write(config: Config, recipe: Recipe) -> None:
+    if config.optimizer == "fused" and recipe.optimizer:
+        recipe.before.append(f"optimizer = torch.optim.{type(recipe.optimizer).__name__}(..., fused=True)")
+    elif config.optimizer and not config.inference:
+        kind, _, fused = config.optimizer.partition("-")
+        name, rate = OPTIMIZERS[kind]
+        rate = recipe.optimizer.defaults["lr"] if recipe.optimizer else rate
+        recipe.before.append(f"optimizer = torch.optim.{name}(model.parameters(), lr={rate}{fused and ', fused=True'})")
+
+
+class ScriptOptimizer:
+    def __init__(self, script: FollowedScript) -> None:
         self.own: weakref.WeakSet[Any] = weakref.WeakSet()
         self.fused: weakref.WeakSet[Any] = weakref.WeakSet()
         self.used: dict[str, bool] = {}
         """Each kind of optimizer that took a step, and whether the script itself had fused it."""
 
         self._kernel_ran = False
+        patches.require(patches.FUSING)
+        patches.patch("torch.optim.Optimizer.__init__", faults.observing(self._note_made))
+        script.before_updates(self._before_update)
+        self._kernel_patches = script.first_steps.enter_context(ExitStack())
+        for name in _KERNELS:
+            self._kernel_patches.callback(patches.patch(f"torch.{name}", self._note_kernel))
 
-    def made(self, optimizer: Any) -> None:
+    def _note_made(self, original: Function, optimizer: Any, *args: Any, **kwargs: Any) -> None:
+        original(optimizer, *args, **kwargs)
         if optimizer.defaults.get("fused"):
             self.own.add(optimizer)
         elif can_fuse(optimizer):
             self.fused.add(optimizer)
             _let_it_unscale(optimizer)  # A scaler reads this before the first step.
 
-    def before_first_step(self, optimizer: Any) -> None:
-        """Only now, because loading a checkpoint would undo it."""
+    def _before_update(self, optimizer: Any, is_early: bool) -> None:
+        """Fuse it only now, because loading a checkpoint would undo that."""
+        if not is_early:
+            return
         kind = type(optimizer).__name__
         self.used[kind] = self.used.get(kind, True) and optimizer in self.own
         if optimizer not in self.fused:
@@ -71,31 +130,35 @@ class Fuser:
             optimizer._step_supports_amp_scaling = bool(optimizer.defaults.get("fused"))
             self.fused.discard(optimizer)
 
-    def listen(self, stack: ExitStack) -> None:
-        def note(original: Any, *args: Any, **kwargs: Any) -> Any:
-            self._kernel_ran = True
-            undo.close()
-            return original(*args, **kwargs)
+    def _note_kernel(self, original: Function, *args: Any, **kwargs: Any) -> Any:
+        self._kernel_ran = True
+        self._kernel_patches.close()
+        return original(*args, **kwargs)
 
-        undo = stack.enter_context(ExitStack())
-        for name in _KERNELS:
-            undo.callback(patches.patch(f"torch.{name}", note))
-
-    def verify(self, *, compiled: bool) -> Iterator[str]:
+    def verify(self, config: Config, facts: Facts) -> Iterator[str]:
         if not self.used:
             yield "--optimizer fused changed nothing: no torch.optim optimizer takes a step."
         elif all(self.used.values()):
             yield "The script already uses a fused optimizer."
         elif not self.fused:
             yield f"--optimizer fused changed nothing: torch has no fused form of {' or '.join(self.used)}."
-        elif not (self._kernel_ran or compiled):
+        elif not (self._kernel_ran or tracing.graphs()):
             yield "--optimizer fused was asked for, but no fused kernel ran."
 
+    def write(self, config: Config, recipe: ScriptRecipe) -> None:
+        by_trainer = recipe.origins.by_hugging_face - {"DataLoader"}
+        if recipe.is_hugging_face and "AdamW" in by_trainer:
+            recipe.trainer_options["optimizer"] = 'optim="adamw_torch_fused"'
+        else:
+            if recipe.models and by_trainer:
+                recipe.trainer_lines += [
+                    f"# {recipe.place_of('Trainer')}, where args are its TrainingArguments",
+                    "kind, options = Trainer.get_optimizer_cls_and_kwargs(args)",
+                    'Trainer(..., optimizer_cls_and_kwargs=(kind, options | {"fused": True}))',
+                ]
+            for place, kind in list(recipe.origins.optimizers.items())[:4]:
+                recipe.after += [f"# {functions.place(*place)}", f"{kind}(..., fused=True)"]
+        recipe.let_lightning_clip()
 
-def match_layouts(optimizer: Any) -> None:
-    """A fused update goes by memory order. State in another layout than its weight would be wrong, in silence."""
-    for weight, state in optimizer.state.items():
-        for name, value in state.items() if isinstance(state, dict) and isinstance(weight, torch.Tensor) else ():
-            is_dense = isinstance(value, torch.Tensor) and value.layout == torch.strided
-            if is_dense and value.shape == weight.shape and value.stride() != weight.stride():
-                state[name] = torch.empty_like(weight, dtype=value.dtype, device=value.device).copy_(value)
+
+SETTING = TorchSetting(write=write, in_script=ScriptOptimizer)

@@ -1,23 +1,22 @@
-"""Let a script save what it could save alone, though our settings have changed its model.
+"""Let a script save what it could save alone, though its model is now channels_last.
 
 `Module.state_dict` is left as it is: scripts write through its tensors, to update an average, so no copies may take
 their place.
 """
 
 from collections.abc import Callable
-from contextlib import ExitStack
 from functools import partial
 from typing import Any
 
 import torch
-from torch import Tensor, nn
+from torch import Tensor
 
 from profiler_kit.runtime.backends.pytorch import patches
-from profiler_kit.runtime.backends.pytorch.settings import checkpointing, layout
 from profiler_kit.runtime.patching import patch
 
 Function = Callable[..., Any]
 
+CHANNELS_LAST = {4: torch.channels_last, 5: torch.channels_last_3d}
 _FIND_TIED_WEIGHTS = ("safetensors.torch", "transformers.modeling_utils", "huggingface_hub.serialization._torch")
 """Each has an `_end_ptr` that takes a flat view of a tensor."""
 
@@ -59,22 +58,10 @@ def _optimizer_state(is_converted: Callable[[Tensor], bool], original: Function,
 
 
 def _is_reordered(value: Any) -> bool:
-    if not (isinstance(value, Tensor) and value.layout == torch.strided and value.dim() in layout.CHANNELS_LAST):
+    if not (isinstance(value, Tensor) and value.layout == torch.strided and value.dim() in CHANNELS_LAST):
         return False
-    return not value.is_contiguous() and value.is_contiguous(memory_format=layout.CHANNELS_LAST[value.dim()])
+    return not value.is_contiguous() and value.is_contiguous(memory_format=CHANNELS_LAST[value.dim()])
 
 
 def _contiguous(value: Any) -> Any:
     return value.contiguous() if _is_reordered(value) else value
-
-
-def allow_checkpointing() -> None:
-    patches.patch("torch.jit._recursive.create_script_module", _without_checkpoints)
-
-
-def _without_checkpoints(original: Function, module: nn.Module, *args: Any, **kwargs: Any) -> Any:
-    """TorchScript would try to compile our `forward`."""
-    with ExitStack() as stack:
-        for attributes in map(vars, filter(checkpointing.is_wrapped, module.modules())):
-            stack.callback(attributes.__setitem__, "forward", attributes.pop("forward"))
-        return original(module, *args, **kwargs)

@@ -1,6 +1,6 @@
 """torch's process-wide settings: what `--set` takes, and the TF32 switches behind `--precision`."""
 
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
 from dataclasses import dataclass
 from typing import Any
 
@@ -9,27 +9,30 @@ import torch
 from profiler_kit.core import values
 from profiler_kit.core.config import Config
 from profiler_kit.core.errors import Unsupported
+from profiler_kit.core.facts import Facts
+from profiler_kit.runtime.backends.pytorch.settings.recipes import Recipe
+from profiler_kit.runtime.backends.pytorch.settings.targets import TorchSetting
 
 
 @dataclass(frozen=True)
-class Knob:
+class Switch:
     get: Callable[[], Any]
     set: Callable[[Any], object]
     code: str
     """The line that sets it, with `{}` for the value."""
 
     choices: tuple[str, ...] = ()
-    """Empty for a switch."""
+    """Empty for one that is true or false."""
 
     cuda_only: bool = False
 
 
-def _attribute(path: str, *, cuda_only: bool = True) -> Knob:
+def _attribute(path: str, *, cuda_only: bool = True) -> Switch:
     *parents, name = path.split(".")
     owner = torch.backends
     for parent in parents:
         owner = getattr(owner, parent)
-    return Knob(
+    return Switch(
         lambda: getattr(owner, name),
         lambda value: setattr(owner, name, value),
         f"torch.backends.{path} = {{}}",
@@ -37,18 +40,18 @@ def _attribute(path: str, *, cuda_only: bool = True) -> Knob:
     )
 
 
-KNOBS = {
+SWITCHES = {
     "cudnn.benchmark": _attribute("cudnn.benchmark"),
     "cudnn.deterministic": _attribute("cudnn.deterministic"),
     "cudnn.enabled": _attribute("cudnn.enabled"),
     "cudnn.allow_tf32": _attribute("cudnn.allow_tf32"),
     "mkldnn.enabled": _attribute("mkldnn.enabled", cuda_only=False),
-    "deterministic": Knob(
+    "deterministic": Switch(
         torch.are_deterministic_algorithms_enabled,
         torch.use_deterministic_algorithms,
         "torch.use_deterministic_algorithms({})",
     ),
-    "matmul_precision": Knob(
+    "matmul_precision": Switch(
         torch.get_float32_matmul_precision,
         torch.set_float32_matmul_precision,
         "torch.set_float32_matmul_precision({})",
@@ -67,8 +70,8 @@ def given(config: Config) -> dict[str, Any]:
     """The config's `--set` values, checked."""
     checked: dict[str, Any] = {}
     for key, value in config.set.items():
-        name = values.pick(key, KNOBS, "--set key")
-        choices = KNOBS[name].choices
+        name = values.pick(key, SWITCHES, "--set key")
+        choices = SWITCHES[name].choices
         checked[name] = values.pick(value, choices, name) if choices else values.boolean(value, name)
     return checked
 
@@ -91,18 +94,33 @@ def apply(settings: dict[str, Any]) -> None:
         for owner in newer:
             owner.fp32_precision = "none"
     for name, value in settings.items():
-        KNOBS[name].set(value)
+        SWITCHES[name].set(value)
 
 
-def lines(config: Config) -> list[str]:
-    return [KNOBS[name].code.format(repr(value)) for name, value in wanted(config).items()]
+def write(config: Config, recipe: Recipe) -> None:
+    recipe.before += [SWITCHES[name].code.format(repr(value)) for name, value in wanted(config).items()]
+
+
+def verify(config: Config, facts: Facts) -> Iterator[str]:
+    device, state = torch.device(config.device), facts.switches
+    for name, value in wanted(config).items():
+        if state[name] != value:
+            yield f"{name} was set to {value}, but the model's code changed it to {state[name]}."
+        elif name not in given(config):
+            continue
+        elif SWITCHES[name].cuda_only and device.type != "cuda":
+            yield f"{name} changed nothing: it applies to NVIDIA GPUs only."
+        elif name == "mkldnn.enabled" and device.type != "cpu":
+            yield f"{name} changed nothing: it applies to CPUs only."
+        elif value in ("high", "medium") and not narrow_matmul_exists(device, value):
+            yield f"{name}={value} changed nothing: this device lacks the arithmetic that it allows."
 
 
 def read() -> dict[str, Any]:
     state = {}
-    for name, knob in KNOBS.items():
+    for name, switch in SWITCHES.items():
         try:
-            state[name] = knob.get()
+            state[name] = switch.get()
         except RuntimeError:
             # torch refuses to read the TF32 switches once user code has used their newer form.
             backends: Any = torch.backends
@@ -123,3 +141,6 @@ def narrow_matmul_exists(device: torch.device, level: str) -> bool:
         return False
     supported = getattr(torch.cpu, "_is_avx512_bf16_supported" if level == "medium" else "_is_amx_fp16_supported", None)
     return bool(supported and supported())
+
+
+SETTING = TorchSetting(apply_to_process=lambda config: apply(wanted(config)), verify=verify, write=write)

@@ -1,19 +1,21 @@
-"""How torch takes an axis. The transforms for a process are in `process.py`, and those for a model in `convert.py`."""
+"""What a setting's module provides, and the values that it works on."""
 
 from collections.abc import Callable, Iterable
 from contextlib import AbstractContextManager
 from dataclasses import dataclass, field
-from typing import Any
+from typing import Any, Protocol
 
 from torch import Tensor, nn
 
 from profiler_kit.core.config import Config
 from profiler_kit.core.facts import Facts
+from profiler_kit.runtime.backends.pytorch.settings.recipes import Recipe, ScriptRecipe
+from profiler_kit.runtime.backends.pytorch.settings.script import FollowedScript
 
 
 @dataclass
 class Parts:
-    """What a step is made of. Each transform changes its share."""
+    """What a workload's step is made of."""
 
     model: nn.Module
     wrapped: Any = None
@@ -26,26 +28,30 @@ class Parts:
     batch_changes: list[Callable[[Tensor], Tensor]] = field(default_factory=list)
 
 
-@dataclass
-class Recipe:
-    """Only what differs from a plain fp32 loop over `model`, `optimizer`, `inputs` and `targets`."""
+class ScriptSetting(Protocol):
+    """A setting in one script. It patches torch as it is made."""
 
-    model: Any
-    before: list[str] = field(default_factory=list)
-    each_step: list[str] = field(default_factory=list)
-    optimizer: Any = None
+    def verify(self, config: Config, facts: Facts) -> Iterable[str]:
+        """Each reason why the setting did not take effect. The last one is reported."""
+
+    def write(self, config: Config, recipe: ScriptRecipe) -> object:
+        """Add its edits to the script. It is called only if the setting took effect."""
 
 
-@dataclass(frozen=True)
-class Transform:
-    apply: Callable[[Config, Any], object]
-    """It gets the `Parts`, unless it is for the whole process."""
+@dataclass(frozen=True, kw_only=True)
+class TorchSetting:
+    check: Callable[[Config], object] = lambda config: None
+    """Raises Unsupported where a workload cannot have the setting."""
 
+    apply_to_process: Callable[[Config], object] | None = None
+    """A setting that has this works in a script as it does in a workload."""
+
+    apply_to_model: Callable[[Config, Parts], object] | None = None
     verify: Callable[[Config, Facts], Iterable[str]] = lambda config, facts: ()
-    """From what was read back, each reason why the setting did not take effect."""
+    """Each reason why the setting did not take effect."""
 
     write: Callable[[Config, Recipe], object] = lambda config, recipe: None
     """Adds the lines that do the same in the user's code."""
 
-    state: Callable[[], Any] | None = None
-    """Reads what the result's environment says of it."""
+    in_script: Callable[[FollowedScript], ScriptSetting] | None = None
+    """Without this or `apply_to_process`, the setting is refused for a script."""

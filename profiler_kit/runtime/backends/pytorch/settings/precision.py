@@ -1,0 +1,186 @@
+"""`--precision`: autocast, weights in 16 bits, and TF32. `loss_scaling.py` has the scaler for a script's fp16."""
+
+from collections.abc import Iterator
+from contextlib import nullcontext
+from threading import get_ident
+from typing import Any
+
+import torch
+import torch.distributed as dist
+from torch import nn
+
+from profiler_kit.core.config import Config
+from profiler_kit.core.errors import Unsupported
+from profiler_kit.core.facts import Facts
+from profiler_kit.runtime import faults, functions
+from profiler_kit.runtime.backends.pytorch import nest, patches, replicas
+from profiler_kit.runtime.backends.pytorch.hooks.models import Model
+from profiler_kit.runtime.backends.pytorch.settings import switches
+from profiler_kit.runtime.backends.pytorch.settings.loss_scaling import Scaler
+from profiler_kit.runtime.backends.pytorch.settings.recipes import Recipe, ScriptRecipe
+from profiler_kit.runtime.backends.pytorch.settings.script import FollowedScript
+from profiler_kit.runtime.backends.pytorch.settings.targets import Parts, TorchSetting
+from profiler_kit.runtime.faults import Function
+
+_MOST_PLACES = 12
+_NARROW = {torch.bfloat16: "bf16", torch.float16: "fp16"}
+_SWITCHED = ("tf32", "fp32-strict")
+_SCALED_UPDATE = ["scaler.scale(loss).backward()", "scaler.step(optimizer)", "scaler.update()"]
+
+
+def check(config: Config) -> None:
+    on_gpu = config.device.startswith("cuda")
+    if on_gpu and config.dtype == "bfloat16" and not torch.cuda.is_bf16_supported(including_emulation=False):
+        raise Unsupported("This GPU has no bfloat16 arithmetic. Try fp16.")
+
+
+def _autocast(config: Config) -> torch.autocast:
+    return torch.autocast(torch.device(config.device).type, dtype=getattr(torch, config.dtype))
+
+
+def _code(config: Config) -> tuple[str, str]:
+    """What makes the autocast, and the line that makes the scaler."""
+    device = torch.device(config.device).type
+    return f'torch.autocast("{device}", dtype=torch.{config.dtype})', f'scaler = torch.amp.GradScaler("{device}")'
+
+
+def apply(config: Config, parts: Parts) -> None:
+    """Integer tensors, such as token ids, keep their type."""
+    dtype = getattr(torch, config.dtype)
+    if config.is_mixed:
+        parts.autocast = _autocast(config)
+    elif config.precision.endswith("-true"):
+        parts.model.to(dtype)
+        parts.batch_changes.append(lambda tensor: tensor.to(dtype) if tensor.is_floating_point() else tensor)
+
+
+def verify(config: Config, facts: Facts) -> Iterator[str]:
+    if config.precision in _SWITCHED and not switches.narrow_matmul_exists(torch.device(config.device), "high"):
+        yield f"{config.precision} is the same as fp32 here: this device has no TF32 arithmetic."
+
+
+def write(config: Config, recipe: Recipe) -> None:
+    if config.precision.endswith("-true"):
+        recipe.before.append(f"model = model.to(torch.{config.dtype})")
+        recipe.each_step.append(f"inputs = inputs.to(torch.{config.dtype})  # floating inputs only")
+
+
+def write_passes(config: Config, recipe: Recipe) -> None:
+    """The lines of forward and backward, which follow those of all settings."""
+    autocast, scaler = _code(config)
+    forward = f"outputs = {recipe.outputs}" if config.inference else f"loss = criterion({recipe.outputs}, targets)"
+    if config.is_mixed:
+        recipe.each_step += [f"with {autocast}:", f"    {forward}"]
+    elif recipe.outputs != Recipe.outputs:
+        recipe.each_step.append(forward)
+    if config.uses_scaler:
+        recipe.before.append(scaler)
+        recipe.each_step += _SCALED_UPDATE
+
+
+class ScriptPrecision:
+    def __init__(self, script: FollowedScript) -> None:
+        self._script, self._entering_ours = script, False
+        self._running: Config | None = None
+        """With the device, while a model runs under our autocast."""
+
+        self._own_autocast: tuple[str, str] | None = None
+        self._cannot_scale: str | None = None
+        self._scaler: Scaler | None = None
+        script.first_steps.callback(patches.patch("torch.autocast.__enter__", faults.observing(self._note_autocast)))
+        if script.config.uses_scaler:
+            self._scaler = Scaler(
+                script.steps, lambda: script.models.weights(), 2.0**10 if script.checks_numerics else 2.0**16
+            )
+            script.on_new_model.append(self._check_scaling)
+        if script.config.is_mixed:
+            replicas.around_replicas(lambda: _autocast(self._running) if self._running else nullcontext())
+            script.wrappers.append(self._wrapper)
+
+    def _note_autocast(self, original: Function, context: Any) -> Any:
+        steps, name = self._script.steps, _NARROW.get(context.fast_dtype)
+        # A checkpoint enters our own autocast again during backward, which is not watched.
+        trains = get_ident() == steps.thread and (torch.is_grad_enabled() or steps.inference)
+        if context._enabled and name and trains and not (self._entering_ours or self._own_autocast):
+            user = next((x for x in functions.frames() if functions.is_users(x.f_code.co_filename)), None)
+            where = f" ({functions.place(user.f_code.co_filename, user.f_lineno)})" if user else ""
+            self._own_autocast = name, f"{name} autocast{where}"
+        self._entering_ours = False
+        return original(context)
+
+    def _check_scaling(self, module: nn.Module) -> None:
+        if dist.is_available() and dist.is_initialized() and dist.get_world_size() > 1:
+            self._cannot_scale = "profkit cannot scale the loss alike on several ranks"
+        elif any(each._backward_hooks or each._post_accumulate_grad_hooks for each in module.parameters()):
+            self._cannot_scale = "the script's hooks on gradients would see them scaled"
+
+    def _wrapper(self, config: Config, model: Model, module: nn.Module, plain: Function) -> Function | None:
+        if next(module.parameters()).dtype != torch.float32 or self._cannot_scale:
+            return None
+        autocast, narrow = _autocast(config), getattr(torch, config.dtype)
+
+        def under_autocast(call: Function, /, *args: Any, **kwargs: Any) -> Any:
+            if torch.is_autocast_enabled(config.device):
+                return call(*args, **kwargs)
+            if self._scaler:
+                self._scaler.in_use = True
+            self._entering_ours, self._running = True, config
+            try:
+                with autocast:
+                    output = call(*args, **kwargs)
+            finally:
+                self._running = None
+            # The script's loss was written for float32, and some refuse anything else.
+            return nest.map_tensors(lambda tensor: tensor.float() if tensor.dtype == narrow else tensor, output)
+
+        return under_autocast
+
+    def verify(self, config: Config, facts: Facts) -> Iterator[str]:
+        script = self._script
+        yield from verify(config, facts)
+        if config.precision in _SWITCHED and not config.set:
+            yield from switches.verify(config, facts)
+        if config.is_mixed:
+            yield from script.out_of_reach("precision")
+        if self._cannot_scale:
+            yield f"fp16 was not applied: {self._cannot_scale}. Try bf16."
+        if (weights := script.began.settings.precision).endswith("-true") or weights == "fp64":
+            yield script.has_its_own("precision", weights, f"weights in {weights.removesuffix('-true')}")
+        elif self._own_autocast:
+            yield script.has_its_own("precision", *self._own_autocast)
+
+    def write(self, config: Config, recipe: ScriptRecipe) -> None:
+        if "set" not in recipe.settings:
+            switches.write(config, recipe)
+        if not config.is_mixed:
+            return
+        replicated = [each for model in recipe.models for each in replicas.replicated_in(model.module())]
+        takes_it = not (config.precision == "fp16" and config.device == "cpu")  # There, neither trainer runs fp16.
+        if takes_it and recipe.is_hugging_face and not replicas.replicated_in(recipe.models[0].module()):
+            recipe.trainer_options["precision"] = f"{config.precision}=True"  # It leaves DataParallel in float32.
+        elif takes_it and recipe.is_lightning and not recipe.is_hugging_face:
+            recipe.trainer_options["precision"] = f'precision="{config.precision.lstrip("fp")}-mixed"'
+        else:
+            recipe.after += self._lines(config, recipe.models, {type(each).__name__ for each in replicated})
+        if "optimizer" not in recipe.settings:
+            recipe.let_lightning_clip()
+
+    def _lines(self, config: Config, models: list[Model], replicated: set[str]) -> Iterator[str]:
+        autocast, scaler = _code(config)
+        places = sorted({place for model in models for place in model.called_at})
+        files: dict[str, list[str]] = {}
+        for file, line in places[:_MOST_PLACES]:
+            files[file] = [*files[file], str(line)] if file in files else [functions.place(file, line)]
+        where, several = "; ".join(map(", ".join, files.values())), len(places) > 1
+        yield f"# {where}{', ' if where else ''}around {'each' if several else 'the'} model's call"
+        yield f"with {autocast}:"
+        yield f"    output = {models[0].name if models and not several else 'model'}(...)"
+        yield "output = output.float()  # or each of several outputs"
+        for kind in sorted(replicated):
+            yield "# before the loop, since nn.DataParallel's threads would run any autocast in float16"
+            yield f"{kind}.forward = {autocast}({kind}.forward)"
+        if self._scaler and not config.inference:
+            yield from ("# before the loop", scaler, "# for backward and the update", *_SCALED_UPDATE)
+
+
+SETTING = TorchSetting(check=check, apply_to_model=apply, verify=verify, write=write, in_script=ScriptPrecision)

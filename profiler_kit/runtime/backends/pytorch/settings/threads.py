@@ -1,0 +1,19 @@
+"""`--threads`: how many threads an operator uses on the CPU."""
+
+from collections.abc import Iterator
+
+import torch
+
+from profiler_kit.core.config import Config
+from profiler_kit.core.facts import Facts
+from profiler_kit.runtime.backends.pytorch.settings.targets import TorchSetting
+
+
+def verify(config: Config, facts: Facts) -> Iterator[str]:
+    if facts.threads != config.threads:
+        yield f"{config.threads} threads were asked for, but the model's code set {facts.threads}."
+
+
+SETTING = TorchSetting(
+    apply_to_process=lambda config: config.threads and torch.set_num_threads(config.threads), verify=verify
+)
