@@ -1,6 +1,6 @@
 """The settings that a run can vary. Their options, labels and headings all come from this table.
 
-A new axis is a row here, a field of `Config`, and a transform in each backend that has it.
+A new axis is a row here, a field of `Config`, and a module in `runtime/backends/pytorch/settings/`.
 """
 
 import re

@@ -40,10 +40,10 @@ class PreparedStep(Protocol):
         """Put another batch on the device, for the next step."""
 
     def is_finite(self) -> bool:
-        """Of the latest loss or outputs."""
+        """Whether the latest loss or outputs are finite."""
 
     def graphs(self) -> int:
-        """How many were compiled so far."""
+        """How many graphs were compiled so far."""
 
     def parameters(self) -> int: ...
     def recipe(self) -> list[str]: ...
@@ -51,11 +51,11 @@ class PreparedStep(Protocol):
     def read_memory(self) -> MemoryRead: ...
 
     def layer_ranges(self) -> AbstractContextManager[Any]:
-        """Within it, each layer's call shows in a trace."""
+        """A context in which each layer's call shows in a trace."""
 
 
 def take_step(step: Any, batches: int, mark: Mark, before_each: Callable[[], object] = lambda: None) -> Any:
-    """Only a backend that passes `check_axes` with `--accumulate` has `accumulate`."""
+    """Run one step of so many batches. Only a backend that supports `--accumulate` gets more than one."""
     for _ in range(batches - 1):
         before_each()
         step.accumulate(mark)

@@ -90,15 +90,15 @@ def check_supported(config: Config) -> None:
         raise Unsupported(f"{config.framework} has no fused optimizers.")
 
 
-def check_axes(config: Config, transformed: Iterable[str] = ()) -> None:
-    """An axis that the backend has no transform for must not be reported as measured."""
-    for name in AXES.keys() - _IN_EVERY_BACKEND - set(transformed):
+def check_axes(config: Config, applied: Iterable[str] = ()) -> None:
+    """Refuse a config that sets an axis which the backend cannot apply."""
+    for name in AXES.keys() - _IN_EVERY_BACKEND - set(applied):
         if getattr(config, name) != getattr(Config(model=""), name):
             raise Unsupported(f"profkit cannot set --{name.replace('_', '-')} in {config.framework}.")
 
 
 def weights_only(config: Config, parameters: int, gradients: int, optimizer: int) -> MemoryRead:
-    """From their bytes, for a framework whose tensors cannot be followed."""
+    """The memory of weights, gradients and optimizer alone, for a framework whose tensors cannot be tracked."""
     memory = TensorMemory(parameters_bytes=parameters, gradients_bytes=gradients, optimizer_bytes=optimizer)
     return MemoryRead(
         memory, f"{config.framework} does not show each tensor, so the peak and activations are not known."
@@ -120,7 +120,7 @@ def allocator(config: Config, began: Began) -> None:
 
 
 def without_effect(config: Config, dtypes: Mapping[str, int], layouts: Mapping[str, int]) -> Iterator[Observation]:
-    """`dtypes` and `layouts` count the heavy operators that ran in each."""
+    """The settings that did not take effect. `dtypes` and `layouts` count the heavy operators that ran in each."""
     if dtypes and config.dtype not in dtypes:
         said = f"{config.precision} was asked for, but the step ran in {' and '.join(dtypes)}."
         advice = "Look for a cast or a precision set in the model's code, or a model without matrix products."

@@ -17,7 +17,7 @@ MAX_REPEATS = 200
 Part = Callable[[], object]
 
 
-class Parts(NamedTuple):
+class PhaseFunctions(NamedTuple):
     whole: Part
     forward: Part
     gradients: Part
@@ -26,7 +26,7 @@ class Parts(NamedTuple):
     update: Part
 
 
-def estimate(parts: Parts, device: Device, alive: Alive) -> PhaseEstimate:
+def estimate(parts: PhaseFunctions, device: Device, alive: Alive) -> PhaseEstimate:
     for part in parts * 2:  # Compile, then warm up.
         alive()
         part()

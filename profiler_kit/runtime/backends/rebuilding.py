@@ -12,7 +12,7 @@ from profiler_kit.runtime.backends import Alive, numerics
 from profiler_kit.runtime.backends.numerics import Arrays, Judge, Measures
 
 
-class Subject(Protocol):
+class CheckedWorkload(Protocol):
     """A workload under one config, with dropout off and BatchNorm frozen. Floating arrays are float32."""
 
     def weights(self) -> Arrays: ...
@@ -25,7 +25,7 @@ class Subject(Protocol):
     def measure(self, loss_scale: float) -> Measures: ...
 
 
-def check(subject: Callable[[Config], Subject], config: Config, alive: Alive, judge: Judge) -> Numerics:
+def check(subject: Callable[[Config], CheckedWorkload], config: Config, alive: Alive, judge: Judge) -> Numerics:
     plain = subject(structs.replace(config.reference(), precision="fp32-strict"))
     plain.calibrate()
     weights, inputs = plain.weights(), plain.inputs()

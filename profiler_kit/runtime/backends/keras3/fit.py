@@ -34,7 +34,7 @@ def check_backend() -> None:
 
 
 class FitCallback(keras.callbacks.Callback):  # type: ignore[misc, unused-ignore]
-    """It has no hooks for batches, as those would make Keras wait for the device after each."""
+    """Marks the steps of `fit`. It has no batch hooks, as those would make Keras wait for the device."""
 
     def __init__(self, begin: Callable[[], UserLoop], end: Callable[[BaseException | None], None]) -> None:
         super().__init__()

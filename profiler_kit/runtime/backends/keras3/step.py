@@ -41,18 +41,18 @@ class Engine(Protocol):
         """Compiled, from the data to what `forward` gives and the gradients of `scale` times the loss."""
 
     def graphs(self) -> int:
-        """How many were compiled so far."""
+        """How many graphs were compiled so far."""
 
     def recipe(self) -> list[str]: ...
 
     def read_back(self, forward: Forward, data: Any, weights: list[Any]) -> Effects:
-        """With no `weights`, of inference."""
+        """What took effect in one pass. Without `weights`, the pass is inference."""
 
     def read_memory(self, step: "KerasStep") -> MemoryRead: ...
 
 
 class _Unchanged(NamedTuple):
-    """A skipped update leaves the optimizer's count as it is. Reading that waits for the device, so it is put off."""
+    """Whether an update was skipped, by the optimizer's count. It is read lazily, since that waits for the device."""
 
     before: Any
     after: Any
@@ -114,7 +114,7 @@ class KerasStep:
         return finite
 
     def parameters(self) -> int:
-        """Frozen or not, and without statistics such as BatchNorm's, as in the other frameworks."""
+        """The number of parameters, frozen or not. As in the other frameworks, BatchNorm's statistics do not count."""
         return sum(math.prod(each.shape) for each in self.variables()[0])
 
     def recipe(self) -> list[str]:
@@ -143,7 +143,7 @@ class KerasStep:
         small = [1e-6 * ops.convert_to_tensor(each) for each, _ in found]
         trained = [weight for _, weight in found]
         update = engine.without_gradients(engine.compiled(lambda given: self.optimizer.apply(given, trained)))
-        parts = phase_estimate.Parts(
+        parts = phase_estimate.PhaseFunctions(
             lambda: self._function(data), lambda: forward(data), lambda: gradients(data), lambda: update(small)
         )
         return phase_estimate.estimate(parts, self.device, alive)
@@ -174,7 +174,7 @@ class KerasStep:
         return self.engine.read_memory(self)
 
     def following(self, phases: list[str]) -> Any:
-        """Only on torch."""
+        """A context that tracks the step's tensors. Only Keras on torch has it."""
         return cast(Any, self.engine).following(self, phases)
 
     def layer_ranges(

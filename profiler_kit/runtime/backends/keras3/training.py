@@ -33,7 +33,7 @@ class _WithLoss(keras.Model):
 
 
 class Training:
-    """`data` is what `train_step`, `loss` and `predict` take."""
+    """A compiled Keras model, with the `data` that `train_step`, `loss` and `predict` take."""
 
     def __init__(self, workload: Workload, config: Config) -> None:
         self.workload, self.config, self.model = workload, config, workload.model

@@ -17,7 +17,7 @@ from profiler_kit.runtime.device import Device
 
 
 def device_of(*, on_gpu: bool, watched: bool = False) -> Device:
-    """TensorFlow has no events to time with."""
+    """The device for the recorder. TensorFlow has no events to time with."""
     if not on_gpu:
         return Device(start_tracer=TensorFlowTracer)
     return Device(

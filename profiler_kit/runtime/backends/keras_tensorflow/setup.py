@@ -14,7 +14,7 @@ from profiler_kit.runtime.backends.keras3 import workloads
 from profiler_kit.runtime.backends.keras_tensorflow.device import cards
 
 GRAPPLER = ("layout_optimizer", "remapping", "constant_folding", "arithmetic_optimization")
-KNOBS = ("deterministic", *(f"grappler.{name}" for name in GRAPPLER))
+SWITCHES = ("deterministic", *(f"grappler.{name}" for name in GRAPPLER))
 
 
 def describe() -> Machine:
@@ -38,12 +38,12 @@ def describe() -> Machine:
 
 
 def given(config: Config) -> dict[str, bool]:
-    names = {values.pick(key, KNOBS, "--set key for tensorflow"): value for key, value in config.set.items()}
+    names = {values.pick(key, SWITCHES, "--set key for tensorflow"): value for key, value in config.set.items()}
     return {name: values.boolean(value, name) for name, value in names.items()}
 
 
 def configure(config: Config, memory_limit_bytes: int | None) -> None:
-    """All of it must come before TensorFlow's first operator."""
+    """Apply the process-wide settings. This must come before TensorFlow's first operator."""
     chosen = []
     if config.device != "cpu":
         chosen = [tf.config.list_physical_devices("GPU")[int(config.device.partition(":")[2] or 0)]]

@@ -23,8 +23,8 @@ from profiler_kit.core.messages import Effects, Machine, MemoryRead
 from profiler_kit.core.workload import Workload
 from profiler_kit.runtime.backends import Alive, Build, checks, rebuilding
 from profiler_kit.runtime.backends.keras3 import workloads
+from profiler_kit.runtime.backends.keras3.checked_workload import CheckedKerasWorkload
 from profiler_kit.runtime.backends.keras3.step import Forward, KerasStep
-from profiler_kit.runtime.backends.keras3.subject import KerasSubject
 from profiler_kit.runtime.backends.numerics import Judge, judge
 from profiler_kit.runtime.backends.pytorch import backend as pytorch, tensor_memory, tracing
 from profiler_kit.runtime.backends.pytorch.device import device_of
@@ -61,9 +61,9 @@ def prepare(workload: Workload, config: Config) -> KerasStep:
 def check_numerics(build: Build, config: Config, alive: Alive, judge: Judge = judge) -> Numerics:
     own = switches.read()
 
-    def subject(config: Config) -> KerasSubject:
+    def subject(config: Config) -> CheckedKerasWorkload:
         switches.apply(own)
-        return KerasSubject(build(config), config, Engine(config))
+        return CheckedKerasWorkload(build(config), config, Engine(config))
 
     return rebuilding.check(subject, config, alive, judge)
 

@@ -12,8 +12,8 @@ from profiler_kit.core.measurement import Status
 from profiler_kit.core.messages import Machine
 from profiler_kit.runtime.backends import checks
 from profiler_kit.runtime.backends.paddlepaddle import switches
+from profiler_kit.runtime.backends.paddlepaddle.checked_workload import check_numerics
 from profiler_kit.runtime.backends.paddlepaddle.step import PaddleStep as prepare
-from profiler_kit.runtime.backends.paddlepaddle.subject import check_numerics
 from profiler_kit.runtime.backends.paddlepaddle.switches import given
 from profiler_kit.runtime.backends.paddlepaddle.workloads import as_workload
 

@@ -16,7 +16,7 @@ _HEAVY = re.compile(
 
 
 def count(forward: Callable[[Any], Any], batch: Any, *, training: bool) -> tuple[int, list[str]]:
-    """With the operators that have no formula. Backward repeats a product for each input that needs a gradient."""
+    """The FLOPs, and the operators that have no formula. Backward repeats a product for each input with a gradient."""
 
     def refill(tensors: list[Any]) -> Any:
         return nests.refill(batch, tensors, is_array)

@@ -1,7 +1,6 @@
 """Find the batches, passes and updates of an unchanged Paddle loop."""
 
 import os
-from collections.abc import Callable
 from threading import get_ident
 from typing import Any
 
@@ -14,11 +13,9 @@ from profiler_kit.core.messages import Began
 from profiler_kit.runtime.device import Device
 from profiler_kit.runtime.drivers.observer import QUEUED, Observer
 from profiler_kit.runtime.drivers.steps import Epoch, StepFinder
-from profiler_kit.runtime.faults import observing
+from profiler_kit.runtime.faults import Function, observing
 from profiler_kit.runtime.loaders import first_shape
 from profiler_kit.runtime.patching import patch
-
-Function = Callable[..., Any]
 
 
 class PaddleHooks(Observer):

@@ -81,7 +81,7 @@ class PaddleStep:
         return all(bool(paddle.isfinite(each.astype("float32")).all()) for each in workloads.floating(last))
 
     def _weights(self) -> list[Any]:
-        """Without BatchNorm's statistics, as in the other frameworks."""
+        """The parameters. As in the other frameworks, BatchNorm's statistics do not count."""
         return [each for name, each in self.model.named_parameters() if not name.endswith(("._mean", "._variance"))]
 
     def parameters(self) -> int:

@@ -44,7 +44,7 @@ def apply(config: Config) -> None:
 
 
 def amp_lists(config: Config) -> dict[str, list[str]]:
-    """As arguments of `auto_cast`."""
+    """The lists of operators that `--set` gives, as arguments of `auto_cast`."""
     return {f"custom_{name[4:]}": value for name, value in given(config).items() if name in AMP_LISTS}
 
 

@@ -75,7 +75,7 @@ def amp_level(config: Config) -> str | None:
 
 
 def uses_scaler(config: Config) -> bool:
-    """Under O2 the optimizer keeps float32 weights, so it takes a scaler too."""
+    """Whether the loss is scaled. Under O2 the optimizer keeps float32 weights, so it is there too."""
     return config.dtype == "float16" and bool(config.loss_scaling) and not config.inference
 
 

@@ -1,1 +1,1 @@
-"""PyTorch. A watched script imports only `hooks`, so this file imports nothing."""
+"""The PyTorch backend. A watched script needs only a part of it, so this file imports nothing."""

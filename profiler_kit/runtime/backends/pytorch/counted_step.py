@@ -1,4 +1,4 @@
-"""One warm-up step of a user's loop, followed operator by operator. It begins and ends inside hooks of ours."""
+"""One warm-up step of a user's loop, followed operator by operator. It begins and ends inside profkit's hooks."""
 
 from collections.abc import Callable
 from contextlib import ExitStack
@@ -35,7 +35,7 @@ class CountedStep:
         self.counts.active = self.tracker.active = False
 
     def stop(self) -> bool:
-        """Modes are a stack, and leaving inference mode brings back the state from before it."""
+        """Leave the dispatch modes. False if that must wait, for a later mode or an inference mode to end."""
         is_inside = torch.is_inference_mode_enabled() and not self._in_inference_mode
         if self._running and (is_inside or _get_current_dispatch_mode() is not self.counts):
             self.spoil()

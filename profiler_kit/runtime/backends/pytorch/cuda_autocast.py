@@ -29,7 +29,7 @@ class _Reached(Exception):
     """Holds the operator and the arguments that autocast passed on."""
 
 
-class _StandIn(Tensor):
+class _CudaStandIn(Tensor):
     source: Tensor
     __torch_function__ = torch._C._disabled_torch_function_impl  # type: ignore[assignment]
 
@@ -50,7 +50,7 @@ class _StandIn(Tensor):
 
 
 def install() -> None:
-    """For the rest of the process."""
+    """Give the CPU's autocast CUDA's rules, for the rest of the process."""
     on_cpu, on_cuda = map(torch._C._dispatch_get_registrations_for_dispatch_key, ("AutocastCPU", "AutocastCUDA"))
     _libraries.append(library := torch.library.Library("aten", "IMPL"))
     with warnings.catch_warnings(action="ignore"):  # That kernels are replaced.
@@ -77,7 +77,7 @@ def _on_the_cpu(original: Any, context: Any, device_type: str, dtype: Any = None
 def _call(operator: Any, *args: Any, **kwargs: Any) -> Any:
     with _ExcludeDispatchKeyGuard(DispatchKeySet(DispatchKey.AutocastCPU)):
         operator, args, kwargs = _as_on_cuda(operator, args, kwargs)
-        args, kwargs = tree_map_only(_StandIn, _cast, (args, kwargs))
+        args, kwargs = tree_map_only(_CudaStandIn, _cast, (args, kwargs))
         return operator(*args, **kwargs)
 
 
@@ -85,7 +85,7 @@ def _as_on_cuda(operator: Any, args: Any, kwargs: dict[str, Any]) -> tuple[Any, 
     torch.set_autocast_dtype("cuda", torch.get_autocast_dtype("cpu"))
     # In inference mode, an operator reaches the stand-ins whole, and not as those that it is made of.
     with _disable_current_modes(), torch.inference_mode():
-        stand_in_args, stand_in_kwargs = tree_map_only(Tensor, _StandIn, (args, kwargs))
+        stand_in_args, stand_in_kwargs = tree_map_only(Tensor, _CudaStandIn, (args, kwargs))
         torch._C.set_autocast_enabled("cuda", True)
         try:
             operator(*stand_in_args, **stand_in_kwargs)
@@ -96,7 +96,7 @@ def _as_on_cuda(operator: Any, args: Any, kwargs: dict[str, Any]) -> tuple[Any, 
     return operator, args, kwargs
 
 
-def _cast(stand_in: _StandIn) -> Tensor:
+def _cast(stand_in: _CudaStandIn) -> Tensor:
     tensor, dtype = stand_in.source, stand_in.dtype
     is_weight = tensor.requires_grad and tensor.is_leaf and tensor.dtype == torch.float32
     if not (is_weight and dtype != tensor.dtype and torch.is_autocast_cache_enabled()):

@@ -18,7 +18,7 @@ _libraries: list[torch.library.Library] = []
 
 
 def install() -> None:
-    """For the rest of the process."""
+    """Replace dropout and attention, for the rest of the process."""
     patches.patch("torch.nn.functional.dropout", _dropout)
     # As a kernel, so that it comes after autocast.
     _libraries.append(library := torch.library.Library("aten", "IMPL"))

@@ -66,7 +66,7 @@ def _graph_segments(device: torch.device) -> list[dict[str, Any]]:
 
 
 def gpu_ids(device: torch.device) -> tuple[str, ...]:
-    """The driver numbers cards differently from torch, so they are matched by UUID or bus id."""
+    """The card's UUID and bus id. The driver numbers cards differently from torch, so they are matched by these."""
     card: Any = torch.cuda.get_device_properties(device)
     ids = f"GPU-{card.uuid}", f"MIG-{card.uuid}"
     if not hasattr(card, "pci_bus_id"):  # Before torch 2.8.

@@ -33,7 +33,7 @@ _READS_VALUES = (
 
 
 class _SmallStayReal(TorchDispatchMode):
-    """Builders read values, such as a layer's rate of dropout from `linspace`, and so do samplers."""
+    """Keeps small tensors real, since builders and samplers read values, such as dropout rates from `linspace`."""
 
     def __init__(self) -> None:
         super().__init__()
@@ -65,7 +65,7 @@ class _SmallStayReal(TorchDispatchMode):
 
 
 def predict(backend: Any, build: Callable[[Config], Workload], config: Config) -> Predicted:
-    """It leaves torch unfit for anything else, so the process must end afterwards."""
+    """Predict a step's memory. It leaves torch unfit for anything else, so the process must end afterwards."""
     if config.memory_format == "mkldnn":
         raise Unsupported("Tensors in the mkldnn layout cannot be predicted. Try channels_last.")
     process_bytes, on_gpu = psutil.Process(os.getpid()).memory_info().rss, config.device.startswith("cuda")
@@ -107,7 +107,7 @@ def predict(backend: Any, build: Callable[[Config], Workload], config: Config) -
 
 
 def _unseen(original: Any, *args: Any) -> Any:
-    """A DTensor works out its shapes on fake tensors of the whole weight, which would pass for the step's."""
+    """Run outside all dispatch modes. A DTensor infers shapes on fake tensors, which would count as the step's."""
     with _disable_current_modes():
         return original(*args)
 
@@ -136,7 +136,7 @@ def _allow_fake_weights() -> None:
         return original(kind, data, requires_grad)
 
     def convert(module: nn.Module, change: Callable[[Tensor], Tensor], recurse: bool = True) -> nn.Module:
-        """torch's own swaps the tensors, which fake ones do not allow."""
+        """`Module._apply` without swapping tensors, which fake ones do not allow."""
         for each in module.modules() if recurse else [module]:
             for weight in each.parameters(recurse=False):
                 weight.data = change(weight.data)

@@ -49,7 +49,7 @@ class TorchObserver(Observer):
         self._first_step.callback(patches.patch("torch.autocast.__enter__", observing(self._note_autocast)))
 
     def find_optimizers(self) -> None:
-        """For a loop whose updates no other hook reports."""
+        """Hook the optimizers' first steps, in a loop whose updates no other hook reports."""
         hook = torch._disable_dynamo(lambda optimizer, *_: self.note_optimizer(optimizer))
         self._first_step.enter_context(register_optimizer_step_pre_hook(hook))
 
@@ -151,7 +151,7 @@ class TorchObserver(Observer):
 
 
 def _where_it_computes(weights: list[torch.Tensor]) -> torch.device:
-    """Weights on the CPU may be an offloaded optimizer's copies, or go to the card only while they are used."""
+    """The training's device. Weights on the CPU may be an offloaded optimizer's, or on the card only while in use."""
     if found := next((each.device for each in weights if each.device.type != "cpu"), None):
         return found
     largest_bytes = max((each.numel() * 2 for each in weights), default=0)  # The copy may be in half precision.

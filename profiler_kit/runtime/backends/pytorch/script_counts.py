@@ -19,8 +19,7 @@ from torch.utils._pytree import tree_map_only
 
 from profiler_kit.runtime.backends.pytorch import nest, patches, replicas, tracing
 from profiler_kit.runtime.backends.pytorch.operator_counts import OperatorCounts
-
-Function = Callable[..., Any]
+from profiler_kit.runtime.faults import Function
 
 RUNS_COMPILED_CODE = hasattr(TorchDispatchMode, "ignore_compile_internals")
 """Under any mode, an older torch runs compiled code eagerly."""
@@ -31,7 +30,7 @@ _counting: list["ScriptCounts"] = []
 
 @functools.cache
 def follow_graphs() -> bool:
-    """Whether all graphs can be counted. One that was compiled before the first call of this cannot."""
+    """Hook the compiler, and give whether all graphs can be counted. Those compiled before this cannot."""
     module = "torch._dynamo.output_graph"
     patches.on_import(module, lambda _: patches.patch(f"{module}.OutputGraph.call_user_compiler", _compile))
     return not tracing.graphs()
@@ -108,7 +107,7 @@ class ScriptCounts(OperatorCounts):
         return outputs
 
     def _count_forward(self, graph: torch.fx.GraphModule, inputs: tuple[Any, ...]) -> OperatorCounts | None:
-        """Gives the counts of backward, which may or may not follow."""
+        """Count the graph's forward, and give the counts of its backward, which may or may not follow."""
         devices = {each.device.type for each in nest.tensors(inputs)} - {"meta"}
         autocast = {name: torch.get_autocast_dtype(name) for name in devices if torch.is_autocast_enabled(name)}
         # A graph may switch autocast or gradients on and off. Those are settings of a thread.

@@ -23,7 +23,7 @@ Tensors = Callable[[], Iterable[Tensor]]
 
 
 class _Marker:
-    """It lives for as long as any node of the step's autograd graph does."""
+    """Shows that the step's autograd graph is alive: it lives for as long as any of its nodes does."""
 
 
 class TensorTracker(OperatorMode):
@@ -64,7 +64,7 @@ class TensorTracker(OperatorMode):
             self.hold([*module.buffers(recurse=False), *(x for x in vars(module).values() if isinstance(x, Tensor))])
 
     def hold(self, tensors: Iterable[Tensor], kind: str | None = None) -> list[Storage]:
-        """Tensors that were there before the step, unless it has been seen to make them."""
+        """Track tensors that were there before the step, unless the step was seen to make them."""
         found = [self._note(part, None) for tensor in tensors for part in self._parts(tensor)]
         for storage in found:
             storage.kind = storage.kind or kind
@@ -145,7 +145,7 @@ class TensorTracker(OperatorMode):
         self.allocations.resize(self._alive.pop(key)[0], 0)
 
     def memory(self) -> tuple[TensorMemory, str | None]:
-        """With the reason, if a part of it is missing."""
+        """The step's memory, and the reason if a part of it is missing."""
         why = OPAQUE if self._saw_opaque else self.error and f"Following the tensors failed: {self.error}"
         return self.allocations.summary(whole=not why), why
 

@@ -24,7 +24,7 @@ from profiler_kit.runtime.faults import guarded
 
 @contextmanager
 def _range(name: str) -> Iterator[None]:
-    """`record_function` is an operator, which torch.jit.trace and torch.export would capture into their graphs."""
+    """A profiler range. `record_function` is an operator, which torch.jit.trace and torch.export would capture."""
     handle = torch.autograd._record_function_with_args_enter(name)
     try:
         yield
@@ -34,7 +34,7 @@ def _range(name: str) -> Iterator[None]:
 
 @cache
 def _let_forks_exit() -> None:
-    """A forked child would wait for ever in the profiler's destructor, for a thread that only the parent has."""
+    """Let a forked child skip the profiler's destructor, which waits for a thread that only the parent has."""
     if hasattr(libc := ctypes.CDLL(None), "on_exit"):
         # The last handler to be registered runs first, after Python's own clean-up, and gets the exit code.
         os.register_at_fork(after_in_child=lambda: libc.on_exit(libc._exit, None))
@@ -92,14 +92,14 @@ class TorchTracer:
 
 
 def graphs() -> int:
-    """How many torch.compile has made. Asking must not import the compiler."""
+    """How many graphs torch.compile has made. Asking must not import the compiler."""
     counters = getattr(sys.modules.get("torch._dynamo.utils"), "counters", None)
     return 0 if counters is None else int(counters["stats"].get("unique_graphs", 0))
 
 
 @contextmanager
 def _quietly() -> Iterator[None]:
-    """The profiler announces its stages on stderr, which may be a script's."""
+    """Silence the profiler, which announces its stages on a stderr that may be a script's."""
     with suppress(OSError):  # It may be a file on a full disk.
         sys.stderr.flush()
     stderr, TorchTracer.starting = os.dup(2), True

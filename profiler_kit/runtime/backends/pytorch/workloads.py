@@ -32,7 +32,7 @@ def forward_of(workload: Workload, *, inference: bool) -> Callable[[Any, Any], A
 
 
 def _is_one_argument(workload: Workload) -> bool:
-    """A named tuple is, unless its fields are the model's arguments."""
+    """Whether the batch is a named tuple to pass whole, as it is unless its fields are the model's arguments."""
     if not (fields := getattr(workload.batch, "_fields", None)):
         return False
     parameters = inspect.signature(workload.model.forward).parameters.values()

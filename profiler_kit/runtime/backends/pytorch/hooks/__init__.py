@@ -1,1 +1,1 @@
-"""Follow an unchanged torch script, and apply settings to it from outside."""
+"""The hooks that find the steps and phases of an unchanged torch script."""

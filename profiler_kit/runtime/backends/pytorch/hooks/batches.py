@@ -13,8 +13,7 @@ from profiler_kit.runtime import faults, loaders
 from profiler_kit.runtime.backends.pytorch import patches
 from profiler_kit.runtime.drivers.steps import Epoch, StepFinder
 from profiler_kit.runtime.drivers.user_loop import UserLoop
-
-Function = Callable[..., Any]
+from profiler_kit.runtime.faults import Function
 
 _ITERATOR = "torch.utils.data.dataloader._BaseDataLoaderIter"
 
@@ -96,7 +95,7 @@ class BatchHooks:
 
 
 def _empty_queue(iterator: Any, fetch: Function) -> None:
-    """For each batch that is thrown away another is loaded, so the epoch keeps its length."""
+    """Discard the prefetched batches. Another is loaded for each, so the epoch keeps its length."""
     epoch = iterator._profkit
     for _ in range(epoch.settings.read_ahead if epoch.has_begun else 0):
         iterator._sampler_iter = itertools.chain([epoch.first_index], iterator._sampler_iter)

@@ -15,7 +15,7 @@ _MODULE_CALL = "torch._dynamo.eval_frame.OptimizedModule.__call__"
 
 
 def follow_compiled(first_use: Callable[[], None], enter: Callable[[Any], bool], leave: Callable[[], None]) -> None:
-    """`enter` gets the call's first argument, and says whether `leave` is to follow."""
+    """Hook each call of compiled code. `enter` gets its first argument, and says whether `leave` is to follow."""
     around: Any = None
 
     @guarded

@@ -1,7 +1,7 @@
-"""Find the models that a script calls, and put ourselves around each call.
+"""Find the models that a script calls, and wrap each call.
 
-A model is an outermost module that has parameters. Our wrapper is left out of a pickle or a copy of the module,
-so a checkpoint and an EMA copy are what they would be without us.
+A model is an outermost module that has parameters. The wrapper is left out of a pickle or a copy of the module,
+so a checkpoint and an EMA copy are what they would be without it.
 """
 
 import functools
@@ -25,9 +25,8 @@ from profiler_kit.runtime import faults, functions
 from profiler_kit.runtime.backends.pytorch import patches
 from profiler_kit.runtime.clock import Part
 from profiler_kit.runtime.drivers.steps import StepFinder
+from profiler_kit.runtime.faults import Function
 from profiler_kit.runtime.patching import hide_our_frames, undo_on_failure
-
-Function = Callable[..., Any]
 
 CALL = "_compiled_call_impl"
 """What `Module.__call__` calls if it is set. `Module.compile` uses it too."""
@@ -36,7 +35,7 @@ _SEQUENCE_LAYERS = (nn.RNNBase, nn.RNNCellBase, nn.MultiheadAttention)
 
 
 class Listener(Protocol):
-    """What must not run inside a model or compiled code."""
+    """Instrumentation that is paused inside a model or compiled code."""
 
     def pause(self) -> None: ...
     def resume(self) -> None: ...
@@ -80,7 +79,7 @@ class Model:
 
 
 def first_input(args: Any, kwargs: dict[str, Any]) -> Any:
-    """A tensor, a packed sequence, a detector's list of images, or None."""
+    """A call's first tensor, packed sequence or detector's list of images, or None."""
     for value in (kwargs.get("input_ids"), *args, *kwargs.values()):
         if isinstance(value, Tensor | PackedSequence):
             return value
@@ -93,9 +92,9 @@ def first_input(args: Any, kwargs: dict[str, Any]) -> Any:
     return None
 
 
-class _Call:
+class _CallWrapper:
     def __init__(self, models: "Models", model: Model, own: Function | None, method: Function) -> None:
-        """`own` is what `Module.compile` had put in our place."""
+        """`own` is what `Module.compile` had put in the wrapper's place."""
         self._models, self.model, self.own, self._method = models, model, own, method
         self._module = model.module
 
@@ -141,7 +140,7 @@ class _Call:
         return type(None), ()
 
 
-def _by_name(method: Function, calls: dict[int, _Call]) -> Function:
+def _by_name(method: Function, calls: dict[int, _CallWrapper]) -> Function:
     """A class's `forward`, for those of its instances that the script calls by that name."""
 
     @functools.wraps(method)
@@ -154,7 +153,7 @@ def _by_name(method: Function, calls: dict[int, _Call]) -> Function:
 
 
 class _FirstCall:
-    """Stands for `Module._compiled_call_impl` while we look for models. A hook would come one call too late."""
+    """A descriptor at `Module._compiled_call_impl` that finds new models. A hook would come one call too late."""
 
     def __init__(self, meet: Callable[[nn.Module], object]) -> None:
         self._meet = meet
@@ -183,7 +182,7 @@ class Models:
 
         self.inspect: Function | None = None
         self.listeners: list[Listener] = []
-        self._named_calls: dict[type, tuple[Function, dict[int, _Call]]] = {}
+        self._named_calls: dict[type, tuple[Function, dict[int, _CallWrapper]]] = {}
         self.found_late = self.looking_late = False
         self._first_call, self._pauses = _FirstCall(self._meet), 0
         self.look_for_more(True)
@@ -191,10 +190,10 @@ class Models:
         patches.patch("torch.jit._recursive.create_script_module", self._without_wrappers)
 
     def _without_wrappers(self, original: Function, *args: Any, **kwargs: Any) -> Any:
-        """TorchScript reads all of a module's attributes, and would refuse ours."""
+        """Take the wrappers off while TorchScript compiles a module, since it refuses unknown attributes."""
         attributes = [vars(module) for model in self.known.values() if (module := model.module()) is not None]
         with ExitStack() as stack:
-            for own in (each for each in attributes if isinstance(each.get(CALL), _Call)):
+            for own in (each for each in attributes if isinstance(each.get(CALL), _CallWrapper)):
                 stack.callback(own.__setitem__, CALL, call := own.pop(CALL))
                 own.update({CALL: call.own} if call.own else {})
             for kind, (method, _) in self._named_calls.items():
@@ -228,16 +227,16 @@ class Models:
                 faults.guarded(listener.resume)()
 
     def meet_late(self, module: nn.Module) -> None:
-        """A model that first runs after the first steps, as in a second fold. It is ours from its next call on."""
+        """Wrap a model that first runs after the first steps, as in a second fold, from its next call on."""
         if not self._looking and self._meet(module):
             self.look_for_more(True)
             self.looking_late = True
 
     def meet_compiled(self, module: nn.Module) -> bool:
-        """Whether its call will come through our wrapper."""
+        """Wrap a compiled module, and give whether its call goes through the wrapper."""
         if hasattr(module, "_orig_mod"):
             self._meet(module)
-        return isinstance(vars(module).get(CALL), _Call)
+        return isinstance(vars(module).get(CALL), _CallWrapper)
 
     def _meet(self, module: nn.Module) -> bool:
         try:
@@ -248,7 +247,11 @@ class Models:
             return False
 
     def _wrap_if_new(self, module: nn.Module) -> bool:
-        if get_ident() != self.steps.thread or isinstance(vars(module).get(CALL), _Call) or not _is_model(module):
+        if (
+            get_ident() != self.steps.thread
+            or isinstance(vars(module).get(CALL), _CallWrapper)
+            or not _is_model(module)
+        ):
             return False
         outer = [(it, frame) for frame in functions.frames() if (it := _running_forward(frame)) not in (None, module)]
         if not outer:
@@ -262,7 +265,7 @@ class Models:
         return False
 
     def _adopt(self, module: nn.Module, frame: FrameType | None) -> bool:
-        """`frame` is the one that called it by name, if one did."""
+        """Wrap the module's calls. `frame` is the one that called its `forward` by name, if one did."""
         model = self.known.get(id(module))
         if model is None:
             name, taken = _name_of(module, frame), {each.name for each in self.known.values()}
@@ -271,13 +274,13 @@ class Models:
             for listener in self.on_new:
                 listener(model, module)
         if frame is None:
-            vars(module)[CALL] = _Call(self, model, vars(module).get(CALL), type(module)._call_impl)
+            vars(module)[CALL] = _CallWrapper(self, model, vars(module).get(CALL), type(module)._call_impl)
             return True
         if (kind := type(module)) not in self._named_calls:
             self._named_calls[kind] = kind.forward, {}
             kind.forward = _by_name(*self._named_calls[kind])
         method, calls = self._named_calls[kind]
-        calls[id(module)], model.is_called_by_name = _Call(self, model, None, method), True
+        calls[id(module)], model.is_called_by_name = _CallWrapper(self, model, None, method), True
         weakref.finalize(module, calls.pop, id(module), None)
         return True
 

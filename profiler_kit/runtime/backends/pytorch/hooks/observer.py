@@ -1,9 +1,8 @@
-"""Learn from a torch script's first steps: where its phases lie, what it is given, and what became of our settings."""
+"""Observe a torch script's first steps: its phases, its inputs, and whether the settings took effect."""
 
 import os
 import sys
 import threading
-from collections.abc import Callable
 from contextlib import ExitStack, suppress
 from threading import get_ident
 from types import CodeType
@@ -26,8 +25,7 @@ from profiler_kit.runtime.drivers.user_loop import UserLoop
 
 if TYPE_CHECKING:
     from profiler_kit.runtime.backends.pytorch.settings.for_scripts import Settings
-
-Function = Callable[..., Any]
+from profiler_kit.runtime.faults import Function
 
 _QUIET_THREADS = (
     "tqdm.", "rich.", "tensorboard.", "tensorboardX.", "mlflow.", "wandb.", "comet_ml.", "torch.",
@@ -207,7 +205,7 @@ def _intercept(codes: list[CodeType], around: Function) -> None:
 
 
 def _batch_axis_finder(model: Model, given: Any) -> Function:
-    """The layer knows the batch's size, and the model's input has that size on one of its first two axes."""
+    """A hook on a sequence layer that finds which of the first two axes of the model's input is the batch."""
 
     def find(layer: Any, args: Any, kwargs: dict[str, Any]) -> None:
         inner, shape = first_input(args, kwargs), tuple(getattr(given, "shape", ()))[:2]

@@ -12,10 +12,8 @@ from profiler_kit.runtime.backends.pytorch.hooks.models import Models
 from profiler_kit.runtime.clock import Part
 from profiler_kit.runtime.drivers.steps import StepFinder
 from profiler_kit.runtime.drivers.user_loop import UserLoop
-from profiler_kit.runtime.faults import observing
+from profiler_kit.runtime.faults import Function, observing
 from profiler_kit.runtime.patching import wrapped
-
-Function = Callable[..., Any]
 
 MAX_OPTIMIZERS = 100
 """Some loops make one for each step, or for each parameter."""
@@ -167,7 +165,7 @@ class UpdateHooks:
 
 
 class ByHand:
-    """Tells an update by the weights themselves. That waits for a GPU, so it is used only to learn a step's length."""
+    """Detects hand-written updates by reading the weights. That waits for a GPU, so it only learns a step's length."""
 
     def __init__(self, steps: StepFinder, weights: list[torch.Tensor]) -> None:
         self._steps, self._weights = steps, weights[:: 1 + len(weights) // PROBED_WEIGHTS]

@@ -13,8 +13,8 @@ from torch.utils.checkpoint import checkpoint
 from profiler_kit.core.config import Config
 from profiler_kit.core.facts import Facts
 from profiler_kit.runtime.backends.pytorch import patches, replicas
+from profiler_kit.runtime.backends.pytorch.settings.followed_script import FollowedScript
 from profiler_kit.runtime.backends.pytorch.settings.recipes import Recipe, ScriptRecipe
-from profiler_kit.runtime.backends.pytorch.settings.script import FollowedScript
 from profiler_kit.runtime.backends.pytorch.settings.targets import Parts, TorchSetting
 from profiler_kit.runtime.faults import Function
 
@@ -41,7 +41,7 @@ def _repeated(module: nn.Module, path: str, *, anywhere: bool) -> Iterator[tuple
 
 
 def forward(self: nn.Module, *args: Any, **kwargs: Any) -> Any:
-    """Bound to a block under this name, it follows a deep copy and stays out of a pickle."""
+    """A block's checkpointed forward. Bound under this name, it follows a deep copy and stays out of a pickle."""
     if not torch.is_grad_enabled() or torch.jit.is_tracing():
         return type(self).forward(self, *args, **kwargs)
     _note_run(type(self).__name__)
@@ -135,7 +135,7 @@ class ScriptCheckpointing:
 
 
 def _without_checkpoints(original: Function, module: nn.Module, *args: Any, **kwargs: Any) -> Any:
-    """TorchScript would try to compile our `forward`."""
+    """Take the checkpoints off while TorchScript compiles a module, since it cannot compile them."""
     with ExitStack() as stack:
         for attributes in map(vars, filter(_is_wrapped, module.modules())):
             stack.callback(attributes.__setitem__, "forward", attributes.pop("forward"))

@@ -12,8 +12,8 @@ from profiler_kit.core.config import Config
 from profiler_kit.core.facts import Compiler, Facts
 from profiler_kit.runtime.backends.pytorch import patches, tracing
 from profiler_kit.runtime.backends.pytorch.hooks.models import Model
+from profiler_kit.runtime.backends.pytorch.settings.followed_script import FollowedScript
 from profiler_kit.runtime.backends.pytorch.settings.recipes import Recipe, ScriptRecipe
-from profiler_kit.runtime.backends.pytorch.settings.script import FollowedScript
 from profiler_kit.runtime.backends.pytorch.settings.targets import Parts, TorchSetting
 from profiler_kit.runtime.faults import Function
 
@@ -118,7 +118,7 @@ class ScriptCompile:
             yield script.has_its_own("compile", "on", "torch.compile")
 
     def write(self, config: Config, recipe: ScriptRecipe) -> None:
-        """Never Hugging Face's `torch_compile=True`, which also turns TF32 on."""
+        """Add the calls of the compiler. Hugging Face's `torch_compile=True` would also turn TF32 on."""
 
         def lines(model: Model, module: nn.Module, name: str) -> list[str]:
             if model.is_called_by_name:

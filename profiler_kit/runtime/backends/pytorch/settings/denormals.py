@@ -28,7 +28,7 @@ def apply(config: Config) -> None:
 
 
 def _flushes_denormals() -> bool | str:
-    """Tried on enough of them to reach every thread. They are made from bits, which no mode changes."""
+    """Whether denormals are flushed, tried in every thread. They are made from bits, which no mode changes."""
     bits = torch.ones(_GRAIN * torch.get_num_threads(), dtype=torch.int32, device="cpu")
     bits.view(torch.float32).mul_(2)
     return not bits.any() or (False if bits.all() else "in some threads")

@@ -22,8 +22,8 @@ from profiler_kit.runtime.backends.pytorch.hooks.first_step import FirstStep
 from profiler_kit.runtime.backends.pytorch.hooks.models import Model, Models
 from profiler_kit.runtime.backends.pytorch.script_counts import RUNS_COMPILED_CODE, ScriptCounts
 from profiler_kit.runtime.backends.pytorch.settings import compile, denormals, switches, table
+from profiler_kit.runtime.backends.pytorch.settings.followed_script import FollowedScript
 from profiler_kit.runtime.backends.pytorch.settings.recipes import Origins, ScriptRecipe
-from profiler_kit.runtime.backends.pytorch.settings.script import FollowedScript
 from profiler_kit.runtime.backends.pytorch.settings.targets import ScriptSetting
 from profiler_kit.runtime.drivers.steps import StepFinder
 from profiler_kit.runtime.faults import Function
@@ -66,7 +66,7 @@ class Settings:
             self._script.steps.loop.tell(Warn(f"{kind} trains as the script wrote it, without {' or '.join(flags)}."))
 
     def _adopt(self, model: Model, module: nn.Module) -> None:
-        """This is before the model's first call. The wrappers wait for it, since a lazy layer has no weights yet."""
+        """Prepare a new model. Its wrappers are made at its first call, since a lazy layer has no weights yet."""
         for callback in self._script.on_new_model:
             callback(module)
         weight, by_device = next(module.parameters()), dict[str, list[Function]]()
@@ -84,7 +84,7 @@ class Settings:
         model.around = around if self._script.wrappers else None
 
     def _wrappers(self, model: Model, module: nn.Module, plain: Function, device: str) -> list[Function]:
-        """A model that cannot get one setting gets none."""
+        """The settings' wrappers for a model. If one setting fails, the model gets none."""
         config = structs.replace(self._config, device=device)
         try:
             return [wrapper for make in self._script.wrappers if (wrapper := make(config, model, module, plain))]
@@ -122,8 +122,8 @@ class Settings:
             facts.compiler = compile.compiler_state()
             facts.compiler.compile_s = sys.modules["torch._dynamo.utils"].calculate_time_spent()["total_wall_time"]
         began.environment = denormals.environment()
-        counted = checks.without_effect(config, facts.operators.dtypes or {}, counts.layouts)
-        reasons = {x.subject: x.reason for x in counted if x.subject in self._given and not counts.missed_graphs}
+        idle = checks.without_effect(config, facts.operators.dtypes or {}, counts.layouts)
+        reasons = {x.subject: x.reason for x in idle if x.subject in self._given and not counts.missed_graphs}
         reasons |= {name: reason for name, each in self._given.items() for reason in each.verify(config, facts)}
         began.observations = [checks.no_effect(name, reason) for name, reason in reasons.items()]
         if self._origins:

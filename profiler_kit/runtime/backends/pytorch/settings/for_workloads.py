@@ -38,7 +38,7 @@ def place(workload: Workload, config: Config) -> tuple[nn.Module, Any]:
 
 
 def convert(model: nn.Module, config: Config) -> Parts:
-    """Changes the model in place."""
+    """Apply the settings to the model, in place."""
     parts = Parts(model)
     for setting in table.SETTINGS.values():
         if setting.apply_to_model:
@@ -60,7 +60,7 @@ def convert_batch(batch: Any, parts: Parts, device: torch.device | None = None) 
 
 
 def lines(config: Config, model: nn.Module, optimizer: Any = None) -> list[str]:
-    """What applies the config in a training loop of the user's own."""
+    """The recipe: what applies the config in a training loop of the user's own."""
     recipe = Recipe(model, optimizer=optimizer)
     for setting in table.SETTINGS.values():
         setting.write(config, recipe)

@@ -13,9 +13,9 @@ from profiler_kit.core.errors import Unsupported
 from profiler_kit.core.facts import Facts
 from profiler_kit.runtime.backends.pytorch import nest, patches
 from profiler_kit.runtime.backends.pytorch.settings import saving
+from profiler_kit.runtime.backends.pytorch.settings.followed_script import FollowedScript
 from profiler_kit.runtime.backends.pytorch.settings.recipes import Recipe, ScriptRecipe
 from profiler_kit.runtime.backends.pytorch.settings.saving import CHANNELS_LAST
-from profiler_kit.runtime.backends.pytorch.settings.script import FollowedScript
 from profiler_kit.runtime.backends.pytorch.settings.targets import Parts, TorchSetting
 from profiler_kit.runtime.faults import Function
 
@@ -56,7 +56,7 @@ def _convert(config: Config, model: nn.Module, weights: Iterable[Tensor]) -> Cal
 
 
 def _ranks(model: nn.Module) -> list[int]:
-    """`Module.to(memory_format=...)` fails on a mix of 2-D and 3-D convolutions, so we go by each tensor's rank.
+    """Which of 4-D and 5-D weights the model has. `Module.to(memory_format=...)` fails on a mix of them.
 
     A rank that no weight has is not an image or a volume: [B, T, C, H, W] is a series.
     """
@@ -136,7 +136,7 @@ class ScriptLayout:
             script.before_updates(self._before_update)
 
     def _before_ddp(self, original: Function, shared: Any, module: nn.Module, *args: Any, **kwargs: Any) -> None:
-        """DistributedDataParallel lays its buckets out as the weights are."""
+        """Convert the model before DistributedDataParallel lays its buckets out as the weights are."""
         self._apply(module)
         original(shared, module, *args, **kwargs)
 
@@ -182,7 +182,7 @@ class ScriptLayout:
 
 
 def _shares_memory(weight: Tensor) -> bool:
-    """A new layout means new memory, and whatever else reads the old would stop following the training."""
+    """Whether another tensor shares the weight's memory, and so would go stale once the weight is copied."""
     if type(weight.data) is not Tensor or weight.is_meta or weight.layout != torch.strided:
         return False
     storage = weight.untyped_storage()
@@ -190,7 +190,7 @@ def _shares_memory(weight: Tensor) -> bool:
 
 
 def match_layouts(optimizer: Any) -> None:
-    """A fused update goes by memory order. State in another layout than its weight would be wrong, in silence."""
+    """Give the optimizer's state the layout of its weights. A fused update goes by memory order, and never checks."""
     for weight, state in optimizer.state.items():
         for name, value in state.items() if isinstance(state, dict) and isinstance(weight, torch.Tensor) else ():
             is_dense = isinstance(value, torch.Tensor) and value.layout == torch.strided

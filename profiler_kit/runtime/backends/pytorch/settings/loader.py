@@ -11,8 +11,8 @@ from profiler_kit.core.config import Config
 from profiler_kit.core.facts import Facts, Loader
 from profiler_kit.runtime import functions
 from profiler_kit.runtime.backends.pytorch import patches
+from profiler_kit.runtime.backends.pytorch.settings.followed_script import FollowedScript
 from profiler_kit.runtime.backends.pytorch.settings.recipes import Recipe, ScriptRecipe
-from profiler_kit.runtime.backends.pytorch.settings.script import FollowedScript
 from profiler_kit.runtime.backends.pytorch.settings.targets import TorchSetting
 
 NEED_WORKERS = ("prefetch_factor", "persistent_workers", "timeout", "multiprocessing_context")
@@ -20,7 +20,7 @@ NEED_WORKERS = ("prefetch_factor", "persistent_workers", "timeout", "multiproces
 
 
 class Workers:
-    """For a workload, the backend makes it before the build, and the worker calls `verify`."""
+    """Patches DataLoader. For a workload, the backend makes this before the build, and the worker calls `verify`."""
 
     def __init__(self, count: int) -> None:
         self._count, self._signature = count, inspect.signature(DataLoader.__init__)
@@ -39,7 +39,7 @@ class Workers:
 
 
 def _is_shared_out(dataset: Any, worker_init: Any) -> bool:
-    """Each worker reads all of an IterableDataset, unless its code asks which worker it is."""
+    """Whether workers split the dataset. Each reads all of an IterableDataset, unless it asks which worker it is."""
     if not isinstance(dataset, IterableDataset):
         return True
     kinds = type(dataset).__mro__[: type(dataset).__mro__.index(IterableDataset)]

@@ -19,9 +19,8 @@ from profiler_kit.core import messages as m
 from profiler_kit.runtime.backends.pytorch import patches
 from profiler_kit.runtime.backends.pytorch.hooks.updates import leaves_of
 from profiler_kit.runtime.drivers.steps import StepFinder
+from profiler_kit.runtime.faults import Function
 from profiler_kit.runtime.patching import wrapped
-
-Function = Callable[..., Any]
 
 GROWTH_INTERVAL = 2000
 MIN_SCALE = 1.0
@@ -64,7 +63,7 @@ class Scaler:
         return original(scaler, *args, **kwargs)
 
     def _new_optimizer(self, original: Function, optimizer: Optimizer) -> None:
-        """torch puts its hooks around a class's `step` here. Ours goes inside them, since no hook can cancel a step."""
+        """Wrap a class's `step` before torch puts its hooks around it, since no hook can cancel a step."""
         self._optimizers.add(optimizer)
         self._expected.add(optimizer)
         if not getattr((kind := type(optimizer)).step, "hooked", False):
@@ -208,14 +207,14 @@ def _weights_of(optimizer: Optimizer) -> list[Tensor]:
 
 
 def _gradients(leaves: Iterable[Tensor]) -> list[Tensor]:
-    """Their values, as dense real tensors outside any graph."""
+    """The leaves' gradients, as dense real tensors outside any graph."""
     found = [grad.detach() for each in leaves if (grad := each.grad) is not None]
     dense = [grad._values() if grad.is_sparse else grad for grad in found]
     return [torch.view_as_real(grad) if grad.is_complex() else grad for grad in dense]
 
 
 def _unscale(gradients: list[Tensor], scale: float) -> bool:
-    """With GradScaler's own kernel. Gives whether all are finite, which waits for a GPU."""
+    """Unscale with GradScaler's own kernel, and give whether all are finite. That waits for a GPU."""
     groups, found = defaultdict(list), []
     for each in gradients:
         groups[each.device, each.dtype].append(each)

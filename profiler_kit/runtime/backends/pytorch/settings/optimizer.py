@@ -16,9 +16,9 @@ from profiler_kit.core.workload import Workload
 from profiler_kit.runtime import faults, functions
 from profiler_kit.runtime.backends import OPTIMIZERS
 from profiler_kit.runtime.backends.pytorch import patches, tracing
+from profiler_kit.runtime.backends.pytorch.settings.followed_script import FollowedScript
 from profiler_kit.runtime.backends.pytorch.settings.layout import match_layouts
 from profiler_kit.runtime.backends.pytorch.settings.recipes import Recipe, ScriptRecipe
-from profiler_kit.runtime.backends.pytorch.settings.script import FollowedScript
 from profiler_kit.runtime.backends.pytorch.settings.sharding import is_sharded
 from profiler_kit.runtime.backends.pytorch.settings.targets import TorchSetting
 from profiler_kit.runtime.backends.pytorch.workloads import own_optimizer, trainable
@@ -28,7 +28,7 @@ _KERNELS = ("_fused_adam_", "_fused_adamw_", "_fused_sgd_", "_fused_adagrad_")
 
 
 def can_fuse(optimizer: Any) -> bool:
-    """A subclass with a `step` of its own would ignore the setting."""
+    """Whether torch has a fused form of it. A subclass with a `step` of its own would ignore the setting."""
     owner = next(kind for kind in type(optimizer).__mro__ if "step" in vars(kind))
     known = owner in (optim.Adam, optim.AdamW, optim.SGD, optim.Adagrad) or (
         owner.__module__.startswith("torch.optim") and isinstance(optimizer, optim.Adam)
@@ -38,7 +38,7 @@ def can_fuse(optimizer: Any) -> bool:
 
 
 def fuse(optimizer: Any) -> None:
-    """In place, so that it keeps its learning rate, its groups and all else."""
+    """Fuse the optimizer in place, so that it keeps its learning rate, its groups and all else."""
     for weight, state in optimizer.state.items():
         if isinstance(state.get("step"), torch.Tensor):
             state["step"] = state["step"].to(weight.device, torch.float32)
@@ -50,12 +50,12 @@ def fuse(optimizer: Any) -> None:
 
 
 def _let_it_unscale(optimizer: Any) -> None:
-    """In mixed precision, Lightning refuses to clip the gradients of an optimizer that unscales them itself."""
+    """Let the optimizer unscale gradients itself, except under Lightning, which would then refuse to clip them."""
     optimizer._step_supports_amp_scaling = not sys.modules.keys() & {"lightning.pytorch", "pytorch_lightning"}
 
 
 def _named_optimizer(name: str, own: Any, model: nn.Module) -> Any:
-    """Where the workload's is of that class already, it keeps its learning rate and its groups."""
+    """The optimizer of that name. If the workload's has the same class, its learning rate and groups are kept."""
     kind, _, fused = name.partition("-")
     make, rate = getattr(torch.optim, OPTIMIZERS[kind][0]), OPTIMIZERS[kind][1]
     groups, how = trainable(model), {"fused": True if fused else None, "foreach": None}

@@ -16,9 +16,9 @@ from profiler_kit.runtime import faults, functions
 from profiler_kit.runtime.backends.pytorch import nest, patches, replicas
 from profiler_kit.runtime.backends.pytorch.hooks.models import Model
 from profiler_kit.runtime.backends.pytorch.settings import switches
+from profiler_kit.runtime.backends.pytorch.settings.followed_script import FollowedScript
 from profiler_kit.runtime.backends.pytorch.settings.loss_scaling import Scaler
 from profiler_kit.runtime.backends.pytorch.settings.recipes import Recipe, ScriptRecipe
-from profiler_kit.runtime.backends.pytorch.settings.script import FollowedScript
 from profiler_kit.runtime.backends.pytorch.settings.targets import Parts, TorchSetting
 from profiler_kit.runtime.faults import Function
 
@@ -45,7 +45,7 @@ def _code(config: Config) -> tuple[str, str]:
 
 
 def apply(config: Config, parts: Parts) -> None:
-    """Integer tensors, such as token ids, keep their type."""
+    """Set autocast up, or cast the weights and inputs. Integer tensors, such as token ids, keep their type."""
     dtype = getattr(torch, config.dtype)
     if config.is_mixed:
         parts.autocast = _autocast(config)

@@ -23,7 +23,7 @@ MOST_MODELS = 4
 
 @dataclass
 class Recipe:
-    """Only what differs from a plain fp32 loop over `model`, `optimizer`, `inputs` and `targets`."""
+    """The lines that differ from a plain fp32 loop over `model`, `optimizer`, `inputs` and `targets`."""
 
     model: Any
     before: list[str] = field(default_factory=list)
@@ -73,7 +73,7 @@ def _is_by_hugging_face(made: object) -> bool:
 
 
 class ScriptRecipe(Recipe):
-    """Here `before` goes at the script's start, and `after` has lines that name their own places."""
+    """A script's edits. `before` goes at the script's start, and the lines of `after` name their own places."""
 
     def __init__(self, origins: Origins, models: list[Model], settings: list[str], in_use: list[str]) -> None:
         """`settings` are ours that took effect. `in_use` are those that the step ran with, ours or the script's."""
@@ -95,7 +95,7 @@ class ScriptRecipe(Recipe):
         self.after: list[str] = []
 
     def let_lightning_clip(self) -> None:
-        """It refuses to clip a fused optimizer's gradients in mixed precision."""
+        """Add the line without which Lightning refuses to clip a fused optimizer's gradients in mixed precision."""
         if self.is_lightning and {"optimizer", "precision"} <= {*self._in_use}:
             self.after.append("# after the optimizer is made, so that Lightning can clip")
             self.after.append("optimizer._step_supports_amp_scaling = False")

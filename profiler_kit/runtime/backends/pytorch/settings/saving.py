@@ -12,9 +12,8 @@ import torch
 from torch import Tensor
 
 from profiler_kit.runtime.backends.pytorch import patches
+from profiler_kit.runtime.faults import Function
 from profiler_kit.runtime.patching import patch
-
-Function = Callable[..., Any]
 
 CHANNELS_LAST = {4: torch.channels_last, 5: torch.channels_last_3d}
 _FIND_TIED_WEIGHTS = ("safetensors.torch", "transformers.modeling_utils", "huggingface_hub.serialization._torch")
@@ -22,7 +21,7 @@ _FIND_TIED_WEIGHTS = ("safetensors.torch", "transformers.modeling_utils", "huggi
 
 
 def allow_channels_last(is_converted: Callable[[Tensor], bool]) -> None:
-    """`is_converted` says whether we have changed a weight's layout."""
+    """Patch what saves weights. `is_converted` says whether profkit has changed a weight's layout."""
     patches.on_import("safetensors.torch", _patch_safetensors)
     for name in _FIND_TIED_WEIGHTS:
         patches.on_import(name, lambda it: hasattr(it, "_end_ptr") and patch(it, "_end_ptr", _end_pointer))
@@ -47,7 +46,7 @@ def _end_pointer(original: Function, tensor: Tensor) -> Any:
 
 
 def _optimizer_state(is_converted: Callable[[Tensor], bool], original: Function, optimizer: Any) -> Any:
-    """In the script's own layout. A fused optimizer that resumed from another, without us, would update wrongly."""
+    """The state in the script's own layout. Resumed from another without profkit, a fused update would be wrong."""
     saved = original(optimizer)
     states = (state for weight, state in optimizer.state.items() if isinstance(weight, Tensor) and is_converted(weight))
     converted = set(map(id, states))

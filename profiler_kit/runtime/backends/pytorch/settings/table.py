@@ -33,7 +33,7 @@ PROCESS_WIDE = {name: setting for name, setting in SETTINGS.items() if setting.a
 
 
 def apply_to_process(config: Config) -> None:
-    """For a workload, call it after the build, so that the config wins over whatever the model's own code set."""
+    """Apply the process-wide settings. For a workload this follows the build, so they win over the model's own."""
     for setting in SETTINGS.values():
         if setting.apply_to_process:
             setting.apply_to_process(config)

@@ -9,8 +9,8 @@ from torch import Tensor, nn
 
 from profiler_kit.core.config import Config
 from profiler_kit.core.facts import Facts
+from profiler_kit.runtime.backends.pytorch.settings.followed_script import FollowedScript
 from profiler_kit.runtime.backends.pytorch.settings.recipes import Recipe, ScriptRecipe
-from profiler_kit.runtime.backends.pytorch.settings.script import FollowedScript
 
 
 @dataclass

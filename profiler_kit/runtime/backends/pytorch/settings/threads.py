@@ -9,11 +9,14 @@ from profiler_kit.core.facts import Facts
 from profiler_kit.runtime.backends.pytorch.settings.targets import TorchSetting
 
 
+def apply(config: Config) -> None:
+    if config.threads:
+        torch.set_num_threads(config.threads)
+
+
 def verify(config: Config, facts: Facts) -> Iterator[str]:
     if facts.threads != config.threads:
         yield f"{config.threads} threads were asked for, but the model's code set {facts.threads}."
 
 
-SETTING = TorchSetting(
-    apply_to_process=lambda config: config.threads and torch.set_num_threads(config.threads), verify=verify
-)
+SETTING = TorchSetting(apply_to_process=apply, verify=verify)

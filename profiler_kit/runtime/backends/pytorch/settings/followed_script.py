@@ -42,7 +42,7 @@ class FollowedScript:
         self._stepped: weakref.WeakSet[Any] = weakref.WeakSet()
 
     def before_updates(self, callback: Callable[[Any, bool], object]) -> None:
-        """It gets the optimizer, and whether this is one of its first updates."""
+        """Call back before each update, with the optimizer and whether this is one of its first updates."""
         if not self._before_updates:  # One hook serves all, since each costs time in every step.
             hook = torch._disable_dynamo(lambda optimizer, *_: self._before_update(optimizer))
             undo_on_failure(register_optimizer_step_pre_hook(hook).remove)

@@ -18,7 +18,7 @@ from profiler_kit.runtime.backends.keras3.workloads import floating, is_array
 from profiler_kit.runtime.backends.numerics import Arrays, Measures
 
 
-class KerasSubject:
+class CheckedKerasWorkload:
     def __init__(self, workload: Workload, config: Config, engine: Engine) -> None:
         self._config, self._engine = config, engine
         self._training = Training(workload, config)

@@ -14,10 +14,10 @@ from profiler_kit.runtime.backends.paddlepaddle import workloads
 
 
 def check_numerics(build: Build, config: Config, alive: Alive, judge: Judge = judge) -> Numerics:
-    return rebuilding.check(lambda config: PaddleSubject(build(config), config), config, alive, judge)
+    return rebuilding.check(lambda config: CheckedPaddleWorkload(build(config), config), config, alive, judge)
 
 
-class PaddleSubject:
+class CheckedPaddleWorkload:
     def __init__(self, workload: Workload, config: Config) -> None:
         self._config, self._model, self._batch = config, workload.model, workloads.as_tensors(workload.batch)
         self._forward = workloads.forward_of(workload, config)
