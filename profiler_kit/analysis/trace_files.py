@@ -14,7 +14,7 @@ from profiler_kit.core.errors import ProfkitError
 from profiler_kit.core.explanations import Analysis, Explanation
 from profiler_kit.core.peaks import Peak
 from profiler_kit.core.values import suggest
-from profiler_kit.traces.columns import Trace
+from profiler_kit.traces.columns import TraceColumns
 from profiler_kit.traces.difference import difference
 from profiler_kit.traces.explain import explain
 from profiler_kit.traces.reading import read_trace
@@ -49,7 +49,7 @@ def analyze_paths(
 
 
 def explained(
-    trace: Trace, file: str, command: Command, peak: Peak | None = None, update_bytes: int = 0
+    trace: TraceColumns, file: str, command: Command, peak: Peak | None = None, update_bytes: int = 0
 ) -> Explanation:
     evidence = explain(trace, file, peak, update_bytes)
     return structs.replace(evidence.explanation, findings=diagnose(evidence, command))

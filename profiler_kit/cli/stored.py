@@ -158,8 +158,10 @@ def analyze(
       profkit analyze traces/ --output ranks.html
     """
     from profiler_kit import api
-    from profiler_kit.reports import explained
+    from profiler_kit.reports import trace_report
 
     out, rows = Output(format, output, [*traces, given.get("against")]), read_option("analyze", "top", top)
     analysis = api.analyze(traces, **given)
-    out.show(lambda: explained.describe(analysis, rows), lambda: explained.rows(analysis), lambda: analysis, analysis)
+    out.show(
+        lambda: trace_report.describe(analysis, rows), lambda: trace_report.rows(analysis), lambda: analysis, analysis
+    )

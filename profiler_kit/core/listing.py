@@ -48,7 +48,7 @@ class Entry(Struct, kw_only=True):
 
 
 class Shift(Struct, kw_only=True):
-    """A lasting change of the step time, between the sighting at `index` and the one before it that counts."""
+    """A lasting change of the step time, between the point at `index` and the one before it that counts."""
 
     index: int
     before_ms: float

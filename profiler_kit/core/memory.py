@@ -55,7 +55,7 @@ class TensorMemory(Struct, kw_only=True):
     """Each phase's first operator, and the one after its last."""
 
 
-class Way(Struct, frozen=True):
+class Alternative(Struct, frozen=True):
     """Other settings, under which a larger batch fits."""
 
     changes: dict[str, Any]
@@ -72,7 +72,7 @@ class Prediction(Struct, kw_only=True):
     largest_batch: int | None = None
     """Under `--fit`. Zero if not even one sample fits."""
 
-    ways: list[Way] = []
+    ways: list[Alternative] = []
     notes: list[str] = []
 
 

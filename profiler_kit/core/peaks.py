@@ -36,7 +36,7 @@ class Rates(Struct, frozen=True):
     bytes_per_s: float
 
 
-class Card(NamedTuple):
+class Datasheet(NamedTuple):
     """In TFLOP/s without sparsity, which datasheets often print and which doubles them, and in GB/s."""
 
     bf16: float | None
@@ -47,30 +47,30 @@ class Card(NamedTuple):
 
 
 _CARDS = {
-    "B200": Card(2250, 2250, 1125, 80, 8000),
-    "H200": Card(989.4, 989.4, 494.7, 67, 4800),
-    "H100 80GB HBM3": Card(989.4, 989.4, 494.7, 66.9, 3350),
-    "H100 PCIe": Card(756, 756, 378, 51.2, 2039),
-    "A100-SXM4-80GB": Card(312, 312, 156, 19.5, 2039),
-    "A100 80GB PCIe": Card(312, 312, 156, 19.5, 1935),
-    "A100-SXM4-40GB": Card(312, 312, 156, 19.5, 1555),
-    "A100-PCIE-40GB": Card(312, 312, 156, 19.5, 1555),
-    "L40S": Card(362, 362, 183, 91.6, 864),
-    "L4": Card(121, 121, 60, 30.3, 300),
-    "A10": Card(125, 125, 62.5, 31.2, 600),
-    "RTX 4090": Card(165.2, 165.2, 82.6, 82.6, 1008),
-    "RTX 3090": Card(71, 71, 35.6, 35.6, 936),
-    "V100-SXM2-16GB": Card(None, 125, None, 15.7, 900),
-    "V100-SXM2-32GB": Card(None, 125, None, 15.7, 900),
-    "T4": Card(None, 65, None, 8.1, 320),
-    "MI300X": Card(1307.4, 1307.4, 653.7, 163.4, 5300),
+    "B200": Datasheet(2250, 2250, 1125, 80, 8000),
+    "H200": Datasheet(989.4, 989.4, 494.7, 67, 4800),
+    "H100 80GB HBM3": Datasheet(989.4, 989.4, 494.7, 66.9, 3350),
+    "H100 PCIe": Datasheet(756, 756, 378, 51.2, 2039),
+    "A100-SXM4-80GB": Datasheet(312, 312, 156, 19.5, 2039),
+    "A100 80GB PCIe": Datasheet(312, 312, 156, 19.5, 1935),
+    "A100-SXM4-40GB": Datasheet(312, 312, 156, 19.5, 1555),
+    "A100-PCIE-40GB": Datasheet(312, 312, 156, 19.5, 1555),
+    "L40S": Datasheet(362, 362, 183, 91.6, 864),
+    "L4": Datasheet(121, 121, 60, 30.3, 300),
+    "A10": Datasheet(125, 125, 62.5, 31.2, 600),
+    "RTX 4090": Datasheet(165.2, 165.2, 82.6, 82.6, 1008),
+    "RTX 3090": Datasheet(71, 71, 35.6, 35.6, 936),
+    "V100-SXM2-16GB": Datasheet(None, 125, None, 15.7, 900),
+    "V100-SXM2-32GB": Datasheet(None, 125, None, 15.7, 900),
+    "T4": Datasheet(None, 65, None, 8.1, 320),
+    "MI300X": Datasheet(1307.4, 1307.4, 653.7, 163.4, 5300),
 }
 
 
 def datasheet(device: str, precision: str) -> Peak | None:
     """By the driver's name for the card. `precision` is bf16, fp16, tf32 or fp32."""
     card = _CARDS.get(re.sub(r"^((NVIDIA|Tesla|GeForce|AMD|Instinct) )+", "", device))
-    if card is None or precision not in Card._fields[:-1] or (tera := getattr(card, precision)) is None:
+    if card is None or precision not in Datasheet._fields[:-1] or (tera := getattr(card, precision)) is None:
         return None
     return Peak(
         flops_per_s=tera * 1e12,

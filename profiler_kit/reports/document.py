@@ -28,7 +28,7 @@ class Table:
 
 
 @dataclass(frozen=True)
-class Facts:
+class KeyValues:
     rows: list[tuple[str, str]]
 
 
@@ -47,4 +47,4 @@ class Listing:
     language: str = "text"
 
 
-Part = Heading | Paragraph | Table | Facts | Items | Listing
+Part = Heading | Paragraph | Table | KeyValues | Items | Listing

@@ -34,8 +34,8 @@ def table(history: History) -> Table:
     return Table(["When (UTC)", "Commit", "Step ms", "", "Shift"], rows, "llrll")
 
 
-def commit(sighting: HistoryPoint) -> str:
-    return f"{sighting.commit[:8]}{'+' if sighting.clean is False else ''}" if sighting.commit else DASH
+def commit(point: HistoryPoint) -> str:
+    return f"{point.commit[:8]}{'+' if point.clean is False else ''}" if point.commit else DASH
 
 
 def shifts(history: History) -> list[Part]:

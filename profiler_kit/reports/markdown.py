@@ -2,7 +2,7 @@
 
 import re
 
-from profiler_kit.reports.document import Bar, Facts, Heading, Items, Listing, Paragraph, Part, Table
+from profiler_kit.reports.document import Bar, Heading, Items, KeyValues, Listing, Paragraph, Part, Table
 from profiler_kit.reports.terminal import bar
 from profiler_kit.reports.text import printable
 
@@ -28,7 +28,7 @@ def _draw(part: Part) -> str:
             return f"### {escape(part.text)}"
         case Paragraph():
             return escape(part.text)
-        case Facts() | Items():
+        case KeyValues() | Items():
             return "\n".join(
                 f"- **{escape(lead)}**: {escape(text)}" if lead else f"- {escape(text)}" for lead, text in part.rows
             )

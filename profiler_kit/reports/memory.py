@@ -4,7 +4,7 @@ from typing import Any
 
 from profiler_kit.core.config import spell
 from profiler_kit.core.memory import KINDS, ModuleMemory, Prediction, Predictions, TensorMemory
-from profiler_kit.reports.document import Bar, Facts, Heading, Items, Listing, Paragraph, Part, Table
+from profiler_kit.reports.document import Bar, Heading, Items, KeyValues, Listing, Paragraph, Part, Table
 from profiler_kit.reports.text import DASH, joined, percent, scaled
 
 Row = list[str | Bar]
@@ -18,7 +18,9 @@ def peak_line(memory: TensorMemory) -> str:
 def split(memory: TensorMemory) -> list[Part]:
     most = {kind: getattr(memory, f"{kind}_bytes", None) for kind in KINDS}
     if not (peak := memory.peak_bytes):
-        return [Facts([("Tensors", joined(f"{scaled(n, 'B')} of {_TITLES.get(k, k)}" for k, n in most.items() if n))])]
+        return [
+            KeyValues([("Tensors", joined(f"{scaled(n, 'B')} of {_TITLES.get(k, k)}" for k, n in most.items() if n))])
+        ]
     rows: list[Row] = [
         [_TITLES.get(kind, kind), scaled(most[kind], "B"), scaled(size, "B"), Bar(size / peak)]
         for kind, size in memory.at_peak_bytes.items()
@@ -65,7 +67,7 @@ def describe(found: Predictions, heading: str, names: list[str]) -> list[Part]:
     if len(results) > 1:
         parts.append(_side_by_side(found, names))
     elif first.tensor_memory:
-        parts += [Facts([("Predicted", peak_line(first.tensor_memory))]), *split(first.tensor_memory)]
+        parts += [KeyValues([("Predicted", peak_line(first.tensor_memory))]), *split(first.tensor_memory)]
         parts += holders(first.tensor_memory, 5)
     for number, result in enumerate(results, 1):
         if found.fit_bytes and result.largest_batch is not None and (result.ways or len(results) == 1):

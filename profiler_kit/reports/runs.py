@@ -4,7 +4,7 @@ import os
 from pathlib import Path
 
 from profiler_kit.core.result import Run
-from profiler_kit.reports import side_by_side, single, tuned
+from profiler_kit.reports import side_by_side, single, tune_report
 from profiler_kit.reports.document import Bar, Heading, Items, Listing, Paragraph, Part, Table
 from profiler_kit.reports.text import joined
 from profiler_kit.storage import store
@@ -14,9 +14,9 @@ TRACEBACK_LINES = 30
 
 def describe(run: Run) -> list[Part]:
     if run.tuning:
-        said = f"{tuned.extent(run, run.tuning)} {joined([run.results[0].device_name])}. {_scope(run)}"
+        said = f"{tune_report.extent(run, run.tuning)} {joined([run.results[0].device_name])}. {_scope(run)}"
         ending = [Paragraph(said, quiet=True)] if run.results[0].step_ms else []
-        return [*tuned.describe(run, run.tuning), *failures(run), *map(Paragraph, run.notes), *ending]
+        return [*tune_report.describe(run, run.tuning), *failures(run), *map(Paragraph, run.notes), *ending]
     parts: list[Part] = []
     for members in side_by_side.groups_of(run):
         if len(members) == 1:

@@ -8,7 +8,7 @@ from profiler_kit.analysis.comparison import is_wrong, paired_step_ms
 from profiler_kit.core.config import SEEN_IN_SCRIPTS, labels, varying
 from profiler_kit.core.measurement import COMPUTE, DATA, PHASES
 from profiler_kit.core.result import Result, Run
-from profiler_kit.reports import explained
+from profiler_kit.reports import trace_report
 from profiler_kit.reports.document import Bar, Heading, Items, Paragraph, Part, Table
 from profiler_kit.reports.recommendation import recommend
 from profiler_kit.reports.single import compile_time, phase_title, scaling_line, settings_line
@@ -130,7 +130,7 @@ def verdict(result: Result, is_baseline: bool) -> str:
 
 def _why(run: Run, members: list[int]) -> list[Part]:
     rows = [
-        (f"#{index + 1}", explained.why(found.why) or "no kind of work moved by 2% of the step")
+        (f"#{index + 1}", trace_report.why(found.why) or "no kind of work moved by 2% of the step")
         for index in members
         if (found := run.results[index].comparison) and found.why is not None
     ]

@@ -5,8 +5,8 @@ from profiler_kit.core.config import UNKNOWN, Config, label_of, spell
 from profiler_kit.core.explanations import Explanation
 from profiler_kit.core.measurement import COMMUNICATION, DATA, OTHER, PHASES, POWER_CAP, WHOLE_STEP
 from profiler_kit.core.result import Result
-from profiler_kit.reports import explained, memory as tensors
-from profiler_kit.reports.document import Bar, Facts, Paragraph, Part, Table
+from profiler_kit.reports import memory as tensors, trace_report
+from profiler_kit.reports.document import Bar, KeyValues, Paragraph, Part, Table
 from profiler_kit.reports.text import DASH, duration, figure, joined, percent, scaled
 
 TOP = 5
@@ -52,11 +52,11 @@ def figures(result: Result) -> list[Part]:
     ]
     title = "Phase, estimated" if result.phase_estimate else "Phase"
     return [
-        Facts([("Step time", step_line(result))]),
+        KeyValues([("Step time", step_line(result))]),
         *([Table([title, "Time", "Share", ""], rows, "lrrl")] if rows else []),
         *phase_parts(result),
         *ranks(result),
-        Facts(facts(result)),
+        KeyValues(facts(result)),
         *tensor_memory(result, 3),
         *(_traced(result.analysis) if result.analysis else []),
     ]
@@ -168,7 +168,7 @@ def facts(result: Result) -> list[tuple[str, str]]:
         ("CPU", joined(cpu)),
         ("GPU", gpu_line(result)),
         ("Nodes", joined(result.nodes)),
-        ("Tracing", explained.slowdown(result.analysis) if result.analysis else ""),
+        ("Tracing", trace_report.slowdown(result.analysis) if result.analysis else ""),
     ]
     return [row for row in rows if row[1]]
 
@@ -221,10 +221,10 @@ def _traced(found: Explanation) -> list[Part]:
         for operator, ms in zip(found.operators[:TOP], times, strict=False)
     ]
     columns = ["Top operators, per traced step", "Calls", "Device time" if on_device else "Self time", "Share"]
-    layers = explained.own_times(found.modules)[:TOP]
+    layers = trace_report.own_times(found.modules)[:TOP]
     return [
         Paragraph(f"Shares below are of {'device' if on_device else 'operator'} time, not of the step.", quiet=True),
         Table(columns, rows, "wrrr"),
-        *explained.without_operator(found),
-        *([explained.module_table("Slowest layers", found, layers, steps)] if layers else []),
+        *trace_report.without_operator(found),
+        *([trace_report.module_table("Slowest layers", found, layers, steps)] if layers else []),
     ]

@@ -8,7 +8,7 @@ from rich.console import Console, RenderableType
 from rich.text import Text
 
 from profiler_kit.core.shell import unbroken
-from profiler_kit.reports.document import Bar, Facts, Heading, Items, Listing, Paragraph, Part, Table
+from profiler_kit.reports.document import Bar, Heading, Items, KeyValues, Listing, Paragraph, Part, Table
 from profiler_kit.reports.text import printable
 
 BAR_WIDTH = 30
@@ -44,7 +44,7 @@ def render(parts: list[Part], width: int = 80, colour: bool = False, unicode: bo
                     buffer.writelines(lines)
                 else:
                     console.print(_table(part, width, unicode))
-            case Facts():
+            case KeyValues():
                 grid = _grid("lw", gap=2)
                 for name, value in part.rows:
                     grid.add_row(_text(name, "bold"), _text(value))

@@ -5,7 +5,7 @@ from dataclasses import dataclass
 import numpy as np
 
 from profiler_kit.traces import tree
-from profiler_kit.traces.columns import Role, Trace, totals
+from profiler_kit.traces.columns import Role, TraceColumns, totals
 
 BACKWARD_PREFIX = "autograd::engine::evaluate_function: "
 
@@ -14,7 +14,7 @@ BACKWARD_PREFIX = "autograd::engine::evaluate_function: "
 class Calls:
     """Each array has an entry for every row of the trace."""
 
-    trace: Trace
+    trace: TraceColumns
     parent: np.ndarray
     is_operator: np.ndarray
     outermost: np.ndarray
@@ -38,7 +38,7 @@ class Calls:
         return self.self_ns if self.device_ns is None else self.device_ns
 
 
-def calls_of(trace: Trace) -> Calls:
+def calls_of(trace: TraceColumns) -> Calls:
     size, length = len(trace.role), trace.end - trace.start
     is_operator = trace.role == Role.OPERATOR
     parent = tree.parents(trace, (trace.role >= Role.RANGE) & (trace.role <= Role.RUNTIME))
@@ -65,7 +65,7 @@ def calls_of(trace: Trace) -> Calls:
     )
 
 
-def launches_of(trace: Trace) -> np.ndarray:
+def launches_of(trace: TraceColumns) -> np.ndarray:
     launch = np.full(len(trace.role), -1, np.int32)
     calls = np.flatnonzero((trace.role == Role.RUNTIME) & (trace.correlation >= 0))
     if len(calls):

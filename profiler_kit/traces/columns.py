@@ -35,7 +35,7 @@ class Track(NamedTuple):
 
 
 @dataclass(frozen=True)
-class Allocations:
+class AllocationEvents:
     """In order of time. A release has negative `bytes`; `total` and `address` are -1 where not recorded."""
 
     time: np.ndarray
@@ -48,7 +48,7 @@ class Allocations:
 
 
 @dataclass(frozen=True)
-class Trace:
+class TraceColumns:
     """Rows are ordered by track, then by start, with an event before those that it holds."""
 
     start: np.ndarray
@@ -78,7 +78,7 @@ class Trace:
     """The shapes, types and values of an operator's inputs, each as JSON."""
 
     tracks: list[Track]
-    allocations: Allocations | None
+    allocations: AllocationEvents | None
     metadata: dict[str, Any]
     events: int
     dropped: int
@@ -96,7 +96,7 @@ class Trace:
         """Kernels, copies and sets."""
         return self.role >= Role.KERNEL
 
-    def without(self, rows: np.ndarray) -> "Trace":
+    def without(self, rows: np.ndarray) -> "TraceColumns":
         kept: dict[str, Any] = {name: it[~rows] for name, it in vars(self).items() if isinstance(it, np.ndarray)}
         return replace(self, **kept)
 

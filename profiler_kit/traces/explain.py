@@ -9,8 +9,8 @@ from profiler_kit.core.explanations import Explanation, TraceEvidence
 from profiler_kit.core.peaks import Peak
 from profiler_kit.traces import integrity, kinds, phases as phasing, tables, tree
 from profiler_kit.traces.calls import Calls, calls_of, plain_name
-from profiler_kit.traces.columns import Role, Trace, ms, totals
-from profiler_kit.traces.device import devices_of
+from profiler_kit.traces.columns import Role, TraceColumns, ms, totals
+from profiler_kit.traces.gpu_activity import devices_of
 from profiler_kit.traces.kinds import kinds_of
 from profiler_kit.traces.memory import memory_of
 from profiler_kit.traces.modules import module_table, modules_of
@@ -18,7 +18,7 @@ from profiler_kit.traces.phases import Phases
 from profiler_kit.traces.roofline import roofline_of
 
 
-def explain(trace: Trace, file: str, peak: Peak | None = None, update_bytes: int = 0) -> TraceEvidence:
+def explain(trace: TraceColumns, file: str, peak: Peak | None = None, update_bytes: int = 0) -> TraceEvidence:
     trace, partial_steps = integrity.whole_steps(trace)
     calls = calls_of(trace)
     phases = phasing.phases_of(calls)
@@ -84,7 +84,7 @@ def evidence_of(found: Explanation, calls: Calls, phases: Phases) -> TraceEviden
     )
 
 
-def _resumed_regions(trace: Trace) -> int:
+def _resumed_regions(trace: TraceColumns) -> int:
     """What follows a graph break is compiled as a frame of its own, and runs inside the region before it."""
     is_region = trace.named(_REGION.match) & (trace.role < Role.DEVICE_RANGE)
     if not is_region.any():

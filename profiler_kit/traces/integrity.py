@@ -6,7 +6,7 @@ from collections.abc import Iterator
 import numpy as np
 
 from profiler_kit.traces.calls import Calls, launches_of
-from profiler_kit.traces.columns import Role, Trace
+from profiler_kit.traces.columns import Role, TraceColumns
 from profiler_kit.traces.phases import steps_of
 from profiler_kit.traces.spans import Spans
 
@@ -16,7 +16,7 @@ CLOCK_SKEW_NS = 100_000
 _LAUNCH = re.compile(r"(cuda|cu|hip)\w*Launch\w*Kernel")
 
 
-def whole_steps(trace: Trace) -> tuple[Trace, int]:
+def whole_steps(trace: TraceColumns) -> tuple[TraceColumns, int]:
     """Without a first or last step that the profiler cut short, and how many of those there were."""
     steps, names = steps_of(trace)
     if len(names) < 2 or trace.fact("profkit"):  # Ours start and stop between steps.
@@ -60,7 +60,7 @@ def impossible_records(calls: Calls) -> Iterator[str]:
         yield f"{overlong:,} kernel(s) end after later ones in their stream, so their length is wrong."
 
 
-def _capturing(trace: Trace) -> Spans:
+def _capturing(trace: TraceColumns) -> Spans:
     """While a CUDA graph is captured, a launch runs nothing."""
     begins, ends = (
         np.sort(trace.start[trace.named(re.compile(f"(cuda|cu|hip)Stream{edge}Capture").match)])

@@ -8,7 +8,7 @@ import numpy as np
 from profiler_kit.core.explanations import COMMUNICATION_MODULE, LOSS_MODULE, Module
 from profiler_kit.traces import kinds, tree
 from profiler_kit.traces.calls import Calls
-from profiler_kit.traces.columns import Role, Trace, ms, totals
+from profiler_kit.traces.columns import Role, TraceColumns, ms, totals
 from profiler_kit.traces.phases import BACKWARD, FORWARD, OTHER, Phases
 
 _OURS = re.compile(r"module: (.*?) ?\((\w+)\)", re.DOTALL)
@@ -100,7 +100,7 @@ def _tie_backward(calls: Calls, module: np.ndarray) -> None:
     module[inside] = of_node[calls.backward_node[inside]]
 
 
-def _makers(trace: Trace, forward: np.ndarray, nodes: np.ndarray) -> np.ndarray:
+def _makers(trace: TraceColumns, forward: np.ndarray, nodes: np.ndarray) -> np.ndarray:
     """For each node, the last forward operator before it with its number. Earlier ones only peeked at it."""
     # Each thread counts for itself, and the trace does not say which of them a node's number is from.
     matching = forward[np.isin(trace.sequence[forward], trace.sequence[nodes])]

@@ -7,7 +7,7 @@ import numpy as np
 
 from profiler_kit.traces import tree
 from profiler_kit.traces.calls import Calls
-from profiler_kit.traces.columns import Role, Trace, ms
+from profiler_kit.traces.columns import Role, TraceColumns, ms
 from profiler_kit.traces.spans import Spans
 
 PHASES = ("other", "forward", "backward", "update", "data")
@@ -117,7 +117,7 @@ def _own_phases(calls: Calls, rows: np.ndarray, claimed: dict[int, Spans]) -> np
     return own
 
 
-def _runs(trace: Trace, rows: np.ndarray, phase: np.ndarray, steps: Spans) -> dict[int, Spans]:
+def _runs(trace: TraceColumns, rows: np.ndarray, phase: np.ndarray, steps: Spans) -> dict[int, Spans]:
     """The time between two operators of one phase and one step is that phase's too."""
     if not len(rows):
         return {}
@@ -127,7 +127,7 @@ def _runs(trace: Trace, rows: np.ndarray, phase: np.ndarray, steps: Spans) -> di
     return {int(each): Spans(start[phase[first] == each], end[phase[first] == each]) for each in np.unique(phase)}
 
 
-def steps_of(trace: Trace) -> tuple[Spans, list[str]]:
+def steps_of(trace: TraceColumns) -> tuple[Spans, list[str]]:
     """Marks with one name that overlap are one step, seen from several threads or processes."""
     marks = np.flatnonzero(trace.role == Role.STEP)
     found: list[list[int]] = []

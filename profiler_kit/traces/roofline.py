@@ -10,7 +10,7 @@ from profiler_kit.core.explanations import Roofline, RooflineRow
 from profiler_kit.core.peaks import Peak, datasheet
 from profiler_kit.traces import kinds, tree
 from profiler_kit.traces.calls import Calls
-from profiler_kit.traces.columns import Trace, ms, totals
+from profiler_kit.traces.columns import TraceColumns, ms, totals
 from profiler_kit.traces.work import Work, formula_of, work_of
 
 _TF32_KERNEL = re.compile(r"[tx]f32|s1688")
@@ -71,7 +71,7 @@ def roofline_of(
     return Roofline(peak=peak, coverage=sum(row.time_ms for row in table) / (ms(cost.sum()) or 1.0), operators=table)
 
 
-def _card(trace: Trace) -> str:
+def _card(trace: TraceColumns) -> str:
     """Its name, unless the machine has cards of several kinds."""
     listed = trace.fact("deviceProperties")
     names = {

@@ -7,7 +7,7 @@ import numpy as np
 from profiler_kit.core.explanations import Kernel, Kind, Operator, Shape
 from profiler_kit.traces import tree
 from profiler_kit.traces.calls import Calls
-from profiler_kit.traces.columns import Role, Trace, ms, totals
+from profiler_kit.traces.columns import Role, TraceColumns, ms, totals
 from profiler_kit.traces.kinds import KINDS, kernel_kind
 from profiler_kit.traces.phases import PHASES, SHOWN, Phases
 
@@ -81,7 +81,7 @@ def kinds(calls: Calls, phases: Phases, kind: np.ndarray) -> list[Kind]:
     ]
 
 
-def kernels(trace: Trace) -> tuple[list[Kernel], dict[str, float]]:
+def kernels(trace: TraceColumns) -> tuple[list[Kernel], dict[str, float]]:
     """Kernels by name; and by kind, where copies and sets count too."""
     rows, length = np.flatnonzero(trace.role == Role.KERNEL), trace.end - trace.start
     count, total = (totals(trace.name[rows], weights, len(trace.names)) for weights in (None, length[rows]))

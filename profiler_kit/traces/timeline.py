@@ -5,8 +5,8 @@ import numpy as np
 from profiler_kit.core.explanations import Lane, Timeline
 from profiler_kit.traces import tree
 from profiler_kit.traces.calls import calls_of, plain_name
-from profiler_kit.traces.columns import Role, Trace, ms
-from profiler_kit.traces.device import device_name
+from profiler_kit.traces.columns import Role, TraceColumns, ms
+from profiler_kit.traces.gpu_activity import device_name
 from profiler_kit.traces.integrity import whole_steps
 from profiler_kit.traces.kinds import KINDS, kinds_of
 from profiler_kit.traces.modules import modules_of
@@ -17,7 +17,7 @@ MAX_DEPTH = 24
 OTHER_STEP = "another step"
 
 
-def timeline_of(trace: Trace, most: int) -> Timeline:
+def timeline_of(trace: TraceColumns, most: int) -> Timeline:
     """The step of median length with the device work that it launched, in at most `most` slices."""
     trace, _ = whole_steps(trace)
     calls = calls_of(trace)

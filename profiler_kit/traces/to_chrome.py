@@ -7,7 +7,7 @@ from typing import Any
 
 import msgspec
 
-from profiler_kit.traces.columns import Role, Trace
+from profiler_kit.traces.columns import Role, TraceColumns
 
 _CATEGORIES = {
     Role.STEP: "user_annotation",
@@ -22,7 +22,7 @@ _CATEGORIES = {
 }
 
 
-def write_chrome(trace: Trace, path: Path, header: dict[str, Any]) -> None:
+def write_chrome(trace: TraceColumns, path: Path, header: dict[str, Any]) -> None:
     partial = path.with_name(f".{path.name}.partial")
     # What was lost on the way here must not look whole to the next reader.
     document = (
@@ -37,7 +37,7 @@ def write_chrome(trace: Trace, path: Path, header: dict[str, Any]) -> None:
     partial.replace(path)
 
 
-def _events(trace: Trace) -> Iterator[dict[str, Any]]:
+def _events(trace: TraceColumns) -> Iterator[dict[str, Any]]:
     pids: dict[str, int] = {}
     places = []
     for tid, track in enumerate(trace.tracks):

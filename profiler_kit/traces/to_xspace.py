@@ -4,7 +4,7 @@ from typing import Any
 
 import numpy as np
 
-from profiler_kit.traces.columns import Role, Trace
+from profiler_kit.traces.columns import Role, TraceColumns
 from profiler_kit.traces.reading.xplane import xspace_class
 
 _SHAPES, _CATEGORY = 1, 2
@@ -12,7 +12,7 @@ _STATS = {_SHAPES: "Input Dims", _CATEGORY: "category"}
 _CATEGORIES = {Role.OPERATOR: "cpu_op", Role.RUNTIME: "runtime", Role.PYTHON: "python_function"}
 
 
-def to_xspace(trace: Trace, host: str) -> bytes:
+def to_xspace(trace: TraceColumns, host: str) -> bytes:
     """One plane for the host and one for each GPU, with a line per thread or stream."""
     space = xspace_class()(hostnames=[host])
     planes: dict[str, Any] = {}

@@ -3,12 +3,12 @@
 import numpy as np
 
 from profiler_kit.core.errors import ProfkitError
-from profiler_kit.traces.columns import Trace
+from profiler_kit.traces.columns import TraceColumns
 
 MAX_DEPTH = 2000
 
 
-def parents(trace: Trace, members: np.ndarray) -> np.ndarray:
+def parents(trace: TraceColumns, members: np.ndarray) -> np.ndarray:
     """For each member, the row of the innermost member that holds it; -1 for none, and for other rows."""
     rows = np.flatnonzero(members)
     result = np.full(len(members), -1, np.int32)

@@ -10,7 +10,7 @@ import pytest
 from support.program import ROOT
 
 from profiler_kit.runtime.sandbox.uploads.commands import write_of
-from profiler_kit.runtime.sandbox.uploads.requests import Request
+from profiler_kit.runtime.sandbox.uploads.http_request import Request
 
 HUB = {"User-Agent": "unknown/None; hf_hub/1.0"}
 FORM = {"Content-Type": "multipart/form-data; boundary=x"}

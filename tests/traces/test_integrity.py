@@ -6,7 +6,7 @@ import pytest
 from support.program import codes
 from support.traces import explain, host, launched, mark, work, write
 
-from profiler_kit.reports import explained
+from profiler_kit.reports import trace_report
 from profiler_kit.traces.kinds import kernel_kind
 from profiler_kit.traces.reading import read_trace
 from profiler_kit.traces.timeline import timeline_of
@@ -84,7 +84,7 @@ def lagging():
 def test_the_headline_is_a_step_that_the_gpu_can_keep_up_with():
     found = explain(lagging())
     assert (found.step_ms, found.device_step_ms) == (1, 3)
-    assert explained.step_line(found).startswith("3.00 ms on the GPU")
+    assert trace_report.step_line(found).startswith("3.00 ms on the GPU")
 
 
 def test_the_timeline_shows_the_work_of_other_steps_for_what_it_is():
@@ -101,7 +101,7 @@ def test_a_gpu_that_idles_with_work_queued_is_a_finding():
 def test_a_share_in_a_finding_is_the_tables():
     found = explain([work("ncclAllReduce", 0, 500, stream=8), work("nchwToNhwc", 0, 200), work("gemm", 200, 300)])
     assert "20% of device time" in found.findings[codes(found).index("layout_conversions")].message
-    assert ["layout copies", "20%"] in [[row[0], row[-1]] for row in explained.kinds(found, 9)[0].rows]
+    assert ["layout copies", "20%"] in [[row[0], row[-1]] for row in trace_report.kinds(found, 9)[0].rows]
 
 
 @pytest.mark.parametrize(

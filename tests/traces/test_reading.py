@@ -9,7 +9,7 @@ from support.program import codes
 from support.traces import explain, gpu_step, host, write
 
 from profiler_kit import ProfkitError, analyze
-from profiler_kit.reports import explained, terminal
+from profiler_kit.reports import terminal, trace_report
 from profiler_kit.traces import reading
 from profiler_kit.traces.reading import read_trace
 from profiler_kit.traces.to_xspace import to_xspace
@@ -159,7 +159,7 @@ def test_any_damage_gives_figures_or_a_clear_error(data):
         said = error.message
     else:
         assert all(gpu.busy_ms <= gpu.span_ms for gpu in analysis.traces[0].devices)
-        said = terminal.render(explained.describe(analysis, 8))
+        said = terminal.render(trace_report.describe(analysis, 8))
     assert "trace.json" in said
 
 

@@ -8,7 +8,7 @@ import pytest
 from support.program import codes
 
 from profiler_kit import analyze
-from profiler_kit.reports import explained, terminal
+from profiler_kit.reports import terminal, trace_report
 
 FOLDER = os.environ.get("PROFKIT_REAL_TRACES")
 EXPECTED = json.loads(Path(FOLDER, "expected.json").read_text()) if FOLDER else {}
@@ -31,7 +31,7 @@ def test_matches_the_expected_figures(name):
     analysis, expected = analyze(Path(FOLDER, name)), EXPECTED[name]
     (found,) = analysis.traces
     assert (found.dropped_events, found.repaired_events) == (0, 0)
-    assert max(map(len, terminal.render(explained.describe(analysis, 8)).splitlines())) <= 80
+    assert max(map(len, terminal.render(trace_report.describe(analysis, 8)).splitlines())) <= 80
     if "planes" in expected:
         used = [figures for figures in expected["gpu"].values() if figures["stream_events"]]
         assert [microseconds(gpu) for gpu in found.devices] == list(map(wanted, used))

@@ -12,7 +12,7 @@ from profiler_kit.core.axes import AXES
 from profiler_kit.core.config import Config, label_of, varying
 from profiler_kit.core.errors import ProfkitError
 from profiler_kit.core.frameworks import DEFAULT_FRAMEWORK, FRAMEWORKS
-from profiler_kit.core.memory import Prediction, Way
+from profiler_kit.core.memory import Alternative, Prediction
 from profiler_kit.measure.policies.largest_batch import largest, next_prediction
 from profiler_kit.measure.schedule.jobs import Job
 from profiler_kit.measure.workers import host
@@ -53,7 +53,7 @@ class Predictor:
         config = self._job.config
         return int(USABLE * (limit_bytes - (self.predict(config).process_bytes if config.device == "cpu" else 0)))
 
-    def ways(self, config: Config, room: int, to_beat: int) -> list[Way]:
+    def ways(self, config: Config, room: int, to_beat: int) -> list[Alternative]:
         """Each change that fits a larger batch by itself, and then those that go together."""
         changes = list(_changes(config))
         together = {
@@ -63,7 +63,7 @@ class Predictor:
         for each in [*changes, *([together] if len(together) > 1 and together not in changes else [])]:
             with suppress(WorkerFailed):  # Then it is no way for this model.
                 if (size := self.largest_batch(structs.replace(config, **each), room)) > WORTH_NAMING * to_beat:
-                    found.append(Way(each, size))
+                    found.append(Alternative(each, size))
         return found
 
 

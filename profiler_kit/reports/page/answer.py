@@ -3,7 +3,7 @@
 from profiler_kit.analysis.comparison import is_wrong
 from profiler_kit.core.explanations import Explanation
 from profiler_kit.core.result import Result, Run
-from profiler_kit.reports import tuned
+from profiler_kit.reports import tune_report
 from profiler_kit.reports.document import Items, Paragraph, Part
 from profiler_kit.reports.text import duration, figure, percent, scaled
 
@@ -40,7 +40,7 @@ def certainty(result: Result) -> list[Part]:
 
 
 def warnings(result: Result) -> list[Part]:
-    rows = [(each.code, each.message) for each in result.findings if each.code in tuned.WARNINGS]
+    rows = [(each.code, each.message) for each in result.findings if each.code in tune_report.WARNINGS]
     return [Items(rows)] if rows else []
 
 

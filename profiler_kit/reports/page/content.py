@@ -9,8 +9,8 @@ from profiler_kit.analysis.summary import counted_steps
 from profiler_kit.core.explanations import Analysis
 from profiler_kit.core.listing import History
 from profiler_kit.core.result import Result, Run
-from profiler_kit.reports import history, runs, side_by_side, single, tuned
-from profiler_kit.reports.document import Facts, Part
+from profiler_kit.reports import history, runs, side_by_side, single, tune_report
+from profiler_kit.reports.document import KeyValues, Part
 from profiler_kit.reports.page import answer, figures, ranks, traces, why
 from profiler_kit.reports.page.figures import Page, Piece, Section
 from profiler_kit.reports.text import duration
@@ -30,7 +30,7 @@ def _of_run(run: Run) -> Page:
     parts: list[Piece] = []
     if run.tuning and run.search:
         about = "Each config in the order tried, with its speed-up over the baseline. Only the winner's is confirmed."
-        parts.append(Section("Search", [tuned.table(run)], about))
+        parts.append(Section("Search", [tune_report.table(run)], about))
     for members in (members for members in groups if len(members) > 1):
         parts += _comparison(run, members, titled=len(groups) > 1)
     if len(run.results) == 1 and measured:
@@ -49,8 +49,8 @@ def _of_run(run: Run) -> Page:
     if index is not None:
         lead = [*answer.certainty(run.results[index]), *lead, *answer.warnings(run.results[index])]
     if run.tuning:
-        said = tuned.headline(run, run.tuning)
-        lead = [*tuned.answer(run, run.tuning)[1:]]
+        said = tune_report.headline(run, run.tuning)
+        lead = [*tune_report.answer(run, run.tuning)[1:]]
     elif len(groups) == 1:
         lead += side_by_side.advice(run, groups[0])
     if index is None:
@@ -117,7 +117,7 @@ def _steps(result: Result) -> list[float]:
 
 
 def _config(result: Result, tabs: int) -> list[Piece]:
-    parts: list[Piece] = [Facts([("Step time", single.step_line(result)), *single.facts(result)])]
+    parts: list[Piece] = [KeyValues([("Step time", single.step_line(result)), *single.facts(result)])]
     if len(times := _steps(result)) > 1:
         size = 1 + len(times) // 600
         worst = [(float(at), max(times[at : at + size])) for at in range(0, len(times), size)]

@@ -3,7 +3,7 @@
 from profiler_kit.core.explanations import Analysis, Finding
 from profiler_kit.core.measurement import COMMUNICATION, DATA
 from profiler_kit.core.result import Result
-from profiler_kit.reports import explained, single
+from profiler_kit.reports import single, trace_report
 from profiler_kit.reports.document import Paragraph
 from profiler_kit.reports.page import figures
 from profiler_kit.reports.page.figures import Piece
@@ -25,7 +25,7 @@ def of_result(result: Result) -> list[Piece]:
 
 
 def of_traces(analysis: Analysis) -> list[Piece]:
-    if not explained.are_ranks(analysis.traces):
+    if not trace_report.are_ranks(analysis.traces):
         return []
     bars = []
     for found in analysis.traces[:MOST_BARS]:

@@ -6,8 +6,8 @@ from pathlib import Path
 from profiler_kit.core.config import spell
 from profiler_kit.core.errors import ProfkitError
 from profiler_kit.core.explanations import Analysis, Explanation
-from profiler_kit.reports import explained
-from profiler_kit.reports.document import Facts, Items, Paragraph
+from profiler_kit.reports import trace_report
+from profiler_kit.reports.document import Items, KeyValues, Paragraph
 from profiler_kit.reports.page import answer, figures, ranks
 from profiler_kit.reports.page.figures import Page, Piece, Section, Tabs
 from profiler_kit.reports.text import duration, percent
@@ -22,8 +22,8 @@ ROWS = 480
 log = logging.getLogger(__name__)
 
 
-def facts(facts: dict[str, object]) -> Facts:
-    return Facts(
+def facts(facts: dict[str, object]) -> KeyValues:
+    return KeyValues(
         [(name.replace("_", " "), spell(name, value)) for name, value in facts.items() if value not in (None, [])]
     )
 
@@ -40,16 +40,16 @@ def of_analysis(analysis: Analysis) -> Page:
     first, shown = traces[0], (analysis.against + traces)[:MAX_TABS]
     parts: list[Piece] = []
     for difference in analysis.differences[:MAX_TABS]:
-        parts.append(Section("The difference", explained.difference(difference, 20)))
+        parts.append(Section("The difference", trace_report.difference(difference, 20)))
     if len(traces) > 1:
-        parts.append(Section("Side by side", [*ranks.of_traces(analysis), explained.ranks(traces)]))
-    names = [f"rank {found.rank}" if explained.are_ranks(shown) else explained.title(found) for found in shown]
+        parts.append(Section("Side by side", [*ranks.of_traces(analysis), trace_report.ranks(traces)]))
+    names = [f"rank {found.rank}" if trace_report.are_ranks(shown) else trace_report.title(found) for found in shown]
     bars = [(name, t.phase_ms, duration(t.step_ms or t.span_ms)) for name, t in zip(names, shown, strict=True)]
     parts.append(Section("Phases", [figures.stacks(bars)], "The host's time in a mean step."))
     tabs = [Section(name, _one_trace(found, len(shown))) for name, found in zip(names, shown, strict=True)]
     parts += tabbed("Each trace", tabs, len(analysis.against + traces))
 
-    subject = explained.title(first) + (f" and {len(traces) - 1} more" if len(traces) > 1 else "")
+    subject = trace_report.title(first) + (f" and {len(traces) - 1} more" if len(traces) > 1 else "")
     if analysis.differences:
         step = analysis.differences[0].step
         return Page(
@@ -72,11 +72,11 @@ def of_analysis(analysis: Analysis) -> Page:
 
 
 def _one_trace(found: Explanation, tabs: int) -> list[Piece]:
-    findings = explained.findings(found)[1:] or [Paragraph("Nothing stands out.")]
+    findings = trace_report.findings(found)[1:] or [Paragraph("Nothing stands out.")]
     source = {"file": found.file, "rank": found.rank, "events": found.events, "dropped events": found.dropped_events}
     return [
         Section("Findings", findings),
-        Section("Overview", [Facts(explained.overview(found)), *explained.phases(found)]),
+        Section("Overview", [KeyValues(trace_report.overview(found)), *trace_report.phases(found)]),
         *sections_of(found, found.file, tabs),
         Section("Provenance", [facts(source | {"repaired events": found.repaired_events})]),
     ]
@@ -84,24 +84,24 @@ def _one_trace(found: Explanation, tabs: int) -> list[Piece]:
 
 def sections_of(found: Explanation, file: str | None, tabs: int) -> list[Piece]:
     rows = min(100, ROWS // tabs)
-    extent = explained.totals_line(found)
-    sections = [Section("Kinds of work", explained.kinds(found, rows), extent)]
+    extent = trace_report.totals_line(found)
+    sections = [Section("Kinds of work", trace_report.kinds(found, rows), extent)]
     if found.modules:
-        modules = [*found.modules, explained.unattributed(found)]
+        modules = [*found.modules, trace_report.unattributed(found)]
         drawn = figures.tree(modules, found.work_ms, 5 * ROWS // max(tabs, 3))
         sections.append(Section("Modules", [drawn], f"{extent} Backward counts to the module whose forward made it."))
-    operators = [*explained.operators(found, rows, by_phase=True), *explained.shapes(found, rows // 2)]
+    operators = [*trace_report.operators(found, rows, by_phase=True), *trace_report.shapes(found, rows // 2)]
     sections.append(Section("Operators", operators, "Select a heading to sort."))
     if found.roofline and (peak := found.roofline.peak):
-        dots = [(explained.roofline_label(x), x) for x in found.roofline.operators if x.flops and x.time_ms][:rows]
+        dots = [(trace_report.roofline_label(x), x) for x in found.roofline.operators if x.flops and x.time_ms][:rows]
         roof = [figures.roofline(peak, dots)] if dots else []
         about = "Blue operators are bound by arithmetic, and orange ones by memory."
-        sections.append(Section("Roofline", [*roof, *explained.roofline(found, rows // 4)], about))
-    sections.append(Section("Kernels", [*explained.kernels(found, rows // 2, 240), *explained.gaps(found)]))
+        sections.append(Section("Roofline", [*roof, *trace_report.roofline(found, rows // 4)], about))
+    sections.append(Section("Kernels", [*trace_report.kernels(found, rows // 2, 240), *trace_report.gaps(found)]))
     if (use := found.memory) and use.series:
         megabytes = [(at, level / 1e6) for at, level in use.series]
         drawn_ = figures.chart("Tensors in MB, through one step", megabytes, use.phases, x_unit=" ms", level=True)
-        sections.append(Section("Memory", [drawn_, *explained.memory(use)]))
+        sections.append(Section("Memory", [drawn_, *trace_report.memory(use)]))
     if file and Path(file).is_file():
         try:
             timeline = timeline_of(read_trace(Path(file)), min(SLICES // tabs, SLICES // 2))

@@ -19,7 +19,7 @@ SLOW_NS = 300_000
 _RESUMABLE = inspect.CO_GENERATOR | inspect.CO_COROUTINE | inspect.CO_ASYNC_GENERATOR
 
 
-class _Call(NamedTuple):
+class _SurveyedCall(NamedTuple):
     at_ns: int
     nodes: int
     marks: int
@@ -42,7 +42,7 @@ class Survey:
     ) -> None:
         """`nodes` counts the graph's nodes. `weights` changes with them, and is given where updates are by hand."""
         self._clock, self._count_nodes, self._loop_code, self._weights = clock, nodes, loop_code, weights
-        self._calls: dict[tuple[int, bool], _Call] = {}
+        self._calls: dict[tuple[int, bool], _SurveyedCall] = {}
         self._asides: list[_Aside] = []
         self._builders: dict[CodeType, None] = {}
         self._updaters: list[CodeType] = []
@@ -69,7 +69,7 @@ class Survey:
         own = not in_c and functions.is_users(frame.f_code.co_filename)
         if own or (caller and functions.is_users(caller.f_code.co_filename)):
             weights = self._weights() if own and self._weights else None
-            point = _Call(now, nodes, len(self._clock.readings) + self._pauses, weights)
+            point = _SurveyedCall(now, nodes, len(self._clock.readings) + self._pauses, weights)
             if event.endswith("call"):
                 self._calls[id(frame), in_c] = point._replace(at_ns=perf_counter_ns())
             elif start := self._calls.pop((id(frame), in_c), None):
@@ -83,7 +83,7 @@ class Survey:
         else:
             self._graph_ns[phase] += ns
 
-    def _note_call(self, start: _Call, end: _Call, phase: str, code: CodeType | None) -> None:
+    def _note_call(self, start: _SurveyedCall, end: _SurveyedCall, phase: str, code: CodeType | None) -> None:
         if (start.nodes, start.marks) != (end.nodes, end.marks):
             return
         code = code if code and _can_hook(code) else None

@@ -12,9 +12,9 @@ import traceback
 from contextlib import suppress
 
 from profiler_kit.runtime.sandbox import kernel, syscalls
-from profiler_kit.runtime.sandbox.answers import Again, Answer, Answers, Opened
 from profiler_kit.runtime.sandbox.caller import RESTART, Caller
 from profiler_kit.runtime.sandbox.copies import Copies
+from profiler_kit.runtime.sandbox.syscall_handler import Answer, Opened, Retry, SyscallHandler
 
 _RECEIVE, _SEND, _ADD_DESCRIPTOR, _SET_FLAGS = 0xC0502100, 0xC0182101, 0x40182103, 0x40082104
 _GO_THROUGH, _AND_SEND, _SAME_CORE = 1, 2, 1
@@ -24,7 +24,7 @@ _QUESTION = struct.Struct("=QI4xi4x8x6Q")
 class Supervisor:
     def __init__(self, files: Copies, *, sees_reads: bool = True) -> None:
         """Without `sees_reads`, native code opens a file for reading without asking, and gets the original."""
-        self.answers, self._sees_reads = Answers(files), sees_reads
+        self.answers, self._sees_reads = SyscallHandler(files), sees_reads
         self._receiver, self._sender = socket.socketpair()
         self.busy_s = 0.0
         threading.Thread(target=self._serve, daemon=True).start()
@@ -71,7 +71,7 @@ class Supervisor:
                 fcntl.ioctl(self._listener, _ADD_DESCRIPTOR, bytearray(given))
             finally:
                 os.close(answer.descriptor)
-        elif isinstance(answer, Again):
+        elif isinstance(answer, Retry):
             caller.interrupt()
             with suppress(OSError):  # Before Linux 5.19, the interruption itself makes it take the call again.
                 self._send(key, -RESTART)

@@ -9,7 +9,7 @@ from pathlib import Path
 from typing import IO
 
 from profiler_kit.core.errors import ProfkitError
-from profiler_kit.traces.columns import Trace
+from profiler_kit.traces.columns import TraceColumns
 from profiler_kit.traces.reading.builder import Builder
 from profiler_kit.traces.reading.chrome import read_chrome
 from profiler_kit.traces.reading.events import NotATrace
@@ -21,7 +21,7 @@ PROJECT_AFTER_BYTES = 64 << 20
 _FORMATS = "profkit reads Chrome JSON traces and XSpace (.xplane.pb), gzipped or not."
 
 
-def read_trace(path: Path) -> Trace:
+def read_trace(path: Path) -> TraceColumns:
     builder = Builder()
     try:
         with path.open("rb") as file:

@@ -9,7 +9,7 @@ from typing import Any
 import numpy as np
 from msgspec import structs
 
-from profiler_kit.traces.columns import Allocations, Role, Trace, Track
+from profiler_kit.traces.columns import AllocationEvents, Role, TraceColumns, Track
 from profiler_kit.traces.reading import dialects
 from profiler_kit.traces.reading.events import NO_ARGS, Args, Event, NotATrace
 
@@ -107,7 +107,7 @@ class Builder:
             self.dropped += 1
         return None
 
-    def finish(self) -> Trace:
+    def finish(self) -> TraceColumns:
         names, tracks, scopes = _numbering(), _numbering(), _numbering()
         scopes[""]
         table = np.zeros((len(self._keys), 4), np.int32)
@@ -137,7 +137,7 @@ class Builder:
         if self._events in range(VIEWER_CAP, VIEWER_CAP + 2000) and len(scopes) > 1:
             self.damage.append("TensorFlow's export keeps a million events, and this one is full.")
         allocations = self._allocations(origin, tracks)
-        return Trace(
+        return TraceColumns(
             start=start[order],
             end=end[order],
             role=table[key, 0].astype(np.int8),
@@ -162,7 +162,7 @@ class Builder:
             first_damage=self.first_damage,
         )
 
-    def _allocations(self, origin: float, tracks: defaultdict[Any, int]) -> Allocations | None:
+    def _allocations(self, origin: float, tracks: defaultdict[Any, int]) -> AllocationEvents | None:
         if "allocation" not in self._columns:
             return None
         rows, thread = self._take("allocation"), self._take("allocation_thread")
@@ -172,4 +172,4 @@ class Builder:
         ts, size, total, address, device_type, device_id = rows[order].T
         track = np.array([tracks[str(pid), str(tid)] for pid, tid in self._threads])[thread[order]]
         device = np.where(device_type == 0, -1, np.clip(device_id, 0, 1 << 16)).astype(np.int64)
-        return Allocations(np.rint(ts * 1000).astype(np.int64), track, size, total, address, device)
+        return AllocationEvents(np.rint(ts * 1000).astype(np.int64), track, size, total, address, device)

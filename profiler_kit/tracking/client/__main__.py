@@ -31,14 +31,14 @@ def answer(request: m.Track) -> m.Tracked:
     """Every action is safe to repeat whole, which single requests are not: a repeated create makes two runs."""
     pauses = list(PAUSES_S)
     while True:
-        before = upload.Upload.progress
+        before = upload.Uploader.progress
         try:
             return m.Tracked(ACTIONS[request.action](**request.arguments))
         except ProfkitError as error:
             return m.Tracked(error=str(error), foreign_store=isinstance(error, ForeignStore))
         except Exception as error:
             reason, passing = explain(error)
-            if upload.Upload.progress > before:
+            if upload.Uploader.progress > before:
                 pauses = list(PAUSES_S)
             if not (pauses and passing):
                 return m.Tracked(error=reason, store_failed=True)

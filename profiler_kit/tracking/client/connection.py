@@ -12,7 +12,7 @@ from mlflow.exceptions import MlflowException
 from mlflow.store.artifact.artifact_repository_registry import get_artifact_repository
 
 from profiler_kit.core.errors import ProfkitError
-from profiler_kit.tracking.client import limits
+from profiler_kit.tracking.client import sanitize
 
 _DATABASES = ("sqlite", "postgresql", "mysql", "mssql")
 
@@ -118,7 +118,7 @@ def experiment_id(client: MlflowClient, uri: str, name: str) -> str:
     if path := sqlite_path(uri):
         # Left alone, MLflow puts artifacts under the working folder. An old file store gets nothing added to it.
         folder = "mlartifacts" if any(path.parent.glob("mlruns/*/meta.yaml")) else "mlruns"
-        location = (path.parent / folder / limits.key(name)).as_uri()
+        location = (path.parent / folder / sanitize.key(name)).as_uri()
     try:
         return str(client.create_experiment(name, artifact_location=location))
     except MlflowException:

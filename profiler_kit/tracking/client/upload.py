@@ -20,11 +20,11 @@ from profiler_kit.core import listing
 from profiler_kit.core.config import spell
 from profiler_kit.core.errors import ProfkitError
 from profiler_kit.core.result import Result, Run
-from profiler_kit.reports import data, markdown, tuned
+from profiler_kit.reports import data, markdown, tune_report
 from profiler_kit.reports.runs import describe
 from profiler_kit.storage import store
 from profiler_kit.tracking import series
-from profiler_kit.tracking.client import limits
+from profiler_kit.tracking.client import sanitize
 from profiler_kit.tracking.client.connection import artifacts_of, connect, experiment_id, search
 from profiler_kit.tracking.client.digest import digest_of
 
@@ -52,10 +52,10 @@ def upload(uri: str, experiment: str, packed: bytes, folder: str) -> dict[str, A
     with suppress(OSError):  # Two uploads at once would each create what the other has not yet.
         lock = FileLock(Path(folder, ".upload.lock")).acquire()
     with lock:
-        return Upload(run, Path(folder), uri, experiment).send()
+        return Uploader(run, Path(folder), uri, experiment).send()
 
 
-class Upload:
+class Uploader:
     progress = 0
     """How often this process has created or finished an MLflow run. While it rises, an upload is getting on."""
 
@@ -83,19 +83,19 @@ class Upload:
     def send(self) -> dict[str, Any]:
         run = self._run
         self._look()
-        report = markdown.render([*describe(run), *([tuned.table(run)] if run.search else [])])
+        report = markdown.render([*describe(run), *([tune_report.table(run)] if run.search else [])])
         files = {store.RUN_FILE: store.encode(run), "report.md": report.encode()}
         with suppress(OSError):
             files[store.REPORT_FILE] = (self._folder / store.REPORT_FILE).read_bytes()
         entry = listing.entry_of(run)
-        brief = structs.replace(entry, sightings=[], models=limits.cut(entry.models, 200))
-        if len(msgspec.json.encode(brief)) > limits.MAX_TAG:
-            brief = structs.replace(brief, name=brief.name and limits.cut(brief.name, 200), tags={})
+        brief = structs.replace(entry, sightings=[], models=sanitize.cut(entry.models, 200))
+        if len(msgspec.json.encode(brief)) > sanitize.MAX_TAG:
+            brief = structs.replace(brief, name=brief.name and sanitize.cut(brief.name, 200), tags={})
         top = {"mlflow.note.content": report, ENTRY: msgspec.json.encode(brief).decode()}
 
         parent = None
         if len(run.results) > 1:
-            parent = self._open(PARENT, run.name or f"{limits.cut(entry.models, 80)}: {len(run.results)} configs", {})
+            parent = self._open(PARENT, run.name or f"{sanitize.cut(entry.models, 80)}: {len(run.results)} configs", {})
         ids = [self._send_result(result, parent, top, files) for result in run.results]
         if parent and not _is_done(parent):
             rows = data.run_rows(run)
@@ -126,7 +126,7 @@ class Upload:
 
     def _supersede(self, info: Any) -> None:
         """It is from before the run was resumed, or was made by a request that we had given up on."""
-        name = limits.cut(f"(superseded) {info.run_name.removeprefix('(superseded) ')}", limits.MAX_KEY)
+        name = sanitize.cut(f"(superseded) {info.run_name.removeprefix('(superseded) ')}", sanitize.MAX_KEY)
         self._client.update_run(info.run_id, status="KILLED", name=name)
         self._client.set_tag(info.run_id, COMPLETE, SUPERSEDED)
         with suppress(MlflowException):  # On a team's server, only the experiment's owner may.
@@ -139,18 +139,18 @@ class Upload:
         created = self._client.create_run(
             self._experiment_id,
             start_time=int(1000 * self._started),
-            run_name=limits.cut(name, limits.MAX_KEY),
+            run_name=sanitize.cut(name, sanitize.MAX_KEY),
             tags={RUN_ID: self._run.id, PART: part, DIGEST: self._digest, **tags}
-            | limits.texts({"mlflow.user": self._run.environment.get("user")}, limits.MAX_KEY),
+            | sanitize.texts({"mlflow.user": self._run.environment.get("user")}, sanitize.MAX_KEY),
         )
-        Upload.progress += 1
+        Uploader.progress += 1
         return created
 
     def _close(self, target: Any, state: str) -> None:
         self._client.set_terminated(target.info.run_id, state)
         self._client.set_tag(target.info.run_id, COMPLETE, "true")
         self._added = True
-        Upload.progress += 1
+        Uploader.progress += 1
 
     def _send_result(self, result: Result, parent: Any, top: dict[str, str], files: dict[str, bytes]) -> str:
         run = self._run
@@ -196,22 +196,23 @@ class Upload:
             "mlflow.source.name": "profkit",
             "profkit.host": run.environment.get("host"),
             "profkit.scope": run.scope,
-            "profkit.not_finite": " ".join(sorted({p.name for p in points if not limits.is_storable(p.value)})) or None,
+            "profkit.not_finite": " ".join(sorted({p.name for p in points if not sanitize.is_storable(p.value)}))
+            or None,
         }
         theirs = {key: value for key, value in run.tags.items() if not key.startswith(("profkit.", "mlflow."))}
         self._client.log_batch(
             target.info.run_id,
             metrics=[
-                Metric(limits.key(point.name), point.value, int(point.unix_time * 1000), point.step)
+                Metric(sanitize.key(point.name), point.value, int(point.unix_time * 1000), point.step)
                 for point in points
-                if limits.is_storable(point.value)
+                if sanitize.is_storable(point.value)
             ],
             params=[
                 Param(*item)
-                for item in limits.texts(params, limits.MAX_PARAM).items()
+                for item in sanitize.texts(params, sanitize.MAX_PARAM).items()
                 if item[0] not in target.data.params
             ],
-            tags=[RunTag(*item) for item in limits.texts(theirs | own | tags, limits.MAX_TAG).items()],
+            tags=[RunTag(*item) for item in sanitize.texts(theirs | own | tags, sanitize.MAX_TAG).items()],
             synchronous=True,
         )
 

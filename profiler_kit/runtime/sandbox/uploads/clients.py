@@ -14,7 +14,7 @@ from wrapt import wrap_function_wrapper
 
 from profiler_kit.runtime.sandbox.guards import Function, Guards
 from profiler_kit.runtime.sandbox.uploads import record
-from profiler_kit.runtime.sandbox.uploads.requests import Request
+from profiler_kit.runtime.sandbox.uploads.http_request import HttpRequest
 
 LOOPBACK = "127.0.0.1"
 
@@ -26,7 +26,7 @@ def guards(folder: str, port: int) -> Guards:
     return {name: partial(patch, partial(_diverts, folder), port) for name, patch in patches.items()}
 
 
-def _diverts(folder: str, request: Request) -> bool:
+def _diverts(folder: str, request: HttpRequest) -> bool:
     if request.writes:
         record.note(folder, request.method, request.host + request.path)
         return True
@@ -46,7 +46,7 @@ def _http_client(diverts: Function, port: int, client: ModuleType) -> None:
         if vars(connection).pop("_profkit_head_is_next", False):
             first, *lines = args[0].partition(b"\r\n\r\n")[0].decode("latin-1").split("\r\n")
             method, target, _ = first.split(" ")
-            if diverts(Request.of(method, target, dict(line.partition(": ")[::2] for line in lines))):
+            if diverts(HttpRequest.of(method, target, dict(line.partition(": ")[::2] for line in lines))):
                 if connection.sock:
                     connection.sock.close()
                 # The stand-in closes it after one answer, and the next request then connects to the real server.
@@ -62,7 +62,7 @@ def _httpx(diverts: Function, port: int, httpx: ModuleType) -> None:
         original = getattr(kind, name)
 
         def handle(transport: Any, request: Any) -> Any:
-            if diverts(Request.of(request.method, request.url.raw_path.decode(), request.headers)):
+            if diverts(HttpRequest.of(request.method, request.url.raw_path.decode(), request.headers)):
                 url = request.url.copy_with(scheme="http", host=LOOPBACK, port=port)
                 request = httpx.Request(request.method, url, headers=request.headers, stream=request.stream)
                 transport = kind(verify=False, trust_env=False)  # The script's may lead to a proxy.
@@ -78,7 +78,7 @@ def _aiohttp(diverts: Function, port: int, aiohttp: ModuleType) -> None:
     original = aiohttp.BaseConnector.connect
 
     def connect(connector: Any, req: Any, *args: Any, **kwargs: Any) -> Any:
-        if diverts(Request.of(req.method, req.url.raw_path_qs, req.headers)):
+        if diverts(HttpRequest.of(req.method, req.url.raw_path_qs, req.headers)):
             req.url, req.proxy = req.url.with_scheme("http").with_host(LOOPBACK).with_port(port), None
             connector = aiohttp.TCPConnector(force_close=True)  # The script's may lead to a proxy.
         return original(connector, req, *args, **kwargs)

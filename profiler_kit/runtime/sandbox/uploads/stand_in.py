@@ -11,7 +11,7 @@ from typing import Any, NamedTuple
 from urllib.parse import unquote
 
 from profiler_kit.runtime.sandbox.uploads.clients import LOOPBACK
-from profiler_kit.runtime.sandbox.uploads.requests import Request
+from profiler_kit.runtime.sandbox.uploads.http_request import HttpRequest
 
 KEPT_BYTES = 1 << 20
 """Of a request's body. The answers need only the short ones that describe an upload."""
@@ -38,7 +38,7 @@ class StandIn(ThreadingTCPServer):
         self.port, self._repositories = self.server_address[1], folder / "repositories"
         self._repositories.mkdir()
 
-    def respond(self, request: Request, body: bytes, size: int) -> Response:
+    def respond(self, request: HttpRequest, body: bytes, size: int) -> Response:
         if "multipart/mixed" in request.headers.get("content-type", ""):
             return _batch(request, body)
         if request.is_for_hub:
@@ -53,7 +53,7 @@ class StandIn(ThreadingTCPServer):
             return Response(200, {"Content-Type": "application/xml"}, _S3_RESULT)
         return Response(200, {}, {})
 
-    def _hub(self, request: Request, fields: dict[str, Any]) -> Response:
+    def _hub(self, request: HttpRequest, fields: dict[str, Any]) -> Response:
         if not request.writes:
             return Response(404, {"X-Error-Code": "EntryNotFound"})
         site = f"{_scheme(request)}://{request.host}"
@@ -74,7 +74,7 @@ class StandIn(ThreadingTCPServer):
         return Response(200, {}, {"commitOid": _ID, **urls})
 
 
-def _gcs(request: Request, size: int) -> Response:
+def _gcs(request: HttpRequest, size: int) -> Response:
     if request.method == "DELETE":
         return Response(204, {})
     bucket, _, name = request.path.partition("/storage/v1/b/")[2].partition("/o")
@@ -94,7 +94,7 @@ def _gcs(request: Request, size: int) -> Response:
     return Response(200, {}, rewritten if "/rewriteTo/" in request.path else stored)
 
 
-def _azure(request: Request) -> Response:
+def _azure(request: HttpRequest) -> Response:
     """Its client accepts just one status for each operation."""
     part = request.query.get("comp", [""])[0]
     if request.method == "DELETE" or ("x-ms-copy-source" in request.headers and not part):
@@ -104,7 +104,7 @@ def _azure(request: Request) -> Response:
     return Response(204 if part == "tags" else 200 if part in ("metadata", "properties", "tier") else 201, {})
 
 
-def _batch(request: Request, body: bytes) -> Response:
+def _batch(request: HttpRequest, body: bytes) -> Response:
     status = "202 Accepted" if request.is_for_azure else "204 No Content"
     parts = [
         f"--batch\r\nContent-Type: application/http\r\nContent-ID: {number}\r\n\r\n"
@@ -115,7 +115,7 @@ def _batch(request: Request, body: bytes) -> Response:
     return Response(202 if request.is_for_azure else 200, headers, "".join(parts) + "--batch--")
 
 
-def _scheme(request: Request) -> str:
+def _scheme(request: HttpRequest) -> str:
     """For an address in an answer. The request does not say, but only an emulator is likely to have a port."""
     return "http" if ":" in request.host else "https"
 
@@ -141,7 +141,9 @@ class _Handler(BaseHTTPRequestHandler):
         for piece in self._body():
             kept += piece[: KEPT_BYTES - len(kept)]
             size += len(piece)
-        status, headers, body = self.server.respond(Request.of(self.command, self.path, dict(self.headers)), kept, size)
+        status, headers, body = self.server.respond(
+            HttpRequest.of(self.command, self.path, dict(self.headers)), kept, size
+        )
         if isinstance(body, dict):
             headers, body = headers | {"Content-Type": "application/json"}, json.dumps(body)
         self.send_response(status)

@@ -12,7 +12,7 @@ _HUB_QUERY = re.compile(r"/paths-info(/[^/]+)?$")
 _BUCKET_HOST = re.compile(r"(^|\.)(s3([.-].+)?\.amazonaws|storage\.googleapis)\.com(:|$)")
 
 
-class Request(NamedTuple):
+class HttpRequest(NamedTuple):
     method: str
     path: str
     query: dict[str, list[str]]
@@ -20,7 +20,7 @@ class Request(NamedTuple):
     """With names in lower case."""
 
     @classmethod
-    def of(cls, method: str, target: str, headers: dict[str, str]) -> "Request":
+    def of(cls, method: str, target: str, headers: dict[str, str]) -> "HttpRequest":
         """`target` is a path with its query, or a whole URL."""
         url = urlsplit(f"//host{target}" if target.startswith("/") else target)
         lower = {name.lower(): value for name, value in headers.items()}

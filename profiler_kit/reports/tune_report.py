@@ -6,7 +6,7 @@ from profiler_kit.core.config import varying
 from profiler_kit.core.result import Result, Run
 from profiler_kit.core.search import Setting, Tried, Tuning, changes_arithmetic, computation, label
 from profiler_kit.reports import side_by_side
-from profiler_kit.reports.document import Bar, Facts, Items, Paragraph, Part, Table
+from profiler_kit.reports.document import Bar, Items, KeyValues, Paragraph, Part, Table
 from profiler_kit.reports.recommendation import how_to_apply
 from profiler_kit.reports.text import DASH, duration, figure, joined, scaled
 
@@ -49,14 +49,14 @@ def answer(run: Run, tuning: Tuning) -> list[Part]:
     baseline, leader, winner = run.results[0], _find(run, tuning.leader), winner_of(run)
     parts: list[Part] = [Paragraph(f"{headline(run, tuning)}.")]
     if winner and leader:
-        parts.append(Facts(_proof(run, tuning, winner, leader)))
+        parts.append(KeyValues(_proof(run, tuning, winner, leader)))
     elif baseline.step_ms:
-        parts.append(Facts([("Baseline", f"{duration(baseline.typical_ms)} a step")]))
+        parts.append(KeyValues([("Baseline", f"{duration(baseline.typical_ms)} a step")]))
     if leader:
         recipe = leader.recipe or run.results[-1].recipe
         parts += how_to_apply(run, baseline.config, leader.config, recipe, "To apply it:")
     if rest := _rest(run, tuning):
-        parts.append(Facts(rest))
+        parts.append(KeyValues(rest))
     found = {each.code: each.message for each in (winner or baseline).findings if each.code in WARNINGS}
     return parts + ([Items(list(found.items()))] if found else [])
 

@@ -20,7 +20,7 @@ from profiler_kit.core.explanations import (
     RooflineRow,
     TraceDifference,
 )
-from profiler_kit.reports.document import Bar, Facts, Heading, Items, Paragraph, Part, Table
+from profiler_kit.reports.document import Bar, Heading, Items, KeyValues, Paragraph, Part, Table
 from profiler_kit.reports.text import DASH, duration, figure, joined, percent, scaled, signed
 
 Row = list[str | Bar]
@@ -41,7 +41,7 @@ def describe(analysis: Analysis, top: int) -> list[Part]:
         parts.append(Paragraph(f"Rank {traces[0].rank} follows; --format html or json has every rank.", quiet=True))
         traces = traces[:1]
     for found in traces:
-        parts += [Heading(title(found)), Facts(overview(found)), *phases(found), *findings(found)]
+        parts += [Heading(title(found)), KeyValues(overview(found)), *phases(found), *findings(found)]
         parts += [Paragraph(totals_line(found), quiet=True)]
         parts += [*kinds(found, top), *operators(found, top), *shapes(found, top // 2), *modules(found, top)]
         parts += [*roofline(found, top), *kernels(found, top // 2, 90), *gaps(found), *memory(found.memory)]
@@ -306,7 +306,7 @@ def gaps(found: Explanation) -> list[Part]:
     )
     rows: list[Row] = [[figure(gap.at_ms), figure(gap.ms), _cut(gap.host, 120)] for gap in gpu.gaps]
     return [
-        Facts([(f"{gpu.device or gpu.name} idle", causes)]),
+        KeyValues([(f"{gpu.device or gpu.name} idle", causes)]),
         Table(["At ms", "Idle ms", "The host, meanwhile"], rows, "rrw"),
     ]
 
@@ -318,7 +318,7 @@ def memory(use: MemoryUse | None) -> list[Part]:
     where = joined([use.peak_phase != "other" and use.peak_phase, use.peak_operator, use.peak_module])
     rows = [("Memory peak", f"{scaled(use.peak_bytes, 'B')} {what}, on {use.device}"), ("Reached in", where)]
     rows.append(("Held by", joined(f"{holder.operator} {scaled(holder.bytes, 'B')}" for holder in use.holders[:5])))
-    return [Facts([row for row in rows if row[1]])]
+    return [KeyValues([row for row in rows if row[1]])]
 
 
 def ranks(traces: list[Explanation]) -> Table:
@@ -341,7 +341,7 @@ def difference(found: TraceDifference, top: int) -> list[Part]:
     step = found.step
     parts: list[Part] = [
         Heading(f"{short_path(found.after)} against {short_path(found.before)}"),
-        Facts(
+        KeyValues(
             [
                 ("Step", f"{duration(step.before_ms)} before, {duration(step.after_ms)} after: {signed(step.ms)} ms"),
                 ("Mostly", why([change for change in found.kinds[:4] if change.ms]) or "no change"),

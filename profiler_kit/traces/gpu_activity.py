@@ -4,7 +4,7 @@ import numpy as np
 
 from profiler_kit.core.explanations import QUEUED, Gap, Gpu
 from profiler_kit.traces.calls import Calls, plain_name
-from profiler_kit.traces.columns import Role, Trace, ms
+from profiler_kit.traces.columns import Role, TraceColumns, ms
 from profiler_kit.traces.kinds import is_collective
 from profiler_kit.traces.phases import OTHER, PHASES, SHOWN, Phases
 from profiler_kit.traces.spans import Spans
@@ -27,7 +27,7 @@ def devices_of(calls: Calls, phases: Phases) -> tuple[Gpu | None, list[Gpu]]:
     return each[0] if len(each) == 1 else _timeline(calls, phases, work, f"{len(each)} GPUs"), each
 
 
-def device_name(trace: Trace, track: int) -> str:
+def device_name(trace: TraceColumns, track: int) -> str:
     return _full_name(*_device_and_card(trace, track))
 
 
@@ -35,7 +35,7 @@ def _full_name(device: str, card: str | None) -> str:
     return f"{device} ({card})" if card else device
 
 
-def _device_and_card(trace: Trace, track: int) -> tuple[str, str | None]:
+def _device_and_card(trace: TraceColumns, track: int) -> tuple[str, str | None]:
     pid, _, process, _ = trace.tracks[track]
     if "/device:" in process:
         return process.partition("/device:")[2].replace(":", " "), None

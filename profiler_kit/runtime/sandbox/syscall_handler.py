@@ -27,18 +27,18 @@ class Opened(NamedTuple):
     close_on_exec: bool
 
 
-class Again(NamedTuple):
+class Retry(NamedTuple):
     """Only the caller itself can do this, so it takes the call again with another path."""
 
     place: int
     path: str
 
 
-Answer = int | Opened | Again | None
+Answer = int | Opened | Retry | None
 """None lets the call go through, where Landlock still refuses a write. An OSError is the call's error."""
 
 
-class Name(NamedTuple):
+class PathArgument(NamedTuple):
     """A file that a call names."""
 
     path: str
@@ -52,22 +52,22 @@ class Name(NamedTuple):
     """Which argument it is."""
 
 
-class Answers:
+class SyscallHandler:
     def __init__(self, files: Copies) -> None:
         self._files, self.has_redirected_a_read = files, False
         self._listings: dict[tuple[int, int], tuple[str, list[bytes]]] = {}
         """For a thread's open folder: where it is, and the entries that have not been read yet."""
 
-    def names(self, syscall: Syscall, caller: Caller) -> list[Name]:
+    def names(self, syscall: Syscall, caller: Caller) -> list[PathArgument]:
         return [self._name(syscall, caller, index) for index in syscall.names]
 
-    def answer(self, syscall: Syscall, caller: Caller, names: list[Name]) -> Answer:
+    def answer(self, syscall: Syscall, caller: Caller, names: list[PathArgument]) -> Answer:
         if [name for name in names if name.real[:1] != "/"]:  # A pipe or a socket, or no name at all.
             return None
         method: Callable[..., Answer] = getattr(self, f"_{syscall.does}")
         return method(syscall, caller, *names)
 
-    def _name(self, syscall: Syscall, caller: Caller, index: int) -> Name:
+    def _name(self, syscall: Syscall, caller: Caller, index: int) -> PathArgument:
         kinds, values = syscall.arguments, caller.arguments
         flags = values[kinds.index("flags")] if "flags" in kinds else 0
         follow = kinds[index] == "path" and not flags & syscalls.AT_SYMLINK_NOFOLLOW
@@ -80,9 +80,9 @@ class Answers:
             real = f"{caller.opened(start).rstrip('/')}/{real}"
         elif (own := _OWN_FILE.fullmatch(real)) and (own[2] or own[3] or syscall.does in ("change", "link")):
             real = caller.opened(int(own[1] or AT_FDCWD)) + (own[2] or own[3] or "")
-        return Name(self._files.original_of(real), real, follow, index)
+        return PathArgument(self._files.original_of(real), real, follow, index)
 
-    def _open(self, syscall: Syscall, caller: Caller, name: Name) -> Answer:
+    def _open(self, syscall: Syscall, caller: Caller, name: PathArgument) -> Answer:
         *given, mode = caller.arguments[name.place + 1 : len(syscall.arguments)]
         flags = ctypes.c_int(given[0]).value if given else os.O_CREAT | os.O_WRONLY | os.O_TRUNC
         self._drop_closed_listings()
@@ -93,17 +93,17 @@ class Answers:
             return None
         if flags & os.O_PATH or is_special(target) or stat.S_IFMT(mode_of(target)) in _MAY_BLOCK:
             leads_there = target == name.real or os.path.realpath(name.real) == os.path.realpath(target)
-            return None if leads_there or (is_special(target) and mode_of(name.real)) else Again(name.place, target)
+            return None if leads_there or (is_special(target) and mode_of(name.real)) else Retry(name.place, target)
         descriptor = os.open(target, flags, mode & 0o7777)
         # Without its compiled form, Python compiles a module again.
         self.has_redirected_a_read |= not (flags & (WRITING | os.O_DIRECTORY) or target.endswith(".pyc"))
         return Opened(descriptor, bool(flags & os.O_CLOEXEC))
 
-    def _read(self, syscall: Syscall, caller: Caller, name: Name) -> Answer:
+    def _read(self, syscall: Syscall, caller: Caller, name: PathArgument) -> Answer:
         target = self._files.for_reading(name.path, follow=name.follow)
         return None if target == name.real or is_special(target) else _carry_out(syscall, caller, name, target)
 
-    def _stat(self, syscall: Syscall, caller: Caller, name: Name) -> Answer:
+    def _stat(self, syscall: Syscall, caller: Caller, name: PathArgument) -> Answer:
         target = self._files.for_reading(name.path, follow=name.follow)
         if not self._files.is_merged(folder := target.rstrip("/") or "/"):
             return None if target == name.real or is_special(target) else _carry_out(syscall, caller, name, target)
@@ -116,12 +116,12 @@ class Answers:
         )
         return 0
 
-    def _enter(self, syscall: Syscall, caller: Caller, name: Name) -> Answer:
+    def _enter(self, syscall: Syscall, caller: Caller, name: PathArgument) -> Answer:
         target = self._files.for_reading(name.path)
         if target == name.real or is_special(target):
             return None
         os.stat(target)
-        return None if os.path.realpath(name.real) == os.path.realpath(target) else Again(name.place, target)
+        return None if os.path.realpath(name.real) == os.path.realpath(target) else Retry(name.place, target)
 
     def _getcwd(self, syscall: Syscall, caller: Caller) -> Answer:
         real = caller.opened(AT_FDCWD)
@@ -132,7 +132,7 @@ class Answers:
         caller.write(caller.arguments[0], text)
         return len(text)
 
-    def _list(self, syscall: Syscall, caller: Caller, name: Name) -> Answer:
+    def _list(self, syscall: Syscall, caller: Caller, name: PathArgument) -> Answer:
         descriptor, address, room = caller.arguments[0] & 0xFFFFFFFF, caller.arguments[1], caller.arguments[2]
         if (key := (caller.thread, descriptor)) not in self._listings:
             # A listing that began before the folder was changed goes on as it began.
@@ -156,7 +156,7 @@ class Answers:
                     continue
             del self._listings[thread, descriptor]
 
-    def _change(self, syscall: Syscall, caller: Caller, name: Name) -> Answer:
+    def _change(self, syscall: Syscall, caller: Caller, name: PathArgument) -> Answer:
         by_descriptor = syscall.arguments[name.place] == "file" or not caller.arguments[name.place]
         if by_descriptor and self._files.is_writable(name.real):
             return None
@@ -165,18 +165,18 @@ class Answers:
             return 0  # Landlock does not guard a file's attributes.
         return _carry_out(syscall, caller, name, target)
 
-    def _make(self, syscall: Syscall, caller: Caller, name: Name) -> Answer:
+    def _make(self, syscall: Syscall, caller: Caller, name: PathArgument) -> Answer:
         target = self._files.for_making(name.path, link="text" in syscall.arguments)
         return None if is_special(target) else _carry_out(syscall, caller, name, target)
 
-    def _link(self, syscall: Syscall, caller: Caller, old: Name, new: Name) -> Answer:
+    def _link(self, syscall: Syscall, caller: Caller, old: PathArgument, new: PathArgument) -> Answer:
         if is_special(old.path) or is_special(new.path):
             return None
         follow = "flags" in syscall.arguments and caller.arguments[4] & syscalls.AT_SYMLINK_FOLLOW
         self._files.link(old.path, new.path, follow=bool(follow))
         return 0
 
-    def _rename(self, syscall: Syscall, caller: Caller, old: Name, new: Name) -> Answer:
+    def _rename(self, syscall: Syscall, caller: Caller, old: PathArgument, new: PathArgument) -> Answer:
         flags = caller.arguments[4] & 0xFFFFFFFF if syscall.arguments[-1] == "int" else 0
         if flags & ~_RENAME_NOREPLACE:
             raise OSError(errno.EINVAL, "")  # As from a file system that cannot exchange two files.
@@ -185,7 +185,7 @@ class Answers:
         self._files.rename(old.path, new.path)
         return 0
 
-    def _remove(self, syscall: Syscall, caller: Caller, name: Name) -> Answer:
+    def _remove(self, syscall: Syscall, caller: Caller, name: PathArgument) -> Answer:
         if tensor := self._files.tensor_file(name.path):
             os.remove(tensor)
         else:
@@ -193,7 +193,7 @@ class Answers:
             self._files.remove(name.path, folder=bool(is_folder))
         return 0
 
-    def _rmdir(self, syscall: Syscall, caller: Caller, name: Name) -> Answer:
+    def _rmdir(self, syscall: Syscall, caller: Caller, name: PathArgument) -> Answer:
         self._files.remove(name.path, folder=True)
         return 0
 
@@ -201,7 +201,7 @@ class Answers:
 _MAY_BLOCK = (stat.S_IFIFO, stat.S_IFCHR, stat.S_IFBLK, stat.S_IFSOCK)
 
 
-def _carry_out(syscall: Syscall, caller: Caller, name: Name, target: str) -> int:
+def _carry_out(syscall: Syscall, caller: Caller, name: PathArgument, target: str) -> int:
     """The same call, made by the supervisor on another file."""
     values, arguments, filled = caller.arguments, list[Any](), []
     with ExitStack() as opened:
