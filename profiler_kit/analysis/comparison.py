@@ -38,14 +38,14 @@ def log_step_ms(result: Raw, blocks: list[Block]) -> float | None:
 
 
 def log_batch_ratio(baseline: Raw, candidate: Raw) -> float:
-    """Speed-ups are of throughput, so that batch sizes can be compared."""
+    """The log ratio of two configs' samples per step. Speed-ups are of throughput, so batch sizes can differ."""
     if baseline.samples_per_step and candidate.samples_per_step:
         return math.log(candidate.samples_per_step / baseline.samples_per_step)
     return 0.0
 
 
 def can_compare(baseline: Raw, candidate: Raw) -> bool:
-    """Not if they differ in a setting that a script did not take: the figure would pass for that setting's worth."""
+    """False if the two differ in a setting that a script did not take: the figure would pass for its effect."""
     if not (without_effect := {*baseline.facts.no_effect, *candidate.facts.no_effect}):
         return True
     names = varying([baseline.config, candidate.config])
@@ -53,7 +53,7 @@ def can_compare(baseline: Raw, candidate: Raw) -> bool:
 
 
 def by_sitting(baseline: Raw) -> dict[int, Trial]:
-    """Its trials, under the number that each shares with those that were measured beside it."""
+    """A config's trials, by the number that each shares with the trials measured beside it."""
     return {trial.sitting: trial for trial in baseline.trials}
 
 
@@ -68,7 +68,7 @@ def round_ratios(baseline: Raw, candidate: Raw, trials: dict[int, Trial] | None 
 
 
 def variance_of(baseline: Raw, candidate: Raw) -> variance.Variance | None:
-    """None unless they took turns: else a change in the machine cannot be told from a difference of processes."""
+    """The variance within and between processes. None unless they took turns, which tells those two apart."""
     theirs = by_sitting(baseline)
     pairs = [(theirs[ours.sitting], ours) for ours in candidate.trials if ours.sitting in theirs and ours.took_turns]
     turns = [_turn_gains(baseline, first, candidate, second) for first, second in pairs]
@@ -175,7 +175,7 @@ def paired_step_ms(baseline: Raw, baseline_ms: float, candidate: Raw, speedup: f
 def compare_group(
     group: list[Measurement], summaries: list[Summary], offset: int = 0
 ) -> tuple[list[Standing], Best | None]:
-    """The baseline is the first config that has figures. `offset` is the group's place among the run's results."""
+    """Compare configs with the first that has figures. `offset` is the group's place among the run's results."""
     measured = [index for index, summary in enumerate(summaries) if summary.step_ms]
     first = measured[0] if measured else 0
     standings = [Standing(baseline=None if index == first else offset + first) for index in range(len(group))]

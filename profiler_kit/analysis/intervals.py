@@ -32,7 +32,7 @@ class Interval:
 
 
 def t_critical(degrees: float, candidates: int) -> float:
-    """Bonferroni's correction: the intervals of all the candidates hold together 95% of the time."""
+    """The t value, with Bonferroni's correction: the intervals of all the candidates hold together 95% of the time."""
     from scipy.special import stdtrit  # Slow to import, and a single config never needs it.
 
     return float(stdtrit(degrees, 1 - ALPHA / 2 / candidates))
@@ -47,7 +47,7 @@ def paired(log_ratios: Sequence[float], candidates: int = 1, least_variance: flo
 
 
 def unpaired(baseline: Sequence[float], candidate: Sequence[float], candidates: int = 1) -> Interval:
-    """From each side's log throughput per round, with the smaller side's degrees of freedom."""
+    """The interval from each side's log throughput per round, with the smaller side's degrees of freedom."""
     centre, count = statistics.fmean(candidate) - statistics.fmean(baseline), min(len(baseline), len(candidate))
     if count < MIN_ROUNDS:
         return Interval(centre, math.inf)

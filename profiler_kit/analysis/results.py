@@ -17,7 +17,7 @@ _RAW_FIELDS = [name for name in Measurement.__struct_fields__ if name in Result.
 
 
 def assemble(measurement: Measurement, summary: Summary, standing: Standing, cores: int) -> Result:
-    """Every result is made here. `cores` is how many logical CPUs its trials could run on."""
+    """Make a result, the one place that does. `cores` is how many logical CPUs its trials could run on."""
     findings = diagnose(TimingEvidence(measurement, summary, cores), command_of(measurement))
     fields = {name: getattr(measurement, name) for name in _RAW_FIELDS} | structs.asdict(summary)
     # Copies, since the measurement goes on growing.
@@ -32,7 +32,7 @@ def command_of(measurement: Measurement) -> Command:
 
 
 def results_of(group: list[Measurement], cores: int, offset: int = 0) -> tuple[list[Result], Best | None]:
-    """Of a baseline and its candidates, which start at `offset` among the run's results."""
+    """The results of a baseline and its candidates, which start at `offset` among the run's results."""
     summaries = list(map(summarize, group))
     standings, best = compare_group(group, summaries, offset)
     return [assemble(*parts, cores) for parts in zip(group, summaries, standings, strict=True)], best

@@ -49,7 +49,7 @@ def _squares(gaps: list[float]) -> float:
 
 
 class Standings:
-    """The configs of a search, as seen from one of them."""
+    """The speed-ups of a search's configs over one of them."""
 
     def __init__(self, tried: list[Tried], leader: Changes) -> None:
         self.tried, self._by_key = tried, {_key(each.changes): each for each in tried}
@@ -72,7 +72,7 @@ class Standings:
         return self._gain(_gaps(found, self.leader)) if (found := self.find(changes)) else None
 
     def effect(self, name: str, before: Any, after: Any) -> Gain | None:
-        """Over all the pairs of configs that differ in just this."""
+        """A setting's speed-up, over all the pairs of configs that differ only in it."""
         pairs = [(self.find(changed(x.changes, name, after)), x) for x in self.tried if _has(x, name, before)]
         return self._gain([gap for one, other in pairs if one for gap in _gaps(one, other)])
 

@@ -1,4 +1,4 @@
-"""Find where a config's step time shifted and stayed. The yardstick is how much it varies from run to run."""
+"""Find where a config's step time shifted and stayed, by more than it varies from run to run."""
 
 import math
 import statistics

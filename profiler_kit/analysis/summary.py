@@ -35,7 +35,7 @@ ENERGY_MIN_WINDOW_S = 5.0
 
 
 class Summary(Struct, frozen=True, kw_only=True):
-    """`Result` has these fields too, and explains them."""
+    """One config's figures. `Result` has these fields too, and explains them."""
 
     step_ms: StepTime | None = None
     phase_ms: dict[str, float | None] | None = None
@@ -75,7 +75,7 @@ def watched_totals(raw: Raw) -> Totals | None:
 
 
 def is_averaged(raw: Raw, block: Block) -> bool:
-    """A loader's waits come in bursts, which a median would hide."""
+    """Whether the figures use the mean step. A loader's waits come in bursts, which a median would hide."""
     return DATA in block.phase_ms or watched_totals(raw) is not None or bool(raw.config.script)
 
 
@@ -115,7 +115,7 @@ def full_step_ms(raw: Raw, totals: Totals) -> float:
 
 
 def summarize(raw: Measurement) -> Summary:
-    """A config that failed has no figures, whatever it timed first. A watched loop keeps them."""
+    """A config's figures. One that failed has none, whatever it timed first, unless it is a watched loop."""
     blocks, watched, config = blocks_of(raw), watched_totals(raw), raw.config
     skipped = sum(len(block.skipped) for block in blocks) if blocks else None
     if watched:  # Keras skips on the device, and asking would make the loop wait.

@@ -10,7 +10,7 @@ IQR_OF_NORMAL = 1.349
 
 
 class Variance(NamedTuple):
-    """Of one round's log ratio."""
+    """The variance of one round's log ratio."""
 
     within: float
     """What longer rounds would shrink."""

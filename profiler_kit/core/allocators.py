@@ -29,7 +29,7 @@ _PACKAGES = {"tcmalloc": "libtcmalloc-minimal4", "jemalloc": "libjemalloc2", "mi
 
 
 def variables(name: str, environ: Mapping[str, str]) -> dict[str, str]:
-    """What to add to `environ`."""
+    """The environment variables that start a process with this allocator, to add to `environ`."""
     if name == DEFAULT:
         return {}
     if platform.libc_ver()[0] != "glibc":
@@ -44,7 +44,7 @@ def variables(name: str, environ: Mapping[str, str]) -> dict[str, str]:
 
 
 def available() -> list[str]:
-    """On this machine, besides the default."""
+    """The allocators that this machine has, besides the default."""
     found = []
     for name in NAMES[1:]:
         with suppress(Unsupported):
@@ -58,7 +58,7 @@ class _Symbol(ctypes.Structure):
 
 
 def in_use() -> str:
-    """This process's, by the library that `malloc` comes from."""
+    """The allocator of this process, told by the library that `malloc` comes from."""
     process, found = ctypes.CDLL(None), _Symbol()
     process.dladdr(process.malloc, ctypes.byref(found))
     file = os.path.basename(os.fsdecode(found.file or b""))
@@ -67,7 +67,7 @@ def in_use() -> str:
 
 
 def line(name: str) -> str:
-    """What does the same for the user's own process."""
+    """The recipe's line that gives the user's own process this allocator."""
     try:
         added = variables(name, {})
     except Unsupported:

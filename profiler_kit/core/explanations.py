@@ -12,7 +12,7 @@ QUEUED = "queued"
 
 
 class Finding(Struct, frozen=True):
-    """`code` is for scripts. `message` gives the evidence and the next thing to try."""
+    """A diagnosis. `code` is for scripts, and `message` gives the evidence and the next thing to try."""
 
     code: str
     message: str
@@ -169,7 +169,7 @@ class Roofline(Struct, kw_only=True):
 
 
 class Explanation(Struct, kw_only=True):
-    """One trace."""
+    """The tables and findings of one trace."""
 
     file: str = ""
     rank: int | None = None
@@ -225,7 +225,7 @@ class Explanation(Struct, kw_only=True):
 
     @property
     def work_ms(self) -> float:
-        """What shares are shares of: all device work, or without a GPU all operators' self time."""
+        """The total that shares are taken of: all device work, or without a GPU all operators' self time."""
         return sum(kind.ms for kind in self.kinds) or 1.0
 
 
@@ -262,7 +262,7 @@ class Change(Struct, frozen=True):
 
 
 class TraceDifference(Struct, kw_only=True):
-    """Per step, with the largest change first."""
+    """What changed between two traces, per step, with the largest change first."""
 
     before: str
     after: str

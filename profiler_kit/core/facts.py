@@ -48,7 +48,7 @@ class Compiler(Struct, kw_only=True, omit_defaults=True):
 
 
 class Operators(Struct, kw_only=True, omit_defaults=True):
-    """From one step that was followed operator by operator."""
+    """The counts from one step that was followed operator by operator."""
 
     dtypes: dict[str, int] | None = None
     layouts: dict[str, int] | None = None
@@ -110,7 +110,7 @@ class Facts(Struct, kw_only=True, omit_defaults=True):
 
     @property
     def epoch_steps(self) -> int:
-        """0 where the loader has no length."""
+        """The updates in one epoch, or 0 where the loader has no length."""
         return -(-(self.loader.epoch_batches or 0) // (self.accumulation or 1))
 
     def epoch_start_ms_per_step(self, wait_ms: float = 0.0) -> float:
@@ -140,7 +140,7 @@ class SeenSettings(Struct, kw_only=True):
         return self.framework is not None
 
     def config_fields(self) -> dict[str, Any]:
-        """To replace a config's with. Only an unknown batch size replaces the one that was asked for."""
+        """The values that replace a config's. Unknown threads and inference are left out."""
         known = {name: value for name, value in structs.asdict(self).items() if value is not None}
         return known | {"batch_size": self.batch_size}
 
@@ -159,7 +159,7 @@ def to_applied(facts: Facts) -> dict[str, Any]:
 
 
 def from_applied(applied: dict[str, Any]) -> Facts:
-    """Raises msgspec.ValidationError for a value of the wrong type."""
+    """The facts of a stored result. Raises msgspec.ValidationError for a value of the wrong type."""
     nested: dict[str, Any] = {}
     for name, value in applied.items():
         group = _GROUP_OF.get(name, "switches")

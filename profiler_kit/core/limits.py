@@ -20,7 +20,7 @@ def too_deep(what: str) -> ProfkitError:
 
 
 def check_size(value: Any, what: str) -> None:
-    """Level by level, since the value may be too deep for recursion, or may hold itself."""
+    """Refuse a value that is too large. It walks level by level, since the value may be deep or hold itself."""
     level, items = [value], 0
     for _ in range(MAX_DEPTH + 1):
         below: list[Any] = []

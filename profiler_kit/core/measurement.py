@@ -44,7 +44,7 @@ class GpuSample(Struct, kw_only=True, omit_defaults=True):
 
 
 class LiveMemory(Struct, frozen=True):
-    """In a watched loop, between two steps."""
+    """The memory in use between two steps of a watched loop."""
 
     step: int
     bytes: int
@@ -239,7 +239,7 @@ class Observation(Struct, frozen=True):
 
 
 class Measurement(Struct, kw_only=True):
-    """The parent appends samples to it as they arrive. `Result` has these fields too, and explains them."""
+    """One config's raw samples, which the parent appends as they arrive. `Result` explains the fields."""
 
     config: Config
     plan: Plan = Plan()
@@ -278,7 +278,7 @@ class Measurement(Struct, kw_only=True):
 
     @property
     def devices(self) -> int:
-        """How many share the step's FLOPs."""
+        """The number of devices that share the step's FLOPs."""
         return self.config.ranks * (self.facts.operators.cards or 1)
 
     @property

@@ -32,7 +32,7 @@ class HeldTensor(Struct, kw_only=True):
 
 
 class TensorMemory(Struct, kw_only=True):
-    """Of one rank. Where operators cannot be followed, only the weights, gradients and optimizer state are known."""
+    """The tensor memory of one rank. Without operator hooks, only weights, gradients and optimizer state are known."""
 
     peak_bytes: int | None = None
     peak_phase: str | None = None

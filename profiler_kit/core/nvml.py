@@ -21,7 +21,7 @@ SHARED_BYTES = 10**9
 
 
 class CardState(Struct, frozen=True):
-    """A card while profkit has nothing on it."""
+    """A card's state, read while profkit has nothing on it."""
 
     name: str
     used_bytes: int = 0
@@ -56,7 +56,7 @@ def state_of(ids: Sequence[str], states: dict[str, CardState]) -> CardState | No
 
 
 def _key(name: str) -> str:
-    """A bus id's domain has four digits or eight, by who writes it."""
+    """A card's UUID or bus id in one spelling. A bus id's domain may have four digits or eight."""
     return name.lower() if name.startswith(("GPU-", "MIG-")) else name.lower()[-12:]
 
 
@@ -67,7 +67,7 @@ class Card:
 
     @classmethod
     def find(cls, ids: Sequence[str]) -> "Card | None":
-        """By UUID or PCI bus id, never by index: NVML ignores CUDA_VISIBLE_DEVICES."""
+        """The card with one of these UUIDs or PCI bus ids. An index would not do: NVML ignores CUDA_VISIBLE_DEVICES."""
         if not ids:
             return None
         try:

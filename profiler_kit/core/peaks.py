@@ -21,7 +21,7 @@ class Peak(Struct, frozen=True, kw_only=True):
     """Where a step computes in several precisions, the FLOP/s of each. `flops_per_s` weighs them by their FLOPs."""
 
     def fastest(self) -> "Peak":
-        """Of its fastest precision alone, which no single operator can beat."""
+        """The peak of the fastest precision alone, which no single operator can beat."""
         if not self.parts:
             return self
         precision = max(self.parts, key=self.parts.__getitem__)
@@ -37,7 +37,7 @@ class Rates(Struct, frozen=True):
 
 
 class Datasheet(NamedTuple):
-    """In TFLOP/s without sparsity, which datasheets often print and which doubles them, and in GB/s."""
+    """A card's peaks in GB/s and in TFLOP/s without sparsity, which datasheets often print and which doubles them."""
 
     bf16: float | None
     fp16: float
@@ -68,7 +68,7 @@ _CARDS = {
 
 
 def datasheet(device: str, precision: str) -> Peak | None:
-    """By the driver's name for the card. `precision` is bf16, fp16, tf32 or fp32."""
+    """A card's peak, by the driver's name for it. `precision` is bf16, fp16, tf32 or fp32."""
     card = _CARDS.get(re.sub(r"^((NVIDIA|Tesla|GeForce|AMD|Instinct) )+", "", device))
     if card is None or precision not in Datasheet._fields[:-1] or (tera := getattr(card, precision)) is None:
         return None

@@ -30,7 +30,7 @@ def code_at(path: Path) -> Code:
 
 
 def is_installed(path: str | Path) -> bool:
-    """Not by `sys.prefix`, since a project may lie below that too."""
+    """Whether a file belongs to an installed package. `sys.prefix` cannot tell: a project may lie below it too."""
     path = Path(path)
     standard = Path(os.__file__).parent
     # `pip install -e git+...` clones into a virtual environment's `src`.

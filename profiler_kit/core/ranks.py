@@ -80,7 +80,7 @@ def _at(moment: float, blocks: list[Block]) -> Block:
 
 
 def _sum(values: Sequence[float | None]) -> float | None:
-    """A total that lacks a rank would look right, and be too low."""
+    """The sum, or None if a rank's value is missing: such a total would look right, and be too low."""
     return sum(filter(None, values)) if all(values) else None
 
 

@@ -92,7 +92,7 @@ def changes_arithmetic(name: str) -> bool:
 
 
 def computation(changes: Changes) -> Changes:
-    """Configs that agree in this share their compiled code, and their numerical check."""
+    """The changes that affect the arithmetic. Configs that agree in them share compiled code and a numerical check."""
     return {name: value for name, value in changes.items() if name not in ("allocator", "workers", "optimizer")}
 
 

@@ -9,7 +9,7 @@ _MARK = "\0"  # No argument can hold it.
 
 
 def variable(name: str) -> str:
-    """Stands, within a word, for the value of an environment variable."""
+    """A placeholder, within a word, for the value of an environment variable."""
     return f"{_MARK}{name}{_MARK}"
 
 
@@ -18,12 +18,12 @@ def variables_in(word: str) -> list[str]:
 
 
 def expand(word: str) -> str:
-    """Raises KeyError for a variable that is not set."""
+    """The word with its placeholders filled in. Raises KeyError for a variable that is not set."""
     return "".join(os.environ[part] if index % 2 else part for index, part in enumerate(word.split(_MARK)))
 
 
 def quote(word: str) -> str:
-    """On one line. With a variable that is not set, the shell stops and names it."""
+    """Quote a word for a shell, on one line. With a variable that is not set, the shell stops and names it."""
     parts = enumerate(word.split(_MARK))
     return "".join(f'"${{{part}:?}}"' if index % 2 else _literal(part) for index, part in parts if part) or "''"
 
@@ -43,5 +43,5 @@ def run_word(folder: str) -> str:
 
 
 def unbroken(text: str, space: str) -> str:
-    """With `space` for each space within backticks, so that wrapping leaves a command on one line."""
+    """Replace each space within backticks by `space`, so that wrapping leaves a command on one line."""
     return re.sub(r"`[^`\n]*`", lambda found: found[0].replace(" ", space), text)

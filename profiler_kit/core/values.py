@@ -82,7 +82,7 @@ def split_list(text: str) -> list[str]:
 
 
 def split_values(text: str, flag: str) -> list[str]:
-    """Nobody writes 24 as 024, so that comma was meant to separate thousands."""
+    """Split a list of values, and refuse one such as 1,024, whose comma was meant to separate thousands."""
     if found := re.search(r"(?:^|,)\s*([1-9]\d{0,2}),(0\d\d)\s*(?:,|$)", text):
         hint = f"Write {found[1]}{found[2]} for one value, or {found[1]},{int(found[2])} for two."
         raise ProfkitError(f"{flag} {text.strip()} is ambiguous, since a comma separates values.", hint)
@@ -125,7 +125,7 @@ def number(value: object, what: str, *, least: float, most: float = 1e9, unit: s
 
 
 def seconds(value: object, what: str) -> float:
-    """Such as 90, 90s, 2m, 1.5 h or 1m30s."""
+    """Read a duration, such as 90, 90s, 2m, 1.5 h or 1m30s."""
     text, part = (
         str(value).strip().lower(),
         r"(\d+(?:\.\d*)?|\.\d+)\s*(ms|h(?:ours?|rs?)?|m(?:in(?:ute)?s?)?|s(?:ec(?:ond)?s?)?)\s*",
@@ -140,7 +140,7 @@ def seconds(value: object, what: str) -> float:
 
 
 def rate(value: object, what: str, unit: str) -> float:
-    """So many `unit` a second: 3.1e14, 312T, 312 TFLOP/s or 2039GB/s."""
+    """Read a rate of `unit` a second, such as 3.1e14, 312T, 312 TFLOP/s or 2039GB/s."""
     found = re.fullmatch(rf"(.+?)\s*([kmgtp]?)(?:{unit}(?:s|/s|ps)?)?", str(value).strip(), re.IGNORECASE)
     size = number(found[1] if found else value, what, least=0, most=1e21) * 1000 ** " kmgtp".index(
         (found and found[2].lower()) or " "
@@ -173,7 +173,7 @@ def boolean(value: object, what: str) -> bool:
 
 
 def percentage(value: object, what: str) -> float:
-    """`5%` and `5` are both 0.05."""
+    """Read a percentage as a fraction: `5%` and `5` are both 0.05."""
     percent = number(value, what, least=0, most=1000, unit="%")
     if 0 < percent < 1 and "%" not in str(value):
         raise ProfkitError(f"{what} {value} is ambiguous.", f"Write {percent * 100:g}% or {percent:g}%.")
@@ -190,7 +190,7 @@ def byte_size(value: object, what: str) -> int:
 
 
 def absolute_uri(uri: str) -> str:
-    """An SQLite store's, so that it holds in another folder too."""
+    """Make an SQLite store's URI absolute, so that it holds in another folder too."""
     if uri.startswith("sqlite:///") and not uri.startswith("sqlite:////"):
         from sqlalchemy import make_url  # Which characters of a path are escaped depends on its version.
 

@@ -52,7 +52,7 @@ def metrics(result: Result) -> dict[str, float | None]:
 
 
 def tracked_metrics(run: Run, result: Result) -> dict[str, float]:
-    """The viewers would show a baseline's missing speed-up as NaN."""
+    """The metrics for MLflow and TensorBoard, which would show a baseline's missing speed-up as NaN."""
     is_baseline = result.step_ms and any(
         run.results[x.baseline] is result for x in run.results if x.baseline is not None
     )

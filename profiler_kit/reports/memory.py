@@ -55,7 +55,7 @@ def holders(memory: TensorMemory, top: int) -> list[Part]:
 
 
 def _outermost(modules: list[ModuleMemory], most_bytes: float) -> list[ModuleMemory]:
-    """A module that holds most of the model says little, so those inside it stand for it."""
+    """The modules to list. One that holds most of the model is replaced by its children."""
     parents = {each.name.rpartition(".")[0] for each in modules}
     opened = {"", *(each.name for each in modules if each.activations_bytes > most_bytes and each.name in parents)}
     return [each for each in modules if each.name.rpartition(".")[0] in opened and each.name not in opened]

@@ -12,7 +12,7 @@ def register() -> None:
 
 
 def display(subject: Run | Analysis) -> str:
-    """In a frame, so that a notebook's styles and the report's stay apart."""
+    """The report in an iframe, so that a notebook's styles and the report's stay apart."""
     from profiler_kit.reports.page import content, render  # Slow to import, and most programs never need it.
 
     style, page = "width:100%;height:720px;border:0", render(content.page_of(subject))

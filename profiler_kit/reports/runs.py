@@ -124,7 +124,7 @@ def failures(run: Run) -> list[Part]:
 
 
 def findings(run: Run) -> list[Part]:
-    """Without a heading."""
+    """The run's findings as a list, without a heading."""
     found = [(str(index + 1), finding) for index, result in enumerate(run.results) for finding in result.findings]
     if not found:
         return []

@@ -32,7 +32,7 @@ def groups_of(run: Run) -> list[list[int]]:
 
 
 def short_labels(results: list[Result]) -> list[str]:
-    """Only what varies among these."""
+    """Labels that name only what varies among these results."""
     (model,) = labels([results[0].config])
     if results[0].run_id:
         return [result.label.replace(f": {model}", "") if _one_model(results) else result.label for result in results]

@@ -42,7 +42,7 @@ class Allocations:
 
     @property
     def count(self) -> int:
-        """Of the operators so far."""
+        """The number of operators so far."""
         return len(self._phases)
 
     def resize(self, storage: Storage, size: int, since: int | None = None) -> None:
@@ -122,7 +122,7 @@ def _by_module(activations: dict[Storage, int]) -> list[ModuleMemory]:
 
 
 def _largest(held: dict[Storage, tuple[str, int]]) -> list[HeldTensor]:
-    """A deep model has the same tensor in each of its blocks, so those make one row."""
+    """The largest tensors alive at the peak. Like tensors, such as one in each block of a model, make one row."""
     rows: dict[object, HeldTensor] = {}
     for storage, (kind, size) in held.items():
         name = {GRADIENTS: "gradient", OPTIMIZER: "state"}.get(kind, storage.name)
@@ -148,6 +148,6 @@ def _common(path: str, other: str) -> str:
 
 
 def _thinned(levels: list[int]) -> list[tuple[int, int]]:
-    """The highest point of each stretch, so that no peak is lost."""
+    """Downsample a curve to the highest point of each bucket, so that no peak is lost."""
     size = -(-len(levels) // POINTS)
     return [(start, max(levels[start : start + size])) for start in range(0, len(levels), size)]

@@ -21,7 +21,7 @@ Sample = tuple[int, str]
 
 
 class Part(str):
-    """A phase that also says whose time it is, such as one model's forward. It equals the plain phase."""
+    """A phase that is attributed to one owner, such as one model's forward. It equals the plain phase."""
 
     name: str
 
@@ -43,7 +43,7 @@ class Clock:
         self.use(Device())
 
     def use(self, device: Device, *, may_wait: bool = False) -> None:
-        """A device without events can be timed only by waiting for it at each mark."""
+        """Time this device from now on. One without events is synchronized at each mark, if `may_wait`."""
         self._device, self._events = device, list[Any]()
         self._drain = device.wait if may_wait and not device.new_event else None
         self.tell(self.on_phase)
@@ -68,13 +68,13 @@ class Clock:
         self.readings.append((phase, perf_counter_ns(), event))
 
     def reserve(self, marks: int) -> None:
-        """An event is only created by its first record, which should not happen inside a step."""
+        """Create device events ahead of time. An event is created by its first record, which would slow a step."""
         while self._device.new_event and len(self._events) < marks:
             self._events.append(self._device.new_event())
             self._events[-1].record(self._device.stream())
 
     def release(self, readings: list[Reading]) -> None:
-        """Use a step's events again. Its last is the next step's first."""
+        """Return a step's events to the pool, but for its last, which is the next step's first."""
         self._events += [event for _, _, event in readings[:-1] if event]
 
     @property
@@ -95,7 +95,7 @@ class Clock:
             self.readings[-1] = (phase, *self.readings[-1][1:])
 
     def name_all(self, phase: str, part: Part) -> None:
-        """Give `part` this step's time in a phase that is no one's yet."""
+        """Attribute the step's unlabelled time in a phase to `part`."""
         self.readings[:] = [
             (part if old == phase and type(old) is str else old, at, event) for old, at, event in self.readings
         ]
@@ -111,7 +111,7 @@ class Clock:
             ]
 
     def leave_out_pinned(self) -> None:
-        """All since the pin was validation. However long that goes on, it takes one reading."""
+        """Count all time since the pin as validation. However long that goes on, it takes one reading."""
         if (pin := self.pinned) is not None:
             continues = pin > 0 and self.readings[pin - 1][0] == VALIDATION
             del self.readings[pin if continues else pin + 1 :]
@@ -119,7 +119,7 @@ class Clock:
             self.pinned = None
 
     def limit(self) -> None:
-        """A loop that never updates must not fill the memory."""
+        """Cap the number of readings, so that a loop that never updates cannot fill the memory."""
         if len(self.readings) > MAX_MARKS:
             self.pinned = None
             del self.readings[:-1]
@@ -133,7 +133,7 @@ def host_ms(readings: list[Reading]) -> dict[str, float]:
 
 
 def device_ms(readings: list[Reading]) -> dict[str, float] | None:
-    """None unless every reading has an event."""
+    """Each phase's time on the device. None unless every reading has an event."""
     if not all(event for _, _, event in readings):
         return None
     times: dict[str, float] = {}
@@ -164,6 +164,6 @@ def on_device_clock(samples: Sequence[Sample], readings: list[Reading]) -> list[
 
 
 def step_only(times: dict[str, float]) -> float:
-    """Take out the time that is no step's, and give what went to validation."""
+    """Remove the time that belongs to no step, and return how much of it went to validation."""
     times.pop(OURS, None)
     return times.pop(VALIDATION, 0.0)

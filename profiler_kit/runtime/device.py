@@ -10,7 +10,7 @@ from profiler_kit.core.messages import Trace, Traced
 
 
 class NoTrace(Exception):
-    """Why none can be taken."""
+    """No trace can be taken. The message says why."""
 
 
 class Tracer(Protocol):
@@ -24,7 +24,7 @@ class Tracer(Protocol):
     def end_step(self) -> None: ...
 
     def stop(self) -> None:
-        """May be called at any point."""
+        """Stop the profiler. It may be called at any point."""
 
     def save(self) -> Traced: ...
 

@@ -1,4 +1,4 @@
-"""Keep the faults of our hooks out of the script that they watch."""
+"""Keep an exception in one of profkit's hooks from reaching the watched script."""
 
 import functools
 import inspect
@@ -16,7 +16,7 @@ _handler: Callable[[Exception], None] | None = None
 
 
 def report_to(handler: Callable[[Exception], None] | None) -> None:
-    """Without a handler, a fault is raised like any other exception."""
+    """Set the handler for the hooks' exceptions. Without one, they are raised like any other."""
     global _handler
     _handler = handler
 
@@ -28,7 +28,7 @@ def report(error: Exception) -> None:
 
 
 def is_from_signal_handler(error: BaseException) -> bool:
-    """Python runs the script's handler within whatever code is running, ours too, and passes it that code's frame."""
+    """Whether the script's signal handler raised this. Python runs one within any code, profkit's too."""
     frames = [frame for frame, _ in walk_tb(error.__traceback__)]
     for interrupted, frame in pairwise(frames):
         if not is_our_frame(frame):
@@ -51,7 +51,7 @@ def ignored() -> Iterator[None]:
 
 
 def guarded(callback: Function) -> Function:
-    """The callback, giving None where it would raise."""
+    """Wrap a callback, so that it reports an exception and returns None."""
 
     @functools.wraps(callback)
     def call(*args: Any, **kwargs: Any) -> Any:

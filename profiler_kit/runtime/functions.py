@@ -1,4 +1,4 @@
-"""Find the user's own functions, and put a function of ours around one."""
+"""Find the user's own functions, and hook them."""
 
 import functools
 import gc
@@ -38,7 +38,7 @@ def is_ours(code: CodeType) -> bool:
 
 
 def frames(frame: FrameType | None = None) -> Iterator[FrameType]:
-    """From this one, or the caller's, outwards."""
+    """The stack's frames, from this one or the caller's outwards."""
     frame = frame or sys._getframe(1)
     while frame:
         yield frame
@@ -46,7 +46,7 @@ def frames(frame: FrameType | None = None) -> Iterator[FrameType]:
 
 
 def place(file: str, line: int | None) -> str:
-    """As the user would name it."""
+    """A file and line, as the user would name them."""
     relative = os.path.relpath(file)
     return f"{os.path.basename(file) if relative.startswith('..') else relative}:{line}"
 
@@ -67,7 +67,7 @@ class _Hook:
             raise
 
     def __reduce__(self) -> tuple[Any, ...]:
-        """A function that is sent to another process, as cloudpickle does, goes without us."""
+        """A function that is pickled for another process, as by cloudpickle, goes without the hook."""
         return functools.partial, (self._original,)
 
 

@@ -1,4 +1,4 @@
-"""What can be told of any framework's loader and its batches."""
+"""Read the settings of any framework's loader, and the sizes of its batches."""
 
 from collections.abc import Mapping
 from typing import Any
@@ -31,14 +31,14 @@ def _first_array(batch: Any) -> tuple[tuple[int, ...], int]:
 
 
 class SampleCounter:
-    """An epoch's last batch may be short. The first batch shows where to look for the size."""
+    """Counts the samples in each batch, since an epoch's last may be short. The first shows which axis has them."""
 
     def __init__(self, batch_size: int) -> None:
         self._batch_size = batch_size
         self._places: list[int] | None = None
 
     def count(self, batch: Any) -> int | None:
-        """None where the batches do not show it."""
+        """The samples in a batch, or None where the batches do not show it."""
         shape, length = _first_array(batch)
         # Time-major batches have their samples second, and a detector's are lists of images.
         sizes = (*(*shape, 0, 0)[:2], length)

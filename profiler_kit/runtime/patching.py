@@ -1,4 +1,4 @@
-"""Wrap or replace a framework's functions, and undo that. For torch, use `backends/pytorch/patches.py`."""
+"""Wrap a framework's functions, and undo that."""
 
 import functools
 from collections.abc import Callable, Iterator
@@ -59,7 +59,7 @@ def wrapped(original: Callable[..., Any], around: Callable[..., Any]) -> Callabl
 
 
 def hide_our_frames(error: BaseException) -> None:
-    """The script's tracebacks read as they do without us."""
+    """Remove profkit's frames from the script's tracebacks."""
     link = error.__traceback__
     while link and is_our_frame(link.tb_frame):
         link = link.tb_next

@@ -36,7 +36,7 @@ class Telemetry:
         self._earlier: tuple[int | None, int | None] = None, None
 
     def count_waits(self) -> None:
-        """For a step that runs on the CPU and in no other process. Only Linux tells the wait for a core."""
+        """Start to measure the wait for a core, of a step that runs on the CPU in one process. Only Linux tells it."""
         with suppress(OSError):
             if not self._process.children():
                 self._schedule = os.open("/proc/thread-self/schedstat", os.O_RDONLY)
@@ -50,7 +50,7 @@ class Telemetry:
         self._waited_from = self._waited_ms()
 
     def block(self) -> Block:
-        """All of a block but its steps."""
+        """A block with the machine's readings, and without its steps' times."""
         waited_to, usage = self._waited_ms(), resource.getrusage(resource.RUSAGE_SELF)
         wall_s, own_s, thread_s, busy_s = (now - then for now, then in zip(self._times(), self._started, strict=True))
         block = Block(
@@ -80,7 +80,7 @@ class Telemetry:
         return Memory(rss_bytes=rss, allocated_bytes=allocated, reserved_bytes=reserved)
 
     def off_the_peak(self, work: Callable[[], bool]) -> bool:
-        """Do work of our own, whose tensors are no step's."""
+        """Run work of profkit's own, and leave its tensors out of the peak memory."""
         before = self.memory()
         outcome = work()
         self._earlier = before.allocated_bytes, before.reserved_bytes
@@ -88,7 +88,7 @@ class Telemetry:
         return outcome
 
     def live_bytes(self) -> int:
-        """The resident size also holds what an allocator keeps for later, so it serves only where nothing else does."""
+        """The bytes in use. The resident size is the last resort: it also holds what an allocator keeps for later."""
         if self._device.allocated_bytes:
             return self._device.allocated_bytes()
         if mallinfo := _mallinfo():
@@ -102,7 +102,7 @@ class Telemetry:
         self._device.reset_peak_memory()
 
     def _waited_ms(self) -> float | None:
-        """How long this thread has stood in line for a core."""
+        """How long this thread has waited in the run queue."""
         return None if self._schedule is None else int(os.pread(self._schedule, 64, 0).split()[1]) / 1e6
 
     def _times(self) -> tuple[float, ...]:

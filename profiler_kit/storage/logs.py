@@ -12,7 +12,7 @@ _writing = threading.Lock()
 
 
 def append(path: Path, data: bytes) -> None:
-    """A full disk must not end a run."""
+    """Add to a log file. An error is ignored, since a full disk must not end a run."""
     with _writing, suppress(OSError), path.open("a+b") as file:
         file.write(data)
         if file.tell() > 3 * KEPT_BYTES:

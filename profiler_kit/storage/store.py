@@ -110,7 +110,7 @@ def is_unsaved(run: Run) -> bool:
 
 @contextmanager
 def claimed(folder: Path) -> Iterator[None]:
-    """Only one process at a time may write a run. The claim ends with the process, however that ends."""
+    """Lock a run's folder, since only one process may write it. The lock ends with the process."""
     from filelock import FileLock, Timeout
 
     lock = FileLock(folder / ".lock", timeout=0)
@@ -171,7 +171,7 @@ def read(path: Path) -> Run:
 
 
 def files(runs_dir: Path) -> list[Path]:
-    """Newest first: an id starts with its time."""
+    """The paths of all stored runs, newest first: an id starts with its time."""
     try:
         names = sorted(os.listdir(runs_dir), reverse=True)
     except OSError:
@@ -207,7 +207,7 @@ def _cache_entry(path: Path, run: Run) -> Entry:
 
 
 def find(reference: str | os.PathLike[str] | None, runs_dir: Path) -> Run | None:
-    """By path, id, unique prefix or name; the latest when `reference` is None."""
+    """A stored run by path, id, unique prefix or name; the latest when `reference` is None."""
     if reference is None or reference == "latest":
         for path in files(runs_dir):
             try:

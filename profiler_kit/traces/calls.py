@@ -12,7 +12,7 @@ BACKWARD_PREFIX = "autograd::engine::evaluate_function: "
 
 @dataclass(frozen=True)
 class Calls:
-    """Each array has an entry for every row of the trace."""
+    """The host's call tree. Each array has an entry for every row of the trace."""
 
     trace: TraceColumns
     parent: np.ndarray

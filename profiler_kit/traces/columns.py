@@ -9,7 +9,7 @@ import numpy as np
 
 
 class Role(IntEnum):
-    """Of two events with the same times, the one that comes first here holds the other."""
+    """What kind of event a row is. Of two with the same times, the one that comes first here holds the other."""
 
     STEP = 0
     PYTHON = 1
@@ -36,7 +36,7 @@ class Track(NamedTuple):
 
 @dataclass(frozen=True)
 class AllocationEvents:
-    """In order of time. A release has negative `bytes`; `total` and `address` are -1 where not recorded."""
+    """Memory events by time. A release has negative `bytes`; `total` and `address` are -1 where not recorded."""
 
     time: np.ndarray
     track: np.ndarray
@@ -49,7 +49,7 @@ class AllocationEvents:
 
 @dataclass(frozen=True)
 class TraceColumns:
-    """Rows are ordered by track, then by start, with an event before those that it holds."""
+    """A trace's events, ordered by track, then by start, with an event before those that it holds."""
 
     start: np.ndarray
     end: np.ndarray

@@ -18,7 +18,7 @@ def changes(before: Mapping[str, float], after: Mapping[str, float]) -> list[Cha
 
 
 def has_phases(*traces: Explanation) -> bool:
-    """XLA's operators tell no phase, and "convolution" must not be held against "convolution backward"."""
+    """Whether the traces' operators tell their phase. XLA's do not, so they cannot be compared by phase."""
     return all(sum(kind.ms for kind in each.kinds if kind.phase == "other") < each.work_ms / 2 for each in traces)
 
 

@@ -20,7 +20,7 @@ _ALL_WEIGHTS = re.compile(r"aten::_(foreach|fused)_")
 def roofline_of(
     calls: Calls, kind: np.ndarray, given: Peak | None, steps: int = 0, update_bytes: int = 0
 ) -> Roofline | None:
-    """None for a trace without the shapes and types of inputs.
+    """The roofline table. None for a trace without the shapes and types of inputs.
 
     A trace does not give the size of a list of tensors. So an optimizer that updates all weights at once gets a row
     only if `update_bytes` says what one update has to move.
@@ -72,7 +72,7 @@ def roofline_of(
 
 
 def _card(trace: TraceColumns) -> str:
-    """Its name, unless the machine has cards of several kinds."""
+    """The card's name, unless the machine has cards of several kinds."""
     listed = trace.fact("deviceProperties")
     names = {
         str(trace.fact("deviceProperties", at, "name")) for at in range(len(listed) if isinstance(listed, list) else 0)

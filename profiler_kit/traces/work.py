@@ -150,7 +150,7 @@ def formula_of(name: str) -> Callable[[list[Input]], Work] | None:
 
 
 def work_of(name: str, recorded: tuple[bytes, bytes, bytes]) -> tuple[list[list[int]], Work] | None:
-    """With its tensors' shapes. None where the trace says too little, or nothing that makes sense."""
+    """An operator's FLOPs and bytes, with its tensors' shapes. None where the trace says too little."""
     try:
         shapes, types, values = (json.loads(text or b"[]") for text in recorded)
         inputs = list(map(Input, shapes, types, values or [""] * len(types)))

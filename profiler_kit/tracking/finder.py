@@ -42,7 +42,7 @@ class Finder(ExitStack):
             raise ProfkitError(f"Cannot read {self._tracker.shown}: {error}") from None
 
     def entries(self, where: dict[str, str], *, local: bool = False) -> list[Entry]:
-        """Newest first. A store that fails leaves the runs that are here."""
+        """The runs here and in the store, newest first. If the store fails, only those here."""
         found = {entry.id: entry for entry in store.entries(self._folder)}
         try:
             for entry in () if local else self._remote:

@@ -75,7 +75,7 @@ def intent(uri: str | None, experiment: str | None) -> Upload:
 
 
 def environment() -> dict[str, str]:
-    """The user's own values win."""
+    """The environment for MLflow's client: profkit's defaults, under the user's own values."""
     return {
         "MLFLOW_DISABLE_TELEMETRY": "true",
         "MLFLOW_DISABLE_AGENT_HINT": "1",
@@ -191,7 +191,7 @@ def _without_absent_trace(each: Traced) -> Traced:
 
 
 def _decoded(text: str, kind: type[Record]) -> list[Record]:
-    """Anyone with a login can edit a tag."""
+    """The record in a tag, or none if it is damaged: anyone with a login can edit one."""
     try:
         return [msgspec.json.decode(text, type=kind)]
     except (msgspec.DecodeError, RecursionError):

@@ -31,7 +31,7 @@ def per_step(result: Result) -> Iterator[Point]:
 
 
 def system(result: Result, cores: int) -> Iterator[Point]:
-    """Under MLflow's own names where it has one, so that they land in its System metrics tab."""
+    """The system metrics, under MLflow's own names where it has one, so that they land in its tab for them."""
     blocks = [*blocks_of(result), *result.solo_blocks]
     # The driver averages over the whole card, so a reading between turns would mix configs.
     mixed = {id(block) for trial in result.trials if trial.took_turns for block in trial.blocks}

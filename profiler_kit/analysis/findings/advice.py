@@ -40,7 +40,7 @@ FUSED_OPTIMIZER = Suggestion("optimizer", "fused", "fused=True", "--optimizer fu
 
 
 def worded(diagnosis: Diagnosis, command: Command) -> Finding:
-    """Only `run` has options for the axes."""
+    """A diagnosis as a finding, with its suggestions worded for the command. Only `run` has options for the axes."""
     words = [
         _as_option(each) if command == "run" else (command == "script" and each.for_script) or each.in_code
         for each in diagnosis.suggestions

@@ -15,7 +15,7 @@ WITH_EVIDENCE, WITHOUT = 1_000, 500_000
 
 
 def growth_per_step(readings: list[LiveMemory]) -> float | None:
-    """None unless it is steady up to the last reading. Warming up levels off, and a list that is emptied falls back."""
+    """The memory's growth per step. None unless it is steady up to the last reading: a warm-up levels off."""
     later = [each for each in readings if each.step >= readings[-1].step / 2]
     later = later if len(later) >= POINTS else readings[-POINTS:]
     if len(later) < POINTS:

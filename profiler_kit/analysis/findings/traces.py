@@ -15,7 +15,7 @@ SHORT_KERNEL_MS = 0.03
 
 
 def _is_cut(seen: TraceEvidence) -> bool:
-    """What is missing from such a file would look like time in which the GPU waits."""
+    """Whether the trace has lost events. What is missing would look like time in which the GPU waits."""
     return seen.explanation.dropped_events > seen.explanation.events / 100 or bool(seen.losses)
 
 

@@ -9,7 +9,7 @@ from profiler_kit.reports.text import duration, figure, percent, scaled
 
 
 def headline(run: Run, measured: list[int], names: list[str]) -> tuple[str, int | None]:
-    """With the index of the result that it is about."""
+    """The report's first line, and the index of the result that it is about."""
     if not measured:
         return "Nothing was measured", None
     compared = {index: found for index in measured if (found := run.results[index].comparison)}

@@ -96,7 +96,7 @@ class Tabs:
 
 @dataclass(frozen=True)
 class Fold:
-    """A line that opens."""
+    """A collapsible part, shown as one line until it is opened."""
 
     title: str
     parts: Sequence["Piece"]

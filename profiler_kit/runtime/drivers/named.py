@@ -15,7 +15,7 @@ Around = Callable[..., Any]
 
 
 class NamedFunctions:
-    """It looks at each call until all are found, which slows the script's start a little."""
+    """Inspects each call until all the named functions are found, which slows the script's start a little."""
 
     def __init__(self, wanted: dict[str, Around]) -> None:
         self.missing = wanted

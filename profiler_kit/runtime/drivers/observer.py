@@ -27,7 +27,7 @@ class Observer:
         """Add what became of the settings that were applied to a script."""
 
     def is_finite(self) -> bool:
-        """Of the latest loss."""
+        """Whether the latest loss is finite."""
         return True
 
     def loads_unseen(self) -> str | None:
@@ -38,7 +38,7 @@ class Observer:
         """Throw away the batches that the loader has ready, at its next batch."""
 
     def sample(self) -> Sampled | None:
-        """For the numerical check. None if it needs one more step."""
+        """Samples of the first step, for the numerical check. None if that needs one more step."""
         raise NotImplementedError("only a torch script can be checked")
 
     def graphs(self) -> int:
@@ -46,7 +46,7 @@ class Observer:
         return 0
 
     def begin_survey(self) -> None:
-        """The second step follows, which may be slowed in order to learn from it."""
+        """Start to inspect the second step, which may slow it."""
 
     def end_survey(self, began: Began) -> None:
         """Add what was learned. This is called even where no step could be spared."""
@@ -58,14 +58,14 @@ class Observer:
         return False
 
     def spoil_count(self) -> None:
-        """What is running is no part of a step."""
+        """Discard the FLOP count under way, since the code that is running is no part of a step."""
 
     def stop_counting(self) -> bool:
-        """False if it has to be asked again after the next step."""
+        """Stop following operators. False if that has to be tried again after the next step."""
         return True
 
     def add_counts(self, began: Began) -> bool:
-        """False if they were spoilt."""
+        """Add the counted step's FLOPs and tensors. False if the count was discarded."""
         return False
 
     def kept(self) -> str | None:
@@ -73,4 +73,4 @@ class Observer:
         return None
 
     def close(self) -> None:
-        """Undo whatever was put into the framework."""
+        """Remove the hooks from the framework."""

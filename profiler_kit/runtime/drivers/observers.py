@@ -6,7 +6,7 @@ from profiler_kit.runtime.drivers.observer import Observer
 
 
 def observer_of_imports() -> Observer:
-    """That of the framework which the program has imported. With both, torch is taken unless Keras says otherwise."""
+    """The observer for the framework that is imported. With two, it is torch's unless Keras says otherwise."""
     keras = sys.modules.get("keras")
     keras_on_tensorflow = keras and keras.backend.backend() == "tensorflow"
     if sys.modules.get("torch") and ("torch._dynamo" in sys.modules or not keras_on_tensorflow):

@@ -55,7 +55,7 @@ class Epoch:
 
 @dataclass(slots=True)
 class _Batches:
-    """Those of one cycle: where the first came from, its size, and the samples in all."""
+    """The batches of one cycle: where the first came from, its size, and the samples in all."""
 
     epoch: Epoch
     size: int | None
@@ -70,7 +70,7 @@ class _LeadOptimizer:
         self._others: set[int] = set()
 
     def leads(self, optimizer: Any) -> bool:
-        """Another takes over when it updates for the second time since the lead did."""
+        """Whether this optimizer ends steps. Another takes over when it updates twice since the lead did."""
         if (lead := self.get()) is not optimizer:
             if lead is not None and id(optimizer) not in self._others:
                 self._others.add(id(optimizer))
@@ -271,7 +271,7 @@ class StepFinder:
         self.state, self._batches, self._clock.pinned = WAITING, None, None
 
     def _is_validation(self, next_epoch: Epoch | None) -> bool:
-        """So it is if its loader is asked again at once, or if the trained model is evaluated in some steps only."""
+        """Whether a cycle was validation: its loader is asked again at once, or only some steps evaluate the model."""
         epoch, step = self._batches and self._batches.epoch, self.loop.steps_seen
         if epoch and epoch.loader_id == self._training_loader and self._in_train_mode and self.state is RAN:
             return False  # Losses are added up over several batches.

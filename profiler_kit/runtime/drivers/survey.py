@@ -104,7 +104,7 @@ class Survey:
         return list(dict.fromkeys(self._updaters))
 
     def other_functions(self, *phases: str) -> list[CodeType]:
-        """Those that ran within these phases, and are no part of them."""
+        """The functions that ran within these phases, and are no part of them."""
         return list(dict.fromkeys(each.code for each in self._asides if each.code and each.phase in phases))
 
     def mostly_builds_graph(self, phase: str) -> bool:

@@ -1,4 +1,4 @@
-"""Our own loop over a workload. It knows no framework."""
+"""profkit's own loop over a workload, for any framework."""
 
 import math
 import statistics
@@ -86,7 +86,7 @@ class WorkloadLoop:
             stage.close()
 
     def _take(self, count: int) -> list[Step]:
-        """Nothing but the marks runs between the steps."""
+        """Run steps back to back, with nothing but the marks between them."""
         clock, batches = self.recorder.clock, self._batches
         clock.reserve(count * len(PHASES) * batches)
         mark, readings = clock.mark, clock.readings

@@ -1,4 +1,4 @@
-"""The two means of Linux that any process may use, in a container too: Landlock, and seccomp with a supervisor."""
+"""Call Landlock and seccomp, which any Linux process may use, in a container too."""
 
 import ctypes
 import errno
@@ -26,7 +26,7 @@ _NUMBER, _ARCHITECTURE, _ARGUMENTS = 0, 4, 16
 
 
 def call(number: int, *arguments: object) -> int:
-    """Numbers and buffers are passed as whole registers."""
+    """Make a system call. Numbers and buffers are passed as whole registers."""
     result: int = _syscall(number, *arguments, *_UNUSED[len(arguments) :])
     if result == -1:
         raise OSError(code := ctypes.get_errno(), os.strerror(code))
@@ -34,7 +34,7 @@ def call(number: int, *arguments: object) -> int:
 
 
 def landlock_version() -> int:
-    """0 where there is none."""
+    """Landlock's ABI version, or 0 where the kernel has none."""
     try:
         return call(_CREATE_RULESET, None, 0, 1) if sys.platform == "linux" else 0
     except OSError:
@@ -46,7 +46,7 @@ def _give_up_new_privileges() -> None:
 
 
 def allow_writes_only_in(folders: list[str], devices: list[str]) -> None:
-    """For this process and all that it starts, for good. In `devices` nothing can be made or removed."""
+    """Confine the writes of this process and its children, for good. In `devices` nothing can be made or removed."""
     version = landlock_version()
     to_files = _WRITE_FILE | (_TRUNCATE if version >= 3 else 0)
     rights = to_files | _REMOVE_AND_MAKE | (_REFER if version >= 2 else 0)
@@ -65,7 +65,7 @@ def allow_writes_only_in(folders: list[str], devices: list[str]) -> None:
 
 
 def ask_before_file_calls(*, before_reads: bool) -> int:
-    """For this process and all that it starts, for good. The descriptor that it gives gets the questions."""
+    """Install a seccomp filter for this process and its children, and return the descriptor of its notifications."""
     code = b"".join(struct.pack("=HBBI", *each) for each in _filter(before_reads))
     program = struct.pack("@HP", len(code) // 8, ctypes.addressof(_kept := ctypes.create_string_buffer(code)))
     _give_up_new_privileges()

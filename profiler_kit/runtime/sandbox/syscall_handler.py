@@ -1,4 +1,4 @@
-"""What becomes of each system call that names a file: it goes through as it is, or is carried out on the copies."""
+"""Handle each system call that names a file: let it through, or carry it out on the copies."""
 
 import ctypes
 import errno

@@ -14,7 +14,7 @@ MAX_TAG = 5_000
 
 
 def key(name: str) -> str:
-    """A changed name gets a hash of the original, so that `a(b)` and `a[b]` stay apart."""
+    """A name that MLflow accepts. A changed one gets a hash of the original, so `a(b)` and `a[b]` stay apart."""
     safe = re.sub(r"[^A-Za-z0-9_./ -]", "_", name)
     safe = "/".join(part if part.strip(". ") else "_" for part in safe.split("/"))
     safe = re.sub(r"^\.\.", "__", safe)
@@ -34,5 +34,5 @@ def texts(values: Mapping[str, Any], limit: int) -> dict[str, str]:
 
 
 def is_storable(value: float) -> bool:
-    """MLflow would turn infinity into the largest float."""
+    """Whether MLflow stores this number as it is. It would turn infinity into the largest float."""
     return math.isfinite(value)

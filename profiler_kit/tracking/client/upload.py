@@ -125,7 +125,7 @@ class Uploader:
                 self._supersede(each.info)
 
     def _supersede(self, info: Any) -> None:
-        """It is from before the run was resumed, or was made by a request that we had given up on."""
+        """Mark an MLflow run as outdated: it is from before a resume, or from a request that timed out."""
         name = sanitize.cut(f"(superseded) {info.run_name.removeprefix('(superseded) ')}", sanitize.MAX_KEY)
         self._client.update_run(info.run_id, status="KILLED", name=name)
         self._client.set_tag(info.run_id, COMPLETE, SUPERSEDED)
