@@ -83,7 +83,7 @@ def _verify(device: str | None, quick: bool, out: Output) -> int:
     from profiler_kit import api
     from profiler_kit.measure.commands.verify import Verifier
     from profiler_kit.reports import markdown
-    from profiler_kit.reports.document import Facts, Heading, Paragraph, Part, Table
+    from profiler_kit.reports.document import Heading, KeyValues, Paragraph, Part, Table
 
     for name in ("runner", "groups"):  # Their estimates of the time are for one small run each.
         logging.getLogger(f"profiler_kit.measure.{name}").setLevel(logging.WARNING)
@@ -97,7 +97,7 @@ def _verify(device: str | None, quick: bool, out: Output) -> int:
         Paragraph(f"{missed} missed. If the machine was quiet, please report that." if missed else "None missed."),
     ]
     out.show(lambda: parts, lambda: msgspec.to_builtins(found), lambda: found)
-    facts = Facts([(name, str(it)) for name, it in verifier.environment.items() if name not in ("host", "user")])
+    facts = KeyValues([(name, str(it)) for name, it in verifier.environment.items() if name not in ("host", "user")])
     try:
         Path(VERIFIED_FILE).write_text(markdown.render([*parts, facts]), encoding="utf-8")
         console.say(f"{VERIFIED_FILE} has this and the versions, for a bug report.")
