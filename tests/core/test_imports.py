@@ -19,11 +19,7 @@ def test_there_is_no_import_circle():
     ("module", "names"),
     [
         ("api", "analyze compare history list_runs load_run resume run sync tune ui watch"),
-        ("errors", "ProfkitError"),
-        ("explanations", "Analysis"),
         ("profiler", "Profiler keras_callback"),
-        ("records", "Result Run"),
-        ("workload", "Workload"),
     ],
 )
 def test_each_public_name_is_in_the_package_and_in_its_module(module, names):

@@ -177,3 +177,9 @@ def test_work_without_an_operator_counts_by_its_own_name_and_shrinks_the_shares(
     assert (found.work_ms, found.device_ms_without_operator, found.unattributed_ms["other"]) == pytest.approx(
         (7.5, 6.75, 6.75)
     )
+
+
+def test_a_gpu_and_its_card_are_fields_of_their_own():
+    path = write(gpu_step(), deviceProperties=[{"id": 0, "name": "Radeon (TM) Pro"}])
+    (gpu,) = analyze(path).traces[0].devices
+    assert (gpu.name, gpu.device, gpu.card) == ("GPU 0 (Radeon (TM) Pro)", "GPU 0", "Radeon (TM) Pro")
