@@ -55,7 +55,8 @@ def read_study_file(path: Path, *, for_script: bool) -> tuple[dict[str, Any], di
                         f"{path}{where}: {shared[0]} applies to the whole run.", "Move it to [defaults]."
                     )
         elif isinstance(value, dict) and values.fold(key) not in _TABLES:
-            hint = values.suggest(key, ["defaults", "study", *_TABLES], f"A study is written [study.{key}].")
+            tables = f"A study is written [study.{key}]. The other tables are defaults, {', '.join(_TABLES)}."
+            hint = values.suggest(key, ["defaults", "study"], tables)
             raise ProfkitError(f"{path} has an unknown table [{key}].", hint)
         else:
             top_level[key] = value
