@@ -6,7 +6,7 @@ from pathlib import Path
 from typing import Any
 
 import torch
-from profiler_kit_models.known import Timed, occupy
+from .known import Timed, occupy
 from torch import Tensor
 
 STEPS_BEFORE_CAPTURE = 3

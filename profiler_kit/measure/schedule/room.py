@@ -48,6 +48,6 @@ def _fit_on_device(jobs: list[Job], cards: dict[str, nvml.CardState]) -> bool:
     card = nvml.state_of(largest.needs.gpu_ids, cards)
     if (card and card.exclusive) or needs > (largest.plan.memory_limit_bytes or needs):
         return False
-    free = min(filter(None, [largest.device_memory_bytes, card and card.free_bytes]), default=float("inf"))
+    free = min(filter(None, [largest.device_memory_bytes, card.free_bytes if card else None]), default=float("inf"))
     contexts = len(jobs) * CONTEXT_BYTES if largest.measurement.config.device.startswith("cuda") else 0
     return needs + contexts <= GPU_SHARE * free
