@@ -6,8 +6,9 @@ from pathlib import Path
 from typing import Any
 
 import torch
-from .known import Timed, occupy
 from torch import Tensor
+
+from .known import Timed, occupy
 
 STEPS_BEFORE_CAPTURE = 3
 
