@@ -106,10 +106,13 @@ def _script_call(script: PathLike, arguments: str | Sequence[object], module: bo
     if not isinstance(script, str | os.PathLike) or not isinstance(arguments, Sequence):
         raise ProfkitError("A script is given as a path and a list.", 'Write it like "train.py", ["--lr", 0.1].')
     try:
+        # A whole command, as in script="torchrun train.py".
+        is_line = isinstance(script, str) and " " in script and not os.path.exists(script)
+        target, *first = (shlex.split(str(script)) if is_line else []) or [os.fspath(script)]
         words = shlex.split(arguments) if isinstance(arguments, str) else list(map(str, arguments))
     except ValueError as error:
         raise ProfkitError(f"The script's arguments cannot be split: {error}.", "Give them as a list.") from None
-    return ScriptCall(os.fspath(script), words, module)
+    return ScriptCall(target, [*first, *words], module)
 
 
 def _refuse_printing(options: Mapping[str, Any]) -> None:
@@ -173,7 +176,7 @@ def watch(
     """Run a script as `profkit watch` does, with its options, and store the run.
 
     A script that fails keeps its figures, and `run.script.exit_code` says how it ended. One that takes no step
-    raises ProfkitError. Under torchrun only rank 0 gets the run, and the other ranks get None.
+    raises ProfkitError. Under `torchrun` itself, only rank 0 gets the run, and the other ranks get None.
     """
     from profiler_kit.measure.commands.watching.script import watch_script
 

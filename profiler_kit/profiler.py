@@ -98,7 +98,8 @@ class Profiler:
         else:
             session.conclude("crashed", f"The loop raised {type(error).__name__}.")
         if not session.measurement.trials:
-            self._problem = session.why_unmeasured() + ("" if loop.steps_seen else " Call step() after each update.")
+            never = "No training step was seen. Call step() after each update."
+            self._problem = session.why_unmeasured() if loop.steps_seen else never
             session.discard()
             log.warning("%s", self._problem)
             return

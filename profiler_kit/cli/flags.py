@@ -13,7 +13,8 @@ SCRIPT_LAST = {"allow_interspersed_args": False}
 """All that follows a script's name is the script's."""
 
 ScriptArgument = Annotated[
-    str | None, typer.Argument(metavar="SCRIPT", help="Your training script, in place of --model.", show_default=False)
+    str | None,
+    typer.Argument(metavar="SCRIPT", help="Your training script or command, in place of --model.", show_default=False),
 ]
 ArgumentsArgument = Annotated[
     list[str] | None, typer.Argument(metavar="ARGS", help="The script's own.", show_default=False)
@@ -45,3 +46,8 @@ def _parameter(row: Option) -> inspect.Parameter:
     return inspect.Parameter(
         row.keyword, inspect.Parameter.KEYWORD_ONLY, default=default, annotation=Annotated[kind, flag]
     )
+
+
+def code_in(script: str | None, arguments: list[str] | None) -> list[str | None]:
+    """The files of a command that --output must not overwrite."""
+    return [script, *(word for word in arguments or [] if word.endswith((".py", ".sh")))]

@@ -65,7 +65,11 @@ def measure(
             own = [name for name, row in options_of(command).items() if row.goes_to == "command"]
             keys = {name: value for name, value in given.items() if name not in own}
             request = read(keys, script=ScriptCall(script, arguments, module) if script else None)
-            inputs = [given.get("config"), script, *(each.rpartition(":")[0] for each in models)]
+            inputs = [
+                given.get("config"),
+                *flags.code_in(script, arguments),
+                *(each.rpartition(":")[0] for each in models),
+            ]
             out = Output(request.format, request.output, inputs)
             measured = execute(request)
     except Interrupted as interrupt:

@@ -12,7 +12,9 @@ from profiler_kit.cli.output import Output, exit_code, say_where
 
 
 def watch(
-    script: Annotated[str, typer.Argument(metavar="SCRIPT", help="A Python file, or with -m a module.")],
+    script: Annotated[
+        str, typer.Argument(metavar="SCRIPT", help="A Python file, any command that trains, or with -m a module.")
+    ],
     arguments: flags.ArgumentsArgument = None,
     module: bool = False,
     format: str | None = None,
@@ -24,6 +26,7 @@ def watch(
     \b
       profkit watch --steps 200 train.py --epochs 3
       profkit watch --precision bf16 --channels-last train.py
+      profkit watch torchrun --nproc-per-node 2 train.py
 
     The script trains for real. Our options come before it, and its own after it. The report goes to stderr, or to
     --output.
@@ -31,7 +34,7 @@ def watch(
     from profiler_kit.measure.commands.watching.script import watch_script
     from profiler_kit.measure.request.options import ScriptCall
 
-    out = Output(format, output, [script], sys.stderr)
+    out = Output(format, output, flags.code_in(script, arguments), sys.stderr)
     outcome = watch_script(ScriptCall(script, arguments or [], module), given)
     try:
         if outcome.problem:

@@ -20,13 +20,16 @@ class Source(Struct, frozen=True, kw_only=True):
     """Where a worker finds a model's builder, or a script."""
 
     target: str
-    """`file.py:function` or `package.module:function`. For a script, its path or its module."""
+    """`file.py:function` or `package.module:function`. For a script, its path, its module or a command's program."""
 
     arguments: list[str] = []
     """A script's, with each `{NAME}` filled in."""
 
     torchrun: bool = False
     """Whether a script gets torchrun's environment, which it then does on one rank too."""
+
+    trained_in: str | None = None
+    """The file that took a command's steps, once a trial has shown it."""
 
     args: dict[str, Any] = {}
     pickled: bytes | None = None

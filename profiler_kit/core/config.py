@@ -10,6 +10,8 @@ from profiler_kit.core.axes import AS_IS, AXES
 from profiler_kit.core.frameworks import DEFAULT_FRAMEWORK, FRAMEWORKS
 from profiler_kit.core.secrets import Secrets
 
+ScriptKind = Literal["file", "module", "command"]
+
 UNKNOWN = "unknown"
 """A setting that a watched loop did not show."""
 
@@ -63,8 +65,11 @@ class Config(Struct, frozen=True, kw_only=True):
 
     allocator: str = "default"
     workers: int | None = None
-    script: Literal["file", "module"] | None = None
-    """Set where `model` is a script that profkit runs in trials. Its framework, device and batch size are as seen."""
+    script: ScriptKind | None = None
+    """Set where `model` is a script that profkit runs in trials. Its framework, device and batch size are as seen.
+
+    A command's `model` is the script that it names, and its ranks are as seen too.
+    """
 
     checkpointing: str = "off"
     accumulate: int = 1

@@ -136,6 +136,12 @@ class Began(Message, kw_only=True):
     """For each count, such as of workers, that the script had chosen too: how to say so."""
 
     world_size: int = 1
+    ranks: int = 1
+    """Those that took steps, which a launcher or the script itself may have started."""
+
+    code: Code | None = None
+    """Of the file that took the steps, if only running the command could tell."""
+
     device_name: str | None = None
     device_memory_bytes: int | None = None
     outer_run: tuple[str, str] | None = None
@@ -320,9 +326,12 @@ class Failed(Message):
     ended_after: int | None = None
     """The steps that a script took, if all that went wrong is that it came to its end."""
 
+    only_ran_models: bool = False
+    """Whether all that went wrong is that a script trained nothing, so that it can be timed as inference."""
+
 
 class Watch(Message):
-    """To a script, before it starts."""
+    """To each Python below the user's command, as it connects."""
 
     config: Config
     plan: Plan
@@ -336,6 +345,31 @@ class Watch(Message):
     least_warmup: int = 0
     rounded_to: int | None = None
     """For the numerical check: as in `Sample`."""
+
+
+class Joined(Message):
+    """From a process that has taken its first step, and so is a rank."""
+
+    rank: int
+    world_size: int
+    file: str | None = None
+    inference: bool = False
+    trace_path: str | None = None
+    """Where a watched loop will write its trace."""
+
+
+class NoStep(Message):
+    """From a process that has taken no step. It may be a launcher or a helper, of which none was expected."""
+
+    reason: str
+    progress: int
+    """How near it came to one. The nearest process's reason is the one to give."""
+
+    only_ran_models: bool = False
+
+
+class ShellsEnded(Message):
+    """From a watched script that has taken its `--steps`, and ends the shells above it with SIGTERM."""
 
 
 class Remark(Message):
@@ -369,7 +403,7 @@ class Restart(Message):
 
 
 class Finished(Message):
-    """From a watched rank to rank 0."""
+    """A watched rank's results. Under `torchrun -m profiler_kit`, each is sent to rank 0."""
 
     rank: int
     host: str

@@ -216,6 +216,9 @@ class Upload(Struct, kw_only=True):
 class Script(Struct, kw_only=True):
     """How the user's script was run."""
 
+    program: str | None = None
+    """The first word of a command, which `arguments` follow. None for a file or a module."""
+
     arguments: list[str]
     torchrun: bool = False
     exit_code: int | None = None

@@ -8,26 +8,30 @@ import time
 from contextlib import suppress
 from pathlib import Path
 
+import psutil
+
 from profiler_kit.core.messages import SCRATCH_VARIABLE, SHARED_FOLDER
 
 _FRAME = re.compile(r'File "(.*)", line (\d+) in (.*)')
 _WAITING = re.compile(r"/torch/(distributed|autograd|nn/parallel|cuda)/|/profiler_kit/core/messages")
 
 
-def dump_on_signal(rank: int) -> None:
+def dump_on_signal(rank: int, worker: int) -> None:
     """SIGWINCH, because any other process that gets it ignores it."""
     (folder := Path(os.environ[SCRATCH_VARIABLE], SHARED_FOLDER)).mkdir(exist_ok=True)
-    descriptor = os.open(folder / f"stack-{os.getpgrp()}-{rank}", os.O_WRONLY | os.O_CREAT | os.O_TRUNC, 0o600)
+    descriptor = os.open(folder / f"stack-{worker}-{rank}", os.O_WRONLY | os.O_CREAT | os.O_TRUNC, 0o600)
     faulthandler.register(signal.SIGWINCH, descriptor)
     os.register_at_fork(after_in_child=lambda: faulthandler.unregister(signal.SIGWINCH))
 
 
-def hung_ranks(scratch: Path, group: int) -> str:
-    """A sentence for each rank of that process group that is not just waiting for the others."""
-    if not (files := sorted((scratch / SHARED_FOLDER).glob(f"stack-{group}-*"))):
+def hung_ranks(scratch: Path, worker: int) -> str:
+    """A sentence for each rank below that worker that is not just waiting for the others."""
+    if not (files := sorted((scratch / SHARED_FOLDER).glob(f"stack-{worker}-*"))):
         return ""
-    with suppress(OSError):
-        os.killpg(group, signal.SIGWINCH)
+    with suppress(psutil.Error):
+        for process in psutil.Process(worker).children(recursive=True):  # torchrun gives each a session of its own.
+            with suppress(psutil.Error):
+                process.send_signal(signal.SIGWINCH)
         time.sleep(0.5)
     said = []
     for file in files:

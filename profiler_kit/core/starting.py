@@ -1,12 +1,24 @@
-"""What both sides need to start a user's script with our hooks in it."""
+"""What both sides need to start a user's command with our hooks in every Python below it."""
 
 import os
 import re
 import sys
+from contextlib import suppress
+from importlib.util import find_spec
 from pathlib import Path
 from typing import Any
 
-from profiler_kit.core.config import Config
+import psutil
+
+from profiler_kit.core.config import Config, Plan, ScriptKind
+from profiler_kit.core.errors import ProfkitError
+
+HOOKS_FOLDER = str(Path(__file__).parents[1] / "runtime/startup")
+NO_FRAMEWORK = (
+    "It imported neither torch nor Keras nor Paddle, in any Python that profkit could follow. For another framework, "
+    "put one step into a function and name it with --step-fn."
+)
+CHECK_HOOKS_EVERY_S = 2.0
 
 ARGV = "argv"
 """Under this key a config's `args` show the script's arguments, as they were typed."""
@@ -21,19 +33,50 @@ def filled(arguments: list[str], args: dict[str, Any]) -> list[str]:
     return [each for each, old in zip(new, arguments, strict=True) if each or not old]
 
 
-def command(target: str, arguments: list[str], *, module: bool) -> list[str]:
-    return [sys.executable, *(["-m"] if module else []), target, *arguments]
+def command(kind: ScriptKind, target: str, arguments: list[str]) -> list[str]:
+    return [*{"file": [sys.executable], "module": [sys.executable, "-m"], "command": []}[kind], target, *arguments]
 
 
-def environment(target: str, config: Config, *, module: bool, **given: Any) -> dict[str, str]:
-    """Python imports a `sitecustomize` before the script, which then runs as the real `__main__`. It gets `given`."""
+def environment(config: Config, plan: Plan, address: str, **given: Any) -> dict[str, str]:
+    """Each Python imports our `sitecustomize` first, which reads `given` and connects to `address`."""
     env, threads = os.environ | config.env, config.threads
-    folder, path = Path(__file__).parents[1] / "runtime/startup", env.get("PYTHONPATH")
-    home = os.getcwd() if module else os.path.dirname(os.path.realpath(target))
     counts = dict.fromkeys(("OMP_NUM_THREADS", "MKL_NUM_THREADS", "TF_NUM_INTRAOP_THREADS"), str(threads))
+    specs = map(find_spec, ("profiler_kit", "wrapt", "msgspec", "psutil"))
+    packages = list(dict.fromkeys(str(Path(str(spec and spec.origin)).resolve().parents[1]) for spec in specs))
+    # A function that --step-fn names may be of any framework, so no import is waited for.
+    given |= {"address": address, "at_once": bool(plan.step_fn), "packages": packages, "python": sys.executable}
     return {
         **env,
         **(counts if threads else {}),
-        "PYTHONPATH": os.pathsep.join(filter(None, [str(folder), path])),
-        "PROFKIT_WATCH": repr({"home": home, "path": path, **given}),
+        "PYTHONPATH": os.pathsep.join(filter(None, [HOOKS_FOLDER, env.get("PYTHONPATH")])),
+        "PROFKIT_WATCH": repr(given),
     }
+
+
+def cannot_start(program: str, error: OSError) -> ProfkitError:
+    hint = "A script needs a first line such as #!/bin/sh that names an installed program, and the right to be run."
+    return ProfkitError(f"Cannot start {program}: {error.strerror}.", hint)
+
+
+def why_unhooked(pid: int, *, itself: bool) -> str | None:
+    """Whether a process below that one runs torch without our hooks, and why. Only Linux tells."""
+    with suppress(psutil.Error):
+        for process in [top := psutil.Process(pid)] * itself + top.children(recursive=True):
+            with suppress(psutil.Error, OSError):
+                if (why := _why_unhooked(process)) and b"libtorch_python" in Path(
+                    f"/proc/{process.pid}/maps"
+                ).read_bytes():
+                    return f"A Python below the command runs torch without profkit's hooks: {why}"
+    return None
+
+
+def _why_unhooked(process: psutil.Process) -> str | None:
+    env = process.environ()
+    if "PATH" in env and HOOKS_FOLDER not in env.get("PYTHONPATH", ""):  # A process may overwrite all with its title.
+        return "its PYTHONPATH was replaced. Add to that instead, as in PYTHONPATH=src:$PYTHONPATH."
+    for option in process.cmdline()[1:]:
+        if not re.fullmatch("-[bBdEiIOPqsSuv]+", option):
+            break
+        if {*option} & {*"EIS"}:
+            return f"it was started with {option}. Leave that out."
+    return None

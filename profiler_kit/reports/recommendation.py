@@ -5,7 +5,7 @@ import re
 from profiler_kit.core import allocators, secrets, shell, starting
 from profiler_kit.core.config import Config, given_to_script, spell, varying
 from profiler_kit.core.frameworks import FRAMEWORKS
-from profiler_kit.core.result import Best, Run
+from profiler_kit.core.result import Best, Run, Script
 from profiler_kit.reports.document import Listing, Paragraph, Part
 from profiler_kit.reports.text import joined
 
@@ -39,8 +39,8 @@ def how_to_apply(run: Run, baseline: Config, config: Config, recipe: list[str], 
             continue
         if name == "threads" and config.framework in FRAMEWORKS:
             lines.insert(0, FRAMEWORKS[config.framework].threads_code.format(value))
-        elif config.script and name == "ranks":
-            lines.insert(0, f"# start it with torchrun --nproc-per-node {value}")
+        elif run.script and name == "ranks":
+            lines[:0] = [f"# start it with torchrun --nproc-per-node {value}"] if run.script.torchrun else []
         elif config.script and name.startswith("arg."):
             lines.insert(0, f"# start it with {shell.quote(str(value))} for {{{name.removeprefix('arg.')}}}")
         elif name.startswith("env."):
@@ -48,17 +48,17 @@ def how_to_apply(run: Run, baseline: Config, config: Config, recipe: list[str], 
         elif name == "batch_size" or name.startswith("arg."):
             lines.insert(0, f"{name.removeprefix('arg.')} = {value!r}")
     parts: list[Part] = [Paragraph(lead), Listing(lines, "python")] if lines else []
-    if run.script and config.script and recipe and config.ranks == 1:
-        words = _watch_command(config, run.script.arguments)
+    if run.script and config.script and recipe and not (run.script.torchrun and config.ranks > 1):
+        words = _watch_command(config, run.script)
         parts += [Paragraph("Until then, this trains with it:"), Listing(_in_lines(words), "sh")]
         if names := dict.fromkeys(name for word in words for name in shell.variables_in(word)):
             parts.append(Paragraph(f"Secrets are left out of it. Set {joined(names)} first."))
     return parts
 
 
-def _watch_command(config: Config, arguments: list[str]) -> list[str]:
-    def restored(key: str, stored: object) -> str:
-        return shell.variable(name) if (name := secrets.variable_for(key, stored)) else str(stored)
+def _watch_command(config: Config, stored: Script) -> list[str]:
+    def restored(key: str, value: object) -> str:
+        return shell.variable(name) if (name := secrets.variable_for(key, value)) else str(value)
 
     before, options = [], ["--inference"] if config.inference else []
     allocator = [] if config.allocator == allocators.DEFAULT else ["allocator"]
@@ -72,8 +72,8 @@ def _watch_command(config: Config, arguments: list[str]) -> list[str]:
         else:  # --env would read commas and quotes as those of a list.
             before.append(f"{key}={restored(key, value)}")
     args = {key: restored(key, value) for key, value in config.args.items()}
-    script = [*(["-m"] if config.script == "module" else []), config.model]
-    script += starting.filled(secrets.with_variables(arguments), args)
+    script = [*(["-m"] if config.script == "module" else []), stored.program or config.model]
+    script += starting.filled(secrets.with_variables(stored.arguments), args)
     return [*(["env", *before] if before else []), "profkit", "watch", *options, *script]
 
 

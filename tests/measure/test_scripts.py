@@ -260,7 +260,9 @@ main()
     ("arguments", "said"),
     [
         (["run", "trian.py"], "Did you mean train.py?"),
-        (["run", "python", "train.py"], "profkit run train.py"),
+        (["run", "pyhton", "train.py"], "no script or command pyhton"),
+        (["tune", "train.ipynb"], "profiler_kit.Profiler()"),
+        (["run", "--python", "/bin/sh", "sh", "train.py"], "chooses its own Python"),
         (["run", "--arg", "bs=1,2", "train.py", "--batch-size", "8"], "No argument of the script uses --arg bs"),
         (["run", "--arg", "bs=1,2", "train.py", "{b}"], "Did you mean b?"),
         (["run", "-b", "8", "train.py"], "--batch-size {bs}"),

@@ -391,7 +391,7 @@ def _watched(loop, arguments, plan, settings):
         faulty()
     steps = StepFinder(UserLoop(plan, session.trace_request, receive))
     faults.report_to(steps.loop.give_up if faulty else None)
-    follow(steps, messages.Watch(config, plan), may_infer=True)
+    follow(steps, messages.Watch(config, plan))
     returned = function(**arguments)
     faults.guarded(steps.loop.finish)()
     session.conclude("ok", None)

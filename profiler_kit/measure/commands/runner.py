@@ -14,9 +14,10 @@ from profiler_kit.core.config import MIN_ROUNDS, labels
 from profiler_kit.core.errors import Interrupted, ProfkitError
 from profiler_kit.core.measurement import Observation
 from profiler_kit.core.memory import Predictions
-from profiler_kit.core.result import Run, Script, Upload
-from profiler_kit.core.secrets import Secrets, hide_uri
+from profiler_kit.core.result import Run, Upload
+from profiler_kit.core.secrets import hide_uri
 from profiler_kit.measure.commands import resuming
+from profiler_kit.measure.request import scripts
 from profiler_kit.measure.request.configs import Planner, packages_needed
 from profiler_kit.measure.request.options import Study
 from profiler_kit.measure.request.studies import Request, count_configs
@@ -140,7 +141,7 @@ def measure(
         run.environment = environment
         if call := groups[0][-1].call:
             torchrun = any(job.source.torchrun for group in groups for job in group)
-            run.script = Script(arguments=Secrets().hide_arguments(call.arguments), torchrun=torchrun)
+            run.script = scripts.stored(call, torchrun=torchrun)
             run.scope = SCRIPT_SCOPE
         _add_rows(run, groups)
         run.cluster = request.options.ray and hide_uri(request.options.ray)

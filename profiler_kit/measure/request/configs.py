@@ -66,7 +66,13 @@ class Planner:
     def validate(self, jobs: list[Job]) -> None:
         by_source: dict[tuple[object, ...], list[Job]] = {}
         for job in jobs:
-            key = (job.config.model, job.config.framework, job.config.revision, job.source.pickled)
+            key = (
+                job.config.model,
+                job.config.framework,
+                job.config.revision,
+                job.source.pickled,
+                job.source.trained_in,
+            )
             by_source.setdefault(key, []).append(job)
         for same in by_source.values():
             try:

@@ -1,22 +1,34 @@
 """What checked options become: studies, and what holds for the whole run."""
 
+import os
 from dataclasses import dataclass, field
 from pathlib import Path
 from typing import Any
 
 from profiler_kit.core.axes import AS_IS, AXES
-from profiler_kit.core.config import MIN_ROUNDS, Plan
+from profiler_kit.core.config import MIN_ROUNDS, Plan, ScriptKind
 from profiler_kit.core.errors import ProfkitError
 from profiler_kit.core.options import flag_of, going_to, options_of
 
 
 @dataclass(frozen=True)
 class ScriptCall:
-    """A script as the user would start it."""
+    """A script as the user would start it: a Python file, a module, or any command."""
 
     target: str
     arguments: list[str]
     module: bool = False
+
+    @property
+    def kind(self) -> ScriptKind:
+        """As in a shell, a program is on the PATH or is named with a slash. Python runs any other file."""
+        target = self.target
+        if self.module:
+            return "module"
+        if target.endswith(".py") or os.path.isfile(os.path.join(target, "__main__.py")):
+            return "file"
+        is_program = target.endswith(".sh") or ("/" in target and os.access(target, os.X_OK))
+        return "file" if os.path.isfile(target) and not is_program else "command"
 
 
 @dataclass(frozen=True, kw_only=True)

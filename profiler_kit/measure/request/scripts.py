@@ -1,7 +1,9 @@
 """From a script and one value of each axis to a job."""
 
+import itertools
 import os
 import re
+import shutil
 from pathlib import Path
 from typing import Any
 
@@ -15,7 +17,7 @@ from profiler_kit.core.config import UNKNOWN, Config, script_config
 from profiler_kit.core.errors import ProfkitError
 from profiler_kit.core.frameworks import DEFAULT_FRAMEWORK
 from profiler_kit.core.measurement import Measurement
-from profiler_kit.core.result import Result, Run
+from profiler_kit.core.result import Result, Run, Script
 from profiler_kit.core.secrets import HIDDEN, Secrets
 from profiler_kit.core.starting import ARGV, PLACEHOLDER, filled
 from profiler_kit.measure.request.machines import Machines
@@ -24,6 +26,8 @@ from profiler_kit.measure.request.stored_secrets import arguments_with_secrets, 
 from profiler_kit.measure.schedule.jobs import Job
 from profiler_kit.measure.workers import interpreters
 
+_LAUNCHERS = ("torchrun", "accelerate", "deepspeed")
+
 
 def check_exists(call: ScriptCall, command: str) -> None:
     target = call.target
@@ -31,27 +35,39 @@ def check_exists(call: ScriptCall, command: str) -> None:
         if not all(part.isidentifier() for part in target.split(".")) or target.endswith(".py"):
             raise ProfkitError(f"{target!r} is not a module's name.", "For a file, leave out --module.")
         return
-    if os.path.isfile(target) or os.path.isfile(os.path.join(target, "__main__.py")):
+    if target.endswith(".ipynb"):
+        hint = "Put its loop inside `with profiler_kit.Profiler() as profiler:`, or export it as a script."
+        raise ProfkitError(f"{target} is a notebook, which profkit cannot start.", hint)
+    if os.path.exists(target) if call.kind == "file" else shutil.which(target):
         return
-    if os.path.basename(target).startswith(("python", "torchrun")):
-        ranks = "torchrun ... -m profiler_kit watch" if command == "watch" else "profkit run --ranks N"
-        start = ranks if "torchrun" in target else f"profkit {command}"
-        raise ProfkitError(f"{target} is no Python script.", f"Write `{start} train.py ...`.")
+    if os.path.isfile(target):
+        raise ProfkitError(f"{target} is no Python script, and a shell would not start it.", f"Write `bash {target}`.")
+    if re.match(r"\w+=", target):
+        raise ProfkitError(f"There is no command {target.partition('=')[0]}=....", "Write `env` before a variable.")
     others = list(map(str, Path(target).parent.glob("*.py")))
     otherwise = "For a module, add -m." if command == "watch" else "For a module add --module, and for a model -m."
-    raise ProfkitError(f"There is no script {target}.", values.suggest(target, others, otherwise))
+    if call.kind == "file":
+        raise ProfkitError(f"There is no script {target}.", values.suggest(target, others, otherwise))
+    otherwise = f"Activate the environment that has it. {otherwise}"
+    raise ProfkitError(f"There is no script or command {target}.", values.suggest(target, others, otherwise))
 
 
 def models(study: Study) -> list[Any]:
     assert study.script
     check_exists(study.script, "run")
+    is_command = study.script.kind == "command"
+    if "ranks" in study.axes and is_command and os.path.basename(study.script.target) in _LAUNCHERS:
+        hint = "Leave out --ranks. To compare counts, write `--arg n=1,2 torchrun --nproc-per-node {n} train.py`."
+        raise ProfkitError(f"{study.script.target} starts its own ranks.", hint)
     if python := study.plan.python.get(DEFAULT_FRAMEWORK):
+        if is_command:
+            raise ProfkitError("A command chooses its own Python.", "Leave out --python, and name it in the command.")
         interpreters.require(UNKNOWN, python)
     return [study.script]
 
 
 def job(call: ScriptCall, choice: dict[str, Any], study: Study, machines: Machines) -> Job:
-    config = config_of(call, choice, script="module" if call.module else "file", **study.fixed)
+    config = config_of(call, choice, script=call.kind, **study.fixed)
     measurement = Measurement(config=without_secrets(call, config), study=study.name, plan=study.plan)
     return Job(config, source_of(call, config, torchrun="ranks" in study.axes), measurement, call=call)
 
@@ -59,10 +75,20 @@ def job(call: ScriptCall, choice: dict[str, Any], study: Study, machines: Machin
 def stored_job(run: Run, result: Result, machines: Machines) -> Job:
     assert run.script
     config = structs.replace(with_secrets(result.config, str), framework=UNKNOWN, device=UNKNOWN, batch_size=None)
-    call = ScriptCall(config.model, arguments_with_secrets(run.script.arguments), config.script == "module")
-    if not (call.module or os.path.exists(call.target)):
-        raise ProfkitError(f"There is no script {call.target}.", "Resume from the folder in which the run began.")
-    return Job(config, source_of(call, config, torchrun=run.script.torchrun), measurement_of(result), call=call)
+    target = run.script.program or config.model
+    call = ScriptCall(target, arguments_with_secrets(run.script.arguments), config.script == "module")
+    if not (call.module or (shutil.which(target) if run.script.program else os.path.exists(target))):
+        hint = "Resume from the folder in which the run began, and in the same environment."
+        raise ProfkitError(f"There is no {'command' if run.script.program else 'script'} {target}.", hint)
+    source = source_of(call, config, torchrun=run.script.torchrun)
+    if result.code and not config.revision:
+        source = structs.replace(source, trained_in=result.code.file)
+    return Job(config, source, measurement_of(result), call=call)
+
+
+def stored(call: ScriptCall, **how: Any) -> Script:
+    program = call.target if call.kind == "command" else None
+    return Script(program=program, arguments=Secrets().hide_arguments(call.arguments), **how)
 
 
 def source_like(job: Job, config: Config) -> Source:
@@ -71,7 +97,9 @@ def source_like(job: Job, config: Config) -> Source:
 
 
 def file_of(job: Job) -> str | None:
-    return job.source.target if job.config.script == "file" else None
+    target = job.source.target
+    is_shell_script = job.config.script == "command" and target.endswith(".sh") and "/" in target
+    return target if job.config.script == "file" or is_shell_script else None
 
 
 def config_of(call: ScriptCall, choice: dict[str, Any], **fixed: Any) -> Config:
@@ -91,9 +119,23 @@ def config_of(call: ScriptCall, choice: dict[str, Any], **fixed: Any) -> Config:
             example = f"{shell.quote(call.target)} --{name.replace('_', '-')} {{{name}}}"
             hint = f"Write {{{name}}} where its value goes, as in `{example}`."
             raise ProfkitError(f"No argument of the script uses --arg {name}.", values.suggest(name, used, hint))
-    shown = {ARGV: " ".join(map(_quoted, Secrets().hide_arguments(call.arguments)))} if call.arguments else {}
+    words, name = Secrets().hide_arguments(call.arguments), call.target
+    if call.kind == "command":
+        name = _script_in(words := [call.target, *words])
+    shown = {ARGV: " ".join(map(_quoted, words))} if words else {}
     axes = {name: value for name, value in choice.items() if name in AXES}
-    return script_config(call.target, **axes, **fixed, args=keyed["arg"] | shown, set=keyed["set"], env=keyed["env"])
+    return script_config(name, **axes, **fixed, args=keyed["arg"] | shown, set=keyed["set"], env=keyed["env"])
+
+
+def _script_in(command: list[str]) -> str:
+    """What to call a command in labels and lists: the first file or module that it names, or else its program."""
+    program = os.path.basename(command[0])
+    for before, word in itertools.pairwise(["", *command]):
+        if before == "-m" and program.startswith(("python", *_LAUNCHERS)) and not word.startswith("torch."):
+            return word
+        if file := re.search(r"(?<![\w./-])[\w./-]+\.(py|sh)(?!\S)", word):
+            return file[0]
+    return " ".join([program, *(word for word in command[1:2] if re.fullmatch("[a-z]+", word))])
 
 
 def _quoted(argument: str) -> str:

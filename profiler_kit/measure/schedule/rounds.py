@@ -5,6 +5,8 @@ from collections.abc import Callable
 from contextlib import ExitStack
 from functools import partial
 
+from msgspec import structs
+
 from profiler_kit.analysis.summary import blocks_of, counted_steps
 from profiler_kit.core import messages as m
 from profiler_kit.core.measurement import Observation
@@ -95,7 +97,7 @@ class Rounds:
             trials = Trials(site, workers, round_, sitting, show)
             for index, job in enumerate(jobs):
                 trials.check_room(jobs[index:])
-                trials.start(job, self._refuse_bad_usage, self._turns.least_warmup())
+                trials.start(job, self._on_failed_start, self._turns.least_warmup())
                 self._note_what_began(job)
                 if len(jobs) > 1:
                     _refuse_loaders([job], {x.job.measurement.facts.loader.num_workers or 0 for x in trials.live})
@@ -133,6 +135,13 @@ class Rounds:
 
     def _has_neighbours(self) -> bool:
         return bool(self._on.neighbours and self._on.neighbours.seen())
+
+    def _on_failed_start(self, error: WorkerFailed) -> None:
+        if error.failure.only_ran_models and not all(job.config.inference for job in self._group):
+            for job in self._group:
+                job.config = structs.replace(job.config, inference=True)
+            raise StartAgain
+        self._refuse_bad_usage(error)
 
     def _refuse_bad_usage(self, error: WorkerFailed) -> None:
         """Some mistakes show only once the model is built. With other configs to measure, they are a row."""

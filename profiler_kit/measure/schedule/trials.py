@@ -99,6 +99,8 @@ class Trials:
             self._fail(job, error, alone=not self.live)
             return
         job.check_resumed(began)
+        if began.code and not job.config.revision:  # Another commit runs from an export, which git knows nothing of.
+            job.measurement.code = began.code
         samples.add_facts(job.measurement, began)
         job.began = began
         samples.add_other_programs(job.measurement, nvml.state_of(began.gpu_ids, self._cards))
@@ -153,7 +155,7 @@ class Trials:
 
 
 def _threads(job: Job) -> int:
-    return (job.config.threads or job.measurement.facts.threads or 2) * job.config.ranks
+    return (job.config.threads or job.measurement.facts.threads or 2) * job.measurement.config.ranks
 
 
 def _shorten_warm_up(job: Job, failure: m.Failed) -> bool:
@@ -169,7 +171,7 @@ def _shorten_warm_up(job: Job, failure: m.Failed) -> bool:
 
 def _add_what_the_script_chose(job: Job, began: m.Began) -> None:
     seen = {name: value for name, value in began.settings.config_fields().items() if name in SEEN_IN_SCRIPTS}
-    job.measurement.config = structs.replace(job.measurement.config, **seen)
+    job.measurement.config = structs.replace(job.measurement.config, **seen, ranks=began.ranks)
     job.measurement.device_name = began.device_name or host.cpu_name()
     job.device_memory_bytes = began.device_memory_bytes
     samples.add_effects(job.measurement, began.observations)

@@ -20,7 +20,7 @@ class Sampler:
     """Its thread starts only once `other` has been a large share of a block, so most scripts never have it."""
 
     def __init__(self, clock: Clock, loop_code: set[CodeType]) -> None:
-        self._clock, self._loop_code, self._thread = clock, loop_code, _thread.get_ident()
+        self._clock, self._loop_code, self.thread = clock, loop_code, _thread.get_ident()
         self.seen: list[Sample] = []
         self._running = self._stopped = False
 
@@ -42,7 +42,7 @@ class Sampler:
         draw = random.Random(0)  # An even beat could fall in step with the loop.
         while not self._stopped:
             time.sleep(draw.uniform(0, 2 * MEAN_PAUSE_S))
-            if self._clock.phase == OTHER and (frame := sys._current_frames().get(self._thread)):
+            if self._clock.phase == OTHER and (frame := sys._current_frames().get(self.thread)):
                 self.seen.append((time.perf_counter_ns(), name_of(frame, self._loop_code)))
                 del self.seen[MOST_IN_A_STEP:]
                 del frame

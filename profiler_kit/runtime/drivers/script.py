@@ -1,29 +1,24 @@
-"""The first thing that runs in a script's process, watched or as a trial. It waits for a framework to be imported."""
+"""Follow a Python below the user's command, watched or as a trial. If it takes a step, it reports in as a rank."""
 
 import atexit
-import ctypes
 import os
-import random
-import re
-import signal
-import socket
 import sys
+import threading
 import traceback
-from collections.abc import Callable
 from contextlib import suppress
-from functools import partial
 from threading import get_ident
-from typing import Any, cast
+from typing import Any
 
-from wrapt import register_post_import_hook
+import psutil
 
-from profiler_kit.core import messages as m, stacks
+from profiler_kit.core import messages as m, stacks, starting
 from profiler_kit.core.config import given_to_script
 from profiler_kit.core.errors import ProfkitError, Unsupported
 from profiler_kit.core.measurement import DATA, WHOLE_STEP
 from profiler_kit.core.provenance import imported_modules
 from profiler_kit.runtime import faults
 from profiler_kit.runtime.backends import checks
+from profiler_kit.runtime.drivers import job
 from profiler_kit.runtime.drivers.named import NamedFunctions
 from profiler_kit.runtime.drivers.outbox import Outbox
 from profiler_kit.runtime.drivers.steps import StepFinder
@@ -33,57 +28,40 @@ from profiler_kit.runtime.loaders import first_shape
 from profiler_kit.runtime.patching import all_or_nothing, patch
 from profiler_kit.runtime.worker.isolation import check_isolation
 
-_PR_SET_PDEATHSIG = 1
-_TRAINS = re.compile(rb"backward|optim|\.fit\(|Trainer")
-
 
 class Enough(SystemExit):
     """Ends the script as `sys.exit()` would, so that its own clean-up runs."""
 
 
-def begin(descriptor: int) -> None:
-    Script(socket.socket(fileno=descriptor))
-
-
 class Script:
-    def __init__(self, channel: socket.socket) -> None:
-        self._channel, self._request = channel, cast(m.Watch, m.receive(channel))
-        self._channel.set_inheritable(False)
-        request, plan = self._request, self._request.plan
-        self._outbox = Outbox(channel)
-        if request.source:
-            if sys.platform == "linux":  # A trial ends with its parent. Real training does not.
-                ctypes.CDLL(None).prctl(_PR_SET_PDEATHSIG, signal.SIGKILL)
-            self._loop: UserLoop = TrialLoop(request, channel)
-            if request.config.ranks > 1:
-                stacks.dump_on_signal(int(os.environ["RANK"]))
-            self._seed((request.config.seed or 0) + int(os.environ.get("RANK", "0")))
-        else:
-            self._loop = UserLoop(plan, request.trace, self._outbox.send, self._stop)
+    def __init__(self, address: str) -> None:
+        self._outbox = outbox = Outbox(address)
+        self._request = request = outbox.request
+        plan = request.plan
+        self._loop = (
+            TrialLoop(request, outbox) if request.source else UserLoop(plan, request.trace, outbox.send, self._stop)
+        )
+        if request.source and request.source.torchrun and os.getppid() == outbox.profkit_pid:
+            self._dump_stack_on_signal(*job.rank())  # It may hang before its first step.
         faults.report_to(self._loop.give_up)
-        self._steps = StepFinder(self._loop)
-        self._steps.marked, self._steps.inference = bool(plan.step_fn), request.config.inference
-        self._loop.check = self._check
+        self._steps = steps = StepFinder(self._loop)
+        steps.marked, steps.inference = bool(plan.step_fn), request.config.inference
+        # Another thread may be the first to import a framework.
+        steps.main = steps.thread = self._loop.sampler.thread = threading.main_thread().ident or get_ident()
+        self._loop.check, self._loop.on_join = self._check, self._join
         self._torch: Any = None
-        self._forked = self._stopping = self._in_step = False
+        self._is_fork = self._is_helper = self._stopping = self._has_finished = self._in_step = False
         self._obstacle: str | None = None
-        for name, install in (("torch", self._hook_torch), ("keras", self._hook_keras), ("paddle", self._hook_paddle)):
-            register_post_import_hook(partial(self._hook, install), name)
-        os.register_at_fork(after_in_child=self._leave)
-        atexit.register(self._finish)
+        os.register_at_fork(after_in_child=self._after_fork)
+        atexit.register(self.finish)
         named = dict.fromkeys(plan.data_fn, self._as_data) | ({plan.step_fn: self._as_step} if plan.step_fn else {})
         self._named = NamedFunctions(named)
 
-    def _seed(self, seed: int) -> None:
-        seed %= 2**32
-        random.seed(seed)
-        register_post_import_hook(lambda numpy: numpy.random.seed(seed), "numpy")
-        register_post_import_hook(lambda torch: torch.manual_seed(seed), "torch")
-        register_post_import_hook(lambda paddle: paddle.seed(seed), "paddle")
-
-    def _hook(self, install: Callable[[Any], None], module: Any) -> None:
+    def follow(self, module: Any) -> None:
+        """A framework that has just been imported."""
+        install = {"torch": self._hook_torch, "keras": self._hook_keras, "paddle": self._hook_paddle}[module.__name__]
         try:
-            if not self._forked:
+            if not self._is_helper:
                 with all_or_nothing():
                     install(module)
         except (ProfkitError, Unsupported) as error:  # In a setting. The script has only begun, so nothing is lost.
@@ -106,18 +84,24 @@ class Script:
     def _hook_torch(self, torch: Any) -> None:
         from profiler_kit.runtime.backends.pytorch.hooks.install import follow
 
-        self._torch = follow(self._steps, self._request, may_infer=self._may_infer())
+        self._torch = follow(self._steps, self._request)
+        patch(torch.utils.data._utils.worker, "_worker_loop", self._as_loader_worker)
         faults.guarded(self._torch.models.listen)(self._named)
 
-    def _may_infer(self) -> bool:
-        """Training may come after some evaluation. Where we would end the script before that shows, we read it."""
-        if self._request.plan.step_fn:
-            return False
-        if self._loop.watched and not self._request.plan.steps:
-            return True
-        with suppress(OSError, IndexError), open(sys.argv[0], "rb") as file:
-            return not _TRAINS.search(file.read())
-        return False
+    def _as_loader_worker(self, original: Any, *args: Any, **kwargs: Any) -> Any:
+        """One that was spawned could pass for a rank, if its dataset runs a model."""
+        self._leave()
+        return original(*args, **kwargs)
+
+    def _join(self, joined: m.Joined) -> None:
+        if self._request.source:
+            self._dump_stack_on_signal(joined.rank, joined.world_size)
+        if self._is_fork and (util := sys.modules.get("multiprocessing.util")):
+            util.Finalize(None, self.finish, exitpriority=100)  # Its children end without running `atexit`.
+
+    def _dump_stack_on_signal(self, rank: int, world_size: int) -> None:
+        if world_size > 1:
+            stacks.dump_on_signal(rank, self._outbox.profkit_pid)
 
     def _hook_paddle(self, paddle: Any) -> None:
         from profiler_kit.runtime.backends.paddlepaddle.hooks import PaddleHooks
@@ -135,7 +119,7 @@ class Script:
             check_backend()
         except ProfkitError as error:
             self._obstacle = str(error)
-        if self._forked or self._obstacle:
+        if self._is_helper or self._obstacle:
             return original(model, *args, **kwargs)
         callback = FitCallback(lambda: self._loop, lambda error: None)
         args, kwargs = with_callback(callback, model, args, kwargs)
@@ -209,48 +193,68 @@ class Script:
         for name, value in config.env.items():
             if os.environ.get(name) != value and name not in ("PYTHONPATH", "PATH"):
                 no_effect(f"env.{name}", f"The script overrides --env {name} with a value of its own.")
-        if config.ranks > 1 and began.world_size != config.ranks:
+        if self._request.source and self._request.source.torchrun and began.world_size < config.ranks:
             no_effect("ranks", "The ranks joined no process group, so each trained alone.")
 
     def _stop(self) -> None:
-        self._finish()
+        if self._loop.untrained_since and self._outbox.is_left_out():
+            return  # It may be serving a model to the process that trains.
         if not self._stopping:
             self._stopping = True
+            self.finish()
+            faults.guarded(self._end_shells)()
             raise Enough(0)
         for stream in (sys.stdout, sys.stderr):  # The script caught it, and trains on.
             with suppress(Exception):
                 stream.flush()
         os._exit(0)
 
+    def _end_shells(self) -> None:
+        """Their next lines would take the training for complete, and might publish its checkpoint."""
+        if shells := job.shells_below(self._outbox.profkit_pid):
+            self._loop.tell(m.ShellsEnded())
+            self._outbox.flush()
+        for shell in shells:
+            with suppress(psutil.Error):
+                shell.terminate()
+
+    def _after_fork(self) -> None:
+        """A child may become a rank, unless it is a loader's, another thread's, or its parent trains already."""
+        self._is_fork = True
+        self._outbox.after_fork()
+        if get_ident() != self._steps.thread or self._steps.furthest == "backward" or self._loop.steps_seen:
+            self._leave()
+
     def _leave(self) -> None:
-        self._forked = True
+        self._is_helper = True
         self._steps.main = self._steps.thread = None
-        self._channel.close()
         self._named.give_up()
         if self._torch:
             self._torch.switch_off()
 
-    def _finish(self) -> None:
-        if self._forked or self._stopping:
-            return
-        faults.guarded(self._report_end)()
-        self._outbox.flush()
+    def finish(self) -> None:
+        if not (self._is_helper or self._has_finished):
+            self._has_finished = True
+            faults.guarded(self._report_end)()
+            self._outbox.flush()
 
     def _report_end(self) -> None:
         self._named.pause()
-        error = getattr(sys, "last_value", None)
-        if error and not self._loop.watched:
-            self._loop.tell(self._explain(error))
+        loop, error = self._loop, getattr(sys, "last_value", None)
+        if error and not loop.watched:
+            loop.tell(self._explain(error))
             return
-        self._loop.finish()
-        steps = self._loop.steps_seen
-        if not self._loop.watched:
-            why = f"It took no step. {self._obstacle or self._why_no_step()}"
-            self._loop.tell(
-                m.Failed("error", f"The script ended after {steps} step(s)." if steps else why, ended_after=steps)
+        loop.finish()
+        if not loop.steps_seen:
+            if self._obstacle or not loop.has_stopped:
+                progress, reason = self._why_no_step()
+                loop.tell(m.NoStep(reason, progress, bool(loop.untrained_since) and self._steps.furthest == "forward"))
+        elif not loop.watched:
+            loop.tell(
+                m.Failed("error", f"The script ended after {loop.steps_seen} step(s).", ended_after=loop.steps_seen)
             )
-        elif self._obstacle or not (steps or self._loop.has_stopped):
-            self._loop.remark(self._obstacle or self._why_no_step())
+        elif self._obstacle:
+            loop.remark(self._obstacle)
 
     def _explain(self, error: BaseException) -> m.Failed:
         if self._torch:
@@ -267,19 +271,19 @@ class Script:
             hint = "A trial may not change your files, and profkit cannot redirect this write. See --allow-writes."
         return m.Failed("error", f"The script raised {said.encode(errors='replace').decode()}", hint=hint)
 
-    def _why_no_step(self) -> str:
+    def _why_no_step(self) -> tuple[int, str]:
+        """After how near this process came to a step."""
         marks = "Put one step into a function and name it with --step-fn, or mark the steps with profiler_kit.Profiler."
+        if self._obstacle:
+            return 6, self._obstacle
         if (name := self._request.plan.step_fn) and name in (*self._named.missing, *self._named.generators):
-            return f"It called no function named {name}. Check --step-fn, which also takes Class.method."
+            return 5, f"It called no function named {name}. Check --step-fn, which also takes Class.method."
         if self._steps.furthest == "backward":
-            return f"It ran backward, but no optimizer took a step and no weight was seen to change. {marks}"
+            return 4, f"It ran backward, but no optimizer took a step and no weight was seen to change. {marks}"
         if self._steps.furthest:
-            return "It ran a model but trained none. To time its forward passes, add --inference."
+            return 3, "It ran a model but trained none. To time its forward passes, add --inference."
         if "keras" in sys.modules or "tensorflow" in sys.modules:
-            return f"It did not call Keras 3's fit. {marks}"
-        if "jax" in sys.modules:
-            return f"Steps are found by themselves only in torch, Keras and Paddle. {marks}"
+            return 2, f"It did not call Keras 3's fit. {marks}"
         if self._torch or "paddle" in sys.modules:
-            launch = "launch it as `torchrun ... -m profiler_kit watch SCRIPT`" if self._loop.watched else "use --ranks"
-            return f"No model ran in its main thread. If it starts processes of its own, {launch} instead."
-        return "It imported neither torch nor Keras."
+            return 1, "No model ran in the main thread of any of its processes."
+        return 0, starting.NO_FRAMEWORK

@@ -1,15 +1,15 @@
 """A script as a trial: it stands still between two steps until the parent asks for more."""
 
+import math
 import os
-import socket
 import statistics
 import time
-from functools import partial
 
 from profiler_kit.core import messages as m
 from profiler_kit.core.errors import OutOfMemory, ProfkitError
 from profiler_kit.core.measurement import DATA, WarmUp
 from profiler_kit.runtime.clock import device_ms, host_ms, step_only
+from profiler_kit.runtime.drivers.outbox import Outbox
 from profiler_kit.runtime.drivers.user_loop import WARM_UP_STEPS, UserLoop
 from profiler_kit.runtime.recorder import Stage
 
@@ -20,18 +20,30 @@ SETS_THE_PACE = 0.03
 class TrialLoop(UserLoop):
     watched = False
 
-    def __init__(self, request: m.Watch, channel: socket.socket) -> None:
-        self._channel, self._checks_numerics = channel, request.rounded_to is not None
+    def __init__(self, request: m.Watch, outbox: Outbox) -> None:
+        self._outbox, self._checks_numerics = outbox, request.rounded_to is not None
         self._least_warmup = max(WARM_UP_STEPS, request.least_warmup)
         self._remarks: list[str] = []
-        super().__init__(request.plan, None, partial(m.send, channel))
+        self._speaks_at = 0.0
+        super().__init__(request.plan, None, outbox.send)
         self.recorder.is_finite = lambda: self.observer.is_finite()
 
     def remark(self, text: str) -> None:
         self._remarks.append(text)
 
+    def only_ran_models(self) -> bool:
+        """A trial cannot forget its steps. If no training follows, the parent starts it again, for inference."""
+        super().only_ran_models()
+        if (now := time.monotonic()) > self._speaks_at:
+            waits = self._may_yet_train()
+            self._speaks_at = now + 0.25 if waits else math.inf
+            self.tell(m.Alive() if waits else m.Failed("error", "It trained nothing.", only_ran_models=True))
+        return False
+
     def restart(self) -> None:
-        self.fail("It began to train after what looked like inference. Name its training step with --step-fn.")
+        self.fail(
+            "It began to train, and was being timed as inference. Leave out --inference, or give a longer --timeout."
+        )
 
     def fail(self, message: str) -> None:
         self.tell(m.Failed("error", message))
@@ -53,7 +65,7 @@ class TrialLoop(UserLoop):
         else:
             yield from self._warm_up()
         while not self._finished:
-            match request := m.receive(self._channel):
+            match request := self._outbox.receive():
                 case m.Time():
                     yield from self.recorder.time(request.steps, request.lead_steps)
                 case m.Trace():

@@ -6,9 +6,10 @@ import statistics
 import sys
 from collections import deque
 from collections.abc import Callable
+from contextlib import suppress
 from copy import copy
 from functools import partial
-from time import perf_counter_ns
+from time import monotonic, perf_counter_ns
 from types import CodeType
 from typing import Any
 
@@ -22,6 +23,7 @@ from profiler_kit.core.values import absolute_uri
 from profiler_kit.runtime import faults, functions
 from profiler_kit.runtime.clock import OURS
 from profiler_kit.runtime.device import Device, NoTrace
+from profiler_kit.runtime.drivers import job
 from profiler_kit.runtime.drivers.observer import Observer
 from profiler_kit.runtime.drivers.sampler import Sampler
 from profiler_kit.runtime.recorder import Recorder, Stage, Step
@@ -34,6 +36,8 @@ CANNOT_DETACH = (
     "To trace all the same, give --trace-after N"
 )
 MAX_BLOCK_STEPS, MAX_BLOCK_NS = 250, 10**9
+PATIENCE_S, WARN_AFTER_S = 60.0, 5.0
+"""A script that has only run its model may yet train it. Where it would be ended first, it is given this long."""
 
 
 class UserLoop:
@@ -58,8 +62,10 @@ class UserLoop:
         self.check: Callable[[m.Began], None] = lambda began: None
         self.loader = Loader()
         self.batch_size: int | None = None
-        # Ranks that stopped at different steps would leave each other waiting.
-        self._in_lockstep = os.environ.get("WORLD_SIZE", "1") != "1"
+        self.on_join: Callable[[m.Joined], None] = lambda joined: None
+        self._in_lockstep = False
+        """Ranks that stopped at different steps would leave each other waiting."""
+
         self._graphs = self._alive_at_ns = 0
         self._finished = self._released = False
         self.has_stopped = False
@@ -78,6 +84,10 @@ class UserLoop:
         self._latest_samples: deque[float] = deque(maxlen=9)
         self.due = self._enough = False
         self._no_trace: str | None = None
+        self.untrained_since: float | None = None
+        """When the loop began to look like inference, unless the user said that it is."""
+
+        self._warns_of_waiting = True
         self._stages = self._all_stages()
         self._wanted, self._deadline_ns = next(self._stages), math.inf
 
@@ -91,6 +101,21 @@ class UserLoop:
         self.clock.cut()
         self.tell(m.Restart())
         self._start()
+
+    def only_ran_models(self) -> bool:
+        """A model has run several times with nothing to train it. Gives whether to time that as inference."""
+        self.untrained_since = self.untrained_since or monotonic()
+        return True
+
+    def _may_yet_train(self) -> bool:
+        if self.untrained_since is None:
+            return False
+        waited_s, patience_s = monotonic() - self.untrained_since, self._plan.timeout_s or PATIENCE_S
+        if waited_s > WARN_AFTER_S and self._warns_of_waiting:
+            self._warns_of_waiting = False
+            said = f"Unless it trains within {patience_s:g} s (--timeout), that is timed. --inference saves this wait."
+            self.tell(m.Warn(f"So far the script has only run its model. {said}"))
+        return waited_s < patience_s
 
     def observe(self, observer: Observer) -> None:
         self.observer, self._graphs = observer, observer.graphs()
@@ -124,7 +149,7 @@ class UserLoop:
         self.clock.mark(OURS)
         self._advance()
         self.clock.mark(previous)
-        if self._enough and self._stop:
+        if self._enough and self._stop and not self._may_yet_train():
             self._stop()
 
     def validated(self) -> None:
@@ -216,7 +241,7 @@ class UserLoop:
                 with faults.ignored():
                     close()
             self._released = self.observer.stop_counting()
-        if self._stop and self.steps_seen > (self._plan.steps or math.inf):
+        if self._stop and self.steps_seen > (self._plan.steps or math.inf) and not self._may_yet_train():
             self._stop()
 
     def _all_stages(self) -> Stage[None]:
@@ -259,7 +284,17 @@ class UserLoop:
         if self.recorder.device.new_event:  # The step under way began without one.
             self.clock.cut()
             self.clock.mark(OURS)
+        self._join(bool(began.settings.inference))
         return began
+
+    def _join(self, inference: bool) -> None:
+        joined = m.Joined(*job.rank(), job.main_file(), inference)
+        self._in_lockstep = joined.world_size > 1
+        if self._request:  # In a folder of this process's own, since another may have the same rank.
+            folder, name = os.path.split(self._request.path)
+            joined.trace_path = self._trace_path = os.path.join(folder, f"process-{os.getpid()}", name)
+        self.on_join(joined)
+        self._send(joined)
 
     def _survey(self, began: m.Began, count: int) -> Stage[None]:
         """The first step of the warm-up, if there is one."""
@@ -325,7 +360,9 @@ class UserLoop:
         assert self._request
         self.recorder.send_finished(wait=True)
         mean_ms = self._sent_ms / self._sent_steps if self._sent_steps else None
-        return structs.replace(self._request, timed_step_ms=mean_ms)
+        with suppress(OSError):  # Saving the trace then says why it cannot.
+            os.mkdir(os.path.dirname(self._trace_path))
+        return structs.replace(self._request, path=self._trace_path, timed_step_ms=mean_ms)
 
     def _trace_training(self, *, is_last: bool) -> Stage[bool]:
         """Whether a profiler ran. Unless asked to, it must not slow the training that goes on afterwards."""

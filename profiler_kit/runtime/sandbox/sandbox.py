@@ -9,8 +9,6 @@ from pathlib import Path
 from threading import Thread
 from typing import Any
 
-import wrapt
-
 from profiler_kit.core import messages as m
 from profiler_kit.core.config import Plan
 from profiler_kit.runtime.sandbox import kernel, syscalls
@@ -71,10 +69,7 @@ class Sandbox:
         self.for_python: dict[str, Any] = {
             "redirect": {"places": places, "supervised": self._supervised, "reads_too": supervises_reads},
             "refusal": str(self.refusal),
-        }
-        self.for_python |= {
             "remote": self._replace_servers(shared, plan),
-            "wrapt": str(Path(wrapt.__file__).parents[1]),
         }
         os.environ["TMPDIR"] = str(temporary)
 

@@ -1,24 +1,29 @@
-"""A trial with several ranks. The parent sees one worker, which passes each request on and merges the answers."""
+"""A trial in processes of its own. The parent sees one worker, which passes each request on and merges the answers."""
 
+import multiprocessing
 import os
-import select
 import socket
-import tempfile
-import traceback
+import sys
+import time
+from collections import deque
 from collections.abc import Callable
 from contextlib import suppress
 from typing import Any, cast
 
 from msgspec import structs
 
-from profiler_kit.core import messages as m, ranks
-from profiler_kit.core.config import Config
+from profiler_kit.core import inbox, messages as m, ranks
 from profiler_kit.core.errors import ending
+from profiler_kit.runtime.worker.torchrun import start_ranks
 
-Serve = Callable[[socket.socket, str, tuple[int, str]], None]
+Serve = Callable[[socket.socket, str, int], None]
+ExitCode = Callable[[], int | None]
 
 DEATH_NOTICE_S = 0.5
 """When a rank dies, the others fail in their next collective. The death is the cause to report."""
+
+POLL_S = 0.1
+EXIT_WAIT_S = 10
 
 
 class RankFailed(Exception):
@@ -27,37 +32,31 @@ class RankFailed(Exception):
 
 
 class Group:
-    """The ranks stay in this worker's process group, and so end with it."""
+    """The ranks are below this worker, and so end with it. Each gets `request` as it connects."""
 
-    def __init__(self, config: Config, parallel: Any, serve: Serve, send: Callable[[m.Message], object]) -> None:
-        parallel.check_supported(config)
-        self._send = send
-        folder = tempfile.mkdtemp(dir=os.environ.get(m.SCRATCH_VARIABLE))
-        self._agent, theirs = socket.socketpair()
-        with socket.socket(socket.AF_UNIX) as listener, theirs:
-            listener.bind(address := _short(os.path.join(folder, "ranks")))
-            listener.listen(config.ranks)
-            if os.fork() == 0:
-                try:
-                    failed = parallel.launch(config.ranks, folder, _be_rank, serve, config.framework, folder, address)
-                    said = [f"Rank {rank} {ending(code)}." for rank, code in failed.items()]
-                    m.send(theirs, m.Failed("crashed", " ".join(said) or "A rank exited."))
-                except BaseException as error:
-                    traceback.print_exc()
-                    m.send(theirs, m.Failed("crashed", f"The ranks could not be started: {error}"))
-                finally:
-                    os._exit(0)
-            theirs.close()
-            joined: dict[int, socket.socket] = {}
-            while len(joined) < config.ranks:
-                if self._agent in select.select([listener, self._agent], [], [])[0]:
-                    raise self._death(None)
-                channel = listener.accept()[0]
-                joined[channel.recv(1)[0]] = channel
-        self._channels = [joined[rank] for rank in sorted(joined)]
+    def __init__(self, request: m.Message, send: Callable[[m.Message], object]) -> None:
+        self._inbox, self._send = inbox.Inbox(request), send
+        self._started: list[ExitCode] = []
+        """One process for each rank, or one that starts them all."""
+
+        self._size = 1
+        self._ranks: dict[socket.socket, int] = {}
+        self._unread: dict[int, deque[m.Message | None]] = {}
+        self._failed: list[int] = []
+        """The ranks that have said so, in that order."""
+
+    def start_workload(self, count: int, serve: Serve, framework: str) -> None:
+        def start(env: dict[str, str]) -> ExitCode:
+            context: Any = multiprocessing.get_context("fork" if sys.platform == "linux" else "spawn")
+            process = context.Process(target=_be_rank, args=[serve, framework, env, self._inbox.address])
+            process.start()
+            return lambda: process.exitcode
+
+        self._started, self._size = start_ranks(count, start), count
+        self._inbox.start()
 
     def answer(self, request: m.Message) -> m.Message:
-        for rank, channel in enumerate(self._channels):
+        for channel, rank in self._ranks.items():
             own = request
             if isinstance(request, m.Trace):
                 own = structs.replace(request, path=ranks.rank_path(request.path, rank))
@@ -66,55 +65,79 @@ class Group:
         return self.next_answer()
 
     def next_answer(self) -> m.Message:
-        answers = self._answers()
-        return _merged(answers) if len(answers) > 1 else cast(m.Message, answers[0])
-
-    def _answers(self) -> list[Any]:
-        answers: dict[socket.socket, m.Message] = {}
-        failure = None
-        while waiting := [channel for channel in self._channels if channel not in answers]:
-            ready = select.select(waiting, [], [], DEATH_NOTICE_S if failure else None)[0]
-            if not ready:
+        while not (len(self._ranks) == self._size and all(self._unread.values())):
+            if received := self._inbox.get(POLL_S if len(self._ranks) < self._size else None):
+                self._take(*received)
+            else:
+                self._check_start()
+            if any(unread and isinstance(unread[0], m.Failed | None) for unread in self._unread.values()):
+                self._read_for(DEATH_NOTICE_S if self._size > 1 else 0)
                 break
-            for channel in ready:
-                try:
-                    answer = m.receive(channel)
-                except (EOFError, OSError):
-                    raise self._death(self._channels.index(channel)) from None
-                if m.is_progress(answer):
-                    self._send(answer if channel is self._channels[0] else m.Alive())
-                    continue
-                answers[channel] = answer
-                if isinstance(answer, m.Failed) and failure is None:
-                    failure = self._failure(self._channels.index(channel), answer)
-        if failure:
-            raise RankFailed(failure)
-        return [answers[channel] for channel in self._channels]
+        answers = {rank: unread[0] for rank, unread in sorted(self._unread.items()) if unread}
+        for rank in (rank for rank, answer in answers.items() if answer is None):
+            raise RankFailed(self._death(rank))
+        for rank in answers:
+            self._unread[rank].popleft()
+        failures = [(rank, answer) for rank, answer in answers.items() if isinstance(answer, m.Failed)]
+        if failures:
+            raise RankFailed(self._failure(*min(failures, key=lambda each: self._failed.index(each[0]))))
+        return _merged(list(answers.values())) if self._size > 1 else cast(m.Message, answers[0])
+
+    def _read_for(self, seconds: float) -> None:
+        deadline = time.monotonic() + seconds
+        while (left_s := deadline - time.monotonic()) > 0 and (received := self._inbox.get(left_s)):
+            self._take(*received)
+
+    def _take(self, channel: socket.socket, message: m.Message | None) -> None:
+        rank = self._ranks.get(channel)
+        if isinstance(message, m.Joined):
+            self._join(channel, message)
+        elif message and m.is_progress(message):
+            self._send(message if not rank else m.Alive())
+        elif rank is not None:
+            self._unread[rank].append(message)
+            self._failed += [rank] if isinstance(message, m.Failed) else []
+        elif message:
+            self._hear(message)
+
+    def _join(self, channel: socket.socket, joined: m.Joined) -> None:
+        self._ranks[channel], self._unread[joined.rank] = joined.rank, deque()
+
+    def _hear(self, message: m.Message) -> None:
+        """From a process that is no rank."""
+
+    def _check_start(self) -> None:
+        """Now and then, until all ranks have joined."""
+        for rank, exit_code in enumerate(self._started):
+            if exit_code() is not None:
+                raise RankFailed(self._death(rank))
 
     def _failure(self, rank: int, failure: m.Failed) -> m.Failed:
-        return failure if failure.bad_usage else structs.replace(failure, message=f"Rank {rank}: {failure.message}")
+        if failure.bad_usage or self._size == 1:
+            return failure
+        return structs.replace(failure, message=f"Rank {rank}: {failure.message}")
 
-    def _death(self, rank: int | None) -> RankFailed:
-        self._agent.settimeout(10)  # A rank that exits with 0 is no failure to the agent, which then says nothing.
-        try:
-            return RankFailed(cast(m.Failed, m.receive(self._agent)))
-        except (EOFError, OSError):
-            return RankFailed(m.Failed("crashed", "A rank ended." if rank is None else f"Rank {rank} ended."))
+    def _death(self, rank: int) -> m.Failed:
+        code = self._exit_code(rank)
+        how = "ended" if code is None else ending(code)
+        if self._size == 1:
+            return m.Failed("crashed", f"The script {how}.")
+        if len(self._started) == 1 and code is not None:
+            how = f"ended, and the script {how}"
+        return m.Failed("crashed", f"Rank {rank} {how}.")
+
+    def _exit_code(self, rank: int) -> int | None:
+        """Of the rank's process, or of the one that started it."""
+        exit_code, deadline = self._started[rank % len(self._started)], time.monotonic() + EXIT_WAIT_S
+        while (code := exit_code()) is None and time.monotonic() < deadline:
+            time.sleep(0.01)
+        return code
 
 
-def _short(path: str) -> str:
-    """A socket's path may have about 100 bytes, which a temporary folder alone can pass."""
-    if len(os.fsencode(path)) < 100:
-        return path
-    folder, name = os.path.split(path)
-    return f"/proc/{os.getpid()}/fd/{os.open(folder, os.O_RDONLY)}/{name}"
-
-
-def _be_rank(serve: Serve, framework: str, folder: str, address: str) -> None:
-    rank, channel = int(os.environ["RANK"]), socket.socket(socket.AF_UNIX)
-    channel.connect(address)
-    channel.sendall(bytes([rank]))
-    serve(channel, framework, (rank, folder))
+def _be_rank(serve: Serve, framework: str, env: dict[str, str], address: str) -> None:
+    os.environ |= env
+    m.send(channel := inbox.connect(address), joined := m.Joined(int(env["RANK"]), int(env["WORLD_SIZE"])))
+    serve(channel, framework, joined.rank)
 
 
 def _merged(answers: list[Any]) -> m.Message:

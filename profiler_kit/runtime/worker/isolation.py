@@ -12,6 +12,17 @@ from profiler_kit.core.errors import ProfkitError
 from profiler_kit.core.provenance import digest, is_installed
 
 
+def check_main_file(source: Source, file: str | None) -> None:
+    """A shell script may name its Python file by a path that leads into the working tree."""
+    real = Path(file or "/").resolve()
+    is_own = is_installed(real) or real.is_relative_to(source.own_tree or "")
+    if source.off_limits and real.is_relative_to(source.off_limits) and not is_own:
+        raise ProfkitError(
+            f"The baseline commit ran the working tree's {file}.",
+            "Commit that file, and start it by a path relative to the folder that profkit is run in.",
+        )
+
+
 def check_isolation(source: Source) -> None:
     """Else a commit would be compared with itself."""
     if source.own_tree is None:

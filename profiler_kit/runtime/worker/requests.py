@@ -32,11 +32,10 @@ from profiler_kit.runtime.worker.group import Group, RankFailed
 _FRAMEWORK_OF = {framework.imports[0]: name for name, framework in FRAMEWORKS.items()}
 
 
-def serve(channel: socket.socket, framework: str, rank: tuple[int, str] | None = None) -> None:
-    """A rank gets its number, and the folder in which the ranks meet."""
+def serve(channel: socket.socket, framework: str, rank: int | None = None) -> None:
     faulthandler.enable()
-    if rank:
-        stacks.dump_on_signal(rank[0])
+    if rank is not None:
+        stacks.dump_on_signal(rank, os.getppid())
     # A data loader's child that kept the socket open would hide this process's death from the parent.
     os.register_at_fork(after_in_child=channel.close)
     worker = Worker(channel, framework, rank)
@@ -58,8 +57,8 @@ def serve(channel: socket.socket, framework: str, rank: tuple[int, str] | None =
 class Worker:
     loop: WorkloadLoop
 
-    def __init__(self, channel: socket.socket, framework: str, rank: tuple[int, str] | None) -> None:
-        self._send, self._rank = partial(m.send, channel), rank
+    def __init__(self, channel: socket.socket, framework: str, rank: int | None) -> None:
+        self._send, self._is_rank = partial(m.send, channel), rank is not None
         self._group: Group | None = None
         self._framework = framework
         self._config: Config | None = None
@@ -79,9 +78,12 @@ class Worker:
         if isinstance(request, m.Start | m.Sample) and request.config.script:
             self._group = scripts.ScriptGroup(scripts.watch_for(request), self._send)
             return self._group.next_answer()
-        if isinstance(request, m.Start | m.CheckNumerics) and _needs_ranks(request) and self._rank is None:
+        if isinstance(request, m.Start | m.CheckNumerics) and _needs_ranks(request) and not self._is_rank:
             checks.check_supported(request.config)
-            self._group = Group(request.config, self._parallel, serve, self._send)
+            self._parallel.check_supported(request.config)
+            self._group = Group(request, self._send)
+            self._group.start_workload(request.config.ranks, serve, request.config.framework)
+            return self._group.next_answer()
         if self._group:
             return self._group.answer(request)
         match request:
@@ -131,8 +133,8 @@ class Worker:
     def _start(self, request: m.Start) -> m.Began:
         self._config = config = request.config
         backend = self._backend
-        if self._rank:
-            config = self._parallel.join(config, *self._rank)
+        if self._is_rank:
+            config = self._parallel.join(config)
         backend.configure(config, request.memory_limit_bytes)
         started = time.perf_counter()
         workload, feeder = self._build(request.source, config)
@@ -148,12 +150,12 @@ class Worker:
         self.loop = WorkloadLoop(
             step, self._send, feeder, request.memory_limit_bytes if on_cpu else None, config.accumulate
         )
-        warm_up = self.loop.warm_up(request.warmup, self._parallel.largest if self._rank else list)
+        warm_up = self.loop.warm_up(request.warmup, self._parallel.largest if self._is_rank else list)
         isolation.check_isolation(request.source)
         telemetry = self.loop.recorder.telemetry
         memory = telemetry.memory()
         telemetry.reset_memory()  # From here on, the peaks leave out compilation and the search for kernels.
-        if on_cpu and not (feeder or self._rank):
+        if on_cpu and not (feeder or self._is_rank):
             telemetry.count_waits()
         began = m.Began(
             warm_up=warm_up,
@@ -194,9 +196,9 @@ class Worker:
             self._backend.configure(config, None)
             return self._build(source, config)[0]
 
-        self._config = config = config if self._rank else structs.replace(config, ranks=1)
-        if self._rank:  # All take the same batch, so that the mean of their gradients is the reference's.
-            config = structs.replace(self._parallel.join(config, *self._rank), seed=config.seed)
+        self._config = config = config if self._is_rank else structs.replace(config, ranks=1)
+        if self._is_rank:  # All take the same batch, so that the mean of their gradients is the reference's.
+            config = structs.replace(self._parallel.join(config), seed=config.seed)
         return m.Checked(self._backend.check_numerics(build, config, self._alive, judge), samples)
 
     def _predict(self, source: Source, config: Config) -> m.Predicted:

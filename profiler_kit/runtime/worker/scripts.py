@@ -1,13 +1,14 @@
-"""A worker whose trial is a script. It starts the script's ranks in a sandbox, and passes requests on to them."""
+"""A worker whose trial is a script. It starts the command in a sandbox, and passes requests on to its ranks."""
 
 import ctypes
 import os
 import shutil
+import signal
 import socket
 import subprocess
 import sys
+import time
 from collections.abc import Callable
-from contextlib import suppress
 from importlib import machinery
 from pathlib import Path
 from typing import Any
@@ -22,10 +23,13 @@ from profiler_kit.core.measurement import Code
 from profiler_kit.core.provenance import code_at
 from profiler_kit.runtime.sandbox import kernel
 from profiler_kit.runtime.sandbox.sandbox import Sandbox, can_supervise
-from profiler_kit.runtime.worker.group import Group, RankFailed
+from profiler_kit.runtime.worker.group import POLL_S, ExitCode, Group, RankFailed
+from profiler_kit.runtime.worker.isolation import check_main_file
+from profiler_kit.runtime.worker.torchrun import start_ranks
 
-_PR_SET_CHILD_SUBREAPER = 36
-EXIT_WAIT_S = 30
+_PR_SET_PDEATHSIG, _PR_SET_CHILD_SUBREAPER = 1, 36
+JOIN_WAIT_S = 60
+"""From the first rank's first step to the last rank's."""
 
 
 def validate(source: Source, config: Config, plan: Plan) -> Code:
@@ -35,6 +39,8 @@ def validate(source: Source, config: Config, plan: Plan) -> Code:
             "takes Linux 5.14 or later with Landlock and seccomp.",
             "With --allow-writes, the writes of Python and torch are still redirected, and only others go through.",
         )
+    if config.script == "command":
+        return code_at(Path(source.trained_in)) if source.trained_in else Code()
     if config.script == "file":
         path = Path(source.cwd or "", source.target)
         return code_at(path / "__main__.py" if path.is_dir() else path)
@@ -60,56 +66,87 @@ def watch_for(request: m.Start | m.Sample) -> m.Watch:
 
 class ScriptGroup(Group):
     def __init__(self, request: m.Watch, send: Callable[[m.Message], object]) -> None:
+        super().__init__(request, send)
         source, config = request.source, request.config
-        assert source
-        if sys.platform == "linux":
-            # A process whose parent has ended comes to us, and so ends with this worker.
-            ctypes.CDLL(None).prctl(_PR_SET_CHILD_SUBREAPER, 1)
+        assert source and config.script
+        self._source, self._is_command = source, config.script == "command"
+        self._first: m.Joined | None = None
+        self._joined_at = self._checked_at = time.monotonic()
+        self._errors: list[m.Failed] = []
+        self._no_step = m.NoStep(starting.NO_FRAMEWORK, 0)
+        # A process whose parent has ended comes to us, and so ends with this worker.
+        _prctl(_PR_SET_CHILD_SUBREAPER, 1)
         os.chdir(source.cwd or ".")
         os.environ.setdefault("PYTHONHASHSEED", str(config.seed or 0))
         os.environ["PYTHONUNBUFFERED"] = "1"
         if source.paths:
             os.environ["PYTHONPATH"] = os.pathsep.join(filter(None, [*source.paths, os.environ.get("PYTHONPATH")]))
-        self._sandbox, self._send = (
-            Sandbox(source.arguments, request.plan, supervises_reads=request.supervises_reads),
-            send,
-        )
-        self._channels, self._processes = [], list[subprocess.Popen[bytes]]()
-        module = config.script == "module"
-        shared = self._torchrun(config.ranks) if source.torchrun else {}
-        for rank in range(config.ranks):
-            ours, theirs = socket.socketpair()
-            m.send(ours, request)
-            given = {"descriptor": theirs.fileno(), **self._sandbox.for_python}
-            env = starting.environment(source.target, structs.replace(config, env={}), module=module, **given)
-            own = dict.fromkeys(("RANK", "LOCAL_RANK", "ROLE_RANK"), str(rank)) if shared else {}
-            with theirs:
-                process = subprocess.Popen(
-                    starting.command(source.target, source.arguments, module=module),
-                    env=shared | env | own,
-                    pass_fds=[theirs.fileno()],
-                    preexec_fn=self._sandbox.for_a_rank(),
-                )
-            self._channels.append(ours)
-            self._processes.append(process)
+        self._sandbox = Sandbox(source.arguments, request.plan, supervises_reads=request.supervises_reads)
+        given = {"seed": config.seed or 0, **self._sandbox.for_python}
+        env = starting.environment(structs.replace(config, env={}), request.plan, self._inbox.address, **given)
+        command = starting.command(config.script, source.target, source.arguments)
+        if source.torchrun:
+            env = ({"OMP_NUM_THREADS": "1"} if config.ranks > 1 else {}) | env
+            self._started = start_ranks(config.ranks, lambda own: self._start(command, env | own))
+        else:
+            self._started = [self._start(command, env)]
+        self._size = len(self._started)
+        self._inbox.start()
 
-    def _torchrun(self, count: int) -> dict[str, str]:
-        """Its variables and its store, which here listens on loopback only."""
-        from torch.distributed import TCPStore
+    def _start(self, command: list[str], env: dict[str, str]) -> ExitCode:
+        confine = self._sandbox.for_a_rank()
 
-        listener = socket.create_server(("127.0.0.1", 0))
-        port = listener.getsockname()[1]
-        self._store = TCPStore(
-            "127.0.0.1", port, None, True, wait_for_workers=False, master_listen_fd=listener.detach()
-        )
-        os.environ |= dict.fromkeys(("WORLD_SIZE", "LOCAL_WORLD_SIZE", "ROLE_WORLD_SIZE"), str(count))
-        os.environ |= {"MASTER_ADDR": "127.0.0.1", "MASTER_PORT": str(port), "GROUP_RANK": "0", "GROUP_WORLD_SIZE": "1"}
-        os.environ |= {"TORCHELASTIC_USE_AGENT_STORE": "True", "TORCHELASTIC_RUN_ID": "profkit"}
-        os.environ |= {"TORCHELASTIC_RESTART_COUNT": "0", "TORCHELASTIC_MAX_RESTARTS": "0", "ROLE_NAME": "default"}
-        defaults = dict.fromkeys(
-            ("GLOO_SOCKET_IFNAME", "NCCL_SOCKET_IFNAME"), "lo" if sys.platform == "linux" else "lo0"
-        )
-        return defaults | ({"OMP_NUM_THREADS": "1"} if count > 1 else {"RANK": "0"})
+        def prepare() -> None:
+            _prctl(_PR_SET_PDEATHSIG, signal.SIGKILL)
+            confine()
+
+        try:
+            return subprocess.Popen(command, env=env, preexec_fn=prepare).poll
+        except OSError as error:
+            raise starting.cannot_start(command[0], error) from None
+
+    def _join(self, channel: socket.socket, joined: m.Joined) -> None:
+        check_main_file(self._source, joined.file)
+        first = self._first = self._first or joined
+        if joined.rank in self._unread or joined.world_size != first.world_size:
+            hint = "Leave out --ranks if the command starts its own." if self._source.torchrun else "Give just one."
+            raise RankFailed(
+                m.Failed("error", "It runs several trainings at once, in no one process group.", hint=hint)
+            )
+        self._size, self._joined_at = joined.world_size, time.monotonic()
+        super()._join(channel, joined)
+
+    def _hear(self, message: m.Message) -> None:
+        """A helper's failure is the trial's only if the command then ends without a step."""
+        if isinstance(message, m.NoStep):
+            self._no_step = max(self._no_step, message, key=lambda each: (each.progress, each.only_ran_models))
+        elif isinstance(message, m.Failed) and not message.only_ran_models:
+            self._errors.append(message)
+        elif isinstance(message, m.Failed) and not self._ranks:
+            raise RankFailed(message)
+
+    def _check_start(self) -> None:
+        ended = {rank: code for rank, poll in enumerate(self._started) if (code := poll()) is not None}
+        if ended or self._sandbox.refusal.exists():
+            self._read_for(POLL_S)
+            if len(self._ranks) < self._size:
+                raise RankFailed(self._why_not_started(ended))
+        elif self._ranks and time.monotonic() > self._joined_at + JOIN_WAIT_S:
+            said = f"Only {len(self._ranks)} of its {self._size} ranks took a step here."
+            raise RankFailed(m.Failed("error", said, hint="A trial needs all its ranks on this machine."))
+        elif time.monotonic() > self._checked_at + starting.CHECK_HOOKS_EVERY_S:
+            self._checked_at = time.monotonic()
+            if why := starting.why_unhooked(os.getpid(), itself=False):
+                raise RankFailed(m.Failed("error", f"The trial was stopped. {why}"))
+
+    def _why_not_started(self, ended: dict[int, int]) -> m.Failed:
+        rank, code = min(ended.items(), key=lambda each: (each[1] >= 0, not each[1]), default=(0, 0))
+        if self._errors and code >= 0:
+            return self._errors[0]  # A launcher's own comes after that of the rank which caused it.
+        if code:
+            return m.Failed("crashed", f"{f'Rank {rank}' if len(self._started) > 1 else 'The script'} {ending(code)}.")
+        said = f"It took no step. {self._no_step.reason}"
+        return m.Failed("error", said, ended_after=0, only_ran_models=self._no_step.only_ran_models)
 
     def answer(self, request: m.Message) -> m.Message:
         if isinstance(request, m.Trace):
@@ -124,7 +161,7 @@ class ScriptGroup(Group):
         own = str(self._sandbox.folder / os.path.basename(request.path))
         traced = super().answer(structs.replace(request, path=own))
         target = Path(request.path)
-        for rank in range(len(self._channels)):
+        for rank in range(self._size):
             if os.path.exists(file := ranks.rank_path(own, rank)):
                 shutil.copyfile(file, ranks.rank_path(str(target), rank))
         if isinstance(traced, m.Traced) and traced.native_file:
@@ -134,7 +171,10 @@ class ScriptGroup(Group):
 
     def next_answer(self) -> m.Message:
         try:
-            return super().next_answer()
+            if isinstance(answer := super().next_answer(), m.Began):
+                file = self._first.file if self._first and self._is_command else None
+                answer.ranks, answer.code = self._size, code_at(Path(file)) if file else None
+            return answer
         except RankFailed as error:
             error.failure.hint = self._sandbox.lack_of_room() or error.failure.hint
             raise
@@ -145,13 +185,9 @@ class ScriptGroup(Group):
     def _failure(self, rank: int, failure: m.Failed) -> m.Failed:
         if failure.ended_after is not None and (code := self._exit_code(rank)):
             failure = m.Failed("crashed", f"The script {ending(code)}.")
-        return failure if len(self._channels) == 1 else super()._failure(rank, failure)
+        return super()._failure(rank, failure)
 
-    def _death(self, rank: int | None) -> RankFailed:
-        who = "The script" if len(self._channels) == 1 else f"Rank {rank}"
-        return RankFailed(m.Failed("crashed", f"{who} {ending(self._exit_code(rank or 0))}."))
 
-    def _exit_code(self, rank: int) -> int:
-        with suppress(subprocess.TimeoutExpired):
-            return self._processes[rank].wait(EXIT_WAIT_S)
-        return 0
+def _prctl(option: int, value: int) -> None:
+    if sys.platform == "linux":
+        ctypes.CDLL(None).prctl(option, value)

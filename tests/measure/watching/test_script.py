@@ -96,7 +96,10 @@ def test_without_a_step_it_says_why_and_leaves_nothing():
     ("arguments", "said"),
     [
         (["trian.py"], "Did you mean train.py?"),
-        (["python", "train.py"], "profkit watch train.py"),
+        (["pyhton", "train.py"], "no script or command pyhton"),
+        (["train.ipynb"], "profiler_kit.Profiler()"),
+        (["SEED=1", "python", "train.py"], "Write `env`"),
+        (["-o", "train.py", "--format", "json", "python3", "train.py"], "would overwrite"),
         (["--steps", "0", "train.py"], "--steps must be at least 1"),
         (["--runs-dir", "train.py", "train.py"], "Cannot create"),
         (["-o", "train.py", "--format", "json", "train.py"], "would overwrite"),

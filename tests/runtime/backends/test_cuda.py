@@ -47,8 +47,9 @@ def test_a_mismatched_cudnn_blocks_nothing_and_no_card_is_counted_before_the_for
     monkeypatch.setattr(torch.cuda, "device_count", refuse)
     backend.parallel.check_supported(Config(model="", device="cuda", ranks=2))
     monkeypatch.setattr(torch.cuda, "device_count", lambda: 1)
+    monkeypatch.setenv("RANK", "0")
     with pytest.raises(Unsupported, match="need 2 GPUs"):
-        backend.parallel.join(Config(model="", device="cuda", ranks=2), 0, "")
+        backend.parallel.join(Config(model="", device="cuda", ranks=2))
     monkeypatch.setattr(torch.cuda, "is_available", lambda: True)
     monkeypatch.setattr(torch.backends.cudnn, "version", refuse)
     card = SimpleNamespace(name="A card", uuid="aaaa", total_memory=80e9)

@@ -34,7 +34,7 @@ try:
             loss.backward()
             optimizer.step()
 finally:
-    seen = [__name__, sys.argv[1:], sys.path[:2], os.environ.get("PYTHONPATH"), loss.item(), torch.rand(1).item()]
+    seen = [__name__, sys.argv[1:], sys.path[:2], loss.item(), torch.rand(1).item()]
     sys.stdout.write(f"{seen}\n")
     sys.stdout.flush()
 if rank == int(os.environ.get("WORLD_SIZE", "1")) - 1:

@@ -12,6 +12,7 @@ from typing import Any
 
 import psutil
 
+from profiler_kit.core import starting
 from profiler_kit.measure.commands.watching import relay
 
 POLL_S = 0.05
@@ -38,7 +39,11 @@ class ScriptProcess:
         ignored = {number for number in numbers if signal.getsignal(number) == signal.SIG_IGN}
         with handling(numbers - ignored, self._forward), ExitStack() as stack:
             # The script keeps whatever else it was given, such as a shell's <(...).
-            self._script = subprocess.Popen(self._command, env=self._env, close_fds=False)
+            try:
+                self._script = subprocess.Popen(self._command, env=self._env, close_fds=False)
+            except OSError as error:
+                raise starting.cannot_start(self._command[0], error) from None
+            self.pid = self._script.pid
             early = list(self._early)
             # Only now, so that the script inherits them ignored, as under nohup. It may still set a handler.
             stack.enter_context(handling(ignored, self._forward))
@@ -56,7 +61,7 @@ class ScriptProcess:
         stack.callback(setattr, self, "_pipe", None)
         os.set_blocking(write, False)
         # Its code comes on stdin, so that a `pkill -f` matches it only if it matches the script too.
-        command = [sys.executable, "-I", "-S", "-", str(self._script.pid), str(read), *self._command[1:]]
+        command = [sys.executable, "-I", "-S", "-", str(self._script.pid), str(read), *self._command]
         mask = signal.pthread_sigmask(signal.SIG_BLOCK, signal.valid_signals())
         try:
             with suppress(OSError), open(relay.__file__) as code:  # The script runs already, and must be waited for.

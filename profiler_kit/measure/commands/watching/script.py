@@ -1,14 +1,11 @@
-"""Run a script as `python script.py` would, with our hooks in its process."""
+"""Run the user's command as a shell would, with our hooks in every Python below it."""
 
 import dataclasses
 import os
 import signal
-import socket
 import tempfile
-import threading
-import time
 from collections.abc import Mapping
-from contextlib import ExitStack, suppress
+from contextlib import ExitStack, closing, suppress
 from pathlib import Path
 from typing import Any
 
@@ -17,11 +14,12 @@ from msgspec import structs
 from profiler_kit.core import allocators, messages as m, nvml, starting
 from profiler_kit.core.config import Config
 from profiler_kit.core.errors import ProfkitError, Unsupported, ending
+from profiler_kit.core.inbox import Inbox
 from profiler_kit.core.measurement import Status
 from profiler_kit.core.provenance import code_at
-from profiler_kit.core.result import Run, Script
-from profiler_kit.core.secrets import Secrets
+from profiler_kit.core.result import Run
 from profiler_kit.measure.commands.watching import torchrun
+from profiler_kit.measure.commands.watching.collector import Collector
 from profiler_kit.measure.commands.watching.process import ScriptProcess, handling
 from profiler_kit.measure.commands.watching.session import Session, read_watch_options
 from profiler_kit.measure.request import scripts
@@ -49,7 +47,6 @@ def watch_script(call: ScriptCall, given: Mapping[str, Any]) -> Outcome:
     plan, options, settings = read_watch_options(given)
     host.check_platform()
     scripts.check_exists(call, "watch")
-    shown = Secrets().hide_arguments(call.arguments)
     if plan.warmup == 0 and settings.keys() - {"inference"}:
         raise ProfkitError("A setting is verified in the first step of the warm-up.", "Give --warmup 1 or more.")
     asked = scripts.config_of(call, settings, inference=settings.pop("inference", False))
@@ -63,15 +60,18 @@ def watch_script(call: ScriptCall, given: Mapping[str, Any]) -> Outcome:
             if rank:
                 scratch = stack.enter_context(tempfile.TemporaryDirectory("", "profkit-", ignore_cleanup_errors=True))
                 options = dataclasses.replace(options, runs_dir=Path(scratch, "runs"))
-        code = None if call.module else code_at(Path(call.target).absolute())
+        code = code_at(Path(call.target).absolute()) if call.kind == "file" else None
         session = Session(asked, plan, options, code, call.arguments)
         if world_size == 1:
             session.cards = nvml.card_states()
-        exit_code, status, message = _run(call, structs.replace(asked, env=asked.env | allocator), session)
-        if (failure := session.failure) and not session.began:
+        try:
+            exit_code, status, message = _run(call, structs.replace(asked, env=asked.env | allocator), session)
+            if (failure := session.failure) and not session.first:
+                raise ProfkitError(failure.message, failure.hint)
+        except ProfkitError:
             session.discard()
-            raise ProfkitError(failure.message, failure.hint)
-        session.run.script = Script(arguments=shown, exit_code=exit_code)
+            raise
+        session.run.script = scripts.stored(call, exit_code=exit_code)
         session.conclude(status, message)
         # When one rank fails, torchrun tells the others to end, and gives them 30 s.
         with handling((signal.SIGTERM,) if world_size > 1 else (), signal.SIG_IGN):
@@ -90,54 +90,19 @@ def watch_script(call: ScriptCall, given: Mapping[str, Any]) -> Outcome:
 
 def _run(call: ScriptCall, config: Config, session: Session) -> tuple[int, Status, str | None]:
     plan = session.measurement.plan
-    ours, theirs = socket.socketpair()
-    with ours, theirs:
-        m.send(ours, m.Watch(config, plan, session.trace_request))
-        theirs.set_inheritable(True)
-        env = starting.environment(call.target, config, module=call.module, descriptor=theirs.fileno())
-        script = ScriptProcess(starting.command(call.target, call.arguments, module=call.module), env)
-        # In a thread, so that signals are passed on while it waits for a disk.
-        collector = _Collector(ours, session, script)
-        with script.running():
-            theirs.close()
-            collector.start()
-            code = script.wait()
-            with suppress(OSError):  # What has been sent can still be read.
-                ours.shutdown(socket.SHUT_RD)
-            collector.join()
+    inbox = Inbox(m.Watch(config, plan, session.trace_request))
+    command = starting.command(call.kind, call.target, call.arguments)
+    script = ScriptProcess(command, starting.environment(config, plan, inbox.address))
+    collector = Collector(inbox, session, script)
+    with closing(inbox), script.running():
+        inbox.start()
+        collector.start()
+        code = script.wait()
+        collector.finish()
+    if session.shells_ended:
+        return 0, "ok", None
     if collector.timed_out:
         return 1, "timeout", f"The script took no step for {plan.timeout_s:g} s, and was ended."
     if code == -signal.SIGINT or (code and {signal.SIGINT, signal.SIGTERM, signal.SIGHUP} & script.signals):
         return code, "interrupted", None
     return (code, "crashed", f"The script {ending(code)}.") if code else (0, "ok", None)
-
-
-class _Collector(threading.Thread):
-    """Gives the script's messages to the session, and ends a script that sends none within `--timeout`."""
-
-    def __init__(self, channel: socket.socket, session: Session, script: ScriptProcess) -> None:
-        super().__init__(daemon=True)
-        self._channel, self._session, self._script = channel, session, script
-        self.timed_out = False
-
-    def run(self) -> None:
-        try:
-            with suppress(EOFError, ConnectionError):
-                while True:
-                    self._session.receive(m.decode(self._read))
-                    self._channel.settimeout(self._session.measurement.plan.timeout_s)
-        except Exception as error:  # No fault of ours may end a training run.
-            with suppress(OSError):
-                self._channel.shutdown(socket.SHUT_RD)
-                self._session.receive(m.Stopped(f"profkit stopped measuring: {type(error).__name__}: {error}"))
-
-    def _read(self, size: int) -> bytes:
-        while True:
-            since = time.monotonic()
-            with suppress(TimeoutError):
-                return self._channel.recv(size)
-            time.sleep(0.5)  # After a pause of the whole job, the main thread has yet to handle SIGCONT.
-            if self._script.continued_at < since and not self._session.has_stopped:
-                self.timed_out = True
-                self._script.kill_tree()
-                raise EOFError

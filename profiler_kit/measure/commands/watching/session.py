@@ -1,37 +1,35 @@
-"""One watched loop's run, from its first message until it is stored and uploaded."""
+"""A watched run, from its first message until it is stored and uploaded. It merges the processes that are its ranks."""
 
-import copy
 import logging
 import os
 import shutil
+import sys
 import time
-from collections.abc import Mapping, Sequence
+from collections.abc import Hashable, Mapping, Sequence
 from contextlib import ExitStack, suppress
+from pathlib import Path
 from typing import Any
 
 from msgspec import structs
 
 from profiler_kit.analysis.results import results_of
-from profiler_kit.core import allocators, messages as m, nvml
-from profiler_kit.core.config import UNKNOWN, Config, Plan, given_to_script
+from profiler_kit.core import messages as m, nvml, starting
+from profiler_kit.core.config import Config, Plan
 from profiler_kit.core.errors import ProfkitError
-from profiler_kit.core.facts import Facts
 from profiler_kit.core.measurement import (
     Code,
     Measurement,
-    Memory,
     Status,
-    Trial,
-    WarmUp,
 )
 from profiler_kit.core.options import going_to, read_options
+from profiler_kit.core.provenance import code_at
 from profiler_kit.core.secrets import Secrets
 from profiler_kit.measure.commands import runner
-from profiler_kit.measure.commands.watching.tally import Tally
+from profiler_kit.measure.commands.watching.merging import merged
+from profiler_kit.measure.commands.watching.recording import Recording
 from profiler_kit.measure.request.options import RunOptions, axes_of, check_for_script
-from profiler_kit.measure.schedule import peaks, samples
+from profiler_kit.measure.schedule import peaks
 from profiler_kit.measure.workers import host
-from profiler_kit.reports.text import duration
 from profiler_kit.storage import store
 from profiler_kit.tracking import exporting, mlflow
 
@@ -75,7 +73,7 @@ class Session:
         self._claim.enter_context(store.claimed(store.folder_of(run)))
         label = os.path.basename(config.model)
         self._asked = config = structs.replace(config, batch_size=None, seed=None, loss_scaling=None)
-        self.measurement = Measurement(
+        self.measurement = self._blank = Measurement(
             config=config, label=label, plan=plan, code=code, folder=store.folder_name(0, label)
         )
         run.name, run.tags, run.scope = options.name, options.tag, SCOPE
@@ -83,74 +81,105 @@ class Session:
         with suppress(OSError):  # The training goes on without our disk, and the first save says so.
             (folder := store.folder_of(run) / self.measurement.folder).mkdir()
         self.trace_request = m.Trace(str(folder / store.TRACE_FILE), plan.trace_steps, plan.with_stack, None)
-        self.began: m.Began | None = None
         self.failure: m.Failed | None = None
-        self.untraced: str | None = None
-        """Why there is no trace, though one was wanted."""
-
         self.has_stopped = False
         """Whether a fault of ours has ended the measuring, so that no more steps will come."""
 
-        self._updates_skipped = 0
-        self._traced: m.Traced | None = None
+        self.shells_ended = False
+        self._ranks: dict[Hashable, Recording] = {}
+        self._left_out: dict[Hashable, m.Joined] = {}
+        self._no_step = m.NoStep(starting.NO_FRAMEWORK, 0)
         self._remarks: dict[str, None] = {}
-        self._warming, self._timed = Tally(), Tally()
-        self._memory: Memory | None = None
+        self._warned: set[str] = set()
         self._save_at = time.monotonic()
         # Only where the loop's process is still to start, and alone: else its own use would pass for another's.
         self.cards: dict[str, nvml.CardState] = {}
 
-    def receive(self, message: m.Message) -> None:
+    @property
+    def first(self) -> Recording | None:
+        """The lowest rank that has taken a step."""
+        return min(self._ranks.values(), key=lambda each: each.joined.rank, default=None)
+
+    @property
+    def is_training(self) -> bool:
+        return not all(each.has_ended for each in list(self._ranks.values()))
+
+    def measures(self, process: Hashable) -> bool:
+        return process in self._ranks
+
+    def leaves_out(self, process: Hashable) -> bool:
+        return process in self._left_out
+
+    def receive(self, message: m.Message | None, process: Hashable = None) -> None:
+        """None says that the process has ended."""
+        recording = self._ranks.get(process)
         match message := self._secrets.hide_in(message):
-            case m.Timed():
-                (self._warming if message.warming_up else self._timed).add(message)
-                self._memory = message.memory
-                if self._timed.totals.steps and time.monotonic() >= self._save_at:
-                    self._save_at = time.monotonic() + SAVE_EVERY_S
-                    self._update()
-                    self._save()
-            case m.Began():
-                self._begin(message)
-            case m.Traced():
-                self._traced = message
-                if not message.native_file:
-                    self._add_trace()
-            case m.Untraced():
-                self.untraced = message.reason
+            case m.Joined():
+                self._join(message, process)
+            case m.Restart():
+                self._ranks.pop(process, None)
+                self._left_out.pop(process, None)
+            case m.ShellsEnded():
+                self.shells_ended = True
+            case _ if process in self._left_out:
+                pass
             case m.Remark():
                 self._remarks[message.text] = None
             case m.Warn():
-                log.warning("%s", message.text)
+                self._warn(message.text)
             case m.Stopped():
                 self.has_stopped, self._remarks[message.reason] = True, None
-                log.warning("%s. The training goes on.", message.reason.rstrip("."))
+                self._warn(f"{message.reason.rstrip('.')}. The training goes on.")
             case m.Failed():
-                self.failure = message
-            case m.Restart():
-                self.began, self._traced, self.measurement.trace, self.measurement.trials = None, None, None, []
-                self._warming, self._timed = Tally(), Tally()
-            case m.Ended():
-                self._updates_skipped = message.updates_skipped
-                self.measurement.facts |= Facts(loader=message.loader)
-                on_cpu, memory = self.measurement.config.device in ("cpu", UNKNOWN), message.run_memory
-                self.measurement.run_memory_bytes = memory.rss_bytes if on_cpu else memory.allocated_bytes
+                self.failure = self.failure or message
+            case m.NoStep():
+                self._no_step = max(self._no_step, message, key=lambda each: each.progress)
+            case None if recording:
+                recording.has_ended = True
+            case m.Message() if recording:
+                self._record(recording, message)
+
+    def note_unhooked(self, why: str) -> None:
+        self._no_step = m.NoStep(why, sys.maxsize)
+        self._warn(why)
+
+    def _warn(self, text: str) -> None:
+        """Once, however many ranks say it."""
+        if text not in self._warned:
+            self._warned.add(text)
+            log.warning("%s", text)
+
+    def _join(self, joined: m.Joined, process: Hashable) -> None:
+        """The command's first training is the one measured. It replaces inference, and a try of a few steps."""
+        known = self._ranks.values()
+        was_a_try = all(each.has_ended and not each.has_timed_steps for each in known) and any(
+            each.joined.rank == joined.rank for each in known
+        )
+        if was_a_try or (all(each.joined.inference for each in known) and not joined.inference):
+            self._left_out |= {key: each.joined for key, each in self._ranks.items()}
+            self._ranks = {}
+        others = [each.joined for each in self._ranks.values()]
+        job = joined.world_size, joined.inference
+        if any(other.rank == joined.rank or (other.world_size, other.inference) != job for other in others):
+            self._left_out[process] = joined
+            return
+        self._ranks[process] = recording = Recording(joined, self._blank, self.trace_request.path, self.cards)
+        if joined.file and not self._blank.code and recording is self.first:
+            recording.measurement.code = code_at(Path(joined.file))
+
+    def _record(self, recording: Recording, message: m.Message) -> None:
+        recording.receive(message)
+        if isinstance(message, m.Began):
+            self._begin(message)
+        elif all(each.has_timed_steps for each in self._ranks.values()) and time.monotonic() >= self._save_at:
+            self._save_at = time.monotonic() + SAVE_EVERY_S
+            self._update()
+            self._save()
 
     def _begin(self, began: m.Began) -> None:
-        run, measurement, options, self.began = self.run, self.measurement, self._options, began
-        samples.add_facts(measurement, began)
-        samples.add_other_programs(measurement, nvml.state_of(began.gpu_ids, self.cards))
-        for new in (each for each in began.observations if each not in measurement.observations):
-            log.warning("%s", new.reason)  # Now, since the training may go on for days.
-        samples.add_effects(measurement, began.observations)
-        # The config says what ran: each setting that took effect, and for the rest what was seen.
-        given = {name: getattr(self._asked, name) for name in given_to_script(self._asked)}
-        failed = {name: getattr(Config(model=""), name) for name in given if name in measurement.facts.no_effect}
-        took_effect = {name: value for name, value in given.items() if name not in failed}
-        if "allocator" in measurement.facts.no_effect:
-            failed["allocator"] = allocators.DEFAULT
-        seen = {"threads": host.logical_cores()} | failed | began.settings.config_fields() | took_effect
-        measurement.config = structs.replace(self._asked, **seen)
-        measurement.device_name = began.device_name or run.environment["cpu"]
+        run, options = self.run, self._options
+        for each in began.observations:
+            self._warn(each.reason)  # Now, since the training may go on for days.
         run.environment |= began.versions
         self._remarks |= dict.fromkeys(began.remarks)
         if options.mlflow:
@@ -158,66 +187,46 @@ class Session:
                 self._uri, run.mlflow_outer_run_id = began.outer_run
             run.mlflow = mlflow.intent(self._uri, options.experiment)
 
-    def _add_trace(self) -> None:
-        traced, self._traced = self._traced, None
-        try:
-            if traced:
-                samples.add_trace(self.measurement, self.trace_request.path, traced)
-        except (ProfkitError, OSError) as error:
-            self.untraced = str(error).rstrip(".")
-
     def conclude(self, status: Status, message: str | None) -> None:
         """The loop is over."""
-        self.measurement.status, self.measurement.message = status, message
-        self._add_trace()
-        self.run.interrupted = status == "interrupted"
+        for recording in self._ranks.values():
+            recording.add_trace()
+        for folder in Path(self.trace_request.path).parent.glob("process-*"):
+            shutil.rmtree(folder, ignore_errors=True)
         self._update()
+        if len(self._ranks) == 1 and (trace := self.measurement.trace):  # Alone, any rank's has the plain name.
+            os.replace(trace, self.trace_request.path)
+            self.measurement.trace = self.trace_request.path
+        self.measurement.status, self.measurement.message = status, message
+        self.run.interrupted = status == "interrupted"
 
     def note_other_ranks(self) -> None:
-        if self.began and self.began.world_size > 1:
-            self.run.notes.append(
-                f"This is one of {self.began.world_size} ranks, and the throughput is its own. "
-                "`torchrun ... -m profiler_kit watch SCRIPT` gives all of them in one run."
-            )
+        if (first := self.first) and (count := len(self._ranks)) < (world_size := first.joined.world_size):
+            said = f"This is one of {world_size} ranks, and the throughput is its own. " if count == 1 else ""
+            self.run.notes.append(f"{said}`torchrun ... -m profiler_kit watch SCRIPT` gives all ranks in one run.")
 
     def why_unmeasured(self) -> str:
-        if self.began is None:
-            return " ".join(["No training step was seen.", *self._remarks])
-        totals = [self._warming.totals, self._timed.totals]
-        if any(each.skipped for each in totals):
-            return "No step can be counted: the gradient scaler skipped every update."
-        if any(each.compiled for each in totals):
-            return "No step can be counted: something was compiled in each of them."
-        return " ".join(self._remarks) or "Only one step was seen, and a first step says little. Let it take more."
+        if not (first := self.first):
+            why = [] if self.has_stopped else [self._no_step.reason]
+            return " ".join(["No training step was seen.", *self._remarks, *why])
+        only_one = "Only one step was seen, and a first step says little. Let it take more."
+        return first.why_no_step_counts() or " ".join(self._remarks) or only_one
 
     def _update(self) -> None:
-        """Make the one trial anew, from the steps so far."""
-        measurement, notes = self.measurement, list(self._remarks)
-        if self.untraced:
-            notes.append(f"No trace was captured: {self.untraced}.")
-        tally = self._timed if self._timed.totals.steps else self._warming
-        if self.began and (totals := copy.deepcopy(tally.totals)).steps:
-            warming = self._warming.totals
-            # A script that is killed never gives its own count of the skipped updates.
-            early = max(self.began.warm_up.skipped_updates, warming.skipped)
-            warm_up = WarmUp(
-                first_step_ms=self.began.warm_up.first_step_ms,
-                steps=0 if tally is self._warming else warming.steps + warming.skipped + warming.compiled,
-                step_ms=sum(totals.phase_ms.values()) / totals.steps,
-                skipped_updates=max(0, max(early + self._timed.totals.skipped, self._updates_skipped) - totals.skipped),
-            )
-            measurement.trials = [
-                Trial(round=0, sitting=0, warm_up=warm_up, memory=self._memory, blocks=tally.blocks(), totals=totals)
-            ]
-            measurement.samples_per_step = max(1, round(totals.samples / totals.steps)) if totals.samples else None
-            samples.count_work(measurement)
-            if tally is self._warming:
-                notes.append("The loop ended during warm-up, so these are its first steps, which are often slower.")
-            if totals.evaluation_ms:
-                notes.append(f"Validation between these steps took {duration(totals.evaluation_ms)}, and is left out.")
-            size = 0 if measurement.facts.accumulation else measurement.samples_per_step or 0
-            if size >= 1.5 * (measurement.config.batch_size or size or 1):
-                notes.append(f"A step takes several batches: {size:,} samples on average.")
+        """Make the measurement anew, from the steps so far."""
+        recordings = sorted(self._ranks.values(), key=lambda each: each.joined.rank)
+        notes = [*self._remarks, *next(iter([each.update() for each in recordings]), [])]
+        self.measurement = recordings[0].measurement if recordings else self._blank
+        if len(recordings) > 1:
+            here = self.run.environment["host"]
+            everyone = [m.Finished(each.joined.rank, here, each.measurement, each.untraced) for each in recordings]
+            self.measurement, more = merged(everyone, recordings[0].joined.world_size)
+            notes += more
+        if recordings and (
+            others := [x for x in self._left_out.values() if x.inference <= recordings[0].joined.inference]
+        ):
+            files = ", ".join(dict.fromkeys(os.path.basename(each.file or "Python") for each in others))
+            notes.append(f"Only one training is measured. {len(others)} other process(es) took steps too: {files}.")
         self.run.notes = notes
 
     def _save(self) -> None:

@@ -3,14 +3,13 @@
 from profiler_kit.core.config import given_to_script
 from profiler_kit.core.messages import Watch
 from profiler_kit.runtime.backends.pytorch import patches
-from profiler_kit.runtime.backends.pytorch.hooks.child_ranks import refuse_partial_settings
 from profiler_kit.runtime.backends.pytorch.hooks.observer import ScriptObserver
 from profiler_kit.runtime.backends.pytorch.hooks.passes import TorchHooks
 from profiler_kit.runtime.backends.pytorch.hooks.replays import follow_replays
 from profiler_kit.runtime.drivers.steps import StepFinder
 
 
-def follow(steps: StepFinder, request: Watch, *, may_infer: bool) -> TorchHooks:
+def follow(steps: StepFinder, request: Watch) -> TorchHooks:
     """Within `all_or_nothing`, a failure leaves the script with none of the settings."""
     patches.require(patches.HOOKS, patches.COUNTS)
     settings = None
@@ -19,9 +18,7 @@ def follow(steps: StepFinder, request: Watch, *, may_infer: bool) -> TorchHooks:
         from profiler_kit.runtime.backends.pytorch.settings.for_scripts import Settings
 
         settings = Settings(steps, request.config, request.rounded_to)
-    if given := given_to_script(request.config):
-        refuse_partial_settings(steps.loop, list(given))
-    hooks = TorchHooks(steps.loop, steps, may_infer)
+    hooks = TorchHooks(steps.loop, steps)
     follow_replays(steps)
     if settings:
         settings.attach(hooks.models)

@@ -34,8 +34,8 @@ _KEY: Any = "profkit"
 
 
 class TorchHooks:
-    def __init__(self, loop: UserLoop, steps: StepFinder, may_infer: bool) -> None:
-        self.steps, self._loop, self._clock, self._may_infer = steps, loop, loop.clock, may_infer
+    def __init__(self, loop: UserLoop, steps: StepFinder) -> None:
+        self.steps, self._loop, self._clock = steps, loop, loop.clock
         self.models = Models(steps, guarded(self._before_model), guarded(self._after_model))
         self.batches = BatchHooks(loop, steps, self.await_forward)
         self.updates = UpdateHooks(loop, steps, self.models, self.await_forward)
@@ -163,10 +163,10 @@ class TorchHooks:
         if self.steps.inference:
             self._leading = self._leading or model
             self._awaiting_forward = True
-        elif self._may_infer and not (in_training or self.updates.optimizers_made):
+        elif not (self.steps.marked or in_training or self.updates.optimizers_made):
             self._leading = self._leading or model
             self._untrained_calls += model is self._leading
-            if self._untrained_calls == CALLS_TO_INFER:
+            if self._untrained_calls >= CALLS_TO_INFER and self._loop.only_ran_models():
                 self.steps.inference = self._awaiting_forward = True
 
     def _backward(self, original: Function, outputs: Any, *args: Any, **kwargs: Any) -> Any:

@@ -1,0 +1,72 @@
+"""Give the messages of a watched command's processes to its session, and end the command after `--timeout`."""
+
+import socket
+import threading
+import time
+from contextlib import suppress
+
+from profiler_kit.core import messages as m, starting
+from profiler_kit.core.inbox import Inbox
+from profiler_kit.measure.commands.watching.process import POLL_S, ScriptProcess
+from profiler_kit.measure.commands.watching.session import Session
+
+LAST_RANK_S = 15.0
+"""How long a rank may outlive the command, as Lightning's do for a moment, and still be measured to its end."""
+
+
+class Collector(threading.Thread):
+    """A thread, so that signals are passed on while it waits for a disk."""
+
+    def __init__(self, inbox: Inbox, session: Session, script: ScriptProcess) -> None:
+        super().__init__(daemon=True)
+        self._inbox, self._session, self._script = inbox, session, script
+        self._heard_at = self._checked_at = time.monotonic()
+        self._is_over = self._has_failed = False
+        self.timed_out = False
+
+    def run(self) -> None:
+        while True:
+            is_over, received = self._is_over, self._inbox.get(POLL_S)
+            if is_over and not received:
+                return
+            try:
+                self._take(*received) if received else self._check()
+            except Exception as error:  # No fault of ours may end a training run.
+                self._has_failed = True
+                self._session.receive(m.Stopped(f"profkit stopped measuring: {type(error).__name__}: {error}"))
+
+    def finish(self) -> None:
+        """Once the command has ended."""
+        deadline = time.monotonic() + LAST_RANK_S
+        while self._session.is_training and not self._has_failed and time.monotonic() < deadline:
+            time.sleep(0.01)
+        self._inbox.close()
+        self._is_over = True
+        self.join()
+
+    def _take(self, channel: socket.socket, message: m.Message | None) -> None:
+        if not self._has_failed:
+            self._session.receive(message, channel)
+        if self._session.measures(channel):
+            self._heard_at = time.monotonic()
+        if self._has_failed or self._session.leaves_out(channel):
+            with suppress(OSError):
+                channel.shutdown(socket.SHUT_RDWR if self._has_failed else socket.SHUT_WR)
+
+    def _check(self) -> None:
+        if self._has_timed_out():
+            time.sleep(0.5)  # After a pause of the whole job, the main thread has yet to handle SIGCONT.
+            if received := self._inbox.get(0):
+                self._take(*received)
+            elif self._has_timed_out():
+                self.timed_out = True
+                self._script.kill_tree()
+        elif not self._session.is_training and time.monotonic() > self._checked_at + starting.CHECK_HOOKS_EVERY_S:
+            self._checked_at = time.monotonic()
+            if why := starting.why_unhooked(self._script.pid, itself=True):
+                self._session.note_unhooked(why)
+
+    def _has_timed_out(self) -> bool:
+        session, quiet_s = self._session, time.monotonic() - max(self._heard_at, self._script.continued_at)
+        timeout_s = session.measurement.plan.timeout_s
+        return bool(timeout_s and quiet_s > timeout_s and session.is_training and not session.has_stopped)

@@ -1,0 +1,128 @@
+"""One watched process's steps, as a measurement."""
+
+import copy
+import os
+import shutil
+from contextlib import suppress
+from pathlib import Path
+
+from msgspec import structs
+
+from profiler_kit.core import allocators, messages as m, nvml, ranks
+from profiler_kit.core.config import UNKNOWN, Config, given_to_script
+from profiler_kit.core.errors import ProfkitError
+from profiler_kit.core.facts import Facts
+from profiler_kit.core.measurement import Measurement, Memory, Trial, WarmUp
+from profiler_kit.measure.commands.watching.tally import Tally
+from profiler_kit.measure.schedule import samples
+from profiler_kit.measure.workers import host
+from profiler_kit.reports.text import duration
+
+
+class Recording:
+    def __init__(self, joined: m.Joined, blank: Measurement, trace_path: str, cards: dict[str, nvml.CardState]) -> None:
+        """`trace_path` is where rank 0's trace belongs."""
+        self.joined, self.measurement, self._asked = joined, copy.deepcopy(blank), blank.config
+        self._trace_path, self._cards = ranks.rank_path(trace_path, joined.rank), cards
+        self.began: m.Began | None = None
+        self.untraced: str | None = None
+        """Why there is no trace, though one was wanted."""
+
+        self.has_ended = False
+        self._updates_skipped = 0
+        self._traced: m.Traced | None = None
+        self._warming, self._timed = Tally(), Tally()
+        self._memory: Memory | None = None
+
+    @property
+    def has_timed_steps(self) -> bool:
+        return bool(self._timed.totals.steps)
+
+    def receive(self, message: m.Message) -> None:
+        match message:
+            case m.Timed():
+                (self._warming if message.warming_up else self._timed).add(message)
+                self._memory = message.memory
+            case m.Began():
+                self._begin(message)
+            case m.Traced():
+                self._traced = message
+                if not message.native_file:  # Converting one would take a core from the training.
+                    self.add_trace()
+            case m.Untraced():
+                self.untraced = message.reason
+            case m.Ended():
+                self._updates_skipped = message.updates_skipped
+                self.measurement.facts |= Facts(loader=message.loader)
+                on_cpu, memory = self.measurement.config.device in ("cpu", UNKNOWN), message.run_memory
+                self.measurement.run_memory_bytes = memory.rss_bytes if on_cpu else memory.allocated_bytes
+
+    def _begin(self, began: m.Began) -> None:
+        measurement, self.began = self.measurement, began
+        samples.add_facts(measurement, began)
+        samples.add_other_programs(measurement, nvml.state_of(began.gpu_ids, self._cards))
+        samples.add_effects(measurement, began.observations)
+        # The config says what ran: each setting that took effect, and for the rest what was seen.
+        given = {name: getattr(self._asked, name) for name in given_to_script(self._asked)}
+        failed = {name: getattr(Config(model=""), name) for name in given if name in measurement.facts.no_effect}
+        took_effect = {name: value for name, value in given.items() if name not in failed}
+        if "allocator" in measurement.facts.no_effect:
+            failed["allocator"] = allocators.DEFAULT
+        seen = {"threads": host.logical_cores()} | failed | began.settings.config_fields() | took_effect
+        measurement.config = structs.replace(self._asked, **seen)
+        measurement.device_name = began.device_name or host.cpu_name()
+
+    def add_trace(self) -> None:
+        """Move it out of the process's own folder."""
+        traced, self._traced = self._traced, None
+        if not (traced and (written := self.joined.trace_path)):
+            return
+        try:
+            samples.add_trace(self.measurement, written, traced)
+            os.replace(written, self._trace_path)
+            self.measurement.trace = self._trace_path
+        except (ProfkitError, OSError) as error:
+            self.measurement.trace, self.untraced = None, str(error).rstrip(".")
+        if traced.native_file and not self.joined.rank:
+            with suppress(OSError):
+                (kept := Path(self._trace_path).parent / traced.native_file).parent.mkdir(parents=True, exist_ok=True)
+                shutil.move(Path(written).parent / traced.native_file, kept)
+
+    def why_no_step_counts(self) -> str | None:
+        totals = [self._warming.totals, self._timed.totals]
+        if any(each.skipped for each in totals):
+            return "No step can be counted: the gradient scaler skipped every update."
+        if any(each.compiled for each in totals):
+            return "No step can be counted: something was compiled in each of them."
+        return None
+
+    def update(self) -> list[str]:
+        """Make the one trial anew, from the steps so far. Gives the notes on it."""
+        measurement, notes = self.measurement, []
+        if self.untraced:
+            notes.append(f"No trace was captured: {self.untraced}.")
+        tally = self._timed if self._timed.totals.steps else self._warming
+        if not (self.began and (totals := copy.deepcopy(tally.totals)).steps):
+            return notes
+        warming = self._warming.totals
+        # A script that is killed never gives its own count of the skipped updates.
+        early = max(self.began.warm_up.skipped_updates, warming.skipped)
+        warm_up = WarmUp(
+            first_step_ms=self.began.warm_up.first_step_ms,
+            steps=0 if tally is self._warming else warming.steps + warming.skipped + warming.compiled,
+            step_ms=sum(totals.phase_ms.values()) / totals.steps,
+            skipped_updates=max(0, max(early + self._timed.totals.skipped, self._updates_skipped) - totals.skipped),
+        )
+        measurement.trials = [
+            Trial(round=0, sitting=0, warm_up=warm_up, memory=self._memory, blocks=tally.blocks(), totals=totals)
+        ]
+        measurement.samples_per_step = max(1, round(totals.samples / totals.steps)) if totals.samples else None
+        samples.count_work(measurement)
+        if tally is self._warming:
+            notes.append("The loop ended during warm-up, so these are its first steps, which are often slower.")
+        if totals.evaluation_ms:
+            notes.append(f"Validation between these steps took {duration(totals.evaluation_ms)}, and is left out.")
+        size = 0 if measurement.facts.accumulation else measurement.samples_per_step or 0
+        if size >= 1.5 * (measurement.config.batch_size or size or 1):
+            notes.append(f"A step takes several batches: {size:,} samples on average.")
+        return notes
