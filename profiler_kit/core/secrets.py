@@ -26,7 +26,9 @@ Item = TypeVar("Item")
 _PROSE = ("message", "hint", "traceback", "text", "reason", "remarks", "notes", "observations", "numerics", "uploads")
 """The fields of messages that may quote the user's code."""
 
-_PASSWORDS = re.compile(r"\w*(password|passwd|passphrase|secret|apikey)|pwd|credentials?|authorization|cookie")
+_PASSWORDS = re.compile(
+    r"\w*(password|passwd|passphrase|secret|apikey)|pwd|sas|webhook|credentials?|authorization|cookie"
+)
 _KEY_OWNERS = re.compile(
     r"api|access|secret|private|auth|account|client|service|session|signing|encryption|master|license|subscription"
     r"|sas|aws|azure|hf|hub|wandb|comet|neptune|kaggle|openai|anthropic"
@@ -48,7 +50,7 @@ _VALUE = re.compile(r"""\\"(.*?)\\"|"((?:[^"\\\n]|\\.)*+)"|'([^'\n]*)'|((?:[^\s&
 _CODE = re.compile(r"[A-Za-z_]+[.(\[][A-Za-z_.()\[\]]*")
 _PLACES = (
     re.compile(r"://((?:(?<=https://)|(?<=http://)|(?<=ray://)|[^/\s:]*:)[^/\s]*)@"),
-    re.compile(r"://([\w.-]+:(?!\d+/)[^\s@/]++/[^\s@]{0,60})@[\w.-]"),  # A password with a slash, as AWS's have.
+    re.compile(r"://([\w.-]+:(?!\d+/)[^\s/]++/[^\s@]{0,60})@[\w.-]"),  # A password with a slash, as AWS's have.
     re.compile(r"[?&;](?i:[\w-]{0,40}(?:key|sig|signature))=([^&;\s\"']+)"),
     re.compile(r"[Bb]earer +((?=[\w.~+/-]*\d|[\w.~+/-]{16})[\w.~+/-]+=*)"),
     re.compile(r"""[Aa]uthorization\\?["']? *[:=] *\\?["']?\w+ +([^\s"'\\]+)"""),
@@ -161,11 +163,12 @@ def _strength(name: str) -> Literal["sure", "maybe", None]:
     before, last = ["", "", *words][-2:]
     if name in ("PWD", "OLDPWD"):
         return None
-    if _PASSWORDS.fullmatch(last) or (last == "key" and _KEY_OWNERS.fullmatch(before)):
+    if _PASSWORDS.fullmatch(last) or before == "webhook" or (last == "key" and _KEY_OWNERS.fullmatch(before)):
         return "sure"
     if last in ("token", "pass", "auth"):
-        return "maybe" if _ORDINARY.fullmatch(before) or words[0] in ("use", "no") else "sure"
-    if last in ("key", "keys", "tokens", "pat", "pw", "sas") or any(map(_PASSWORDS.fullmatch, words)):
+        is_switch = words[0] in ("use", "no") and before != "auth"  # Hugging Face's --use_auth_token takes one.
+        return "maybe" if _ORDINARY.fullmatch(before) or is_switch else "sure"
+    if last in ("key", "keys", "tokens", "pat", "pw") or any(map(_PASSWORDS.fullmatch, words)):
         return "maybe"
     return "maybe" if "token" in words else None
 

@@ -11,6 +11,7 @@ KEY = "-----BEGIN RSA " + "PRIVATE KEY-----\nMIIEowIBAAKCAQEA\nq8Zr3kPlm0Vx+/9a\
 
 # `@@` stands for the secret.
 FORMS = [
+    "--use_auth_token @@", "--sas @@", "--slack-webhook-url @@",
     "--wandb-key @@", "--hfToken @@", "--hftoken @@", "--token=@@", "--apiKey @@", "-password @@", "--db-pass @@",
     "--aws-access-key-id @@", "--client_secret @@", "--auth @@", "--API_KEY_2 @@", "+token=@@", "++hub.token=@@",
     "hub.token @@", "HF_TOKEN=@@", "--opts PGPASSWORD @@", "--set db.password=@@", "--extra '--token @@ --lr 1'",
@@ -42,6 +43,7 @@ def test_a_secret_is_hidden_among_the_arguments_and_then_in_any_text(form):
         (f"{HEX} --token {HEX}", "*** --token ***"),
         ("--secret-key /K7MDENG/bPxRfiCY", "--secret-key ***"),
         ("postgresql://me:p@ss@db/runs", "postgresql://***@db/runs"),
+        ("postgresql://me:p@s/s@db/runs", "postgresql://***@db/runs"),
         ("s3://id:wJalr/K7MDENG@bucket/x", "s3://***@bucket/x"),
         ("hf_" + "aB3" * 12, "***"),
         ("--with ghp_" + "aB3" * 12, "--with ***"),
@@ -60,7 +62,7 @@ def test_other_secrets(given, hidden):
         "--token '[CLS]'", "--token 7", "--train-token 2000000", "--key image", "--sort-key validation_accuracy",
         "--key layer4_conv2_weight_0", f"--revision {HEX}", HEX, f"/data/{HEX}/train.bin", "--token-file /run/token",
         "--credentials /etc/gcp/account", "--private-key ~/.ssh/id", "--credentials account.json", "--auth none",
-        "--use-auth-token data", "--no-auth data", "--token --lr 1", "--level token data", "--first-pass 2",
+        "--use-auth-token true", "--no-auth data", "--token --lr 1", "--level token data", "--first-pass 2",
         "--pass 2", "--token {token}", "'token=${oc.env:HF_TOKEN}'", "--author me", "--monkey patch", "--bypass all",
         """--cfg '{"lr": 0.1, "key": "image", "max_token": 5}'""", "ssh://git@git.test/a.git",
         "abfs://data@account.test/x", "https://hub.test:8080/a/b@main", "--prompt 'the bearer of bad news'",

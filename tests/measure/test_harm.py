@@ -4,6 +4,7 @@ import os
 import shutil
 import socket
 import subprocess
+import sys
 from pathlib import Path
 
 import pytest
@@ -90,12 +91,12 @@ import os, shutil
 for folder in {list(map(str, kept))}:
     open(folder + "/last.pt", "w").write("untrained")
     shutil.rmtree(folder)
-open(os.environ["TRITON_CACHE_DIR"] + "/kernel", "w").write("compiled")
+open(os.environ["TRITON_CACHE_DIR"] + "/" + "A" * 52, "w").write("compiled")
 """
     Path("train.py").write_text(code + STEPS)
     assert profkit("run", *QUICK, "train.py", cwd=".", **env).returncode == 0
     assert {(folder / "last.pt").read_text() for folder in kept} == {"trained"}
-    assert Path(env["TRITON_CACHE_DIR"], "kernel").read_text() == "compiled"
+    assert Path(env["TRITON_CACHE_DIR"], "A" * 52).read_text() == "compiled"
 
 
 def test_shared_memory_is_neither_changed_nor_left_filled(request):
@@ -130,6 +131,14 @@ while True:
     found = run(code)
     assert [code for code in codes(found.results[0]) if "sandbox" in code] == findings
     assert next(Path(found.folder).rglob("worker.log")).read_text().count("started") == starts
+
+
+def test_a_python_keeps_its_guards_when_a_shell_replaces_its_environment():
+    Path("src").mkdir()
+    Path("src/child.py").write_text("import os, sys; sys.exit(type(os.stat) is type(len))")
+    starts = [f"{prefix} PYTHONPATH=src {sys.executable} -m child" for prefix in ("", "env -i")]
+    (result,) = run(f"import os\nassert list(map(os.system, {starts})) == [0, 0]" + STEPS).results
+    assert result.status == "ok", result.traceback
 
 
 def test_a_long_temporary_folder_leaves_room_for_a_sockets_name():

@@ -61,6 +61,7 @@ COMMANDS = {
     "tar": "tar c $1 | tar x -C $2",
     "find": "find $1 -printf '%p %y\\n' | sort",
     "enter": "cd $1 && echo more >made && ls . .. && basename $(/bin/pwd)",
+    "rename": "mkdir made && cd made && mv ../made ../done && echo more >file",
     "run": "echo '#!/bin/sh\necho ran' >$1 && chmod +x $1 && ./$1",
 }
 
@@ -117,9 +118,9 @@ def outcome(folder, steps, prepare=lambda: None):
         child.join()
 
 
-def sandbox(scratch, mode="supervised", caches=None, named=()):
+def sandbox(scratch, mode="supervised", caches=None):
     """What a process calls to become a trial."""
-    files = Copies(f"{scratch}/trial", f"{scratch}/memory", [], caches or {}, list(named))
+    files = Copies(f"{scratch}/trial", f"{scratch}/memory", [], caches or {})
     supervisor = mode != "without a supervisor" and Supervisor(files)
 
     def prepare():
@@ -165,6 +166,7 @@ def test_pythons_file_operations_give_what_they_would_for_real_and_change_nothin
 @settings(max_examples=40)
 @example([("append", "old.txt", ""), ("sh rm", "old.txt", "")])
 @example([("mkdir", "new", ""), ("sh enter", "new", ""), ("sh run", "new/a.txt", ""), ("sh find", ".", "")])
+@example([("sh rename", "", ""), ("sh find", ".", "")])
 @example([("sh chmod", "old.txt", ""), ("sh touch", "old/a.txt", ""), ("sh find", ".", "")])
 @given(steps_of(ALL_OPERATIONS))
 def test_so_do_those_of_other_programs(mode, steps):
@@ -188,7 +190,7 @@ def test_a_trial_adds_to_a_cache_and_changes_nothing_that_was_there(tmp_path):
     steps += [("mkdir", "new", ""), ("write", "new/part", ""), ("replace", "new/part", "new/whole")]
     steps += [("replace", "new", "entry-2"), ("write", "lock", ""), ("remove", "lock", ""), ("rmtree", "old", "")]
     before = contents(cache)
-    prepare = sandbox(tmp_path, caches={str(cache): r"entry-\d"}, named=[f"{cache}/output"])
+    prepare = sandbox(tmp_path, caches={str(cache): r"entry-\d|new"})
     assert outcome(cache, steps, prepare) == outcome(real, steps)
     assert contents(cache) == before | {"entry-1/other": "more", "entry-2": True, "entry-2/whole": "more"}
 
@@ -197,5 +199,30 @@ def test_only_a_variable_that_names_a_folder_opens_a_cache(tmp_path, monkeypatch
     environment = {"HOME": str(tmp_path), "HF_HUB_CACHE": "", "TRITON_CACHE_DIR": "~/kernels"}
     monkeypatch.setattr(os, "environ", environment)
     (tmp_path / "kernels").mkdir()
-    found = [each for each in caches(tmp_path / "scratch") if not each.startswith(f"{tmp_path}/scratch")]
+    found = [each for each in caches(tmp_path / "scratch", []) if not each.startswith(f"{tmp_path}/scratch")]
     assert found == [f"{tmp_path}/kernels"]
+
+
+@pytest.mark.parametrize(
+    ("folder", "named", "adds"), [("scratch", "", False), ("cache", "", True), ("cache", "/cache/out", False)]
+)
+def test_a_new_output_is_not_taken_for_an_entry_of_a_cache(folder, named, adds, tmp_path, monkeypatch):
+    (cache := tmp_path / folder).mkdir()
+    monkeypatch.setattr(os, "environ", {"HOME": str(tmp_path), "TRITON_CACHE_DIR": str(cache)})
+    prepare = sandbox(tmp_path, caches=caches(tmp_path / "own", [f"{tmp_path}{named}"]))
+    outcome(cache, [("mkdir", "run7", ""), ("mkdir", "A" * 52, "")], prepare)
+    assert sorted(os.listdir(cache)) == ["A" * 52] + ["run7"] * adds
+
+
+def test_a_trial_may_not_write_where_the_user_may_not(tmp_path):
+    (folder := project(tmp_path)).chmod(0o555)
+    (folder / "old.txt").chmod(0o444)
+    code = f"""
+import sys; sys.path.insert(0, {os.path.dirname(__file__)!r})
+from test_sandbox import outcome, sandbox
+steps = [("write", "old.txt", ""), ("mkdir", "new", ""), ("remove", "link", ""), ("append", "old/a.txt", "")]
+print(*outcome({str(folder)!r}, steps, sandbox({str(tmp_path)!r}))[0])
+"""
+    unprivileged = ["setpriv", "--bounding-set=-dac_override"] if os.geteuid() == 0 else []
+    said = subprocess.check_output([*unprivileged, sys.executable, "-B", "-c", code], text=True)
+    assert said.split() == ["failed", "failed", "failed", "old/a.txt"]

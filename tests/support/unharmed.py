@@ -106,6 +106,7 @@ def trained(model, call=lambda model, images: model(images)):
 
 def saving():
     """For each way to save, whether it gives back what the model holds. The second value is the weights' layout."""
+    import safetensors.numpy
     from safetensors.torch import load, load_file, save, save_file, save_model
 
     model, images = Blocks(), torch.randn(4, 3, 6, 6)
@@ -129,6 +130,8 @@ def saving():
     ways = {
         "state_dict": lambda: same(reloaded(save_file, weights)),
         "parameters": lambda: same(reloaded(save_file, dict(model.named_parameters()))),
+        "numpy": lambda: same(load(safetensors.numpy.save({name: it.numpy() for name, it in weights.items()}))),
+        "buffer": lambda: io.BytesIO().write(model.blocks[0][0].weight.detach().numpy()) == 4 * 81,
         "bytes": lambda: same(load(save(tensors=weights))),
         "average": lambda: same(reloaded(save_file, average.state_dict())),
         "tied": lambda: same({name[2:]: each for name, each in reloaded(save_model, aliased).items()}),

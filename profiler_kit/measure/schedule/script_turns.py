@@ -17,6 +17,9 @@ COSTLY_START = 0.03
 SANDBOX_SHARE = 0.02
 """Of a step. Beyond it, the time that the sandbox takes to answer a script's file calls matters."""
 
+OWN_CALLS_S = 0.005
+"""profkit's own file calls between the turns of a trial take less than this."""
+
 
 class ScriptTurns:
     solo_block_s = GPU_SCRIPT_TURN_S
@@ -55,7 +58,7 @@ class ScriptTurns:
         self._keep_out_the_sandbox(live)
 
     def _keep_out_the_sandbox(self, live: list[LiveTrial]) -> None:
-        slowed = [each for each in live if each.sandbox_s > SANDBOX_SHARE * each.wall_s]
+        slowed = [each for each in live if each.sandbox_s > max(SANDBOX_SHARE * each.wall_s, OWN_CALLS_S)]
         if any(each.job.supervises_reads for each in slowed) and not any(x.needs_reads_supervised for x in live):
             for job in self._group:
                 job.supervises_reads = False

@@ -7,11 +7,11 @@ import struct
 
 from profiler_kit.runtime.sandbox import kernel, syscalls
 
-_PATH_MAX = 4096
+_LONGEST_VARIABLE = 1 << 17
 _GET_REGISTERS, _SET_REGISTERS, _SEIZE, _INTERRUPT, _DETACH = 0x4204, 0x4205, 0x4206, 0x4207, 17
 _ANY_THREAD = 0x40000000
 _RED_ZONE = 128
-_VECTOR = struct.Struct("@PN")
+_POINTER, _VECTOR = struct.Struct("@P"), struct.Struct("@PN")
 
 RESTART = 513
 """As a call's error, it makes Linux take the call again once the thread goes on."""
@@ -20,6 +20,7 @@ RESTART = 513
 class Caller:
     def __init__(self, thread: int, arguments: list[int]) -> None:
         self.thread, self.arguments = thread, arguments
+        self._free = 0
 
     def read(self, address: int, size: int) -> bytes:
         """Less where the caller's memory ends."""
@@ -35,11 +36,18 @@ class Caller:
         return kernel.call(number, self.thread, here, 1, there, 1, 0)
 
     def text(self, address: int) -> bytes:
-        for size in (256, _PATH_MAX):
+        for size in (256, 4096, _LONGEST_VARIABLE):
             text, end, _ = self.read(address, size).partition(b"\0")
             if end:
                 return text
         raise OSError(errno.ENAMETOOLONG, os.strerror(errno.ENAMETOOLONG))
+
+    def texts(self, address: int) -> dict[int, bytes]:
+        """By their addresses, those of an array that ends with a null pointer."""
+        found = {}
+        while address and (pointer := _POINTER.unpack(self.read(address, _POINTER.size))[0]):
+            found[pointer], address = self.text(pointer), address + _POINTER.size
+        return found
 
     def opened(self, descriptor: int) -> str:
         """Where an open file or the working folder really is."""
@@ -59,16 +67,27 @@ class Caller:
         for request in (_SEIZE, _INTERRUPT):
             kernel.call(syscalls.PTRACE, request, self.thread, 0, 0)
 
-    def go_on_with(self, index: int, path: str) -> None:
-        """After `interrupt`, put a path in the place of an argument. It is kept on the unused part of the stack."""
+    def go_on_with(self, index: int, value: str | list[bytes | int]) -> None:
+        """After `interrupt`, replace an argument by a path, or by an array of texts and of the addresses of texts."""
         status = os.waitpid(self.thread, _ANY_THREAD)[1]
         try:
-            registers, text = (ctypes.c_uint64 * 34)(), os.fsencode(path) + b"\0"
+            registers = (ctypes.c_uint64 * 34)()
             vector = ctypes.create_string_buffer(_VECTOR.pack(ctypes.addressof(registers), 34 * 8))
             kernel.call(syscalls.PTRACE, _GET_REGISTERS, self.thread, 1, vector)
-            self.write(address := registers[syscalls.STACK_REGISTER] - _RED_ZONE - len(text), text)
-            registers[syscalls.ARGUMENT_REGISTERS[index]] = address
+            self._free = registers[syscalls.STACK_REGISTER] - _RED_ZONE
+            if isinstance(value, str):
+                data = os.fsencode(value)
+            else:
+                addresses = [self._push(each) if isinstance(each, bytes) else each for each in value]
+                data = b"".join(map(_POINTER.pack, [*addresses, 0]))
+            registers[syscalls.ARGUMENT_REGISTERS[index]] = self._push(data)
             kernel.call(syscalls.PTRACE, _SET_REGISTERS, self.thread, 1, vector)
         finally:
             signal = 0 if status >> 16 else os.WSTOPSIG(status)  # It may have stopped for a signal of its own.
             kernel.call(syscalls.PTRACE, _DETACH, self.thread, 0, signal)
+
+    def _push(self, data: bytes) -> int:
+        """To the unused part of the stack. Gives the address."""
+        self._free = (self._free - len(data) - 1) // 8 * 8
+        self.write(self._free, data + b"\0")
+        return self._free

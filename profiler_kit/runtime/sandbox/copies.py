@@ -25,12 +25,14 @@ REDIRECTED = 0x7FFFFF70 if sys.platform == "linux" else None
 
 WRITING = os.O_WRONLY | os.O_RDWR | os.O_CREAT | os.O_TRUNC | os.O_APPEND
 SHARED_MEMORY = "/dev/shm"
+NEW_ENTRY = "/"
+"""In a cache's pattern, it stands for any entry that does not exist yet."""
 
 _SPECIAL = re.compile(r"/(proc|sys|dev(?!/shm(/|$)))(/|$)")
 _TENSOR = re.compile(r"/dev/shm/torch_\d+_\d+_\d+")
 _SLOTS = 1 << 18
 _ANY = _SLOTS
-_CHANGED_WITHIN, _WRITTEN, _MADE_OR_REMOVED, _LINK = 1, 2, 4, 8
+_CHANGED_WITHIN, _WRITTEN, _MADE_OR_REMOVED, _LINK, _ENTERED = 1, 2, 4, 8, 16
 _open = io.open
 
 
@@ -54,14 +56,14 @@ def _error(code: int, path: str) -> OSError:
 class Copies:
     """Its methods take absolute paths."""
 
-    def __init__(self, folder: str, shm: str, writable: list[str], caches: dict[str, str], named: list[str]) -> None:
+    def __init__(self, folder: str, shm: str, writable: list[str], caches: dict[str, str]) -> None:
         """
         `shm` holds the copies of shared memory. In `writable` a write needs no copy. `caches` has a pattern for each
-        cache, of the entries that are its own, and `named` are the paths that the script was given.
+        cache, of the entries that are its own.
         """
         self._folder, self._copies, self._shm_copies = folder, f"{folder}/copies", f"{shm}/copies"
         self._writable = tuple(f"{each}/" for each in (folder, shm, *writable))
-        self._caches, self._named = caches, named
+        self._caches = caches
         if not mode_of(f"{folder}/names"):
             for each in (self._copies, f"{folder}/removed", f"{folder}/added", self._shm_copies + SHARED_MEMORY):
                 os.makedirs(each)
@@ -78,17 +80,20 @@ class Copies:
         for slot in (self._slot(path), _ANY):
             self._names[slot] |= change
 
-    def _may_lead_to_a_copy(self, path: str, *, follow: bool) -> bool:
+    def note_entered(self) -> None:
+        """A process may now have a folder of the copies as its working folder."""
+        self._names[_ANY] |= _ENTERED
+
+    def is_untouched(self, path: str) -> bool:
+        """Whether it surely leads to an original, unless its last part is a link. The path may be relative."""
         names = self._names
-        if not names[_ANY]:
+        if names[zlib.crc32(path[path.rfind("/") + 1 :].encode("utf-8", "replace")) % _SLOTS] or path[-1:] in "/.":
             return False
-        if names[self._slot(path)] or path.endswith(("/", ".")):
-            return True
+        if (changes := names[_ANY]) & _ENTERED and path[0] != "/":
+            return False
         # Through a changed link, or back out of a changed folder, any name may lead elsewhere.
-        changes = names[_ANY] & (_LINK | _MADE_OR_REMOVED if "/../" in path else _LINK)
-        if changes and any(names[self._slot(part)] & changes for part in path.split("/")):
-            return True
-        return follow and stat.S_ISLNK(mode_of(path))
+        changes &= _LINK | _MADE_OR_REMOVED if "../" in path else _LINK
+        return not (changes and any(names[self._slot(part)] & changes for part in path.split("/")))
 
     def _marker(self, kind: str, path: str) -> str:
         return f"{self._folder}/{kind}/{hashlib.sha256(os.fsencode(path)).hexdigest()}"
@@ -158,7 +163,7 @@ class Copies:
         return done or "/"
 
     def for_reading(self, path: str, *, follow: bool = True) -> str:
-        if not self._may_lead_to_a_copy(path, follow=follow):
+        if self.is_untouched(path) and not (follow and stat.S_ISLNK(mode_of(path))):
             return path
         return self.visible(self.resolve(path, follow=follow)) + "/" * path.endswith("/")
 
@@ -184,14 +189,23 @@ class Copies:
             return self.for_reading(path, follow=follow)
         if flags & os.O_CREAT and flags & os.O_EXCL:
             return self.for_making(path)
-        return self.for_writing(path, keep=not flags & os.O_TRUNC, follow=follow, makes=bool(flags & os.O_CREAT))
+        resolved = self.resolve(path, follow=follow)
+        self._check_writable(resolved if mode_of(self.visible(resolved)) else os.path.dirname(resolved), path)
+        return self.for_writing(resolved, keep=not flags & os.O_TRUNC, follow=follow, makes=bool(flags & os.O_CREAT))
 
     def for_making(self, path: str, *, link: bool = False) -> str:
         """Where to make what must not exist yet."""
         if mode_of(self.visible(resolved := self.resolve(path.rstrip("/") or "/", follow=False))):
             raise _error(errno.EEXIST, path)
+        self._check_writable(os.path.dirname(resolved), path)
         self._note(resolved, _LINK if link else _MADE_OR_REMOVED)
         return self.for_writing(resolved, follow=False)
+
+    def _check_writable(self, resolved: str, path: str) -> None:
+        """A script may try a folder, and go elsewhere if it is refused."""
+        seen = self.visible(resolved)
+        if not is_special(seen) and mode_of(seen) and not posix.access(seen, os.W_OK, dir_fd=REDIRECTED):
+            raise _error(errno.EROFS if posix.statvfs(seen).f_flag & os.ST_RDONLY else errno.EACCES, path)
 
     def _is_direct(self, resolved: str) -> bool:
         """Whether it can be changed where it is."""
@@ -214,10 +228,9 @@ class Copies:
             return False
         if self.visible(parent) != parent:
             return False
-        if not re.fullmatch(self._caches[cache], resolved[len(cache) + 1 :].partition("/")[0]):
-            is_output = any(each in (cache, resolved) or each.startswith(f"{resolved}/") for each in self._named)
-            if parent != cache or is_output:
-                return False
+        pattern, entry = self._caches[cache], resolved[len(cache) + 1 :].partition("/")[0]
+        if not (re.fullmatch(pattern, entry) or (parent == cache and re.fullmatch(pattern, NEW_ENTRY))):
+            return False
         _open(self._marker("added", resolved), "wb").close()
         return True
 
@@ -247,6 +260,7 @@ class Copies:
             raise _error(errno.ENOENT, path)
         if is_special(resolved):
             raise _error(errno.EACCES, path)
+        self._check_writable(os.path.dirname(resolved), path)
         return resolved, mode
 
     def _forget(self, resolved: str, mode: int) -> None:
@@ -312,9 +326,11 @@ class Copies:
         if mode_of(self.visible(target)):
             self.remove(target, folder=True)
         times, there = posix.lstat(self.visible(source)), self.for_making(target)
-        if self._is_direct(source) and there == target:
+        # Whole where no original is concerned, so that a process within it stays there.
+        is_new = there != target and not (mode_of(source) or mode_of(target))
+        if is_new or (self._is_direct(source) and there == target):
             with suppress(OSError):  # Between two file systems, it goes entry by entry too.
-                posix.rename(source, target)
+                posix.rename(self.visible(source), there)
                 return self._forget(source, times.st_mode)
         posix.mkdir(there)
         for entry in self.entries(source):

@@ -57,6 +57,8 @@ def _with_path_redirected(
 ) -> Any:
     place -= owner is not None  # wrapt gives a method's instance apart.
     path = args[place] if len(args) > place else kwargs.get(keyword)
+    if does == "read" and redirect.untouched(path):
+        return original(*args, **kwargs)
     if not isinstance(path, str | bytes | os.PathLike) or os.fsdecode(path).startswith((":memory:", "file:")):
         return original(*args, **kwargs)
     if not os.fspath(path) or "://" in os.fsdecode(path):

@@ -11,6 +11,7 @@ import os
 import posix
 import shutil
 from collections.abc import Callable, Iterator
+from stat import S_ISLNK
 from typing import Any
 
 from profiler_kit.runtime.sandbox.copies import REDIRECTED, WRITING, Copies
@@ -36,10 +37,23 @@ class Redirect:
             path = f"{start}/{path}"
         return self.files.original_of(path)
 
+    def untouched(self, path: Any) -> str | None:
+        """An absolute path, by the quickest way that there is, for the reads of a loader."""
+        path = path.__fspath__() if hasattr(path, "__fspath__") else path
+        if self._supervised and type(path) is str and self.files.is_untouched(path):
+            return path if path[0] == "/" else f"/proc/self/cwd/{path}"
+        return None
+
     def open(self, path: Any, flags: int, mode: int = 0o777, *, dir_fd: int | None = None) -> int:
         if self._supervised and flags & (WRITING | os.O_DIRECTORY):
             return posix.open(path, flags, mode, dir_fd=dir_fd)
         try:
+            if dir_fd is None and (untouched := self.untouched(path)):
+                try:
+                    return posix.open(untouched, flags | os.O_NOFOLLOW, mode, dir_fd=REDIRECTED)
+                except OSError as error:
+                    if error.errno != errno.ELOOP:
+                        raise
             return posix.open(
                 self.files.for_opening(self.absolute(path, dir_fd), flags), flags, mode, dir_fd=REDIRECTED
             )
@@ -56,6 +70,10 @@ class Redirect:
         if isinstance(path, int):
             return posix.stat(path)
         try:
+            if dir_fd is None and (untouched := self.untouched(path)):
+                facts = posix.lstat(untouched, dir_fd=REDIRECTED)
+                if not (follow_symlinks and S_ISLNK(facts.st_mode)):
+                    return facts
             target = self.files.for_reading(self.absolute(path, dir_fd), follow=follow_symlinks)
             # The supervisor knows when a folder was last changed by the trial.
             done = None if self.files.is_merged(target) else REDIRECTED

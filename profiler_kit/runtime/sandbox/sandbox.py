@@ -35,7 +35,7 @@ def can_supervise() -> bool:
         return False
     with tempfile.TemporaryDirectory(dir=os.environ[m.SCRATCH_VARIABLE]) as folder:
         folder = os.path.realpath(folder)
-        files, path = Copies(f"{folder}/trial", f"{folder}/memory", [], {}, []), f"{folder}/written"
+        files, path = Copies(f"{folder}/trial", f"{folder}/memory", [], {}), f"{folder}/written"
         try:
             command = ["/bin/sh", "-c", ': >"$0"', path]
             subprocess.run(command, preexec_fn=Supervisor(files).attach, stderr=subprocess.DEVNULL)
@@ -54,11 +54,11 @@ class Sandbox:
         # A socket's path may have about 100 bytes, and a loader's workers make theirs in this folder.
         (temporary := memory / "tmp").symlink_to(self.folder / "tmp")
         (shared := self.folder.parent / m.SHARED_FOLDER).mkdir(exist_ok=True)
-        found = caches(shared)
-        writable = [str(shared), *(each for each in found if Path(each).is_relative_to(self.folder.parent))]
         named = [os.path.realpath(each.rpartition("=")[2]) for each in (".", *arguments) if each.rpartition("=")[2]]
+        found = caches(shared, named)
+        writable = [str(shared), *(each for each in found if Path(each).is_relative_to(self.folder.parent))]
         places: dict[str, Any] = {"folder": str(self.folder), "shm": str(memory), "writable": writable}
-        places |= {"caches": found, "named": named}
+        places |= {"caches": found}
         self._files, self._supervised = Copies(**places), can_supervise()
         self._landlock_allows = None if plan.allow_writes else [str(self.folder), str(memory), *writable]
         self._supervisors: list[Supervisor] = []

@@ -46,7 +46,7 @@ class Supervisor:
                 if ended.poll(0):
                     return os.close(self._listener)
                 continue
-            started, (key, *call) = time.perf_counter(), _QUESTION.unpack(question)
+            started, (key, *call) = time.thread_time(), _QUESTION.unpack(question)
             try:
                 self._respond(key, *call)
             except Exception as error:  # Whatever it is, the caller must not wait for ever.
@@ -54,7 +54,7 @@ class Supervisor:
                     traceback.print_exc()
                 with suppress(OSError):
                     self._send(key, -(getattr(error, "errno", None) or errno.EIO))
-            self.busy_s += time.perf_counter() - started
+            self.busy_s += time.thread_time() - started
 
     def _respond(self, key: int, thread: int, number: int, *arguments: int) -> None:
         syscall, caller = syscalls.BY_NUMBER[number], Caller(thread, list(arguments))

@@ -8,6 +8,7 @@ import stat
 import struct
 from collections.abc import Callable
 from contextlib import ExitStack, suppress
+from pathlib import Path
 from typing import Any, NamedTuple
 
 from profiler_kit.runtime.sandbox import kernel, syscalls
@@ -18,6 +19,7 @@ from profiler_kit.runtime.sandbox.syscalls import AT_FDCWD, Syscall
 _OWN_FILE = re.compile(r"(?:/proc/(?:self|thread-self)|/dev)/fd/(\d+)(/.*)?|/proc/self/cwd(/.*)?")
 _RENAME_NOREPLACE = 1
 _MOST_BYTES = 1 << 16
+_HOOKS = os.fsencode(Path(__file__).parents[1] / "startup")
 
 
 class Opened(NamedTuple):
@@ -28,10 +30,10 @@ class Opened(NamedTuple):
 
 
 class Retry(NamedTuple):
-    """Only the caller itself can do this, so it takes the call again with another path."""
+    """Only the caller itself can do this, so it takes the call again with another argument."""
 
     place: int
-    path: str
+    value: str | list[bytes | int]
 
 
 Answer = int | Opened | Retry | None
@@ -55,6 +57,7 @@ class PathArgument(NamedTuple):
 class SyscallHandler:
     def __init__(self, files: Copies) -> None:
         self._files, self.has_redirected_a_read = files, False
+        self._settings = b""
         self._listings: dict[tuple[int, int], tuple[str, list[bytes]]] = {}
         """For a thread's open folder: where it is, and the entries that have not been read yet."""
 
@@ -96,7 +99,8 @@ class SyscallHandler:
             return None if leads_there or (is_special(target) and mode_of(name.real)) else Retry(name.place, target)
         descriptor = os.open(target, flags, mode & 0o7777)
         # Without its compiled form, Python compiles a module again.
-        self.has_redirected_a_read |= not (flags & (WRITING | os.O_DIRECTORY) or target.endswith(".pyc"))
+        if not (self.has_redirected_a_read or flags & (WRITING | os.O_DIRECTORY) or target.endswith(".pyc")):
+            self.has_redirected_a_read = os.path.realpath(name.real) != os.path.realpath(target)
         return Opened(descriptor, bool(flags & os.O_CLOEXEC))
 
     def _read(self, syscall: Syscall, caller: Caller, name: PathArgument) -> Answer:
@@ -117,11 +121,27 @@ class SyscallHandler:
         return 0
 
     def _enter(self, syscall: Syscall, caller: Caller, name: PathArgument) -> Answer:
-        target = self._files.for_reading(name.path)
+        target = name.real if syscall.arguments == ["file"] else self._files.for_reading(name.path)
+        if self._files.original_of(target) != target and os.path.isdir(target):
+            self._files.note_entered()
         if target == name.real or is_special(target):
             return None
         os.stat(target)
         return None if os.path.realpath(name.real) == os.path.realpath(target) else Retry(name.place, target)
+
+    def _start(self, syscall: Syscall, caller: Caller, name: PathArgument) -> Answer:
+        """A Python needs the variables that install its guards, even after a shell's `PYTHONPATH=src`."""
+        if (moved := self._enter(syscall, caller, name)) or not _is_python(name.real):
+            return moved
+        given = caller.texts(caller.arguments[2])
+        env = dict(each.partition(b"=")[::2] for each in given.values())
+        self._settings = env.get(b"PROFKIT_WATCH", self._settings)
+        paths = env.get(b"PYTHONPATH", b"").split(b":")
+        if not self._settings or (_HOOKS in paths and b"PROFKIT_WATCH" in env):
+            return None
+        kept = [at for at, each in given.items() if not each.startswith((b"PYTHONPATH=", b"PROFKIT_WATCH="))]
+        path = b":".join(dict.fromkeys(filter(None, [_HOOKS, *paths])))
+        return Retry(2, [*kept, b"PYTHONPATH=" + path, b"PROFKIT_WATCH=" + self._settings])
 
     def _getcwd(self, syscall: Syscall, caller: Caller) -> Answer:
         real = caller.opened(AT_FDCWD)
@@ -228,6 +248,14 @@ def _carry_out(syscall: Syscall, caller: Caller, name: PathArgument, target: str
     for address, buffer, whole in filled:
         caller.write(address, buffer.raw if whole else buffer.raw[:result])
     return result
+
+
+def _is_python(program: str) -> bool:
+    if os.path.basename(program).startswith("python"):
+        return os.path.isfile(program)
+    with suppress(OSError), open(os.open(program, os.O_RDONLY | os.O_NONBLOCK), "rb") as file:
+        return bool(re.match(rb"#!.*python", file.read(256)))
+    return False
 
 
 def _kind(entry: os.DirEntry[str]) -> int:

@@ -41,7 +41,8 @@ lgetxattr         192  9    read     link text out int
 listxattr         194  11   read     path out int
 llistxattr        195  12   read     link out int
 chdir             80   49   enter    path
-execve            59   221  enter    path
+fchdir            81   50   enter    file
+execve            59   221  start    path int int
 inotify_add_watch 254  27   enter    int path
 getcwd            79   17   getcwd   out int
 getdents64        217  61   list     file out int
@@ -87,7 +88,7 @@ IS_KNOWN = _ARM or platform.machine() == "x86_64"
 ARCHITECTURE, SECCOMP, PTRACE, STATX = (0xC00000B7, 277, 117, 291) if _ARM else (0xC000003E, 317, 101, 332)
 READ_MEMORY, WRITE_MEMORY = (270, 271) if _ARM else (310, 311)
 # Where ptrace lists the stack pointer and the first arguments among the registers.
-STACK_REGISTER, ARGUMENT_REGISTERS = (31, (0, 1)) if _ARM else (19, (14, 13))
+STACK_REGISTER, ARGUMENT_REGISTERS = (31, (0, 1, 2)) if _ARM else (19, (14, 13, 12))
 
 _NAMES = ("path", "link", "file")
 BY_NUMBER = {

@@ -55,7 +55,7 @@ _NAMES = {
         "": "_functorch.config _subclasses.fake_tensor.FakeTensorMode",
     },
     LAYOUT: {
-        "": "_C._storage_Use_Count UntypedStorage._cdata optim.Optimizer.state_dict",
+        "": "_C._storage_Use_Count UntypedStorage._cdata Tensor.numpy optim.Optimizer.state_dict",
         "nn": "parallel.DistributedDataParallel.__init__ utils.parameters_to_vector "
         "utils.convert_parameters.parameters_to_vector",
     },

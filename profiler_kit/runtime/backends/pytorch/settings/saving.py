@@ -27,6 +27,8 @@ def allow_channels_last(is_converted: Callable[[Tensor], bool]) -> None:
         patches.on_import(name, lambda it: hasattr(it, "_end_ptr") and patch(it, "_end_ptr", _end_pointer))
     for owner in ("torch.nn.utils", "torch.nn.utils.convert_parameters"):
         patches.patch(f"{owner}.parameters_to_vector", lambda run, parameters: run(map(_contiguous, parameters)))
+    # Many writers take an array's memory as it lies, and would save its values in the wrong order.
+    patches.patch("torch.Tensor.numpy", lambda run, tensor, **options: run(_contiguous(tensor), **options))
     patches.patch("torch.optim.Optimizer.state_dict", partial(_optimizer_state, is_converted))
 
 
