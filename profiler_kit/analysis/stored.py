@@ -67,6 +67,7 @@ def compare_runs(runs: list[Run], tolerance: float, fail_slower: float | None) -
             label=name,
             study=None,
             run_id=run.id,
+            run_name=run.name or run.id,
             plan=structs.replace(result.plan, tolerance=tolerance, fail_slower=fail_slower),
             **structs.asdict(standing),
         )

@@ -31,7 +31,7 @@ def memory(context: typer.Context, format: str | None = None, output: str | None
     configs = [each.config for each in found.results]
     model = configs[0].model if "model" not in varying(configs) else ""
     heading = joined([model, settings_line(configs[0], [*varying(configs), "threads"])], ": ")
-    names = [each.label.removeprefix(f"{labels(configs[:1])[0]} " if model else "") for each in found.results]
+    names = labels(configs, short=True)
     out.show(lambda: report.describe(found, heading, names), lambda: report.rows(found), lambda: found)
     statuses = {each.status for each in found.results}
     raise typer.Exit(int("ok" not in statuses or not statuses <= {"ok", "unsupported"}))

@@ -241,9 +241,10 @@ def label_of(name: str, value: Any) -> str:
     return form.format(name=name.split(".", 1)[-1], value=text)
 
 
-def labels(configs: list[Config], studies: list[str | None] | None = None) -> list[str]:
-    """A distinct name for each config, made of its model and what tells it apart."""
-    names = dict.fromkeys(["model", *varying(configs)])
+def labels(configs: list[Config], studies: list[str | None] | None = None, *, short: bool = False) -> list[str]:
+    """A distinct name for each config: its model and what tells it apart. `short` leaves out a model that all share."""
+    differing = varying(configs)
+    names = differing if short and "model" not in differing else list(dict.fromkeys(["model", *differing]))
     models = {config.model for config in configs}
     files = {model: os.path.basename(model) if ".py:" in model or model.endswith(".py") else model for model in models}
     short_models = files if len(set(files.values())) == len(models) else {}
@@ -251,9 +252,9 @@ def labels(configs: list[Config], studies: list[str | None] | None = None) -> li
     result = []
     for config, study in zip(configs, studies or [None] * len(configs), strict=True):
         settings = config.settings() | {"model": short_models.get(config.model, config.model)}
-        words = [f"{study}:"] if study else []
+        words = [f"{study}:" if "model" in names else study] if study else []
         words += [label_of(name, settings[name]) for name in names if name in settings]
-        label = " ".join(words)
+        label = " ".join(words) or label_of("model", settings["model"])
         seen[label] = seen.get(label, 0) + 1
         result.append(label if seen[label] == 1 else f"{label} #{seen[label]}")
     return result

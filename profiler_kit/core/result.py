@@ -135,6 +135,9 @@ class Result(Struct, kw_only=True):
     run_id: str | None = None
     """In a comparison of stored runs, the run that this result comes from."""
 
+    run_name: str | UnsetType = UNSET
+    """That run's name, or else its id."""
+
     plan: Plan = Plan()
     folder: str = ""
     """The name of this config's folder within the run's."""

@@ -33,13 +33,7 @@ def groups_of(run: Run) -> list[list[int]]:
 
 def short_labels(results: list[Result]) -> list[str]:
     """Labels that name only what varies among these results."""
-    (model,) = labels([results[0].config])
-    if results[0].run_id:
-        return [result.label.replace(f": {model}", "") if _one_model(results) else result.label for result in results]
-    names = labels([result.config for result in results])
-    if _one_model(results) and varying([result.config for result in results]):
-        return [name.removeprefix(f"{model} ") for name in names]
-    return names
+    return labels([result.config for result in results], [result.run_name or None for result in results], short=True)
 
 
 def _one_model(results: list[Result]) -> bool:
