@@ -12,7 +12,6 @@ from torch.autograd import Variable
 
 from profiler_kit.core.config import Config
 from profiler_kit.core.errors import Unsupported
-from profiler_kit.runtime.backends.pytorch.settings.targets import Parts, Recipe
 
 
 def check_supported(config: Config) -> None:
@@ -45,21 +44,6 @@ def largest(values: Sequence[float]) -> list[float]:
     shared = torch.tensor(values, dtype=torch.float64, device="cuda" if dist.get_backend() == "nccl" else "cpu")
     dist.all_reduce(shared, dist.ReduceOp.MAX)
     return shared.tolist()
-
-
-def apply(config: Config, parts: Parts) -> None:
-    if config.ranks > 1 and config.sharding == "ddp":
-        cards = None if config.device == "cpu" else [torch.device(config.device)]
-        parts.wrapped = parts.shared = nn.parallel.DistributedDataParallel(parts.model, device_ids=cards)
-
-
-def write(config: Config, recipe: Recipe) -> None:
-    if config.ranks > 1 and config.sharding == "ddp":
-        recipe.before += [
-            f"# start with torchrun --nproc-per-node {config.ranks}",
-            "torch.distributed.init_process_group()",
-            "model = torch.nn.parallel.DistributedDataParallel(model)",
-        ]
 
 
 def has_synchronised(model: nn.Module) -> bool:
