@@ -8,7 +8,7 @@ from contextlib import ExitStack, contextmanager, suppress
 from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
-from profiler_kit.analysis.stored import compare_runs
+from profiler_kit.analysis.across_runs import compare_runs
 from profiler_kit.core.errors import Interrupted, ProfkitError
 from profiler_kit.core.explanations import Analysis
 from profiler_kit.core.listing import Entry, History
@@ -20,7 +20,7 @@ from profiler_kit.measure.request.options import RunOptions, ScriptCall
 from profiler_kit.measure.request.studies import Request, read_prediction, read_request, read_search
 from profiler_kit.reports import notebook
 from profiler_kit.storage import store
-from profiler_kit.tracking import exporting, mlflow
+from profiler_kit.tracking import export, mlflow
 from profiler_kit.tracking.finder import Finder
 
 if TYPE_CHECKING:
@@ -142,7 +142,7 @@ def _stored_and_exported(request: Request, **how: Any) -> Run:
     with ExitStack() as held:
         with _checking(options) as check:
             measured = runner.measure(request, held, check, **how)
-        exporting.export(measured, options.tracking_uri, options.experiment)
+        export.export(measured, options.tracking_uri, options.experiment)
     return measured
 
 
@@ -199,19 +199,19 @@ def resume(run: PathLike, *, runs_dir: PathLike = "profkit-runs", tracking_uri: 
         stored = store.read(folder / store.RUN_FILE)
         uri = experiment = None
         if stored.mlflow:
-            uri, experiment = exporting.destination(stored, tracking_uri), stored.mlflow.experiment
+            uri, experiment = export.destination(stored, tracking_uri), stored.mlflow.experiment
             stored.mlflow.error = mlflow.NOT_YET
         runner.resume(stored, Tuner.of_run(stored).work if stored.tuning else runner.compare_each)
-        exporting.export(stored, uri, experiment)
+        export.export(stored, uri, experiment)
     return stored
 
 
 def sync(
     *runs: PathLike, runs_dir: PathLike = "profkit-runs", tracking_uri: str | None = None, experiment: str | None = None
-) -> list[exporting.Synced]:
+) -> list[export.Synced]:
     """Upload what a tracking store lacks: of these runs, or of all that were not made with `mlflow=False`."""
     files = [_stored(run, runs_dir) / store.RUN_FILE for run in runs] or store.files(Path(runs_dir).expanduser())[::-1]
-    return exporting.sync(files, tracking_uri, experiment, named=bool(runs))
+    return export.sync(files, tracking_uri, experiment, named=bool(runs))
 
 
 def _stored(run: PathLike, runs_dir: PathLike) -> Path:
@@ -251,7 +251,7 @@ def ui(
         stored = finder.run((run.folder or run.id) if isinstance(run, Run) else run, with_files=True)
     if not (store.folder_of(stored) / store.REPORT_FILE).exists():  # It was fetched, or cut short.
         with store.claimed(store.folder_of(stored)):
-            exporting.write_files(stored)
+            export.write_files(stored)
     log.info("Starting the viewers...")
     return start_viewers(stored, tracking_uri)
 

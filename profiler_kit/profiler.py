@@ -139,7 +139,7 @@ class Profiler:
                 loop.clock.pinned = None
 
     def _await_batch(self) -> str:
-        """Gives the phase to go back to."""
+        """Begin the `data` phase, and return the phase to go back to."""
         clock, previous = self._loop.clock, self._loop.clock.phase
         self._count_batch()
         clock.pin()
@@ -147,7 +147,7 @@ class Profiler:
         return previous
 
     def _count_batch(self) -> None:
-        """The latest batch has turned out not to be for validation."""
+        """Count the latest batch's samples, now that it is known not to be for validation."""
         loop = self._loop
         loop.clock.pinned = None
         if self._batch:

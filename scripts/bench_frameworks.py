@@ -14,7 +14,7 @@ from profiler_kit.core.frameworks import FRAMEWORKS
 from profiler_kit.core.measurement import WHOLE_STEP
 from profiler_kit.runtime import backends
 from profiler_kit.runtime.drivers.workload import WorkloadLoop
-from profiler_kit.runtime.worker import loading
+from profiler_kit.runtime.worker import builders
 
 MODES = [(name, mode) for name in ("tensorflow", "keras-torch", "paddle") for mode in FRAMEWORKS[name].compile_modes]
 
@@ -66,7 +66,7 @@ def measure(framework: str, mode: str, threads: int, seconds: float) -> str:
     )
     backend, source = backends.load(framework), catalog.source_of(model, framework)
     backend.configure(config, None)
-    workload = loading.build(loading.find_builder(source), source, config)
+    workload = builders.build(builders.find_builder(source), source, config)
     step: Any = backend.prepare(workload, config)
     loop = WorkloadLoop(step)
     step_ms = loop.warm_up(None).step_ms

@@ -28,11 +28,11 @@ def recorded(config: Config) -> tuple[int, int, list[int]]:
     import torch
 
     from profiler_kit.runtime.backends.pytorch import backend
-    from profiler_kit.runtime.worker import loading
+    from profiler_kit.runtime.worker import builders
 
     source = catalog.source_of(config.model)
     with torch.profiler.profile(profile_memory=True) as profiler:
-        step = backend.prepare(loading.build(loading.find_builder(source), source, config), config)
+        step = backend.prepare(builders.build(builders.find_builder(source), source, config), config)
         step.run(str)
         with torch.profiler.record_function("settled"):
             step.run(str)

@@ -12,7 +12,7 @@ from profiler_kit.core import catalog
 from profiler_kit.core.config import Config
 from profiler_kit.runtime.backends.pytorch import backend as pytorch
 from profiler_kit.runtime.backends.pytorch.settings import for_workloads
-from profiler_kit.runtime.worker import loading
+from profiler_kit.runtime.worker import builders
 
 VARIANTS: dict[str, dict[str, Any]] = {
     "channels_last": {"memory_format": "channels_last"},
@@ -32,7 +32,7 @@ def check(config: Config, *, broken: bool) -> Any:
 
     pytorch.configure(config, None)
     source = catalog.source_of(config.model)
-    workload = loading.build(loading.find_builder(source), source, config)
+    workload = builders.build(builders.find_builder(source), source, config)
     with mock.patch.object(for_workloads, "convert", zero_first_layer if broken else real):
         return pytorch.check_numerics(lambda _: workload, config, lambda: None)
 

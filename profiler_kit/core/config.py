@@ -85,7 +85,7 @@ class Config(Struct, frozen=True, kw_only=True):
         return flat
 
     def with_settings(self, changes: dict[str, Any]) -> "Config":
-        """By flat names. None takes a `--set` or an `--env` away."""
+        """A copy with settings changed by their flat names. None removes a `--set` or an `--env`."""
         fields: dict[str, Any] = {"args": dict(self.args), "set": dict(self.set), "env": dict(self.env)}
         for name, value in changes.items():
             kind, _, key = name.partition(".")
@@ -98,7 +98,7 @@ class Config(Struct, frozen=True, kw_only=True):
         return structs.replace(self, **fields)
 
     def without_secrets(self, secrets: Secrets | None = None) -> "Config":
-        """`secrets` learns of those that are taken out."""
+        """A copy with its secrets hidden. Each is added to `secrets`."""
         secrets = secrets or Secrets()
         env = secrets.hide_values(self.env)
         # A script's arguments were hidden word by word, before they were joined.
@@ -115,7 +115,7 @@ class Config(Struct, frozen=True, kw_only=True):
 
     @property
     def thread_count(self) -> int:
-        """Of a config that profkit runs itself."""
+        """The number of threads of a config that profkit runs itself."""
         assert self.threads is not None
         return self.threads
 
@@ -158,7 +158,7 @@ _AS_WRITTEN: dict[str, Any] = dict.fromkeys(("precision", "memory_format", "comp
 
 
 def script_config(model: str, **given: Any) -> Config:
-    """What is not given, or is given as `as-is`, is left to the script."""
+    """A script's config. A setting that is not given, or is given as `as-is`, is left to the script."""
     unseen: dict[str, Any] = {"framework": UNKNOWN, "device": UNKNOWN, "batch_size": None, "threads": None}
     return Config(model=model, **unseen | _AS_WRITTEN | {name: it for name, it in given.items() if it != AS_IS})
 

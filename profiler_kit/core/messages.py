@@ -412,7 +412,7 @@ class Finished(Message):
     trace: bytes | None = None
 
 
-class Track(Message):
+class TrackingRequest(Message):
     """To the process that holds MLflow's client."""
 
     action: str

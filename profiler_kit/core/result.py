@@ -180,7 +180,7 @@ class Result(Struct, kw_only=True):
 
     @property
     def totals(self) -> Totals | None:
-        """Only a watched loop has them, in its one trial."""
+        """A watched loop's sums over all its steps. None for any other result."""
         return self.trials[0].totals if self.trials else None
 
     @property

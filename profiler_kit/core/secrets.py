@@ -75,11 +75,11 @@ class Secrets:
         self._known = frozenset[str]().union(*(_in_variable(name, value) for name, value in environ.items()))
 
     def hide_text(self, text: str) -> str:
-        """For a message, a traceback or a log."""
+        """Hide the secrets in a message, a traceback or a log."""
         return _without(text, [*_occurrences(text, self._known), *_find(text, prose=True)])
 
     def hide_in(self, item: Item) -> Item:
-        """For a message from a process that runs the user's code."""
+        """Hide the secrets in a message from a process that runs the user's code."""
         hidden: Any = item
         if isinstance(item, str):
             hidden = self.hide_text(item)
@@ -104,7 +104,7 @@ class Secrets:
         return {name: self.hide_value(name, value) for name, value in values.items()}
 
     def hide_arguments(self, arguments: Iterable[str]) -> list[str]:
-        """A command line, with `--name value`, `name=value` and `dotted.name value`."""
+        """Hide the secrets in a command line, as `--name value`, `name=value` or `dotted.name value`."""
         shown, name = [], ""
         for argument in (each.encode(errors="replace").decode() for each in arguments):
             is_value = not re.match(r"--|-[A-Za-z]$", argument)
@@ -127,7 +127,7 @@ class Secrets:
 
 
 def numbered(hidden: Any, number: int) -> Any:
-    """A setting's second secret value is `***2`, so that its configs differ without telling anything of it."""
+    """The placeholder for a setting's secret value. The second is `***2`, so that configs differ and reveal nothing."""
     return hidden if number == 1 else json.loads(json.dumps(hidden).replace(HIDDEN, f"{HIDDEN}{number}"))
 
 
@@ -151,7 +151,7 @@ def hide_text(text: str) -> str:
 
 
 def hide_uri(uri: str) -> str:
-    """Only by name and place, so that the rest still leads to the same server."""
+    """A URI with its login and secret parameters hidden. The rest still leads to the same server."""
     return _without(uri, [*_named(uri, prose=False), *_placed(uri)])
 
 
@@ -231,7 +231,7 @@ def _placed(text: str) -> Iterator[tuple[int, int]]:
 
 @cache
 def _vendor_formats() -> list[re.Pattern[str]]:
-    """Only the patterns of detect-secrets are used. Its scans would check what they find with the vendor."""
+    """The token patterns of detect-secrets. Its scans are not used: they would send what they find to the vendor."""
     patterns = list(map(re.compile, _MORE_VENDORS))
     for module in (import_module(f"detect_secrets.plugins.{name}") for name in _VENDORS):
         for detector in vars(module).values():

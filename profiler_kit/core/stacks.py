@@ -17,7 +17,7 @@ _WAITING = re.compile(r"/torch/(distributed|autograd|nn/parallel|cuda)/|/profile
 
 
 def dump_on_signal(rank: int, worker: int) -> None:
-    """SIGWINCH, because any other process that gets it ignores it."""
+    """Write this rank's stack to a file on SIGWINCH, which any other process that gets it ignores."""
     (folder := Path(os.environ[SCRATCH_VARIABLE], SHARED_FOLDER)).mkdir(exist_ok=True)
     descriptor = os.open(folder / f"stack-{worker}-{rank}", os.O_WRONLY | os.O_CREAT | os.O_TRUNC, 0o600)
     faulthandler.register(signal.SIGWINCH, descriptor)

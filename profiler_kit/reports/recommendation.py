@@ -31,7 +31,7 @@ def recommend(run: Run, best: Best, names: dict[int, str]) -> list[Part]:
 
 
 def how_to_apply(run: Run, baseline: Config, config: Config, recipe: list[str], lead: str) -> list[Part]:
-    """Nothing, where there is no line to change."""
+    """The lines that apply a config in the user's code. Empty where there is none to change."""
     lines = list(recipe)
     for name in varying([baseline, config]):
         value = config.settings().get(name)

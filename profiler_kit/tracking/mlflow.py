@@ -121,7 +121,7 @@ class Tracker:
     def _ask(self, action: str, **arguments: Any) -> Any:
         assert self._process.stdin and self._process.stdout
         try:
-            self._process.stdin.write(m.encode(m.Track(action, {"uri": self.uri, **arguments})))
+            self._process.stdin.write(m.encode(m.TrackingRequest(action, {"uri": self.uri, **arguments})))
             self._process.stdin.flush()
             answer = cast(m.Tracked, m.decode(self._process.stdout.read))
         except (OSError, EOFError, msgspec.DecodeError):

@@ -5,7 +5,7 @@ from support.stored import copy_runs
 from profiler_kit import load_run
 from profiler_kit.analysis.results import results_of
 from profiler_kit.core.measurement import Observation
-from profiler_kit.tracking.exporting import write_files
+from profiler_kit.tracking.export import write_files
 
 
 def test_a_result_stays_as_it_is_while_its_measurement_grows():

@@ -7,7 +7,7 @@ from support.program import codes
 from profiler_kit import ProfkitError
 from profiler_kit.core import catalog
 from profiler_kit.core.config import Config
-from profiler_kit.runtime.worker import loading
+from profiler_kit.runtime.worker import builders
 
 # torchvision's published counts, and ours.
 PARAMETERS = {
@@ -23,7 +23,7 @@ def test_every_built_in_model_trains_all_its_weights(name):
 
     source = catalog.source_of(name)
     with torch.device("meta"):
-        workload = loading.build(loading.find_builder(source), source, Config(model=name, batch_size=2))
+        workload = builders.build(builders.find_builder(source), source, Config(model=name, batch_size=2))
         workload.loss(workload.model, workload.batch).backward()
     weights = list(workload.model.parameters())
     assert all(weight.grad is not None for weight in weights)

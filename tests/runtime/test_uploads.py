@@ -75,7 +75,7 @@ def test_an_old_python_can_read_the_file_that_would_stop_it():
 
 
 def refusal(code):
-    start = "from profiler_kit.runtime.sandbox.remote import protect\n"
+    start = "from profiler_kit.runtime.sandbox.remote_guards import protect\n"
     code = start + code.replace("PROTECT", "protect(print, '.', 'sqlite:///trial.db', None)")
     return subprocess.run([sys.executable, "-c", code], capture_output=True, text=True, check=True).stdout
 

@@ -57,7 +57,7 @@ class Observer:
         began.unavailable = {"mfu": why, "tensor_memory": why}
         return False
 
-    def spoil_count(self) -> None:
+    def discard_flop_count(self) -> None:
         """Discard the FLOP count under way, since the code that is running is no part of a step."""
 
     def stop_counting(self) -> bool:

@@ -17,7 +17,7 @@ _NAMELESS = ("<", "wrap", "_wrap", "inner", "decorate")
 
 
 class Sampler:
-    """Its thread starts only once `other` has been a large share of a block, so most scripts never have it."""
+    """Samples the script's stack. Its thread starts only once `other` has been a large share of a block."""
 
     def __init__(self, clock: Clock, loop_code: set[CodeType]) -> None:
         self._clock, self._loop_code, self.thread = clock, loop_code, _thread.get_ident()

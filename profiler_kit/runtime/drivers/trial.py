@@ -1,4 +1,4 @@
-"""A script as a trial: it stands still between two steps until the parent asks for more."""
+"""A script as a trial. It blocks between two steps until the parent asks for more."""
 
 import math
 import os

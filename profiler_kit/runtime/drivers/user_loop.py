@@ -1,4 +1,4 @@
-"""A loop of the user's own. It takes steps when it likes, and lends the recorder a moment between them."""
+"""Record a loop that the user's code drives. The recorder runs only between its steps."""
 
 import math
 import os
@@ -155,7 +155,7 @@ class UserLoop:
     def validated(self) -> None:
         """The loop has spent time on validation: what that compiled is no step's."""
         self._graphs = self.observer.graphs()
-        self.observer.spoil_count()
+        self.observer.discard_flop_count()
         self.sampler.take()
         self.recorder.stop_tracing()
         self.alive()
@@ -207,7 +207,7 @@ class UserLoop:
             self._send(message)
 
     def _advance(self) -> None:
-        """A stage gets fewer steps than it wanted only if they take long."""
+        """Pass the finished steps to the current stage. It gets fewer than it wanted only if they take long."""
         steps, self._steps = self._steps, []
         self._latest_samples.extend(step.samples for step in steps[-9:] if step.samples > 0)
         try:
@@ -338,7 +338,7 @@ class UserLoop:
         return LiveMemory(self.steps_seen, self.recorder.telemetry.live_bytes(), self.observer.kept())
 
     def _complete(self, began: m.Began) -> None:
-        """With what only the whole warm-up has shown."""
+        """Add the facts that are known only after the whole warm-up."""
         began.settings.batch_size, began.warm_up.skipped_updates = self.batch_size, self.updates_skipped
         began.facts |= Facts(loader=self.loader)
         # The first step may have read ahead, and an epoch's last batch may be short.

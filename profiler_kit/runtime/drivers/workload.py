@@ -10,7 +10,7 @@ from profiler_kit.core import messages as m
 from profiler_kit.core.measurement import COPY_TO_DEVICE, DATA, PHASES, WarmUp
 from profiler_kit.runtime.backends import Mark, PreparedStep, nests, take_step
 from profiler_kit.runtime.clock import OURS, Part
-from profiler_kit.runtime.drivers.feeding import Feeder
+from profiler_kit.runtime.drivers.feeder import Feeder
 from profiler_kit.runtime.recorder import Agree, Outcome, Recorder, Stage, Step
 
 COPYING = Part(DATA, COPY_TO_DEVICE)

@@ -23,7 +23,7 @@ class Caller:
         self._free = 0
 
     def read(self, address: int, size: int) -> bytes:
-        """Less where the caller's memory ends."""
+        """Read the caller's memory. It gives fewer bytes where that memory ends."""
         buffer = ctypes.create_string_buffer(size)
         count = self._transfer(syscalls.READ_MEMORY, buffer, address, size)
         return buffer.raw[:count]

@@ -42,7 +42,7 @@ def is_special(path: str) -> bool:
 
 
 def mode_of(path: str) -> int:
-    """Of what is really there, and 0 where nothing is."""
+    """The mode of the real file at a path, or 0 where there is none."""
     try:
         return posix.lstat(path, dir_fd=REDIRECTED).st_mode
     except OSError:
@@ -54,7 +54,7 @@ def _error(code: int, path: str) -> OSError:
 
 
 class Copies:
-    """Its methods take absolute paths."""
+    """A copy-on-write view of the file system. Its methods take absolute paths."""
 
     def __init__(self, folder: str, shm: str, writable: list[str], caches: dict[str, str]) -> None:
         """
@@ -235,7 +235,7 @@ class Copies:
         return True
 
     def _copy(self, resolved: str, *, keep: bool) -> None:
-        """Whole or not at all, since two ranks or workers may come to it at once."""
+        """Copy a file atomically, since two ranks or workers may come to it at once."""
         partial = f"{self._root(resolved)}-{os.getpid()}-{threading.get_ident()}"
         try:
             _duplicate(resolved, partial, keep=keep)
@@ -339,7 +339,7 @@ class Copies:
         self.remove(source, folder=True)
 
     def link(self, old: str, new: str, *, follow: bool) -> None:
-        """To a copy, or a write to the new name would reach the original."""
+        """Make a hard link to a file's copy, since a write to the new name would otherwise reach the original."""
         here = self.for_writing(old, follow=follow, makes=False)
         there = self.for_making(new, link=stat.S_ISLNK(mode_of(here)))
         try:

@@ -155,18 +155,18 @@ class Redirect:
         builtins.open = io.open = _like(_open, self.open_file, "io")
 
 
-class _StandIn(functools.partial[Any]):
+class _RedirectedFunction(functools.partial[Any]):
     """Like a built-in function, it is pickled by name, and does not become a method where a class holds it."""
 
     def __reduce__(self) -> Any:
         return vars(self)["__name__"]
 
-    def __get__(self, *_: object) -> "_StandIn":
+    def __get__(self, *_: object) -> "_RedirectedFunction":
         return self
 
 
 def _like(original: Function, function: Function, module: str) -> Any:
-    ours = functools.update_wrapper(_StandIn(function), original)
+    ours = functools.update_wrapper(_RedirectedFunction(function), original)
     ours.__module__ = module
     return ours
 

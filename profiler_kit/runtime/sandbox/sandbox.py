@@ -94,7 +94,7 @@ class Sandbox:
         return any(each.answers.has_redirected_a_read for each in self._supervisors)
 
     def lack_of_room(self) -> str | None:
-        """A full folder may show as any error, or as SIGBUS."""
+        """Say whether a trial's folder is full, which may show as any error, or as SIGBUS."""
         folder, memory = trial_folders(os.getpid())
         if shutil.disk_usage(folder).free < FULL_BYTES:
             return f"A trial writes to {folder.parents[1]}, which is full. Make room there, or set TMPDIR."

@@ -72,7 +72,7 @@ class _Startup:
     def _guard_trial(self) -> None:
         try:
             import_module("profiler_kit.runtime.sandbox.libraries").protect(**self._given["redirect"])
-            import_module("profiler_kit.runtime.sandbox.remote").protect(self._refuse, **self._given["remote"])
+            import_module("profiler_kit.runtime.sandbox.remote_guards").protect(self._refuse, **self._given["remote"])
             import_module("profiler_kit.runtime.drivers.seeding").seed_all(self._given["seed"])
         except Exception as error:
             self._refuse(f"profkit cannot install its guards in {sys.executable} ({type(error).__name__}: {error}).")

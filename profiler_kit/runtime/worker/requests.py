@@ -23,10 +23,10 @@ from profiler_kit.core.provenance import imported_modules
 from profiler_kit.core.workload import Workload
 from profiler_kit.runtime import backends
 from profiler_kit.runtime.backends import checks, nests, numerics
-from profiler_kit.runtime.drivers.feeding import Feeder
+from profiler_kit.runtime.drivers.feeder import Feeder
 from profiler_kit.runtime.drivers.workload import WorkloadLoop
 from profiler_kit.runtime.functions import OURS
-from profiler_kit.runtime.worker import environment, isolation, loading, scripts
+from profiler_kit.runtime.worker import builders, environment, isolation, scripts
 from profiler_kit.runtime.worker.group import Group, RankFailed
 
 _FRAMEWORK_OF = {framework.imports[0]: name for name, framework in FRAMEWORKS.items()}
@@ -38,7 +38,7 @@ def serve(channel: socket.socket, framework: str, rank: int | None = None) -> No
         stacks.dump_on_signal(rank, os.getppid())
     # A data loader's child that kept the socket open would hide this process's death from the parent.
     os.register_at_fork(after_in_child=channel.close)
-    worker = Worker(channel, framework, rank)
+    worker = RequestHandler(channel, framework, rank)
     try:
         while True:
             request = m.receive(channel)
@@ -54,7 +54,7 @@ def serve(channel: socket.socket, framework: str, rank: int | None = None) -> No
         return
 
 
-class Worker:
+class RequestHandler:
     loop: WorkloadLoop
 
     def __init__(self, channel: socket.socket, framework: str, rank: int | None) -> None:
@@ -124,9 +124,9 @@ class Worker:
             case m.Validate():
                 for config in request.configs:
                     self._backend.given(config)
-                builder = loading.find_builder(request.source)
+                builder = builders.find_builder(request.source)
                 for config in request.configs:
-                    loading.arguments(builder, request.source, config)
+                    builders.arguments(builder, request.source, config)
                 return m.Valid(environment.code_of(builder))
         raise TypeError(f"A worker cannot answer {request!r}")
 
@@ -177,7 +177,7 @@ class Worker:
         return began
 
     def _build(self, source: Source, config: Config) -> tuple[Workload, Feeder | None]:
-        workload = self._backend.as_workload(loading.build(loading.find_builder(source), source, config), config)
+        workload = self._backend.as_workload(builders.build(builders.find_builder(source), source, config), config)
         if workload.batches is None:
             return workload, None
         if workload.batch is not None:
@@ -207,7 +207,7 @@ class Worker:
         from profiler_kit.runtime.backends.pytorch.memory_prediction import predict
 
         self._config = config
-        loading.find_builder(source)  # Imports need real tensors.
+        builders.find_builder(source)  # Imports need real tensors.
         return predict(self._backend, lambda on_cpu: self._build(source, on_cpu)[0], config)
 
     def _alive(self) -> None:

@@ -27,7 +27,7 @@ ACTIONS: dict[str, Callable[..., Any]] = {
 }
 
 
-def answer(request: m.Track) -> m.Tracked:
+def answer(request: m.TrackingRequest) -> m.Tracked:
     """Every action is safe to repeat whole, which single requests are not: a repeated create makes two runs."""
     pauses = list(PAUSES_S)
     while True:
@@ -71,7 +71,7 @@ def explain(error: Exception) -> tuple[str, bool]:
 
 with os.fdopen(os.dup(1), "wb") as answers, suppress(EOFError):
     os.dup2(2, 1)
-    while isinstance(request := m.decode(sys.stdin.buffer.read), m.Track):
+    while isinstance(request := m.decode(sys.stdin.buffer.read), m.TrackingRequest):
         answers.write(m.encode(answer(request)))
         answers.flush()
 os._exit(0)

@@ -12,7 +12,7 @@ from profiler_kit.core.config import Config
 from profiler_kit.runtime.backends.pytorch import backend as pytorch
 from profiler_kit.runtime.backends.pytorch.hooks.first_step import FirstStep
 from profiler_kit.runtime.backends.pytorch.settings import for_workloads
-from profiler_kit.runtime.worker import loading
+from profiler_kit.runtime.worker import builders
 
 SMALL = {
     "mobilenet_v2": {"input_shape": (3, 64, 64)},  # Its fresh BatchNorm statistics hide a zeroed layer.
@@ -37,7 +37,7 @@ def test_sound_variants_pass_and_a_zeroed_first_layer_does_not(name, inference, 
 
     def verdict():
         return pytorch.check_numerics(
-            lambda _: loading.build(loading.find_builder(source), source, config), config, lambda: None
+            lambda _: builders.build(builders.find_builder(source), source, config), config, lambda: None
         )
 
     def zeroing(model, config, real=for_workloads.convert):

@@ -15,7 +15,7 @@ from profiler_kit import Workload
 from profiler_kit.core.config import Config
 from profiler_kit.core.facts import WithoutGradient
 from profiler_kit.runtime.backends.pytorch import backend as pytorch
-from profiler_kit.runtime.drivers.feeding import Feeder
+from profiler_kit.runtime.drivers.feeder import Feeder
 from profiler_kit.runtime.drivers.workload import WorkloadLoop
 
 pytestmark = pytest.mark.usefixtures("own_settings")

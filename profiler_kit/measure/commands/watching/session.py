@@ -31,7 +31,7 @@ from profiler_kit.measure.request.options import RunOptions, axes_of, check_for_
 from profiler_kit.measure.schedule import peaks
 from profiler_kit.measure.workers import host
 from profiler_kit.storage import store
-from profiler_kit.tracking import exporting, mlflow
+from profiler_kit.tracking import export, mlflow
 
 SAVE_EVERY_S = 30.0
 SCOPE = (
@@ -244,7 +244,7 @@ class Session:
                     why = f"The device's peak could not be measured: {error.strerror}."
                     self.measurement.unavailable = self.measurement.unavailable | {"mfu": why}
             self._save()
-            exporting.export(self.run, self._uri, self._options.experiment)
+            export.export(self.run, self._uri, self._options.experiment)
 
     def discard(self) -> None:
         self._claim.close()

@@ -165,7 +165,7 @@ class KerasObserver(Observer):
         else:
             from profiler_kit.runtime.backends.keras_tensorflow.observer import TensorFlowObserver as beneath
         self._beneath = beneath()
-        for name in ("graphs", "close", "start_counting", "spoil_count", "stop_counting", "add_counts", "kept"):
+        for name in ("graphs", "close", "start_counting", "discard_flop_count", "stop_counting", "add_counts", "kept"):
             setattr(self, name, getattr(self._beneath, name))
 
     def describe(self, began: Began) -> Device:

@@ -96,7 +96,7 @@ class TorchObserver(Observer):
             self._counted = CountedStep(tracker, phase, compiled=compiled)
         return not why
 
-    def spoil_count(self) -> None:
+    def discard_flop_count(self) -> None:
         if self._counted:
             self._counted.spoil()
 

@@ -65,7 +65,7 @@ class TorchHooks:
         steps, awaiting = self.steps, self._awaiting_forward
         if get_ident() != steps.thread:
             return original(*args, **kwargs)
-        self._loop.observer.spoil_count()
+        self._loop.observer.discard_flop_count()
         self._loop.recorder.stop_tracing()
         self.await_forward(False)
         self.models.pause()

@@ -18,7 +18,7 @@ def follow_replays(steps: StepFinder) -> None:
         nonlocal seen_before
         seen_before = loop.steps_seen
         loop.between_steps()  # Nothing can be done from here until the capture ends.
-        loop.observer.spoil_count()
+        loop.observer.discard_flop_count()
         loop.recorder.stop_tracing()
         return original(graph, *args, **kwargs)
 
@@ -31,7 +31,7 @@ def follow_replays(steps: StepFinder) -> None:
         count, samples, tokens = captured.get(graph, (0, 0.0, 0))
         if not count or get_ident() != steps.thread:
             return original(graph)
-        loop.observer.spoil_count()  # A replay runs no operator that could be counted.
+        loop.observer.discard_flop_count()  # A replay runs no operator that could be counted.
         loop.clock.mark(WHOLE_STEP)
         original(graph)
         loop.end_step(count * samples, tokens=count * tokens)
