@@ -69,6 +69,15 @@ def test_the_script_gets_the_same_variable(value):
     assert from_shell == value
 
 
+def test_a_command_is_pasted_as_typed_with_its_own_ranks():
+    call = ScriptCall("torchrun", ["--nproc-per-node", "{n}", "train.py"])
+    config = scripts.config_of(call, {"precision": "bf16", "arg.n": 2, "ranks": 2}, script="command")
+    run = made_up.run(made_up.result([1.0]))
+    run.script = scripts.stored(call)
+    words = pasted(in_terminal(how_to_apply(run, config, config, ["pass"], "To apply it:")))
+    assert words == ["", "watch", "--precision", "bf16", "torchrun", "--nproc-per-node", "2", "train.py"]
+
+
 def test_a_secret_comes_from_a_variable_or_nothing_starts():
     arguments = ["--token", "hunter2", "--db", "pg://me:hunter3@db/a b", "--password={pwd}", "--n", "{n}"]
     parts = advice(arguments, **{"arg.pwd": "hunter4", "arg.n": 3, "env.GIVEN": "https://me:hunter5@host"})

@@ -58,7 +58,7 @@ def merge(session: Session, world_size: int) -> None:
 
 def _finished(session: Session, rank: int) -> m.Finished:
     return m.Finished(
-        rank, session.run.environment["host"], session.measurement, session.first and session.first.untraced
+        rank, session.run.environment["host"], session.measurement, session.first.untraced if session.first else None
     )
 
 
