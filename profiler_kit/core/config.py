@@ -142,7 +142,8 @@ class Config(Struct, frozen=True, kw_only=True):
         For a script, it is the script as it was written.
         """
         if self.script:
-            return structs.replace(self, **_AS_WRITTEN, checkpointing="off", flush_denormal=None, set={})
+            names = [name for name, axis in AXES.items() if axis.reference and axis.for_scripts]
+            return structs.replace(self, **{name: getattr(script_config(""), name) for name in names}, set={})
         plain = {name: axis.reference for name, axis in AXES.items() if axis.reference and getattr(self, name)}
         return structs.replace(self, **plain | {"memory_format": FRAMEWORKS[self.framework].memory_format}, set={})
 
@@ -166,8 +167,8 @@ def script_config(model: str, **given: Any) -> Config:
 def given_to_script(config: Config) -> list[str]:
     """The settings that have to be patched into a script's framework."""
     names = [name for name, axis in AXES.items() if axis.for_scripts and name not in ("ranks", "threads", "allocator")]
-    given = [name for name in (*names, "set") if getattr(config, name) not in (None, AS_IS, {})]
-    return [name for name in given if name != "checkpointing" or config.checkpointing == "on"]
+    as_written = script_config("")
+    return [name for name in (*names, "set") if getattr(config, name) not in (None, AS_IS, getattr(as_written, name))]
 
 
 class Plan(Struct, frozen=True, kw_only=True):

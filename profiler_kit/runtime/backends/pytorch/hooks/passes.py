@@ -21,10 +21,8 @@ from profiler_kit.runtime.backends.pytorch.parallel import when_computed
 from profiler_kit.runtime.backends.pytorch.tracing import TorchTracer
 from profiler_kit.runtime.drivers.steps import StepFinder
 from profiler_kit.runtime.drivers.user_loop import UserLoop
-from profiler_kit.runtime.faults import guarded, observing
+from profiler_kit.runtime.faults import Function, guarded, observing
 from profiler_kit.runtime.patching import undo_on_failure, wrapped
-
-Function = Callable[..., Any]
 
 CALLS_TO_INFER = 3
 """How often a model must run with nothing to train it before the loop counts as inference."""
@@ -61,7 +59,7 @@ class TorchHooks:
         patches.patch(path, observing(self._exporting))
 
     def _exporting(self, original: Function, *args: Any, **kwargs: Any) -> Any:
-        """Whatever our hooks did during an export would end up in its graph."""
+        """Pause the hooks during an export, since what they did would end up in its graph."""
         steps, awaiting = self.steps, self._awaiting_forward
         if get_ident() != steps.thread:
             return original(*args, **kwargs)
@@ -87,7 +85,7 @@ class TorchHooks:
         self.await_forward()
 
     def _keep_compiler_out(self) -> None:
-        """That costs time in each hook, so it waits for the first torch.compile."""
+        """Hide the hooks from the compiler. That costs time in each, so it waits for the first torch.compile."""
         self._has_compiled = True
         self._install(torch.compiler.disable)
 
@@ -99,7 +97,7 @@ class TorchHooks:
         self.await_forward(False)
 
     def await_forward(self, awaiting: bool = True) -> None:
-        """The hook on modules is there only until a forward pass begins, so a deep model pays for it once."""
+        """Add or remove the hook on all modules. It stays only until forward begins, so a deep model pays once."""
         self._awaiting_forward = awaiting
         if awaiting and self.steps.main and not (self._compiled_depth or self.models.running):
             module_hooks[_KEY] = self._module_hook
@@ -109,7 +107,7 @@ class TorchHooks:
             del module_hooks[_KEY]
 
     def _on_module(self, module: torch.nn.Module, inputs: Any) -> None:
-        """For a module that has no `Model` yet."""
+        """The hook on all modules, which finds one that has no `Model` yet."""
         if get_ident() != self.steps.thread:
             return
         if id(module) != self._model_id and (torch.is_grad_enabled() or self._clock.phase != "forward"):
@@ -120,7 +118,7 @@ class TorchHooks:
         self.begin_forward(module)
 
     def begin_forward(self, module: torch.nn.Module | None, leads: bool = True) -> None:
-        """`module` is None for a function."""
+        """Mark the start of a forward pass. `module` is None for a function."""
         if not self._awaiting_forward:
             return
         steps, training = self.steps, module is None or module.training
