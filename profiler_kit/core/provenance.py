@@ -49,7 +49,7 @@ def is_installed(path: str | Path) -> bool:
 
 def imported_modules() -> dict[str, str]:
     """A short digest of each module in this process that is the user's own."""
-    found = {}
+    found: dict[str, str] = {}
     for name, module in list(sys.modules.items()):
         file = getattr(module, "__dict__", {}).get("__file__")
         if isinstance(file, str) and not name.startswith(("profiler_kit.", "__m")) and name != "profiler_kit":

@@ -263,7 +263,7 @@ def _occurrences(text: str, secrets: Iterable[str]) -> Iterator[tuple[int, int]]
 
 
 def _without(text: str, spans: list[tuple[int, int]]) -> str:
-    pieces, done = [], 0
+    pieces, done = list[str](), 0
     for start, end in sorted(spans):
         if start > done or not pieces:
             pieces += [text[done:start], HIDDEN]
