@@ -82,7 +82,7 @@ class UserLoop:
         self.steps_seen = self._timed = self._trace_after = self._sent_steps = 0
         self._sent_ms = 0.0
         self._latest_samples: deque[float] = deque(maxlen=9)
-        self.due = self._enough = False
+        self.due = self._enough = self._has_joined = False
         self._no_trace: str | None = None
         self.untrained_since: float | None = None
         """When the loop began to look like inference, unless the user said that it is."""
@@ -211,6 +211,8 @@ class UserLoop:
         steps, self._steps = self._steps, []
         self._latest_samples.extend(step.samples for step in steps[-9:] if step.samples > 0)
         try:
+            if not self._has_joined:
+                self._join()
             self._wanted = self._stages.send(steps)
         except Exception as error:  # No fault of ours may end a training run.
             if faults.is_from_signal_handler(error):
@@ -284,11 +286,10 @@ class UserLoop:
         if self.recorder.device.new_event:  # The step under way began without one.
             self.clock.cut()
             self.clock.mark(OURS)
-        self._join(bool(began.settings.inference))
         return began
 
-    def _join(self, inference: bool) -> None:
-        joined = m.Joined(*job.rank(), job.main_file(), inference)
+    def _join(self) -> None:
+        self._has_joined, joined = True, m.Joined(*job.rank(), job.main_file(), self.untrained_since is not None)
         self._in_lockstep = joined.world_size > 1
         if self._request:  # In a folder of this process's own, since another may have the same rank.
             folder, name = os.path.split(self._request.path)
