@@ -147,9 +147,9 @@ def test_only_this_users_processes_get_the_request(monkeypatch):
 
 @pytest.mark.slow
 def test_a_python_that_has_lost_the_hooks_stops_the_trial():
-    lost = ["PYTHONPATH=.", "python", "-c", "import torch, time; time.sleep(600)"]
+    lost = ["python", "-E", "-c", "import torch, time; time.sleep(600)"]
     (result,) = profiler_kit.run(script="env", arguments=lost, mlflow=False).results
-    assert "PYTHONPATH=src:$PYTHONPATH" in result.message
+    assert "it was started with -E" in result.message
 
 
 @pytest.mark.slow

@@ -8,9 +8,9 @@ import stat
 import struct
 from collections.abc import Callable
 from contextlib import ExitStack, suppress
-from pathlib import Path
 from typing import Any, NamedTuple
 
+from profiler_kit.core.starting import HOOKS_FOLDER
 from profiler_kit.runtime.sandbox import kernel, syscalls
 from profiler_kit.runtime.sandbox.caller import Caller
 from profiler_kit.runtime.sandbox.copies import WRITING, Copies, is_special, mode_of
@@ -19,7 +19,7 @@ from profiler_kit.runtime.sandbox.syscalls import AT_FDCWD, Syscall
 _OWN_FILE = re.compile(r"(?:/proc/(?:self|thread-self)|/dev)/fd/(\d+)(/.*)?|/proc/self/cwd(/.*)?")
 _RENAME_NOREPLACE = 1
 _MOST_BYTES = 1 << 16
-_HOOKS = os.fsencode(Path(__file__).parents[1] / "startup")
+_HOOKS = os.fsencode(HOOKS_FOLDER)
 
 
 class Opened(NamedTuple):
