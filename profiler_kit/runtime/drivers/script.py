@@ -82,16 +82,11 @@ class Script:
                 self._loop.tell(m.Stopped(self._obstacle))
 
     def _hook_torch(self, torch: Any) -> None:
-        from profiler_kit.runtime.backends.pytorch.hooks.install import follow
+        from profiler_kit.runtime.backends.pytorch.hooks.install import before_loader_worker, follow
 
         self._torch = follow(self._steps, self._request)
-        patch(torch.utils.data._utils.worker, "_worker_loop", self._as_loader_worker)
+        faults.guarded(before_loader_worker)(self._leave)  # One whose dataset runs a model would pass for a rank.
         faults.guarded(self._torch.models.listen)(self._named)
-
-    def _as_loader_worker(self, original: Any, *args: Any, **kwargs: Any) -> Any:
-        """One that was spawned could pass for a rank, if its dataset runs a model."""
-        self._leave()
-        return original(*args, **kwargs)
 
     def _join(self, joined: m.Joined) -> None:
         if self._request.source:

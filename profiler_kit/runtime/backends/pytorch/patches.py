@@ -34,6 +34,7 @@ _NAMES = {
         "optim.Optimizer": "__init__ zero_grad",
         "optim.optimizer": "_global_optimizer_pre_hooks _global_optimizer_post_hooks",
         "profiler.profiler": "_KinetoProfile.__init__",
+        "utils.data._utils.worker": "_worker_loop",
         "utils.data.DataLoader": "__init__ __iter__ self._iterator",
         "utils.data.dataloader._BaseDataLoaderIter": "__next__ _next_index self._auto_collation self._sampler_iter",
         "utils.data.dataloader._MultiProcessingDataLoaderIter": "self._workers",
@@ -66,7 +67,7 @@ _NAMES = {
     },
     FUSING: {"": "_fused_adam_ _fused_adamw_ _fused_sgd_ _fused_adagrad_ GradScaler.self._step_supports_amp_scaling"},
     RANKS: {
-        "": "distributed.distributed_c10d._update_default_pg testing._internal.distributed.fake_pg.FakeStore",
+        "": "testing._internal.distributed.fake_pg.FakeStore",
         "distributed.tensor._sharding_prop": "ShardingPropagator._propagate_tensor_meta_non_cached",
         "nn.parallel.DistributedDataParallel": "self._has_rebuilt_buckets",
     },

@@ -50,7 +50,6 @@ def forward(self: nn.Module, *args: Any, **kwargs: Any) -> Any:
     return checkpoint(_call, self, *args, use_reentrant=False, **kwargs)
 
 
-@torch.compiler.assume_constant_result  # The compiler calls it as it traces, and leaves it out of the graph.
 def _note_run(kind: str) -> bool:
     ran.add(kind)
     return True
@@ -63,6 +62,8 @@ def _call(block: nn.Module, /, *args: Any, **kwargs: Any) -> Any:
 def apply(config: Config, parts: Parts) -> None:
     for block in blocks_of(parts.model).values() if config.checkpointing == "on" else ():
         if "forward" not in vars(block):
+            # The compiler then calls it as it traces, and leaves it out of the graph. This imports the compiler.
+            torch.compiler.assume_constant_result(_note_run)
             block.forward = MethodType(forward, block)
 
 

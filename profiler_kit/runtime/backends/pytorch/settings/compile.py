@@ -6,7 +6,6 @@ from typing import Any
 import torch
 import torch._functorch.config
 from torch import nn
-from torch._dynamo.utils import counters
 
 from profiler_kit.core.config import Config
 from profiler_kit.core.facts import Compiler, Facts
@@ -69,6 +68,8 @@ def write(config: Config, recipe: Recipe) -> None:
 
 
 def compiler_state() -> Compiler:
+    from torch._dynamo.utils import counters  # It takes a second, which a launcher would pay for nothing.
+
     breaks = counters["graph_break"]
     return Compiler(
         graphs=counters["stats"]["unique_graphs"],

@@ -17,7 +17,6 @@ from profiler_kit.runtime.backends.pytorch import nest, patches, replicas
 from profiler_kit.runtime.backends.pytorch.hooks.models import Model
 from profiler_kit.runtime.backends.pytorch.settings import switches
 from profiler_kit.runtime.backends.pytorch.settings.followed_script import FollowedScript
-from profiler_kit.runtime.backends.pytorch.settings.loss_scaling import Scaler
 from profiler_kit.runtime.backends.pytorch.settings.recipes import Recipe, ScriptRecipe
 from profiler_kit.runtime.backends.pytorch.settings.targets import Parts, TorchSetting
 from profiler_kit.runtime.faults import Function
@@ -86,9 +85,12 @@ class ScriptPrecision:
 
         self._own_autocast: tuple[str, str] | None = None
         self._cannot_scale: str | None = None
-        self._scaler: Scaler | None = None
+        self._scaler = None
         script.first_steps.callback(patches.patch("torch.autocast.__enter__", faults.observing(self._note_autocast)))
         if script.config.uses_scaler:
+            # Only here, because it imports the compiler, which a launcher would pay a second for.
+            from profiler_kit.runtime.backends.pytorch.settings.loss_scaling import Scaler
+
             self._scaler = Scaler(
                 script.steps, lambda: script.models.weights(), 2.0**10 if script.checks_numerics else 2.0**16
             )
