@@ -33,7 +33,7 @@ def test_a_rank_that_fails_is_a_row_and_leaves_no_process(measure, tmp_path, fau
     one, two = measure(":ranked", ranks=[1, 2], arg={"fault": fault, "pids": str(pids)}, timeout=timeout).results
     assert (one.status, two.status, two.step_ms) == ("ok", status, None) and said in two.message
     started = {int(path.name) for path in pids.iterdir()}
-    assert len(started) == 3
+    assert len(started) == 6  # The two ranks are tried alone too, and the baseline then starts again.
     wait_for(lambda: not still_running(each for each in psutil.process_iter() if each.pid in started), 10)
 
 

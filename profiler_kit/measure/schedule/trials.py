@@ -31,7 +31,7 @@ class FailedBesideOthers(Exception):
     """The others may be the cause: they hold memory, and perhaps a port or a lock that the script wants."""
 
     def __init__(self, job: Job, failure: m.Failed, steps: int) -> None:
-        """`steps` is how many it was to have taken since its warm-up."""
+        """`steps` is how many it was to have taken in all, or 0 if it failed before they were timed."""
         self.job, self.failure, self.steps = job, failure, steps
 
 
@@ -137,7 +137,8 @@ class Trials:
                 live.has_ended = True
                 live.job.measurement.facts |= Facts(script_steps=error.failure.ended_after)
                 return
-            self._fail(live.job, error, alone=len(self.live) == 1, steps=live.steps + steps)
+            taken = live.trial.warm_up.steps + sum(block.lead_steps for block in live.trial.blocks) + live.steps
+            self._fail(live.job, error, alone=len(self.live) == 1, steps=taken + lead_steps + steps)
             live.worker.close()
             self.live.remove(live)
             return
