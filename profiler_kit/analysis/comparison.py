@@ -210,7 +210,7 @@ def compare_group(
             if intervals.verdict(gain, plan.tolerance) == "faster":
                 standings[index].break_even_steps = math.ceil(compile_s * 1000 / (step_ms * (gain.ratio - 1)))
 
-    sound = [index for index in measured if ratios[index] and not is_wrong(group[index])]
+    sound = [index for index in measured if ratios[index] and may_be_best(group[index])]
     # With too few rounds for an interval, all would count as tied.
     if not sound or any(group[index].status != "ok" for index in measured) or len(ratios[first]) < MIN_ROUNDS:
         return standings, None
@@ -253,6 +253,11 @@ def _on_fewer_ranks(results: list[Measurement], members: list[int]) -> dict[int,
             if results[twin := fewest.setdefault(key, index)].config.ranks < config.ranks:
                 found[index] = twin
     return found
+
+
+def may_be_best(result: Raw) -> bool:
+    """It passed the numerical check, or was given none."""
+    return result.numerics is None or result.numerics.ok is True
 
 
 def is_wrong(result: Raw) -> bool:

@@ -181,6 +181,12 @@ _ROWS = (
         in_watch=("N", "num_workers of every torch DataLoader."),
     ),
     Axis(
+        "persistent_workers",
+        choice("off", "on", true="on", false="off"),
+        "off, on: whether each torch DataLoader keeps its workers from one epoch to the next. [left alone]",
+        in_watch=("VALUE", "off or on: whether each torch DataLoader keeps its workers between epochs."),
+    ),
+    Axis(
         "ranks",
         count(1, 256),
         "Data-parallel processes, each with a whole batch. [1]",

@@ -76,6 +76,7 @@ class Config(Struct, frozen=True, kw_only=True):
     """A step takes this many batches of `batch_size`."""
 
     sharding: str = "ddp"
+    persistent_workers: str | None = None
 
     def settings(self) -> dict[str, Any]:
         """Every setting under a flat name, such as `precision` or `arg.depth`."""
@@ -220,7 +221,8 @@ def varying(configs: list[Config]) -> list[str]:
 def spell(name: str, value: Any) -> str:
     """A setting's value as a user would type it."""
     if value is None:
-        return {"revision": "working tree", "optimizer": "own", "threads": AS_IS, "workers": AS_IS}.get(name, "-")
+        left_alone = dict.fromkeys(("threads", "workers", "persistent_workers"), AS_IS)
+        return (left_alone | {"revision": "working tree", "optimizer": "own"}).get(name, "-")
     if isinstance(value, bool):
         return str(value).lower()
     if isinstance(value, tuple):

@@ -247,6 +247,10 @@ class TraceEvidence(Struct, kw_only=True):
     layout_share: float
     cast_share: float
     optimizer_share: float
+    optimizers: list[str] = []
+    """The classes of the torch optimizers that took a step."""
+
+    has_16_bit_floats: bool = False
     resumed_regions: int
     """Compiled regions that follow a graph break."""
 

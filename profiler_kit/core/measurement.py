@@ -191,17 +191,40 @@ class PhaseEstimate(Struct, kw_only=True):
     """How well the parts added up to the whole step in that pass."""
 
 
+class Compared(Struct, kw_only=True):
+    """How much of two trainings the numerical check compared."""
+
+    samples: int = 0
+    loaders: int = 0
+    epochs: int = 0
+    cut_short: bool = False
+    """Whether some epoch was not read to its end."""
+
+    not_reached: list[str] = []
+    """The datasets of the loaders that gave no batch."""
+
+    first_step: bool = False
+    updates: int = 0
+    state: list[str] = []
+    """What was compared after those updates: `weights`, `buffers`, and `copies` of the weights."""
+
+
 class Numerics(Struct, kw_only=True):
-    """Agreement with the fp32 eager model."""
+    """Whether a config trains what the script as written does, or a workload in fp32 eager."""
 
     ok: bool | None
     """None when the check could not tell."""
 
     message: str = ""
     errors: dict[str, float | None] = {}
-    """Relative error of the loss, outputs and gradients; None where it is not finite."""
+    """Relative error of the loss, outputs and gradients, and of the worst tensor's updates. None is not finite."""
 
     limits: dict[str, float] = {}
+    data_differs: bool = False
+    compared: Compared | None = None
+    files: list[str] = []
+    digest: str | None = None
+    """Of a script's settings, its arguments and those files. `watch` need not repeat a check that has the same."""
 
 
 class Code(Struct, kw_only=True):

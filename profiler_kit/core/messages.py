@@ -16,7 +16,6 @@ from profiler_kit.core.measurement import (
     Code,
     Measurement,
     Memory,
-    Numerics,
     Observation,
     PhaseEstimate,
     Status,
@@ -24,6 +23,7 @@ from profiler_kit.core.measurement import (
 )
 from profiler_kit.core.memory import TensorMemory
 from profiler_kit.core.peaks import Rates
+from profiler_kit.core.training_sample import Sampling, TrainingSample
 
 XSPACE_FILE = "plugins/profile/trace/host.xplane.pb"
 """Where TensorBoard looks for a profile, within a config's folder."""
@@ -270,44 +270,17 @@ class Untraced(Message):
     reason: str
 
 
-class CheckNumerics(Message):
-    source: Source
-    config: Config
-
-
 class Sample(Message):
-    """To a worker: start a script, and sample its first step."""
+    """To a worker: sample a short training of a workload or a script, for the numerical check."""
 
     source: Source
     config: Config
     plan: Plan
-    rounded_to: int = 0
-    """For the control, the bits of the mantissa to round weights and inputs to."""
-
-
-class Judge(Message):
-    """To a worker: does the variant compute what the reference does?"""
-
-    reference: "Sampled"
-    control: "Sampled"
-    variant: "Sampled"
+    sampling: Sampling
 
 
 class Sampled(Message):
-    """From a script that was started for the numerical check: samples of its first step, as float32."""
-
-    measures: dict[str, list[bytes]]
-    bits: int
-    """Of the mantissa that its settings compute with."""
-
-    draws_numbers: bool
-    """Whether the model uses a random generator, even with dropout off."""
-
-
-class Checked(Message):
-    numerics: Numerics
-    samples: list[Sampled] = []
-    """Of a workload's reference, control and variant, to judge across environments."""
+    sample: TrainingSample
 
 
 class Alive(Message):
@@ -343,8 +316,8 @@ class Watch(Message):
 
     supervises_reads: bool = True
     least_warmup: int = 0
-    rounded_to: int | None = None
-    """For the numerical check: as in `Sample`."""
+    sampling: Sampling | None = None
+    """For the numerical check."""
 
 
 class Joined(Message):

@@ -136,7 +136,7 @@ GROUPS: dict[str, list[Option]] = {
         Option("tolerance", "PERCENT", values.percentage, "plan", (*_TRIALS, "compare"),
                "What counts as the same speed. [2%]"),
         Option("exact", None, boolean, "command", ("tune",), "Keep the precision as it is."),
-        Option("numerics", None, boolean, "plan", _TRIALS, "Do not check that the configs compute the same results.",
+        Option("numerics", None, boolean, "plan", _TIMING, "Do not check that the settings train the same.",
                negated=True),
         Option("fail_slower", "PERCENT", values.percentage, "plan", ("run", "compare"),
                "Exit 3 if a config is shown to be this much slower."),

@@ -87,13 +87,31 @@ class Tuning(Struct, kw_only=True):
     stage: Literal["race", "confirm", "done"] = "race"
 
 
-def changes_arithmetic(name: str) -> bool:
-    return name.startswith("set.") or (name in AXES and AXES[name].reference is not None)
+_BESIDE_THE_MODEL = ("allocator", "workers", "persistent_workers", "optimizer")
+
+
+def is_checked(name: str, value: Any) -> bool:
+    """Whether the numerical check covers this setting: all but threads, the allocator, and changes on purpose."""
+    if name == "optimizer":
+        return str(value).endswith("fused")
+    if name in AXES:
+        return name.endswith("workers") or (AXES[name].reference is not None and not AXES[name].changes_training)
+    return name.startswith(("set.", "env."))
+
+
+def changes_training(name: str, value: Any) -> bool:
+    """Whether this setting is meant to train something else, as the batch size is."""
+    return name.startswith("arg.") or (name in AXES and AXES[name].changes_training and value != "fused")
+
+
+def training(changes: Changes) -> Changes:
+    """Configs that agree in this share their numerical check."""
+    return {name: value for name, value in changes.items() if name not in ("allocator", "threads")}
 
 
 def computation(changes: Changes) -> Changes:
-    """The changes that affect the arithmetic. Configs that agree in them share compiled code and a numerical check."""
-    return {name: value for name, value in changes.items() if name not in ("allocator", "workers", "optimizer")}
+    """Configs that agree in this share their compiled code."""
+    return {name: value for name, value in changes.items() if name not in _BESIDE_THE_MODEL}
 
 
 def label(changes: Changes) -> str:

@@ -6,7 +6,9 @@ from profiler_kit.core import allocators, secrets, shell, starting
 from profiler_kit.core.config import Config, given_to_script, spell, varying
 from profiler_kit.core.frameworks import FRAMEWORKS
 from profiler_kit.core.result import Best, Run, Script
+from profiler_kit.core.search import changes_training
 from profiler_kit.reports.document import Listing, Paragraph, Part
+from profiler_kit.reports.numerics import what_agrees
 from profiler_kit.reports.text import joined
 
 
@@ -21,9 +23,14 @@ def recommend(run: Run, best: Best, names: dict[int, str]) -> list[Part]:
         text += ", the baseline: no correct config is shown to be faster."
     if best.ties:
         text += f" The measurements do not rule out a tie with {joined(f'#{index + 1}' for index in best.ties)}."
-    if result.numerics and result.numerics.ok is None:
-        text += " Its numerics could not be checked."
     baseline = run.results[best.baseline].config
+    if result.numerics and result.numerics.ok:
+        text += f" It {what_agrees(result.numerics, is_script=bool(result.config.script))}."
+    elif result.numerics:  # In a run that an earlier release stored.
+        text += " Its numerics could not be checked."
+    changes = {name: result.config.settings().get(name) for name in varying([baseline, result.config])}
+    if own := [name.removeprefix("arg.") for name, value in changes.items() if changes_training(name, value)]:
+        text += f" Its other {joined(own)} may change the training, and is not checked."
     applies = result.comparison and result.config.framework == baseline.framework
     return (applies and how_to_apply(run, baseline, result.config, result.recipe, f"{text} To apply it:")) or [
         Paragraph(text)

@@ -4,14 +4,16 @@ import math
 
 from profiler_kit.core.config import varying
 from profiler_kit.core.result import Result, Run
-from profiler_kit.core.search import Setting, Tried, Tuning, changes_arithmetic, computation, label
+from profiler_kit.core.search import Setting, Tried, Tuning, changes_training, computation, is_checked, label
 from profiler_kit.reports import side_by_side
 from profiler_kit.reports.document import Bar, Items, KeyValues, Paragraph, Part, Table
+from profiler_kit.reports.numerics import what_agrees
 from profiler_kit.reports.recommendation import how_to_apply
 from profiler_kit.reports.text import DASH, duration, figure, joined, scaled
 
 WARNINGS = (
     "noisy_machine", "concurrent_run", "throttled", "loss_not_finite", "updates_skipped", "setting_had_no_effect",
+    "data_differs",
     "numerics_differ", "numerics_unchecked", "long_steps", "epoch_start_not_timed", "recompiled", "input_bound",
     "gpu_shared", "parameters_not_trained", "memory_grows", "uploads_held_back",
 )  # fmt: skip
@@ -95,14 +97,13 @@ def _proof(run: Run, tuning: Tuning, winner: Result, leader: Tried) -> list[tupl
 
 
 def _numerics(winner: Result, leader: Tried) -> str:
-    own = {name: value for name, value in leader.changes.items() if name.startswith(("arg.", "env."))}
-    unknown = own and f"not checked for {label(own)}, which may compute something else"
-    if not any(map(changes_arithmetic, leader.changes)):
-        return unknown or "no check was needed: precision, layout and compiler are as before"
-    if not (winner.numerics and winner.numerics.ok):
-        return "not checked, because of --no-numerics"
-    reference = "the script as written" if winner.config.script else "fp32 eager"
-    return joined([f"one step agrees with {reference}", unknown], "; ")
+    own = {name: value for name, value in leader.changes.items() if changes_training(name, value)}
+    unknown = own and f"not checked for {label(own)}, which may change the training"
+    if not any(is_checked(*each) for each in leader.changes.items()):
+        return unknown or "no check was needed for these settings"
+    if winner.numerics and winner.numerics.ok:
+        return joined([what_agrees(winner.numerics, is_script=bool(winner.config.script)), unknown], "; ")
+    return "not checked" if winner.plan.numerics else "not checked, because of --no-numerics"
 
 
 def _name(setting: Setting) -> str:
@@ -125,8 +126,8 @@ def _rest(run: Run, tuning: Tuning) -> list[tuple[str, str]]:
     for each in (each for each in faulty.values() if each is not finalist and each.outcome in FAULTS):
         text = f"{label(each.changes)}: {each.message}"
         if each.outcome == "numerics_unchecked" and each.speedup:
-            text = f"{label(each.changes)} was about {each.speedup:.2f}x as fast as the baseline, but changes the "
-            text += f"arithmetic. Check it yourself before you use it. {each.message}"
+            text = f"{label(each.changes)} was about {each.speedup:.2f}x as fast as the baseline, but may train "
+            text += f"something else. Check it yourself before you use it. {each.message}"
         rows.append((FAULTS[each.outcome], text))
     rows += [
         ("No better", joined(_worth(each) for each in having("no_gain", "slower") if not each.message)),

@@ -56,6 +56,7 @@ def explain(trace: TraceColumns, file: str, peak: Peak | None = None, update_byt
 
 
 _WAITS = re.compile(r"(cuda|hip|cu)(Stream|Device|Event|Ctx)Synchronize|(cuda|hip)Memcpy(WithStream)?$")
+_OPTIMIZER_STEP = re.compile(r"Optimizer\.step#(\w+)\.step")
 _REGION = re.compile(r"Torch-Compiled Region: (\d+)/")
 
 
@@ -80,6 +81,8 @@ def evidence_of(found: Explanation, calls: Calls, phases: Phases) -> TraceEviden
         layout_share=share(kinds.LAYOUT),
         cast_share=share(kinds.CASTS),
         optimizer_share=share(kinds.OPTIMIZER),
+        optimizers=[step[1] for name in trace.names if (step := _OPTIMIZER_STEP.match(name))],
+        has_16_bit_floats=any(b"Half" in types or b"BFloat16" in types for _, types, _ in trace.input_records),
         resumed_regions=_resumed_regions(trace),
     )
 

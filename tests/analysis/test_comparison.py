@@ -31,6 +31,12 @@ def test_the_best_is_sound_and_its_ties_are_named():
     assert (best.best, best.ties) == (2, [3])
 
 
+def test_a_config_that_could_not_be_checked_is_never_best():
+    unchecked = changed(result(around(2), precision="bf16"), numerics=Numerics(ok=None))
+    (best,) = run(result([10.0] * 5), unchecked).best
+    assert (best.best, best.ties) == (0, [])
+
+
 def test_an_unproven_gain_leaves_the_baseline_best():
     (best,) = run(result([10.0] * 5), result(around(9.7, wobble=0.05), precision="bf16")).best
     assert (best.best, best.ties) == (0, [1])

@@ -76,7 +76,7 @@ def test_a_config_that_ran_out_of_memory_says_what_would_fit(measure):
 
 def test_fsdp_halves_the_weights_and_state_on_each_of_two_ranks_and_is_checked(measure):
     whole, shared = measure(":blocks", ranks=2, sharding="ddp,fsdp", accumulate=2).results
-    assert (shared.status, shared.numerics.ok, whole.numerics.ok) == ("ok", True, True), shared
+    assert (shared.status, shared.numerics.ok, whole.numerics) == ("ok", True, None), shared
     assert "setting_had_no_effect" not in codes(shared) + codes(whole)
     assert (shared.samples_per_step, shared.flops_per_step) == (2 * 2 * 4, whole.flops_per_step)
     (predicted,) = profiler_kit.memory(BLOCKS, device="cpu", ranks=2, sharding="fsdp", accumulate=2).results

@@ -8,6 +8,9 @@ from profiler_kit.analysis.summary import watched_totals
 from profiler_kit.core.frameworks import DEFAULT_FRAMEWORK, FRAMEWORKS
 from profiler_kit.core.measurement import COPY_TO_DEVICE, DATA, EPOCH_START, STEADY_WAIT
 
+_CHECK_WORKERS = " Workers can change the data, which `tune` or `run --workers` will check."
+_CHECK_PERSISTENCE = " Such workers can miss set_epoch, which `run --persistent-workers off,on` will check."
+
 
 def _input(seen: TimingEvidence) -> Iterator[Diagnosis]:
     if (share := share_of(seen, DATA)) <= WORTH_SAYING:
@@ -25,19 +28,20 @@ def _input(seen: TimingEvidence) -> Iterator[Diagnosis]:
     if EPOCH_START in parts and parts[EPOCH_START] > parts[STEADY_WAIT]:
         advice = f"Most of that, {parts[EPOCH_START] / sum(parts.values()):.0%}, is at the start of each epoch. "
         if workers and not loader.persistent_workers:
-            advice += "persistent_workers=True spares the workers' restart."
+            advice += f"persistent_workers=True spares the workers' restart.{_CHECK_PERSISTENCE}"
         else:
             advice += "Make the epochs longer, by repeating the data, or let one iterator run through all of them."
     elif workers == 0:
-        advice = "The loader works in the training process: give it num_workers=2 or more."
+        advice = f"The loader works in the training process: give it num_workers=2 or more.{_CHECK_WORKERS}"
     elif workers:
         advice = f"Its {workers} worker(s) do not keep up: raise num_workers, or decode and resize ahead of time."
+        advice += _CHECK_WORKERS
         if not (
             EPOCH_START in parts
             or loader.persistent_workers
             or (loader.epoch_start_ms is not None and _is_users_loop(seen))
         ):
-            advice += " persistent_workers=True spares their restart."
+            advice += f" persistent_workers=True spares their restart.{_CHECK_PERSISTENCE}"
     else:
         advice = FRAMEWORKS.get(seen.raw.config.framework, FRAMEWORKS[DEFAULT_FRAMEWORK]).loading_advice
     if workers is not None and seen.raw.config.device.startswith("cuda") and not loader.pin_memory:
@@ -57,7 +61,7 @@ def _scripts_epochs(seen: TimingEvidence) -> Iterator[Diagnosis]:
     wait_ms = parts.get(STEADY_WAIT, share_of(seen, DATA) * step_ms)
     missing_ms = facts.epoch_start_ms_per_step(wait_ms) - parts.get(EPOCH_START, 0.0)
     if missing_ms > (WORTH_SAYING if parts else seen.raw.plan.tolerance) * step_ms:
-        advice = "" if facts.loader.persistent_workers else " persistent_workers=True spares that."
+        advice = "" if facts.loader.persistent_workers else f" persistent_workers=True spares that.{_CHECK_PERSISTENCE}"
         yield Diagnosis(
             "epoch_start_not_timed",
             f"{'Too few epochs' if parts else 'No epoch'} began during the timed steps. Starting one took "
@@ -76,7 +80,7 @@ def _epochs(seen: TimingEvidence) -> Iterator[Diagnosis]:
     taken = (1 + trial.warm_up.steps + sum(block.steps for block in trial.blocks) for trial in seen.raw.trials)
     added_ms = (start_ms - seen.summary.typical_ms) / batches
     if max(taken) <= batches and added_ms > seen.raw.plan.tolerance * seen.summary.typical_ms:
-        advice = " persistent_workers=True spares that." if loader.num_workers else ""
+        advice = f" persistent_workers=True spares that.{_CHECK_PERSISTENCE}" if loader.num_workers else ""
         yield Diagnosis(
             "epoch_start_not_timed",
             f"No epoch began during the timed steps. Starting one took {start_ms:,.0f} ms, which over its {batches:,} "

@@ -35,29 +35,48 @@ _NOT_INSPECTED = {
 }
 
 
+_LIKELY_CAUSES = {
+    "precision": "Large or finely spaced values, such as positions, need float32: compute them outside autocast.",
+    "layout": "In channels_last, reshape() of a weight gives a copy. Write to the weight itself.",
+    "checkpointing": "Each block runs twice. Move counters and Python's random draws out of the blocks.",
+    "compiler": "Look for side effects in forward, and keep them out with torch.compiler.disable.",
+    "fused": "A fused update goes by memory order. Give each gradient the strides of its weight.",
+}
+
+
 def _numerics(seen: TimingEvidence) -> Iterator[Diagnosis]:
     if seen.raw.numerics is None or seen.raw.numerics.ok:
         return
     if seen.raw.numerics.ok is None:
         yield Diagnosis("numerics_unchecked", f"The numerical check cannot tell. {seen.raw.numerics.message}")
+    elif seen.raw.numerics.data_differs:
+        yield Diagnosis("data_differs", f"This config trains on other data. {seen.raw.numerics.message}")
     else:
-        reference = "the script as written" if seen.raw.config.script else "fp32 eager"
-        yield Diagnosis(
-            "numerics_differ",
-            f"This config computes something else than {reference}: {seen.raw.numerics.message} "
-            "Try its settings one at a time to find the cause.",
-        )
+        config = seen.raw.config
+        reference = "the script as written" if config.script else "fp32 eager"
+        given = {
+            "precision": config.dtype != "float32",
+            "layout": config.memory_format == "channels_last",
+            "checkpointing": config.checkpointing == "on",
+            "compiler": config.compiles,
+            "fused": str(config.optimizer).endswith("fused"),
+        }
+        cures = [_LIKELY_CAUSES[name] for name, is_given in given.items() if is_given]
+        cure = cures[0] if len(cures) == 1 else "Try its settings one at a time to find the cause."
+        said = f"This config trains something else than {reference}. {seen.raw.numerics.message}"
+        yield Diagnosis("numerics_differ", f"{said} {cure}")
 
 
 def _loss(seen: TimingEvidence) -> Iterator[Diagnosis]:
     if all(block.finite for block in blocks_of(seen.raw)):
         return
+    wider = {"float16": " Try bf16 or fp32.", "bfloat16": " Try fp32."}.get(seen.raw.config.dtype, "")
     if seen.raw.config.inference:
-        message = "The outputs are not finite, and such values can change the speed. Try bf16 or fp32."
+        message = f"The outputs are not finite, and such values can change the speed.{wider}"
     else:
         message = (
             "The loss became NaN or infinite, and the steps from there on are not counted. "
-            f"Lower the {'script' if seen.raw.config.script else 'workload'}'s learning rate, or try bf16 or fp32."
+            f"Lower the {'script' if seen.raw.config.script else 'workload'}'s learning rate.{wider}"
         )
     yield Diagnosis("loss_not_finite", message)
 

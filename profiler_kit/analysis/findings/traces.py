@@ -8,6 +8,7 @@ from profiler_kit.analysis.findings.advice import BF16_WEIGHTS, COMPILE, FUSED_O
 from profiler_kit.core.explanations import QUEUED, Explanation, TraceEvidence
 
 WORTH_SAYING = 0.10
+FUSABLE = frozenset({"Adam", "AdamW", "SGD", "Adagrad"})
 IDLE = 0.30
 HEAVY_OPTIMIZER = 0.25
 MISALIGNED, UNFUSED = 0.02, 0.25
@@ -101,14 +102,18 @@ def _costly_kinds(seen: TraceEvidence) -> Iterator[Diagnosis]:
         text = f"Changing the layout of tensors takes {seen.layout_share:.0%} {of}."
         advice = "Try {}, and look for .contiguous() or .reshape() after a permute."
         yield Diagnosis("layout_conversions", text, advice, (OTHER_LAYOUT,))
-    if seen.cast_share > WORTH_SAYING:
+    if seen.cast_share > WORTH_SAYING and not seen.has_16_bit_floats:
+        advice = "Look for casts in the step, such as .float(), and keep the data in the model's dtype."
+        yield Diagnosis("dtype_conversions", f"Casting tensors takes {seen.cast_share:.0%} {of}.", advice)
+    elif seen.cast_share > WORTH_SAYING:
         advice = "Mixed precision casts every weight in every step: try a larger batch, compiling, or {}."
         yield Diagnosis(
             "dtype_conversions", f"Casting tensors takes {seen.cast_share:.0%} {of}.", advice, (BF16_WEIGHTS,)
         )
     if seen.optimizer_share > HEAVY_OPTIMIZER:
         text = f"The update takes {seen.optimizer_share:.0%} {of}."
-        if any(re.match(r"aten::_fused_(adam|sgd)", operator.name) for operator in found.operators):
+        is_fused = any(re.match(r"aten::_fused_(adam|sgd|adagrad)", operator.name) for operator in found.operators)
+        if is_fused or FUSABLE.isdisjoint(seen.optimizers):
             yield Diagnosis("heavy_optimizer", text, "Try a larger batch.")
         else:
             advice = "Try a fused or compiled optimizer (in torch, {}), or a larger batch."

@@ -207,6 +207,7 @@ class Tuner:
     def _check(self, each: Tried) -> None:
         job = self._job(each.changes)
         job.deadline = self._started + (1 - budget.CONFIRMING / 2) * self._tuning.time_s
+        self._checker.group = [self._baseline, *self._jobs.values()]
         self._on.sites.use(partial(self._checker.check, job))
         found, job.measurement.numerics = job.measurement.numerics, None
         assert found

@@ -3,7 +3,7 @@
 from profiler_kit.analysis.summary import ENERGY_MIN_WINDOW_S
 from profiler_kit.core.config import MIN_ROUNDS, Config
 from profiler_kit.core.frameworks import FRAMEWORKS
-from profiler_kit.core.search import Tried, Tuning, changes_arithmetic, computation
+from profiler_kit.core.search import Tried, Tuning, computation, is_checked
 from profiler_kit.measure.policies.compare import ROUNDS_IN_BUDGET
 
 CACHED = 0.25
@@ -38,7 +38,7 @@ def _process(config: Config) -> object:
 
 
 def needs_check(each: Tried, tuning: Tuning) -> bool:
-    return tuning.numerics and each.numerics is None and any(map(changes_arithmetic, each.changes))
+    return tuning.numerics and each.numerics is None and any(is_checked(*x) for x in each.changes.items())
 
 
 class Costs:
@@ -66,8 +66,8 @@ class Costs:
     def check(self, each: Tried) -> float:
         if not needs_check(each, self._tuning):
             return 0.0
-        # A script is first run twice as it is written, to see that it is repeatable.
-        starts = 3 if each.config.script and not any(other.numerics for other in self._tried) else 1
+        # The first check also samples the baseline and the control.
+        starts = 1 if any(other.numerics for other in self._tried) else 3
         return starts * self.trial(self._leader) + self._compile_s * has_compile_cache(each.config)
 
     def proof(self, each: Tried) -> float:

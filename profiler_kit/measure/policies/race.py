@@ -6,7 +6,7 @@ from typing import Any, NamedTuple
 
 from profiler_kit.analysis.search import BASELINE, MOST_ROUNDS, Gain, Standings, changed
 from profiler_kit.core.measurement import Numerics
-from profiler_kit.core.search import Changes, Outcome, Tried, Tuning, changes_arithmetic, computation
+from profiler_kit.core.search import Changes, Outcome, Tried, Tuning, is_checked, training
 from profiler_kit.measure.policies.budget import USUAL_COMPILE_S, Costs, left_s, needs_check
 
 MOST_IN_A_ROUND = 7
@@ -69,14 +69,14 @@ def rule_out(each: Tried, leader: Changes, outcome: Outcome, message: str | None
     """The fault is taken to lie in what it has and the leader has not."""
     new = _differing(each.changes, leader)
     if outcome in ("numerics_differ", "numerics_unchecked"):
-        new = {name: value for name, value in new.items() if changes_arithmetic(name)}
+        new = {name: value for name, value in new.items() if is_checked(name, value)}
     each.outcome, each.message, each.blamed = outcome, message, new
 
 
 def take_check(checked: Tried, found: Numerics, tuning: Tuning, tried: list[Tried]) -> None:
     """A config that the check cannot judge is ruled out too. The answer offers it apart."""
     for each in tried:
-        if computation(each.changes) == computation(checked.changes):
+        if training(each.changes) == training(checked.changes):
             each.numerics = found
             if not found.ok:
                 outcome: Outcome = "numerics_unchecked" if found.ok is None else "numerics_differ"
@@ -165,7 +165,7 @@ def _next_race(tuning: Tuning, standings: Standings, least: float) -> Race | Non
 def _tried(standings: Standings, changes: Changes) -> Tried:
     if known := standings.find(changes):
         return known
-    checks = (each.numerics for each in standings.tried if computation(each.changes) == computation(changes))
+    checks = (each.numerics for each in standings.tried if training(each.changes) == training(changes))
     config = standings.tried[0].config.with_settings(changes)
     return Tried(config=config, changes=changes, numerics=next(filter(None, checks), None))
 

@@ -1,115 +1,184 @@
-"""Have a config checked against the reference: a workload within one worker, and a script across several."""
+"""Check that a config trains what the baseline does: have workers sample both trainings, and judge the samples."""
 
 import dataclasses
+import hashlib
 import logging
-from collections.abc import Sequence
-from functools import partial
+import os
+from collections.abc import Callable, Sequence
+from contextlib import suppress
+from pathlib import Path
 
 from msgspec import structs
 
-from profiler_kit.core import messages as m
+from profiler_kit.analysis import numerics, same_data
+from profiler_kit.core import allocators, messages as m
 from profiler_kit.core.config import Config
-from profiler_kit.core.measurement import Numerics
+from profiler_kit.core.measurement import Compared, Numerics
+from profiler_kit.core.training_sample import Sampling, TrainingSample
 from profiler_kit.measure.schedule.jobs import Job
 from profiler_kit.measure.workers.processes import WorkerFailed
 from profiler_kit.measure.workers.sites import Site
 
 NOT_REPEATABLE = (
-    "The script is not repeatable: two runs with the same seed differ in their first step, so it was not checked. "
-    "Look for a seed taken from the clock, or a generator with none, such as numpy's default_rng()."
+    "Two runs of the baseline with the same seed load other data. Look for a seed taken from the clock, "
+    "or data that depends on the model's results."
 )
-DRAWS_NUMBERS = "The model draws random numbers, and another precision, layout or compiler draws others."
+DRAWS_NUMBERS = "The model draws random numbers, and another precision, layout or compiler may draw others."
+
+LOADING = ("workers", "persistent_workers")
+LARGEST_FILE_READ = 1 << 20
+
+Take = Callable[[Config, Sampling], TrainingSample]
 
 log = logging.getLogger(__name__)
 
 
+def reference_of(config: Config) -> Config:
+    """The config without its settings that are meant to leave the training as it is."""
+    unfused = None if config.optimizer == "fused" else config.optimizer and config.optimizer.removesuffix("-fused")
+    plain = structs.replace(config.reference(), workers=None, persistent_workers=None)
+    return structs.replace(plain, accumulate=config.accumulate, optimizer=unfused)
+
+
 def needs_check(job: Job, group: Sequence[Job] = ()) -> bool:
-    config = job.config
-    if config.script:
-        reference = config.reference()
-        without_effect = job.measurement.facts.no_effect
-        config = structs.replace(config, **{x: getattr(reference, x) for x in without_effect if hasattr(reference, x)})
-    return not job.failed and (not config.is_reference or _reference_env(job, group) != config.env)
+    reference = reference_of(job.config)
+    without_effect = [name for name in job.measurement.facts.no_effect if hasattr(reference, name)]
+    config = structs.replace(job.config, **{name: getattr(reference, name) for name in without_effect if job.call})
+    is_plain = structs.replace(config, accumulate=1).is_reference
+    is_plain &= (config.workers, config.persistent_workers, config.optimizer) == (None, None, reference.optimizer)
+    return not job.failed and (not is_plain or _reference_env(job, group) != config.env)
 
 
 def _reference_env(job: Job, group: Sequence[Job]) -> dict[str, str]:
     """The baseline's `--env`, unless the model's code reads it and builds something else."""
-    env = group[0].config.env if group else job.config.env
-    twin = next((each for each in group if each.config == structs.replace(job.config, env=env)), job)
+    if not group:
+        return job.config.env
+    same_but_env = structs.replace(job.config, env=group[0].config.env)
+    twin = next((each for each in group if each.config == same_but_env), None)
     built = {
         repr((x.measurement.parameters, x.measurement.input_shapes, x.measurement.config.framework))
-        for x in (job, twin)
+        for x in (job, twin or job)
     }
-    return twin.config.env if len(built) == 1 else job.config.env
+    return same_but_env.env if len(built) == 1 else job.config.env
+
+
+def compare(take: Take, reference: Config, config: Config) -> Numerics:
+    """`take` gives a config's sample. The control can only widen the limits, so most configs need none."""
+    plain = Sampling(trains_norms=config.memory_format == "mkldnn")
+    ours = take(reference, plain)
+    if all(loader.workers == config.workers for loader in ours.loaders):
+        config = structs.replace(config, workers=reference.workers)
+    streams = None
+    if config.workers != reference.workers and any(loader.is_stream for loader in ours.loaders):
+        # Workers deliver a stream in another order, after which no update is the baseline's. So the data is compared
+        # by itself, and the other settings are compared on the baseline's order.
+        whole = structs.replace(plain, reads_streams=True)
+        loading = {name: getattr(config, name) for name in LOADING}
+        streams = take(reference, whole), take(structs.replace(reference, **loading), whole)
+        found = same_data.judge(streams[0].loaders, streams[1].loaders)
+        config = structs.replace(config, **dict.fromkeys(LOADING))
+        if found.ok and streams[1].raised != streams[0].raised:
+            found = Numerics(ok=None, message=f"With these workers, it raised {streams[1].raised}.")
+        if not found.ok or config == reference:
+            return structs.replace(found, compared=_data_compared(*streams))
+
+    theirs = take(config, plain)
+    data, found = same_data.judge(ours.loaders, theirs.loaders), numerics.judge(ours, ours, theirs)
+    changes_loading = any(getattr(config, name) != getattr(reference, name) for name in (*LOADING, "env"))
+    if not found.ok or (changes_loading and not data.ok):
+        rounding = structs.replace(plain, rounded_to=theirs.bits, rounds_weights=config.precision.endswith("-true"))
+        control = take(reference, rounding)
+        found = numerics.judge(ours, control, theirs)
+        if changes_loading and not data.ok:
+            is_repeatable = same_data.judge(ours.loaders, control.loaders).ok
+            found = data if is_repeatable else Numerics(ok=None, message=NOT_REPEATABLE)
+        elif found.ok is False and ours.draws_numbers and _draws_otherwise(reference, config):
+            found = structs.replace(found, ok=None, message=f"{found.message} {DRAWS_NUMBERS}")
+    # Other settings reach the data only through the model's results, and the updates show what that does.
+    compared = _data_compared(*streams or (ours, theirs)) if data.ok or changes_loading else Compared()
+    last = max(ours.states.keys() & theirs.states.keys(), default=0)
+    state = sorted({tensor.kind for tensor in ours.states[last].values()}, reverse=True) if last else []
+    return structs.replace(found, compared=structs.replace(compared, first_step=True, updates=last, state=state))
+
+
+def _draws_otherwise(reference: Config, config: Config) -> bool:
+    is_other_dtype = config.dtype != reference.dtype
+    return is_other_dtype or (config.memory_format, config.compile) != (reference.memory_format, reference.compile)
+
+
+def _data_compared(reference: TrainingSample, variant: TrainingSample) -> Compared:
+    compared = Compared()
+    for ours, theirs in zip(reference.loaders, variant.loaders, strict=False):
+        epochs = [pair for pair in zip(ours.epochs, theirs.epochs, strict=False) if all(x.batches for x in pair)]
+        for pair in epochs:
+            compared.samples += min(sum(len(batch.samples) for batch in epoch.batches) for epoch in pair)
+            compared.cut_short |= not all(epoch.ended for epoch in pair)
+        compared.loaders += bool(epochs)
+        compared.epochs = max(compared.epochs, len(epochs))
+        compared.not_reached += [] if epochs else [ours.dataset]
+    return compared
+
+
+def digest_of(job: Job, files: list[str]) -> str:
+    """Of all that a script's check depends on. A package that is installed anew changes its first file's time."""
+    config = structs.replace(job.config.without_secrets(), allocator=allocators.DEFAULT, threads=None)
+    parts: list[object] = [config, job.source.cwd, job.plan.step_fn, job.plan.python]
+    named = [word.rpartition("=")[2] for word in (job.source.target, *job.source.arguments)]
+    for path in map(Path, [*files, *named]):
+        with suppress(OSError, ValueError):
+            if path.is_file():
+                status = path.stat()
+                is_read = status.st_size <= LARGEST_FILE_READ and f"-packages{os.sep}" not in str(path)
+                parts.append(path.read_bytes() if is_read else (status.st_size, status.st_mtime_ns))
+    return hashlib.sha256(repr(parts).encode()).hexdigest()[:32]
 
 
 class Checker:
-    """Remembers a group's samples, since each costs a start of the script."""
+    """Remembers the samples of a group's references, since each costs a start of the script."""
 
     def __init__(self, group: Sequence[Job] = ()) -> None:
-        self._group = group
-        self._samples: dict[object, m.Sampled] = {}
+        self.group = group
+        self._samples: dict[object, TrainingSample] = {}
 
     def check(self, job: Job, site: Site) -> None:
         log.debug("checking the numerics of %s", job.measurement.label)
-        try:
-            job.measurement.numerics = (self._of_script if job.config.script else self._of_workload)(job, site)
-        except WorkerFailed as error:
-            lead = "" if error.failure.status == "unsupported" else "It failed to run: "
-            job.measurement.numerics = Numerics(ok=None, message=f"{lead}{error}")
-
-    def _of_workload(self, job: Job, site: Site) -> Numerics:
-        def check(config: Config) -> m.Checked:
-            with dataclasses.replace(job, config=config).worker(site) as worker:
-                return worker.ask(m.CheckNumerics(job.source, config), m.Checked)
-
         config = job.config
         while True:
             try:
-                own = check(config)
+                found = self._compare(job, config, site)
                 break
-            except WorkerFailed as error:  # The fp32 reference may need more than the config does.
-                if error.failure.status != "out_of_memory" or config.samples == 1:
-                    raise
+            except WorkerFailed as error:
+                if error.failure.status != "out_of_memory" or (config.batch_size or 1) == 1:
+                    lead = "" if error.failure.status == "unsupported" else "It failed to run: "
+                    job.measurement.numerics = Numerics(ok=None, message=f"{lead}{error}")
+                    return
+                # The fp32 reference may need more than the config does.
                 config = structs.replace(config, batch_size=(config.samples + 1) // 2)
-        found, env = own.numerics, _reference_env(job, self._group)
-        if found.ok and env != config.env and (plain := check(structs.replace(config, env=env)).samples):
-            # Within one process, the environment would change the reference too.
-            found = _judge(job, site, plain[0], plain[1], own.samples[2])
-            if (
-                found.ok is False
-                and _judge(job, site, *plain[:2], check(structs.replace(config, env=env)).samples[0]).ok is False
-            ):
-                return Numerics(ok=None, message="Two builds of the model differ, so --env was not checked.")
-        if config.samples != job.config.samples:
+        if config != job.config:
             said = f"Checked on a batch of {config.samples}, since fp32 does not fit with more."
             found = structs.replace(found, message=f"{found.message} {said}".strip())
-        return found
+        job.measurement.numerics = found
 
-    def _of_script(self, job: Job, site: Site) -> Numerics:
-        def sample(config: Config, rounded_to: int = 0, *, again: bool = False) -> m.Sampled:
-            if (key := (repr(config), rounded_to, again)) not in self._samples:
-                with dataclasses.replace(job, config=config).worker(site) as worker:
-                    self._samples[key] = worker.ask(m.Sample(job.source, config, job.plan, rounded_to), m.Sampled)
-            return self._samples[key]
+    def _compare(self, job: Job, config: Config, site: Site) -> Numerics:
+        reference = structs.replace(reference_of(config), env=_reference_env(job, self.group))
+        if not config.script:
+            reference = structs.replace(reference, precision="fp32-strict")
+            if config.precision == "fp32" and config.device == "cpu":  # There the two are one.
+                config = structs.replace(config, precision="fp32-strict")
 
-        judge = partial(_judge, job, site)
-        # Other workers augment the data differently, and the first gradients come before any update.
-        config = structs.replace(job.config, workers=None, optimizer=None)
-        as_written = structs.replace(config.reference(), env=_reference_env(job, self._group))
-        reference, second = sample(as_written), sample(as_written, again=True)
-        # They may differ by the rounding of their own arithmetic. A control would hold the script's randomness too.
-        if judge(reference, reference, second).ok is False:
-            return Numerics(ok=None, message=NOT_REPEATABLE)
-        variant = sample(config)
-        # The control can only widen the limits, so most variants need none.
-        if (found := judge(reference, reference, variant)).ok is False:
-            found = judge(reference, sample(as_written, variant.bits), variant)
-        if found.ok is False and reference.draws_numbers:
-            return structs.replace(found, ok=None, message=DRAWS_NUMBERS)
-        return found
+        files: set[str] = set()
 
+        def take(wanted: Config, sampling: Sampling) -> TrainingSample:
+            key = repr(structs.replace(wanted, allocator=allocators.DEFAULT, threads=None)), sampling
+            if not (sample := self._samples.get(key)):
+                with dataclasses.replace(job, config=wanted).worker(site) as worker:
+                    sample = worker.ask(m.Sample(job.source, wanted, job.plan, sampling), m.Sampled).sample
+            files.update(sample.files)
+            if wanted == reference:
+                self._samples[key] = sample
+            return sample
 
-def _judge(job: Job, site: Site, *samples: m.Sampled) -> Numerics:
-    with job.worker(site) as worker:
-        return worker.ask(m.Judge(*samples), m.Checked).numerics
+        found = compare(take, reference, config)
+        if not (found.ok and files):
+            return found
+        return structs.replace(found, files=sorted(files), digest=digest_of(job, sorted(files)))

@@ -174,7 +174,7 @@ class Worker:
 
     def _note_secrets(self, request: m.Message) -> None:
         """The user's code may print what it is given, or quote it in an error."""
-        if isinstance(request, m.Validate | m.Start | m.Sample | m.CheckNumerics | m.Predict):
+        if isinstance(request, m.Validate | m.Start | m.Sample | m.Predict):
             self._secrets.hide_arguments(request.source.arguments)
             for config in request.configs if isinstance(request, m.Validate) else [request.config]:
                 config.without_secrets(self._secrets)

@@ -5,6 +5,7 @@ from profiler_kit.core.explanations import Explanation
 from profiler_kit.core.result import Result, Run
 from profiler_kit.reports import tune_report
 from profiler_kit.reports.document import Items, Paragraph, Part
+from profiler_kit.reports.numerics import what_agrees
 from profiler_kit.reports.text import duration, figure, percent, scaled
 
 
@@ -35,7 +36,9 @@ def certainty(result: Result) -> list[Part]:
     if not ((found := result.comparison) and found.low and found.high):
         return []
     said = f"The true speed-up is between {found.low:.2f}x and {found.high:.2f}x, at 95%, from {found.rounds} rounds."
-    checked = " It computes the same results, within rounding." if result.numerics and result.numerics.ok else ""
+    checked = ""
+    if result.numerics and result.numerics.ok:
+        checked = f" It {what_agrees(result.numerics, is_script=bool(result.config.script))}."
     return [Paragraph(f"{said}{checked} Its step takes {_step(result)}.")]
 
 

@@ -7,8 +7,9 @@ from typing import Any, Protocol
 
 from profiler_kit.core.config import Config
 from profiler_kit.core.frameworks import FRAMEWORKS
-from profiler_kit.core.measurement import Numerics, PhaseEstimate, Status
+from profiler_kit.core.measurement import PhaseEstimate, Status
 from profiler_kit.core.messages import Effects, Machine, MemoryRead
+from profiler_kit.core.training_sample import Sampling, TrainingSample
 from profiler_kit.core.workload import Workload
 from profiler_kit.runtime.device import Device
 
@@ -18,7 +19,8 @@ Mark = Callable[[str], object]
 Alive = Callable[[], object]
 """Tells the parent that a long request is getting on."""
 
-Build = Callable[[Config], Workload]
+Build = Callable[[Config], tuple[Workload, Callable[[], Any] | None]]
+"""Gives the workload, and the function that gives its next batch if it has a loader."""
 
 
 OPTIMIZERS = {"sgd": ("SGD", 0.01), "adam": ("Adam", 1e-3), "adamw": ("AdamW", 1e-3)}
@@ -82,9 +84,8 @@ class Backend(Protocol):
 
     def as_workload(self, built: Any, config: Config) -> Workload: ...
     def prepare(self, workload: Workload, config: Config) -> PreparedStep: ...
-    def check_numerics(
-        self, build: Build, config: Config, alive: Alive, judge: Callable[..., Numerics]
-    ) -> Numerics: ...
+    def sample(self, build: Build, config: Config, sampling: Sampling, alive: Alive) -> TrainingSample:
+        """For the numerical check."""
 
     def explain(self, error: BaseException, config: Config) -> tuple[Status, str] | None:
         """The status and message for an error that the framework is known to raise."""

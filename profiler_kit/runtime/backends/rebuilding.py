@@ -1,4 +1,4 @@
-"""The numerical check for frameworks in which precision and layout are fixed when the model is built."""
+"""Sample a workload for the numerical check, where precision and layout are fixed when the model is built."""
 
 from collections.abc import Callable
 from typing import Protocol
@@ -7,9 +7,10 @@ import numpy as np
 from msgspec import structs
 
 from profiler_kit.core.config import Config
-from profiler_kit.core.measurement import Numerics
+from profiler_kit.core.errors import Unsupported
+from profiler_kit.core.training_sample import Sampling, TrainingSample
 from profiler_kit.runtime.backends import Alive, numerics
-from profiler_kit.runtime.backends.numerics import Arrays, Judge, Measures
+from profiler_kit.runtime.backends.numerics import Arrays, Measures
 
 
 class CheckedWorkload(Protocol):
@@ -25,40 +26,51 @@ class CheckedWorkload(Protocol):
     def measure(self, loss_scale: float) -> Measures: ...
 
 
-def check(subject: Callable[[Config], CheckedWorkload], config: Config, alive: Alive, judge: Judge) -> Numerics:
-    plain = subject(structs.replace(config.reference(), precision="fp32-strict"))
+def sample(
+    subject: Callable[[Config], CheckedWorkload], config: Config, sampling: Sampling, alive: Alive
+) -> TrainingSample:
+    """Of the first step. Each config gets the weights and inputs of the plain build, which is seeded."""
+    plain_config = structs.replace(config.reference(), precision="fp32-strict")
+    plain = subject(plain_config)
     plain.calibrate()
-    weights, inputs = plain.weights(), plain.inputs()
-    reference = plain.measure(1.0)
+    weights, inputs, draws_numbers = plain.weights(), plain.inputs(), False
+    if bits := sampling.rounded_to:
+        plain.load([_rounded(each, bits) for each in weights], [_rounded(each, bits) for each in inputs])
+    measured = plain.measure(1.0)
     alive()
-    if not numerics.agree(reference, plain.measure(1.0)):
-        return numerics.random()
-    if not all(map(numerics.is_finite, reference.values())):
-        return numerics.not_finite()
+    if config != plain_config:
+        outputs = measured["outputs"]
+        del plain
+        measured = _measure_variant(subject(config), config, weights, inputs, alive)
+        if len(measured["outputs"]) == len(outputs):
+            measured["outputs"] = list(map(_in_layout_of, measured["outputs"], outputs))
+    elif not bits:
+        pairs = zip(measured["outputs"], plain.measure(1.0)["outputs"], strict=True)
+        draws_numbers = not all(np.allclose(*pair, equal_nan=True) for pair in pairs)
 
     narrow = config.precision != "fp32-strict" and config.device.startswith("cuda")
-    bits = numerics.mantissa_bits(
-        config, config.device == "cpu" and config.set.get("matmul_precision") == "medium", narrow
+    in_bfloat16 = config.device == "cpu" and config.set.get("matmul_precision") == "medium"
+    return TrainingSample(
+        bits=numerics.mantissa_bits(config, in_bfloat16, narrow),
+        first_step={name: list(map(numerics.spread, arrays)) for name, arrays in measured.items()},
+        draws_numbers=draws_numbers,
     )
-    plain.load([_rounded(each, bits) for each in weights], [_rounded(each, bits) for each in inputs])
-    control = plain.measure(1.0)
-    del plain
-    alive()
 
-    variant = subject(config)
+
+def _measure_variant(
+    variant: CheckedWorkload, config: Config, weights: Arrays, inputs: Arrays, alive: Alive
+) -> Measures:
     theirs = variant.inputs()
     inputs = list(map(_in_layout_of, inputs, theirs))
     if _shapes(weights + inputs) != _shapes(variant.weights() + theirs):
-        return Numerics(ok=None, message="The builder makes weights or inputs of other shapes for this config.")
+        raise Unsupported("The builder makes weights or inputs of other shapes for this config.")
     variant.load(weights, inputs)
     for scale in numerics.loss_scales(config):
         alive()
         measured = variant.measure(scale)
-        if numerics.is_finite(measured.get("gradients", [])):
+        if all(np.isfinite(each).all() for each in measured.get("gradients", [])):
             break
-    if len(measured["outputs"]) == len(reference["outputs"]):
-        measured["outputs"] = list(map(_in_layout_of, measured["outputs"], reference["outputs"]))
-    return judge(reference, control, measured, bits)
+    return measured
 
 
 def _shapes(arrays: Arrays) -> list[tuple[int, ...]]:

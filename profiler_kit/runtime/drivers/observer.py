@@ -3,9 +3,10 @@
 import platform
 import sys
 from collections.abc import Callable
+from typing import Any
 
 from profiler_kit.core.config import UNKNOWN
-from profiler_kit.core.messages import Began, Sampled
+from profiler_kit.core.messages import Began
 from profiler_kit.runtime.device import Device
 
 QUEUED = (
@@ -37,9 +38,9 @@ class Observer:
     def empty_queue(self) -> None:
         """Throw away the batches that the loader has ready, at its next batch."""
 
-    def sample(self) -> Sampled | None:
-        """Samples of the first step, for the numerical check. None if that needs one more step."""
-        raise NotImplementedError("only a torch script can be checked")
+    def sampler(self) -> Any:
+        """What samples the training for the numerical check. Only a torch script has one."""
+        return None
 
     def graphs(self) -> int:
         """A number that moves whenever something is compiled."""

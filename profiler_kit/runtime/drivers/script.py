@@ -16,7 +16,7 @@ from profiler_kit.core.config import given_to_script
 from profiler_kit.core.errors import ProfkitError, Unsupported
 from profiler_kit.core.measurement import DATA, WHOLE_STEP
 from profiler_kit.core.provenance import imported_modules
-from profiler_kit.runtime import faults
+from profiler_kit.runtime import entropy, faults
 from profiler_kit.runtime.backends import checks
 from profiler_kit.runtime.drivers import job
 from profiler_kit.runtime.drivers.named import NamedFunctions
@@ -43,6 +43,8 @@ class Script:
         )
         if request.source and request.source.torchrun and os.getppid() == outbox.profkit_pid:
             self._dump_stack_on_signal(*job.rank())  # It may hang before its first step.
+        if request.sampling:
+            entropy.install((request.config.seed, os.environ.get("RANK")))
         faults.report_to(self._loop.give_up)
         self._steps = steps = StepFinder(self._loop)
         steps.marked, steps.inference = bool(plan.step_fn), request.config.inference
@@ -236,7 +238,7 @@ class Script:
     def _report_end(self) -> None:
         self._named.pause()
         loop, error = self._loop, getattr(sys, "last_value", None)
-        if error and not loop.watched:
+        if error and not loop.watched and not (self._request.sampling and loop.steps_seen):
             loop.tell(self._explain(error))
             return
         loop.finish()

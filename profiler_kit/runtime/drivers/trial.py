@@ -3,6 +3,7 @@
 import math
 import os
 import statistics
+import sys
 import time
 
 from profiler_kit.core import messages as m
@@ -21,7 +22,7 @@ class TrialLoop(UserLoop):
     watched = False
 
     def __init__(self, request: m.Watch, outbox: Outbox) -> None:
-        self._outbox, self._checks_numerics = outbox, request.rounded_to is not None
+        self._outbox, self._checks_numerics = outbox, request.sampling is not None
         self._least_warmup = max(WARM_UP_STEPS, request.least_warmup)
         self._remarks: list[str] = []
         self._speaks_at = 0.0
@@ -58,10 +59,7 @@ class TrialLoop(UserLoop):
 
     def _all_stages(self) -> Stage[None]:
         if self._checks_numerics:
-            yield 1
-            while not (sample := self.observer.sample()):
-                yield 1
-            self._send(sample)
+            yield from self._sample()
         else:
             yield from self._warm_up()
         while not self._finished:
@@ -73,6 +71,26 @@ class TrialLoop(UserLoop):
                     if not (self.recorder.traced or self._finished):
                         self._send(m.Failed("error", f"{self._no_trace}."))
         yield 1
+
+    def _sample(self) -> Stage[None]:
+        yield 1
+        sampler = self.observer.sampler()
+        self._join(bool(sampler and sampler.is_inference))
+        if sampler is None:
+            self.tell(m.Failed("unsupported", "Only a torch script can be checked."))
+            os._exit(1)
+        while not (self._finished or sampler.after_step(is_last=False)):
+            self._send(m.Alive())
+            yield 1
+        # An epoch that was cut short may well make a script fail. Its steps until then still count.
+        error = getattr(sys, "last_value", None) if self._finished else None
+        self._send(m.Sampled(sampler.sample(has_ended=self._finished, raised=error and type(error).__name__)))
+
+    def finish(self) -> None:
+        if self._checks_numerics and self.steps_seen and not self._finished:
+            self._finished = True
+            self._advance()
+        super().finish()
 
     def _warm_up(self) -> Stage[None]:
         """A set number of steps, so that all configs time the same stretch of the script, on every rank."""

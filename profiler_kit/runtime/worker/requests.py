@@ -7,6 +7,7 @@ import re
 import socket
 import time
 import traceback
+from collections.abc import Callable
 from functools import partial
 from typing import Any, cast
 
@@ -18,11 +19,12 @@ from profiler_kit.core.config import Config
 from profiler_kit.core.errors import NothingTrained, OutOfMemory, ProfkitError, Unsupported
 from profiler_kit.core.facts import Facts, Loader
 from profiler_kit.core.frameworks import FRAMEWORKS
-from profiler_kit.core.measurement import Numerics, Observation
+from profiler_kit.core.measurement import Observation
 from profiler_kit.core.provenance import imported_modules
+from profiler_kit.core.training_sample import Sampling
 from profiler_kit.core.workload import Workload
-from profiler_kit.runtime import backends
-from profiler_kit.runtime.backends import checks, nests, numerics
+from profiler_kit.runtime import backends, entropy
+from profiler_kit.runtime.backends import checks, nests
 from profiler_kit.runtime.drivers.feeder import Feeder
 from profiler_kit.runtime.drivers.workload import WorkloadLoop
 from profiler_kit.runtime.functions import OURS
@@ -78,7 +80,7 @@ class RequestHandler:
         if isinstance(request, m.Start | m.Sample) and request.config.script:
             self._group = scripts.ScriptGroup(scripts.watch_for(request), self._send)
             return self._group.next_answer()
-        if isinstance(request, m.Start | m.CheckNumerics) and _needs_ranks(request) and not self._is_rank:
+        if isinstance(request, m.Start | m.Sample) and _needs_ranks(request) and not self._is_rank:
             checks.check_supported(request.config)
             self._parallel.check_supported(request.config)
             self._group = Group(request, self._send)
@@ -113,12 +115,10 @@ class RequestHandler:
             case m.EstimatePhases():
                 self.loop.rewind()
                 return m.Estimated(cast(backends.WholeStep, self.loop.step).estimate_phases(self._alive))
-            case m.CheckNumerics():
-                return self._check_numerics(request.source, request.config)
+            case m.Sample():
+                return self._sample(request.source, request.config, request.sampling)
             case m.Describe():
                 return environment.complete(self._backend.describe())
-            case m.Judge():
-                return m.Checked(numerics.judge_samples(request.reference, request.control, request.variant))
             case m.Validate() if request.configs[0].script:
                 return m.Valid(scripts.validate(request.source, request.configs[0], request.plan))
             case m.Validate():
@@ -144,9 +144,10 @@ class RequestHandler:
         on_cpu = config.device == "cpu"
         shapes = nests.shapes(step.batch)  # Of the first batch: an epoch's last is short.
         samples, self._without_effect = _samples_per_step(config, step.batch, shapes, feeder)
-        if config.workers is not None:  # Only a backend that passes `check_axes` with it has this.
-            reasons = cast(Any, backend).workers.verify(config, feeder.settings if feeder else Loader())
-            self._without_effect += [checks.no_effect("workers", reason) for reason in reasons]
+        for name in ("workers", "persistent_workers"):
+            if getattr(config, name) is not None:  # Only a backend that passes `check_axes` with it has this.
+                reasons = getattr(backend, name).verify(config, feeder.settings if feeder else Loader())
+                self._without_effect += [checks.no_effect(name, reason) for reason in reasons]
         self.loop = WorkloadLoop(
             step, self._send, feeder, request.memory_limit_bytes if on_cpu else None, config.accumulate
         )
@@ -185,21 +186,18 @@ class RequestHandler:
         feeder = Feeder(workload.batches, config.samples)
         return dataclasses.replace(workload, batch=feeder.first), feeder
 
-    def _check_numerics(self, source: Source, config: Config) -> m.Checked:
-        samples: list[m.Sampled] = []
-
-        def judge(reference: Any, control: Any, variant: Any, bits: int) -> Numerics:
-            samples.extend(numerics.sampled(each, bits) for each in (reference, control, variant))
-            return numerics.judge(reference, control, variant, bits)
-
-        def build(config: Config) -> Workload:
+    def _sample(self, source: Source, config: Config, sampling: Sampling) -> m.Sampled:
+        def build(config: Config) -> tuple[Workload, Callable[[], Any] | None]:
+            entropy.start(config.seed)
             self._backend.configure(config, None)
-            return self._build(source, config)[0]
+            workload, feeder = self._build(source, config)
+            return workload, feeder.next if feeder else None
 
         self._config = config = config if self._is_rank else structs.replace(config, ranks=1)
         if self._is_rank:  # All take the same batch, so that the mean of their gradients is the reference's.
             config = structs.replace(self._parallel.join(config), seed=config.seed)
-        return m.Checked(self._backend.check_numerics(build, config, self._alive, judge), samples)
+        with entropy.install(config.seed):
+            return m.Sampled(self._backend.sample(build, config, sampling, self._alive))
 
     def _predict(self, source: Source, config: Config) -> m.Predicted:
         if not FRAMEWORKS[config.framework].on_torch:
@@ -243,7 +241,7 @@ class RequestHandler:
         )
 
 
-def _needs_ranks(request: m.Start | m.CheckNumerics) -> bool:
+def _needs_ranks(request: m.Start | m.Sample) -> bool:
     return request.config.ranks > 1 and (isinstance(request, m.Start) or request.config.sharding == "fsdp")
 
 

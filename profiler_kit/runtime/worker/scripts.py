@@ -57,7 +57,7 @@ def validate(source: Source, config: Config, plan: Plan) -> Code:
 def watch_for(request: m.Start | m.Sample) -> m.Watch:
     watch = m.Watch(request.config, request.plan, source=request.source)
     if isinstance(request, m.Sample):
-        return structs.replace(watch, rounded_to=request.rounded_to)
+        return structs.replace(watch, sampling=request.sampling)
     plan = structs.replace(request.plan, warmup=request.warmup)
     return structs.replace(
         watch, plan=plan, least_warmup=request.least_warmup, supervises_reads=request.supervises_reads

@@ -27,3 +27,11 @@ def test_only_run_is_told_of_its_options(tmp_path, command, options):
     assert [finding.code for finding in findings] == ["layout_conversions", "dtype_conversions", "heavy_optimizer"]
     assert re.findall(r"--[a-z-]+", " ".join(finding.message for finding in findings)) == options
     assert ("fused=True" in findings[2].message) == (command != "run")
+
+
+def test_no_cure_is_offered_for_what_the_trace_does_not_have(tmp_path):
+    cast = host("aten::copy_", 300, 299, **{"Input type": ["float", "double", "Scalar"]})
+    events = [*COSTLY[:4], cast, mark("Optimizer.step#RMSprop.step", 600, 400), COSTLY[-1]]
+    findings = explained(read_trace(tmp_path / write(events)), "", "watch").findings
+    assert [finding.code for finding in findings][1:] == ["dtype_conversions", "heavy_optimizer"]
+    assert not re.search("fused|Mixed precision|bfloat16", " ".join(finding.message for finding in findings))

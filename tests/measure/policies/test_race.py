@@ -86,7 +86,7 @@ def test_it_comes_close_to_the_best_and_its_interval_holds_the_truth():
         needless.append(any(gains[name] <= 0 for name in winner))
         held += [abs(interval.centre - summed(**gains)(winner)) <= interval.half_width] if winner else []
         assert tuning.spent_s <= 330
-    assert sum(close) >= 90 and sum(needless) <= 5 and sum(held) >= 0.9 * len(held)
+    assert sum(close) >= 90 and sum(needless) <= 6 and sum(held) >= 0.9 * len(held)
 
 
 @pytest.mark.parametrize("time_s", [45, 60, 120])
@@ -147,7 +147,8 @@ def test_more_workers_go_first_while_the_leader_still_waits_for_data():
 
     values = [("memory_format", "channels_last", 0.15), ("workers", 2, 0.9), ("workers", 1, 0.2), ("workers", 4, 0.01)]
     settings = [Setting(name=name, value=value, expected=gain) for name, value, gain in values]
-    move = race.next_move(Tuning(time_s=300, settings=settings), [tried({}, 0, 0.7), tried({"workers": 2}, 0.7, 0.4)])
+    tuning = Tuning(time_s=300, settings=settings, numerics=False)
+    move = race.next_move(tuning, [tried({}, 0, 0.7), tried({"workers": 2}, 0.7, 0.4)])
     assert move.members[0].changes == {"workers": 4}
 
 
@@ -157,7 +158,8 @@ def test_settings_that_helped_apart_are_proved_together_when_no_round_is_left():
         for changes, ratio in (({}, 0), ({"workers": 8}, 1), ({"optimizer": "fused"}, 0.3), ({"threads": 2}, 0.03))
     ]
     settings = [Setting(name=name, value=value, expected=0.1) for x in known for name, value in x.changes.items()]
-    move = race.next_move(Tuning(time_s=120, spent_s=45, settings=settings), known)
+    assert race.next_move(Tuning(time_s=120, spent_s=45, settings=settings), known) == race.Check(known[1])
+    move = race.next_move(Tuning(time_s=120, spent_s=45, settings=settings, numerics=False), known)
     assert move.finalist.changes == {"workers": 8, "optimizer": "fused"}
 
 

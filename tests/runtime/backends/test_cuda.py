@@ -8,7 +8,7 @@ import torch
 from profiler_kit.core.config import Config
 from profiler_kit.core.errors import Unsupported
 from profiler_kit.runtime.backends.pytorch import backend
-from profiler_kit.runtime.backends.pytorch.numerics import mantissa_bits
+from profiler_kit.runtime.backends.pytorch.sampling.rounding import mantissa_bits
 from profiler_kit.runtime.backends.pytorch.settings import switches
 
 

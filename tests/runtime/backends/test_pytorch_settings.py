@@ -103,7 +103,6 @@ def test_no_workers_drops_the_options_that_need_some():
         ({"compile": "off"}, {"own": ["compile"]}, "overrides --compile off"),
         ({"optimizer": "fused"}, {"own": ["fused"]}, "already uses a fused optimizer"),
         ({"optimizer": "fused"}, {"kind": "RMSprop"}, "no fused form of RMSprop"),
-        ({"workers": 2}, {"own": ["stream"]}, "repeat its data"),
         ({"set": {"cudnn.benchmark": True}}, {}, "NVIDIA GPUs only"),
     ],
 )

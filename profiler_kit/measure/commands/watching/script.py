@@ -16,9 +16,11 @@ from profiler_kit.core.config import Config
 from profiler_kit.core.errors import ProfkitError, Unsupported, ending
 from profiler_kit.core.inbox import Inbox
 from profiler_kit.core.measurement import Status
+from profiler_kit.core.options import read_options
 from profiler_kit.core.provenance import code_at
 from profiler_kit.core.result import Run
 from profiler_kit.measure.commands.watching import torchrun
+from profiler_kit.measure.commands.watching.check import check_settings
 from profiler_kit.measure.commands.watching.collector import Collector
 from profiler_kit.measure.commands.watching.process import ScriptProcess, handling
 from profiler_kit.measure.commands.watching.session import Session, read_watch_options
@@ -55,6 +57,9 @@ def watch_script(call: ScriptCall, given: Mapping[str, Any]) -> Outcome:
     except Unsupported as error:
         raise ProfkitError(str(error)) from None
     rank, world_size = torchrun.place()
+    skips_check = read_options("watch", given, for_script=True).get("numerics") is False
+    trial = settings | {"inference": asked.inference}
+    checked = None if skips_check else check_settings(call, trial, plan, options.runs_dir)
     with ExitStack() as stack:
         with suppress(OSError):  # With no room for temporary files, a rank uses the folder for runs.
             if rank:
@@ -62,6 +67,7 @@ def watch_script(call: ScriptCall, given: Mapping[str, Any]) -> Outcome:
                 options = dataclasses.replace(options, runs_dir=Path(scratch, "runs"))
         code = code_at(Path(call.target).absolute()) if call.kind == "file" else None
         session = Session(asked, plan, options, code, call.arguments)
+        session.measurement.numerics = checked
         if world_size == 1:
             session.cards = nvml.card_states()
         try:

@@ -76,7 +76,7 @@ class RemoteWorker:
         site = self._site
         if not self._open:
             raise WorkerFailed(m.Failed("crashed", "The worker was lost."))
-        if isinstance(request, m.Start | m.Validate | m.CheckNumerics | m.Predict):
+        if isinstance(request, m.Start | m.Validate | m.Sample | m.Predict):
             request = structs.replace(request, source=site.ship(request.source))
         answer, files = site.on_actor("ask", self._number, request)
         if isinstance(answer, m.Failed):

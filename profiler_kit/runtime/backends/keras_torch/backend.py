@@ -17,15 +17,14 @@ import torch
 
 from profiler_kit.core.config import Config
 from profiler_kit.core.facts import Compiler, Facts
-from profiler_kit.core.measurement import Numerics
 from profiler_kit.core.memory import PARAMETERS
 from profiler_kit.core.messages import Effects, Machine, MemoryRead
+from profiler_kit.core.training_sample import Sampling, TrainingSample
 from profiler_kit.core.workload import Workload
 from profiler_kit.runtime.backends import Alive, Build, checks, rebuilding
 from profiler_kit.runtime.backends.keras3 import workloads
 from profiler_kit.runtime.backends.keras3.checked_workload import CheckedKerasWorkload
 from profiler_kit.runtime.backends.keras3.step import Forward, KerasStep
-from profiler_kit.runtime.backends.numerics import Judge, judge
 from profiler_kit.runtime.backends.pytorch import backend as pytorch, tensor_memory, tracing
 from profiler_kit.runtime.backends.pytorch.device import device_of
 from profiler_kit.runtime.backends.pytorch.operator_counts import OperatorCounts
@@ -58,14 +57,14 @@ def prepare(workload: Workload, config: Config) -> KerasStep:
     return KerasStep(workload, config, Engine(config))
 
 
-def check_numerics(build: Build, config: Config, alive: Alive, judge: Judge = judge) -> Numerics:
+def sample(build: Build, config: Config, sampling: Sampling, alive: Alive) -> TrainingSample:
     own = switches.read()
 
     def subject(config: Config) -> CheckedKerasWorkload:
         switches.apply(own)
-        return CheckedKerasWorkload(build(config), config, Engine(config))
+        return CheckedKerasWorkload(build(config)[0], config, Engine(config))
 
-    return rebuilding.check(subject, config, alive, judge)
+    return rebuilding.sample(subject, config, sampling, alive)
 
 
 class Engine:

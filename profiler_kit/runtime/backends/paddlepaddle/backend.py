@@ -12,12 +12,12 @@ from profiler_kit.core.measurement import Status
 from profiler_kit.core.messages import Machine
 from profiler_kit.runtime.backends import checks
 from profiler_kit.runtime.backends.paddlepaddle import switches
-from profiler_kit.runtime.backends.paddlepaddle.checked_workload import check_numerics
+from profiler_kit.runtime.backends.paddlepaddle.checked_workload import sample
 from profiler_kit.runtime.backends.paddlepaddle.step import PaddleStep as prepare
 from profiler_kit.runtime.backends.paddlepaddle.switches import given
 from profiler_kit.runtime.backends.paddlepaddle.workloads import as_workload
 
-__all__ = ["as_workload", "check_numerics", "given", "prepare"]
+__all__ = ["as_workload", "given", "prepare", "sample"]
 
 # A GPU build starts CUDA as it is imported.
 forkable = not paddle.is_compiled_with_cuda()

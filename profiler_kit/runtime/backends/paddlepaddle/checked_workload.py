@@ -6,15 +6,15 @@ import numpy as np
 import paddle
 
 from profiler_kit.core.config import Config
-from profiler_kit.core.measurement import Numerics
+from profiler_kit.core.training_sample import Sampling, TrainingSample
 from profiler_kit.core.workload import Workload
 from profiler_kit.runtime.backends import Alive, Build, nests, rebuilding
-from profiler_kit.runtime.backends.numerics import Arrays, Judge, Measures, judge
+from profiler_kit.runtime.backends.numerics import Arrays, Measures
 from profiler_kit.runtime.backends.paddlepaddle import workloads
 
 
-def check_numerics(build: Build, config: Config, alive: Alive, judge: Judge = judge) -> Numerics:
-    return rebuilding.check(lambda config: CheckedPaddleWorkload(build(config), config), config, alive, judge)
+def sample(build: Build, config: Config, sampling: Sampling, alive: Alive) -> TrainingSample:
+    return rebuilding.sample(lambda config: CheckedPaddleWorkload(build(config)[0], config), config, sampling, alive)
 
 
 class CheckedPaddleWorkload:

@@ -1,7 +1,9 @@
 """The PyTorch backend: what torch finds on this machine, and the set-up of a trial."""
 
+import random
 from typing import Any
 
+import numpy as np
 import torch
 import torchvision
 
@@ -10,14 +12,24 @@ from profiler_kit.core.messages import Machine
 from profiler_kit.runtime.backends.pytorch import parallel
 from profiler_kit.runtime.backends.pytorch.device import gpu_ids
 from profiler_kit.runtime.backends.pytorch.failures import explain
-from profiler_kit.runtime.backends.pytorch.numerics import check_numerics, seed
 from profiler_kit.runtime.backends.pytorch.peak import measure_peak
-from profiler_kit.runtime.backends.pytorch.settings import loader as workers
+from profiler_kit.runtime.backends.pytorch.sampling.workload import sample
+from profiler_kit.runtime.backends.pytorch.settings import loader as workers, persistent_workers
 from profiler_kit.runtime.backends.pytorch.settings.switches import given
 from profiler_kit.runtime.backends.pytorch.step import TorchStep as prepare
 from profiler_kit.runtime.backends.pytorch.workloads import as_workload
 
-__all__ = ["as_workload", "check_numerics", "explain", "given", "measure_peak", "parallel", "prepare", "workers"]
+__all__ = [
+    "as_workload",
+    "explain",
+    "given",
+    "measure_peak",
+    "parallel",
+    "persistent_workers",
+    "prepare",
+    "sample",
+    "workers",
+]
 
 forkable = True
 
@@ -71,7 +83,9 @@ def try_compiler(device: str) -> None:
 
 def configure(config: Config, memory_limit_bytes: int | None) -> None:
     torch.set_num_threads(config.thread_count)
-    seed(config.seed or 0)
+    for seed in (random.seed, np.random.seed, torch.manual_seed):
+        seed(config.seed or 0)
+    persistent_workers.install(config)
     if config.workers is not None:
         workers.Workers(config.workers)
     device = torch.device(config.device)

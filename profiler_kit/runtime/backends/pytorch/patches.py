@@ -51,6 +51,7 @@ _NAMES = {
     },
     EXPORTS: {"": "jit.trace jit.trace_module export.export onnx.export"},
     COMPILER: {
+        "_dynamo.config": "skip_nnmodule_hook_guards",
         "_dynamo": "output_graph.OutputGraph.call_user_compiler utils.counters utils.calculate_time_spent",
         "_dynamo.eval_frame": "skip_code OptimizedModule.__call__ OptimizedModule.self._orig_mod",
         "": "_functorch.config _subclasses.fake_tensor.FakeTensorMode",
@@ -71,7 +72,12 @@ _NAMES = {
         "distributed.tensor._sharding_prop": "ShardingPropagator._propagate_tensor_meta_non_cached",
         "nn.parallel.DistributedDataParallel": "self._has_rebuilt_buckets",
     },
-    NUMERICS: {"nn.modules": "batchnorm._BatchNorm dropout._DropoutNd"},
+    NUMERICS: {
+        "_C._functorch": "peek_interpreter_stack",
+        "": "rand_like randn_like seed _inductor.config.fallback_random nn.modules.batchnorm._BatchNorm",
+        "nn.functional": "dropout dropout1d dropout2d dropout3d alpha_dropout feature_alpha_dropout",
+        "utils.data": "dataloader._DatasetKind.create_fetcher _utils.fetch._IterableDatasetFetcher.self.dataset_iter",
+    },
     PREDICTION: {
         "": "clear_autocast_cache autocast.__init__ Tensor._make_subclass",
         "utils._python_dispatch": "_disable_current_modes",

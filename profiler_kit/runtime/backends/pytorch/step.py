@@ -173,6 +173,9 @@ class TorchStep:
         # By the extremes, since a mask as large as the outputs would count in the peak memory.
         return all(x.amax().isfinite() and x.amin().isfinite() for x in nest.floating(last) if x.numel())
 
+    def latest_loss(self) -> float:
+        return float(self._last.detach())
+
     def parameters(self) -> int:
         return self._parameters
 

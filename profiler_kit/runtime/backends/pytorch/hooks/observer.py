@@ -13,7 +13,7 @@ import torch
 
 from profiler_kit.core.facts import Loader
 from profiler_kit.core.measurement import OTHER
-from profiler_kit.core.messages import Began, Sampled
+from profiler_kit.core.messages import Began
 from profiler_kit.runtime import faults, functions
 from profiler_kit.runtime.backends import nests
 from profiler_kit.runtime.backends.pytorch.hooks.models import Model, first_input
@@ -24,6 +24,7 @@ from profiler_kit.runtime.drivers.survey import Survey
 from profiler_kit.runtime.drivers.user_loop import UserLoop
 
 if TYPE_CHECKING:
+    from profiler_kit.runtime.backends.pytorch.sampling.script import ScriptSampler
     from profiler_kit.runtime.backends.pytorch.settings.for_scripts import Settings
 from profiler_kit.runtime.faults import Function
 
@@ -193,9 +194,8 @@ class ScriptObserver(TorchObserver):
     def empty_queue(self) -> None:
         self._hooks.batches.emptied = set()
 
-    def sample(self) -> Sampled | None:
-        assert self._settings and self._settings.first_step
-        return self._settings.first_step.sample()
+    def sampler(self) -> "ScriptSampler | None":
+        return self._settings.sampler if self._settings else None
 
 
 def _intercept(codes: list[CodeType], around: Function) -> None:

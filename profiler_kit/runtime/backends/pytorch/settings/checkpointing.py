@@ -2,7 +2,7 @@
 
 from collections import Counter
 from collections.abc import Iterator
-from contextlib import ExitStack
+from contextlib import ExitStack, nullcontext
 from types import MethodType
 from typing import Any
 
@@ -19,6 +19,9 @@ from profiler_kit.runtime.backends.pytorch.settings.targets import Parts, TorchS
 from profiler_kit.runtime.faults import Function
 
 _CONTAINERS = (nn.Sequential, nn.ModuleList, nn.ModuleDict)
+LARGEST_BUFFER = 1 << 15
+"""Larger ones are masks and tables, and copying them would cost the memory that is to be saved."""
+
 ran: set[str] = set()
 """The classes of the blocks that have run under a checkpoint."""
 
@@ -47,7 +50,32 @@ def forward(self: nn.Module, *args: Any, **kwargs: Any) -> Any:
     _note_run(type(self).__name__)
     # The caller may go on to change a list, as DenseNet does.
     args = tuple(list(each) if type(each) is list else each for each in args)
-    return checkpoint(_call, self, *args, use_reentrant=False, **kwargs)
+    if torch.compiler.is_compiling():  # The compiler recomputes values only, and writes each buffer once.
+        return checkpoint(_call, self, *args, use_reentrant=False, **kwargs)
+    before = [
+        (layer._buffers, name, buffer.clone())
+        for layer in self.modules()
+        for name, buffer in layer._buffers.items()
+        if buffer is not None and not nn.parameter.is_lazy(buffer) and buffer.numel() <= LARGEST_BUFFER
+    ]
+    contexts = nullcontext(), _EarlierBuffers(before)
+    return checkpoint(_call, self, *args, use_reentrant=False, context_fn=lambda: contexts, **kwargs)
+
+
+class _EarlierBuffers:
+    """The recomputation runs on copies of the buffers as forward found them, or BatchNorm would count a batch twice."""
+
+    def __init__(self, before: list[tuple[dict[str, Any], str, torch.Tensor]]) -> None:
+        self._before = before
+
+    def __enter__(self) -> None:
+        self._own = [buffers[name] for buffers, name, _ in self._before]
+        for buffers, name, value in self._before:
+            buffers[name] = value.clone()
+
+    def __exit__(self, *_: object) -> None:
+        for (buffers, name, _value), own in zip(self._before, self._own, strict=True):
+            buffers[name] = own
 
 
 def _note_run(kind: str) -> bool:
@@ -86,6 +114,30 @@ def verify(config: Config, facts: Facts) -> Iterator[str]:
         yield "--checkpointing changed nothing: the step calls no repeated blocks, such as a ModuleList's layers."
 
 
+_WITH_BUFFERS = f"""\
+from contextlib import contextmanager, nullcontext
+import torch
+from torch.utils.checkpoint import checkpoint
+@contextmanager
+def swapped(saved):  # so that recomputing updates no buffer again
+    own = [getattr(m, name) for m, name, _ in saved]
+    try:
+        yield [setattr(*each) for each in saved]
+    finally:
+        for (m, name, _), buffer in zip(saved, own):
+            setattr(m, name, buffer)
+def checkpointed(block, run):
+    def forward(*args, **kwargs):
+        args = [list(x) if type(x) is list else x for x in args]
+        if not torch.compiler.is_compiling():
+            saved = [(m, name, b.clone()) for m in block.modules()
+                     for name, b in m.named_buffers(recurse=False)
+                     if b.numel() <= {LARGEST_BUFFER}]
+            kwargs["context_fn"] = lambda: (nullcontext(), swapped(saved))
+        return checkpoint(run, *args, use_reentrant=False, **kwargs)
+    block.forward = forward"""
+
+
 def _lines(module: nn.Module, name: str) -> list[str]:
     if not (blocks := blocks_of(module)):
         return []
@@ -93,6 +145,8 @@ def _lines(module: nn.Module, name: str) -> list[str]:
     chosen = f"[m for m in {name}.modules() if type(m).__name__ in {kinds}]"
     if sum(type(each).__name__ in kinds for each in module.modules()) > len(blocks):
         chosen = f"map({name}.get_submodule, {list(blocks)})"
+    if any(buffer.numel() <= LARGEST_BUFFER for block in blocks.values() for buffer in block.buffers()):
+        return [*_WITH_BUFFERS.splitlines(), f"for block in {chosen}:", "    checkpointed(block, block.forward)"]
     return [
         "from torch.utils.checkpoint import checkpoint",
         f"for block in {chosen}:",

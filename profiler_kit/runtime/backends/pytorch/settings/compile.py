@@ -22,6 +22,8 @@ BACKWARD_LINES = (
     else []
 )
 
+HOOKS_LINE = "torch._dynamo.config.skip_nnmodule_hook_guards = False  # run later hooks"
+
 
 def uses_cuda_graphs(config: Config) -> bool:
     return config.device.startswith("cuda") and config.compile in ("reduce-overhead", "max-autotune")
@@ -31,6 +33,8 @@ def _compiled(config: Config, function: Function) -> Function:
     # Backward runs outside autocast, as in eager mode; the compiler assumes otherwise unless told.
     if BACKWARD_LINES:
         torch._functorch.config.backward_pass_autocast = "off"
+    # Else a hook that is added to a layer later, as for pruning, would never run.
+    torch._dynamo.config.skip_nnmodule_hook_guards = False
     return torch.compile(function, mode=None if config.compile == "on" else config.compile)
 
 
@@ -130,6 +134,7 @@ class ScriptCompile:
             return
         if config.is_mixed and "precision" in recipe.settings and not config.inference:
             recipe.before += BACKWARD_LINES
+        recipe.before.append(HOOKS_LINE)
         recipe.for_each_model.append(lines)
         recipe.needs_outer_model = True
         if self._clones_gradients:

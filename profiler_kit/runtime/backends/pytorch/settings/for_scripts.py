@@ -15,11 +15,12 @@ from profiler_kit.core.config import Config, given_to_script
 from profiler_kit.core.errors import Unsupported
 from profiler_kit.core.messages import Began, Warn
 from profiler_kit.core.options import flag_of
+from profiler_kit.core.training_sample import Sampling
 from profiler_kit.runtime import faults
 from profiler_kit.runtime.backends import checks
 from profiler_kit.runtime.backends.pytorch import tracing
-from profiler_kit.runtime.backends.pytorch.hooks.first_step import FirstStep
 from profiler_kit.runtime.backends.pytorch.hooks.models import Model, Models
+from profiler_kit.runtime.backends.pytorch.sampling.script import ScriptSampler
 from profiler_kit.runtime.backends.pytorch.script_counts import RUNS_COMPILED_CODE, ScriptCounts
 from profiler_kit.runtime.backends.pytorch.settings import compile, denormals, switches, table
 from profiler_kit.runtime.backends.pytorch.settings.followed_script import FollowedScript
@@ -30,12 +31,12 @@ from profiler_kit.runtime.faults import Function
 
 
 class Settings:
-    def __init__(self, steps: StepFinder, config: Config, rounded_to: int | None) -> None:
+    def __init__(self, steps: StepFinder, config: Config, sampling: Sampling | None) -> None:
         """Made as torch is imported, before the hooks that time the script, so that they time these too."""
         given = given_to_script(config)
         neutral = {name: AXES[name].reference for name in AXES if getattr(config, name) == AS_IS}
         self._config = structs.replace(config, **neutral, framework="torch", optimizer=None, script=None)
-        self._script = script = FollowedScript(steps, self._config, checks_numerics=rounded_to is not None)
+        self._script = script = FollowedScript(steps, self._config, checks_numerics=sampling is not None)
         self._counts, self._missed = ScriptCounts(), set[str]()
         self.outside_models: str | None = None
         """A function that holds a part of the forward pass."""
@@ -46,7 +47,7 @@ class Settings:
                 self._given[name] = setting.in_script(script) if setting.in_script else setting
         if refused := [flag_of(name) for name in given if name not in self._given]:
             raise Unsupported(f"profkit cannot set {' or '.join(refused)} in a script.")
-        self.first_step = None if rounded_to is None else FirstStep(self._config, rounded_to)
+        self.sampler = ScriptSampler(steps, self._config, sampling) if sampling else None
         self._origins = Origins(script.first_steps) if given else None
 
     def apply_to_process(self) -> None:
@@ -56,8 +57,8 @@ class Settings:
         self._script.models = models
         models.on_new.append(self._adopt)
         models.on_missed = self._warn_of_missed
-        if self.first_step:
-            self.first_step.attach(models)
+        if self.sampler:
+            self.sampler.attach(models)
 
     def _warn_of_missed(self, module: nn.Module) -> None:
         flags = [flag_of(name) for name in AXES if name in self._given and table.SETTINGS[name].apply_to_model]

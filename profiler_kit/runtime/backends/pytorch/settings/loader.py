@@ -2,10 +2,9 @@
 
 import inspect
 from collections.abc import Iterator
-from contextlib import suppress
 from typing import Any
 
-from torch.utils.data import DataLoader, IterableDataset
+from torch.utils.data import DataLoader
 
 from profiler_kit.core.config import Config
 from profiler_kit.core.facts import Facts, Loader
@@ -30,27 +29,11 @@ class Workers:
 
     def _make(self, original: Any, *args: Any, **kwargs: Any) -> None:
         given = self._signature.bind(*args, **kwargs).arguments
-        self.own_counts.add(own := given.get("num_workers", 0))
-        if self._count <= max(1, own) or own > 1 or _is_shared_out(given["dataset"], given.get("worker_init_fn")):
-            given["num_workers"] = self._count
+        self.own_counts.add(given.get("num_workers", 0))
+        given["num_workers"] = self._count
         if not self._count:
             self.dropped.update(name for name in NEED_WORKERS if given.pop(name, None))
         original(given.pop("self"), **given)
-
-
-def _is_shared_out(dataset: Any, worker_init: Any) -> bool:
-    """Whether workers split the dataset. Each reads all of an IterableDataset, unless it asks which worker it is."""
-    if not isinstance(dataset, IterableDataset):
-        return True
-    kinds = type(dataset).__mro__[: type(dataset).__mro__.index(IterableDataset)]
-    # Most worker_init_fns only set seeds.
-    return any("get_worker_info" in _source(kind) for kind in kinds) or ".dataset" in _source(worker_init)
-
-
-def _source(code: Any) -> str:
-    with suppress(OSError, TypeError):
-        return inspect.getsource(code)
-    return ""
 
 
 def verify(config: Config, loader: Loader) -> Iterator[str]:
@@ -58,11 +41,6 @@ def verify(config: Config, loader: Loader) -> Iterator[str]:
         return
     if loader.num_workers is None:
         yield "--workers changed nothing: the steps' batches come from no DataLoader."
-    elif loader.epoch_batches is None:
-        yield (
-            f"--workers {config.workers} was not applied: each worker would read all of the IterableDataset, and so "
-            "repeat its data. Share it out with torch.utils.data.get_worker_info()."
-        )
     else:
         yield f"--workers {config.workers} was asked for, but the loader's own code set {loader.num_workers}."
 

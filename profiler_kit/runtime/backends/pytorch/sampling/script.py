@@ -1,0 +1,165 @@
+"""Sample a script's training: its data, its first step, and its state after several updates."""
+
+import os
+import sys
+from collections.abc import Callable
+from contextlib import ExitStack
+from typing import Any
+
+import torch
+from msgspec import structs
+from torch import Tensor, nn
+
+from profiler_kit.core.config import Config
+from profiler_kit.core.training_sample import SNAPSHOT_STEPS, STEPS, Sampling, TrainingSample, Values
+from profiler_kit.runtime import functions
+from profiler_kit.runtime.backends.pytorch import nest, patches
+from profiler_kit.runtime.backends.pytorch.hooks.models import Model, Models
+from profiler_kit.runtime.backends.pytorch.sampling import randomness, rounding, state
+from profiler_kit.runtime.backends.pytorch.sampling.loaders import LoaderSampler
+from profiler_kit.runtime.backends.pytorch.settings import switches
+from profiler_kit.runtime.drivers.steps import StepFinder
+
+Function = Callable[..., Any]
+
+MOST_OUTPUTS = 64
+
+
+class ScriptSampler:
+    def __init__(self, steps: StepFinder, config: Config, sampling: Sampling) -> None:
+        self._steps, self._config, self._rounded_to = steps, config, sampling.rounded_to
+        self._first_step: dict[str, list[bytes]] = {"loss": [], "outputs": [], "gradients": []}
+        self._states: dict[int, dict[str, Values]] = {0: {}}
+        self._snapshots, self._losses = state.Snapshots(), list[float]()
+        self._in_first_step = True
+        self._draws_numbers = self._in_backward = False
+        self._skipped = 0
+        self._dtypes: set[torch.dtype] = set()
+        """Those of the weights, and of the autocasts that were entered."""
+
+        self._bits = 23
+        for_life = ExitStack()
+        patches.require(patches.NUMERICS)
+        patches.patch("torch.autograd._engine_run_backward", self._backward)
+        patches.patch("torch.autocast.__enter__", self._note_autocast)
+        randomness.align_draws(for_life, compiles=config.compiles)
+        if self._rounded_to:
+            rounding.round_in_layers(self._rounded_to, for_life)
+        self._loaders = LoaderSampler(sampling, lambda: steps.loop.steps_seen, for_life)
+        self._for_life = for_life
+
+    @property
+    def is_inference(self) -> bool:
+        return self._steps.inference
+
+    def attach(self, models: Models) -> None:
+        self._models = models
+        models.on_new.append(self._adopt)
+        models.inspect = self._call
+
+    def _adopt(self, model: Model, module: nn.Module) -> None:
+        self._models.found_late |= any(map(nn.parameter.is_lazy, module.parameters()))
+        randomness.switch_dropout_off(module)
+        if not self._steps.loop.steps_seen:
+            self._states[0] |= self._snapshots.take(state.of_model(model.name, module))
+
+    def _call(self, model: Model, call: Function, args: Any, kwargs: dict[str, Any]) -> Any:
+        if "cudnn.benchmark" not in switches.given(self._config):
+            torch.backends.cudnn.benchmark = False  # Its search may end on other kernels in each run.
+        # The hooks that round do not reach into compiled code.
+        rounds = self._rounded_to and (model.is_compiled or isinstance(model.module(), torch.jit.ScriptModule))
+        if rounds:
+            args, kwargs = rounding.round_all((args, kwargs), self._rounded_to)
+        before = randomness.torch_state()
+        output = call(*args, **kwargs)
+        self._draws_numbers |= before != randomness.torch_state()
+        kept = self._first_step["outputs"]
+        if self._in_first_step and (torch.is_grad_enabled() or self._steps.inference) and len(kept) < MOST_OUTPUTS:
+            kept += map(state.spread, nest.floating(output))
+        return rounding.round_all(output, self._rounded_to) if rounds else output
+
+    def _note_autocast(self, original: Function, context: Any) -> Any:
+        if context._enabled:
+            self._dtypes.add(context.fast_dtype)
+        return original(context)
+
+    def _backward(self, original: Function, outputs: Any, *args: Any, **kwargs: Any) -> Any:
+        if self._in_backward or self._models.running or _is_being_traced():
+            return original(outputs, *args, **kwargs)
+        self._in_backward = True
+        try:
+            gradients = original(outputs, *args, **kwargs)
+        finally:
+            self._in_backward = False
+        losses = [each for each in outputs if isinstance(each, Tensor) and each.numel() == 1]
+        self._losses += [each.item() for each in losses if each.is_floating_point()]
+        weights = {name: it.grad for name, (_, it) in self._tensors().items() if it.is_leaf and it.grad is not None}
+        for name, gradient in weights.items():
+            self._snapshots.note_gradient(name, gradient)
+        if self._in_first_step:
+            self._first_step["loss"] += map(state.spread, losses)
+            found = weights.values() or gradients or ()
+            self._first_step["gradients"] = [state.spread(each) for each in found if each is not None]
+        return gradients
+
+    def _tensors(self) -> state.Named:
+        found: state.Named = {}
+        for model in list(self._models.known.values()):
+            if (module := model.module()) is not None:
+                found |= state.of_model(model.name, module)
+        return found
+
+    def after_step(self, *, is_last: bool) -> bool:
+        """Whether the sample is complete."""
+        taken = self._steps.loop.steps_seen
+        if self._in_first_step and self._models.found_late and taken == 1 and not is_last:
+            # A model that was found only within its first call ran that as written. So its second step is the one.
+            self._first_step = {name: [] for name in self._first_step}
+        else:
+            self._in_first_step = False
+        self._skipped += bool(self._steps.loop.latest_step.skipped)
+        if taken in SNAPSHOT_STEPS or taken >= STEPS or is_last:
+            tensors = state.with_others(self._tensors(), state.script_variables())
+            self._states.setdefault(taken, self._snapshots.take(tensors))
+            self._note_bits([each for kind, each in tensors.values() if kind == "weights"])
+        return taken >= STEPS
+
+    def _note_bits(self, weights: list[Tensor]) -> None:
+        """The script's own autocast or weights may be coarser than anything that the config asks for."""
+        config = structs.replace(self._config, device=next((str(each.device) for each in weights), "cpu"))
+        own = self._dtypes | {each.dtype for each in weights if each.is_floating_point()}
+        self._bits = min([self._bits, rounding.mantissa_bits(config, switches.read()), *map(rounding.bits_of, own)])
+
+    def sample(self, *, has_ended: bool, raised: str | None) -> TrainingSample:
+        if has_ended:
+            self.after_step(is_last=True)
+        else:
+            self._steps.main = self._steps.thread = None  # What follows is no step of the script's.
+            self._loaders.read_the_rest()
+        return TrainingSample(
+            bits=self._bits,
+            first_step=self._first_step,
+            steps=self._steps.loop.steps_seen,
+            states={} if self._steps.inference else self._states,
+            losses=self._losses,
+            loaders=self._loaders.records(),
+            draws_numbers=self._draws_numbers,
+            skipped_updates=self._skipped,
+            files=_imported_files(),
+            raised=raised,
+        )
+
+
+def _imported_files() -> list[str]:
+    found = {sys.executable, sys.argv[0]}
+    for name, module in list(sys.modules.items()):
+        file = getattr(module, "__dict__", {}).get("__file__")
+        if isinstance(file, str) and name.partition(".")[0] not in sys.stdlib_module_names:
+            found |= {file} if "." not in name or functions.is_users(file) else set()
+    return sorted(os.path.abspath(file) for file in found if os.path.isfile(file))
+
+
+def _is_being_traced() -> bool:
+    """Whether backward runs for the compiler, `torch.func` or a CUDA graph, where no value can be read."""
+    is_captured = torch.cuda.is_initialized() and torch.cuda.is_current_stream_capturing()
+    return bool(torch._guards.CompileContext.try_get() or torch._C._functorch.peek_interpreter_stack() or is_captured)

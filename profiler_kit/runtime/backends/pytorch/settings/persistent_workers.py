@@ -1,0 +1,59 @@
+"""`--persistent-workers`: whether every DataLoader that has workers keeps them between epochs."""
+
+import inspect
+from collections.abc import Iterator
+from typing import Any
+
+from torch.utils.data import DataLoader
+
+from profiler_kit.core.config import Config
+from profiler_kit.core.facts import Facts, Loader
+from profiler_kit.runtime import functions
+from profiler_kit.runtime.backends.pytorch import patches
+from profiler_kit.runtime.backends.pytorch.settings.followed_script import FollowedScript
+from profiler_kit.runtime.backends.pytorch.settings.recipes import Recipe, ScriptRecipe
+from profiler_kit.runtime.backends.pytorch.settings.targets import TorchSetting
+
+
+def install(config: Config) -> None:
+    """Call it before `--workers` is applied, so that it sees their final number."""
+    signature = inspect.signature(DataLoader.__init__)
+
+    def make(original: Any, *args: Any, **kwargs: Any) -> None:
+        given = signature.bind(*args, **kwargs).arguments
+        given["persistent_workers"] = config.persistent_workers == "on" and given.get("num_workers", 0) > 0
+        original(given.pop("self"), **given)
+
+    if config.persistent_workers:
+        patches.patch("torch.utils.data.DataLoader.__init__", make)
+
+
+def verify(config: Config, loader: Loader) -> Iterator[str]:
+    if config.persistent_workers and not loader.num_workers:
+        yield "--persistent-workers changed nothing: the steps' batches come from no DataLoader with workers."
+
+
+def _argument(config: Config) -> str:
+    return f"persistent_workers={config.persistent_workers == 'on'}"
+
+
+def write(config: Config, recipe: Recipe) -> None:
+    if config.persistent_workers:
+        recipe.before.append(f"loader = DataLoader(..., {_argument(config)})")
+
+
+class ScriptPersistence:
+    def __init__(self, script: FollowedScript) -> None:
+        install(script.config)
+
+    def verify(self, config: Config, facts: Facts) -> Iterator[str]:
+        return verify(config, facts.loader)
+
+    def write(self, config: Config, recipe: ScriptRecipe) -> None:
+        if recipe.is_hugging_face and "DataLoader" in recipe.origins.by_hugging_face:
+            recipe.trainer_options["persistent_workers"] = f"dataloader_{_argument(config)}"
+        elif places := [functions.place(*place) for place in list(recipe.origins.loaders)[:3]]:
+            recipe.after += [f"# {', '.join(places)}", f"DataLoader(..., {_argument(config)})"]
+
+
+SETTING = TorchSetting(write=write, in_script=ScriptPersistence)

@@ -1,0 +1,80 @@
+"""The numerical check of scripts, on cases of its benchmark."""
+
+from pathlib import Path
+
+import pytest
+from support.loops import in_new_process
+from support.program import codes, profkit
+
+import profiler_kit
+
+pytestmark = pytest.mark.slow
+SCRIPTS = Path(__file__).parents[2] / "scripts"
+DATA = str(SCRIPTS / "same_training" / "data.py")
+
+
+def checked(name):
+    from same_training import cases, forked
+
+    case = next(each for each in cases.HARMFUL + cases.SOUND if each.name == name)
+    return forked.check(case.command, **cases.SETTINGS[case.setting])
+
+
+@pytest.mark.parametrize(
+    ("name", "ok", "said"),
+    [
+        ("shared_offset_in_late_validation-workers", False, "share the offset of a file"),
+        ("copied_generator-workers", False, "draws of dataset.rng repeat"),
+        ("persistent_workers_miss_the_epoch-persistent", False, "from the second epoch on"),
+        ("augmented_stream_not_sharded-workers", False, "320 samples, where the baseline's had 160"),
+        ("replay_buffer-one_worker", False, "changes dataset.memory"),
+        ("position_angles_behind_zeros-bf16", False, "model.gate"),
+        ("targets_with_a_large_offset-bf16", None, "its loss was"),
+        ("gradients_in_another_layout-fused", False, "After 1 update, model.0.weight"),
+        ("average_through_a_reshape-channels_last", False, "average['weight'] had not changed"),
+        ("blocks_update_a_large_buffer-checkpointing", False, "updated twice"),
+        ("unseeded_generator-workers", True, ""),
+        ("augmented_sharded_stream-workers", True, ""),
+        ("classifier-checkpointing", True, ""),
+        ("spectral_norm-checkpointing", True, ""),
+        ("transformer-bf16", True, ""),
+        ("own_autocast-channels_last", True, ""),
+    ],
+)
+def test_harmful_settings_are_named_and_sound_ones_pass(name, ok, said):
+    found = in_new_process(checked, name)
+    assert (found.ok, said in found.message) == (ok, True), found
+
+
+def test_a_workloads_workers_are_checked_and_the_extent_is_stored(measure):
+    result = measure(":loading", workers=[0, 2], arg={"sample_ms": 0}).results[1]
+    compared = result.numerics.compared
+    assert (result.numerics.ok, compared.updates, compared.epochs > 1) == (True, 24, True)
+    assert "data_differs" not in codes(result)
+
+
+def test_watch_does_not_train_with_a_setting_that_changes_the_data():
+    done = profkit("watch", "--no-mlflow", "--workers", "2", DATA, "copied_generator", cwd=".")
+    assert (done.returncode, "dataset.rng" in done.stderr, Path("profkit-runs").exists()) == (2, True, False)
+
+
+def test_watch_checks_again_only_when_something_has_changed():
+    from profiler_kit.core.config import Plan
+    from profiler_kit.measure.commands.watching import check
+    from profiler_kit.measure.request import scripts
+    from profiler_kit.measure.request.options import ScriptCall
+    from profiler_kit.measure.schedule.jobs import Job
+
+    def stored(arguments, workers):
+        call = ScriptCall("train.py", arguments)
+        config = scripts.config_of(call, {"workers": workers}, script="file")
+        measurement = check.Measurement(config=config, plan=Plan())
+        job = Job(config, scripts.source_of(call, config, torchrun=False), measurement, call=call)
+        return check._passed_before(job, Path("profkit-runs"))
+
+    Path("train.py").write_text(Path(DATA).read_text())
+    done = profkit("watch", "--no-mlflow", "--no-trace", "--workers", "1", "train.py", "plain", cwd=".")
+    assert done.returncode == 0 and profiler_kit.load_run().results[0].numerics.ok, done.stderr
+    assert stored(["plain"], 1) and not stored(["plain"], 2) and not stored(["cached"], 1)
+    Path("train.py").write_text(Path(DATA).read_text() + "# changed")
+    assert not stored(["plain"], 1)
