@@ -41,7 +41,11 @@ def test_its_timings_still_give_its_figures_verdicts_and_findings(name):
             found.note, found.low, found.high = then.note, then.low, then.high
     results = with_analyses(msgspec.structs.replace(stored, results=results), measurements)
     results = [msgspec.structs.replace(each, updates_skipped=None) for each in results]  # A later field.
-    assert msgspec.to_builtins(results) == msgspec.to_builtins(stored.results)
+    found, then = msgspec.to_builtins(results), msgspec.to_builtins(stored.results)
+    for result in (*found, *then):  # The advice may be worded anew. What was found, its first sentence, may not.
+        for finding in result["findings"]:
+            finding["message"] = finding["message"].partition(". ")[0]
+    assert found == then
     assert ([best] if best else []) == stored.best
 
 
