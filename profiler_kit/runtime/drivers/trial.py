@@ -75,7 +75,6 @@ class TrialLoop(UserLoop):
     def _sample(self) -> Stage[None]:
         yield 1
         sampler = self.observer.sampler()
-        self._join(bool(sampler and sampler.is_inference))
         if sampler is None:
             self.tell(m.Failed("unsupported", "Only a torch script can be checked."))
             os._exit(1)

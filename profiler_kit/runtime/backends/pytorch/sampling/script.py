@@ -48,10 +48,6 @@ class ScriptSampler:
         self._loaders = LoaderSampler(sampling, lambda: steps.loop.steps_seen, for_life)
         self._for_life = for_life
 
-    @property
-    def is_inference(self) -> bool:
-        return self._steps.inference
-
     def attach(self, models: Models) -> None:
         self._models = models
         models.on_new.append(self._adopt)
