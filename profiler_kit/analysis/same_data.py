@@ -4,7 +4,7 @@ import math
 from collections import Counter
 
 from profiler_kit.core.measurement import Numerics
-from profiler_kit.core.training_sample import Epoch, Loader
+from profiler_kit.core.training_sample import SampledEpoch, SampledLoader
 
 Sample = tuple[int, ...]
 
@@ -13,7 +13,7 @@ _NOT_SHARDED = "Each worker reads the stream for itself. Share it out by torch.u
 _OWN_COPY = "Each worker has its own copy of the dataset. Look for state that changes as it is read."
 
 
-def judge(reference: list[Loader], variant: list[Loader]) -> Numerics:
+def judge(reference: list[SampledLoader], variant: list[SampledLoader]) -> Numerics:
     """The first loader that differs, or else the first of which that cannot be told."""
     if [each.dataset for each in reference] != [each.dataset for each in variant]:
         return Numerics(ok=None, message="It made other loaders than the baseline, so their data cannot be compared.")
@@ -21,7 +21,7 @@ def judge(reference: list[Loader], variant: list[Loader]) -> Numerics:
     return next((each for each in found if each.ok is False), found[0] if found else Numerics(ok=True))
 
 
-def _judge_loader(reference: Loader, variant: Loader) -> Numerics | None:
+def _judge_loader(reference: SampledLoader, variant: SampledLoader) -> Numerics | None:
     def verdict(ok: bool | None, what: str, cause: str) -> Numerics:
         kind = "persistent worker" if variant.is_persistent else "worker"
         lead = f"With {variant.workers} {kind}{'s' * (variant.workers != 1)} on {variant.dataset},"
@@ -55,11 +55,11 @@ def _judge_loader(reference: Loader, variant: Loader) -> Numerics | None:
     return None
 
 
-def _samples(epoch: Epoch) -> list[Sample]:
+def _samples(epoch: SampledEpoch) -> list[Sample]:
     return [sample for batch in epoch.batches for sample in batch.samples]
 
 
-def _in_order(pairs: list[tuple[Epoch, Epoch]]) -> str | None:
+def _in_order(pairs: list[tuple[SampledEpoch, SampledEpoch]]) -> str | None:
     batches = [pair for ours, theirs in pairs for pair in zip(ours.batches, theirs.batches, strict=False)]
     samples = [pair for ours, theirs in batches for pair in zip(ours.samples, theirs.samples, strict=False)]
     if wrong := [(ours, theirs) for ours, theirs in samples if ours != theirs]:
@@ -76,7 +76,7 @@ def _in_order(pairs: list[tuple[Epoch, Epoch]]) -> str | None:
     return None
 
 
-def _as_sets(reference: Epoch, variant: Epoch, slack: int) -> tuple[bool | None, str] | None:
+def _as_sets(reference: SampledEpoch, variant: SampledEpoch, slack: int) -> tuple[bool | None, str] | None:
     """`slack` samples may differ: those that `drop_last` drops, and each worker's first, which has its own draws."""
     ours, theirs = _samples(reference), _samples(variant)
     count = min(len(ours), len(theirs))
@@ -105,13 +105,13 @@ def _as_sets(reference: Epoch, variant: Epoch, slack: int) -> tuple[bool | None,
     return None
 
 
-def _repeats_order(loader: Loader) -> bool:
+def _repeats_order(loader: SampledLoader) -> bool:
     first, second = [*map(_samples, loader.epochs), [], []][:2]
     count = min(len(first), len(second))
     return count > 0 and first[:count] == second[:count]
 
 
-def _repeated_generator(reference: Loader, variant: Loader) -> str | None:
+def _repeated_generator(reference: SampledLoader, variant: SampledLoader) -> str | None:
     """One that repeats where the baseline's does not. A fault that the script has anyway is no difference."""
     ours, theirs = [
         {name for (name, _), count in Counter(x.generators).items() if count > 1} for x in (reference, variant)

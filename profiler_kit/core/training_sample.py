@@ -40,13 +40,13 @@ class Batch(Struct, kw_only=True):
     """For each sample, a checksum of each of its fields."""
 
 
-class Epoch(Struct, kw_only=True):
+class SampledEpoch(Struct, kw_only=True):
     batches: list[Batch] = []
     ended: bool = False
     """Whether it was read to its real end."""
 
 
-class Loader(Struct, kw_only=True):
+class SampledLoader(Struct, kw_only=True):
     """What one DataLoader gave."""
 
     dataset: str
@@ -56,7 +56,7 @@ class Loader(Struct, kw_only=True):
     dropped: int = 0
     """The most samples that `drop_last` may leave out of an epoch."""
 
-    epochs: list[Epoch] = []
+    epochs: list[SampledEpoch] = []
     generators: list[tuple[str, int]] = []
     """For each worker and each random generator that it drew from: the name, and a checksum of its first state."""
 
@@ -93,7 +93,7 @@ class TrainingSample(Struct, kw_only=True):
     losses: list[float] = []
     """Of each backward pass."""
 
-    loaders: list[Loader] = []
+    loaders: list[SampledLoader] = []
     """In the order in which they were made."""
 
     draws_numbers: bool = False

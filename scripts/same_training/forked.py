@@ -23,7 +23,7 @@ from profiler_kit.core.measurement import Numerics
 from profiler_kit.core.training_sample import Sampling, TrainingSample
 from profiler_kit.measure.schedule import numerics
 from profiler_kit.runtime.backends.pytorch.settings import for_scripts  # noqa: F401
-from profiler_kit.runtime.drivers.script import Script
+from profiler_kit.runtime.drivers.script import ScriptFollower
 from profiler_kit.runtime.drivers.seeding import seed_all
 
 TIMEOUT_S = 600
@@ -75,7 +75,7 @@ def _be_script(command: list[str], address: str, seed: int) -> None:
         sys.argv, sys.path[0] = command, os.path.dirname(os.path.abspath(command[0]))
         torch.set_num_threads(1)
         seed_all(seed)
-        script = Script(address)
+        script = ScriptFollower(address)
         script.follow(torch)
         try:
             runpy.run_path(command[0], run_name="__main__")

@@ -10,7 +10,7 @@ from support.isolated import isolated
 from support.program import SCRIPTS
 
 from profiler_kit import ProfkitError
-from profiler_kit.measure.request.options import Study
+from profiler_kit.measure.request.checking import Study
 from profiler_kit.measure.workers.cluster.choosing import Offer, choose
 from profiler_kit.measure.workers.sites import NoSiteLeft, SiteLost
 

@@ -62,7 +62,7 @@ def test_watch_checks_again_only_when_something_has_changed():
     from profiler_kit.core.config import Plan
     from profiler_kit.measure.commands.watching import check
     from profiler_kit.measure.request import scripts
-    from profiler_kit.measure.request.options import ScriptCall
+    from profiler_kit.measure.request.checking import ScriptCall
     from profiler_kit.measure.schedule.jobs import Job
 
     def stored(arguments, workers):

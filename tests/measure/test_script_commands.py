@@ -10,7 +10,7 @@ from support.program import MARK, PROFKIT, marked_processes, profkit, wait_for
 
 import profiler_kit
 from profiler_kit.core import inbox, messages
-from profiler_kit.measure.request.options import ScriptCall
+from profiler_kit.measure.request.checking import ScriptCall
 from profiler_kit.measure.request.scripts import config_of
 
 TRAIN = """

@@ -11,7 +11,7 @@ from support.program import wait_for
 
 import profiler_kit
 from profiler_kit.core.secrets import Secrets
-from profiler_kit.measure.workers.terminal import Terminal
+from profiler_kit.measure.workers.pseudo_terminal import Terminal
 from profiler_kit.storage import logs
 
 LOG = Path("worker.log")

@@ -18,8 +18,8 @@ from profiler_kit.core.result import Run, Upload
 from profiler_kit.core.secrets import hide_uri
 from profiler_kit.measure.commands import resuming
 from profiler_kit.measure.request import scripts
+from profiler_kit.measure.request.checking import Study
 from profiler_kit.measure.request.configs import Planner, packages_needed
-from profiler_kit.measure.request.options import Study
 from profiler_kit.measure.request.studies import Request, count_configs
 from profiler_kit.measure.schedule import batch_search, neighbours, predicting
 from profiler_kit.measure.schedule.groups import compare_group

@@ -117,7 +117,7 @@ class Tuner:
         while not baseline.failed:
             self._tick()
             move = race.next_move(tuning, self._tried)
-            if isinstance(move, race.Check):
+            if isinstance(move, race.CheckNumerics):
                 self._check(move.config)
                 continue
             self._lead(move.leader if isinstance(move, race.Race) else move.finalist)
@@ -284,9 +284,9 @@ class Tuner:
         self._on.progress.update(group[:1])
 
 
-def _machine(site: Site) -> space.Machine:
+def _machine(site: Site) -> space.Cpu:
     cores = site.reserved_cores or site.call(host.usable_cores)
-    return space.Machine(cores, site.call(host.has_bf16), site.call(allocators.available))
+    return space.Cpu(cores, site.call(host.has_bf16), site.call(allocators.available))
 
 
 def _is_late(job: Job) -> bool:

@@ -32,7 +32,7 @@ class Race(NamedTuple):
     """After how long each is given up, so that the fresh rounds still fit."""
 
 
-class Check(NamedTuple):
+class CheckNumerics(NamedTuple):
     config: Tried
 
 
@@ -41,7 +41,7 @@ class Confirm(NamedTuple):
     """The baseline, where nothing looks faster. It may be new, and not yet among the tried."""
 
 
-def next_move(tuning: Tuning, tried: list[Tried]) -> Race | Check | Confirm:
+def next_move(tuning: Tuning, tried: list[Tried]) -> Race | CheckNumerics | Confirm:
     """The baseline comes first in `tried`, and has run. `tuning.leader` is the last `Race`'s."""
     least = math.log1p(tuning.tolerance)
     standings = _climb(Standings(tried, tuning.leader), least)
@@ -62,7 +62,7 @@ def next_move(tuning: Tuning, tried: list[Tried]) -> Race | Check | Confirm:
             or is_cold(both)
         ):
             both.starting_s, leader = leader.starting_s, both
-    return Check(leader) if needs_check(leader, tuning) else Confirm(leader)
+    return CheckNumerics(leader) if needs_check(leader, tuning) else Confirm(leader)
 
 
 def rule_out(each: Tried, leader: Changes, outcome: Outcome, message: str | None) -> None:

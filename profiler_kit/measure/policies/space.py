@@ -16,7 +16,7 @@ GIVEN = 0.1
 Found = Iterator[tuple[str, Any, float]]
 
 
-class Machine(NamedTuple):
+class Cpu(NamedTuple):
     cores: int
     has_bf16: bool
     """Whether its CPU has. Without that, bf16 takes many times longer than fp32."""
@@ -24,7 +24,7 @@ class Machine(NamedTuple):
     allocators: list[str]
 
 
-def settings_to_try(baseline: Measurement, machine: Machine, tuning: Tuning) -> list[Setting]:
+def settings_to_try(baseline: Measurement, machine: Cpu, tuning: Tuning) -> list[Setting]:
     """None of them changes what is trained, unless the user gave it."""
     summary = summarize(baseline)
     computing = 1 - share(summary, DATA)
@@ -48,7 +48,7 @@ def share(summary: Summary, phase: str) -> float:
     return min(0.99, ((summary.phase_ms or {}).get(phase) or 0.0) / (summary.typical_ms or 1.0))
 
 
-def _workers(baseline: Measurement, summary: Summary, machine: Machine) -> Found:
+def _workers(baseline: Measurement, summary: Summary, machine: Cpu) -> Found:
     own, waiting = baseline.facts.loader.num_workers, share(summary, DATA)
     if own is None or baseline.config.framework != DEFAULT_FRAMEWORK or (not own and waiting < 0.01):
         return
@@ -61,7 +61,7 @@ def _workers(baseline: Measurement, summary: Summary, machine: Machine) -> Found
         yield "workers", count, -math.log(1 - waiting) / 4**place
 
 
-def _allocators(baseline: Measurement, summary: Summary, machine: Machine) -> Found:
+def _allocators(baseline: Measurement, summary: Summary, machine: Cpu) -> Found:
     faulting = page_fault_ms(summary) / (summary.typical_ms or 1.0)
     for name in machine.allocators:
         if name == baseline.environment.get("allocator"):
@@ -72,7 +72,7 @@ def _allocators(baseline: Measurement, summary: Summary, machine: Machine) -> Fo
             yield "allocator", name, 0.02
 
 
-def _threads(baseline: Measurement, machine: Machine) -> Found:
+def _threads(baseline: Measurement, machine: Cpu) -> Found:
     config = baseline.config
     own, cores = config.threads or baseline.facts.threads, max(1, machine.cores // config.ranks)
     if config.device == "cpu" and own:
@@ -80,7 +80,7 @@ def _threads(baseline: Measurement, machine: Machine) -> Found:
             yield "threads", count, 0.3 if own < count else 0.03
 
 
-def _precisions(baseline: Measurement, machine: Machine) -> Found:
+def _precisions(baseline: Measurement, machine: Cpu) -> Found:
     config = baseline.config
     if config.device.startswith("cuda"):
         yield from (("precision", "bf16", 0.4), ("precision", "fp16", 0.1))

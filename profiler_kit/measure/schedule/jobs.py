@@ -13,7 +13,7 @@ from profiler_kit.core.catalog import Source
 from profiler_kit.core.config import UNKNOWN, Config, Plan
 from profiler_kit.core.errors import ProfkitError
 from profiler_kit.core.measurement import Measurement
-from profiler_kit.measure.request.options import ScriptCall
+from profiler_kit.measure.request.checking import ScriptCall
 from profiler_kit.measure.schedule import samples
 from profiler_kit.measure.workers import host
 from profiler_kit.measure.workers.processes import COMPILE_TIMEOUT_S, DEFAULT_TIMEOUT_S

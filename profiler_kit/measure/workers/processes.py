@@ -23,9 +23,9 @@ from profiler_kit.core.errors import ProfkitError, Unsupported, ending, over_the
 from profiler_kit.core.frameworks import DEFAULT_FRAMEWORK
 from profiler_kit.core.secrets import LOGIN_VARIABLES, Secrets, hide_uri
 from profiler_kit.measure.workers import host_memory, interpreters
+from profiler_kit.measure.workers.pseudo_terminal import Terminal
 from profiler_kit.measure.workers.release import Release
 from profiler_kit.measure.workers.sites import Answer, Item
-from profiler_kit.measure.workers.terminal import Terminal
 
 DEFAULT_TIMEOUT_S = 600.0
 COMPILE_TIMEOUT_S = 3600.0
@@ -118,7 +118,7 @@ class Launcher:
         self._process.wait()
 
 
-class Worker:
+class LocalWorker:
     """The parent's end of one worker. The parent blocks while the worker computes."""
 
     def __init__(self, launcher: Launcher, log: Path, timeout_s: float, lifetime_s: float, release: Release) -> None:
@@ -228,7 +228,7 @@ class Launchers:
         timeout_s: float,
         log: Path | None = None,
         lifetime_s: float = math.inf,
-    ) -> Worker:
+    ) -> LocalWorker:
         python = plan.python.get(DEFAULT_FRAMEWORK if framework == UNKNOWN else framework)
         key = (framework, python, plan.spawn, *sorted(env.items()))
         launcher = self._launchers.pop(key, None)
@@ -246,7 +246,7 @@ class Launchers:
         self._launchers[key] = launcher
         if len(self._launchers) > self.KEPT:  # Each holds an imported framework in memory.
             self._launchers.pop(next(iter(self._launchers))).close()
-        return Worker(launcher, log or self.scratch / "worker.log", timeout_s, lifetime_s, self._release)
+        return LocalWorker(launcher, log or self.scratch / "worker.log", timeout_s, lifetime_s, self._release)
 
     def call(self, function: Callable[..., Item], *arguments: Any) -> Item:
         return function(*arguments)

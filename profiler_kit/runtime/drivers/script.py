@@ -33,7 +33,7 @@ class Enough(SystemExit):
     """Ends the script as `sys.exit()` would, so that its own clean-up runs."""
 
 
-class Script:
+class ScriptFollower:
     def __init__(self, address: str) -> None:
         self._outbox = outbox = Outbox(address)
         self._request = request = outbox.request

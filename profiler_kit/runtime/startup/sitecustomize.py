@@ -56,7 +56,7 @@ class _Startup:
     def _begin(self) -> None:
         self._has_begun = True
         try:
-            self._script = import_module("profiler_kit.runtime.drivers.script").Script(self._given["address"])
+            self._script = import_module("profiler_kit.runtime.drivers.script").ScriptFollower(self._given["address"])
         except Exception as error:
             said = f"profkit cannot follow {sys.executable} ({type(error).__name__}: {error})."
             if "redirect" in self._given:

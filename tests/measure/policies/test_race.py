@@ -41,7 +41,7 @@ def search(log_speed, seed=0, noise=0.03, time_s=300, wrong=None, unchecked=None
         move = race.next_move(tuning, tried)
         if isinstance(move, race.Confirm):
             break
-        if isinstance(move, race.Check):
+        if isinstance(move, race.CheckNumerics):
             changes = move.config.changes
             tuning.spent_s += START_S + move.config.config.compiles * COMPILE_S
             found = Numerics(ok=False if wrong in changes else None if unchecked in changes else True)
@@ -158,7 +158,7 @@ def test_settings_that_helped_apart_are_proved_together_when_no_round_is_left():
         for changes, ratio in (({}, 0), ({"workers": 8}, 1), ({"optimizer": "fused"}, 0.3), ({"threads": 2}, 0.03))
     ]
     settings = [Setting(name=name, value=value, expected=0.1) for x in known for name, value in x.changes.items()]
-    assert race.next_move(Tuning(time_s=120, spent_s=45, settings=settings), known) == race.Check(known[1])
+    assert race.next_move(Tuning(time_s=120, spent_s=45, settings=settings), known) == race.CheckNumerics(known[1])
     move = race.next_move(Tuning(time_s=120, spent_s=45, settings=settings, numerics=False), known)
     assert move.finalist.changes == {"workers": 8, "optimizer": "fused"}
 

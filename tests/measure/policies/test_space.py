@@ -5,9 +5,9 @@ from support import made_up
 from profiler_kit.core.facts import from_applied
 from profiler_kit.core.measurement import Block
 from profiler_kit.core.search import Tuning
-from profiler_kit.measure.policies.space import Machine, settings_to_try
+from profiler_kit.measure.policies.space import Cpu, settings_to_try
 
-CPU = Machine(cores=8, has_bf16=False, allocators=["retain", "tcmalloc"])
+CPU = Cpu(cores=8, has_bf16=False, allocators=["retain", "tcmalloc"])
 
 
 def tried(machine=CPU, data_ms=0.0, faults=0, applied=None, tuning=None, **config):

@@ -14,9 +14,9 @@ from profiler_kit.core.config import Plan
 from profiler_kit.core.errors import ProfkitError
 from profiler_kit.core.measurement import Measurement, Numerics
 from profiler_kit.measure.commands import runner
-from profiler_kit.measure.commands.watching import torchrun
+from profiler_kit.measure.commands.watching import under_torchrun
 from profiler_kit.measure.request import scripts
-from profiler_kit.measure.request.options import ScriptCall
+from profiler_kit.measure.request.checking import ScriptCall
 from profiler_kit.measure.schedule import numerics
 from profiler_kit.measure.schedule.jobs import Job
 from profiler_kit.reports.numerics import what_agrees
@@ -61,7 +61,7 @@ def _passed_before(job: Job, runs_dir: Path) -> Numerics | None:
 
 
 def _check(job: Job) -> Numerics:
-    if torchrun.place()[1] > 1:
+    if under_torchrun.place()[1] > 1:
         return Numerics(ok=None, message="No trial can start within a rank. Start it as `profkit watch torchrun ...`.")
     log.info("Checking the settings in short trials first. --no-numerics skips this.")
     with runner.launchers_for([]) as here:

@@ -19,13 +19,13 @@ from profiler_kit.core.measurement import Status
 from profiler_kit.core.options import read_options
 from profiler_kit.core.provenance import code_at
 from profiler_kit.core.result import Run
-from profiler_kit.measure.commands.watching import torchrun
+from profiler_kit.measure.commands.watching import under_torchrun
 from profiler_kit.measure.commands.watching.check import check_settings
 from profiler_kit.measure.commands.watching.collector import Collector
 from profiler_kit.measure.commands.watching.process import ScriptProcess, handling
 from profiler_kit.measure.commands.watching.session import Session, read_watch_options
 from profiler_kit.measure.request import scripts
-from profiler_kit.measure.request.options import ScriptCall
+from profiler_kit.measure.request.checking import ScriptCall
 from profiler_kit.measure.workers import host
 
 
@@ -56,7 +56,7 @@ def watch_script(call: ScriptCall, given: Mapping[str, Any]) -> Outcome:
         allocator = allocators.variables(asked.allocator, os.environ | asked.env)
     except Unsupported as error:
         raise ProfkitError(str(error)) from None
-    rank, world_size = torchrun.place()
+    rank, world_size = under_torchrun.place()
     skips_check = read_options("watch", given, for_script=True).get("numerics") is False
     trial = settings | {"inference": asked.inference}
     checked = None if skips_check else check_settings(call, trial, plan, options.runs_dir)
@@ -82,10 +82,10 @@ def watch_script(call: ScriptCall, given: Mapping[str, Any]) -> Outcome:
         # When one rank fails, torchrun tells the others to end, and gives them 30 s.
         with handling((signal.SIGTERM,) if world_size > 1 else (), signal.SIG_IGN):
             if rank:
-                problem = torchrun.send(session, rank)
+                problem = under_torchrun.send(session, rank)
                 session.discard()
                 return Outcome(exit_code, problem=problem, code_is_final=True)
-            torchrun.merge(session, world_size)
+            under_torchrun.merge(session, world_size)
             if not session.measurement.trials:
                 session.discard()
                 problem = " ".join(filter(None, [message, session.why_unmeasured()]))

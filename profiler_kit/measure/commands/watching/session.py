@@ -27,7 +27,7 @@ from profiler_kit.core.secrets import Secrets
 from profiler_kit.measure.commands import runner
 from profiler_kit.measure.commands.watching.merging import merged
 from profiler_kit.measure.commands.watching.recording import Recording
-from profiler_kit.measure.request.options import RunOptions, axes_of, check_for_script
+from profiler_kit.measure.request.checking import RunOptions, axes_of, check_for_script
 from profiler_kit.measure.schedule import peaks
 from profiler_kit.measure.workers import host
 from profiler_kit.storage import store

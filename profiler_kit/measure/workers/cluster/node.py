@@ -12,7 +12,7 @@ from msgspec import structs
 from profiler_kit.core import messages as m
 from profiler_kit.core.config import Plan
 from profiler_kit.core.errors import ProfkitError
-from profiler_kit.measure.workers.processes import Launchers, Worker, WorkerFailed
+from profiler_kit.measure.workers.processes import Launchers, LocalWorker, WorkerFailed
 
 
 class Node:
@@ -20,7 +20,7 @@ class Node:
         self._scratch = tempfile.TemporaryDirectory(prefix="profkit-", ignore_cleanup_errors=True)
         self._folder = Path(self._scratch.name).resolve()
         self._launchers = Launchers(self._folder, preload)
-        self._workers: dict[int, Worker] = {}
+        self._workers: dict[int, LocalWorker] = {}
         self._numbers = itertools.count()
 
     def root(self) -> str:

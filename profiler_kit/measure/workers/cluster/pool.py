@@ -12,7 +12,7 @@ from typing import Any
 import ray
 
 from profiler_kit.core.errors import ProfkitError
-from profiler_kit.measure.request.options import Study
+from profiler_kit.measure.request.checking import Study
 from profiler_kit.measure.workers.cluster import bundle, choosing, joining
 from profiler_kit.measure.workers.cluster.choosing import Offer
 from profiler_kit.measure.workers.cluster.node import Node

@@ -11,7 +11,7 @@ from typing import Any
 import torch
 from torch.utils.data import IterableDataset, get_worker_info
 
-from profiler_kit.core.training_sample import EPOCH_STEPS, Epoch, Loader, Sampling
+from profiler_kit.core.training_sample import EPOCH_STEPS, SampledEpoch, SampledLoader, Sampling
 from profiler_kit.runtime.backends.pytorch import patches
 from profiler_kit.runtime.backends.pytorch.sampling import checksums, fetching, randomness
 
@@ -30,7 +30,7 @@ _READING = "_profkit_reading"
 class _Followed:
     loader: Any
     key: object
-    record: Loader
+    record: SampledLoader
     is_trained_on: bool = False
     files: dict[int, int] = field(default_factory=dict)
     """The offsets of the open files, as its workers began."""
@@ -46,7 +46,7 @@ class _Reading:
     followed: _Followed
     key: object
     began_at_step: int
-    epoch: Epoch = field(default_factory=Epoch)
+    epoch: SampledEpoch = field(default_factory=SampledEpoch)
     indices: int = 0
     batches: int = 0
     samples: int = 0
@@ -72,7 +72,7 @@ class LoaderSampler:
     def _make(self, original: Function, loader: Any, *args: Any, **kwargs: Any) -> None:
         original(loader, *args, **kwargs)
         if len(self._followed) < MOST_LOADERS and not self._is_nested():
-            record = Loader(
+            record = SampledLoader(
                 dataset=type(loader.dataset).__name__,
                 workers=loader.num_workers,
                 is_stream=isinstance(loader.dataset, IterableDataset),
@@ -189,7 +189,7 @@ class LoaderSampler:
         """Past a subclass's own `__iter__`, which may wait for other ranks."""
         return patches.get("torch.utils.data.DataLoader.__iter__")(loader)
 
-    def records(self) -> list[Loader]:
+    def records(self) -> list[SampledLoader]:
         return [each.record for each in self._followed.values()]
 
 

@@ -6,7 +6,7 @@ from profiler_kit.core.config import Config
 from profiler_kit.core.errors import Unsupported
 from profiler_kit.core.facts import Facts
 from profiler_kit.runtime.backends.pytorch.settings.recipes import Recipe
-from profiler_kit.runtime.backends.pytorch.settings.targets import TorchSetting
+from profiler_kit.runtime.backends.pytorch.settings.setting import TorchSetting
 
 
 def check(config: Config) -> None:

@@ -15,7 +15,7 @@ from profiler_kit.core.facts import Facts
 from profiler_kit.runtime.backends.pytorch import patches, replicas
 from profiler_kit.runtime.backends.pytorch.settings.followed_script import FollowedScript
 from profiler_kit.runtime.backends.pytorch.settings.recipes import Recipe, ScriptRecipe
-from profiler_kit.runtime.backends.pytorch.settings.targets import Parts, TorchSetting
+from profiler_kit.runtime.backends.pytorch.settings.setting import Parts, TorchSetting
 from profiler_kit.runtime.faults import Function
 
 _CONTAINERS = (nn.Sequential, nn.ModuleList, nn.ModuleDict)

@@ -25,7 +25,7 @@ from profiler_kit.runtime.backends.pytorch.script_counts import RUNS_COMPILED_CO
 from profiler_kit.runtime.backends.pytorch.settings import compile, denormals, switches, table
 from profiler_kit.runtime.backends.pytorch.settings.followed_script import FollowedScript
 from profiler_kit.runtime.backends.pytorch.settings.recipes import Origins, ScriptRecipe
-from profiler_kit.runtime.backends.pytorch.settings.targets import ScriptSetting
+from profiler_kit.runtime.backends.pytorch.settings.setting import ScriptSetting
 from profiler_kit.runtime.drivers.steps import StepFinder
 from profiler_kit.runtime.faults import Function
 

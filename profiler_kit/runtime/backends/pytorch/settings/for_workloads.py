@@ -14,7 +14,7 @@ from profiler_kit.runtime.backends.pytorch import nest
 from profiler_kit.runtime.backends.pytorch.operator_counts import OperatorCounts
 from profiler_kit.runtime.backends.pytorch.settings import denormals, precision, switches, table
 from profiler_kit.runtime.backends.pytorch.settings.recipes import Recipe
-from profiler_kit.runtime.backends.pytorch.settings.targets import Parts
+from profiler_kit.runtime.backends.pytorch.settings.setting import Parts
 from profiler_kit.runtime.backends.pytorch.workloads import forward_of
 
 

@@ -16,7 +16,7 @@ from profiler_kit.runtime.backends.pytorch.settings import saving
 from profiler_kit.runtime.backends.pytorch.settings.followed_script import FollowedScript
 from profiler_kit.runtime.backends.pytorch.settings.recipes import Recipe, ScriptRecipe
 from profiler_kit.runtime.backends.pytorch.settings.saving import CHANNELS_LAST
-from profiler_kit.runtime.backends.pytorch.settings.targets import Parts, TorchSetting
+from profiler_kit.runtime.backends.pytorch.settings.setting import Parts, TorchSetting
 from profiler_kit.runtime.faults import Function
 
 SHARED = (

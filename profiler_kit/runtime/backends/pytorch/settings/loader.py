@@ -12,7 +12,7 @@ from profiler_kit.runtime import functions
 from profiler_kit.runtime.backends.pytorch import patches
 from profiler_kit.runtime.backends.pytorch.settings.followed_script import FollowedScript
 from profiler_kit.runtime.backends.pytorch.settings.recipes import Recipe, ScriptRecipe
-from profiler_kit.runtime.backends.pytorch.settings.targets import TorchSetting
+from profiler_kit.runtime.backends.pytorch.settings.setting import TorchSetting
 
 NEED_WORKERS = ("prefetch_factor", "persistent_workers", "timeout", "multiprocessing_context")
 """A loader without workers refuses these."""

@@ -19,8 +19,8 @@ from profiler_kit.runtime.backends.pytorch import patches, tracing
 from profiler_kit.runtime.backends.pytorch.settings.followed_script import FollowedScript
 from profiler_kit.runtime.backends.pytorch.settings.layout import match_layouts
 from profiler_kit.runtime.backends.pytorch.settings.recipes import Recipe, ScriptRecipe
+from profiler_kit.runtime.backends.pytorch.settings.setting import TorchSetting
 from profiler_kit.runtime.backends.pytorch.settings.sharding import is_sharded
-from profiler_kit.runtime.backends.pytorch.settings.targets import TorchSetting
 from profiler_kit.runtime.backends.pytorch.workloads import own_optimizer, trainable
 from profiler_kit.runtime.faults import Function
 

@@ -10,7 +10,7 @@ from profiler_kit.core.errors import Unsupported
 from profiler_kit.core.facts import Facts
 from profiler_kit.runtime.backends.pytorch.settings.checkpointing import blocks_of
 from profiler_kit.runtime.backends.pytorch.settings.recipes import Recipe
-from profiler_kit.runtime.backends.pytorch.settings.targets import Parts, TorchSetting
+from profiler_kit.runtime.backends.pytorch.settings.setting import Parts, TorchSetting
 
 
 def is_sharded(config: Config) -> bool:

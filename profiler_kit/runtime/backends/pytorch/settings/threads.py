@@ -6,7 +6,7 @@ import torch
 
 from profiler_kit.core.config import Config
 from profiler_kit.core.facts import Facts
-from profiler_kit.runtime.backends.pytorch.settings.targets import TorchSetting
+from profiler_kit.runtime.backends.pytorch.settings.setting import TorchSetting
 
 
 def apply(config: Config) -> None:
