@@ -80,6 +80,8 @@ def test_a_helper_loads_none_of_profkit_and_a_command_without_steps_says_so(capf
     with pytest.raises(profiler_kit.ProfkitError, match=r"No training step was seen\. It imported neither"):
         profiler_kit.watch("python", ["-c", helper], mlflow=False)
     assert capfd.readouterr().out == "[]\n"
+    with pytest.raises(profiler_kit.ProfkitError, match=r"code 2\. No training step was seen\.$"):
+        profiler_kit.watch("python", ["trian.py"], mlflow=False)
     (result,) = profiler_kit.run(script="true", mlflow=False).results
     assert result.status == "error" and result.message.startswith("It took no step.")
 
@@ -170,3 +172,18 @@ for _ in range(int(sys.argv[1])):
     assert (trained.config.inference, trained.samples_per_step) == (False, 8)
     (inferred,) = profiler_kit.run(script="pkg/model.py", arguments=[0], **options).results
     assert (inferred.status, inferred.config.inference, inferred.samples_per_step) == ("ok", True, 2)
+
+
+@pytest.mark.slow
+def test_watch_says_that_a_training_ran_out_of_memory():
+    Path("main.py").write_text("""
+import torch
+model = torch.nn.Linear(4, 1)
+optimizer = torch.optim.SGD(model.parameters(), 0.01)
+for _ in range(20):
+    model(torch.ones(8, 4)).sum().backward()
+    optimizer.step()
+torch.empty(1 << 50)
+""")
+    found = profiler_kit.watch("main.py", mlflow=False, trace=False, peak_flops="1T")
+    assert found.script.exit_code == 1 and any("Out of memory" in note for note in found.notes)

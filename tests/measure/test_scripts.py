@@ -85,6 +85,12 @@ def test_a_script_that_ends_early_is_started_again(total, trials):
     ("code", "status", "said", "output"),
     [
         ("print('loading'); 1 / 0", "error", "raised ZeroDivisionError", "loading"),
+        (
+            "print('loading'); raise OSError('\\n\\nRank 0:\\nport in use\\n')",
+            "error",
+            "OSError: port in use",
+            "loading",
+        ),
         ("input('Which run? ')", "error", "asks for input", "Which run?"),
         ("import sys; sys.exit('no data')", "crashed", "exited with code 1", "no data"),
         ("import os; print('bye'); os.abort()", "crashed", "SIGABRT", "bye"),

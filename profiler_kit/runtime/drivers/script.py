@@ -242,6 +242,8 @@ class ScriptFollower:
             loop.tell(self._explain(error))
             return
         loop.finish()
+        if error and (failure := self._explain(error)).status == "out_of_memory":
+            loop.remark(failure.message)
         if not loop.steps_seen:
             if self._obstacle or not loop.has_stopped:
                 progress, reason = self._why_no_step()
@@ -262,7 +264,9 @@ class ScriptFollower:
         frames = [frame for frame, _ in traceback.walk_tb(error.__traceback__)]
         if isinstance(error, EOFError) and frames and "input" in frames[-1].f_code.co_names:
             return m.Failed("error", "The script asks for input, and a trial has none. Give the answer as an option.")
-        said = f"{type(error).__name__}: {error}".strip().partition("\n")[0][:500]
+        # An error from another process starts with an empty line, and ends with its cause.
+        first, *rest = str(error).rstrip().split("\n")
+        said = f"{type(error).__name__}: {first or ''.join(rest[-1:])}".strip()[:500]
         hint = None
         if "Permission denied" in f"{error}" and not self._request.plan.allow_writes:
             hint = "A trial may not change your files, and profkit cannot redirect this write. See --allow-writes."

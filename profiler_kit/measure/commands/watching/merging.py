@@ -35,6 +35,7 @@ def merged(everyone: list[m.Finished], world_size: int) -> tuple[Measurement, li
         code=own.code,
         trace=None if first.rank else own.trace,
         ranks=rows,
+        run_memory_bytes=max(each.measurement.run_memory_bytes or 0 for each in timed) or None,
         trials=[structs.replace(trials[index], blocks=blocks, memory=memory, totals=totals)],
         samples_per_step=max(1, round(totals.samples / totals.steps)) if totals.samples else None,
         flops_per_step=slowest.flops_per_step and world_size * slowest.flops_per_step,

@@ -207,7 +207,9 @@ class Session:
 
     def why_unmeasured(self) -> str:
         if not (first := self.first):
-            why = [] if self.has_stopped else [self._no_step.reason]
+            # A command that failed at once has said why itself.
+            is_clear = self.has_stopped or (self.measurement.failed and not self._no_step.progress)
+            why = [] if is_clear else [self._no_step.reason]
             return " ".join(["No training step was seen.", *self._remarks, *why])
         only_one = "Only one step was seen, and a first step says little. Let it take more."
         return first.why_no_step_counts() or " ".join(self._remarks) or only_one
