@@ -49,12 +49,15 @@ def is_installed(path: str | Path) -> bool:
 
 def imported_modules() -> dict[str, str]:
     """A short digest of each module in this process that is the user's own."""
-    found: dict[str, str] = {}
+    found, standard = dict[str, str](), os.path.dirname(os.__file__) + os.sep
     for name, module in list(sys.modules.items()):
         file = getattr(module, "__dict__", {}).get("__file__")
-        if isinstance(file, str) and not name.startswith(("profiler_kit.", "__m")) and name != "profiler_kit":
+        # Quickly, since a trial's loader gains on it meanwhile.
+        if not isinstance(file, str) or "-packages/" in file or file.startswith(standard):
+            continue
+        if name.partition(".")[0] not in ("profiler_kit", "__main__", "__mp_main__") and not is_installed(file):
             with suppress(OSError):
-                found |= {} if "-packages/" in file or is_installed(file) else {name: digest(Path(file))[:12]}
+                found[name] = digest(Path(file))[:12]
     return found
 
 

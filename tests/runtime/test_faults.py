@@ -9,6 +9,7 @@ import weakref
 import pytest
 
 from profiler_kit.core import messages as m
+from profiler_kit.core.config import Config, Plan
 from profiler_kit.runtime import faults
 from profiler_kit.runtime.drivers import outbox
 
@@ -72,8 +73,10 @@ def test_what_a_signal_handler_raises_within_a_hook_is_the_scripts(reported, han
 def test_a_reader_that_pauses_holds_nothing_up_and_misses_nothing(monkeypatch):
     monkeypatch.setattr(outbox, "MAX_BACKLOG_BYTES", 2 << 20)
     ours, theirs = socket.socketpair()
+    monkeypatch.setattr(outbox.inbox, "connect", lambda address: theirs)
+    m.send(ours, m.Watch(Config(model="train.py"), Plan()))
     with ours, theirs:
-        box, texts = outbox.Outbox(theirs), [os.urandom(25_000).hex() for _ in range(20)]
+        box, texts = outbox.Outbox(""), [os.urandom(25_000).hex() for _ in range(20)]
         for text in texts:
             box.send(m.Remark(text))
         found = [m.decode(lambda size: box.send(m.Alive()) or ours.recv(size)).text for _ in texts]

@@ -10,7 +10,7 @@ import pytest
 from support.program import ROOT
 
 from profiler_kit.runtime.sandbox.uploads.commands import write_of
-from profiler_kit.runtime.sandbox.uploads.http_request import Request
+from profiler_kit.runtime.sandbox.uploads.http_request import HttpRequest
 
 HUB = {"User-Agent": "unknown/None; hf_hub/1.0"}
 FORM = {"Content-Type": "multipart/form-data; boundary=x"}
@@ -36,7 +36,7 @@ FORM = {"Content-Type": "multipart/form-data; boundary=x"}
     ],
 )
 def test_which_requests_write(line, headers, writes):
-    assert Request.of(*line.split(), headers).writes is writes
+    assert HttpRequest.of(*line.split(), headers).writes is writes
 
 
 @pytest.mark.parametrize(

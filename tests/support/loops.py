@@ -3,10 +3,12 @@
 import io
 import itertools
 import multiprocessing
+import sys
 from collections import deque, namedtuple
 from concurrent.futures import ProcessPoolExecutor
 from contextlib import suppress
 from pathlib import Path
+from unittest import mock
 
 import torch
 from torch import nn
@@ -23,6 +25,7 @@ from profiler_kit.runtime.backends.pytorch.hooks.install import follow
 from profiler_kit.runtime.drivers.steps import StepFinder
 from profiler_kit.runtime.drivers.user_loop import UserLoop
 from support import toys
+from support.program import ROOT
 
 DATA, FORWARD, BACKWARD, UPDATE, OTHER = 7, 3, 5, 2, 1
 PHASES = {"data": DATA, "forward": FORWARD, "backward": BACKWARD, "update": UPDATE, "other": OTHER}
@@ -408,7 +411,8 @@ def in_new_process(function, *arguments):
     context.set_forkserver_preload(
         ["torch._dynamo", "profiler_kit.measure.commands.watching.session", "profiler_kit.reports.page"]
     )
-    with ProcessPoolExecutor(1, context) as pool:
+    # A function of a test's own file is found by way of the project's root.
+    with mock.patch("sys.path", [*sys.path, str(ROOT)]), ProcessPoolExecutor(1, context) as pool:
         return pool.submit(function, *arguments).result()
 
 
