@@ -1,6 +1,7 @@
 """What the sandbox adds to a step that does nothing but read small images: a trial's step over the script's own."""
 
 import math
+import os
 import subprocess
 import sys
 import tempfile
@@ -34,6 +35,8 @@ print((time.perf_counter() - started) / 30 * 1000)
 
 def main() -> None:
     print_machine()
+    # Whether glibc hands large blocks back is luck for each process, and would blur both sides.
+    os.environ |= {"MALLOC_MMAP_THRESHOLD_": str(1 << 25), "MALLOC_TRIM_THRESHOLD_": str(1 << 30)}
     with tempfile.TemporaryDirectory() as folder, chdir(folder):
         Path("train.py").write_text(SCRIPT)
         Path("data").mkdir()
