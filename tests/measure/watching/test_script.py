@@ -88,7 +88,9 @@ def test_without_a_step_it_says_why_and_leaves_nothing():
             input="typed", env=os.environ | {"PYTHONPATH": "site"}, capture_output=True, text=True,
         )  # fmt: skip
         assert (done.returncode, done.stdout) == (code, "theirs\ntheirs\nTrue typed\n")
-        assert "imported neither torch nor Keras" in done.stderr
+        # A script that fails has said why itself.
+        assert "No training step was seen" in done.stderr
+        assert ("imported neither torch nor Keras" in done.stderr) == (arguments[-1] == "0")
     assert not Path("profkit-runs").exists()
 
 
