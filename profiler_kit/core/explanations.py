@@ -11,11 +11,14 @@ QUEUED = "queued"
 """Why a GPU was idle, where its next work was already launched."""
 
 
-class Finding(Struct, frozen=True):
+class Finding(Struct, frozen=True, omit_defaults=True):
     """A diagnosis. `code` is for scripts, and `message` gives the evidence and the next thing to try."""
 
     code: str
     message: str
+    file: str | None = None
+    line: int | None = None
+    """Its place in the user's code, if it has one."""
 
 
 class Operator(Struct, kw_only=True):
