@@ -11,7 +11,7 @@ import threading
 from contextlib import suppress
 from typing import NamedTuple
 
-from profiler_kit.core import messages as m
+from profiler_kit.core import messages as m, wire
 
 MAX_UNREAD = 1000
 """Messages. Beyond that many, the sockets fill up."""
@@ -29,7 +29,7 @@ class Inbox:
     """Each process that connects is sent `request`, and the messages of all arrive in one queue."""
 
     def __init__(self, request: m.Message) -> None:
-        self._request = m.encode(request)
+        self._request = wire.encode(request)
         self._unread: queue.Queue[Received] = queue.Queue(MAX_UNREAD)
         self._readers: dict[socket.socket, threading.Thread] = {}
         self._acceptor = threading.Thread(target=self._accept, daemon=True)
@@ -78,7 +78,7 @@ class Inbox:
             with suppress(EOFError, OSError), channel:
                 channel.sendall(self._request, getattr(socket, "MSG_NOSIGNAL", 0))
                 while True:
-                    self._unread.put(Received(channel, m.receive(channel)))
+                    self._unread.put(Received(channel, wire.receive(channel)))
         finally:
             self._unread.put(Received(channel, None))
             del self._readers[channel]

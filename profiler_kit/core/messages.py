@@ -1,12 +1,8 @@
 """What our processes say to each other, on a private socket or pipe."""
 
-import socket
-from collections.abc import Callable
-from functools import reduce
-from operator import or_
 from typing import Any
 
-from msgspec import Struct, field, msgpack
+from msgspec import Struct, field
 
 from profiler_kit.core.catalog import Source
 from profiler_kit.core.config import Config, Plan
@@ -24,15 +20,6 @@ from profiler_kit.core.measurement import (
 from profiler_kit.core.memory import TensorMemory
 from profiler_kit.core.peaks import Rates
 from profiler_kit.core.training_sample import Sampling, TrainingSample
-
-XSPACE_FILE = "plugins/profile/trace/host.xplane.pb"
-"""Where TensorBoard looks for a profile, within a config's folder."""
-
-SCRATCH_VARIABLE = "PROFKIT_SCRATCH"
-"""Names the run's folder for temporary files, which the parent removes."""
-
-SHARED_FOLDER = "for-all-trials"
-"""Within that folder, what every trial may write to."""
 
 
 class Message(Struct, tag=True):
@@ -107,7 +94,7 @@ class Start(Message):
     """These three are for a script, which warms up for as long as the others of its comparison."""
 
 
-class Began(Message, kw_only=True):
+class Started(Message, kw_only=True):
     """What the first steps have shown: from a worker after warm-up, and from a watched loop as it learns more."""
 
     warm_up: WarmUp
@@ -399,37 +386,6 @@ class Tracked(Message):
     foreign_store: bool = False
 
 
-_decoder = msgpack.Decoder(reduce(or_, Message.__subclasses__()))
-
-
 def is_progress(message: Message) -> bool:
     """Whether the answer to a request is still to come."""
     return isinstance(message, Alive | Warn) or (isinstance(message, Timed) and message.warming_up)
-
-
-def encode(message: Message) -> bytes:
-    body = msgpack.encode(message)
-    return len(body).to_bytes(8) + body
-
-
-def decode(read: Callable[[int], bytes]) -> Message:
-    """Block for the next message. Raises EOFError once the other side is gone."""
-
-    def exactly(size: int) -> bytearray:
-        data = bytearray()
-        while len(data) < size:
-            if not (chunk := read(min(size - len(data), 1 << 20))):
-                raise EOFError
-            data += chunk
-        return data
-
-    message: Message = _decoder.decode(exactly(int.from_bytes(exactly(8))))
-    return message
-
-
-def send(channel: socket.socket, message: Message) -> None:
-    channel.sendall(encode(message))
-
-
-def receive(channel: socket.socket) -> Message:
-    return decode(channel.recv)

@@ -10,10 +10,10 @@ from pathlib import Path
 
 import psutil
 
-from profiler_kit.core.messages import SCRATCH_VARIABLE, SHARED_FOLDER
+from profiler_kit.core.paths import SCRATCH_VARIABLE, SHARED_FOLDER
 
 _FRAME = re.compile(r'File "(.*)", line (\d+) in (.*)')
-_WAITING = re.compile(r"/torch/(distributed|autograd|nn/parallel|cuda)/|/profiler_kit/core/messages")
+_WAITING = re.compile(r"/torch/(distributed|autograd|nn/parallel|cuda)/|/profiler_kit/core/wire")
 
 
 def dump_on_signal(rank: int, worker: int) -> None:

@@ -2,7 +2,7 @@
 
 import re
 
-from profiler_kit.core import allocators, secrets, shell, starting
+from profiler_kit.core import allocators, launch_env, secrets, shell
 from profiler_kit.core.config import Config, given_to_script, spell, varying
 from profiler_kit.core.frameworks import FRAMEWORKS
 from profiler_kit.core.result import Best, Run, Script
@@ -80,7 +80,7 @@ def _watch_command(config: Config, stored: Script) -> list[str]:
             before.append(f"{key}={restored(key, value)}")
     args = {key: restored(key, value) for key, value in config.args.items()}
     script = [*(["-m"] if config.script == "module" else []), stored.program or config.model]
-    script += starting.filled(secrets.with_variables(stored.arguments), args)
+    script += launch_env.filled(secrets.with_variables(stored.arguments), args)
     return [*(["env", *before] if before else []), "profkit", "watch", *options, *script]
 
 

@@ -11,7 +11,7 @@ from profiler_kit.analysis.findings.advice import Command
 from profiler_kit.analysis.results import command_of, measurement_of, with_analyses
 from profiler_kit.core.errors import Interrupted, ProfkitError
 from profiler_kit.core.measurement import Measurement, Observation
-from profiler_kit.core.messages import XSPACE_FILE
+from profiler_kit.core.paths import XSPACE_FILE
 from profiler_kit.core.result import Run
 from profiler_kit.core.secrets import HIDDEN
 from profiler_kit.core.shell import run_word

@@ -14,7 +14,7 @@ from urllib.parse import quote, unquote, urlsplit
 
 import msgspec
 
-from profiler_kit.core import messages as m
+from profiler_kit.core import messages as m, wire
 from profiler_kit.core.errors import ProfkitError
 from profiler_kit.core.listing import Entry, HistoryPoint
 from profiler_kit.core.measurement import Rank
@@ -121,9 +121,9 @@ class Tracker:
     def _ask(self, action: str, **arguments: Any) -> Any:
         assert self._process.stdin and self._process.stdout
         try:
-            self._process.stdin.write(m.encode(m.TrackingRequest(action, {"uri": self.uri, **arguments})))
+            self._process.stdin.write(wire.encode(m.TrackingRequest(action, {"uri": self.uri, **arguments})))
             self._process.stdin.flush()
-            answer = cast(m.Tracked, m.decode(self._process.stdout.read))
+            answer = cast(m.Tracked, wire.decode(self._process.stdout.read))
         except (OSError, EOFError, msgspec.DecodeError):
             answer = m.Tracked(error="MLflow's client ended. Check that `import mlflow` works.", store_failed=True)
         if answer.error is None:

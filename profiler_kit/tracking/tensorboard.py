@@ -6,7 +6,7 @@ from pathlib import Path
 from typing import Any
 
 from profiler_kit.core.config import spell, varying
-from profiler_kit.core.messages import XSPACE_FILE
+from profiler_kit.core.paths import XSPACE_FILE
 from profiler_kit.core.result import Result, Run
 from profiler_kit.reports import markdown
 from profiler_kit.reports.data import tracked_metrics

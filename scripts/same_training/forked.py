@@ -16,7 +16,7 @@ from typing import Any
 import torch
 import torch._dynamo
 
-from profiler_kit.core import inbox, messages as m
+from profiler_kit.core import inbox, messages as m, wire
 from profiler_kit.core.catalog import Source
 from profiler_kit.core.config import Config, Plan, script_config
 from profiler_kit.core.measurement import Numerics
@@ -38,7 +38,7 @@ def check(command: list[str], seed: int = 42, **settings: Any) -> Numerics:
     reference = numerics.reference_of(config)
 
     def take(wanted: Config, sampling: Sampling) -> TrainingSample:
-        return _sample(tuple(command), m.encode(m.Sample(Source(target=""), wanted, Plan(), sampling)))
+        return _sample(tuple(command), wire.encode(m.Sample(Source(target=""), wanted, Plan(), sampling)))
 
     try:
         return numerics.compare(take, reference, config)
@@ -49,7 +49,7 @@ def check(command: list[str], seed: int = 42, **settings: Any) -> Numerics:
 @functools.lru_cache(8)
 def _sample(command: tuple[str, ...], encoded: bytes) -> TrainingSample:
     parts = iter([encoded[:8], encoded[8:]])
-    request: Any = m.decode(lambda size: next(parts))
+    request: Any = wire.decode(lambda size: next(parts))
     box = inbox.Inbox(m.Watch(request.config, request.plan, source=request.source, sampling=request.sampling))
     if not (child := os.fork()):
         _be_script(list(command), box.address, request.config.seed)

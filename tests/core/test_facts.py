@@ -7,7 +7,7 @@ from msgspec import msgpack
 from profiler_kit.core.errors import ProfkitError
 from profiler_kit.core.facts import Compiler, Facts, Loader, Operators, SeenSettings, from_applied, to_applied
 from profiler_kit.core.measurement import WarmUp
-from profiler_kit.core.messages import Began
+from profiler_kit.core.messages import Started
 from profiler_kit.runtime.drivers.observer import Observer
 from profiler_kit.storage import store
 
@@ -50,10 +50,10 @@ def test_unknown_threads_leave_the_configs_own():
 
 
 def test_only_a_loop_that_was_observed_has_settings_of_its_own():
-    began = Began(warm_up=WarmUp(first_step_ms=1, steps=0, step_ms=1))
-    assert not began.settings
-    Observer().describe(began)
-    assert began.settings and began.settings.config_fields()["framework"] == "unknown"
+    started = Started(warm_up=WarmUp(first_step_ms=1, steps=0, step_ms=1))
+    assert not started.settings
+    Observer().describe(started)
+    assert started.settings and started.settings.config_fields()["framework"] == "unknown"
 
 
 def test_a_stored_fact_of_the_wrong_type_is_damage():

@@ -3,7 +3,7 @@
 from pathlib import Path
 
 import pytest
-from support.loops import in_new_process
+from support.hooked import in_new_process
 from support.program import codes, profkit
 
 import profiler_kit

@@ -9,7 +9,7 @@ import pytest
 from support.program import MARK, PROFKIT, marked_processes, profkit, wait_for
 
 import profiler_kit
-from profiler_kit.core import inbox, messages
+from profiler_kit.core import inbox, messages, wire
 from profiler_kit.measure.request.checking import ScriptCall
 from profiler_kit.measure.request.scripts import config_of
 
@@ -140,10 +140,10 @@ def test_only_this_users_processes_get_the_request(monkeypatch):
     box = inbox.Inbox(messages.Warn("the request"))
     box.start()
     with inbox.connect(box.address) as channel:
-        assert messages.receive(channel).text == "the request"
+        assert wire.receive(channel).text == "the request"
     monkeypatch.setattr(inbox, "peer", lambda channel: (1, os.geteuid() + (channel.getsockname() != "")))
     with inbox.connect(box.address) as channel, pytest.raises(EOFError):
-        messages.receive(channel)
+        wire.receive(channel)
     box.close()
 
 

@@ -4,7 +4,7 @@ import pytest
 from support.program import ROOT
 
 from profiler_kit.core.errors import ProfkitError
-from profiler_kit.core.starting import filled
+from profiler_kit.core.launch_env import filled
 from profiler_kit.measure.request.checking import ScriptCall
 from profiler_kit.measure.request.studies import read_request
 

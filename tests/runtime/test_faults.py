@@ -8,7 +8,7 @@ import weakref
 
 import pytest
 
-from profiler_kit.core import messages as m
+from profiler_kit.core import messages as m, wire
 from profiler_kit.core.config import Config, Plan
 from profiler_kit.runtime import faults
 from profiler_kit.runtime.drivers import outbox
@@ -74,12 +74,12 @@ def test_a_reader_that_pauses_holds_nothing_up_and_misses_nothing(monkeypatch):
     monkeypatch.setattr(outbox, "MAX_BACKLOG_BYTES", 2 << 20)
     ours, theirs = socket.socketpair()
     monkeypatch.setattr(outbox.inbox, "connect", lambda address: theirs)
-    m.send(ours, m.Watch(Config(model="train.py"), Plan()))
+    wire.send(ours, m.Watch(Config(model="train.py"), Plan()))
     with ours, theirs:
         box, texts = outbox.Outbox(""), [os.urandom(25_000).hex() for _ in range(20)]
         for text in texts:
             box.send(m.Remark(text))
-        found = [m.decode(lambda size: box.send(m.Alive()) or ours.recv(size)).text for _ in texts]
+        found = [wire.decode(lambda size: box.send(m.Alive()) or ours.recv(size)).text for _ in texts]
         assert found == texts
         with pytest.raises(OSError, match="no longer reads"):
             box.send(m.Remark("x" * (4 << 20)))

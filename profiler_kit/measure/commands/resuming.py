@@ -37,7 +37,7 @@ def _job(run: Run, index: int, machines: Machines) -> Job:
     result = run.results[index]
     job = subject_of(result.config).stored_job(run, result, machines)
     free = ("user", "memory_bytes", "gpus", *(["host"] if run.cluster else []))
-    job.index, job.began_in = index, {name: then for name, then in run.environment.items() if name not in free}
+    job.index, job.first_environment = index, {name: then for name, then in run.environment.items() if name not in free}
     if job.config.revision and result.code and result.code.git_commit:
         job.source = revision.at_commit(job, result.code.git_commit, machines.site.scratch).source
     return job

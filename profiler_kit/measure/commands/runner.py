@@ -67,7 +67,7 @@ def _sites_for(studies: list[Study], cluster: str | None, configs: int) -> Itera
         if cluster is None:
             yield Here(launchers)
             return
-        from profiler_kit.measure.workers.cluster.joining import joined
+        from profiler_kit.measure.workers.cluster.ray_connection import joined
 
         log.debug("reserving nodes")
         with joined(cluster):

@@ -233,7 +233,7 @@ class Tuner:
             code=known.code,
         )
         job = Job(config, subject_of(config).source_like(first, config), measurement, first.device_memory_bytes)
-        job.call, job.began_in = first.call, first.began_in
+        job.call, job.first_environment = first.call, first.first_environment
         job.warmup, job.supervises_reads = first.warmup, first.supervises_reads
         return job
 

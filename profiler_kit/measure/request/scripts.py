@@ -16,10 +16,10 @@ from profiler_kit.core.catalog import Source
 from profiler_kit.core.config import UNKNOWN, Config, script_config
 from profiler_kit.core.errors import ProfkitError
 from profiler_kit.core.frameworks import DEFAULT_FRAMEWORK
+from profiler_kit.core.launch_env import ARGV, PLACEHOLDER, filled
 from profiler_kit.core.measurement import Measurement
 from profiler_kit.core.result import Result, Run, Script
 from profiler_kit.core.secrets import HIDDEN, Secrets
-from profiler_kit.core.starting import ARGV, PLACEHOLDER, filled
 from profiler_kit.measure.request.checking import ScriptCall, Study
 from profiler_kit.measure.request.machines import Machines
 from profiler_kit.measure.request.stored_secrets import arguments_with_secrets, with_secrets

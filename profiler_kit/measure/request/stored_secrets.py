@@ -7,7 +7,7 @@ from typing import Any
 from profiler_kit.core import secrets, shell
 from profiler_kit.core.config import Config
 from profiler_kit.core.errors import ProfkitError
-from profiler_kit.core.starting import ARGV
+from profiler_kit.core.launch_env import ARGV
 
 
 def with_secrets(config: Config, read_arg: Callable[[str], Any]) -> Config:

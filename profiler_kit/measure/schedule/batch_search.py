@@ -28,7 +28,7 @@ def find_largest(job: Job, site: Site) -> None:
         try:
             with job.worker(site) as worker:
                 # Past the first step, whose update creates the optimizer's state.
-                began = worker.ask(m.Start(job.source, config, 3, limit and int(MARGIN * limit)), m.Began)
+                started = worker.ask(m.Start(job.source, config, 3, limit and int(MARGIN * limit)), m.Started)
         except WorkerFailed as error:
             if error.failure.status == "out_of_memory":
                 return False
@@ -36,7 +36,7 @@ def find_largest(job: Job, site: Site) -> None:
                 log.warning("A batch of %d fails, and counts as too large: %s", size, error)
                 return False
             raise
-        if began.samples_per_step is None:
+        if started.samples_per_step is None:
             raise WorkerFailed(m.Failed("error", "The builder ignores `batch_size`, so there is no largest batch."))
         return True
 

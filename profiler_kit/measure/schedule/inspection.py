@@ -84,7 +84,7 @@ def _trace(live: LiveTrial, site: Site, request: m.Trace) -> m.Traced:
             raise
     live.worker.close()
     with live.job.worker(site) as worker:  # The script had too few steps left.
-        worker.ask(live.job.start(2), m.Began)
+        worker.ask(live.job.start(2), m.Started)
         return worker.ask(request, m.Traced)
 
 

@@ -56,13 +56,13 @@ class Job:
     supervises_reads: bool = True
     """False once a script has shown that its native code opens many files, and none that the trial wrote."""
 
-    began: m.Began | None = None
+    started: m.Started | None = None
     """What its latest trial said of itself."""
 
     deadline: float | None = None
     """When its trial is given up, by `time.monotonic`."""
 
-    began_in: dict[str, Any] = field(default_factory=dict)
+    first_environment: dict[str, Any] = field(default_factory=dict)
     """In a run that is resumed, the machine and the versions of its earlier trials."""
 
     _worker: Worker | None = None
@@ -98,20 +98,20 @@ class Job:
         return m.Start(self.source, self.config, steps, self.plan.memory_limit_bytes, self.plan, self.supervises_reads)
 
     def check_environment(self, now: dict[str, Any]) -> None:
-        for name, then in self.began_in.items():
+        for name, then in self.first_environment.items():
             if now.get(name, then) != then:
                 raise ProfkitError(f"The run began with {name} {then}, and here it is {now[name]}.", NOT_POOLED)
 
-    def check_resumed(self, began: m.Began) -> None:
+    def check_resumed(self, started: m.Started) -> None:
         """Only a trial shows which versions, device and modules the user's code takes."""
-        self.check_environment(began.versions)
+        self.check_environment(started.versions)
         known = self.measurement
-        if not (self.began_in and known.trials):
+        if not (self.first_environment and known.trials):
             return
-        if began.settings and (device := began.device_name or host.cpu_name()) != known.device_name:
+        if started.settings and (device := started.device_name or host.cpu_name()) != known.device_name:
             raise ProfkitError(f"The run began on a {known.device_name}, and this is a {device}.", NOT_POOLED)
         for name, then in ((known.code and known.code.modules) or {}).items():
-            if began.modules.get(name, then) != then:
+            if started.modules.get(name, then) != then:
                 raise ProfkitError(f"The module {name} has changed since the run began.", NOT_POOLED)
 
     def fail(self, failure: m.Failed) -> None:

@@ -15,14 +15,14 @@ CONTEXT_BYTES = 600 * 10**6
 HOST_MARGIN = 1.2
 
 
-def note_needs(job: Job, began: m.Began, host_bytes_taken: int) -> None:
+def note_needs(job: Job, started: m.Started, host_bytes_taken: int) -> None:
     """`host_bytes_taken` is how much less the machine has free since the start, and so covers a loader's workers."""
-    assert began.memory
-    resident = job.measurement.config.ranks * began.memory.rss_bytes
+    assert started.memory
+    resident = job.measurement.config.ranks * started.memory.rss_bytes
     # TensorFlow does not say what it reserves, and its pool grows by doubling.
-    on_device = began.memory.reserved_bytes or 2 * (began.memory.allocated_bytes or 0) or resident
+    on_device = started.memory.reserved_bytes or 2 * (started.memory.allocated_bytes or 0) or resident
     on_host = max(job.needs.host_bytes, resident, host_bytes_taken)
-    job.needs = Needs(max(job.needs.device_bytes, on_device), on_host, began.gpu_ids)
+    job.needs = Needs(max(job.needs.device_bytes, on_device), on_host, started.gpu_ids)
 
 
 def fit_together(

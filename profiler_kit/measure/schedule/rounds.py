@@ -98,7 +98,7 @@ class Rounds:
             for index, job in enumerate(jobs):
                 trials.check_room(jobs[index:])
                 trials.start(job, self._on_failed_start, self._turns.least_warmup())
-                self._note_what_began(job)
+                self._note_started(job)
                 if len(jobs) > 1:
                     _refuse_loaders([job], {x.job.measurement.facts.loader.num_workers or 0 for x in trials.live})
             trials.check_room([])
@@ -122,15 +122,15 @@ class Rounds:
         if not self._is_rough:
             self._on.progress.note(text)
 
-    def _note_what_began(self, job: Job) -> None:
-        if not (began := job.began):
+    def _note_started(self, job: Job) -> None:
+        if not (started := job.started):
             return
-        self._on.progress.run.environment |= began.versions
-        for remark in began.remarks:
+        self._on.progress.run.environment |= started.versions
+        for remark in started.remarks:
             self._note(remark)
         # Beside another count, the script's own is one of the values to compare. Beside `as-is` it is no change.
-        left_alone = [name for name in began.unchanged if any(getattr(x.config, name) is None for x in self._group)]
-        reasons = [Observation("setting_had_no_effect", name, began.unchanged[name]) for name in left_alone]
+        left_alone = [name for name in started.unchanged if any(getattr(x.config, name) is None for x in self._group)]
+        reasons = [Observation("setting_had_no_effect", name, started.unchanged[name]) for name in left_alone]
         samples.add_effects(job.measurement, reasons)
 
     def _has_neighbours(self) -> bool:
@@ -154,7 +154,7 @@ class Rounds:
         """A config has failed only if it fails alone."""
         try:
             with beside.job.worker(site) as worker:
-                worker.ask(beside.job.start(), m.Began)
+                worker.ask(beside.job.start(), m.Started)
                 if beside.steps:
                     worker.ask(m.Time(beside.steps), m.Timed)
         except WorkerFailed as error:

@@ -23,18 +23,18 @@ _OF_A_COUNTED_STEP = ("flops_per_step", "flops_left_out", "tensor_memory", "unav
 NAMED_UPLOADS = 5
 
 
-def add_facts(measurement: Measurement, began: m.Began) -> None:
+def add_facts(measurement: Measurement, started: m.Started) -> None:
     for name in _FACTS:
-        setattr(measurement, name, getattr(began, name))
-    if began.unavailable or began.tensor_memory:
+        setattr(measurement, name, getattr(started, name))
+    if started.unavailable or started.tensor_memory:
         for name in _OF_A_COUNTED_STEP:
-            setattr(measurement, name, getattr(began, name))
+            setattr(measurement, name, getattr(started, name))
     first = measurement.facts.compiler  # Only the first trial compiles with a cold cache.
     cold = Compiler(compile_s=first.compile_s, compile_cache_hits=first.compile_cache_hits)
-    measurement.facts = measurement.facts | began.facts | Facts(compiler=cold)
-    measurement.environment = measurement.environment | began.environment
-    if measurement.code and began.modules:
-        measurement.code = structs.replace(measurement.code, modules=began.modules)
+    measurement.facts = measurement.facts | started.facts | Facts(compiler=cold)
+    measurement.environment = measurement.environment | started.environment
+    if measurement.code and started.modules:
+        measurement.code = structs.replace(measurement.code, modules=started.modules)
 
 
 def add_other_programs(measurement: Measurement, card: CardState | None) -> None:

@@ -89,7 +89,7 @@ class Trials:
         asked_at, worker = time.time(), None
         try:
             worker = self._workers.enter_context(job.worker(self._site))
-            began = worker.ask(structs.replace(job.start(), least_warmup=least_warmup), m.Began)
+            started = worker.ask(structs.replace(job.start(), least_warmup=least_warmup), m.Started)
         except WorkerFailed as error:
             if worker:
                 worker.close()
@@ -98,26 +98,26 @@ class Trials:
             on_failure(error)
             self._fail(job, error, alone=not self.live)
             return
-        job.check_resumed(began)
-        if began.code and not job.config.revision:  # Another commit runs from an export, which git knows nothing of.
-            job.measurement.code = began.code
-        samples.add_facts(job.measurement, began)
-        job.began = began
-        samples.add_other_programs(job.measurement, nvml.state_of(began.gpu_ids, self._cards))
-        if began.settings:
-            _add_what_the_script_chose(job, began)
+        job.check_resumed(started)
+        if started.code and not job.config.revision:  # Another commit runs from an export, which git knows nothing of.
+            job.measurement.code = started.code
+        samples.add_facts(job.measurement, started)
+        job.started = started
+        samples.add_other_programs(job.measurement, nvml.state_of(started.gpu_ids, self._cards))
+        if started.settings:
+            _add_what_the_script_chose(job, started)
         trial = Trial(
             round=self._round,
             sitting=self._sitting,
-            start_s=began.built_at - asked_at - began.build_s,
-            build_s=began.build_s,
-            warm_up=began.warm_up,
+            start_s=started.built_at - asked_at - started.build_s,
+            build_s=started.build_s,
+            warm_up=started.warm_up,
             node=self._site.node,
         )
         job.measurement.trials.append(trial)
-        job.loads_ahead = began.loads_ahead
-        room.note_needs(job, began, free_bytes - self._site.call(host.free_memory_bytes))
-        self.live.append(LiveTrial(job, worker, trial, began.warm_up.step_ms))
+        job.loads_ahead = started.loads_ahead
+        room.note_needs(job, started, free_bytes - self._site.call(host.free_memory_bytes))
+        self.live.append(LiveTrial(job, worker, trial, started.warm_up.step_ms))
 
     def take_turns(self, cycles: Cycles) -> None:
         for each in self.live:
@@ -170,9 +170,9 @@ def _shorten_warm_up(job: Job, failure: m.Failed) -> bool:
     return True
 
 
-def _add_what_the_script_chose(job: Job, began: m.Began) -> None:
-    seen = {name: value for name, value in began.settings.config_fields().items() if name in SEEN_IN_SCRIPTS}
-    job.measurement.config = structs.replace(job.measurement.config, **seen, ranks=began.ranks)
-    job.measurement.device_name = began.device_name or host.cpu_name()
-    job.device_memory_bytes = began.device_memory_bytes
-    samples.add_effects(job.measurement, began.observations)
+def _add_what_the_script_chose(job: Job, started: m.Started) -> None:
+    seen = {name: value for name, value in started.settings.config_fields().items() if name in SEEN_IN_SCRIPTS}
+    job.measurement.config = structs.replace(job.measurement.config, **seen, ranks=started.ranks)
+    job.measurement.device_name = started.device_name or host.cpu_name()
+    job.device_memory_bytes = started.device_memory_bytes
+    samples.add_effects(job.measurement, started.observations)

@@ -17,10 +17,11 @@ from contextlib import closing, suppress
 from pathlib import Path
 from typing import Any
 
-from profiler_kit.core import allocators, messages as m, nvml, stacks
+from profiler_kit.core import allocators, messages as m, nvml, stacks, wire
 from profiler_kit.core.config import UNKNOWN, Plan
 from profiler_kit.core.errors import ProfkitError, Unsupported, ending, over_the_limit
 from profiler_kit.core.frameworks import DEFAULT_FRAMEWORK
+from profiler_kit.core.paths import SCRATCH_VARIABLE
 from profiler_kit.core.secrets import LOGIN_VARIABLES, Secrets, hide_uri
 from profiler_kit.measure.workers import host_memory, interpreters
 from profiler_kit.measure.workers.pseudo_terminal import Terminal
@@ -63,7 +64,7 @@ class Launcher:
                 stderr=output,
                 start_new_session=True,  # Ctrl-C is for the parent, which then ends the rest in order.
             )
-        self._log, self.scratch = log, Path(env[m.SCRATCH_VARIABLE])
+        self._log, self.scratch = log, Path(env[SCRATCH_VARIABLE])
         self.secrets = Secrets(env)
         self._up = False
         self.warnings: set[str] = set()
@@ -77,12 +78,12 @@ class Launcher:
         ours, theirs = socket.socketpair()
         self._channel.settimeout(DEFAULT_TIMEOUT_S)
         try:
-            if not self._up and isinstance(greeting := m.receive(self._channel), m.Failed):
+            if not self._up and isinstance(greeting := wire.receive(self._channel), m.Failed):
                 raise WorkerFailed(self.secrets.hide_in(greeting))
             self._up = True
-            m.send(self._channel, m.Launch())
+            wire.send(self._channel, m.Launch())
             socket.send_fds(self._channel, [b"s"], [theirs.fileno(), terminal])
-            launched = m.receive(self._channel)
+            launched = wire.receive(self._channel)
         except (EOFError, OSError):
             ours.close()
             self.close()
@@ -98,15 +99,15 @@ class Launcher:
     def reap(self, pid: int) -> m.Reaped | None:
         self._workers.discard(pid)
         with suppress(EOFError, OSError):
-            m.send(self._channel, m.Reap(pid))
-            if isinstance(answer := m.receive(self._channel), m.Reaped):
+            wire.send(self._channel, m.Reap(pid))
+            if isinstance(answer := wire.receive(self._channel), m.Reaped):
                 return answer
         _kill_group(pid)
         return None
 
     def close(self) -> None:
         with suppress(OSError):
-            m.send(self._channel, m.Close())
+            wire.send(self._channel, m.Close())
         self._channel.close()
         if self._up:
             with suppress(subprocess.TimeoutExpired):
@@ -142,7 +143,7 @@ class LocalWorker:
         if isinstance(request, m.Start) and _is_on_cpu(request.config.device):
             self._memory_limit_bytes = request.memory_limit_bytes
         try:
-            m.send(self._channel, request)
+            wire.send(self._channel, request)
             while m.is_progress(answer := self._receive()):
                 if isinstance(answer, m.Warn) and answer.text not in self._launcher.warnings:
                     self._launcher.warnings.add(answer.text)
@@ -156,7 +157,7 @@ class LocalWorker:
             raise WorkerFailed(self._cause_of_death()) from None
         if isinstance(answer, m.Failed):
             raise WorkerFailed(self._if_killed_for_memory(answer))
-        if isinstance(request, m.Start) and isinstance(answer, m.Began) and answer.settings.device == "cpu":
+        if isinstance(request, m.Start) and isinstance(answer, m.Started) and answer.settings.device == "cpu":
             self._memory_limit_bytes = request.memory_limit_bytes
         assert isinstance(answer, expected)
         return answer
@@ -170,7 +171,7 @@ class LocalWorker:
                 self.close()
                 raise WorkerFailed(m.Failed("out_of_memory", f"{over_the_limit(taken, limit)}."))
         self._channel.settimeout(max(0.001, deadline - time.monotonic()))
-        return self._secrets.hide_in(m.receive(self._channel))
+        return self._secrets.hide_in(wire.receive(self._channel))
 
     def _note_secrets(self, request: m.Message) -> None:
         """The user's code may print what it is given, or quote it in an error."""
@@ -254,7 +255,7 @@ class Launchers:
     def _environ(self) -> dict[str, str]:
         # What the user's code prints goes to a log.
         environ = {name: value for name, value in os.environ.items() if name not in LOGIN_VARIABLES}
-        environ[m.SCRATCH_VARIABLE] = str(self.scratch)
+        environ[SCRATCH_VARIABLE] = str(self.scratch)
         if "MLFLOW_TRACKING_URI" in environ:
             environ["MLFLOW_TRACKING_URI"] = hide_uri(environ["MLFLOW_TRACKING_URI"])
         # A cache of the run's own makes the first compilation cold and later rounds cheap. Importing

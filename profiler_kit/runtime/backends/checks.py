@@ -10,7 +10,7 @@ from profiler_kit.core.errors import NothingTrained, ProfkitError, Unsupported
 from profiler_kit.core.frameworks import FRAMEWORKS
 from profiler_kit.core.measurement import Observation
 from profiler_kit.core.memory import TensorMemory
-from profiler_kit.core.messages import Began, MemoryRead
+from profiler_kit.core.messages import MemoryRead, Started
 from profiler_kit.core.workload import Workload
 
 _IN_EVERY_BACKEND = {
@@ -109,14 +109,14 @@ def no_effect(setting: str, reason: str) -> Observation:
     return Observation("setting_had_no_effect", setting, reason)
 
 
-def allocator(config: Config, began: Began) -> None:
+def allocator(config: Config, started: Started) -> None:
     """Note which allocator this process has, and whether that is the one asked for."""
-    began.environment["allocator"] = found = allocators.in_use()
+    started.environment["allocator"] = found = allocators.in_use()
     if config.allocator not in (allocators.DEFAULT, found):
         said = f"--allocator {config.allocator} was asked for, but the process has {found}."
-        began.observations.append(no_effect("allocator", f"{said} Look at LD_PRELOAD in your environment."))
+        started.observations.append(no_effect("allocator", f"{said} Look at LD_PRELOAD in your environment."))
     elif config.allocator != allocators.DEFAULT:
-        began.recipe = ["# in the shell, before Python starts:", f"# {allocators.line(found)}", *began.recipe]
+        started.recipe = ["# in the shell, before Python starts:", f"# {allocators.line(found)}", *started.recipe]
 
 
 def without_effect(config: Config, dtypes: Mapping[str, int], layouts: Mapping[str, int]) -> Iterator[Observation]:

@@ -6,7 +6,7 @@ from collections.abc import Callable
 from typing import Any
 
 from profiler_kit.core.config import UNKNOWN
-from profiler_kit.core.messages import Began
+from profiler_kit.core.messages import Started
 from profiler_kit.runtime.device import Device
 
 QUEUED = (
@@ -16,15 +16,15 @@ QUEUED = (
 
 
 class Observer:
-    def describe(self, began: Began) -> Device:
+    def describe(self, started: Started) -> Device:
         """Fill in what the first step has shown, and give the device that it ran on."""
-        began.versions["python"] = platform.python_version()
-        began.settings.framework = UNKNOWN
+        started.versions["python"] = platform.python_version()
+        started.settings.framework = UNKNOWN
         if "jax" in sys.modules or "paddle" in sys.modules:
-            began.remarks.append("These are the host's times. On a GPU, wait for it at the end of each phase.")
+            started.remarks.append("These are the host's times. On a GPU, wait for it at the end of each phase.")
         return Device()
 
-    def verify(self, began: Began) -> None:
+    def verify(self, started: Started) -> None:
         """Add what became of the settings that were applied to a script."""
 
     def is_finite(self) -> bool:
@@ -49,13 +49,13 @@ class Observer:
     def begin_survey(self) -> None:
         """Start to inspect the second step, which may slow it."""
 
-    def end_survey(self, began: Began) -> None:
+    def end_survey(self, started: Started) -> None:
         """Add what was learned. This is called even where no step could be spared."""
 
-    def start_counting(self, began: Began, phase: Callable[[], str]) -> bool:
+    def start_counting(self, started: Started, phase: Callable[[], str]) -> bool:
         """Follow the next step operator by operator, for its FLOPs and its tensors. False if that cannot be done."""
         why = "In a loop of your own, only torch's operators can be followed."
-        began.unavailable = {"mfu": why, "tensor_memory": why}
+        started.unavailable = {"mfu": why, "tensor_memory": why}
         return False
 
     def discard_flop_count(self) -> None:
@@ -65,7 +65,7 @@ class Observer:
         """Stop following operators. False if that has to be tried again after the next step."""
         return True
 
-    def add_counts(self, began: Began) -> bool:
+    def add_counts(self, started: Started) -> bool:
         """Add the counted step's FLOPs and tensors. False if the count was discarded."""
         return False
 

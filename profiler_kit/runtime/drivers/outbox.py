@@ -5,7 +5,7 @@ import socket
 from contextlib import suppress
 from typing import cast
 
-from profiler_kit.core import inbox, messages as m
+from profiler_kit.core import inbox, messages as m, wire
 
 MAX_BACKLOG_BYTES = 8 << 20
 LAST_WAIT_MS = 5_000
@@ -32,15 +32,15 @@ class Outbox:
         self._is_connected, self._backlog = False, bytearray()
 
     def receive(self) -> m.Message:
-        return m.receive(self._channel)
+        return wire.receive(self._channel)
 
     def send(self, message: m.Message) -> None:
         """What the socket has no room for goes with a later message. Raises OSError if nothing reads them."""
         if not self._is_connected:
             self._connect()
         if self.request.source:  # A trial may wait.
-            return m.send(self._channel, message)
-        self._backlog += m.encode(message)
+            return wire.send(self._channel, message)
+        self._backlog += wire.encode(message)
         self._push()
         if len(self._backlog) > MAX_BACKLOG_BYTES:
             raise OSError("profkit's own process no longer reads the steps")

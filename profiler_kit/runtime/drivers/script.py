@@ -11,7 +11,7 @@ from typing import Any
 
 import psutil
 
-from profiler_kit.core import messages as m, stacks, starting
+from profiler_kit.core import launch_env, messages as m, stacks
 from profiler_kit.core.config import given_to_script
 from profiler_kit.core.errors import ProfkitError, Unsupported
 from profiler_kit.core.measurement import DATA, WHOLE_STEP
@@ -165,32 +165,34 @@ class ScriptFollower:
         loop.between_steps()
         return result
 
-    def _check(self, began: m.Began) -> None:
+    def _check(self, started: m.Started) -> None:
         """What holds for every framework: each setting took effect, and each named function was found."""
-        config, found = self._request.config, {each.subject for each in began.observations}
+        config, found = self._request.config, {each.subject for each in started.observations}
 
         def no_effect(setting: str, reason: str) -> None:
             if setting not in found:
-                began.observations.append(checks.no_effect(setting, reason))
+                started.observations.append(checks.no_effect(setting, reason))
 
-        checks.allocator(config, began)
+        checks.allocator(config, started)
         if self._request.source:
             check_isolation(self._request.source)
-            began.modules = imported_modules()
+            started.modules = imported_modules()
         for name in self._named.give_up():
-            began.remarks.append(f"The first steps called no function named {name}, so --data-fn changed nothing.")
+            started.remarks.append(f"The first steps called no function named {name}, so --data-fn changed nothing.")
         for name in self._named.generators:
-            began.remarks.append(f"{name} is a generator, which --data-fn cannot time. Name a function that it calls.")
-        if (framework := began.settings.framework) != "torch":
+            started.remarks.append(
+                f"{name} is a generator, which --data-fn cannot time. Name a function that it calls."
+            )
+        if (framework := started.settings.framework) != "torch":
             for name in given_to_script(config):
                 flag = f"--{name.replace('_', '-')}"
                 no_effect(name, f"{flag} is for a torch script, and this one's framework is {framework}. Use --arg.")
-        if config.threads and (threads := began.settings.threads) not in (None, config.threads):
+        if config.threads and (threads := started.settings.threads) not in (None, config.threads):
             no_effect("threads", f"The script overrides --threads {config.threads} with its own {threads}.")
         for name, value in config.env.items():
             if os.environ.get(name) != value and name not in ("PYTHONPATH", "PATH"):
                 no_effect(f"env.{name}", f"The script overrides --env {name} with a value of its own.")
-        if self._request.source and self._request.source.torchrun and began.world_size < config.ranks:
+        if self._request.source and self._request.source.torchrun and started.world_size < config.ranks:
             no_effect("ranks", "The ranks joined no process group, so each trained alone.")
 
     def _stop(self) -> None:
@@ -287,4 +289,4 @@ class ScriptFollower:
             return 2, f"It did not call Keras 3's fit. {marks}"
         if self._torch or "paddle" in sys.modules:
             return 1, "No model ran in the main thread of any of its processes."
-        return 0, starting.NO_FRAMEWORK
+        return 0, launch_env.NO_FRAMEWORK

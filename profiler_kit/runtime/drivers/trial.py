@@ -67,9 +67,9 @@ class TrialLoop(UserLoop):
                 case m.Time():
                     yield from self.recorder.time(request.steps, request.lead_steps)
                 case m.Trace():
-                    yield from self._trace(request)
+                    yield from self.trace.take(request)
                     if not (self.recorder.traced or self._finished):
-                        self._send(m.Failed("error", f"{self._no_trace}."))
+                        self._send(m.Failed("error", f"{self.trace.obstacle}."))
         yield 1
 
     def _sample(self) -> Stage[None]:
@@ -93,10 +93,10 @@ class TrialLoop(UserLoop):
 
     def _warm_up(self) -> Stage[None]:
         """A set number of steps, so that all configs time the same stretch of the script, on every rank."""
-        began = yield from self._first_step(self._plan.memory_limit_bytes)
-        began.built_at = time.time() - began.warm_up.first_step_ms / 1000
-        yield from self._survey(began, 1)
-        counted = yield from self._count(began, 2 if self._plan.warmup is None else min(2, self._plan.warmup - 2))
+        started = yield from self._first_step(self._plan.memory_limit_bytes)
+        started.built_at = time.time() - started.warm_up.first_step_ms / 1000
+        yield from self._survey(started, 1)
+        counted = yield from self._count(started, 2 if self._plan.warmup is None else min(2, self._plan.warmup - 2))
         # The queue has filled during these slow steps. Where the loader only just sets the pace, it would take
         # hundreds of steps to run empty, and they would show no wait.
         self.observer.empty_queue()
@@ -116,16 +116,16 @@ class TrialLoop(UserLoop):
         for times in paced:
             step_only(times)
         step_ms = max(1e-3, statistics.fmean(sum(times.values()) for times in paced))
-        began.warm_up = WarmUp(
-            first_step_ms=began.warm_up.first_step_ms, steps=1 + counted + len(steps), step_ms=step_ms
+        started.warm_up = WarmUp(
+            first_step_ms=started.warm_up.first_step_ms, steps=1 + counted + len(steps), step_ms=step_ms
         )
-        self._complete(began)
+        self._complete(started)
         wait_ms = statistics.fmean(host_ms(each).get(DATA, 0.0) for each in latest)
-        wait_ms += began.facts.epoch_start_ms_per_step()
-        began.loads_ahead = (
+        wait_ms += started.facts.epoch_start_ms_per_step()
+        started.loads_ahead = (
             "a loader" if workers and wait_ms > SETS_THE_PACE * step_ms else self.observer.loads_unseen()
         )
-        began.memory = self.recorder.telemetry.memory()
+        started.memory = self.recorder.telemetry.memory()
         self.recorder.telemetry.reset_memory()
-        began.remarks += self._remarks
-        self._send(began)
+        started.remarks += self._remarks
+        self._send(started)

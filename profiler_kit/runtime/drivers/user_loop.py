@@ -1,19 +1,15 @@
 """Record a loop that the user's code drives. The recorder runs only between its steps."""
 
 import math
-import os
 import statistics
 import sys
 from collections import deque
 from collections.abc import Callable
-from contextlib import suppress
 from copy import copy
 from functools import partial
 from time import monotonic, perf_counter_ns
 from types import CodeType
 from typing import Any
-
-from msgspec import structs
 
 from profiler_kit.core import messages as m
 from profiler_kit.core.config import Plan
@@ -22,19 +18,14 @@ from profiler_kit.core.measurement import LiveMemory, WarmUp
 from profiler_kit.core.values import absolute_uri
 from profiler_kit.runtime import faults, functions
 from profiler_kit.runtime.clock import OURS
-from profiler_kit.runtime.device import Device, NoTrace
+from profiler_kit.runtime.device import Device
 from profiler_kit.runtime.drivers import job
+from profiler_kit.runtime.drivers.loop_trace import LoopTrace
 from profiler_kit.runtime.drivers.observer import Observer
 from profiler_kit.runtime.drivers.sampler import Sampler
 from profiler_kit.runtime.recorder import Recorder, Stage, Step
 
 WARM_UP_STEPS = 5
-TRACE_AFTER_ON_CPU, TRACE_AFTER_ON_GPU = 10, 100
-TRACE_ATTEMPTS = 3
-CANNOT_DETACH = (
-    "the GPU's profiler cannot be detached safely here, and would slow the rest of the training. "
-    "To trace all the same, give --trace-after N"
-)
 MAX_BLOCK_STEPS, MAX_BLOCK_NS = 250, 10**9
 PATIENCE_S, WARN_AFTER_S = 60.0, 5.0
 """A script that has only run its model may yet train it. Where it would be ended first, it is given this long."""
@@ -59,7 +50,7 @@ class UserLoop:
         """The functions that hold the loop, as opposed to those that it calls."""
 
         self.sampler = Sampler(self.clock, self.code)
-        self.check: Callable[[m.Began], None] = lambda began: None
+        self.check: Callable[[m.Started], None] = lambda started: None
         self.loader = Loader()
         self.batch_size: int | None = None
         self.on_join: Callable[[m.Joined], None] = lambda joined: None
@@ -79,11 +70,11 @@ class UserLoop:
 
     def _start(self) -> None:
         self._steps: list[Step] = []
-        self.steps_seen = self._timed = self._trace_after = self._sent_steps = 0
+        self.steps_seen = self._timed = self._sent_steps = 0
         self._sent_ms = 0.0
         self._latest_samples: deque[float] = deque(maxlen=9)
         self.due = self._enough = self._has_joined = False
-        self._no_trace: str | None = None
+        self.trace = LoopTrace(self._plan, self._request, self.recorder, self.remark, lambda: self._finished)
         self.untrained_since: float | None = None
         """When the loop began to look like inference, unless the user said that it is."""
 
@@ -165,10 +156,6 @@ class UserLoop:
             self._alive_at_ns = now + MAX_BLOCK_NS
             self.tell(m.Alive())
 
-    def give_up_tracing(self, reason: str) -> None:
-        self._no_trace = self._no_trace or reason
-        self.recorder.stop_tracing()
-
     def remark(self, text: str) -> None:
         self.tell(m.Remark(text))
 
@@ -191,8 +178,7 @@ class UserLoop:
             if self.watched and self.steps_seen:
                 self.tell(m.Ended(self.loader, self.recorder.telemetry.memory(), self.updates_skipped))
         if self._plan.trace and self._timed and not self.recorder.traced:
-            early = f"the loop ended first. It starts after {self._trace_after} timed steps (--trace-after)"
-            self.tell(m.Untraced(self._no_trace or early))
+            self.tell(m.Untraced(self.trace.why_missing()))
 
     def _pass_on(self, message: m.Message) -> None:
         if isinstance(message, m.Timed):
@@ -223,7 +209,7 @@ class UserLoop:
     def give_up(self, error: Exception) -> None:
         """Stop measuring, and let the training go on. Any hook may call it, in any thread and again and again."""
         if not self.has_stopped:
-            self.has_stopped, self._no_trace = True, self._no_trace or "measuring had stopped"
+            self.has_stopped, self.trace.obstacle = True, self.trace.obstacle or "measuring had stopped"
             said = f"{type(error).__name__}: {error}".encode(errors="replace").decode()
             self.tell(m.Stopped(f"profkit stopped measuring after step {self.steps_seen}: {said}"))
         self._discard_step()
@@ -248,24 +234,18 @@ class UserLoop:
 
     def _all_stages(self) -> Stage[None]:
         plan, recorder, total = self._plan, self.recorder, self._plan.steps or math.inf
-        began = yield from self._first_step()
-        self._send(began)
+        started = yield from self._first_step()
+        self._send(started)
         warm_up = max(WARM_UP_STEPS, 1 + self.loader.read_ahead) if plan.warmup is None else plan.warmup
-        yield from self._survey(began, min(1, warm_up))
+        yield from self._survey(started, min(1, warm_up))
         try:
-            counted = yield from self._count(began, warm_up - 1)
-            yield from recorder.warm_up(began.warm_up.first_step_ms, warm_up - 1 - counted)
+            counted = yield from self._count(started, warm_up - 1)
+            yield from recorder.warm_up(started.warm_up.first_step_ms, warm_up - 1 - counted)
         finally:  # Also if the loop ends here.
-            self._complete(began)
-            self.tell(began)
+            self._complete(started)
+            self.tell(started)
         if plan.trace:
-            usual = (plan.steps or TRACE_AFTER_ON_GPU) if recorder.device.is_gpu else TRACE_AFTER_ON_CPU
-            self._trace_after = int(min(plan.trace_after or usual, total))
-            yield from self._time_until(self._trace_after)
-            if (yield from self._trace_training(is_last=self._timed >= total)) and total > self._timed:
-                left_out = 1 + self.loader.read_ahead
-                while left_out > 0:
-                    left_out -= len((yield left_out))
+            yield from self._trace(total)
         yield from self._time_until(total)
         recorder.send_finished(wait=True)
         self.clock.use(Device())
@@ -277,27 +257,25 @@ class UserLoop:
             yield 2 if self._enough and self._stop else MAX_BLOCK_STEPS
             self.tell(m.Alive())
 
-    def _first_step(self, limit_bytes: int | None = None) -> Stage[m.Began]:
+    def _first_step(self, limit_bytes: int | None = None) -> Stage[m.Started]:
         first_step_ms = yield from self.recorder.first_step()
         warm_up = WarmUp(first_step_ms=first_step_ms, steps=0, step_ms=first_step_ms)
-        began = m.Began(warm_up=warm_up, facts=Facts(loader=copy(self.loader)), outer_run=_active_mlflow_run())
-        self.recorder.use(self.observer.describe(began), limit_bytes)
-        began.settings.batch_size, began.gpu_ids = self.batch_size, self.recorder.device.gpu_ids
+        started = m.Started(warm_up=warm_up, facts=Facts(loader=copy(self.loader)), outer_run=_active_mlflow_run())
+        self.recorder.use(self.observer.describe(started), limit_bytes)
+        started.settings.batch_size, started.gpu_ids = self.batch_size, self.recorder.device.gpu_ids
         if self.recorder.device.new_event:  # The step under way began without one.
             self.clock.cut()
             self.clock.mark(OURS)
-        return began
+        return started
 
     def _join(self) -> None:
         self._has_joined, joined = True, m.Joined(*job.rank(), job.main_file(), self.untrained_since is not None)
-        self._in_lockstep = joined.world_size > 1
-        if self._request:  # In a folder of this process's own, since another may have the same rank.
-            folder, name = os.path.split(self._request.path)
-            joined.trace_path = self._trace_path = os.path.join(folder, f"process-{os.getpid()}", name)
+        self._in_lockstep = self.trace.in_lockstep = joined.world_size > 1
+        joined.trace_path = self.trace.path()
         self.on_join(joined)
         self._send(joined)
 
-    def _survey(self, began: m.Began, count: int) -> Stage[None]:
+    def _survey(self, started: m.Started, count: int) -> Stage[None]:
         """The first step of the warm-up, if there is one."""
         observer = self.observer
         try:
@@ -306,18 +284,18 @@ class UserLoop:
             if count:
                 yield from self.recorder.time(1, warming_up=True)
         finally:
-            observer.end_survey(began)
+            observer.end_survey(started)
 
-    def _count(self, began: m.Began, most: int) -> Stage[int]:
+    def _count(self, started: m.Started, most: int) -> Stage[int]:
         """The FLOPs and tensors of one step of the warm-up. Gives how many steps that took."""
         observer, taken, why = (
             self.observer,
             0,
             "No step of the warm-up was free to be followed. Give a longer --warmup.",
         )
-        began.unavailable = {"mfu": why, "tensor_memory": why}
+        started.unavailable = {"mfu": why, "tensor_memory": why}
         while taken < most and not self._finished:
-            if not observer.start_counting(began, lambda: self.clock.phase):
+            if not observer.start_counting(started, lambda: self.clock.phase):
                 break
             try:
                 (step, *_), taken = (yield from self.recorder.time(1, warming_up=True)), taken + 1
@@ -325,11 +303,11 @@ class UserLoop:
                     taken += len((yield from self.recorder.time(1, warming_up=True)))
             finally:
                 observer.stop_counting()
-            if observer.add_counts(began):
-                if began.flops_per_step and step.tokens:
-                    began.facts.operators.flops_per_token = began.flops_per_step / step.tokens
-                elif began.flops_per_step and step.samples > 0:
-                    began.facts.operators.flops_per_sample = began.flops_per_step / step.samples
+            if observer.add_counts(started):
+                if started.flops_per_step and step.tokens:
+                    started.facts.operators.flops_per_token = started.flops_per_step / step.tokens
+                elif started.flops_per_step and step.samples > 0:
+                    started.facts.operators.flops_per_sample = started.flops_per_step / step.samples
                 break
         return taken
 
@@ -338,17 +316,17 @@ class UserLoop:
             return None
         return LiveMemory(self.steps_seen, self.recorder.telemetry.live_bytes(), self.observer.kept())
 
-    def _complete(self, began: m.Began) -> None:
+    def _complete(self, started: m.Started) -> None:
         """Add the facts that are known only after the whole warm-up."""
-        began.settings.batch_size, began.warm_up.skipped_updates = self.batch_size, self.updates_skipped
-        began.facts |= Facts(loader=self.loader)
+        started.settings.batch_size, started.warm_up.skipped_updates = self.batch_size, self.updates_skipped
+        started.facts |= Facts(loader=self.loader)
         # The first step may have read ahead, and an epoch's last batch may be short.
         usual = list(self._latest_samples)[1:] or self._latest_samples
-        began.samples_per_step = int(statistics.median_high(usual)) if usual else None
-        if self.batch_size and (batches := round((began.samples_per_step or 0) / self.batch_size)) > 1:
-            began.facts.accumulation = batches
-        self.observer.verify(began)
-        self.check(began)
+        started.samples_per_step = int(statistics.median_high(usual)) if usual else None
+        if self.batch_size and (batches := round((started.samples_per_step or 0) / self.batch_size)) > 1:
+            started.facts.accumulation = batches
+        self.observer.verify(started)
+        self.check(started)
 
     def _time_until(self, total: float) -> Stage[None]:
         size = 1  # Small at first, so that a loop that dies early has still sent something.
@@ -357,42 +335,16 @@ class UserLoop:
             size = min(2 * size, MAX_BLOCK_STEPS)
             self._timed += sum(self._in_lockstep or not (step.compilations or step.skipped is True) for step in steps)
 
-    def _own_request(self) -> m.Trace:
-        assert self._request
+    def _trace(self, total: float) -> Stage[None]:
+        """Time the steps before the trace, take it, and leave out the steps that it has disturbed."""
+        yield from self._time_until(self.trace.steps_before(total))
         self.recorder.send_finished(wait=True)
-        mean_ms = self._sent_ms / self._sent_steps if self._sent_steps else None
-        with suppress(OSError):  # Saving the trace then says why it cannot.
-            os.mkdir(os.path.dirname(self._trace_path))
-        return structs.replace(self._request, path=self._trace_path, timed_step_ms=mean_ms)
-
-    def _trace_training(self, *, is_last: bool) -> Stage[bool]:
-        """Whether a profiler ran. Unless asked to, it must not slow the training that goes on afterwards."""
-        device, request = self.recorder.device, self._own_request()
-        if not device.is_gpu or (is_last and self._stop) or self._no_trace or self._finished:
-            return (yield from self._trace(request))
-        if detaching := device.detaching_tracer():
-            with detaching:  # One attempt: a trace that follows a detached one at once may lose its kernels, or crash.
-                return (yield from self._trace(request, attempts=1))
-        if not self._plan.trace_after:
-            self.give_up_tracing(CANNOT_DETACH)
-        elif not is_last:
-            self.remark("The GPU's profiler stays attached after the trace here, and may have slowed the later steps.")
-        return (yield from self._trace(request))
-
-    def _trace(self, request: m.Trace, attempts: int = TRACE_ATTEMPTS) -> Stage[bool]:
-        """Whether a profiler ran."""
-        seen = self.steps_seen
-        for _ in range(1 if self._in_lockstep else attempts):
-            try:
-                if not (self._no_trace or self._finished or self.recorder.traced):
-                    yield from self.recorder.trace(request, take_all_steps=self._in_lockstep)
-            except Exception as error:
-                if faults.is_from_signal_handler(error):
-                    raise
-                self.give_up_tracing(str(error) if isinstance(error, NoTrace) else f"{type(error).__name__}: {error}")
-        if not self._finished:
-            self.give_up_tracing("validation, an export or a new epoch fell into every attempt. Try --trace-steps 1")
-        return self.steps_seen > seen
+        seen, mean_ms = self.steps_seen, self._sent_ms / self._sent_steps if self._sent_steps else None
+        is_last = self._timed >= total
+        yield from self.trace.take_of_training(mean_ms, is_last=is_last, ends_script=is_last and bool(self._stop))
+        left_out = 1 + self.loader.read_ahead if self.steps_seen > seen and total > self._timed else 0
+        while left_out > 0:
+            left_out -= len((yield left_out))
 
 
 def _active_mlflow_run() -> tuple[str, str] | None:

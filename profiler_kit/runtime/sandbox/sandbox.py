@@ -9,8 +9,8 @@ from pathlib import Path
 from threading import Thread
 from typing import Any
 
-from profiler_kit.core import messages as m
 from profiler_kit.core.config import Plan
+from profiler_kit.core.paths import SCRATCH_VARIABLE, SHARED_FOLDER
 from profiler_kit.runtime.sandbox import kernel, syscalls
 from profiler_kit.runtime.sandbox.caches import caches
 from profiler_kit.runtime.sandbox.copies import SHARED_MEMORY, Copies
@@ -24,7 +24,7 @@ FULL_BYTES = 1 << 20
 
 def trial_folders(pid: int) -> tuple[Path, Path]:
     """They hold all that a worker's script writes, on disk and in shared memory, and go when the worker does."""
-    scratch = Path(os.environ[m.SCRATCH_VARIABLE]).resolve()
+    scratch = Path(os.environ[SCRATCH_VARIABLE]).resolve()
     memory = SHARED_MEMORY if os.access(SHARED_MEMORY, os.W_OK) else "/tmp"
     return scratch / f"trial-{pid}", Path(memory, f"{scratch.name}-{pid}").resolve()
 
@@ -33,7 +33,7 @@ def can_supervise() -> bool:
     """Whether another program's write goes to a copy on this machine."""
     if not syscalls.IS_KNOWN:
         return False
-    with tempfile.TemporaryDirectory(dir=os.environ[m.SCRATCH_VARIABLE]) as folder:
+    with tempfile.TemporaryDirectory(dir=os.environ[SCRATCH_VARIABLE]) as folder:
         folder = os.path.realpath(folder)
         files, path = Copies(f"{folder}/trial", f"{folder}/memory", [], {}), f"{folder}/written"
         try:
@@ -53,7 +53,7 @@ class Sandbox:
         memory.mkdir(mode=0o700)
         # A socket's path may have about 100 bytes, and a loader's workers make theirs in this folder.
         (temporary := memory / "tmp").symlink_to(self.folder / "tmp")
-        (shared := self.folder.parent / m.SHARED_FOLDER).mkdir(exist_ok=True)
+        (shared := self.folder.parent / SHARED_FOLDER).mkdir(exist_ok=True)
         named = [os.path.realpath(each.rpartition("=")[2]) for each in (".", *arguments) if each.rpartition("=")[2]]
         found = caches(shared, named)
         writable = [str(shared), *(each for each in found if Path(each).is_relative_to(self.folder.parent))]

@@ -10,7 +10,7 @@ from collections.abc import Callable
 from contextlib import ExitStack, suppress
 from typing import Any, NamedTuple
 
-from profiler_kit.core.starting import HOOKS_FOLDER
+from profiler_kit.core.launch_env import HOOKS_FOLDER
 from profiler_kit.runtime.sandbox import kernel, syscalls
 from profiler_kit.runtime.sandbox.caller import Caller
 from profiler_kit.runtime.sandbox.copies import WRITING, Copies, is_special, mode_of

@@ -12,7 +12,7 @@ from typing import Any, cast
 
 from msgspec import structs
 
-from profiler_kit.core import inbox, messages as m, ranks
+from profiler_kit.core import inbox, messages as m, ranks, wire
 from profiler_kit.core.errors import ending
 from profiler_kit.runtime.worker.torchrun import start_ranks
 
@@ -61,7 +61,7 @@ class Group:
             if isinstance(request, m.Trace):
                 own = structs.replace(request, path=ranks.rank_path(request.path, rank))
             with suppress(OSError):  # A rank that is gone shows in its answer.
-                m.send(channel, own)
+                wire.send(channel, own)
         return self.next_answer()
 
     def next_answer(self) -> m.Message:
@@ -136,7 +136,7 @@ class Group:
 
 def _be_rank(serve: Serve, framework: str, env: dict[str, str], address: str) -> None:
     os.environ |= env
-    m.send(channel := inbox.connect(address), joined := m.Joined(int(env["RANK"]), int(env["WORLD_SIZE"])))
+    wire.send(channel := inbox.connect(address), joined := m.Joined(int(env["RANK"]), int(env["WORLD_SIZE"])))
     serve(channel, framework, joined.rank)
 
 
@@ -146,7 +146,7 @@ def _merged(answers: list[Any]) -> m.Message:
         case m.Timed():
             merged = ranks.merge([ranks.RankSteps([answer.block], answer.memory) for answer in answers])[1]
             return m.Timed(merged.blocks[0], merged.memory)
-        case m.Began():
+        case m.Started():
             return structs.replace(
                 first,
                 memory=ranks.most([answer.memory for answer in answers]),

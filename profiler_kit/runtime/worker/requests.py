@@ -13,7 +13,7 @@ from typing import Any, cast
 
 from msgspec import structs
 
-from profiler_kit.core import messages as m, stacks
+from profiler_kit.core import messages as m, stacks, wire
 from profiler_kit.core.catalog import Source
 from profiler_kit.core.config import Config
 from profiler_kit.core.errors import NothingTrained, OutOfMemory, ProfkitError, Unsupported
@@ -43,7 +43,7 @@ def serve(channel: socket.socket, framework: str, rank: int | None = None) -> No
     worker = RequestHandler(channel, framework, rank)
     try:
         while True:
-            request = m.receive(channel)
+            request = wire.receive(channel)
             try:
                 answer = worker.answer(request)
             except BaseException as error:  # The user's code may well call sys.exit().
@@ -51,7 +51,7 @@ def serve(channel: socket.socket, framework: str, rank: int | None = None) -> No
                     traceback.print_exc()
                 answer = worker.explain(error)
             if answer:
-                m.send(channel, answer)
+                wire.send(channel, answer)
     except (EOFError, ConnectionError):
         return
 
@@ -60,7 +60,7 @@ class RequestHandler:
     loop: WorkloadLoop
 
     def __init__(self, channel: socket.socket, framework: str, rank: int | None) -> None:
-        self._send, self._is_rank = partial(m.send, channel), rank is not None
+        self._send, self._is_rank = partial(wire.send, channel), rank is not None
         self._group: Group | None = None
         self._framework = framework
         self._config: Config | None = None
@@ -130,16 +130,16 @@ class RequestHandler:
                 return m.Valid(environment.code_of(builder))
         raise TypeError(f"A worker cannot answer {request!r}")
 
-    def _start(self, request: m.Start) -> m.Began:
+    def _start(self, request: m.Start) -> m.Started:
         self._config = config = request.config
         backend = self._backend
         if self._is_rank:
             config = self._parallel.join(config)
         backend.configure(config, request.memory_limit_bytes)
-        started = time.perf_counter()
+        build_start = time.perf_counter()
         workload, feeder = self._build(request.source, config)
         step = backend.prepare(workload, config)
-        built_at, build_s = time.time(), time.perf_counter() - started
+        built_at, build_s = time.time(), time.perf_counter() - build_start
         self._alive()
         on_cpu = config.device == "cpu"
         shapes = nests.shapes(step.batch)  # Of the first batch: an epoch's last is short.
@@ -158,7 +158,7 @@ class RequestHandler:
         telemetry.reset_memory()  # From here on, the peaks leave out compilation and the search for kernels.
         if on_cpu and not (feeder or self._is_rank):
             telemetry.count_waits()
-        began = m.Began(
+        started = m.Started(
             warm_up=warm_up,
             memory=memory,
             built_at=built_at,
@@ -173,9 +173,9 @@ class RequestHandler:
             gpu_ids=step.device.gpu_ids,
             modules=imported_modules(),
         )
-        checks.allocator(config, began)
-        self._without_effect += began.observations
-        return began
+        checks.allocator(config, started)
+        self._without_effect += started.observations
+        return started
 
     def _build(self, source: Source, config: Config) -> tuple[Workload, Feeder | None]:
         workload = self._backend.as_workload(builders.build(builders.find_builder(source), source, config), config)

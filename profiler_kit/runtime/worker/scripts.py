@@ -15,7 +15,7 @@ from typing import Any
 
 from msgspec import structs
 
-from profiler_kit.core import messages as m, ranks, starting
+from profiler_kit.core import launch_env, messages as m, ranks
 from profiler_kit.core.catalog import Source
 from profiler_kit.core.config import Config, Plan
 from profiler_kit.core.errors import ProfkitError, ending
@@ -73,7 +73,7 @@ class ScriptGroup(Group):
         self._first: m.Joined | None = None
         self._joined_at = self._checked_at = time.monotonic()
         self._errors: list[m.Failed] = []
-        self._no_step = m.NoStep(starting.NO_FRAMEWORK, 0)
+        self._no_step = m.NoStep(launch_env.NO_FRAMEWORK, 0)
         # A process whose parent has ended comes to us, and so ends with this worker.
         _prctl(_PR_SET_CHILD_SUBREAPER, 1)
         os.chdir(source.cwd or ".")
@@ -83,8 +83,8 @@ class ScriptGroup(Group):
             os.environ["PYTHONPATH"] = os.pathsep.join(filter(None, [*source.paths, os.environ.get("PYTHONPATH")]))
         self._sandbox = Sandbox(source.arguments, request.plan, supervises_reads=request.supervises_reads)
         given = {"seed": config.seed or 0, **self._sandbox.for_python}
-        env = starting.environment(structs.replace(config, env={}), request.plan, self._inbox.address, **given)
-        command = starting.command(config.script, source.target, source.arguments)
+        env = launch_env.environment(structs.replace(config, env={}), request.plan, self._inbox.address, **given)
+        command = launch_env.command(config.script, source.target, source.arguments)
         if source.torchrun:
             env = ({"OMP_NUM_THREADS": "1"} if config.ranks > 1 else {}) | env
             self._started = start_ranks(config.ranks, lambda own: self._start(command, env | own))
@@ -103,7 +103,7 @@ class ScriptGroup(Group):
         try:
             return subprocess.Popen(command, env=env, preexec_fn=prepare).poll
         except OSError as error:
-            raise starting.cannot_start(command[0], error) from None
+            raise launch_env.cannot_start(command[0], error) from None
 
     def _join(self, channel: socket.socket, joined: m.Joined) -> None:
         check_main_file(self._source, joined.file)
@@ -134,9 +134,9 @@ class ScriptGroup(Group):
         elif self._ranks and time.monotonic() > self._joined_at + JOIN_WAIT_S:
             said = f"Only {len(self._ranks)} of its {self._size} ranks took a step here."
             raise RankFailed(m.Failed("error", said, hint="A trial needs all its ranks on this machine."))
-        elif time.monotonic() > self._checked_at + starting.CHECK_HOOKS_EVERY_S:
+        elif time.monotonic() > self._checked_at + launch_env.CHECK_HOOKS_EVERY_S:
             self._checked_at = time.monotonic()
-            if why := starting.why_unhooked(os.getpid(), itself=False):
+            if why := launch_env.why_unhooked(os.getpid(), itself=False):
                 raise RankFailed(m.Failed("error", f"The trial was stopped. {why}"))
 
     def _why_not_started(self, ended: dict[int, int]) -> m.Failed:
@@ -171,7 +171,7 @@ class ScriptGroup(Group):
 
     def next_answer(self) -> m.Message:
         try:
-            if isinstance(answer := super().next_answer(), m.Began):
+            if isinstance(answer := super().next_answer(), m.Started):
                 file = self._first.file if self._first and self._is_command else None
                 answer.ranks, answer.code = self._size, code_at(Path(file)) if file else None
             return answer

@@ -10,7 +10,7 @@ from typing import Any
 
 from mlflow.exceptions import MlflowException
 
-from profiler_kit.core import messages as m
+from profiler_kit.core import messages as m, wire
 from profiler_kit.core.errors import ProfkitError
 from profiler_kit.tracking.client import download, upload
 from profiler_kit.tracking.client.connection import ForeignStore, check
@@ -71,7 +71,7 @@ def explain(error: Exception) -> tuple[str, bool]:
 
 with os.fdopen(os.dup(1), "wb") as answers, suppress(EOFError):
     os.dup2(2, 1)
-    while isinstance(request := m.decode(sys.stdin.buffer.read), m.TrackingRequest):
-        answers.write(m.encode(answer(request)))
+    while isinstance(request := wire.decode(sys.stdin.buffer.read), m.TrackingRequest):
+        answers.write(wire.encode(answer(request)))
         answers.flush()
 os._exit(0)

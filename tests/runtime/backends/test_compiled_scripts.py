@@ -2,7 +2,7 @@
 
 import pytest
 import torch
-from support.loops import follow_loop
+from support.hooked import follow_loop
 from torch import nn
 from torch.nn.attention.flex_attention import flex_attention
 from torch.utils.checkpoint import checkpoint

@@ -6,7 +6,7 @@ import pytest
 import torch
 import torch.nn.functional as F
 from support import toys
-from support.loops import in_new_process
+from support.hooked import in_new_process
 from torch import nn
 from torch._subclasses.fake_tensor import FakeTensorMode
 from torch.nn.attention import SDPBackend, sdpa_kernel

@@ -4,7 +4,7 @@ from functools import cache, partial
 
 import pytest
 from support import unharmed
-from support.loops import follow_loop
+from support.hooked import follow_loop
 
 SETTINGS = {"precision": "bf16", "memory_format": "channels_last", "optimizer": "fused"}
 PLAN = {"trace": True, "trace_after": 1, "warmup": 3}

@@ -1,5 +1,6 @@
 import pytest
-from support.loops import BACKWARD, DATA, FORWARD, OTHER, PHASES, UPDATE, follow_loop, watched
+from support.hooked import follow_loop, watched
+from support.loops import BACKWARD, DATA, FORWARD, OTHER, PHASES, UPDATE
 from support.program import codes
 
 

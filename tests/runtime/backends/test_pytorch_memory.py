@@ -7,7 +7,7 @@ import pytest
 import torch
 import torchvision
 from support import toys
-from support.loops import watched
+from support.hooked import watched
 from support.program import codes
 from torch import nn
 

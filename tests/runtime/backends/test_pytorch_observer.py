@@ -6,16 +6,16 @@ import pytest
 import torch
 
 from profiler_kit.core.measurement import WarmUp
-from profiler_kit.core.messages import Began
+from profiler_kit.core.messages import Started
 from profiler_kit.runtime.backends.pytorch.observer import TorchObserver, _where_it_computes
 
 
 def device_named(*devices):
-    observer, began = TorchObserver(), Began(warm_up=WarmUp(first_step_ms=1, steps=0, step_ms=1))
+    observer, started = TorchObserver(), Started(warm_up=WarmUp(first_step_ms=1, steps=0, step_ms=1))
     like = {"dtype": torch.float32, "numel": lambda: 1000, "dim": lambda: 2}
     observer._weights = [SimpleNamespace(device=torch.device(each), **like) for each in devices]
-    observer.describe(began)
-    return began.settings.device
+    observer.describe(started)
+    return started.settings.device
 
 
 def test_apples_gpu_has_the_name_that_the_option_gives_it_though_a_weight_is_on_the_host():

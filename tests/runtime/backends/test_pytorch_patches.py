@@ -7,7 +7,7 @@ from pathlib import Path
 import pytest
 import torch
 from support import settled
-from support.loops import follow_loop, in_new_process
+from support.hooked import follow_loop, in_new_process
 from support.program import SCRIPTS, profkit
 
 from profiler_kit.measure.commands import doctor

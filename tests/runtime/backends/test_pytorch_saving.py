@@ -3,7 +3,7 @@
 import pytest
 from safetensors.torch import load_file
 from support import unharmed
-from support.loops import follow_loop
+from support.hooked import follow_loop
 
 LAST = {"memory_format": "channels_last"}
 

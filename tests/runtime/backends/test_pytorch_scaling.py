@@ -4,7 +4,7 @@ from itertools import pairwise
 
 import pytest
 from support import unharmed
-from support.loops import follow_loop
+from support.hooked import follow_loop
 from support.program import codes
 
 from profiler_kit.reports import data, runs, terminal

@@ -4,7 +4,7 @@ import inspect
 
 import pytest
 from support import settled
-from support.loops import follow_loop
+from support.hooked import follow_loop
 
 torch = pytest.importorskip("torch")
 

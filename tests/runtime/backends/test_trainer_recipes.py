@@ -3,7 +3,7 @@
 import pytest
 import torch
 from support import toys
-from support.loops import follow_loop
+from support.hooked import follow_loop
 from torch import nn
 from torch.utils.data import DataLoader
 

@@ -5,7 +5,7 @@ import threading
 import time
 from contextlib import suppress
 
-from profiler_kit.core import messages as m, starting
+from profiler_kit.core import launch_env, messages as m
 from profiler_kit.core.inbox import Inbox
 from profiler_kit.measure.commands.watching.process import POLL_S, ScriptProcess
 from profiler_kit.measure.commands.watching.session import Session
@@ -61,9 +61,9 @@ class Collector(threading.Thread):
             elif self._has_timed_out():
                 self.timed_out = True
                 self._script.kill_tree()
-        elif not self._session.is_training and time.monotonic() > self._checked_at + starting.CHECK_HOOKS_EVERY_S:
+        elif not self._session.is_training and time.monotonic() > self._checked_at + launch_env.CHECK_HOOKS_EVERY_S:
             self._checked_at = time.monotonic()
-            if why := starting.why_unhooked(self._script.pid, itself=True):
+            if why := launch_env.why_unhooked(self._script.pid, itself=True):
                 self._session.note_unhooked(why)
 
     def _has_timed_out(self) -> bool:

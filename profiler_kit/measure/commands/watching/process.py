@@ -12,7 +12,7 @@ from typing import Any
 
 import psutil
 
-from profiler_kit.core import starting
+from profiler_kit.core import launch_env
 from profiler_kit.measure.commands.watching import relay
 
 POLL_S = 0.05
@@ -42,7 +42,7 @@ class ScriptProcess:
             try:
                 self._script = subprocess.Popen(self._command, env=self._env, close_fds=False)
             except OSError as error:
-                raise starting.cannot_start(self._command[0], error) from None
+                raise launch_env.cannot_start(self._command[0], error) from None
             self.pid = self._script.pid
             early = list(self._early)
             # Only now, so that the script inherits them ignored, as under nohup. It may still set a handler.

@@ -24,7 +24,7 @@ class Recording:
         """`trace_path` is where rank 0's trace belongs."""
         self.joined, self.measurement, self._asked = joined, copy.deepcopy(blank), blank.config
         self._trace_path, self._cards = ranks.rank_path(trace_path, joined.rank), cards
-        self.began: m.Began | None = None
+        self.started: m.Started | None = None
         self.untraced: str | None = None
         """Why there is no trace, though one was wanted."""
 
@@ -43,7 +43,7 @@ class Recording:
             case m.Timed():
                 (self._warming if message.warming_up else self._timed).add(message)
                 self._memory = message.memory
-            case m.Began():
+            case m.Started():
                 self._begin(message)
             case m.Traced():
                 self._traced = message
@@ -57,20 +57,20 @@ class Recording:
                 on_cpu, memory = self.measurement.config.device in ("cpu", UNKNOWN), message.run_memory
                 self.measurement.run_memory_bytes = memory.rss_bytes if on_cpu else memory.allocated_bytes
 
-    def _begin(self, began: m.Began) -> None:
-        measurement, self.began = self.measurement, began
-        samples.add_facts(measurement, began)
-        samples.add_other_programs(measurement, nvml.state_of(began.gpu_ids, self._cards))
-        samples.add_effects(measurement, began.observations)
+    def _begin(self, started: m.Started) -> None:
+        measurement, self.started = self.measurement, started
+        samples.add_facts(measurement, started)
+        samples.add_other_programs(measurement, nvml.state_of(started.gpu_ids, self._cards))
+        samples.add_effects(measurement, started.observations)
         # The config says what ran: each setting that took effect, and for the rest what was seen.
         given = {name: getattr(self._asked, name) for name in given_to_script(self._asked)}
         failed = {name: getattr(Config(model=""), name) for name in given if name in measurement.facts.no_effect}
         took_effect = {name: value for name, value in given.items() if name not in failed}
         if "allocator" in measurement.facts.no_effect:
             failed["allocator"] = allocators.DEFAULT
-        seen = {"threads": host.logical_cores()} | failed | began.settings.config_fields() | took_effect
+        seen = {"threads": host.logical_cores()} | failed | started.settings.config_fields() | took_effect
         measurement.config = structs.replace(self._asked, **seen)
-        measurement.device_name = began.device_name or host.cpu_name()
+        measurement.device_name = started.device_name or host.cpu_name()
 
     def add_trace(self) -> None:
         """Move it out of the process's own folder."""
@@ -102,13 +102,13 @@ class Recording:
         if self.untraced:
             notes.append(f"No trace was captured: {self.untraced}.")
         tally = self._timed if self._timed.totals.steps else self._warming
-        if not (self.began and (totals := copy.deepcopy(tally.totals)).steps):
+        if not (self.started and (totals := copy.deepcopy(tally.totals)).steps):
             return notes
         warming = self._warming.totals
         # A script that is killed never gives its own count of the skipped updates.
-        early = max(self.began.warm_up.skipped_updates, warming.skipped)
+        early = max(self.started.warm_up.skipped_updates, warming.skipped)
         warm_up = WarmUp(
-            first_step_ms=self.began.warm_up.first_step_ms,
+            first_step_ms=self.started.warm_up.first_step_ms,
             steps=0 if tally is self._warming else warming.steps + warming.skipped + warming.compiled,
             step_ms=sum(totals.phase_ms.values()) / totals.steps,
             skipped_updates=max(0, max(early + self._timed.totals.skipped, self._updates_skipped) - totals.skipped),

@@ -11,7 +11,7 @@ from typing import Any
 
 from msgspec import structs
 
-from profiler_kit.core import allocators, messages as m, nvml, starting
+from profiler_kit.core import allocators, launch_env, messages as m, nvml
 from profiler_kit.core.config import Config
 from profiler_kit.core.errors import ProfkitError, Unsupported, ending
 from profiler_kit.core.inbox import Inbox
@@ -97,8 +97,8 @@ def watch_script(call: ScriptCall, given: Mapping[str, Any]) -> Outcome:
 def _run(call: ScriptCall, config: Config, session: Session) -> tuple[int, Status, str | None]:
     plan = session.measurement.plan
     inbox = Inbox(m.Watch(config, plan, session.trace_request))
-    command = starting.command(call.kind, call.target, call.arguments)
-    script = ScriptProcess(command, starting.environment(config, plan, inbox.address))
+    command = launch_env.command(call.kind, call.target, call.arguments)
+    script = ScriptProcess(command, launch_env.environment(config, plan, inbox.address))
     collector = Collector(inbox, session, script)
     with closing(inbox), script.running():
         inbox.start()

@@ -13,7 +13,7 @@ from typing import Any
 from msgspec import structs
 
 from profiler_kit.analysis.results import results_of
-from profiler_kit.core import messages as m, nvml, starting
+from profiler_kit.core import launch_env, messages as m, nvml
 from profiler_kit.core.config import Config, Plan
 from profiler_kit.core.errors import ProfkitError
 from profiler_kit.core.measurement import (
@@ -88,7 +88,7 @@ class Session:
         self.shells_ended = False
         self._ranks: dict[Hashable, Recording] = {}
         self._left_out: dict[Hashable, m.Joined] = {}
-        self._no_step = m.NoStep(starting.NO_FRAMEWORK, 0)
+        self._no_step = m.NoStep(launch_env.NO_FRAMEWORK, 0)
         self._remarks: dict[str, None] = {}
         self._warned: set[str] = set()
         self._save_at = time.monotonic()
@@ -169,22 +169,22 @@ class Session:
 
     def _record(self, recording: Recording, message: m.Message) -> None:
         recording.receive(message)
-        if isinstance(message, m.Began):
+        if isinstance(message, m.Started):
             self._begin(message)
         elif all(each.has_timed_steps for each in self._ranks.values()) and time.monotonic() >= self._save_at:
             self._save_at = time.monotonic() + SAVE_EVERY_S
             self._update()
             self._save()
 
-    def _begin(self, began: m.Began) -> None:
+    def _begin(self, started: m.Started) -> None:
         run, options = self.run, self._options
-        for each in began.observations:
+        for each in started.observations:
             self._warn(each.reason)  # Now, since the training may go on for days.
-        run.environment |= began.versions
-        self._remarks |= dict.fromkeys(began.remarks)
+        run.environment |= started.versions
+        self._remarks |= dict.fromkeys(started.remarks)
         if options.mlflow:
-            if began.outer_run and mlflow.tracking_uri(self._uri or began.outer_run[0]) == began.outer_run[0]:
-                self._uri, run.mlflow_outer_run_id = began.outer_run
+            if started.outer_run and mlflow.tracking_uri(self._uri or started.outer_run[0]) == started.outer_run[0]:
+                self._uri, run.mlflow_outer_run_id = started.outer_run
             run.mlflow = mlflow.intent(self._uri, options.experiment)
 
     def conclude(self, status: Status, message: str | None) -> None:

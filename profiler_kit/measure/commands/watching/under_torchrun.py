@@ -8,7 +8,7 @@ from contextlib import suppress
 from pathlib import Path
 from typing import cast
 
-from profiler_kit.core import messages as m, ranks
+from profiler_kit.core import messages as m, ranks, wire
 from profiler_kit.measure.commands.watching.merging import merged
 from profiler_kit.measure.commands.watching.session import Session
 
@@ -28,7 +28,7 @@ def send(session: Session, rank: int) -> str | None:
     """Pass this rank's measurement to rank 0. Gives what went wrong, if anything did."""
     finished = _finished(session, rank)
     finished.trace = Path(session.measurement.trace).read_bytes() if session.measurement.trace else None
-    if _exchange(m.encode(finished), WAIT_AFTER_FAILURE_S) is None:
+    if _exchange(wire.encode(finished), WAIT_AFTER_FAILURE_S) is None:
         return "This rank's results could not be passed to rank 0: torchrun's store did not answer."
     return None
 
@@ -41,7 +41,7 @@ def merge(session: Session, world_size: int) -> None:
     everyone = [_finished(session, 0)]
     with suppress(EOFError):
         while True:
-            everyone.append(cast(m.Finished, m.decode(arrived.read)))
+            everyone.append(cast(m.Finished, wire.decode(arrived.read)))
     for each in everyone[1:]:
         each.measurement.trace = None
         if each.trace:

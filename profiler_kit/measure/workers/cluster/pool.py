@@ -13,9 +13,9 @@ import ray
 
 from profiler_kit.core.errors import ProfkitError
 from profiler_kit.measure.request.checking import Study
-from profiler_kit.measure.workers.cluster import bundle, choosing, joining
-from profiler_kit.measure.workers.cluster.choosing import Offer
+from profiler_kit.measure.workers.cluster import bundle, node_selection, ray_connection
 from profiler_kit.measure.workers.cluster.node import Node
+from profiler_kit.measure.workers.cluster.node_selection import Offer
 from profiler_kit.measure.workers.cluster.remote import RemoteSite
 from profiler_kit.measure.workers.sites import Item, NoSiteLeft, Site, SiteLost
 
@@ -41,11 +41,11 @@ class Pool:
         self.notes: list[str] = []
 
     def reserve(self, studies: list[Study], most: int) -> None:
-        offers, unfit = joining.offers()
-        kinds = choosing.choose(offers, studies)
-        need = choosing.need_of(studies, kinds[0][0])
-        for like in (like for like in kinds if choosing.need_of(studies, like[0]).gpus == need.gpus):
-            if busy := self._reserve(like, choosing.need_of(studies, like[0]), most):
+        offers, unfit = ray_connection.offers()
+        kinds = node_selection.choose(offers, studies)
+        need = node_selection.need_of(studies, kinds[0][0])
+        for like in (like for like in kinds if node_selection.need_of(studies, like[0]).gpus == need.gpus):
+            if busy := self._reserve(like, node_selection.need_of(studies, like[0]), most):
                 unfit |= dict.fromkeys(busy, "is busy")
             if self._sites:
                 unfit |= {each.name: "is unlike the others" for each in offers if each not in like}
@@ -56,10 +56,12 @@ class Pool:
             "`ray status` shows what holds them. Try again later, or lower --threads.",
         )
 
-    def _reserve(self, like: list[Offer], need: choosing.Need, most: int) -> list[str]:
+    def _reserve(self, like: list[Offer], need: node_selection.Need, most: int) -> list[str]:
         """Take up to `most` nodes, and name those that were wanted and had no room."""
         actor = ray.remote(num_cpus=need.cpus, num_gpus=need.gpus, max_concurrency=2)(Node)  # To close a busy one.
-        started = [actor.options(scheduling_strategy=joining.on_node(each.id)).remote(self._preload) for each in like]
+        started = [
+            actor.options(scheduling_strategy=ray_connection.on_node(each.id)).remote(self._preload) for each in like
+        ]
         roots = [each.root.remote() for each in started]
         if ray.wait(roots, timeout=RESERVE_S)[0]:
             ray.wait(roots, num_returns=min(most, len(roots)), timeout=OTHERS_S)

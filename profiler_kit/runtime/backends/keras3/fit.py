@@ -12,7 +12,7 @@ from keras.src.trainers.epoch_iterator import EpochIterator
 
 from profiler_kit.core.errors import ProfkitError
 from profiler_kit.core.measurement import DATA, OTHER, WHOLE_STEP
-from profiler_kit.core.messages import Began
+from profiler_kit.core.messages import Started
 from profiler_kit.runtime.clock import VALIDATION
 from profiler_kit.runtime.device import Device
 from profiler_kit.runtime.drivers.observer import Observer
@@ -168,21 +168,23 @@ class KerasObserver(Observer):
         for name in ("graphs", "close", "start_counting", "discard_flop_count", "stop_counting", "add_counts", "kept"):
             setattr(self, name, getattr(self._beneath, name))
 
-    def describe(self, began: Began) -> Device:
+    def describe(self, started: Started) -> Device:
         model, on_torch, policy = self._model, self._on_torch, self._model.dtype_policy.name
         if on_torch:
             self._beneath.note_weights([weight.value for weight in model.trainable_weights])
             self._beneath.state = lambda: [each.value for each in model.optimizer.variables]
-        device: Device = self._beneath.describe(began)
-        began.settings.framework = "keras-torch" if on_torch else "tensorflow"
-        began.settings.precision = _PRECISIONS.get(policy, policy)
-        began.settings.memory_format = keras.config.image_data_format()
-        began.settings.compile = "off" if not self._compiled else "xla" if model.jit_compile and not on_torch else "on"
-        began.facts.optimizer = type(getattr(model.optimizer, "inner_optimizer", model.optimizer)).__name__
-        began.versions["keras"] = keras.__version__
+        device: Device = self._beneath.describe(started)
+        started.settings.framework = "keras-torch" if on_torch else "tensorflow"
+        started.settings.precision = _PRECISIONS.get(policy, policy)
+        started.settings.memory_format = keras.config.image_data_format()
+        started.settings.compile = (
+            "off" if not self._compiled else "xla" if model.jit_compile and not on_torch else "on"
+        )
+        started.facts.optimizer = type(getattr(model.optimizer, "inner_optimizer", model.optimizer)).__name__
+        started.versions["keras"] = keras.__version__
         if on_torch:
-            began.versions["keras-torch"] = f"{keras.__version__} on {began.versions['torch']}"
-        began.parameters = sum(math.prod(weight.shape) for weight in model.trainable_weights) or None
+            started.versions["keras-torch"] = f"{keras.__version__} on {started.versions['torch']}"
+        started.parameters = sum(math.prod(weight.shape) for weight in model.trainable_weights) or None
         return device
 
 

@@ -11,7 +11,8 @@ import tensorflow as tf
 from tensorflow.python.client import device_lib
 from tensorflow.python.eager import context
 
-from profiler_kit.core.messages import XSPACE_FILE, Trace, Traced
+from profiler_kit.core.messages import Trace, Traced
+from profiler_kit.core.paths import XSPACE_FILE
 from profiler_kit.runtime.backends.numerics import denormal_state
 from profiler_kit.runtime.device import Device
 

@@ -9,7 +9,7 @@ from paddle.io.dataloader import dataloader_iter
 
 from profiler_kit.core.facts import Loader
 from profiler_kit.core.measurement import OTHER
-from profiler_kit.core.messages import Began
+from profiler_kit.core.messages import Started
 from profiler_kit.runtime.device import Device
 from profiler_kit.runtime.drivers.observer import QUEUED, Observer
 from profiler_kit.runtime.drivers.steps import Epoch, StepFinder
@@ -93,12 +93,12 @@ class PaddleHooks(Observer):
         self._steps.after_batch(next(iter(first_shape(batch)), None), epoch)
         return batch
 
-    def describe(self, began: Began) -> Device:
-        super().describe(began)
+    def describe(self, started: Started) -> Device:
+        super().describe(started)
         device, threads = paddle.get_device().replace("gpu", "cuda"), os.environ.get("OMP_NUM_THREADS", "1")
-        began.settings.framework, began.settings.device = "paddle", device
-        began.settings.threads = int(threads) if threads.isdecimal() else None
-        began.versions["paddle"] = paddle.__version__
-        began.facts.optimizer = self._optimizer
-        began.remarks = [] if device == "cpu" else [QUEUED]
+        started.settings.framework, started.settings.device = "paddle", device
+        started.settings.threads = int(threads) if threads.isdecimal() else None
+        started.versions["paddle"] = paddle.__version__
+        started.facts.optimizer = self._optimizer
+        started.remarks = [] if device == "cpu" else [QUEUED]
         return Device()

@@ -8,7 +8,7 @@ from torch.utils._python_dispatch import _get_current_dispatch_mode
 
 from profiler_kit.core.facts import Facts
 from profiler_kit.core.measurement import DATA
-from profiler_kit.core.messages import Began
+from profiler_kit.core.messages import Started
 from profiler_kit.runtime.backends.pytorch import tensor_memory
 from profiler_kit.runtime.backends.pytorch.script_counts import ScriptCounts
 from profiler_kit.runtime.backends.pytorch.settings import switches
@@ -44,15 +44,15 @@ class CountedStep:
         self._stack.close()
         return True
 
-    def add_to(self, began: Began) -> None:
-        counts, operators, began.unavailable = self.counts, self.counts.operators(), {}
+    def add_to(self, started: Started) -> None:
+        counts, operators, started.unavailable = self.counts, self.counts.operators(), {}
         why = tensor_memory.COMPILED if self._compiled else SEVERAL_CARDS if operators.cards else None
-        began.tensor_memory, why = (self.tracker.unfollowed(None), why) if why else self.tracker.memory()
+        started.tensor_memory, why = (self.tracker.unfollowed(None), why) if why else self.tracker.memory()
         if why:
-            began.unavailable["tensor_memory"] = why
+            started.unavailable["tensor_memory"] = why
         if counts.error:
-            began.unavailable["mfu"] = f"Counting the FLOPs failed: {counts.error}"
+            started.unavailable["mfu"] = f"Counting the FLOPs failed: {counts.error}"
             return
-        began.flops_per_step, began.flops_left_out = counts.flops or None, sorted(counts.left_out)
+        started.flops_per_step, started.flops_left_out = counts.flops or None, sorted(counts.left_out)
         operators.own_checkpoints = counts.has_own_checkpoints or None
-        began.facts |= Facts(operators=operators, switches=switches.read())
+        started.facts |= Facts(operators=operators, switches=switches.read())

@@ -10,7 +10,7 @@ import torch
 import torch.distributed as dist
 from torch.optim.optimizer import register_optimizer_step_pre_hook
 
-from profiler_kit.core.messages import Began
+from profiler_kit.core.messages import Started
 from profiler_kit.runtime.backends.pytorch import patches, script_counts, tracing
 from profiler_kit.runtime.backends.pytorch.device import device_of
 from profiler_kit.runtime.backends.pytorch.settings import denormals
@@ -74,7 +74,7 @@ class TorchObserver(Observer):
         self._weights = None
         self.stop_counting()
 
-    def start_counting(self, began: Began, phase: Callable[[], str]) -> bool:
+    def start_counting(self, started: Started, phase: Callable[[], str]) -> bool:
         from profiler_kit.runtime.backends.pytorch import tensor_memory
         from profiler_kit.runtime.backends.pytorch.counted_step import CountedStep
 
@@ -90,8 +90,8 @@ class TorchObserver(Observer):
         if compiled and not script_counts.RUNS_COMPILED_CODE:
             why = "Counting the FLOPs of compiled code needs a newer torch."
         if why:
-            began.tensor_memory = tracker.unfollowed(None)
-            began.unavailable = {"mfu": why, "tensor_memory": tensor_memory.COMPILED if compiled else why}
+            started.tensor_memory = tracker.unfollowed(None)
+            started.unavailable = {"mfu": why, "tensor_memory": tensor_memory.COMPILED if compiled else why}
         else:
             self._counted = CountedStep(tracker, phase, compiled=compiled)
         return not why
@@ -103,18 +103,18 @@ class TorchObserver(Observer):
     def stop_counting(self) -> bool:
         return not self._counted or self._counted.stop()
 
-    def add_counts(self, began: Began) -> bool:
+    def add_counts(self, started: Started) -> bool:
         if self._counted and self._counted.spoilt:
             self._counted = None
         if self._counted:
-            self._counted.add_to(began)
+            self._counted.add_to(started)
         return bool(self._counted)
 
     def kept(self) -> str | None:
         return self._counted.tracker.kept() if self._counted else None
 
-    def describe(self, began: Began) -> Device:
-        super().describe(began)
+    def describe(self, started: Started) -> Device:
+        super().describe(started)
         weights = self._weights or []
         device = _where_it_computes(weights)
         self.close()
@@ -124,26 +124,30 @@ class TorchObserver(Observer):
                 sizes[weight.dtype] += weight.numel()
             dtype = sizes.most_common(1)[0][0]
             last = any(each.dim() in (4, 5) and each.stride(1) == 1 and not each.is_contiguous() for each in weights)
-            began.settings.precision = _PRECISIONS.get(dtype, str(dtype))
-            began.settings.memory_format = "channels_last" if last else "channels_first"
-        if self._autocast and not began.settings.precision.endswith("-true"):
-            began.settings.precision = self._autocast
+            started.settings.precision = _PRECISIONS.get(dtype, str(dtype))
+            started.settings.memory_format = "channels_last" if last else "channels_first"
+        if self._autocast and not started.settings.precision.endswith("-true"):
+            started.settings.precision = self._autocast
         name = str(device) if device.type != "mps" else "mps"  # There is only one, and --device calls it that.
-        began.settings.framework, began.settings.device, began.settings.threads = "torch", name, torch.get_num_threads()
-        began.settings.compile = "on" if self.graphs() else "off"
+        started.settings.framework, started.settings.device, started.settings.threads = (
+            "torch",
+            name,
+            torch.get_num_threads(),
+        )
+        started.settings.compile = "on" if self.graphs() else "off"
         if self._optimizers:
-            began.facts.optimizer = self._optimizers[0]
-        began.environment = denormals.environment()
-        began.versions |= {"torch": str(torch.__version__), "cuda": torch.version.cuda}
+            started.facts.optimizer = self._optimizers[0]
+        started.environment = denormals.environment()
+        started.versions |= {"torch": str(torch.__version__), "cuda": torch.version.cuda}
         if dist.is_available() and dist.is_initialized():
-            began.world_size = dist.get_world_size()
+            started.world_size = dist.get_world_size()
         if device.type == "cuda":
-            began.device_name = torch.cuda.get_device_name(device)
-            began.device_memory_bytes = torch.cuda.get_device_properties(device).total_memory
+            started.device_name = torch.cuda.get_device_name(device)
+            started.device_memory_bytes = torch.cuda.get_device_properties(device).total_memory
             if torch.backends.cudnn.benchmark and self.is_watched:
-                began.remarks.append(SEARCH_IN_PEAK)
+                started.remarks.append(SEARCH_IN_PEAK)
         elif device.type != "cpu":
-            began.remarks.append(QUEUED)
+            started.remarks.append(QUEUED)
         self._device = device
         return device_of(device, watched=True)
 

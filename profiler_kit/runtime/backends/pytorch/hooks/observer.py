@@ -13,7 +13,7 @@ import torch
 
 from profiler_kit.core.facts import Loader
 from profiler_kit.core.measurement import OTHER
-from profiler_kit.core.messages import Began
+from profiler_kit.core.messages import Started
 from profiler_kit.runtime import faults, functions
 from profiler_kit.runtime.backends import nests
 from profiler_kit.runtime.backends.pytorch.hooks.models import Model, first_input
@@ -45,14 +45,14 @@ class ScriptObserver(TorchObserver):
         self._called: dict[Model, None] = {}
         hooks.updates.on_new_optimizer, hooks.updates.on_weights = self.note_optimizer, self.note_weights
 
-    def describe(self, began: Began) -> Device:
+    def describe(self, started: Started) -> Device:
         in_models = self._models.weights()
         if not self._weights:
             self.note_weights(in_models)
         elif all(each.is_cpu for each in self._weights):  # An offloaded optimizer has copies of the models' weights.
             self._weights += [each for each in in_models if not each.is_cpu]
-        device = super().describe(began)
-        began.settings.inference = self._hooks.steps.inference
+        device = super().describe(started)
+        started.settings.inference = self._hooks.steps.inference
         return device
 
     def begin_survey(self) -> None:
@@ -87,39 +87,39 @@ class ScriptObserver(TorchObserver):
             model.batch_axis = 0
         return output
 
-    def end_survey(self, began: Began) -> None:
+    def end_survey(self, started: Started) -> None:
         survey, self._survey, self._models.inspect = self._survey, None, None
         self._models.look_for_more(False)
         if self._settings:
             self._settings.end_survey()
         called = list(self._called or self._models.known.values())
         with suppress(ValueError):  # A lazy layer that never ran has no size.
-            began.parameters = sum(each.numel() for each in self._models.weights(called)) or None
-        began.input_shapes = self._input_shapes
-        began.facts.in_use = self._settings_in_use(began, called)
+            started.parameters = sum(each.numel() for each in self._models.weights(called)) or None
+        started.input_shapes = self._input_shapes
+        started.facts.in_use = self._settings_in_use(started, called)
         if survey:
             self._models.listeners.remove(survey)
             survey.pause()
-            self._hook_functions(survey, began)
+            self._hook_functions(survey, started)
 
-    def _settings_in_use(self, began: Began, models: list[Model]) -> list[str]:
+    def _settings_in_use(self, started: Started, models: list[Model]) -> list[str]:
         # An autocast around a frozen teacher alone leaves the trained model's precision open.
         has_autocast = self._autocast and (self._trains_under_autocast or self._hooks.steps.inference)
         in_use = {
-            "precision": has_autocast or began.settings.precision.endswith(("-true", "fp64")),
-            "memory_format": began.settings.memory_format == "channels_last",
+            "precision": has_autocast or started.settings.precision.endswith(("-true", "fp64")),
+            "memory_format": started.settings.memory_format == "channels_last",
             "compile": all(model.is_compiled for model in models) if models else self.graphs(),
             "optimizer": self._stepped and all(getattr(x, "defaults", {}).get("fused") for x in self._stepped),
         }
         return [name for name, used in in_use.items() if used]
 
-    def _hook_functions(self, survey: Survey, began: Began) -> None:
+    def _hook_functions(self, survey: Survey, started: Started) -> None:
         hooks, steps = self._hooks, self._hooks.steps
         forward, update = survey.forward_functions, survey.update_functions
         # The lines after backward are the update only if it is written by hand, and in no function of its own.
         steps.after_backward_comes = "update" if hooks.updates.by_hand and not update else OTHER
         if hooks.updates.by_hand and not update:
-            began.remarks.append(
+            started.remarks.append(
                 "The weights are updated by hand, in the loop itself. So `update` is all its lines after backward."
                 if forward or self._models.known or self._loop.loader != Loader()
                 else "Forward and the update are lines of the loop itself, and both count as `forward`."
@@ -169,9 +169,9 @@ class ScriptObserver(TorchObserver):
             if clock.phase == phase:
                 clock.mark(previous)
 
-    def verify(self, began: Began) -> None:
+    def verify(self, started: Started) -> None:
         if self._settings:
-            self._settings.verify(began, list(self._called))
+            self._settings.verify(started, list(self._called))
 
     def is_finite(self) -> bool:
         loss, self._hooks.loss = self._hooks.loss, None

@@ -197,7 +197,7 @@ class TorchHooks:
 
     def _new_profiler(self, original: Function, *args: Any, **kwargs: Any) -> None:
         if not TorchTracer.starting:
-            self._loop.give_up_tracing("the script has a profiler of its own, and torch allows one at a time")
+            self._loop.trace.give_up("the script has a profiler of its own, and torch allows one at a time")
         original(*args, **kwargs)
 
     def _enter_compiled(self, first: Any) -> bool:

@@ -10,7 +10,7 @@ from torch import nn
 from torch.optim.optimizer import register_optimizer_step_pre_hook
 
 from profiler_kit.core.config import Config
-from profiler_kit.core.messages import Began
+from profiler_kit.core.messages import Started
 from profiler_kit.core.options import flag_of
 from profiler_kit.runtime.backends.pytorch import tracing
 from profiler_kit.runtime.backends.pytorch.hooks.models import Model, Models
@@ -23,7 +23,7 @@ class FollowedScript:
     models: Models
     """Set once the hooks are installed."""
 
-    began: Began
+    started: Started
     called: list[Model]
     """Both are set before the settings are verified."""
 

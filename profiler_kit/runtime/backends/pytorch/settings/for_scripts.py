@@ -13,7 +13,7 @@ from torch import nn
 from profiler_kit.core.axes import AS_IS, AXES
 from profiler_kit.core.config import Config, given_to_script
 from profiler_kit.core.errors import Unsupported
-from profiler_kit.core.messages import Began, Warn
+from profiler_kit.core.messages import Started, Warn
 from profiler_kit.core.options import flag_of
 from profiler_kit.core.training_sample import Sampling
 from profiler_kit.runtime import faults
@@ -110,10 +110,10 @@ class Settings:
     def end_survey(self) -> None:
         self._script.first_steps.close()
 
-    def verify(self, began: Began, models: list[Model]) -> None:
-        self._script.began, self._script.called = began, models
-        config = structs.replace(self._config, device=began.settings.device, inference=self._script.steps.inference)
-        facts, counts = began.facts, self._counts
+    def verify(self, started: Started, models: list[Model]) -> None:
+        self._script.started, self._script.called = started, models
+        config = structs.replace(self._config, device=started.settings.device, inference=self._script.steps.inference)
+        facts, counts = started.facts, self._counts
         facts.threads = torch.get_num_threads()
         facts.switches |= switches.read()
         if counts.all_dtypes:
@@ -122,17 +122,17 @@ class Settings:
         if config.compiles or tracing.graphs():
             facts.compiler = compile.compiler_state()
             facts.compiler.compile_s = sys.modules["torch._dynamo.utils"].calculate_time_spent()["total_wall_time"]
-        began.environment = denormals.environment()
+        started.environment = denormals.environment()
         idle = checks.without_effect(config, facts.operators.dtypes or {}, counts.layouts)
         reasons = {x.subject: x.reason for x in idle if x.subject in self._given and not counts.missed_graphs}
         reasons |= {name: reason for name, each in self._given.items() for reason in each.verify(config, facts)}
-        began.observations = [checks.no_effect(name, reason) for name, reason in reasons.items()]
+        started.observations = [checks.no_effect(name, reason) for name, reason in reasons.items()]
         if self._origins:
-            effective = [name for name in self._given if name not in {*reasons, *began.unchanged}]
+            effective = [name for name in self._given if name not in {*reasons, *started.unchanged}]
             recipe = ScriptRecipe(self._origins, models, effective, facts.in_use or [])
             for name in effective:
                 self._given[name].write(config, recipe)
-            began.recipe = list(recipe.lines())
+            started.recipe = list(recipe.lines())
         if self.outside_models and (config.is_mixed or config.compiles):
             said = f"A part of the forward pass is in {self.outside_models}, outside any module's call."
-            began.remarks.append(f"{said} The settings do not reach that part.")
+            started.remarks.append(f"{said} The settings do not reach that part.")

@@ -56,7 +56,7 @@ class ScriptLoader:
 
     def verify(self, config: Config, facts: Facts) -> Iterator[str]:
         if self._workers.own_counts == {config.workers}:
-            self._script.began.unchanged["workers"] = f"The script already uses {config.workers} workers."
+            self._script.started.unchanged["workers"] = f"The script already uses {config.workers} workers."
         return verify(config, facts.loader)
 
     def write(self, config: Config, recipe: ScriptRecipe) -> None:

@@ -146,7 +146,7 @@ class ScriptPrecision:
             yield from script.out_of_reach("precision")
         if self._cannot_scale:
             yield f"fp16 was not applied: {self._cannot_scale}. Try bf16."
-        if (weights := script.began.settings.precision).endswith("-true") or weights == "fp64":
+        if (weights := script.started.settings.precision).endswith("-true") or weights == "fp64":
             yield script.has_its_own("precision", weights, f"weights in {weights.removesuffix('-true')}")
         elif self._own_autocast:
             yield script.has_its_own("precision", *self._own_autocast)

@@ -13,7 +13,7 @@ from profiler_kit.core import VERSION
 from profiler_kit.core.errors import ProfkitError
 from profiler_kit.core.frameworks import FRAMEWORKS
 from profiler_kit.core.secrets import hide_text, hide_uri
-from profiler_kit.measure.workers.cluster.choosing import Offer
+from profiler_kit.measure.workers.cluster.node_selection import Offer
 
 REACH_S = 5
 PROBE_S = 60
