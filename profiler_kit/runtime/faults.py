@@ -8,11 +8,12 @@ from itertools import pairwise
 from traceback import walk_tb
 from typing import Any
 
-from profiler_kit.runtime.patching import is_our_frame
+from profiler_kit.runtime.patching import hide_our_frames, is_our_frame
 
 Function = Callable[..., Any]
 
 _handler: Callable[[Exception], None] | None = None
+_NOT_CALLED = object()
 
 
 def report_to(handler: Callable[[Exception], None] | None) -> None:
@@ -64,34 +65,47 @@ def guarded(callback: Function) -> Function:
     return call
 
 
-def observe(around: Function, original: Function, /, *args: Any, **kwargs: Any) -> Any:
-    """`around(original, ...)`, for a hook that only watches.
+def observed(original: Function, around: Function) -> Function:
+    """A function that calls `around(original, ...)`, for a hook that only watches.
 
     Whether the hook fails before or after its call of `original`, that runs once, and the caller gets what it
-    returned or raised.
+    returned or raised. It runs several times in each step, so it has as few frames as it can.
     """
-    returned: list[Any] = []
-    raised: list[BaseException] = []
 
-    def call(*args: Any, **kwargs: Any) -> Any:
+    def wrapper(*args: Any, **kwargs: Any) -> Any:
+        returned, raised = _NOT_CALLED, None
+
+        def call(*args: Any, **kwargs: Any) -> Any:
+            nonlocal returned, raised
+            try:
+                returned = original(*args, **kwargs)
+            except BaseException as error:
+                raised = error
+                raise
+            return returned
+
         try:
-            returned.append(original(*args, **kwargs))
+            try:
+                return around(call, *args, **kwargs)
+            except Exception as error:
+                if error is raised:
+                    raise
+                report(error)
+                if raised is not None:
+                    raise raised from raised.__cause__
+            return original(*args, **kwargs) if returned is _NOT_CALLED else returned
         except BaseException as error:
-            raised.append(error)
+            hide_our_frames(error)
             raise
-        return returned[-1]
+        finally:
+            raised = None  # Its traceback leads back here, and that cycle would keep the script's tensors alive.
 
-    try:
-        return around(call, *args, **kwargs)
-    except Exception as error:
-        if raised and raised[-1] is error:
-            raise
-        report(error)
-        if raised:
-            raise raised[-1] from raised[-1].__cause__
-    finally:
-        raised.clear()  # Its traceback leads back here, and that cycle would keep the script's tensors alive.
-    return returned[-1] if returned else original(*args, **kwargs)
+    return wrapper
+
+
+def observe(around: Function, original: Function, /, *args: Any, **kwargs: Any) -> Any:
+    """One call of `observed`."""
+    return observed(original, around)(*args, **kwargs)
 
 
 def observing(around: Function) -> Function:

@@ -67,15 +67,16 @@ class Model:
 
     def measure(self, args: Any, kwargs: dict[str, Any]) -> tuple[int | None, int]:
         """The samples and tokens in a call's inputs."""
-        first = args[0] if args and type(args[0]) is Tensor else first_input(args, kwargs)
-        if isinstance(first, PackedSequence):
+        if args and type(args[0]) is Tensor:
+            first = args[0]
+        elif isinstance(first := first_input(args, kwargs), PackedSequence):
             return int(first.batch_sizes[0]), 0
-        if isinstance(first, list):
+        elif isinstance(first, list):
             return len(first), 0
-        if first is None or self.batch_axis is None or first.is_nested or first.dim() <= self.batch_axis:
+        if first is None or self.batch_axis is None or first.is_nested or len(shape := first.shape) <= self.batch_axis:
             return None, 0
-        is_text = self._embeds and first.dim() == 2 and not first.is_floating_point()
-        return first.shape[self.batch_axis], first.numel() if is_text else 0
+        is_text = self._embeds and len(shape) == 2 and not first.is_floating_point()
+        return shape[self.batch_axis], shape[0] * shape[1] if is_text else 0
 
 
 def first_input(args: Any, kwargs: dict[str, Any]) -> Any:
@@ -216,7 +217,10 @@ class Models:
             if self._looking:
                 setattr(nn.Module, CALL, None)
             for listener in self.listeners:
-                faults.guarded(listener.pause)()
+                try:
+                    listener.pause()
+                except Exception as error:
+                    faults.report(error)
 
     def resume(self) -> None:
         self._pauses -= 1
@@ -224,7 +228,10 @@ class Models:
             if self._looking:
                 setattr(nn.Module, CALL, self._first_call)
             for listener in self.listeners:
-                faults.guarded(listener.resume)()
+                try:
+                    listener.resume()
+                except Exception as error:
+                    faults.report(error)
 
     def meet_late(self, module: nn.Module) -> None:
         """Wrap a model that first runs after the first steps, as in a second fold, from its next call on."""

@@ -21,8 +21,8 @@ from profiler_kit.runtime.backends.pytorch.parallel import when_computed
 from profiler_kit.runtime.backends.pytorch.tracing import TorchTracer
 from profiler_kit.runtime.drivers.steps import StepFinder
 from profiler_kit.runtime.drivers.user_loop import UserLoop
-from profiler_kit.runtime.faults import Function, guarded, observing
-from profiler_kit.runtime.patching import undo_on_failure, wrapped
+from profiler_kit.runtime.faults import Function, guarded, observed, observing
+from profiler_kit.runtime.patching import undo_on_failure
 
 CALLS_TO_INFER = 3
 """How often a model must run with nothing to train it before the loop counts as inference."""
@@ -46,7 +46,9 @@ class TorchHooks:
         self._leading: Model | None = None
 
         hooks = self.batches.hooks | self.updates.hooks | {"torch.autograd._engine_run_backward": self._backward}
-        self._replaced = {path: wrapped(patches.get(path), observing(hook)) for path, hook in hooks.items()}
+        self._replaced = {
+            path: functools.wraps(own := patches.get(path))(observed(own, hook)) for path, hook in hooks.items()
+        }
         undo_on_failure(self.switch_off)
         self._install(lambda hook: hook)
         follow_compiled(guarded(self._keep_compiler_out), guarded(self._enter_compiled), guarded(self._leave_compiled))
@@ -137,7 +139,8 @@ class TorchHooks:
         if (self.forward_ends_early or self.steps.inference) and self._clock.phase == "forward":
             self._clock.mark(OTHER)
             self._awaiting_forward = True
-        self.await_forward(self._awaiting_forward)
+        if self._awaiting_forward:
+            self.await_forward()
 
     def _before_model(self, model: Model, module: torch.nn.Module, args: Any, kwargs: Any) -> None:
         steps, with_gradients = self.steps, torch.is_grad_enabled()
@@ -178,7 +181,8 @@ class TorchHooks:
                 self.await_forward(False)
             steps.before_backward(kwargs.get("accumulate_grad", True))
             self.updates.before_backward(outputs)
-            if getattr(loss := next(iter(outputs), None), "grad_fn", None):
+            wants_loss = self.updates.has_ranks or not self._loop.watched  # Reading `grad_fn` takes microseconds.
+            if wants_loss and getattr(loss := next(iter(outputs), None), "grad_fn", None):
                 self.loss = None if self._loop.watched else loss.detach()  # type: ignore[union-attr]
                 # Not while tracing: on a GPU the call comes on another thread, which cannot close this one's range.
                 if self.updates.has_ranks and not self._clock.on_phase:

@@ -1,5 +1,6 @@
 """Follow a script's updates: an optimizer's, in or after backward, and those that are written by hand."""
 
+import functools
 from collections.abc import Callable, Iterable
 from threading import get_ident
 from typing import Any
@@ -12,8 +13,7 @@ from profiler_kit.runtime.backends.pytorch.hooks.models import Models
 from profiler_kit.runtime.clock import Part
 from profiler_kit.runtime.drivers.steps import StepFinder
 from profiler_kit.runtime.drivers.user_loop import UserLoop
-from profiler_kit.runtime.faults import Function, observing
-from profiler_kit.runtime.patching import wrapped
+from profiler_kit.runtime.faults import Function, observed
 
 MAX_OPTIMIZERS = 100
 """Some loops make one for each step, or for each parameter."""
@@ -94,9 +94,9 @@ class UpdateHooks:
         self._steps.before_update(optimizer, self._phases.get(id(optimizer), "update") if several else "update")
         # Lightning and L-BFGS run forward and backward inside the update.
         if len(args) > 1 and callable(args[1]):
-            return (args[0], wrapped(args[1], observing(self._closure)), *args[2:]), kwargs
+            return (args[0], self._followed(args[1]), *args[2:]), kwargs
         if kwargs and callable(kwargs.get("closure")):
-            return args, kwargs | {"closure": wrapped(kwargs["closure"], observing(self._closure))}
+            return args, kwargs | {"closure": self._followed(kwargs["closure"])}
         return None
 
     def _within_backward(self, optimizer: Any, phase: str) -> None:
@@ -123,6 +123,9 @@ class UpdateHooks:
             self._steps.counts_each_pass = False  # This optimizer has backward passes of its own.
         self.on_new_optimizer(optimizer)
         self.has_ranks = dist.is_available() and dist.is_initialized() and dist.get_world_size() > 1
+
+    def _followed(self, closure: Function) -> Function:
+        return functools.wraps(closure)(observed(closure, self._closure))
 
     def _closure(self, original: Function, *args: Any, **kwargs: Any) -> Any:
         phase = self._clock.phase
