@@ -36,6 +36,11 @@ def training(model: str, runs_dir: str | None, delay_ms: float = 0) -> Iterator[
         yield take
 
 
+def steady_allocator() -> None:
+    # Whether glibc hands large blocks back is luck for each process, and moves a ResNet's step by up to 15%.
+    os.environ |= {"MALLOC_MMAP_THRESHOLD_": str(1 << 25), "MALLOC_TRIM_THRESHOLD_": str(1 << 30)}
+
+
 def overhead(model: str, steps: int, turns: int, rounds: int, folder: str) -> None:
     """A bare and a watched process take turns, and fresh ones make each round."""
     logs, added_us, bare_ms = [], [], []
@@ -77,8 +82,7 @@ def main() -> None:
     parser.add_argument("--steps", type=int, default=1_000_000, help="over which memory is read")
     options = parser.parse_args()
     print_machine()
-    # Whether glibc hands large blocks back is luck for each process, and moves a ResNet's step by up to 15%.
-    os.environ |= {"MALLOC_MMAP_THRESHOLD_": str(1 << 25), "MALLOC_TRIM_THRESHOLD_": str(1 << 30)}
+    steady_allocator()
     with tempfile.TemporaryDirectory() as folder:
         overhead("linear", 250, 60, 5, folder)
         delays(folder)

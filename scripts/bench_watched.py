@@ -32,6 +32,9 @@ def main(model_name: str, delay_ms: str) -> None:
         from torchvision.models import resnet18
 
         model, batch = resnet18(), torch.randn(4, 3, 64, 64)
+    elif model_name == "transformer":
+        layer = nn.TransformerEncoderLayer(128, 4, 512, batch_first=True)
+        model, batch = nn.TransformerEncoder(layer, 4), torch.randn(8, 64, 128)
     else:
         model, batch = nn.Linear(4, 4), torch.randn(4, 4)
     optimizer = torch.optim.SGD(model.parameters(), lr=1e-4)
