@@ -124,7 +124,7 @@ class Profiler:
             loop.recorder.stop_tracing()  # A forked worker would go on profiling.
         previous = self._await_batch()
         try:
-            iterator = iter(loader)
+            loop.recorder.loader_memory.follow(iterator := iter(loader))
             while (batch := next(iterator, _END)) is not _END:
                 loop.clock.mark(previous)
                 self._batch = (counter.count(batch) if counter else None, settings)

@@ -46,12 +46,14 @@ class Summary(Struct, frozen=True, kw_only=True):
     skipped_updates: int | None = None
     samples_per_s: float | None = None
     tokens_per_s: float | None = None
+    real_tokens_per_s: float | None = None
     flops_per_s: float | None = None
     mfu: float | None = None
     first_step_ms: float | None = None
     compile_s: float | None = None
     peak_memory_bytes: int | None = None
     peak_reserved_bytes: int | None = None
+    workers_memory_bytes: int | None = None
     cpu_cores_used: float | None = None
     page_faults_per_step: float | None = None
     system_ms_per_step: float | None = None
@@ -157,12 +159,14 @@ def summarize(raw: Measurement) -> Summary:
         skipped_updates=skipped,
         samples_per_s=raw.samples_per_step and raw.samples_per_step * per_s,
         tokens_per_s=raw.tokens_per_step and raw.tokens_per_step * per_s,
+        real_tokens_per_s=raw.real_tokens_per_step and raw.real_tokens_per_step * per_s,
         flops_per_s=flops_per_s,
         mfu=mfu if mfu and mfu <= 1 else None,
         first_step_ms=first_step_ms,
         compile_s=compile_s if compiled else None,
         peak_memory_bytes=max(filter(None, peaks), default=None),
         peak_reserved_bytes=max(filter(None, (memory.reserved_bytes for memory in memories)), default=None),
+        workers_memory_bytes=max(filter(None, (memory.workers_bytes for memory in memories)), default=None),
         cpu_cores_used=sum(block.cpu_s for block in blocks) / max(sum(block.wall_s for block in blocks), 1e-9),
         page_faults_per_step=sum(block.page_faults or 0 for block in counted) / ran if ran else None,
         system_ms_per_step=1000 * sum(block.system_s for block in counted) / ran if ran else None,

@@ -10,6 +10,7 @@ from profiler_kit.core.explanations import Explanation, Finding
 from profiler_kit.core.facts import Facts
 from profiler_kit.core.memory import TensorMemory
 from profiler_kit.core.peaks import Peak
+from profiler_kit.core.work import Padding
 
 Status = Literal["ok", "unsupported", "out_of_memory", "error", "crashed", "timeout", "interrupted"]
 WHOLE_STEP = "step"
@@ -52,6 +53,15 @@ class LiveMemory(Struct, frozen=True):
 
     kept: str | None = None
     """What a step of the warm-up made that is still alive, in words."""
+
+
+class WorkersMemory(Struct, frozen=True):
+    """The memory that a loader's workers share with no other process."""
+
+    steps: int
+    """Since the workers started, which may be anew in each epoch."""
+
+    bytes: int
 
 
 class Block(Struct, kw_only=True, omit_defaults=True):
@@ -102,6 +112,7 @@ class Block(Struct, kw_only=True, omit_defaults=True):
     """Each rank's mean phase times. `phase_ms` is then the slowest rank's."""
 
     live: LiveMemory | None = None
+    workers: WorkersMemory | None = None
 
     @property
     def steps(self) -> int:
@@ -137,6 +148,7 @@ class Memory(Struct, kw_only=True):
     rss_bytes: int
     allocated_bytes: int | None = None
     reserved_bytes: int | None = None
+    workers_bytes: int | None = None
 
 
 class WarmUp(Struct, kw_only=True):
@@ -279,6 +291,10 @@ class Measurement(Struct, kw_only=True):
     ranks: list[Rank] = []
     run_memory_bytes: int | None = None
     parameters: int | None = None
+    trained_parameters: int | None = None
+    real_tokens_per_step: float | None = None
+    largest_input_shapes: list[list[int]] | None = None
+    padding: Padding | None = None
     input_shapes: list[list[int]] = []
     samples_per_step: int | None = None
     tokens_per_step: int | None = None

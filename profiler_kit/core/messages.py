@@ -20,6 +20,7 @@ from profiler_kit.core.measurement import (
 from profiler_kit.core.memory import TensorMemory
 from profiler_kit.core.peaks import Rates
 from profiler_kit.core.training_sample import Sampling, TrainingSample
+from profiler_kit.core.work import Work
 
 
 class Message(Struct, tag=True):
@@ -102,6 +103,7 @@ class Started(Message, kw_only=True):
     built_at: float = 0.0
     build_s: float = 0.0
     parameters: int | None = None
+    trained_parameters: int | None = None
     input_shapes: list[list[int]] = []
     samples_per_step: int | None = None
     tokens_per_step: int | None = None
@@ -149,6 +151,7 @@ class Timed(Message):
     block: Block
     memory: Memory
     warming_up: bool = False
+    work: Work | None = None
     evaluation_ms: float = 0.0
     skipped: int = 0
     compiled: int = 0
@@ -185,7 +188,13 @@ class Effects(Message):
 
 
 class CountFlops(Message):
-    pass
+    """To a worker, after timing. A workload answers with its `Effects`, and a script with `Counted`."""
+
+
+class Counted(Message):
+    """From a script that has counted the FLOPs of further steps."""
+
+    work: Work
 
 
 class ReadMemory(Message):

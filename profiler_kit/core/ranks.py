@@ -101,6 +101,7 @@ def most(memories: list[Memory]) -> Memory:
     return Memory(
         rss_bytes=max(memory.rss_bytes for memory in memories),
         allocated_bytes=max(filter(None, (memory.allocated_bytes for memory in memories)), default=None),
+        workers_bytes=max(filter(None, (memory.workers_bytes for memory in memories)), default=None),
         reserved_bytes=max(filter(None, (memory.reserved_bytes for memory in memories)), default=None),
     )
 

@@ -11,6 +11,7 @@ from profiler_kit.core.measurement import Block, Code, Numerics, PhaseEstimate, 
 from profiler_kit.core.memory import TensorMemory
 from profiler_kit.core.peaks import Peak
 from profiler_kit.core.search import Tried, Tuning
+from profiler_kit.core.work import Padding
 
 SCHEMA_VERSION = 1
 
@@ -78,6 +79,7 @@ class Result(Struct, kw_only=True):
 
     samples_per_s: float | None = None
     tokens_per_s: float | None = None
+    real_tokens_per_s: float | None = None
     first_step_ms: float | None = None
     compile_s: float | None = None
     break_even_steps: int | None = None
@@ -88,7 +90,11 @@ class Result(Struct, kw_only=True):
     run_memory_bytes: int | None = None
     """The same peak over a watched script's whole run, with its evaluation and our trace."""
 
+    workers_memory_bytes: int | None = None
+    """The most that a loader's workers added to the memory of the training process."""
+
     parameters: int | None = None
+    trained_parameters: int | None = None
     flops_per_step: int | None = None
     """A multiply-add counts 2."""
 
@@ -147,6 +153,13 @@ class Result(Struct, kw_only=True):
     input_shapes: list[list[int]] = []
     samples_per_step: int | None = None
     tokens_per_step: int | None = None
+    real_tokens_per_step: float | None = None
+    """Those that are not padding."""
+
+    padding: Padding | None = None
+    largest_input_shapes: list[list[int]] | None = None
+    """Of the timed steps, if they were not all given the same shapes."""
+
     applied: dict[str, Any] = {}
     """What really ran, read back from the framework: `facts` as a flat dict."""
 

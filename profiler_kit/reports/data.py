@@ -48,6 +48,7 @@ def metrics(result: Result) -> dict[str, float | None]:
         **fields(result.comparison, "step_ms", form="paired_{}"),
         **fields(result, "mfu"),
         **memory.metrics(result.tensor_memory),
+        **fields(result, "real_tokens_per_s", "trained_parameters", "workers_memory_bytes"),
     }
 
 

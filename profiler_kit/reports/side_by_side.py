@@ -158,7 +158,11 @@ def _details(run: Run, members: list[int]) -> list[Part]:
             **phase_cells(result),
             "Samples/s": figure(result.samples_per_s and result.samples_per_s / factor),
             "Tokens/s": figure(result.tokens_per_s and result.tokens_per_s / factor),
+            "Unpadded": figure(
+                real / factor if (real := result.real_tokens_per_s) != result.tokens_per_s and real else None
+            ),
             "Memory": scaled(result.peak_memory_bytes, "B"),
+            "Workers": scaled(result.workers_memory_bytes, "B"),
             "Tensors": scaled(result.tensor_memory.peak_bytes if result.tensor_memory else None, "B"),
             "MFU": percent(result.mfu and result.mfu / factor),
             "J/sample": figure(result.gpu.energy_j_per_sample if result.gpu else None),

@@ -127,6 +127,7 @@ def facts(result: Result) -> list[tuple[str, str]]:
     throughput = [
         result.samples_per_s and f"{figure(result.samples_per_s)} samples/s",
         result.tokens_per_s and f"{figure(result.tokens_per_s)} tokens/s",
+        result.padding and result.padding.share and f"{figure(result.real_tokens_per_s)} of them not padding",
     ]
     on_cpu = result.config.device in ("cpu", UNKNOWN)
     kind = "resident" if on_cpu else "allocated"
@@ -138,11 +139,13 @@ def facts(result: Result) -> list[tuple[str, str]]:
         result.peak_memory_bytes and f"{scaled(result.peak_memory_bytes, 'B')} {kind}",
         result.peak_reserved_bytes and f"{scaled(result.peak_reserved_bytes, 'B')} reserved",
         result.run_memory_bytes and f"{scaled(result.run_memory_bytes, 'B')} over the whole run",
+        result.workers_memory_bytes and f"and {scaled(result.workers_memory_bytes, 'B')} in the loader's workers",
     ]
     compute = [
         result.flops_per_s and f"{'at least ' if result.flops_left_out else ''}{scaled(result.flops_per_s, 'FLOP/s')}",
-        result.flops_per_step and f"{scaled(result.flops_per_step, 'FLOP')} a step",
-        result.parameters and f"{scaled(result.parameters, '')} parameters",
+        result.flops_per_step
+        and f"{scaled(result.flops_per_step, 'FLOP')} a step{' on average' * bool(result.largest_input_shapes)}",
+        _parameters(result),
     ]
     first = [duration(result.first_step_ms), result.compile_s and f"of which {compile_time(result)} compiling"]
     cpu = [
@@ -171,6 +174,14 @@ def facts(result: Result) -> list[tuple[str, str]]:
         ("Tracing", trace_report.slowdown(result.analysis) if result.analysis else ""),
     ]
     return [row for row in rows if row[1]]
+
+
+def _parameters(result: Result) -> str:
+    held, trained = result.parameters, result.trained_parameters
+    if not trained or trained == held:
+        return f"{scaled(held, '')} parameters" if held else ""
+    rest = f" of {scaled(held, '')}" if held and held > trained else ""
+    return f"{scaled(trained, '')}{rest} parameters train"
 
 
 def estimate_line(result: Result) -> str:

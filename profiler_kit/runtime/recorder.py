@@ -10,7 +10,7 @@ from collections.abc import Callable, Generator, Sequence
 from contextlib import ExitStack
 from typing import Any, TypeVar
 
-from msgspec import Struct
+from msgspec import Struct, structs
 
 from profiler_kit.core import messages as m
 from profiler_kit.core.measurement import OTHER, LiveMemory, Memory, WarmUp
@@ -28,6 +28,7 @@ from profiler_kit.runtime.clock import (
     step_only,
 )
 from profiler_kit.runtime.device import Device, NoTrace, Tracer
+from profiler_kit.runtime.loader_memory import LoaderMemory
 from profiler_kit.runtime.telemetry import Telemetry
 
 WINDOW_S = 0.05
@@ -63,6 +64,7 @@ class Recorder:
         self.clock, self._send, self._watched = Clock(), send, watched
         self.is_finite: Callable[[], bool] | None = None
         self.read_live: Callable[[], LiveMemory | None] = lambda: None
+        self.loader_memory = LoaderMemory()
         self.latest: m.Timed | None = None
         self.traced, self.reads_memory = False, True
         self._tracer: Tracer | None = None
@@ -135,6 +137,8 @@ class Recorder:
         block.live = None if warming_up else self.read_live()
         if self.reads_memory and not self.traced:  # The profiler's buffers would count.
             self._memory = self.telemetry.memory()
+        block.workers = self.loader_memory.read()
+        self._memory = structs.replace(self._memory, workers_bytes=self.loader_memory.peak_bytes)
         self._unread.append((steps, m.Timed(block, self._memory, warming_up)))
         self.send_finished(wait=not self._watched)
         return steps

@@ -4,6 +4,7 @@ from collections.abc import Iterator
 
 from profiler_kit.analysis.findings.advice import Diagnosis
 from profiler_kit.analysis.findings.evidence import WORTH_SAYING, TimingEvidence, share_of
+from profiler_kit.analysis.findings.growth import growth_in_workers
 from profiler_kit.analysis.summary import watched_totals
 from profiler_kit.core.frameworks import DEFAULT_FRAMEWORK, FRAMEWORKS
 from profiler_kit.core.measurement import COPY_TO_DEVICE, DATA, EPOCH_START, STEADY_WAIT
@@ -25,7 +26,9 @@ def _input(seen: TimingEvidence) -> Iterator[Diagnosis]:
         said = f"Copying the batch to the GPU takes {share * copy_ms / sum(parts.values()):.0%} of the step."
         yield Diagnosis("input_bound", f"{said} {advice}")
         return
-    if EPOCH_START in parts and parts[EPOCH_START] > parts[STEADY_WAIT]:
+    if growth_in_workers(seen):
+        advice = "Stop the growth of its workers' memory before you change their number or keep them alive."
+    elif EPOCH_START in parts and parts[EPOCH_START] > parts[STEADY_WAIT]:
         advice = f"Most of that, {parts[EPOCH_START] / sum(parts.values()):.0%}, is at the start of each epoch. "
         if workers and not loader.persistent_workers:
             advice += f"persistent_workers=True spares the workers' restart.{_CHECK_PERSISTENCE}"
@@ -61,7 +64,8 @@ def _scripts_epochs(seen: TimingEvidence) -> Iterator[Diagnosis]:
     wait_ms = parts.get(STEADY_WAIT, share_of(seen, DATA) * step_ms)
     missing_ms = facts.epoch_start_ms_per_step(wait_ms) - parts.get(EPOCH_START, 0.0)
     if missing_ms > (WORTH_SAYING if parts else seen.raw.plan.tolerance) * step_ms:
-        advice = "" if facts.loader.persistent_workers else f" persistent_workers=True spares that.{_CHECK_PERSISTENCE}"
+        can_persist = not (facts.loader.persistent_workers or growth_in_workers(seen))
+        advice = f" persistent_workers=True spares that.{_CHECK_PERSISTENCE}" if can_persist else ""
         yield Diagnosis(
             "epoch_start_not_timed",
             f"{'Too few epochs' if parts else 'No epoch'} began during the timed steps. Starting one took "

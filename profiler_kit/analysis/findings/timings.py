@@ -320,5 +320,5 @@ def _without_gradient(seen: TimingEvidence) -> Iterator[Diagnosis]:
 RULES = (
     _numerics, _loss, *data_wait.RULES, _remainder, _page_faults, _stalls, _rare_steps, _ranks, _updates, _observed,
     _recompiles, _graph_breaks, _load, _settling, _throttling, _estimate, _flops, _mfu, _without_gradient,
-    growth.memory_grows,
+    growth.memory_grows, growth.workers_grow,
 )  # fmt: skip

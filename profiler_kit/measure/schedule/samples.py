@@ -17,7 +17,7 @@ from profiler_kit.core.measurement import (
 )
 from profiler_kit.core.nvml import CardState
 
-_FACTS = ("parameters", "input_shapes", "samples_per_step", "tokens_per_step", "recipe")
+_FACTS = ("parameters", "trained_parameters", "input_shapes", "samples_per_step", "tokens_per_step", "recipe")
 _OF_A_COUNTED_STEP = ("flops_per_step", "flops_left_out", "tensor_memory", "unavailable")
 
 NAMED_UPLOADS = 5

@@ -91,6 +91,7 @@ def stats(result: Result) -> list[tuple[str, str]]:
         (duration((found and found.step_ms) or result.typical_ms), f"{typical([result])} step"),
         (figure(result.samples_per_s and result.samples_per_s / paired), "samples a second"),
         (scaled(result.peak_memory_bytes, "B"), "peak memory"),
+        (scaled(result.workers_memory_bytes, "B"), "in the loader's workers"),
         (
             scaled(result.flops_per_s, "FLOP/s") if not found else "-",
             "at least" if result.flops_left_out else "compute",

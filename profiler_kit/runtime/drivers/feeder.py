@@ -29,7 +29,7 @@ class Feeder:
         self._unlike: list[Any] = []
         started = time.perf_counter()
         try:
-            self._epoch = iter(batches)
+            self.epoch = iter(batches)
         except TypeError:
             if hasattr(batches, "__iter__"):
                 raise
@@ -42,9 +42,9 @@ class Feeder:
             self.settings.epoch_start_ms = round(1000 * (time.perf_counter() - started), 1)
 
     def next(self) -> Any:
-        if (batch := next(self._epoch, _END)) is _END:
-            self._epoch = iter(self._batches)
-            if (batch := next(self._epoch, _END)) is _END:
+        if (batch := next(self.epoch, _END)) is _END:
+            self.epoch = iter(self._batches)
+            if (batch := next(self.epoch, _END)) is _END:
                 hint = "Give an iterable that can be read again, such as a DataLoader, or an endless generator."
                 raise ProfkitError("The workload's `batches` ran out.", hint)
         self.sizes.append(size := self._counter.count(batch))

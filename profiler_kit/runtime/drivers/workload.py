@@ -102,6 +102,7 @@ class WorkloadLoop:
             for index, step in enumerate(steps):
                 step.samples = sum(sizes[index * batches : (index + 1) * batches])
             self.feeder.sizes.clear()
+            self.recorder.loader_memory.follow(self.feeder.epoch)
         before, self._graphs = self._graphs, self.step.graphs()
         steps[-1].compilations = self._graphs - before  # Known only of all these steps together.
         return steps

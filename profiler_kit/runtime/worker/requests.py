@@ -164,6 +164,7 @@ class RequestHandler:
             built_at=built_at,
             build_s=build_s,
             parameters=step.parameters(),
+            trained_parameters=step.trained_parameters() or None,
             input_shapes=shapes,
             samples_per_step=samples and samples * config.accumulate,
             tokens_per_step=workload.tokens_per_step and int(workload.tokens_per_step) * config.accumulate,

@@ -117,6 +117,9 @@ class KerasStep:
         """The number of parameters, frozen or not. As in the other frameworks, BatchNorm's statistics do not count."""
         return sum(math.prod(each.shape) for each in self.variables()[0])
 
+    def trained_parameters(self) -> int:
+        return sum(math.prod(each.shape) for each in self.variables()[1])
+
     def recipe(self) -> list[str]:
         config, lines = self.config, []
         if config.dtype != "float32":

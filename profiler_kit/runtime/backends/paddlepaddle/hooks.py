@@ -76,6 +76,7 @@ class PaddleHooks(Observer):
         self._steps.before_epoch()
         iterator = self._unwatched(original, (loader,), {})
         self._steps.loop.clock.mark(OTHER)
+        self._steps.loop.recorder.loader_memory.follow(iterator)
         # Even without workers, a thread reads ahead.
         settings = Loader(num_workers=loader.num_workers, prefetch_factor=loader.prefetch_factor)
         iterator._profkit = Epoch(id(loader), settings)

@@ -87,6 +87,10 @@ class PaddleStep:
     def parameters(self) -> int:
         return sum(math.prod(each.shape) for each in self._weights())
 
+    def trained_parameters(self) -> int:
+        trained = [] if self.config.inference else self._weights()
+        return sum(math.prod(each.shape) for each in trained if not each.stop_gradient)
+
     def recipe(self) -> list[str]:
         config, level = self.config, workloads.amp_level(self.config)
         lines = [f"paddle.set_flags({flags})"] if (flags := switches.flags(config)) else []

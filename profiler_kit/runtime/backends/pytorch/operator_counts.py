@@ -56,6 +56,12 @@ def _product(x: Tensor, weight: Tensor, *_: Any, out_val: Tensor, **__: Any) -> 
     return 2 * out_val.numel() * math.prod(weight.shape[1:])
 
 
+def _grouped_product(left: Tensor, right: Tensor, *_: Any, **__: Any) -> int:
+    """A mixture of experts. Offsets divide one axis among the groups, so each row meets one matrix."""
+    groups = left.shape[0] if left.dim() == right.dim() == 3 else 1
+    return 2 * groups * math.prod(left.shape[-2:]) * right.shape[-1]
+
+
 def _linear_backward(x: Tensor, grad: Tensor, weight: Tensor, needed: list[bool], **_: Any) -> int:
     return 2 * grad.numel() * weight.shape[1] * sum(needed[:2])
 
@@ -84,6 +90,10 @@ _FORMULAS: dict[str, Callable[..., int]] = {
     "addmm_": lambda _, left, right, *__, **___: 2 * left.numel() * right.shape[-1],
     "addbmm": lambda _, left, right, *__, **___: 2 * left.numel() * right.shape[-1],
     "_trilinear": _trilinear,
+    "_grouped_mm": _grouped_product,
+    "_scaled_grouped_mm": _grouped_product,
+    "grouped_mm_fallback": _grouped_product,  # Hugging Face's, where torch has no kernel.
+    "grouped_mm_fallback_backward": lambda *args, **_: 2 * _grouped_product(*args),
     "mkldnn_rnn_layer": lambda x, first, second, *_, **__: _recurrent(x, [first, second]),
     "mkldnn_rnn_layer_backward": lambda x, first, second, *_, **__: 2 * _recurrent(x, [first, second]),
 }

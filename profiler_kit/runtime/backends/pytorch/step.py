@@ -179,6 +179,9 @@ class TorchStep:
     def parameters(self) -> int:
         return self._parameters
 
+    def trained_parameters(self) -> int:
+        return sum(each.numel() for each in self.trained if each.requires_grad)
+
     def recipe(self) -> list[str]:
         return for_workloads.lines(self.config, self.eager, self.optimizer)
 
