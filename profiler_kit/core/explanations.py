@@ -4,6 +4,7 @@ from typing import Literal
 
 from msgspec import Struct
 
+from profiler_kit.core.lines import Line
 from profiler_kit.core.peaks import Peak
 
 SCHEMA_VERSION = 1
@@ -209,6 +210,12 @@ class Explanation(Struct, kw_only=True):
     modules: list[Module] = []
     unattributed_ms: dict[str, float] = {}
     """Forward and backward time that belongs to no module; under `other`, device work of no known phase."""
+
+    lines: list[Line] = []
+    """Per step, on the `basis`: backward's time by the line that caused it, or all device work by the line that did.
+
+    Only for profkit's own traces of a torch script. Time that cannot be placed is left out.
+    """
 
     device_ms_without_operator: float | None = None
     """Device work that a replayed graph launched, or whose launch is not in the trace."""

@@ -80,6 +80,9 @@ class TraceColumns:
     tracks: list[Track]
     allocations: AllocationEvents | None
     metadata: dict[str, Any]
+    origin_ns: int
+    """The time 0 of these columns, on the file's own clock."""
+
     events: int
     dropped: int
     repaired: int

@@ -12,6 +12,7 @@ from profiler_kit.traces.calls import Calls, calls_of, plain_name
 from profiler_kit.traces.columns import Role, TraceColumns, ms, totals
 from profiler_kit.traces.gpu_activity import devices_of
 from profiler_kit.traces.kinds import kinds_of
+from profiler_kit.traces.lines import lines_of
 from profiler_kit.traces.memory import memory_of
 from profiler_kit.traces.modules import module_table, modules_of
 from profiler_kit.traces.phases import Phases
@@ -42,6 +43,7 @@ def explain(trace: TraceColumns, file: str, peak: Peak | None = None, update_byt
         operators=tables.operators(calls, phases, kind),
         shapes=tables.shapes(calls),
         kinds=tables.kinds(calls, phases, kind),
+        lines=lines_of(calls, phases, kind),
         memory=memory_of(calls, phases, modules),
         roofline=roofline_of(calls, kind, peak, len(phases.step_names), update_bytes),
     )

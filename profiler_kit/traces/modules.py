@@ -7,8 +7,9 @@ import numpy as np
 
 from profiler_kit.core.explanations import COMMUNICATION_MODULE, LOSS_MODULE, Module
 from profiler_kit.traces import kinds, tree
+from profiler_kit.traces.backward import makers_of
 from profiler_kit.traces.calls import Calls
-from profiler_kit.traces.columns import Role, TraceColumns, ms, totals
+from profiler_kit.traces.columns import Role, ms, totals
 from profiler_kit.traces.phases import BACKWARD, FORWARD, OTHER, Phases
 
 _OURS = re.compile(r"module: (.*?) ?\((\w+)\)", re.DOTALL)
@@ -84,35 +85,9 @@ def _from_scopes(calls: Calls) -> Modules:
 
 
 def _tie_backward(calls: Calls, module: np.ndarray) -> None:
-    trace = calls.trace
-    nodes = np.flatnonzero(calls.backward_node == np.arange(len(module)))
-    numbered = nodes[trace.sequence[nodes] >= 0]
-    forward = np.flatnonzero(calls.is_operator & (trace.sequence >= 0) & (trace.forward_thread <= 0))
-    of_node = np.full(len(module), -1)
-    for thread in np.unique(trace.forward_thread[numbered]):
-        wanted = numbered[trace.forward_thread[numbered] == thread]
-        of_node[wanted] = tree.pick(module, _makers(trace, forward, wanted), -1)
-    # A weight's gradient is accumulated straight after the node that computed it.
-    before = np.maximum.accumulate(np.where(trace.sequence[nodes] >= 0, nodes, -1))
-    same_thread = tree.pick(trace.track, before, -1) == trace.track[nodes]
-    of_node[nodes] = np.where(same_thread, tree.pick(of_node, before, -1), -1)
+    of_node = tree.pick(module, makers_of(calls), -1)
     inside = (calls.backward_node >= 0) & (module < 0)
     module[inside] = of_node[calls.backward_node[inside]]
-
-
-def _makers(trace: TraceColumns, forward: np.ndarray, nodes: np.ndarray) -> np.ndarray:
-    """For each node, the last forward operator before it with its number. Earlier ones only peeked at it."""
-    # Each thread counts for itself, and the trace does not say which of them a node's number is from.
-    matching = forward[np.isin(trace.sequence[forward], trace.sequence[nodes])]
-    if not len(matching):
-        return np.full(len(nodes), -1)
-    rows = np.r_[matching[trace.track[matching] == np.bincount(trace.track[matching]).argmax()], nodes]
-    order = np.lexsort((trace.start[rows], trace.sequence[rows]))
-    is_forward = order < len(rows) - len(nodes)
-    latest = tree.pick(rows[order], np.maximum.accumulate(np.where(is_forward, np.arange(len(rows)), -1)), -1)
-    makers = np.empty(len(rows), np.int64)
-    makers[order] = np.where(tree.pick(trace.sequence, latest, -1) == trace.sequence[rows[order]], latest, -1)
-    return makers[-len(nodes) :]
 
 
 def module_table(

@@ -149,7 +149,7 @@ def host_ms(phases: Phases) -> dict[str, float]:
 
 def device_ms(calls: Calls, phases: Phases) -> dict[str, float] | None:
     trace = calls.trace
-    rows = _launched_in_steps(calls, phases)
+    rows = launched_in_steps(calls, phases)
     busy = {
         PHASES[phase]: ms(Spans.union(trace.start[chosen], trace.end[chosen]).length / phases.divisor)
         for phase in SHOWN
@@ -160,7 +160,7 @@ def device_ms(calls: Calls, phases: Phases) -> dict[str, float] | None:
 
 def device_step_ms(calls: Calls, phases: Phases) -> float | None:
     """How long the busiest device needs for what one step launches."""
-    trace, rows = calls.trace, _launched_in_steps(calls, phases)
+    trace, rows = calls.trace, launched_in_steps(calls, phases)
     if not (len(rows) and phases.step_names):
         return None
     device = np.unique([track.pid[:100] for track in trace.tracks], return_inverse=True)[1][trace.track[rows]]
@@ -168,6 +168,6 @@ def device_step_ms(calls: Calls, phases: Phases) -> float | None:
     return ms(max(Spans.union(trace.start[own], trace.end[own]).length for own in each) / phases.divisor)
 
 
-def _launched_in_steps(calls: Calls, phases: Phases) -> np.ndarray:
+def launched_in_steps(calls: Calls, phases: Phases) -> np.ndarray:
     rows = np.flatnonzero(calls.launch >= 0)
     return rows[phases.window.holds(calls.trace.start[calls.launch[rows]])]

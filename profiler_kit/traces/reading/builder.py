@@ -154,6 +154,7 @@ class Builder:
             ],
             allocations=allocations,
             metadata=self.metadata,
+            origin_ns=int(origin) * 1000 + round(origin % 1 * 1000),
             events=self._events,
             dropped=self.dropped,
             repaired=self.repaired,

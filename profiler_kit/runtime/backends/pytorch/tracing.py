@@ -1,23 +1,25 @@
 """Record a few steps with torch.profiler. A watched script imports this too, so it stays light."""
 
 import ctypes
-import json
 import os
 import sys
 import threading
 import warnings
 from collections import Counter
 from collections.abc import Callable, Iterator
-from contextlib import AbstractContextManager, ExitStack, contextmanager, suppress
+from contextlib import AbstractContextManager, ExitStack, contextmanager, nullcontext, suppress
 from functools import cache
 from typing import Any
 
+import msgspec
 import torch
 from torch import nn
 from torch.nn.modules.module import register_module_forward_hook, register_module_forward_pre_hook
 from torch.profiler import ProfilerActivity, profile, schedule
 
+from profiler_kit.core.measurement import DATA
 from profiler_kit.core.messages import Trace, Traced
+from profiler_kit.runtime.backends.pytorch.line_tracer import LineTracer
 from profiler_kit.runtime.device import NoTrace, module_label
 from profiler_kit.runtime.faults import guarded
 
@@ -43,7 +45,6 @@ def _let_forks_exit() -> None:
 class TorchTracer:
     """Takes one step more than it keeps: the profiler can miss kernels at its start."""
 
-    new_range = staticmethod(_range)
     starting = False
     """Whether a profiler that is being made is ours, and not the script's."""
 
@@ -65,20 +66,40 @@ class TorchTracer:
             self._running.enter_context(self._profiler)
         # Hooks would have a graph compiled again.
         self._forget = self._running.enter_context(module_ranges(None)) if watched and not graphs() else None
+        self._lines = LineTracer() if watched else None
+        if self._lines:
+            self._running.callback(self._lines.stop)
+
+    @contextmanager
+    def new_range(self, name: str) -> Iterator[None]:
+        if self._lines:
+            self._lines.follow()
+        # A loader is mostly plain Python, and forks its workers.
+        with self._lines.paused() if self._lines and name == DATA else nullcontext(), _range(name):
+            yield
 
     def end_step(self) -> None:
         if (
             self._forget and not self._done
         ):  # The trace may have begun inside the model, whose layers passed for models.
             self._forget()
+        if self._lines and not self._done:
+            self._lines.forget()
         with _quietly():
             if self._done == self._request.steps:
-                self._profiler.add_metadata_json("profkit", json.dumps({"timed_step_ms": self._request.timed_step_ms}))
+                self._add_header()
             if self._gpu and self._done in (0, self._request.steps):
                 # The trace then holds the kernels of the kept steps: all of them, and no others.
                 torch.cuda.synchronize(self._gpu)
             self._profiler.step()
         self._done += 1
+
+    def _add_header(self) -> None:
+        header: dict[str, Any] = {"timed_step_ms": self._request.timed_step_ms}
+        if self._lines:
+            self._lines.stop()
+            header["lines"] = self._lines.log()
+        self._profiler.add_metadata_json("profkit", msgspec.json.encode(header).decode())
 
     def stop(self) -> None:
         with _quietly():
