@@ -12,6 +12,21 @@ from msgspec import UNSET, Struct, UnsetType, field, structs
 from profiler_kit.core.config import UNKNOWN
 
 
+class Place(Struct, frozen=True, omit_defaults=True):
+    """A call or an argument in the user's code. Columns count bytes from 0, as those of `co_positions` do."""
+
+    file: str
+    """Relative to the working folder, where it lies below it."""
+
+    line: int
+    column: int | None = None
+    end_line: int | None = None
+    end_column: int | None = None
+
+    def __str__(self) -> str:
+        return f"{self.file}:{self.line}"
+
+
 class Loader(Struct, kw_only=True, omit_defaults=True):
     """The training loader. The first four are as the user's code gave them, which may be 1 for True."""
 
@@ -22,6 +37,9 @@ class Loader(Struct, kw_only=True, omit_defaults=True):
     epoch_batches: int | None = None
     epoch_start_ms: float | None = None
     """From asking for an epoch's iterator to having its first batch."""
+
+    loader_made_at: Place | None = None
+    """Of a script's loader that has workers."""
 
     @property
     def read_ahead(self) -> int:
@@ -76,10 +94,68 @@ class WithoutGradient(Struct):
     count: int
 
 
+class AnomalyDetection(Struct):
+    place: Place | None
+    stacks_ms: float
+    """In one step: recording the stack of each node of the graph."""
+
+    checks_ms: float
+    checks: int
+    """In one step: checking the gradients for NaN."""
+
+
+class Attention(Struct):
+    """One step's attention that is written out. Both times are for all its calls, and were measured apart."""
+
+    place: Place | None
+    calls: int
+    written_ms: float
+    kernel_ms: float
+    library: str | None = None
+    """The package whose code it is, unless it is the user's."""
+
+
+class ParameterGroups(Struct):
+    place: Place | None
+    groups: int
+    distinct: int
+    extra_ms: float
+    """What one update takes beyond an update of the distinct groups, measured apart."""
+
+
+class ValidationPass(Struct):
+    place: Place | None
+    graph_bytes: int | None
+    """What it kept for backward. None if it ran without gradients."""
+
+
+class GpuWaits(Struct):
+    """A line that waits for the GPU, and how often in one step."""
+
+    place: Place
+    count: int
+
+
+class Mistakes(Struct, kw_only=True, omit_defaults=True):
+    """What a torch script does that is known to waste time. The findings judge whether it matters."""
+
+    anomaly_detection: AnomalyDetection | None = None
+    fills_new_tensors: bool | None = None
+    deterministic_at: Place | None = None
+    """Whether deterministic mode fills them, and where it was switched on."""
+
+    written_attention: Attention | None = None
+    parameter_groups: ParameterGroups | None = None
+    validation_pass: ValidationPass | None = None
+    gpu_waits: list[GpuWaits] | None = None
+    """The most frequent first."""
+
+
 class Facts(Struct, kw_only=True, omit_defaults=True):
     loader: Loader = field(default_factory=Loader)
     compiler: Compiler = field(default_factory=Compiler)
     operators: Operators = field(default_factory=Operators)
+    mistakes: Mistakes = field(default_factory=Mistakes)
     threads: int | None = None
     optimizer: str | UnsetType | None = UNSET
     fused: bool | UnsetType | None = UNSET
@@ -145,7 +221,12 @@ class SeenSettings(Struct, kw_only=True):
         return known | {"batch_size": self.batch_size}
 
 
-_GROUPS: dict[str, type[Struct]] = {"loader": Loader, "compiler": Compiler, "operators": Operators}
+_GROUPS: dict[str, type[Struct]] = {
+    "loader": Loader,
+    "compiler": Compiler,
+    "operators": Operators,
+    "mistakes": Mistakes,
+}
 _GROUP_OF = dict.fromkeys((name for name in Facts.__struct_fields__ if name not in (*_GROUPS, "switches")), "") | {
     name: group for group, kind in _GROUPS.items() for name in kind.__struct_fields__
 }

@@ -7,7 +7,7 @@ from msgspec import UNSET, Struct, UnsetType, field
 
 from profiler_kit.core.config import Config, Plan
 from profiler_kit.core.explanations import Explanation, Finding
-from profiler_kit.core.facts import Facts
+from profiler_kit.core.facts import Facts, Place
 from profiler_kit.core.memory import TensorMemory
 from profiler_kit.core.peaks import Peak
 from profiler_kit.core.work import Padding
@@ -26,6 +26,9 @@ PHASES = (DATA, "forward", "backward", COMMUNICATION, "update", OTHER)
 
 EPOCH_START, STEADY_WAIT, COPY_TO_DEVICE = "epoch's start", "steady wait", "copy to the device"
 """The parts of `data`."""
+
+GC_COLLECT, EMPTY_CACHE = "gc_collect", "empty_cache"
+"""The functions whose calls are timed in a script's steps."""
 
 POWER_CAP = "power cap"
 """The one of a GPU's `throttle_reasons` that is usual in training."""
@@ -62,6 +65,15 @@ class WorkersMemory(Struct, frozen=True):
     """Since the workers started, which may be anew in each epoch."""
 
     bytes: int
+
+
+class TimedCalls(Struct):
+    """A block's calls of `GC_COLLECT` or `EMPTY_CACHE` from one place. On a GPU, `ms` is how long they held it up."""
+
+    function: str
+    place: Place | None
+    count: int = 0
+    ms: float = 0.0
 
 
 class Block(Struct, kw_only=True, omit_defaults=True):
@@ -112,6 +124,7 @@ class Block(Struct, kw_only=True, omit_defaults=True):
     """Each rank's mean phase times. `phase_ms` is then the slowest rank's."""
 
     live: LiveMemory | None = None
+    calls: list[TimedCalls] = []
     workers: WorkersMemory | None = None
 
     @property

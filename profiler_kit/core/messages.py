@@ -163,6 +163,9 @@ class Timed(Message):
     needs_reads_supervised: bool = False
     """Whether its native code has read a file that it wrote."""
 
+    facts: Facts | None = None
+    """What a script has shown since its warm-up."""
+
 
 class EstimatePhases(Message):
     """To a worker whose step is timed whole, after timing."""
@@ -359,6 +362,7 @@ class Ended(Message):
     loader: Loader
     run_memory: Memory
     updates_skipped: int = 0
+    facts: Facts | None = None
 
 
 class Stopped(Message):

@@ -3,6 +3,7 @@
 import os
 from pathlib import Path
 
+from profiler_kit.analysis.findings import mistakes
 from profiler_kit.core.result import Run
 from profiler_kit.reports import side_by_side, single, tune_report
 from profiler_kit.reports.document import Bar, Heading, Items, Listing, Paragraph, Part, Table
@@ -142,6 +143,7 @@ def findings(run: Run) -> list[Part]:
             "heavy_optimizer",
             "dtype_conversions",
             "layout_conversions",
+            *mistakes.CODES,
         ):
             alone = sum(other.code == finding.code for _, other in found) == 1
             first.setdefault(finding.code, finding.message if alone else f"For #{number}: {finding.message}")

@@ -2,6 +2,7 @@
 
 import math
 
+from profiler_kit.analysis.findings import mistakes
 from profiler_kit.core.config import varying
 from profiler_kit.core.result import Result, Run
 from profiler_kit.core.search import Setting, Tried, Tuning, changes_training, computation, is_checked, label
@@ -15,7 +16,7 @@ WARNINGS = (
     "noisy_machine", "concurrent_run", "throttled", "loss_not_finite", "updates_skipped", "setting_had_no_effect",
     "data_differs",
     "numerics_differ", "numerics_unchecked", "long_steps", "epoch_start_not_timed", "recompiled", "input_bound",
-    "gpu_shared", "parameters_not_trained", "memory_grows", "uploads_held_back",
+    "gpu_shared", "parameters_not_trained", "memory_grows", "uploads_held_back", *mistakes.CODES,
 )  # fmt: skip
 """The findings that bear on the answer. The report has the others."""
 

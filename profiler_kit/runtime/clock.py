@@ -5,7 +5,8 @@ from itertools import pairwise
 from time import perf_counter_ns
 from typing import Any
 
-from profiler_kit.core.measurement import OTHER
+from profiler_kit.core.facts import Place
+from profiler_kit.core.measurement import OTHER, Block, TimedCalls
 from profiler_kit.runtime.device import Device
 
 OURS, VALIDATION = "profkit", "validation"
@@ -29,6 +30,18 @@ class Part(str):
         part = super().__new__(cls, phase)
         part.name = name
         return part
+
+
+class Call(str):
+    """A stretch of a phase that is one call of a function, such as `gc.collect`. It equals the plain phase."""
+
+    function: str
+    place: Place | None
+
+    def __new__(cls, phase: str, function: str, place: Place | None) -> "Call":
+        call = super().__new__(cls, phase)
+        call.function, call.place = function, place
+        return call
 
 
 class Clock:
@@ -142,11 +155,20 @@ def device_ms(readings: list[Reading]) -> dict[str, float] | None:
     return times
 
 
-def add_parts(readings: list[Reading], totals: dict[str, dict[str, float]]) -> None:
+def add_parts(readings: list[Reading], block: Block) -> None:
+    """Add a step's parts and calls to the block's totals."""
     for index, (phase, _, _) in enumerate(readings):
-        if type(phase) is Part and len(pair := readings[index : index + 2]) == 2:
-            parts = totals.setdefault(str(phase), {})
-            parts[phase.name] = parts.get(phase.name, 0.0) + (device_ms(pair) or host_ms(pair))[phase]
+        if type(phase) is str or len(pair := readings[index : index + 2]) < 2:
+            continue
+        ms = (device_ms(pair) or host_ms(pair))[phase]
+        if type(phase) is Part:
+            parts = block.parts_ms.setdefault(str(phase), {})
+            parts[phase.name] = parts.get(phase.name, 0.0) + ms
+        elif type(phase) is Call and phase not in (OURS, VALIDATION):
+            calls = next((x for x in block.calls if (x.function, x.place) == (phase.function, phase.place)), None)
+            if calls is None:
+                block.calls.append(calls := TimedCalls(phase.function, phase.place))
+            calls.count, calls.ms = calls.count + 1, calls.ms + ms
 
 
 def on_device_clock(samples: Sequence[Sample], readings: list[Reading]) -> list[Sample]:

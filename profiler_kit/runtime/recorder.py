@@ -186,7 +186,7 @@ class Recorder:
             if step.sampled:
                 counting = step.sampled if on_device is None else on_device_clock(step.sampled, step.readings)
                 sampled.update(name for _, name in counting)
-            add_parts(step.readings, block.parts_ms)
+            add_parts(step.readings, block)
         block.samples = None if math.isnan(samples) else int(samples)
         block.host_ms = {str(phase): ms for phase, ms in block.host_ms.items()}  # Plain text, where it is a Part.
         for phase in map(str, dict.fromkeys(phase for times in kept for phase in times)):

@@ -1,6 +1,6 @@
 """Turn evidence into findings."""
 
-from profiler_kit.analysis.findings import timings, traces
+from profiler_kit.analysis.findings import mistakes, timings, traces
 from profiler_kit.analysis.findings.advice import Command, worded
 from profiler_kit.analysis.findings.evidence import TimingEvidence
 from profiler_kit.core.explanations import Explanation, Finding, TraceEvidence
@@ -18,4 +18,4 @@ def diagnose(evidence: TimingEvidence | TraceEvidence | list[Explanation], comma
     if DATA in (evidence.summary.phase_ms or {}):
         known.add("input_bound")  # A few traced steps say less of a loader than all the timed ones.
     traced = evidence.raw.analysis.findings if evidence.raw.analysis else []
-    return found + [finding for finding in traced if finding.code not in known]
+    return found + [mistakes.with_place(each, evidence.raw.facts) for each in traced if each.code not in known]

@@ -4,6 +4,7 @@ from typing import Literal, NamedTuple
 
 from profiler_kit.core import allocators
 from profiler_kit.core.explanations import Finding
+from profiler_kit.core.facts import Place
 
 Command = Literal["run", "script", "watch", "analyze"]
 """`script` is `run` on a script."""
@@ -28,6 +29,7 @@ class Diagnosis(NamedTuple):
     """It follows the text, and has `{}` where each suggestion goes."""
 
     suggestions: tuple[Suggestion, ...] = ()
+    place: Place | None = None
 
 
 OTHER_LAYOUT = Suggestion(
@@ -45,7 +47,8 @@ def worded(diagnosis: Diagnosis, command: Command) -> Finding:
         _as_option(each) if command == "run" else (command == "script" and each.for_script) or each.in_code
         for each in diagnosis.suggestions
     ]
-    return Finding(diagnosis.code, " ".join(filter(None, [diagnosis.text, diagnosis.advice.format(*words)])))
+    message, place = " ".join(filter(None, [diagnosis.text, diagnosis.advice.format(*words)])), diagnosis.place
+    return Finding(diagnosis.code, message, place.file, place.line) if place else Finding(diagnosis.code, message)
 
 
 def _as_option(suggestion: Suggestion) -> str:

@@ -144,6 +144,8 @@ class Trials:
             return
         samples.add_block(live.job.measurement, live.trial, timed.block)
         live.trial.memory = timed.memory
+        if timed.facts:
+            live.job.measurement.facts |= timed.facts
         live.steps += timed.block.steps
         live.sandbox_s, live.needs_reads_supervised = live.sandbox_s + timed.sandbox_s, timed.needs_reads_supervised
         live.step_ms = statistics.median(block.typical_ms() for block in live.trial.blocks[-9:])

@@ -6,6 +6,7 @@ from collections.abc import Callable
 from typing import Any
 
 from profiler_kit.core.config import UNKNOWN
+from profiler_kit.core.facts import Facts
 from profiler_kit.core.messages import Started
 from profiler_kit.runtime.device import Device
 
@@ -26,6 +27,13 @@ class Observer:
 
     def verify(self, started: Started) -> None:
         """Add what became of the settings that were applied to a script."""
+
+    def validated(self) -> None:
+        """The latest passes were validation."""
+
+    def later_facts(self) -> Facts | None:
+        """What shows only after the warm-up, if anything has."""
+        return None
 
     def is_finite(self) -> bool:
         """Whether the latest loss is finite."""

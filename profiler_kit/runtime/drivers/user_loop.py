@@ -147,6 +147,7 @@ class UserLoop:
         """The loop has spent time on validation: what that compiled is no step's."""
         self._graphs = self.observer.graphs()
         self.observer.discard_flop_count()
+        self.observer.validated()
         self.sampler.take()
         self.recorder.stop_tracing()
         self.alive()
@@ -176,12 +177,14 @@ class UserLoop:
         with faults.ignored():  # After a device error, the last events are never reached.
             self.recorder.send_finished(wait=True)
             if self.watched and self.steps_seen:
-                self.tell(m.Ended(self.loader, self.recorder.telemetry.memory(), self.updates_skipped))
+                memory = self.recorder.telemetry.memory()
+                self.tell(m.Ended(self.loader, memory, self.updates_skipped, facts=self.observer.later_facts()))
         if self._plan.trace and self._timed and not self.recorder.traced:
             self.tell(m.Untraced(self.trace.why_missing()))
 
     def _pass_on(self, message: m.Message) -> None:
         if isinstance(message, m.Timed):
+            message.facts = self.observer.later_facts()
             self.sampler.start_if_needed(message.block)
         if isinstance(message, m.Timed) and not message.warming_up:
             self._sent_steps += message.block.steps

@@ -39,6 +39,8 @@ class Recording:
         return bool(self._timed.totals.steps)
 
     def receive(self, message: m.Message) -> None:
+        if isinstance(message, m.Timed | m.Ended) and message.facts:
+            self.measurement.facts |= message.facts
         match message:
             case m.Timed():
                 (self._warming if message.warming_up else self._timed).add(message)

@@ -18,6 +18,7 @@ from profiler_kit.runtime import faults, patching
 HOOKS, COUNTS, EXPORTS = "following a script's steps", "counting and tracing operators", "following a script's exports"
 COMPILER, PREDICTION, NUMERICS = "following torch.compile", "predicting memory", "the numerical check"
 LAYOUT, SCALING, FUSING, RANKS = "channels_last in a script", "fp16 in a script", "--optimizer fused", "several ranks"
+MISTAKES, CACHES = "finding a script's mistakes", "timing a script's empty_cache"
 
 # For each feature and each owner within `torch`, the names. `self.x` is an attribute of a class's instances.
 _NAMES = {
@@ -49,6 +50,12 @@ _NAMES = {
         "utils._python_dispatch": "TorchDispatchMode is_traceable_wrapper_subclass _get_current_dispatch_mode "
         "_get_current_dispatch_mode_stack _push_mode _pop_mode",
     },
+    MISTAKES: {
+        "": "set_anomaly_enabled fx.traceback.format_stack optim.Optimizer.add_param_group "
+        "utils._python_dispatch._disable_current_modes",
+        "_C": "_set_deterministic_algorithms _get_deterministic_fill_uninitialized_memory",
+    },
+    CACHES: {"": "cuda.empty_cache cuda.memory.empty_cache mps.empty_cache"},
     EXPORTS: {"": "jit.trace jit.trace_module export.export onnx.export"},
     COMPILER: {
         "_dynamo.config": "skip_nnmodule_hook_guards",

@@ -54,6 +54,9 @@ class ScriptCounts(OperatorCounts):
     def __init__(self, counts_now: Callable[[], bool] = lambda: True) -> None:
         super().__init__(counts_now)
         self.missed_graphs = False
+        self.on_operator: Function | None = None
+        """Gets what `see` gets, for each operator outside compiled code."""
+
         self._in_graph: set[int] = set()
         """The threads that are running a compiled graph."""
 
@@ -90,6 +93,8 @@ class ScriptCounts(OperatorCounts):
         if threading.get_ident() not in self._in_graph and not (node and node.name() == _COMPILED_BACKWARD):
             with self._lock:
                 super().see(func, args, kwargs, output)
+                if self.on_operator:
+                    self.on_operator(func, args, kwargs, output)
 
     def run_graph(self, graph: torch.fx.GraphModule, compiled: Function, inputs: tuple[Any, ...]) -> Any:
         thread, first_node = threading.get_ident(), torch._C._autograd._get_sequence_nr()

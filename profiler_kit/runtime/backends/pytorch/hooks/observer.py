@@ -3,6 +3,7 @@
 import os
 import sys
 import threading
+from collections.abc import Callable
 from contextlib import ExitStack, suppress
 from threading import get_ident
 from types import CodeType
@@ -11,13 +12,15 @@ from typing import TYPE_CHECKING, Any
 import psutil
 import torch
 
-from profiler_kit.core.facts import Loader
+from profiler_kit.core.facts import Facts, Loader, Mistakes
 from profiler_kit.core.measurement import OTHER
 from profiler_kit.core.messages import Started
 from profiler_kit.runtime import faults, functions
 from profiler_kit.runtime.backends import nests
 from profiler_kit.runtime.backends.pytorch.hooks.models import Model, first_input
 from profiler_kit.runtime.backends.pytorch.hooks.passes import TorchHooks
+from profiler_kit.runtime.backends.pytorch.mistakes.search import MistakeSearch
+from profiler_kit.runtime.backends.pytorch.mistakes.validation import ValidationProbe
 from profiler_kit.runtime.backends.pytorch.observer import TorchObserver
 from profiler_kit.runtime.device import Device
 from profiler_kit.runtime.drivers.survey import Survey
@@ -43,6 +46,7 @@ class ScriptObserver(TorchObserver):
         self._survey: Survey | None = None
         self._input_shapes: list[list[int]] = []
         self._called: dict[Model, None] = {}
+        self._mistakes, self._validation = MistakeSearch(hooks.steps), ValidationProbe(hooks.models)
         hooks.updates.on_new_optimizer, hooks.updates.on_weights = self.note_optimizer, self.note_weights
 
     def describe(self, started: Started) -> Device:
@@ -60,6 +64,7 @@ class ScriptObserver(TorchObserver):
         if by_hand:
             hooks.steps.after_backward_comes = "update"
         self._models.inspect = self._inspect
+        self._mistakes.start()
         if sys.getprofile() is None:  # Else the script runs under a profiler of its own.
             nodes = torch._C._autograd._get_sequence_nr
             self._survey = Survey(self._loop.clock, nodes, self._loop.code, by_hand.read if by_hand else None)
@@ -169,7 +174,19 @@ class ScriptObserver(TorchObserver):
             if clock.phase == phase:
                 clock.mark(previous)
 
+    def start_counting(self, started: Started, phase: Callable[[], str]) -> bool:
+        if (counts := super().start_counting(started, phase)) and self._counted:
+            self._counted.counts.on_operator = self._mistakes.begin_count()
+        return counts
+
+    def validated(self) -> None:
+        self._validation.validated()
+
+    def later_facts(self) -> Facts | None:
+        return Facts(mistakes=Mistakes(validation_pass=found)) if (found := self._validation.take()) else None
+
     def verify(self, started: Started) -> None:
+        started.facts.mistakes = self._mistakes.end(self._stepped, counted=bool(self._counted))
         if self._settings:
             self._settings.verify(started, list(self._called))
 
