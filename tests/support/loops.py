@@ -156,6 +156,10 @@ def between_steps(what):
                     model.eval()(batch)
             optimizer.zero_grad()
             spend(OTHER)
+        if what == "validation_of_a_copy":  # One batch, of a loader that never ends.
+            with torch.inference_mode():
+                teacher(next(others))
+            continue
         for batch in loader(20) if what.startswith("validation") else ():
             if what == "validation_in_train_mode":
                 model(batch)

@@ -1,10 +1,11 @@
 """Find the steps and phases of an unchanged loop, from the events that hooks report. It knows no framework.
 
 A cycle runs from one batch to the next, and `TRANSITIONS` gives its state. One that ends with nothing trained may be
-validation, or work that the step needs, such as a teacher's pass. `_is_validation` decides.
+validation, or work that the step needs, such as a teacher's pass or an agent's acting. `_is_validation` decides.
 """
 
 import math
+import sys
 import weakref
 from collections import deque
 from collections.abc import Callable
@@ -20,17 +21,20 @@ from profiler_kit.runtime.drivers.user_loop import UserLoop
 from profiler_kit.runtime.loaders import SampleCounter
 
 WAITING = "no model has run"
-RAN = "a model ran"
-EVALUATED = "the model under training ran first, and without gradients"
+FROZEN = "only models that are not under training ran, without gradients"
+RAN = "a model ran with gradients"
+EVALUATED = "the model under training, or a copy of it, ran without gradients"
 TRAINED = "something was trained"
 TRANSITIONS = {
-    WAITING: {"pass": RAN, "evaluation": EVALUATED, "training": TRAINED},
-    RAN: {"pass": RAN, "evaluation": RAN, "training": TRAINED},
-    EVALUATED: {"pass": EVALUATED, "evaluation": EVALUATED, "training": TRAINED},
-    TRAINED: {"pass": TRAINED, "evaluation": TRAINED, "training": TRAINED},
+    WAITING: {"frozen": FROZEN, "pass": RAN, "evaluation": EVALUATED, "training": TRAINED},
+    FROZEN: {"frozen": FROZEN, "pass": RAN, "evaluation": EVALUATED, "training": TRAINED},
+    RAN: {"frozen": RAN, "pass": RAN, "evaluation": RAN, "training": TRAINED},
+    EVALUATED: {"frozen": EVALUATED, "pass": EVALUATED, "evaluation": EVALUATED, "training": TRAINED},
+    TRAINED: {"frozen": TRAINED, "pass": TRAINED, "evaluation": TRAINED, "training": TRAINED},
 }
 """The end of a cycle leads from any state back to WAITING."""
 
+ENVIRONMENTS = ("gymnasium", "gym", "dm_env")
 STARTING = Part(DATA, EPOCH_START)
 PASSES_TO_WARN, PASSES_TO_GIVE_UP = 16, 1024
 NO_UPDATE = (
@@ -50,16 +54,18 @@ class Epoch:
 
     counter: SampleCounter | None = None
     has_begun: bool = False
+    feeds_training: bool = False
     first_index: Any = None
 
 
 @dataclass(slots=True)
 class _Batches:
-    """The batches of one cycle: where the first came from, its size, and the samples in all."""
+    """The batches of one cycle: where the first came from, its size, the samples in all, and the last one's source."""
 
     epoch: Epoch
     size: int | None
     samples: float
+    latest: Epoch
 
 
 class _LeadOptimizer:
@@ -108,8 +114,12 @@ class StepFinder:
         """`backward` or `epoch`, if the latest event ended one."""
 
         self._batches: _Batches | None = None
-        self._in_train_mode = self._after_validation = False
-        self._evaluated_in: deque[int] = deque(maxlen=2)
+        self._in_train_mode = self._after_validation = self._validated_in_train_mode = False
+        self._evaluated_in = deque([0], maxlen=2)
+        self._evaluated_rows: int | None = None
+        self.training_rows: int | None = None
+        """The first axis of a model's input: in the cycle's first evaluation, and in the first training pass."""
+
         self._training_loader = self._steps_without_batch = 0
         self._step_samples = 0.0
         self.backward_passes = self._tokens = 0
@@ -117,8 +127,11 @@ class StepFinder:
         self.wants_inputs = self.counts_each_pass = True
         """Each backward pass has a batch of its own, except where models take turns on one, as in a GAN."""
 
+    def is_setting_up(self) -> bool:
+        return not self.loop.steps_seen and self.furthest != "backward"
+
     def before_epoch(self) -> None:
-        setting_up = not self.loop.steps_seen and self.furthest != "backward"  # Such as a look at one batch.
+        setting_up = self.is_setting_up()  # Such as a look at one batch.
         if self.state is WAITING and (setting_up or self._just_ended == "epoch"):
             self._batches = None  # No model ran on them.
         self.before_batch(None)
@@ -141,11 +154,13 @@ class StepFinder:
 
     def after_batch(self, samples: int | None, epoch: Epoch) -> None:
         self._clock.mark(OTHER)
-        epoch.has_begun = True
+        if not epoch.has_begun:
+            epoch.has_begun, epoch.feeds_training = True, False
         if self._batches is None:
-            self._batches = _Batches(epoch, samples, samples or math.nan)
+            self._batches = _Batches(epoch, samples, samples or math.nan, epoch)
         else:
             self._batches.samples += samples or math.nan
+            self._batches.latest = epoch
             self._clock.limit()
 
     def after_epoch(self) -> None:
@@ -158,16 +173,13 @@ class StepFinder:
             self._clock.pinned = None
         self._clock.mark(OTHER)
 
-    def forward(self, in_train_mode: bool, evaluating: bool = False, leads: bool = True) -> None:
-        """`evaluating` says that a model under training runs without gradients.
-
-        In inference without a loader, each call of the model that `leads` begins a step.
-        """
+    def forward(self, in_train_mode: bool, leads: bool = True, event: str = "pass") -> None:
+        """In inference without a loader, each call of the model that `leads` begins a step."""
         if (self.inference or self.has_updated) and self.state is not WAITING:
             self._end_step_if_over(self.inference and leads and self._batches is None)
-        if self.state is EVALUATED and not evaluating and self._batches is None:
+        if self.state is EVALUATED and event == "pass" and self._batches is None:
             self._end_cycle(None)  # Without a loader, nothing else ends validation.
-        if self.forward_begins_early and self.state is WAITING and self._clock.phase == OTHER and not evaluating:
+        if self.forward_begins_early and self.state is WAITING and self._clock.phase == OTHER and event != "evaluation":
             self._clock.rename("forward")
         if self.loop.due:
             self.loop.between_steps()
@@ -175,8 +187,22 @@ class StepFinder:
         self._clock.mark("forward")
         if self.state is not WAITING:
             self._clock.limit()
-        self.state = TRANSITIONS[self.state]["evaluation" if evaluating else "pass"]
+        self.state = TRANSITIONS[self.state][event]
         self._in_train_mode, self._just_ended, self.furthest = in_train_mode, None, self.furthest or "forward"
+
+    def forward_without_gradients(self, in_train_mode: bool, is_trained: bool, rows: int | None = None) -> None:
+        """`is_trained` holds for a copy of a model under training too. `rows` is the first axis of its input."""
+        if is_trained:
+            self.forward(in_train_mode, event="evaluation")
+            self._evaluated_rows = self._evaluated_rows or rows
+        else:
+            self.forward(self._in_train_mode and self.state is not WAITING, event="frozen")
+        self.loop.alive()
+
+    def after_evaluation(self) -> None:
+        """No loss follows a call without gradients, and an environment's turn may."""
+        if self._clock.phase == "forward":
+            self._clock.mark(OTHER)
 
     def inputs(self, samples: int | None, tokens: int) -> None:
         """What the first model was given, in one pass."""
@@ -248,6 +274,14 @@ class StepFinder:
         self._input_sizes.clear()
         self.update_skipped = False
 
+    def finish(self) -> None:
+        """Nothing follows the script's last validation to end it, so it ends with its last call of the model."""
+        if self.loop.steps_seen and self.state not in (WAITING, TRAINED) and self._is_validation(None):
+            last = self._clock.readings[-1]
+            self._clock.leave_out_pinned()
+            if last[0] == OTHER:
+                self._clock.readings.append(last)
+
     def _end_step_if_over(self, is_over: bool) -> None:
         """Without an optimizer, only the next step's first event shows that a step has ended."""
         if not self.marked and (is_over or (self.backward_passes and self.has_updated and self.has_updated())):
@@ -255,7 +289,7 @@ class StepFinder:
 
     def _end_training_cycle(self) -> None:
         if batches := self._batches:
-            self.loop.loader = batches.epoch.settings
+            self.loop.loader, batches.latest.feeds_training = batches.epoch.settings, True
             if batches.epoch.loader_id != self._training_loader:
                 self._training_loader, self.loop.batch_size = batches.epoch.loader_id, batches.size
         self.state = TRAINED
@@ -264,24 +298,34 @@ class StepFinder:
     def _end_cycle(self, next_epoch: Epoch | None) -> None:
         self._after_validation = self.state is not TRAINED and self._is_validation(next_epoch)
         if self._after_validation:
+            self._validated_in_train_mode = self._in_train_mode
             self._clock.leave_out_pinned()
             self.loop.validated()
         elif self._batches:
             self._step_samples += self._batches.samples
-        self.state, self._batches, self._clock.pinned = WAITING, None, None
+        self.state, self._batches, self._clock.pinned, self._evaluated_rows = WAITING, None, None, None
 
     def _is_validation(self, next_epoch: Epoch | None) -> bool:
-        """Whether a cycle was validation: its loader is asked again at once, or only some steps evaluate the model."""
-        epoch, step = self._batches and self._batches.epoch, self.loop.steps_seen
-        if epoch and epoch.loader_id == self._training_loader and self._in_train_mode and self.state is RAN:
-            return False  # Losses are added up over several batches.
-        if self._after_validation or (epoch and epoch is next_epoch):
+        """Whether a cycle that trained nothing was surely validation. In doubt, its time stays in the step."""
+        epoch, step = self._batches and self._batches.latest, self.loop.steps_seen
+        if self.state is FROZEN:
+            return False  # A teacher or an encoder prepares what the steps train on.
+        if epoch and (epoch.feeds_training or (epoch.loader_id == self._training_loader and self._in_train_mode)):
+            return False  # Losses are added up over several batches, or answers are generated for them.
+        goes_on = self._after_validation and self._in_train_mode == self._validated_in_train_mode
+        if goes_on or (epoch and epoch is next_epoch):
             return True
-        if self.state is RAN:
+        # What remains is one batch of another loader, or calls without a loader.
+        if self.state is RAN or self._in_train_mode:
             return False
         if step not in self._evaluated_in:
             self._evaluated_in.append(step)
-        in_every_step = step - 1 in self._evaluated_in
-        if in_every_step and epoch is None and not self._in_train_mode:
-            self._clock.rename_pinned("forward", OTHER)  # An agent acts, say. The environment's turn follows.
-        return not in_every_step
+        if step - 1 in self._evaluated_in:
+            return False  # Every step does it.
+        return bool(epoch) or not self._may_be_acting()
+
+    def _may_be_acting(self) -> bool:
+        """An agent acts, and a language model generates, on fewer samples than either trains on."""
+        if not (self._evaluated_rows and self.training_rows) or any(name in sys.modules for name in ENVIRONMENTS):
+            return True
+        return self._evaluated_rows < self.training_rows

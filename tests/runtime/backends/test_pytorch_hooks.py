@@ -65,7 +65,8 @@ def test_the_optimizer_that_updates_most_often_makes_the_steps(critic_steps):
     [
         ("pseudo_labels", {"data": DATA, "forward": FORWARD}, 8),
         ("momentum_encoder", {"forward": FORWARD}, 4),
-        ("acting", {"other": FORWARD}, 4),
+        ("acting", {"forward": FORWARD}, 4),
+        ("validation_of_a_copy", {}, 4),
         ("statistics", {}, 4),
         ("validation_in_train_mode", {}, 4),
         ("validation_with_gradients", {}, 4),

@@ -1,5 +1,8 @@
 """The state machine that finds a script's steps, given lists of events."""
 
+import sys
+from types import ModuleType
+
 import pytest
 
 from profiler_kit.core import messages as m
@@ -25,8 +28,13 @@ def update(optimizer=MAIN):
     return [("before_update", optimizer), 2, ("after_update", optimizer)]
 
 
+def evaluation(in_train_mode=False, rows=4):
+    return [("forward_without_gradients", in_train_mode, True, rows), 3, ("after_evaluation",)]
+
+
 # A number is that many milliseconds.
-FORWARD, TEACHER, EVALUATION = ([("forward", *how), 3] for how in ((True,), (False,), (False, True)))
+FORWARD, TEACHER = [("forward", True), 3], [("forward_without_gradients", False, False), 3]
+EVALUATION = evaluation()
 BACKWARD = [("before_backward", True), 5, ("after_backward",)]
 STEP = [*batch(), *FORWARD, *BACKWARD, *update()]
 PHASES = {"data": 7, "forward": 3, "backward": 5, "update": 2}
@@ -41,6 +49,7 @@ def follow(monkeypatch):
         monkeypatch.setattr(clock, "perf_counter_ns", lambda: now[0] * 10**6)
         loop = UserLoop(Plan(warmup=0, trace=False), m.Trace("", 1, False, None), sent.append)
         finder = StepFinder(loop)
+        finder.training_rows = 4
         for event in events:
             if isinstance(event, int):
                 now[0] += event
@@ -98,8 +107,10 @@ def test_a_step_is_all_from_one_update_to_the_next(follow, step, phases, samples
         ),
         ([*batch(HELD_OUT), *FORWARD] * 2, 20),
         (EVALUATION * 2, 6),
+        ([*batch(HELD_OUT), *evaluation(rows=1)], 10),
+        ([*batch(HELD_OUT), *TEACHER, *EVALUATION] * 2, 26),
     ],
-    ids=["a loader", "in training mode", "no loader"],
+    ids=["a loader", "in training mode", "no loader", "one batch", "behind a frozen encoder"],
 )
 def test_validation_is_left_out(follow, validation, ms):
     assert follow(STEP * 3 + validation + STEP * 2) == ([(PHASES, 4)] * 4, ms)
@@ -107,7 +118,28 @@ def test_validation_is_left_out(follow, validation, ms):
 
 def test_an_evaluation_in_every_step_belongs_to_it(follow):
     steps, validation_ms = follow([*STEP, *EVALUATION] * 6)
-    assert (steps[-3:], validation_ms) == ([(PHASES | {"other": 3}, 4)] * 3, 3)
+    assert (steps[-3:], validation_ms) == ([(PHASES | {"forward": 6}, 4)] * 3, 0)
+
+
+@pytest.mark.parametrize(
+    ("work", "phases"),
+    [
+        ([*evaluation(in_train_mode=True), 10] * 2, {"forward": 9, "other": 20}),
+        ([*evaluation(rows=1), 10] * 2, {"forward": 9, "other": 20}),
+        ([*batch(HELD_OUT), *TEACHER] * 2, {"data": 21, "forward": 9}),
+        ([*batch(), *EVALUATION] * 2, {"data": 21, "forward": 9}),
+    ],
+    ids=["acting", "acting in eval mode", "a teacher fills a buffer", "answers to the training's prompts"],
+)
+def test_what_is_not_surely_validation_stays_in_the_step(follow, work, phases):
+    steps, validation_ms = follow(STEP * 3 + work + STEP * 2)
+    assert (steps[2][0], validation_ms) == (PHASES | phases, 0)
+
+
+def test_with_an_environment_only_a_loader_shows_validation(follow, monkeypatch):
+    monkeypatch.setitem(sys.modules, "gymnasium", ModuleType("gymnasium"))
+    assert follow(STEP * 3 + EVALUATION + STEP)[1] == 0
+    assert follow(STEP * 3 + batch(HELD_OUT) + EVALUATION + STEP)[1] == 10
 
 
 def test_a_batch_that_an_epochs_end_throws_away_is_not_counted(follow):

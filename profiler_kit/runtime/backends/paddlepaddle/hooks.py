@@ -12,7 +12,7 @@ from profiler_kit.core.measurement import OTHER
 from profiler_kit.core.messages import Started
 from profiler_kit.runtime.device import Device
 from profiler_kit.runtime.drivers.observer import QUEUED, Observer
-from profiler_kit.runtime.drivers.steps import Epoch, StepFinder
+from profiler_kit.runtime.drivers.steps import EVALUATED, Epoch, StepFinder
 from profiler_kit.runtime.faults import Function, observing
 from profiler_kit.runtime.loaders import first_shape
 from profiler_kit.runtime.patching import patch
@@ -46,11 +46,19 @@ class PaddleHooks(Observer):
             steps.loop.observer.close()
             steps.loop.observe(self)
         trains = paddle.is_grad_enabled()
-        if steps.loop.clock.phase != "forward" or trains:
-            steps.forward(layer.training, evaluating=not trains)
-        if steps.wants_inputs and trains:
-            steps.inputs(next(iter(first_shape(args[1:])), None), 0)
-        return self._unwatched(original, args, kwargs)
+        rows = next(iter(first_shape(args[1:])), None) if steps.wants_inputs or not trains else None
+        if not trains:
+            steps.forward_without_gradients(layer.training, True, rows)
+        else:
+            if steps.is_setting_up():
+                steps.training_rows = steps.training_rows or rows
+            steps.forward(layer.training)
+            if steps.wants_inputs:
+                steps.inputs(rows, 0)
+        output = self._unwatched(original, args, kwargs)
+        if steps.state is EVALUATED and not trains:
+            steps.after_evaluation()
+        return output
 
     def _backward(self, original: Function, *args: Any, **kwargs: Any) -> Any:
         if get_ident() != self._steps.thread:

@@ -15,11 +15,12 @@ from profiler_kit.core.measurement import COMMUNICATION, OTHER
 from profiler_kit.runtime.backends.pytorch import patches
 from profiler_kit.runtime.backends.pytorch.hooks.batches import BatchHooks
 from profiler_kit.runtime.backends.pytorch.hooks.compiled_calls import follow_compiled
-from profiler_kit.runtime.backends.pytorch.hooks.models import Model, Models
+from profiler_kit.runtime.backends.pytorch.hooks.models import Model, Models, first_input
+from profiler_kit.runtime.backends.pytorch.hooks.trained import TrainedModels
 from profiler_kit.runtime.backends.pytorch.hooks.updates import UpdateHooks
 from profiler_kit.runtime.backends.pytorch.parallel import when_computed
 from profiler_kit.runtime.backends.pytorch.tracing import TorchTracer
-from profiler_kit.runtime.drivers.steps import StepFinder
+from profiler_kit.runtime.drivers.steps import EVALUATED, StepFinder
 from profiler_kit.runtime.drivers.user_loop import UserLoop
 from profiler_kit.runtime.faults import Function, guarded, observed, observing
 from profiler_kit.runtime.patching import undo_on_failure
@@ -37,6 +38,7 @@ class TorchHooks:
         self.models = Models(steps, guarded(self._before_model), guarded(self._after_model))
         self.batches = BatchHooks(loop, steps, self.await_forward)
         self.updates = UpdateHooks(loop, steps, self.models, self.await_forward)
+        self._trained = TrainedModels(self.models, self.updates.trained)
         self.forward_ends_early = False
         """Whether the lines between a model's call and backward are mostly something else than the loss."""
 
@@ -117,9 +119,12 @@ class TorchHooks:
                 return  # A transform or a metric.
             self._model_id = id(module)
             self.models.meet_late(module)
-        self.begin_forward(module)
+        if torch.is_grad_enabled() or self.steps.inference or self._clock.phase != "forward":  # Else it is a layer.
+            self.begin_forward(module, True, inputs)
 
-    def begin_forward(self, module: torch.nn.Module | None, leads: bool = True) -> None:
+    def begin_forward(
+        self, module: torch.nn.Module | None, leads: bool = True, args: Any = (), kwargs: Any = None
+    ) -> None:
         """Mark the start of a forward pass. `module` is None for a function."""
         if not self._awaiting_forward:
             return
@@ -127,19 +132,24 @@ class TorchHooks:
         if steps.inference:
             steps.forward(False, leads=leads)
         elif torch.is_grad_enabled():
+            if steps.furthest != "backward" and module is not None:
+                self._trained.with_gradients.add(module)
+                steps.training_rows = _rows(args, kwargs) or steps.training_rows
             steps.forward(training)
             self.await_forward(False)
-        elif self._clock.phase == "forward":
-            self._loop.alive()
+        elif module is None:
+            steps.forward_without_gradients(False, True)
         else:
-            is_trained = module is None or not self.updates.trained.isdisjoint(map(id, module.parameters()))
-            steps.forward(module is not None and training, evaluating=is_trained)
+            rows = None if training else _rows(args, kwargs)
+            steps.forward_without_gradients(training, self._trained.includes(module), rows)
 
     def end_forward(self) -> None:
         if (self.forward_ends_early or self.steps.inference) and self._clock.phase == "forward":
             self._clock.mark(OTHER)
             self._awaiting_forward = True
         if self._awaiting_forward:
+            if self.steps.state is EVALUATED:
+                self.steps.after_evaluation()
             self.await_forward()
 
     def _before_model(self, model: Model, module: torch.nn.Module, args: Any, kwargs: Any) -> None:
@@ -148,7 +158,7 @@ class TorchHooks:
             del module_hooks[_KEY]
         if steps.furthest != "backward":
             self._look_for_inference(model, with_gradients and module.training)
-        self.begin_forward(module, model is self._leading)
+        self.begin_forward(module, model is self._leading, args, kwargs)
         if steps.wants_inputs and (with_gradients or steps.inference):
             steps.inputs(*model.measure(args, kwargs))
         if 1 < len(self.models.known) <= MAX_MODELS_NAMED and self._clock.phase == "forward":
@@ -220,3 +230,10 @@ class TorchHooks:
         self._compiled_depth -= 1
         self.models.resume()
         self.await_forward(self._awaiting_forward)
+
+
+def _rows(args: Any, kwargs: dict[str, Any] | None) -> int | None:
+    first = first_input(args, kwargs or {})
+    if isinstance(first, torch.Tensor):
+        return first.shape[0] if first.dim() and not first.is_nested else None
+    return len(first) if isinstance(first, list) else None

@@ -51,6 +51,8 @@ class UpdateHooks:
         self.by_hand = self._steps.has_updated = None
         self._steps.after_backward_comes = OTHER
         original(*args, **kwargs)
+        if self._steps.is_setting_up():  # Validation may come before the first update.
+            self.trained.update(id(each) for group in args[0].param_groups for each in group["params"])
 
     def _part_of_update(self, original: Function, *args: Any, **kwargs: Any) -> Any:
         if get_ident() != self._steps.thread or self._steps.furthest != "backward":
