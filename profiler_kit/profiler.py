@@ -128,6 +128,7 @@ class Profiler:
             while (batch := next(iterator, _END)) is not _END:
                 loop.clock.mark(previous)
                 self._batch = (counter.count(batch) if counter else None, settings)
+                loop.inputs.calls.append(("batch", 0, (loaders.first_shape(batch),)))
                 yield batch
                 if self._active is not loop:
                     yield from iterator
@@ -151,6 +152,7 @@ class Profiler:
         loop = self._loop
         loop.clock.pinned = None
         if self._batch:
+            loop.inputs.trained()
             (size, settings), self._batch = self._batch, None
             self._samples += size or math.nan
             loop.loader = settings if loop.loader == Loader() else loop.loader

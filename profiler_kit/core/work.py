@@ -2,6 +2,7 @@
 
 from msgspec import Struct
 
+from profiler_kit.core.facts import Place
 from profiler_kit.core.memory import TensorMemory
 
 
@@ -15,8 +16,7 @@ class Padding(Struct, kw_only=True):
     skipped: bool = False
     """Whether the model was seen to pack its sequences, and so computes nothing for the padding."""
 
-    file: str | None = None
-    line: int | None = None
+    place: Place | None = None
     """Where the user's code gives the batch to the model."""
 
 

@@ -14,6 +14,7 @@ from msgspec import Struct, structs
 
 from profiler_kit.core import messages as m
 from profiler_kit.core.measurement import OTHER, LiveMemory, Memory, WarmUp
+from profiler_kit.core.work import Work
 from profiler_kit.runtime import faults
 from profiler_kit.runtime.clock import (
     OURS,
@@ -50,6 +51,9 @@ class Step(Struct):
     samples: float = math.nan
     compilations: int = 0
     tokens: int = 0
+    inputs: tuple[Any, int] = ((), 0)
+    """The fields of its `Inputs`."""
+
     sampled: Sequence[Sample] = ()
 
 
@@ -64,6 +68,7 @@ class Recorder:
         self.clock, self._send, self._watched = Clock(), send, watched
         self.is_finite: Callable[[], bool] | None = None
         self.read_live: Callable[[], LiveMemory | None] = lambda: None
+        self.add_work: Callable[[list[Step]], Work | None] = lambda steps: None
         self.loader_memory = LoaderMemory()
         self.latest: m.Timed | None = None
         self.traced, self.reads_memory = False, True
@@ -137,9 +142,10 @@ class Recorder:
         block.live = None if warming_up else self.read_live()
         if self.reads_memory and not self.traced:  # The profiler's buffers would count.
             self._memory = self.telemetry.memory()
+        work = None if warming_up else self.add_work(steps)
         block.workers = self.loader_memory.read()
         self._memory = structs.replace(self._memory, workers_bytes=self.loader_memory.peak_bytes)
-        self._unread.append((steps, m.Timed(block, self._memory, warming_up)))
+        self._unread.append((steps, m.Timed(block, self._memory, warming_up, work)))
         self.send_finished(wait=not self._watched)
         return steps
 

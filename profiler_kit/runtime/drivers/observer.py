@@ -8,6 +8,7 @@ from typing import Any
 from profiler_kit.core.config import UNKNOWN
 from profiler_kit.core.facts import Facts
 from profiler_kit.core.messages import Started
+from profiler_kit.core.work import Padding
 from profiler_kit.runtime.device import Device
 
 QUEUED = (
@@ -65,6 +66,18 @@ class Observer:
         why = "In a loop of your own, only torch's operators can be followed."
         started.unavailable = {"mfu": why, "tensor_memory": why}
         return False
+
+    def count_again(self, started: Started, phase: Callable[[], str]) -> bool:
+        """As `start_counting`, for a step after the warm-up."""
+        return False
+
+    def padding(self, tokens_so_far: int) -> Padding | None:
+        """Of the timed steps, which had this many tokens. Call it after each block."""
+        return None
+
+    def trained_parameters(self) -> int | None:
+        """The parameters that have been trained at any time so far."""
+        return None
 
     def discard_flop_count(self) -> None:
         """Discard the FLOP count under way, since the code that is running is no part of a step."""

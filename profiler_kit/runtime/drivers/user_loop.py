@@ -20,12 +20,18 @@ from profiler_kit.runtime import faults, functions
 from profiler_kit.runtime.clock import OURS
 from profiler_kit.runtime.device import Device
 from profiler_kit.runtime.drivers import job
+from profiler_kit.runtime.drivers.inputs import StepInputs
 from profiler_kit.runtime.drivers.loop_trace import LoopTrace
 from profiler_kit.runtime.drivers.observer import Observer
 from profiler_kit.runtime.drivers.sampler import Sampler
+from profiler_kit.runtime.drivers.work import LoopWork
 from profiler_kit.runtime.recorder import Recorder, Stage, Step
 
 WARM_UP_STEPS = 5
+LONGEST_LEFT_OUT = 50
+RANKS_COUNT_AFTER = 100
+"""Timed steps. A rank that counts a step holds up the others, in a step that they time."""
+
 MAX_BLOCK_STEPS, MAX_BLOCK_NS = 250, 10**9
 PATIENCE_S, WARN_AFTER_S = 60.0, 5.0
 """A script that has only run its model may yet train it. Where it would be ended first, it is given this long."""
@@ -63,7 +69,8 @@ class UserLoop:
         """Whether a fault has ended the measuring."""
 
         self.updates_skipped = 0
-        self.latest_step = Step([])
+        self.latest_step, self.inputs = Step([]), StepInputs()
+        self.recorder.loader_memory.step = lambda: self.steps_seen
         if self.watched:
             self.recorder.read_live = self._live_memory
         self._start()
@@ -75,12 +82,18 @@ class UserLoop:
         self._latest_samples: deque[float] = deque(maxlen=9)
         self.due = self._enough = self._has_joined = False
         self.trace = LoopTrace(self._plan, self._request, self.recorder, self.remark, lambda: self._finished)
+        self.work = LoopWork(self)
+        self.recorder.add_work = self.work.add_block
         self.untrained_since: float | None = None
         """When the loop began to look like inference, unless the user said that it is."""
 
         self._warns_of_waiting = True
         self._stages = self._all_stages()
         self._wanted, self._deadline_ns = next(self._stages), math.inf
+
+    @property
+    def is_finished(self) -> bool:
+        return self._finished
 
     def restart(self) -> None:
         """Forget the steps so far."""
@@ -123,7 +136,7 @@ class UserLoop:
             return
         readings, graphs = self.clock.cut(), self.observer.graphs()
         sampled = self.sampler.take() if self.sampler.seen else ()
-        self.latest_step = Step(readings, skipped, samples, graphs - self._graphs, tokens, sampled)
+        self.latest_step = Step(readings, skipped, samples, graphs - self._graphs, tokens, self.inputs.cut(), sampled)
         self._steps.append(self.latest_step)
         self._graphs = graphs
         self.steps_seen += 1
@@ -147,6 +160,7 @@ class UserLoop:
         """The loop has spent time on validation: what that compiled is no step's."""
         self._graphs = self.observer.graphs()
         self.observer.discard_flop_count()
+        self.inputs.validated()
         self.observer.validated()
         self.sampler.take()
         self.recorder.stop_tracing()
@@ -219,6 +233,7 @@ class UserLoop:
 
     def _discard_step(self) -> None:
         del self.clock.readings[:-1]
+        self.inputs.cut()
         self.clock.pinned, self.due = None, True
         with faults.ignored():
             self.alive()
@@ -307,10 +322,7 @@ class UserLoop:
             finally:
                 observer.stop_counting()
             if observer.add_counts(started):
-                if started.flops_per_step and step.tokens:
-                    started.facts.operators.flops_per_token = started.flops_per_step / step.tokens
-                elif started.flops_per_step and step.samples > 0:
-                    started.facts.operators.flops_per_sample = started.flops_per_step / step.samples
+                self.work.add_count(step, started)
                 break
         return taken
 
@@ -328,15 +340,36 @@ class UserLoop:
         started.samples_per_step = int(statistics.median_high(usual)) if usual else None
         if self.batch_size and (batches := round((started.samples_per_step or 0) / self.batch_size)) > 1:
             started.facts.accumulation = batches
+        started.trained_parameters = self.observer.trained_parameters()
         self.observer.verify(started)
         self.check(started)
 
     def _time_until(self, total: float) -> Stage[None]:
         size = 1  # Small at first, so that a loop that dies early has still sent something.
         while self._timed < total:
-            steps = yield from self.recorder.time(int(min(size, total - self._timed)))
+            wait, interval = self._next_count() or (math.inf, 0)
+            if not wait:
+                yield from self._count_again(interval, total)
+                continue
+            steps = yield from self.recorder.time(int(min(size, total - self._timed, wait)))
             size = min(2 * size, MAX_BLOCK_STEPS)
             self._timed += sum(self._in_lockstep or not (step.compilations or step.skipped is True) for step in steps)
+
+    def _next_count(self) -> tuple[int, int] | None:
+        is_early = self._in_lockstep and self._timed < RANKS_COUNT_AFTER
+        return None if is_early or self._finished else self.work.next_count()
+
+    def _count_again(self, interval: int, total: float) -> Stage[None]:
+        """Count a step of another kind, and leave out the steps that this disturbs."""
+        seen = self.steps_seen
+        left_out = (yield from self.work.count()) + self.loader.read_ahead + self.recorder.device.is_gpu
+        if interval <= LONGEST_LEFT_OUT:  # Whole intervals, so that each kind of step keeps its share.
+            left_out += -left_out % interval
+        if self._in_lockstep:
+            left_out = int(min(left_out, total - self._timed))
+        while self.steps_seen < seen + left_out:
+            yield seen + left_out - self.steps_seen
+        self._timed += self._in_lockstep * (self.steps_seen - seen)
 
     def _trace(self, total: float) -> Stage[None]:
         """Time the steps before the trace, take it, and leave out the steps that it has disturbed."""

@@ -145,7 +145,7 @@ def _merged(answers: list[Any]) -> m.Message:
     match first:
         case m.Timed():
             merged = ranks.merge([ranks.RankSteps([answer.block], answer.memory) for answer in answers])[1]
-            return m.Timed(merged.blocks[0], merged.memory, facts=first.facts)
+            return m.Timed(merged.blocks[0], merged.memory, work=first.work, facts=first.facts)
         case m.Started():
             return structs.replace(
                 first,

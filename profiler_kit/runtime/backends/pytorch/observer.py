@@ -38,9 +38,13 @@ class TorchObserver(Observer):
         self._trains_under_autocast = False
         self._device = torch.device("cpu")
         self._counted: CountedStep | None = None
+        self._first_counted: CountedStep | None = None
+        self._packs = False
         # Weakly, so that a script can still free its model.
         self._trained: list[weakref.ref[torch.Tensor]] = []
         self._stepped: weakref.WeakSet[Any] = weakref.WeakSet()
+        self._early_optimizers: weakref.WeakSet[Any] = weakref.WeakSet()
+        self._trained_sizes: dict[int, int] = {}
         self.state: Callable[[], Iterable[torch.Tensor]] | None = None
         """The optimizer's, where that is not torch's."""
 
@@ -56,12 +60,25 @@ class TorchObserver(Observer):
     def note_optimizer(self, optimizer: Any) -> None:
         self.note_weights([each for group in optimizer.param_groups for each in group["params"]])
         self._stepped.add(optimizer)
+        # A later optimizer of other weights is another training, as in a second fold.
+        own = (id(each) for group in optimizer.param_groups for each in group["params"])
+        if not self._first_counted or not self._trained_sizes.keys().isdisjoint(own):
+            self._early_optimizers.add(optimizer)
+            self.trained_parameters()  # At once, since a GAN's loop may freeze each model in turn.
         self._optimizers.append(type(optimizer).__name__)
 
     def note_weights(self, weights: list[torch.Tensor]) -> None:
         if self._weights is not None:
             self._weights += weights
             self._trained += map(weakref.ref, weights)
+
+    def trained_parameters(self) -> int | None:
+        weights = [each for x in self._early_optimizers for group in x.param_groups for each in group["params"]]
+        if not self._optimizers:
+            weights = [weight for each in self._trained if (weight := each()) is not None]
+        is_lazy = torch.nn.parameter.is_lazy
+        self._trained_sizes |= {id(each): each.numel() for each in weights if each.requires_grad and not is_lazy(each)}
+        return sum(self._trained_sizes.values()) or None
 
     def _note_autocast(self, original: Any, context: Any) -> Any:
         if context._enabled and context.fast_dtype != torch.float32:
@@ -96,6 +113,8 @@ class TorchObserver(Observer):
             self._counted = CountedStep(tracker, phase, compiled=compiled)
         return not why
 
+    count_again = start_counting
+
     def discard_flop_count(self) -> None:
         if self._counted:
             self._counted.spoil()
@@ -108,10 +127,12 @@ class TorchObserver(Observer):
             self._counted = None
         if self._counted:
             self._counted.add_to(started)
+            self._first_counted = self._first_counted or self._counted
+            self._packs |= self._counted.counts.packs_sequences
         return bool(self._counted)
 
     def kept(self) -> str | None:
-        return self._counted.tracker.kept() if self._counted else None
+        return self._first_counted.tracker.kept() if self._first_counted else None
 
     def describe(self, started: Started) -> Device:
         super().describe(started)

@@ -118,7 +118,7 @@ class OperatorCounts(OperatorMode):
         self.heavy_dtypes: Counter[str] = Counter()
         self.all_dtypes: Counter[str] = Counter()
         self.layouts: Counter[str] = Counter()
-        self.has_own_checkpoints = False
+        self.has_own_checkpoints = self.packs_sequences = False
 
     def see(self, func: Any, args: Any, kwargs: dict[str, Any], output: Any) -> None:
         self.left_out |= self._foreign.read_by(func, args, kwargs)
@@ -127,6 +127,7 @@ class OperatorCounts(OperatorMode):
         self._foreign.note_output(func, output)
         results, name = nest.floating(output), name_of(func)
         formula = _FORMULAS.get(name) or flop_registry.get(getattr(func, "overloadpacket", None))
+        self.packs_sequences |= name in ("_pack_padded_sequence", "_nested_tensor_from_mask")
         heavy = bool(formula) or not _is_cheap(func, name)
         if heavy and (callers := recomputing()):
             self.has_own_checkpoints |= _OUR_CHECKPOINTS not in callers

@@ -54,6 +54,7 @@ class BatchHooks:
             self._loop.clock.mark(OTHER)
         if epoch := getattr(iterator, "_profkit", None):
             self._describe(epoch, loader, 1000 * (perf_counter() - started), is_new=persistent is None)
+            self._loop.recorder.loader_memory.follow(iterator)
             if not self._loop.watched:
                 self.worker_pids.update(worker.pid for worker in getattr(iterator, "_workers", ()))
         return iterator
