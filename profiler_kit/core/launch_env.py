@@ -14,6 +14,7 @@ from profiler_kit.core.config import Config, Plan, ScriptKind
 from profiler_kit.core.errors import ProfkitError
 
 HOOKS_FOLDER = str(Path(__file__).parents[1] / "runtime/startup")
+BASH_ENV = f"{HOOKS_FOLDER}/bash_env.sh"
 NO_FRAMEWORK = (
     "It imported neither torch nor Keras nor Paddle, in any Python that profkit could follow. For another framework, "
     "put one step into a function and name it with --step-fn."
@@ -45,10 +46,13 @@ def environment(config: Config, plan: Plan, address: str, **given: Any) -> dict[
     packages = list(dict.fromkeys(str(Path(str(spec and spec.origin)).resolve().parents[1]) for spec in specs))
     # A function that --step-fn names may be of any framework, so no import is waited for.
     given |= {"address": address, "at_once": bool(plan.step_fn), "packages": packages, "python": sys.executable}
+    if env.get("BASH_ENV") not in (None, BASH_ENV):  # Ours reads the user's.
+        env["PROFKIT_BASH_ENV"] = env["BASH_ENV"]
     return {
         **env,
         **(counts if threads else {}),
         "PYTHONPATH": os.pathsep.join(filter(None, [HOOKS_FOLDER, env.get("PYTHONPATH")])),
+        "BASH_ENV": BASH_ENV,
         "PROFKIT_WATCH": repr(given),
     }
 

@@ -30,7 +30,9 @@ def trial_folders(pid: int) -> tuple[Path, Path]:
 
 
 def can_supervise() -> bool:
-    """Whether another program's write goes to a copy on this machine."""
+    """Whether another program's write goes to a copy on this machine. It is tried once in a run."""
+    if (passed := Path(os.environ[SCRATCH_VARIABLE], "can-supervise")).exists():
+        return True
     if not syscalls.IS_KNOWN:
         return False
     with tempfile.TemporaryDirectory(dir=os.environ[SCRATCH_VARIABLE]) as folder:
@@ -41,7 +43,9 @@ def can_supervise() -> bool:
             subprocess.run(command, preexec_fn=Supervisor(files).attach, stderr=subprocess.DEVNULL)
         except (OSError, subprocess.SubprocessError):
             return False
-        return os.path.exists(files.copy_of(path))
+        if os.path.exists(files.copy_of(path)):
+            passed.touch()
+    return passed.exists()
 
 
 class Sandbox:
