@@ -5,6 +5,7 @@ os.environ |= {"OMP_NUM_THREADS": "1", "HF_HUB_OFFLINE": "1", "MLFLOW_DISABLE_TE
 for name in ("MLFLOW_TRACKING_URI", "MLFLOW_EXPERIMENT_NAME"):
     os.environ.pop(name, None)
 
+import compileall
 import multiprocessing.util
 import shutil
 import signal
@@ -15,7 +16,7 @@ from contextlib import nullcontext
 
 import pytest
 from hypothesis import settings
-from support.program import TOYS, profkit
+from support.program import ROOT, TOYS, profkit
 
 import profiler_kit
 from profiler_kit.cli.main import main
@@ -34,6 +35,12 @@ Done = namedtuple("Done", "code out err")
 
 def pytest_addoption(parser):
     parser.addoption("--quick", action="store_true", help="skip the tests that start a framework or a browser")
+
+
+def pytest_sessionstart():
+    # Where PYTHONDONTWRITEBYTECODE is set, each of the many processes that the tests start would compile these anew.
+    for folder in ("profiler_kit", "models", "tests/support"):
+        compileall.compile_dir(ROOT / folder, quiet=2)
 
 
 @pytest.fixture(scope="session")
