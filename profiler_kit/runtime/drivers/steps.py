@@ -122,8 +122,9 @@ class StepFinder:
 
         self._training_loader = self._steps_without_batch = 0
         self._step_samples = 0.0
-        self.backward_passes = self._tokens = 0
+        self.backward_passes = 0
         self._input_sizes: list[float] = []
+        self._tokens: list[int] = []
         self.wants_inputs = self.counts_each_pass = True
         """Each backward pass has a batch of its own, except where models take turns on one, as in a GAN."""
 
@@ -208,7 +209,14 @@ class StepFinder:
         """What the first model was given, in one pass."""
         self.wants_inputs = False
         self._input_sizes.append(samples or math.nan)
-        self._tokens += tokens
+        self._tokens.append(tokens)
+
+    def forget_inputs(self, *, only_last: bool, batches_too: bool) -> None:
+        """The next pass replaces earlier ones. With `batches_too`, the batches that they took are fetched again."""
+        start = -1 if only_last else 0
+        del self._input_sizes[start:], self._tokens[start:]
+        if batches_too:
+            self._step_samples = 0.0
 
     def before_backward(self, into_weights: bool) -> None:
         if self.inference:
@@ -266,11 +274,12 @@ class StepFinder:
         if self.loop.steps_seen < 2 and self.furthest != "backward":
             self.loop.note_loop_code()
         self.loop.updates_skipped += skipped is True  # By the script's scaler. Ours counts for itself.
-        self.loop.end_step(samples, self.update_skipped or skipped, self._tokens)
+        self.loop.end_step(samples, self.update_skipped or skipped, sum(self._tokens))
         self.begin_step()
 
     def begin_step(self) -> None:
-        self._step_samples, self._tokens, self.backward_passes, self.wants_inputs = 0.0, 0, 0, True
+        self._step_samples, self.backward_passes, self.wants_inputs = 0.0, 0, True
+        self._tokens.clear()
         self._input_sizes.clear()
         self.update_skipped = False
 

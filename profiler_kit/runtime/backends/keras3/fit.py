@@ -136,7 +136,8 @@ class FitCallback(keras.callbacks.Callback):  # type: ignore[misc, unused-ignore
         loop = self._loop
         loop.between_steps()
         for batch in data if isinstance(data, list) else [None]:
-            size = next(iter(first_shape(batch)), None)
+            size = next(iter(shape := first_shape(batch)), None)
+            loop.inputs.calls.append(("batch", 0, (shape,)))
             self._samples += size or math.nan
             loop.batch_size = loop.batch_size or size
         loop.clock.mark(self._first_phase)
@@ -165,8 +166,20 @@ class KerasObserver(Observer):
         else:
             from profiler_kit.runtime.backends.keras_tensorflow.observer import TensorFlowObserver as beneath
         self._beneath = beneath()
-        for name in ("graphs", "close", "start_counting", "discard_flop_count", "stop_counting", "add_counts", "kept"):
+        for name in (
+            "graphs",
+            "close",
+            "start_counting",
+            "count_again",
+            "discard_flop_count",
+            "stop_counting",
+            "add_counts",
+            "kept",
+        ):
             setattr(self, name, getattr(self._beneath, name))
+
+    def trained_parameters(self) -> int | None:
+        return sum(math.prod(weight.shape) for weight in self._model.trainable_weights) or None
 
     def describe(self, started: Started) -> Device:
         model, on_torch, policy = self._model, self._on_torch, self._model.dtype_policy.name
@@ -184,7 +197,7 @@ class KerasObserver(Observer):
         started.versions["keras"] = keras.__version__
         if on_torch:
             started.versions["keras-torch"] = f"{keras.__version__} on {started.versions['torch']}"
-        started.parameters = sum(math.prod(weight.shape) for weight in model.trainable_weights) or None
+        started.parameters = self.trained_parameters()
         return device
 
 

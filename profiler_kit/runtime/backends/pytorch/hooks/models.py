@@ -61,17 +61,16 @@ class Model:
 
         layers = list(module.modules())
         self.sequence_layer = next((weakref.ref(each) for each in layers if isinstance(each, _SEQUENCE_LAYERS)), None)
-        self._embeds = any(isinstance(each, nn.Embedding) for each in layers)
+        embeddings = [each for each in layers if isinstance(each, nn.Embedding)]
+        self._embeds, self.padding_id = bool(embeddings), embeddings[0].padding_idx if embeddings else None
         self.batch_axis: int | None = None if self.sequence_layer else 0
         """None until a recurrent or attention layer has shown it: time-major inputs have their samples second."""
 
-    def measure(self, args: Any, kwargs: dict[str, Any]) -> tuple[int | None, int]:
-        """The samples and tokens in a call's inputs."""
-        if args and type(args[0]) is Tensor:
-            first = args[0]
-        elif isinstance(first := first_input(args, kwargs), PackedSequence):
+    def measure(self, first: Any) -> tuple[int | None, int]:
+        """The samples and tokens in a call's first input."""
+        if isinstance(first, PackedSequence):
             return int(first.batch_sizes[0]), 0
-        elif isinstance(first, list):
+        if isinstance(first, list):
             return len(first), 0
         if first is None or self.batch_axis is None or first.is_nested or len(shape := first.shape) <= self.batch_axis:
             return None, 0

@@ -15,6 +15,7 @@ from profiler_kit.core.measurement import COMMUNICATION, OTHER
 from profiler_kit.runtime.backends.pytorch import patches
 from profiler_kit.runtime.backends.pytorch.hooks.batches import BatchHooks
 from profiler_kit.runtime.backends.pytorch.hooks.compiled_calls import follow_compiled
+from profiler_kit.runtime.backends.pytorch.hooks.inputs import InputHooks
 from profiler_kit.runtime.backends.pytorch.hooks.models import Model, Models, first_input
 from profiler_kit.runtime.backends.pytorch.hooks.trained import TrainedModels
 from profiler_kit.runtime.backends.pytorch.hooks.updates import UpdateHooks
@@ -37,7 +38,8 @@ class TorchHooks:
         self.steps, self._loop, self._clock = steps, loop, loop.clock
         self.models = Models(steps, guarded(self._before_model), guarded(self._after_model))
         self.batches = BatchHooks(loop, steps, self.await_forward)
-        self.updates = UpdateHooks(loop, steps, self.models, self.await_forward)
+        self.inputs = InputHooks(steps)
+        self.updates = UpdateHooks(loop, steps, self.models, self.inputs, self.await_forward)
         self._trained = TrainedModels(self.models, self.updates.trained)
         self.forward_ends_early = False
         """Whether the lines between a model's call and backward are mostly something else than the loss."""
@@ -159,8 +161,7 @@ class TorchHooks:
         if steps.furthest != "backward":
             self._look_for_inference(model, with_gradients and module.training)
         self.begin_forward(module, model is self._leading, args, kwargs)
-        if steps.wants_inputs and (with_gradients or steps.inference):
-            steps.inputs(*model.measure(args, kwargs))
+        self.inputs.before_model(model, args, kwargs, with_gradients)
         if 1 < len(self.models.known) <= MAX_MODELS_NAMED and self._clock.phase == "forward":
             self._clock.mark(model.forward)
 
@@ -190,6 +191,7 @@ class TorchHooks:
             if self._awaiting_forward:
                 self.await_forward(False)
             steps.before_backward(kwargs.get("accumulate_grad", True))
+            self.inputs.before_backward(args[3] if len(args) > 3 else ())
             self.updates.before_backward(outputs)
             wants_loss = self.updates.has_ranks or not self._loop.watched  # Reading `grad_fn` takes microseconds.
             if wants_loss and getattr(loss := next(iter(outputs), None), "grad_fn", None):
@@ -221,6 +223,7 @@ class TorchHooks:
             module = first if isinstance(first, torch.nn.Module) else None
             if not (module is not None and self.models.meet_compiled(module)):
                 self.begin_forward(module)
+                self.inputs.before_compiled(first)
         self._compiled_depth += 1
         self.models.pause()
         self.await_forward(self._awaiting_forward)

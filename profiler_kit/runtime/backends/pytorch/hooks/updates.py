@@ -9,6 +9,7 @@ import torch
 import torch.distributed as dist
 
 from profiler_kit.core.measurement import OTHER
+from profiler_kit.runtime.backends.pytorch.hooks.inputs import InputHooks
 from profiler_kit.runtime.backends.pytorch.hooks.models import Models
 from profiler_kit.runtime.clock import Part
 from profiler_kit.runtime.drivers.steps import StepFinder
@@ -23,9 +24,11 @@ AGREEING_STEPS = 3
 
 
 class UpdateHooks:
-    def __init__(self, loop: UserLoop, steps: StepFinder, models: Models, after_update: Callable[[], None]) -> None:
+    def __init__(
+        self, loop: UserLoop, steps: StepFinder, models: Models, inputs: InputHooks, after_update: Callable[[], None]
+    ) -> None:
         self._loop, self._clock, self._steps, self._models = loop, loop.clock, steps, models
-        self._after_update = after_update
+        self._inputs, self._after_update = inputs, after_update
         self.on_new_optimizer: Callable[[Any], None] = lambda optimizer: None
         self.on_weights: Callable[[list[torch.Tensor]], None] = lambda weights: None
         self.trained: set[int] = set()
@@ -41,7 +44,7 @@ class UpdateHooks:
         self.hooks: dict[str, Function] = {
             **dict.fromkeys(clipping, self._part_of_update),
             "torch.optim.Optimizer.__init__": self._making,
-            "torch.optim.Optimizer.zero_grad": self._part_of_update,
+            "torch.optim.Optimizer.zero_grad": self._zeroing,
             "torch.amp.GradScaler.unscale_": self._part_of_update,
             "torch.amp.GradScaler.step": self._scaling,
         }
@@ -53,6 +56,11 @@ class UpdateHooks:
         original(*args, **kwargs)
         if self._steps.is_setting_up():  # Validation may come before the first update.
             self.trained.update(id(each) for group in args[0].param_groups for each in group["params"])
+
+    def _zeroing(self, original: Function, *args: Any, **kwargs: Any) -> Any:
+        if self._steps.backward_passes and get_ident() == self._steps.thread:
+            self._inputs.start_over()
+        return self._part_of_update(original, *args, **kwargs)
 
     def _part_of_update(self, original: Function, *args: Any, **kwargs: Any) -> Any:
         if get_ident() != self._steps.thread or self._steps.furthest != "backward":
@@ -135,6 +143,7 @@ class UpdateHooks:
         depth, self._depth = self._depth, 0
         loss = original(*args, **kwargs)
         self._depth = depth
+        self._inputs.start_over(in_closure=True)
         self._steps.before_update(None, phase)
         return loss
 
