@@ -260,6 +260,9 @@ class TraceEvidence(Struct, kw_only=True):
     optimizers: list[str] = []
     """The classes of the torch optimizers that took a step."""
 
+    fill_share: float = 0.0
+    """Of the work, what fills new tensors in deterministic mode."""
+
     has_16_bit_floats: bool = False
     resumed_regions: int
     """Compiled regions that follow a graph break."""

@@ -59,6 +59,7 @@ def explain(trace: TraceColumns, file: str, peak: Peak | None = None, update_byt
 
 _WAITS = re.compile(r"(cuda|hip|cu)(Stream|Device|Event|Ctx)Synchronize|(cuda|hip)Memcpy(WithStream)?$")
 _OPTIMIZER_STEP = re.compile(r"Optimizer\.step#(\w+)\.step")
+_ALLOCATIONS = re.compile(r"aten::(empty(_strided|_permuted)?|resize_)")
 _REGION = re.compile(r"Torch-Compiled Region: (\d+)/")
 
 
@@ -83,10 +84,18 @@ def evidence_of(found: Explanation, calls: Calls, phases: Phases) -> TraceEviden
         layout_share=share(kinds.LAYOUT),
         cast_share=share(kinds.CASTS),
         optimizer_share=share(kinds.OPTIMIZER),
+        fill_share=_fill_share(calls),
         optimizers=[step[1] for name in trace.names if (step := _OPTIMIZER_STEP.match(name))],
         has_16_bit_floats=any(b"Half" in types or b"BFloat16" in types for _, types, _ in trace.input_records),
         resumed_regions=_resumed_regions(trace),
     )
+
+
+def _fill_share(calls: Calls) -> float:
+    """An allocation calls `fill_` only in deterministic mode."""
+    allocates = tree.pick(calls.trace.named(_ALLOCATIONS.fullmatch), calls.parent, False)
+    fills = allocates & calls.trace.named("aten::fill_".__eq__)
+    return float(calls.cost_ns[fills].sum() / max(1, calls.cost_ns.sum()))
 
 
 def _resumed_regions(trace: TraceColumns) -> int:

@@ -6,11 +6,16 @@ from profiler_kit.analysis.findings.advice import Diagnosis
 from profiler_kit.analysis.findings.evidence import WORTH_SAYING, TimingEvidence, share_of
 from profiler_kit.analysis.findings.growth import growth_in_workers
 from profiler_kit.analysis.summary import watched_totals
+from profiler_kit.core.facts import Loader
 from profiler_kit.core.frameworks import DEFAULT_FRAMEWORK, FRAMEWORKS
 from profiler_kit.core.measurement import COPY_TO_DEVICE, DATA, EPOCH_START, STEADY_WAIT
 
 _CHECK_WORKERS = " Workers can change the data, which `tune` or `run --workers` will check."
 _CHECK_PERSISTENCE = " Such workers can miss set_epoch, which `run --persistent-workers off,on` will check."
+
+
+def _persistence(loader: Loader) -> str:
+    return f"persistent_workers=True{f' at {loader.loader_made_at}' if loader.loader_made_at else ''}"
 
 
 def _input(seen: TimingEvidence) -> Iterator[Diagnosis]:
@@ -31,7 +36,7 @@ def _input(seen: TimingEvidence) -> Iterator[Diagnosis]:
     elif EPOCH_START in parts and parts[EPOCH_START] > parts[STEADY_WAIT]:
         advice = f"Most of that, {parts[EPOCH_START] / sum(parts.values()):.0%}, is at the start of each epoch. "
         if workers and not loader.persistent_workers:
-            advice += f"persistent_workers=True spares the workers' restart.{_CHECK_PERSISTENCE}"
+            advice += f"{_persistence(loader)} spares the workers' restart.{_CHECK_PERSISTENCE}"
         else:
             advice += "Make the epochs longer, by repeating the data, or let one iterator run through all of them."
     elif workers == 0:
@@ -44,12 +49,14 @@ def _input(seen: TimingEvidence) -> Iterator[Diagnosis]:
             or loader.persistent_workers
             or (loader.epoch_start_ms is not None and _is_users_loop(seen))
         ):
-            advice += f" persistent_workers=True spares their restart.{_CHECK_PERSISTENCE}"
+            advice += f" {_persistence(loader)} spares their restart.{_CHECK_PERSISTENCE}"
     else:
         advice = FRAMEWORKS.get(seen.raw.config.framework, FRAMEWORKS[DEFAULT_FRAMEWORK]).loading_advice
     if workers is not None and seen.raw.config.device.startswith("cuda") and not loader.pin_memory:
         advice += " pin_memory=True lets the copy to the GPU overlap."
-    yield Diagnosis("input_bound", f"The step waits for data {share:.0%} of the time. {advice}")
+    yield Diagnosis(
+        "input_bound", f"The step waits for data {share:.0%} of the time. {advice}", place=loader.loader_made_at
+    )
 
 
 def _is_users_loop(seen: TimingEvidence) -> bool:
@@ -65,12 +72,13 @@ def _scripts_epochs(seen: TimingEvidence) -> Iterator[Diagnosis]:
     missing_ms = facts.epoch_start_ms_per_step(wait_ms) - parts.get(EPOCH_START, 0.0)
     if missing_ms > (WORTH_SAYING if parts else seen.raw.plan.tolerance) * step_ms:
         can_persist = not (facts.loader.persistent_workers or growth_in_workers(seen))
-        advice = f" persistent_workers=True spares that.{_CHECK_PERSISTENCE}" if can_persist else ""
+        advice = f" {_persistence(facts.loader)} spares that.{_CHECK_PERSISTENCE}" if can_persist else ""
         yield Diagnosis(
             "epoch_start_not_timed",
             f"{'Too few epochs' if parts else 'No epoch'} began during the timed steps. Starting one took "
             f"{facts.loader.epoch_start_ms:,.0f} ms, which over its {facts.loader.epoch_batches:,} batches would "
             f"make each step about {missing_ms / step_ms:.0%} longer than shown.{advice}",
+            place=facts.loader.loader_made_at,
         )
 
 

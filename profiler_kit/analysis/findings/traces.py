@@ -11,7 +11,7 @@ WORTH_SAYING = 0.10
 FUSABLE = frozenset({"Adam", "AdamW", "SGD", "Adagrad"})
 IDLE = 0.30
 HEAVY_OPTIMIZER = 0.25
-MISALIGNED, UNFUSED = 0.02, 0.25
+MISALIGNED, UNFUSED, FILLING = 0.02, 0.25, 0.03
 SHORT_KERNEL_MS = 0.03
 
 
@@ -110,6 +110,10 @@ def _costly_kinds(seen: TraceEvidence) -> Iterator[Diagnosis]:
         yield Diagnosis(
             "dtype_conversions", f"Casting tensors takes {seen.cast_share:.0%} {of}.", advice, (BF16_WEIGHTS,)
         )
+    if seen.fill_share > FILLING:
+        text = f"Deterministic mode fills each new tensor, which takes {seen.fill_share:.0%} {of}."
+        advice = "Set torch.utils.deterministic.fill_uninitialized_memory = False. Only code that reads an empty "
+        yield Diagnosis("deterministic_fill", text, advice + "tensor needs the fill.")
     if seen.optimizer_share > HEAVY_OPTIMIZER:
         text = f"The update takes {seen.optimizer_share:.0%} {of}."
         is_fused = any(re.match(r"aten::_fused_(adam|sgd|adagrad)", operator.name) for operator in found.operators)

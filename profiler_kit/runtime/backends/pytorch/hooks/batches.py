@@ -8,8 +8,9 @@ from typing import Any
 
 from torch.utils.data import IterableDataset
 
+from profiler_kit.core.facts import Place
 from profiler_kit.core.measurement import OTHER
-from profiler_kit.runtime import faults, loaders
+from profiler_kit.runtime import faults, functions, loaders, places
 from profiler_kit.runtime.backends.pytorch import patches
 from profiler_kit.runtime.drivers.steps import Epoch, StepFinder
 from profiler_kit.runtime.drivers.user_loop import UserLoop
@@ -30,12 +31,24 @@ class BatchHooks:
         self.emptied: set[int] | None = None
         """Once queues are to be emptied: the loaders that have been."""
 
+        self._made_at: dict[int, Place | None] = {}
+        """By dataset, the line that made its loader with workers."""
+
+        patches.patch("torch.utils.data.DataLoader.__init__", faults.observing(self._making))
         patches.replace(f"{_ITERATOR}._profkit", _OnFirstUse())
         self.hooks: dict[str, Function] = {
             "torch.utils.data.DataLoader.__iter__": self._beginning_epoch,
             f"{_ITERATOR}.__next__": self._fetching,
             f"{_ITERATOR}._next_index": _noting_size,
         }
+
+    def _making(self, original: Function, loader: Any, /, *args: Any, **kwargs: Any) -> None:
+        original(loader, *args, **kwargs)
+        if loader.num_workers and not self._loop.steps_seen:
+            caller = next(each for each in functions.frames() if not functions.is_ours(each.f_code))
+            # A trainer may make the user's loader anew.
+            if functions.is_users(caller.f_code.co_filename) or id(loader.dataset) not in self._made_at:
+                self._made_at[id(loader.dataset)] = places.of_call(places.users_frame())
 
     def _beginning_epoch(self, original: Function, loader: Any) -> Any:
         steps = self._steps
@@ -61,6 +74,7 @@ class BatchHooks:
 
     def _describe(self, epoch: Epoch, loader: Any, start_ms: float, *, is_new: bool) -> None:
         epoch.loader_id, epoch.settings, epoch.has_begun = id(loader), loaders.settings_of(loader), False
+        epoch.settings.loader_made_at = self._made_at.get(id(loader.dataset))
         if isinstance(loader.dataset, IterableDataset):
             # It asks for full batches.
             epoch.counter = loaders.SampleCounter(loader.batch_size) if loader.batch_size else None

@@ -13,7 +13,7 @@ from torch.nn.functional import scaled_dot_product_attention
 
 from profiler_kit.core.facts import Attention, Place
 from profiler_kit.runtime import functions, places
-from profiler_kit.runtime.backends.pytorch.dispatch import in_backward
+from profiler_kit.runtime.backends.pytorch.dispatch import in_backward, name_of
 from profiler_kit.runtime.backends.pytorch.mistakes.replay import least_ms
 
 MOST_SHAPES = 4
@@ -54,9 +54,9 @@ class AttentionFinder:
 
         self._found: Counter[_Scores] = Counter()
 
-    def see(self, name: str, args: Any, output: Any) -> None:
+    def see(self, func: Any, args: Any, kwargs: dict[str, Any], output: Any) -> None:
         """An operator of the counted step."""
-        is_product = name in ("bmm", "baddbmm")
+        is_product = (name := name_of(func)) in ("bmm", "baddbmm")
         output = output[0] if name == "native_dropout" else output
         if not (is_product or self._scores) or not _is_plain(output) or in_backward():
             return
@@ -69,7 +69,7 @@ class AttentionFinder:
             return
         scores, name = self._scores[given.untyped_storage()], name.removesuffix("_")
         is_alone = not any(each.requires_grad for each in tensors if each is not given)  # Unlike with a learned bias.
-        if name == "_softmax" and not scores.softmax and given.shape[args[1]] == scores.shape.keys:
+        if name == "_softmax" and not scores.softmax and args[1] % given.dim() == given.dim() - 1:
             self._scores[output.untyped_storage()] = structs.replace(scores, softmax=_caller())
         elif is_alone and name in (_AFTER_SOFTMAX if scores.softmax else _BEFORE_SOFTMAX):
             shape = structs.replace(scores.shape, mask=name if name in _MASKS else scores.shape.mask)

@@ -57,7 +57,7 @@ class MistakeSearch:
     def _see(self, func: Any, args: Any, kwargs: dict[str, Any], output: Any) -> None:
         with faults.ignored():  # An unusual tensor costs a finding, and not the count.
             self._anomaly.see(name := name_of(func), args)
-            self._attention.see(name, args, output)
+            self._attention.see(func, args, kwargs, output)
             if _waits_for_gpu(name, args, kwargs, output) and (place := places.of_call(places.users_frame())):
                 self._waits[place] += 1
 
