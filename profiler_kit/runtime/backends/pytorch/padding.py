@@ -71,7 +71,11 @@ def _padding(ids: Tensor, padding_id: int | None, marks: dict[str, Tensor]) -> t
     if (mask := marks.get("attention_mask")) is not None and not mask.is_floating_point():
         return mask == 0, True
     # Other masks may mean either way, and labels are also ignored for a prompt. So the ids must bear them out.
-    guesses = [each == value for each in marks.values() for value in (0, 1, IGNORED_LABEL)]
+    guesses = []
+    for each in marks.values():
+        zeros, ones = each == 0, each == 1
+        is_mask = (zeros | ones).all()
+        guesses += [zeros & is_mask, ones & is_mask, each.isneginf() | (each.long() == IGNORED_LABEL)]
     padding = torch.zeros_like(ids, dtype=torch.bool)
     for run in (run for guess in guesses for run in _runs_at_the_ends(guess)):
         highest = torch.where(run, ids, ids.amin()).amax()
