@@ -16,7 +16,7 @@ LONGEST = 2000
 _CLEAR_LINE = "\r\x1b[K"
 
 
-class _Progress(logging.Handler):
+class _StatusLine(logging.Handler):
     """Debug records are a status line that the next one replaces. Nothing here runs beside a timed step."""
 
     def __init__(self) -> None:
@@ -49,7 +49,7 @@ class _Progress(logging.Handler):
 
 def show_progress() -> None:
     logger = logging.getLogger("profiler_kit")
-    logger.handlers = [_Progress()]
+    logger.handlers = [_StatusLine()]
     logger.setLevel(logging.DEBUG)
     logger.propagate = False
 

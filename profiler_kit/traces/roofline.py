@@ -11,7 +11,7 @@ from profiler_kit.core.peaks import Peak, datasheet
 from profiler_kit.traces import kinds, tree
 from profiler_kit.traces.calls import Calls
 from profiler_kit.traces.columns import TraceColumns, ms, totals
-from profiler_kit.traces.work import Work, formula_of, work_of
+from profiler_kit.traces.work import OperatorWork, formula_of, work_of
 
 _TF32_KERNEL = re.compile(r"[tx]f32|s1688")
 _ALL_WEIGHTS = re.compile(r"aten::_(foreach|fused)_")
@@ -61,7 +61,7 @@ def roofline_of(
     table = [_row(given, device, *entry) for entry in merged.values()]
     if update_ns and update_bytes and steps:
         table.append(
-            _row(given, device, "optimizer", [], Work(0, update_bytes, "fp32"), False, steps, float(update_ns))
+            _row(given, device, "optimizer", [], OperatorWork(0, update_bytes, "fp32"), False, steps, float(update_ns))
         )
     table.sort(key=lambda row: (row.floor_ms or 0.0) - row.time_ms)
     flops = Counter[str]()
@@ -85,7 +85,7 @@ def _row(
     device: str,
     name: str,
     shapes: list[list[int]],
-    work: Work,
+    work: OperatorWork,
     tf32: bool,
     calls: int,
     total_ns: float,

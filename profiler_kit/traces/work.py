@@ -32,7 +32,7 @@ class Input(NamedTuple):
         return self.elements * _SIZES.get(self.type, 0)
 
 
-class Work(NamedTuple):
+class OperatorWork(NamedTuple):
     flops: int
     bytes: int
     precision: str
@@ -42,11 +42,11 @@ class Work(NamedTuple):
     """The lengths that tensor cores want to be multiples of 8."""
 
 
-def _product(inputs: list[Input]) -> Work:
+def _product(inputs: list[Input]) -> OperatorWork:
     *bias, left, right = (each for each in inputs if each.shape)
     outputs, inner = math.prod(left.shape[:-1]) * right.shape[-1], left.shape[-1]
     moved = sum(each.bytes for each in (*bias, left, right)) + outputs * _SIZES[left.type]
-    return Work(outputs * (2 * inner + len(bias)), moved, _PRECISIONS[left.type], (inner, right.shape[-1]))
+    return OperatorWork(outputs * (2 * inner + len(bias)), moved, _PRECISIONS[left.type], (inner, right.shape[-1]))
 
 
 def _numbers(value: str, length: int) -> list[int]:
@@ -54,12 +54,12 @@ def _numbers(value: str, length: int) -> list[int]:
     return numbers * length if len(numbers) == 1 else numbers
 
 
-def _one_convolution(image: Input, weight: Input, outputs: int, *, transposed: bool) -> Work:
+def _one_convolution(image: Input, weight: Input, outputs: int, *, transposed: bool) -> OperatorWork:
     flops = 2 * (image.elements if transposed else outputs) * math.prod(weight.shape[1:])
-    return Work(flops, image.bytes + weight.bytes + outputs * _SIZES[image.type], _PRECISIONS[image.type])
+    return OperatorWork(flops, image.bytes + weight.bytes + outputs * _SIZES[image.type], _PRECISIONS[image.type])
 
 
-def _convolution(inputs: list[Input]) -> Work:
+def _convolution(inputs: list[Input]) -> OperatorWork:
     image, weight = inputs[:2]
     transposed, groups = inputs[6].value == "True", int(inputs[8].value)
     settings = (_numbers(inputs[at].value, len(weight.shape) - 2) for at in (3, 4, 5, 7))
@@ -75,7 +75,7 @@ def _convolution(inputs: list[Input]) -> Work:
     return _one_convolution(image, weight, image.shape[0] * channels * math.prod(lengths), transposed=transposed)
 
 
-def _convolution_backward(inputs: list[Input]) -> Work:
+def _convolution_backward(inputs: list[Input]) -> OperatorWork:
     """A convolution of its own for each gradient that is wanted. A model's first layer wants none for its input."""
     gradient, image, weight = inputs[:3]
     one = _one_convolution(image, weight, gradient.elements, transposed=inputs[7].value == "True")
@@ -83,7 +83,7 @@ def _convolution_backward(inputs: list[Input]) -> Work:
     return one._replace(flops=passes * one.flops, bytes=passes * one.bytes)
 
 
-def _attention(inputs: list[Input]) -> Work:
+def _attention(inputs: list[Input]) -> OperatorWork:
     query, key, value = inputs[:3]
     rows = math.prod(query.shape[:-1])
     flops = 2 * rows * key.shape[-2] * (query.shape[-1] + value.shape[-1])
@@ -93,10 +93,10 @@ def _attention(inputs: list[Input]) -> Work:
     if is_causal and query.shape[-2] == key.shape[-2]:
         flops //= 2
     moved = query.bytes + key.bytes + value.bytes + rows * value.shape[-1] * _SIZES[query.type]
-    return Work(flops, moved, _PRECISIONS[query.type])
+    return OperatorWork(flops, moved, _PRECISIONS[query.type])
 
 
-def _attention_backward(inputs: list[Input]) -> Work:
+def _attention_backward(inputs: list[Input]) -> OperatorWork:
     """Without the scores that it computes again."""
     forward = _attention(inputs[1:])
     return forward._replace(flops=2 * forward.flops, bytes=2 * forward.bytes)
@@ -106,24 +106,24 @@ def _read(inputs: list[Input]) -> int:
     return sum(each.bytes for each in inputs)
 
 
-def _elementwise(inputs: list[Input]) -> Work:
+def _elementwise(inputs: list[Input]) -> OperatorWork:
     tensors = [each for each in inputs if each.bytes]
     count = math.prod(np.broadcast_shapes(*(each.shape for each in tensors)))
     # A Python number comes as a tensor without dimensions, and does not widen the result.
     size = max(_SIZES[each.type] for each in [x for x in tensors if x.shape] or tensors)
-    return Work(count, _read(tensors) + count * size, "fp32")
+    return OperatorWork(count, _read(tensors) + count * size, "fp32")
 
 
-def _like_first(inputs: list[Input]) -> Work:
-    return Work(inputs[0].elements, _read(inputs) + inputs[0].bytes, "fp32")
+def _like_first(inputs: list[Input]) -> OperatorWork:
+    return OperatorWork(inputs[0].elements, _read(inputs) + inputs[0].bytes, "fp32")
 
 
-def _reduction(inputs: list[Input]) -> Work:
-    return Work(inputs[0].elements, inputs[0].bytes, "fp32")
+def _reduction(inputs: list[Input]) -> OperatorWork:
+    return OperatorWork(inputs[0].elements, inputs[0].bytes, "fp32")
 
 
-def _overwriting(inputs: list[Input]) -> Work:
-    return Work(0, _read(inputs), "fp32")
+def _overwriting(inputs: list[Input]) -> OperatorWork:
+    return OperatorWork(0, _read(inputs), "fp32")
 
 
 _ELEMENTWISE = (
@@ -131,7 +131,7 @@ _ELEMENTWISE = (
     "|clamp_min|clamp_max|relu|gelu|silu|sigmoid|tanh|hardtanh|hardswish|hardsigmoid|leaky_relu|elu|threshold"
 )
 _ATTENTION = "_scaled_dot_product_(flash|efficient|cudnn)_attention(_for_cpu)?"
-_FORMULAS: dict[str, Callable[[list[Input]], Work]] = {
+_FORMULAS: dict[str, Callable[[list[Input]], OperatorWork]] = {
     "mm|addmm|bmm|baddbmm": _product,
     "convolution": _convolution,
     "convolution_backward": _convolution_backward,
@@ -145,11 +145,11 @@ _FORMULAS: dict[str, Callable[[list[Input]], Work]] = {
 }
 
 
-def formula_of(name: str) -> Callable[[list[Input]], Work] | None:
+def formula_of(name: str) -> Callable[[list[Input]], OperatorWork] | None:
     return next((each for names, each in _FORMULAS.items() if re.fullmatch(f"aten::({names})", name)), None)
 
 
-def work_of(name: str, recorded: tuple[bytes, bytes, bytes]) -> tuple[list[list[int]], Work] | None:
+def work_of(name: str, recorded: tuple[bytes, bytes, bytes]) -> tuple[list[list[int]], OperatorWork] | None:
     """An operator's FLOPs and bytes, with its tensors' shapes. None where the trace says too little."""
     try:
         shapes, types, values = (json.loads(text or b"[]") for text in recorded)

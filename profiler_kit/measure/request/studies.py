@@ -91,10 +91,6 @@ def _check_count(studies: list[Study]) -> None:
 
 
 def count_configs(study: Study) -> int:
-    models = (
-        1
-        if study.script
-        else sum(len(catalog.BUILT_IN[DEFAULT_FRAMEWORK]) if is_all(model) else 1 for model in study.axes["model"])
-    )
+    models = sum(len(catalog.BUILT_IN[DEFAULT_FRAMEWORK]) if is_all(model) else 1 for model in study.axes["model"])
     others = math.prod(len(items) for name, items in study.axes.items() if name != "model")
     return models * others * (2 if study.against else 1)

@@ -97,7 +97,7 @@ class Redirect:
             return posix.scandir(path)
         absolute = self.absolute(path)
         if self.files.for_reading(absolute) != absolute or self.files.is_merged(absolute):
-            return _Entries(_Entry(name, os.path.join(path, name)) for name in self.listdir(path))
+            return _Entries(_CopiedDirEntry(name, os.path.join(path, name)) for name in self.listdir(path))
         return posix.scandir(path)
 
     def mkdir(self, path: Any, mode: int = 0o777, *, dir_fd: int | None = None) -> None:
@@ -171,7 +171,7 @@ def _like(original: Function, function: Function, module: str) -> Any:
     return ours
 
 
-class _Entry(os.PathLike[Any]):
+class _CopiedDirEntry(os.PathLike[Any]):
     """What `os.scandir` gives, for a folder that has copies."""
 
     def __init__(self, name: Any, path: Any) -> None:
@@ -200,13 +200,13 @@ class _Entry(os.PathLike[Any]):
 
 
 class _Entries:
-    def __init__(self, entries: Iterator[_Entry]) -> None:
+    def __init__(self, entries: Iterator[_CopiedDirEntry]) -> None:
         self._entries = entries
 
     def __iter__(self) -> "_Entries":
         return self
 
-    def __next__(self) -> _Entry:
+    def __next__(self) -> _CopiedDirEntry:
         return next(self._entries)
 
     __enter__ = __iter__

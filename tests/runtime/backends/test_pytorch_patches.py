@@ -13,6 +13,7 @@ from support.program import SCRIPTS, profkit
 from profiler_kit.measure.commands import doctor
 from profiler_kit.runtime.backends.pytorch import patches
 from profiler_kit.runtime.patching import all_or_nothing
+from profiler_kit.runtime.sandbox import libraries
 
 PYTHONS_OWN = {"_exit", "_fields", "_getframe", "_target", "_threads"}
 OPTIONAL = {"_inductor", "_local_tensor", "_schema"}
@@ -34,6 +35,14 @@ def test_every_private_name_that_the_backend_uses_is_listed():
     assert {name for name in used if re.match("_[^_]", name)} - ours - listed - PYTHONS_OWN - OPTIONAL == set()
 
 
+def test_only_that_module_patches_torch_or_sets_a_global_hook():
+    elsewhere = r"register_(module|optimizer)_\w*hook|(?<![\w.])(setattr|(patching\.)?(patch|replace))\((torch|nn)\b"
+    files = [file for file in Path(patches.__file__).parents[2].rglob("*.py") if file.name != "patches.py"]
+    assert [file.name for file in files if re.search(elsewhere, file.read_text())] == []
+    wrapped = {f"{module}.{name}" for module, name, *_ in libraries._NATIVE if module.startswith("torch")}
+    assert wrapped == set(patches.PATHS[patches.SANDBOX])
+
+
 def test_a_renamed_attribute_of_instances_is_noticed(monkeypatch):
     monkeypatch.setattr(torch, "autocast", type("autocast", (), {"__enter__": lambda self: self.fast_dtype}))
     with pytest.raises(patches.TorchChanged, match=r"has no torch.autocast._enabled, needed for following a script"):
@@ -48,6 +57,7 @@ def test_a_failure_undoes_every_kind_of_patch():
         for _ in range(2):
             patches.patch("torch.compile", print)
         patches.add_hook(hooks, "test", print)
+        patches.before_any_update(print)
         patches.on_import("torch.jit", lambda _: patches.patch("torch.jit.trace", print))
         patches.on_import("imported_later", ran.append)
         patches.patch("torch.nn.Module.eval", print)

@@ -11,7 +11,7 @@ from profiler_kit.runtime.backends import Alive, Build, rebuilding
 from profiler_kit.runtime.backends.keras3.checked_workload import CheckedKerasWorkload
 from profiler_kit.runtime.backends.keras3.step import KerasStep
 from profiler_kit.runtime.backends.keras3.workloads import as_workload
-from profiler_kit.runtime.backends.keras_tensorflow.engine import Engine
+from profiler_kit.runtime.backends.keras_tensorflow.engine import TensorFlowEngine
 from profiler_kit.runtime.backends.keras_tensorflow.setup import configure, describe, explain, given
 
 __all__ = ["as_workload", "configure", "describe", "explain", "forkable", "given", "prepare", "sample"]
@@ -20,10 +20,10 @@ forkable = True
 
 
 def prepare(workload: Workload, config: Config) -> KerasStep:
-    return KerasStep(workload, config, Engine(config))
+    return KerasStep(workload, config, TensorFlowEngine(config))
 
 
 def sample(build: Build, config: Config, sampling: Sampling, alive: Alive) -> TrainingSample:
     return rebuilding.sample(
-        lambda config: CheckedKerasWorkload(build(config)[0], config, Engine(config)), config, sampling, alive
+        lambda config: CheckedKerasWorkload(build(config)[0], config, TensorFlowEngine(config)), config, sampling, alive
     )

@@ -13,10 +13,10 @@ from profiler_kit.runtime.backends import checks
 from profiler_kit.runtime.backends.keras3.step import Forward, KerasStep
 from profiler_kit.runtime.backends.keras_tensorflow import setup
 from profiler_kit.runtime.backends.keras_tensorflow.device import device_of, environment
-from profiler_kit.runtime.backends.keras_tensorflow.graphs import OperatorCounts
+from profiler_kit.runtime.backends.keras_tensorflow.graphs import GraphCounts
 
 
-class Engine:
+class TensorFlowEngine:
     new_range = staticmethod(tf.profiler.experimental.Trace)
 
     def __init__(self, config: Config) -> None:
@@ -60,7 +60,7 @@ class Engine:
     def read_back(self, forward: Forward, data: Any, weights: list[Any]) -> Effects:
         config, asked = self._config, setup.given(self._config)
         function = _with_gradients(forward, weights, 1.0) if weights else forward
-        counts = OperatorCounts(tf.function(function).get_concrete_function(data).graph)
+        counts = GraphCounts(tf.function(function).get_concrete_function(data).graph)
         options = tf.config.optimizer.get_experimental_options()
         graphs = 0 if tf.config.functions_run_eagerly() else self.graphs()
         facts = Facts(

@@ -8,7 +8,7 @@ from typing import Any
 _HEAVY = re.compile(r"Conv(?!ert)|MatMul|Einsum|RNN|LSTM|GRU|FFT|^(Stateless)?(While|If|Case)$")
 
 
-class OperatorCounts:
+class GraphCounts:
     def __init__(self, graph: Any) -> None:
         self.flops = 0
         self.left_out: set[str] = set()

@@ -8,7 +8,6 @@ from typing import TYPE_CHECKING, Any
 
 import torch
 import torch.distributed as dist
-from torch.optim.optimizer import register_optimizer_step_pre_hook
 
 from profiler_kit.core.messages import Started
 from profiler_kit.runtime.backends.pytorch import patches, script_counts, tracing
@@ -54,8 +53,7 @@ class TorchObserver(Observer):
 
     def find_optimizers(self) -> None:
         """Hook the optimizers' first steps, in a loop whose updates no other hook reports."""
-        hook = torch._disable_dynamo(lambda optimizer, *_: self.note_optimizer(optimizer))
-        self._first_step.enter_context(register_optimizer_step_pre_hook(hook))
+        self._first_step.enter_context(patches.before_any_update(self.note_optimizer))
 
     def note_optimizer(self, optimizer: Any) -> None:
         self.note_weights([each for group in optimizer.param_groups for each in group["params"]])

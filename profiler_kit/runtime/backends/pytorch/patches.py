@@ -11,6 +11,7 @@ from importlib import import_module
 from typing import Any
 
 import torch
+from torch.utils.hooks import RemovableHandle
 from wrapt import register_post_import_hook
 
 from profiler_kit.runtime import faults, patching
@@ -19,6 +20,7 @@ HOOKS, COUNTS, EXPORTS = "following a script's steps", "counting and tracing ope
 COMPILER, PREDICTION, NUMERICS = "following torch.compile", "predicting memory", "the numerical check"
 LAYOUT, SCALING, FUSING, RANKS = "channels_last in a script", "fp16 in a script", "--optimizer fused", "several ranks"
 MISTAKES, CACHES = "finding a script's mistakes", "timing a script's empty_cache"
+SANDBOX = "redirecting a trial's checkpoints"
 
 # For each feature and each owner within `torch`, the names. `self.x` is an attribute of a class's instances.
 _NAMES = {
@@ -30,10 +32,10 @@ _NAMES = {
         "cuda.CUDAGraph": "capture_begin capture_end replay",
         "jit": "_recursive.create_script_module",
         "nn.Module": "__init__ _call_impl _compiled_call_impl _wrapped_call_impl",
-        "nn.modules.module": "_global_forward_pre_hooks",
+        "nn.modules.module": "_global_forward_pre_hooks register_module_forward_pre_hook register_module_forward_hook",
         "nn.utils": "clip_grad_norm_ clip_grad_value_ clip_grad.clip_grad_norm_ clip_grad.clip_grad_value_",
         "optim.Optimizer": "__init__ zero_grad",
-        "optim.optimizer": "_global_optimizer_pre_hooks _global_optimizer_post_hooks",
+        "optim.optimizer": "_global_optimizer_pre_hooks _global_optimizer_post_hooks register_optimizer_step_pre_hook",
         "profiler.profiler": "_KinetoProfile.__init__",
         "utils.data._utils.worker": "_worker_loop",
         "utils.data.DataLoader": "__init__ __iter__ self._iterator",
@@ -84,6 +86,11 @@ _NAMES = {
         "": "rand_like randn_like seed _inductor.config.fallback_random nn.modules.batchnorm._BatchNorm",
         "nn.functional": "dropout dropout1d dropout2d dropout3d alpha_dropout feature_alpha_dropout",
         "utils.data": "dataloader._DatasetKind.create_fetcher _utils.fetch._IterableDatasetFetcher.self.dataset_iter",
+    },
+    # The sandbox is installed before torch is imported, so it wraps these itself.
+    SANDBOX: {
+        "serialization": "_open_zipfile_writer load",
+        "jit": "_script.RecursiveScriptModule.save _serialization.load",
     },
     PREDICTION: {
         "": "clear_autocast_cache autocast.__init__ Tensor._make_subclass",
@@ -145,6 +152,30 @@ def add_hook(path: str, key: str, hook: Callable[..., Any]) -> None:
     """Add to one of torch's dicts of global hooks, or replace the hook that has this key."""
     get(path)[key] = hook
     patching.undo_on_failure(lambda: get(path).pop(key, None))
+
+
+def before_any_module(hook: Callable[..., Any]) -> RemovableHandle:
+    return _undoable(get("torch.nn.modules.module.register_module_forward_pre_hook")(hook))
+
+
+def after_any_module(hook: Callable[..., Any], *, always_call: bool = False) -> RemovableHandle:
+    return _undoable(get("torch.nn.modules.module.register_module_forward_hook")(hook, always_call=always_call))
+
+
+def before_any_update(hook: Callable[[Any], object]) -> RemovableHandle:
+    """`hook` gets the optimizer, and is hidden from the compiler."""
+    register = get("torch.optim.optimizer.register_optimizer_step_pre_hook")
+    return _undoable(register(torch._disable_dynamo(lambda optimizer, *_: hook(optimizer))))
+
+
+def _undoable(handle: RemovableHandle) -> RemovableHandle:
+    patching.undo_on_failure(handle.remove)
+    return handle
+
+
+def set_default_call(value: Any) -> None:
+    """Set the class's `_compiled_call_impl`, which each module's call reads first. torch's own is None."""
+    torch.nn.Module._compiled_call_impl = value
 
 
 def on_import(module: str, install: Callable[[Any], object]) -> None:

@@ -14,11 +14,11 @@ from typing import Any
 import msgspec
 import torch
 from torch import nn
-from torch.nn.modules.module import register_module_forward_hook, register_module_forward_pre_hook
 from torch.profiler import ProfilerActivity, profile, schedule
 
 from profiler_kit.core.measurement import DATA
 from profiler_kit.core.messages import Trace, Traced
+from profiler_kit.runtime.backends.pytorch import patches
 from profiler_kit.runtime.backends.pytorch.line_tracer import LineTracer
 from profiler_kit.runtime.device import NoTrace, module_label
 from profiler_kit.runtime.faults import guarded
@@ -173,8 +173,8 @@ def module_ranges(
 
     # Global hooks, because nn.Transformer's layers leave their fast path once they have hooks of their own.
     with (
-        register_module_forward_pre_hook(guarded(enter)),
-        register_module_forward_hook(guarded(leave), always_call=True),
+        patches.before_any_module(guarded(enter)),
+        patches.after_any_module(guarded(leave), always_call=True),
     ):
         yield forget
 

@@ -203,7 +203,7 @@ class Models:
 
     def look_for_more(self, looking: bool) -> None:
         self._looking, self.looking_late = looking, False
-        setattr(nn.Module, CALL, self._first_call if looking and not self._pauses else None)
+        patches.set_default_call(self._first_call if looking and not self._pauses else None)
 
     def listen(self, listener: Listener) -> None:
         self.listeners.append(listener)
@@ -214,7 +214,7 @@ class Models:
         self._pauses += 1
         if self._pauses == 1:
             if self._looking:
-                setattr(nn.Module, CALL, None)
+                patches.set_default_call(None)
             for listener in self.listeners:
                 try:
                     listener.pause()
@@ -225,7 +225,7 @@ class Models:
         self._pauses -= 1
         if not self._pauses:
             if self._looking:
-                setattr(nn.Module, CALL, self._first_call)
+                patches.set_default_call(self._first_call)
             for listener in self.listeners:
                 try:
                     listener.resume()

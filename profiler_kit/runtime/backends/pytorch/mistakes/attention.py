@@ -27,7 +27,7 @@ _AFTER_SOFTMAX = (*_COPIES, "native_dropout")
 """The kernel can do these and no more. On a CPU, where dropout is a `mul`, it cannot do dropout."""
 
 
-class _Shape(Struct, frozen=True):
+class _AttentionShape(Struct, frozen=True):
     batch: int
     queries: int
     keys: int
@@ -42,7 +42,7 @@ class _Shape(Struct, frozen=True):
 
 
 class _Scores(Struct, frozen=True):
-    shape: _Shape
+    shape: _AttentionShape
     softmax: tuple[Place | None, str | None] | None = None
     """Once they have been through it: its place, and the library that called it."""
 
@@ -86,7 +86,7 @@ class AttentionFinder:
         elif output.is_floating_point() and output.numel():
             batch, queries, keys = output.shape
             trains = left.requires_grad or right.requires_grad
-            shape = _Shape(batch, queries, keys, left.shape[-1], output.dtype, output.device, trains, mask)
+            shape = _AttentionShape(batch, queries, keys, left.shape[-1], output.dtype, output.device, trains, mask)
             self._scores[output.untyped_storage()] = _Scores(shape)
 
     def found(self) -> Attention | None:
@@ -106,7 +106,7 @@ def _is_plain(value: Any) -> bool:
     return type(value) is Tensor and value.layout == torch.strided and not value.is_nested
 
 
-def _size(shape: _Shape) -> int:
+def _size(shape: _AttentionShape) -> int:
     return shape.batch * shape.queries * shape.keys
 
 
@@ -120,7 +120,7 @@ def _caller() -> tuple[Place | None, str | None]:
     return places.of_call(user), None
 
 
-def _time_both(shape: _Shape) -> tuple[float, float]:
+def _time_both(shape: _AttentionShape) -> tuple[float, float]:
     """Forward and backward, written out and with the kernel. The tensors are our own, and nothing random is drawn."""
     # On a GPU at most half, so that the scores fit into the memory that the step has freed.
     most = MOST_SCORES_ON_CPU if shape.device.type == "cpu" else min(MOST_SCORES_ON_GPU, _size(shape) // 2)

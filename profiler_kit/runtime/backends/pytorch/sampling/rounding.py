@@ -6,11 +6,10 @@ from typing import Any
 
 import torch
 from torch import Tensor, nn
-from torch.nn.modules.module import register_module_forward_hook, register_module_forward_pre_hook
 
 from profiler_kit.core.config import Config
 from profiler_kit.runtime.backends import numerics
-from profiler_kit.runtime.backends.pytorch import nest
+from profiler_kit.runtime.backends.pytorch import nest, patches
 from profiler_kit.runtime.backends.pytorch.settings import switches
 
 
@@ -38,7 +37,7 @@ def rounded(tensor: Tensor, bits: int) -> Tensor:
     return torch.empty_like(tensor).copy_(torch.where(result.isfinite(), result, tensor))
 
 
-class _Round(torch.autograd.Function):
+class _RoundWithGradient(torch.autograd.Function):
     """Rounds a tensor, and its gradient too."""
 
     generate_vmap_rule = True
@@ -65,7 +64,9 @@ def round_all(value: Any, bits: int) -> Any:
 
     if not any(map(can_round, nest.tensors(value))):
         return value
-    return nest.map_tensors(lambda tensor: _Round.apply(tensor, bits) if can_round(tensor) else tensor, value)
+    return nest.map_tensors(
+        lambda tensor: _RoundWithGradient.apply(tensor, bits) if can_round(tensor) else tensor, value
+    )
 
 
 def round_in_layers(bits: int, undo: ExitStack) -> None:
@@ -84,5 +85,5 @@ def round_in_layers(bits: int, undo: ExitStack) -> None:
     def after(module: nn.Module, args: Any, output: Any) -> Any:
         return round_all(output, bits) if has_weights(module) else None
 
-    undo.enter_context(register_module_forward_pre_hook(before))
-    undo.enter_context(register_module_forward_hook(after))
+    undo.enter_context(patches.before_any_module(before))
+    undo.enter_context(patches.after_any_module(after))

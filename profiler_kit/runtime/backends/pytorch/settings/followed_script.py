@@ -5,18 +5,15 @@ from collections.abc import Callable, Iterator
 from contextlib import ExitStack
 from typing import Any
 
-import torch
 from torch import nn
-from torch.optim.optimizer import register_optimizer_step_pre_hook
 
 from profiler_kit.core.config import Config
 from profiler_kit.core.messages import Started
 from profiler_kit.core.options import flag_of
-from profiler_kit.runtime.backends.pytorch import tracing
+from profiler_kit.runtime.backends.pytorch import patches, tracing
 from profiler_kit.runtime.backends.pytorch.hooks.models import Model, Models
 from profiler_kit.runtime.drivers.steps import StepFinder
 from profiler_kit.runtime.faults import Function
-from profiler_kit.runtime.patching import undo_on_failure
 
 
 class FollowedScript:
@@ -44,8 +41,7 @@ class FollowedScript:
     def before_updates(self, callback: Callable[[Any, bool], object]) -> None:
         """Call back before each update, with the optimizer and whether this is one of its first updates."""
         if not self._before_updates:  # One hook serves all, since each costs time in every step.
-            hook = torch._disable_dynamo(lambda optimizer, *_: self._before_update(optimizer))
-            undo_on_failure(register_optimizer_step_pre_hook(hook).remove)
+            patches.before_any_update(self._before_update)
         self._before_updates.append(callback)
 
     def _before_update(self, optimizer: Any) -> None:
