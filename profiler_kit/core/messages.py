@@ -82,6 +82,22 @@ class Valid(Message):
     code: Code
 
 
+class ForwardBounds(Struct, frozen=True):
+    """Where a script's forward begins and ends, as far as that depends on how long its lines take.
+
+    The first trial finds it, and later ones are given it, so that a phase means the same in all of them.
+    """
+
+    begins_early: bool
+    """With the lines before the first model's call."""
+
+    ends_early: bool
+    """With the model's call, and without the lines between that and backward."""
+
+    other_functions: list[tuple[str, int]]
+    """Those that run within a phase and are no part of it, by name and first line."""
+
+
 class Start(Message):
     """To a worker: build the workload or start the script, take the first step and warm up."""
 
@@ -93,6 +109,8 @@ class Start(Message):
     supervises_reads: bool = True
     least_warmup: int = 0
     """These three are for a script, which warms up for as long as the others of its comparison."""
+
+    forward_bounds: ForwardBounds | None = None
 
 
 class Started(Message, kw_only=True):
@@ -124,6 +142,7 @@ class Started(Message, kw_only=True):
     unchanged: dict[str, str] = {}
     """For each count, such as of workers, that the script had chosen too: how to say so."""
 
+    forward_bounds: ForwardBounds | None = None
     world_size: int = 1
     ranks: int = 1
     """Those that took steps, which a launcher or the script itself may have started."""
@@ -315,6 +334,7 @@ class Watch(Message):
 
     supervises_reads: bool = True
     least_warmup: int = 0
+    forward_bounds: ForwardBounds | None = None
     sampling: Sampling | None = None
     """For the numerical check."""
 

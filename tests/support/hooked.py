@@ -25,6 +25,7 @@ from support.program import ROOT
 def _watched(loop, arguments, plan, settings):
     if isinstance(loop, str):  # One of those in loops.py.
         profiler_kit.runtime.clock.perf_counter_ns = profiler_kit.runtime.drivers.survey.perf_counter_ns = loops.clock
+        profiler_kit.runtime.drivers.survey.queued_ns = lambda: 0
     function = getattr(loops, loop) if isinstance(loop, str) else loop
     plan, config = Plan(**{"trace": False} | plan), script_config(function.__name__, **settings)
     session, said = Session(config, plan, RunOptions(runs_dir=Path("runs"), mlflow=False), None, []), []

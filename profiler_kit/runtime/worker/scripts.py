@@ -60,7 +60,11 @@ def watch_for(request: m.Start | m.Sample) -> m.Watch:
         return structs.replace(watch, sampling=request.sampling)
     plan = structs.replace(request.plan, warmup=request.warmup)
     return structs.replace(
-        watch, plan=plan, least_warmup=request.least_warmup, supervises_reads=request.supervises_reads
+        watch,
+        plan=plan,
+        least_warmup=request.least_warmup,
+        supervises_reads=request.supervises_reads,
+        forward_bounds=request.forward_bounds,
     )
 
 

@@ -14,7 +14,7 @@ import torch
 
 from profiler_kit.core.facts import Facts, Loader, Mistakes
 from profiler_kit.core.measurement import OTHER
-from profiler_kit.core.messages import Started
+from profiler_kit.core.messages import ForwardBounds, Started
 from profiler_kit.runtime import faults, functions
 from profiler_kit.runtime.backends import nests
 from profiler_kit.runtime.backends.pytorch.hooks.models import Model, first_input
@@ -39,11 +39,14 @@ _QUIET_PROCESSES = ("compile_worker", "resource_tracker", "torch_shm_manager", "
 
 
 class ScriptObserver(TorchObserver):
-    def __init__(self, loop: UserLoop, hooks: TorchHooks, settings: "Settings | None" = None) -> None:
+    def __init__(
+        self, loop: UserLoop, hooks: TorchHooks, settings: "Settings | None", bounds: ForwardBounds | None
+    ) -> None:
         super().__init__()
         self._loop, self._hooks, self._models, self._settings = loop, hooks, hooks.models, settings
         self.is_watched = loop.watched
         self._survey: Survey | None = None
+        self._bounds = bounds
         self._input_shapes: list[list[int]] = []
         self._called: dict[Model, None] = {}
         self._mistakes, self._validation = MistakeSearch(hooks.steps), ValidationProbe(hooks.models)
@@ -67,7 +70,7 @@ class ScriptObserver(TorchObserver):
         self._mistakes.start()
         if sys.getprofile() is None:  # Else the script runs under a profiler of its own.
             nodes = torch._C._autograd._get_sequence_nr
-            self._survey = Survey(self._loop.clock, nodes, self._loop.code, by_hand.read if by_hand else None)
+            self._survey = Survey(self._loop.recorder, nodes, self._loop.code, by_hand.read if by_hand else None)
             self._models.listen(self._survey)
 
     def _inspect(self, model: Model, call: Function, args: Any, kwargs: dict[str, Any]) -> Any:
@@ -131,16 +134,11 @@ class ScriptObserver(TorchObserver):
             )
         if steps.inference:
             return
-        steps.forward_begins_early = survey.mostly_builds_graph(OTHER) and not hooks.updates.by_hand
-        hooks.forward_ends_early = not survey.mostly_builds_graph("forward")
-        phases = [
-            "forward",
-            *([OTHER] if forward or steps.forward_begins_early else []),
-            *(["update"] if hooks.updates.by_hand else []),
-        ]
+        bounds = started.forward_bounds = self._bounds or survey.forward_bounds()
+        steps.forward_begins_early, hooks.forward_ends_early = bounds.begins_early, bounds.ends_early
         _intercept(forward, self._as_forward)
         _intercept(update, self._as_update)
-        _intercept(survey.other_functions(*phases), self._as_other)
+        _intercept(survey.other_functions(bounds), self._as_other)
         if self._settings and forward:
             self._settings.outside_models = forward[0].co_qualname
 
