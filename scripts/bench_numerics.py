@@ -44,7 +44,7 @@ def main() -> None:
     tally: Counter[str] = Counter()
     for model in options.models:
         for variant in options.variants:
-            settings = {"input_shape": (3, 64, 64), **SMALL.get(model, {}), **VARIANTS[variant]}
+            settings = {"input_shape": (3, 64, 64), "batch_size": 2, **SMALL.get(model, {}), **VARIANTS[variant]}
             config = Config(model=model, inference=options.inference, seed=options.seed, **settings)
             sound = check(config, broken=False)
             broken = "not tried" if options.sound_only else WORDS[check(config, broken=True).ok]

@@ -8,7 +8,7 @@ from collections import Counter
 from pathlib import Path
 
 from same_training import forked
-from same_training.cases import HARMFUL, SETTINGS, SOUND, Case
+from same_training.cases import HARMFUL, LATE, SETTINGS, SOUND, Case
 
 WORDS = {True: "passed", False: "differs", None: "cannot tell"}
 LIBRARIES = {"lightning": "lightning", "hugging_face_trainer": "transformers", "hugging_face": "datasets"}
@@ -35,7 +35,7 @@ def main() -> None:
     parser.add_argument("--seed", type=int, default=42)
     parser.add_argument("--outside", type=Path, help="a list of other sound scripts, which run with no sandbox")
     options = parser.parse_args()
-    kinds = {"harmful": HARMFUL, "sound": SOUND}
+    kinds = {"harmful": HARMFUL, "late": LATE, "sound": SOUND}
     if options.outside:
         kinds = {"outside": outside_cases(options.outside)}
     else:

@@ -12,7 +12,7 @@ from typing import NamedTuple
 import numpy as np
 from msgspec import structs
 
-from profiler_kit.core.measurement import Numerics
+from profiler_kit.core.measurement import Compared, Numerics
 from profiler_kit.core.training_sample import Kind, TrainingSample
 
 ROOM = 4.0
@@ -22,7 +22,7 @@ BLIND = 0.9
 """A limit above this would pass a result of all zeros, whose relative error is 1."""
 
 NOISE = 0.5
-"""Where the control errs by more, a tensor's updates are mostly rounding, and only their size is compared."""
+"""Where the control errs by more, a tensor's updates are mostly rounding. They then only must not stop."""
 
 NEGLIGIBLE = 1e-5
 """A gradient this much smaller than the others is rounding alone, as that of a bias before BatchNorm is.
@@ -33,8 +33,11 @@ Adam scales it up to a full update in a random direction, so such values are lef
 FLIPS = 2
 """Adam's first updates follow a gradient's sign, which 16-bit rounding flips here and there. So many are forgiven."""
 
-ASTRAY_FROM = 4
-"""Before this step, rounding has had no time to send a training astray."""
+SMALL_GRADIENT = 0.25
+"""In 16 bits, a gradient below this share of its tensor's median may well have the other sign, so it is left out."""
+
+UNSTABLE = 0.05
+"""Where the control's loss is off by this much, the training is unstable: it magnifies any rounding."""
 
 WORSE_LOSS = 0.5
 """How much higher the last losses may be, whatever the control's are."""
@@ -53,29 +56,30 @@ _CAUSES: dict[Kind, str] = {
     "weights": "",
     "buffers": "Look for a buffer that is updated twice, or in a narrower dtype.",
     "copies": "Look for a copy or a view of the weights that no longer follows them.",
+    "attributes": "Look for state that forward changes, and that is no buffer.",
 }
 
 
 def judge(reference: TrainingSample, control: TrainingSample, variant: TrainingSample) -> Numerics:
     """Of the first step and the updates. With the reference as its own control, the limits are the narrowest."""
     found = _first_step(reference, control, variant)
+    found.compared = Compared(first_step=True)
     if not found.ok:
         return found
     if (variant.steps, variant.raised) != (reference.steps, reference.raised):
         ended = f"raised {variant.raised}" if variant.raised else "ended"
         said = f"It {ended} after {variant.steps} steps, where the baseline took {reference.steps}."
         return structs.replace(found, ok=None, message=said)
-    steps = sorted(reference.states)
-    changes = [dict(_changes((reference, control, variant), step)) for step in steps]
-    drifts = [_control_errors(each, variant.bits)[1].get("weights", 0.0) for each in changes]
+    stable = _stable_steps(reference, control)
     moves: list[_Move] = []
-    for place, step in enumerate(steps):
-        # When a training that rounding sends astray parts from the baseline is luck, so look one snapshot ahead.
-        drift = max(drifts[place : place + (2 if step >= ASTRAY_FROM else 1)])
-        moves += _moves(changes[place], variant.bits, step, drift)
-    if not moves:
-        return found
-    worst = max(moves, key=lambda move: move.error / move.limit)
+    for step in sorted(reference.states.keys() - {0}):
+        changes = dict(_changes((reference, control, variant), step))
+        judged = list(_moves(changes, variant.bits, step, is_stable=step <= stable))
+        moves += judged
+        if step <= stable and 2 * len(judged) >= len(changes):
+            kinds = {each.kind for each in reference.states[step].values()} - {"attributes"}
+            found.compared = Compared(first_step=True, updates=step, state=sorted(kinds, reverse=True))
+    worst = max(moves, key=lambda move: move.error / move.limit, default=None)
     if wrong := [move for move in moves if move.error > move.limit]:
         wrong = [move for move in wrong if move.step == wrong[0].step]
         worst = max(wrong, key=lambda move: move.error / move.limit)
@@ -85,9 +89,27 @@ def judge(reference: TrainingSample, control: TrainingSample, variant: TrainingS
             found = structs.replace(found, ok=None, message=f"{said} So they cannot be compared with the baseline's.")
     elif worse := _worse_loss(reference, variant):
         # If the control's is as bad, the cause may be the precision itself, or a training that any change sends astray.
-        found = structs.replace(found, ok=None if _worse_loss(reference, control) else False, message=worse)
+        is_unclear = stable < reference.steps or _worse_loss(reference, control)
+        found = structs.replace(found, ok=None if is_unclear else False, message=worse)
+    elif found.compared.updates < max(reference.states, default=0):
+        said = "Later updates were not compared, since rounding alone changes them too much."
+        found.message = f"{found.message} {said}".strip()
+    if not worst:
+        return found
     errors = found.errors | {"updates": worst.error if math.isfinite(worst.error) else None}
     return structs.replace(found, errors=errors, limits=found.limits | {"updates": worst.limit})
+
+
+def _stable_steps(reference: TrainingSample, control: TrainingSample) -> int:
+    """How many updates can be compared. The step at which two unstable runs part is luck, so it is half as many."""
+    ours, theirs = np.array(reference.losses), np.array(control.losses)
+    if not ours.size or ours.size != theirs.size:
+        return reference.steps
+    with np.errstate(all="ignore"):
+        parted = np.abs(theirs - ours) > UNSTABLE * np.maximum(np.abs(ours), max(abs(ours[0]), np.median(np.abs(ours))))
+    if not parted.any():
+        return reference.steps
+    return max(1, math.ceil((parted.argmax() + 1) * reference.steps / ours.size) // 2)
 
 
 def _worse_loss(reference: TrainingSample, other: TrainingSample) -> str | None:
@@ -191,6 +213,9 @@ class _Change(NamedTuple):
     resolution: float
     """What storing the tensor in its dtype may have cost."""
 
+    least_size: float
+    """An attribute may hold the latest step's result, whose change can be near zero by chance."""
+
 
 def _changes(samples: tuple[TrainingSample, ...], step: int) -> Iterator[tuple[str, _Change]]:
     """Each tensor that all three have, since the first step at which they had it."""
@@ -210,11 +235,14 @@ def _changes(samples: tuple[TrainingSample, ...], step: int) -> Iterator[tuple[s
             known = np.isfinite(before[0]) & np.isfinite(after[0])
             if (gradient := _array(tensor.gradient)).any() and gradient.shape == known.shape:
                 known &= gradient > max(negligible, NEGLIGIBLE * gradient.max())
+                if samples[2].bits < 16 and known.any():
+                    known &= gradient > SMALL_GRADIENT * np.median(gradient[known])
             with np.errstate(all="ignore"):
                 reference, control, variant = ((a - b)[known] for a, b in zip(after, before, strict=True))
             if reference.any() or variant.any():
-                resolution = 2 * tensor.epsilon * _norm([after[0][known]])
-                yield name, _Change(tensor.kind, reference, control, variant, resolution)
+                size = _norm([after[0][known]])
+                least = size if tensor.kind == "attributes" else 0.0
+                yield name, _Change(tensor.kind, reference, control, variant, 2 * tensor.epsilon * size, least)
 
 
 def _usual_change(changes: dict[str, _Change]) -> float:
@@ -225,12 +253,13 @@ def _usual_change(changes: dict[str, _Change]) -> float:
 
 def _change_error(change: _Change, other: np.ndarray, usual: float, bits: int) -> float:
     size, count = _norm([change.reference]), max(np.count_nonzero(change.reference), np.count_nonzero(other))
-    if change.kind != "buffers" and count < FEW_VALUES:  # Such a change may be near zero by chance.
+    is_updated, size = change.kind in ("weights", "copies"), max(size, change.least_size)
+    if is_updated and count < FEW_VALUES:  # Such a change may be near zero by chance.
         size = max(size, usual * math.sqrt(count))
     gaps = np.sort(np.abs(other - change.reference))
     if not np.isfinite(gaps).all():
         return math.inf
-    distance = _norm([gaps[:-FLIPS] if change.kind != "buffers" and bits < 16 else gaps])
+    distance = _norm([gaps[:-FLIPS] if is_updated and bits < 16 else gaps])
     return max(0.0, distance - change.resolution) / (size or _norm([other]) or 1.0)
 
 
@@ -242,13 +271,13 @@ def _control_errors(changes: dict[str, _Change], bits: int) -> tuple[dict[str, f
     return rounding, {kind: float(np.median(errors)) for kind, errors in by_kind.items() if errors}
 
 
-def _moves(changes: dict[str, _Change], bits: int, step: int, drift: float) -> Iterator[_Move]:
-    """`drift` is the control's usual error in the weights."""
+def _moves(changes: dict[str, _Change], bits: int, step: int, *, is_stable: bool) -> Iterator[_Move]:
+    """Of each tensor that can be judged."""
     usual, (rounding, pooled) = _usual_change(changes), _control_errors(changes, bits)
     least = 2.0 ** (-(bits - 1) / 2) / 2  # As for the first step's gradients.
     for name, change in changes.items():
         # In the first step, the weights' updates have not yet reached the buffers.
-        inherited = 0.0 if change.kind == "buffers" and step == 1 else drift
+        inherited = 0.0 if change.kind == "buffers" and step == 1 else pooled.get("weights", 0.0)
         tolerance = max(rounding[name], pooled[change.kind], inherited, least)
         sizes = [_norm([each]) for each in (change.reference, change.control, change.variant)]
         found, size = _change_error(change, change.variant, usual, bits), sizes[2] / sizes[0] if sizes[0] else math.inf
@@ -259,7 +288,7 @@ def _moves(changes: dict[str, _Change], bits: int, step: int, drift: float) -> I
         ):
             if rounding[name] < 1:
                 yield _Move(name, change.kind, step, 1.0, min(BLIND, ROOM * tolerance), size)
-        elif tolerance < NOISE or (math.isinf(found) and math.isfinite(tolerance)):
+        elif (is_stable and tolerance < NOISE) or (math.isinf(found) and math.isfinite(tolerance)):
             yield _Move(name, change.kind, step, found, ROOM * tolerance, size)
 
 

@@ -7,10 +7,13 @@ from msgspec import Struct
 STEPS, EPOCH_STEPS = 24, 12
 """A sample has this many steps, and each epoch is cut short after that many."""
 
+LATER_EPOCHS = 36
+"""With persistent workers, a script then runs so many epochs of one step, to show what it changes in its datasets."""
+
 SNAPSHOT_STEPS = (1, 2, 4, 8, 12, 16)
 """The state is recorded after these steps, and after the last."""
 
-Kind = Literal["weights", "buffers", "copies"]
+Kind = Literal["weights", "buffers", "copies", "attributes"]
 
 
 class Sampling(Struct, frozen=True, kw_only=True):
@@ -85,6 +88,9 @@ class TrainingSample(Struct, kw_only=True):
 
     first_step: dict[str, list[bytes]]
     """Evenly spread values of the `outputs`, and in training of the `loss` and `gradients`, as float32."""
+
+    ranks: int = 1
+    """How many trained together. The sample is the first one's."""
 
     steps: int = 1
     states: dict[int, dict[str, Values]] = {}

@@ -1,4 +1,4 @@
-"""Each case is a training of data.py or models.py, and a setting."""
+"""Each case is a training of data.py, models.py or methods.py, and a setting."""
 
 from pathlib import Path
 from typing import Any, NamedTuple
@@ -66,3 +66,23 @@ SOUND = _cases(
     updates_by_hand:bf16,channels_last gan:bf16,channels_last,fused lightning:bf16,channels_last,fused,workers
     hugging_face_trainer:bf16,fused,checkpointing,workers""",
 )
+
+HARMFUL += _cases(
+    "methods.py",
+    """augmentation_ends_in_a_later_epoch:persistent vocabulary_grows_as_it_is_read:workers
+    stream_keeps_its_position:workers stream_augments_with_its_own_generator:workers keypoints_in_pixels:bf16
+    time_stamps_beside_a_backbone:bf16 blocks_track_a_range_for_quantizing:checkpointing
+    blocks_drop_with_their_own_generator:checkpointing teacher_pass_before_backward:checkpointing""",
+)
+
+SOUND += _cases(
+    "methods.py",
+    """paired_transforms_and_a_lazy_file:workers batches_by_length:workers,persistent
+    stream_with_a_shuffle_buffer:workers diffusion:bf16,channels_last,checkpointing gradient_penalty:bf16,fused
+    q_learning:bf16,fused mixture_of_experts:bf16,checkpointing contrastive:bf16,channels_last
+    low_rank_adapters:bf16,checkpointing noise_and_stochastic_depth:bf16,channels_last
+    weights_in_one_flat_vector:channels_last""",
+)
+
+LATE = _cases("methods.py", "orthogonal_gradients_after_a_warm_up:fused")
+"""The harm begins after the last step that is compared, so these pass."""

@@ -35,15 +35,14 @@ class ScriptFailed(Exception):
 
 def check(command: list[str], seed: int = 42, **settings: Any) -> Numerics:
     config = script_config(command[0], script="file", seed=seed, **settings)
-    reference = numerics.reference_of(config)
-
-    def take(wanted: Config, sampling: Sampling) -> TrainingSample:
-        return _sample(tuple(command), wire.encode(m.Sample(Source(target=""), wanted, Plan(), sampling)))
-
     try:
-        return numerics.compare(take, reference, config)
+        return numerics.compare(functools.partial(take, command), numerics.reference_of(config), config)
     except ScriptFailed as error:
         return Numerics(ok=None, message=f"It failed to run: {error}")
+
+
+def take(command: list[str], config: Config, sampling: Sampling) -> TrainingSample:
+    return _sample(tuple(command), wire.encode(m.Sample(Source(target=""), config, Plan(), sampling)))
 
 
 @functools.lru_cache(8)

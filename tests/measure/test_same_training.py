@@ -33,6 +33,11 @@ def checked(name):
         ("gradients_in_another_layout-fused", False, "After 1 update, model.0.weight"),
         ("average_through_a_reshape-channels_last", False, "average['weight'] had not changed"),
         ("blocks_update_a_large_buffer-checkpointing", False, "updated twice"),
+        ("augmentation_ends_in_a_later_epoch-persistent", None, "changes dataset.noise"),
+        ("blocks_track_a_range_for_quantizing-checkpointing", False, "model.0.largest had changed 2 times"),
+        ("teacher_pass_before_backward-checkpointing", False, "gradients off"),
+        ("batches_by_length-persistent", True, ""),
+        ("low_rank_adapters-bf16", True, ""),
         ("unseeded_generator-workers", True, ""),
         ("augmented_sharded_stream-workers", True, ""),
         ("classifier-checkpointing", True, ""),
@@ -46,6 +51,31 @@ def test_harmful_settings_are_named_and_sound_ones_pass(name, ok, said):
     assert (found.ok, said in found.message) == (ok, True), found
 
 
+def bits_of(name):
+    from same_training import forked
+
+    from profiler_kit.core.config import script_config
+    from profiler_kit.core.training_sample import Sampling
+
+    return forked.take(["train.py", name], script_config("train.py", script="file"), Sampling()).bits
+
+
+@pytest.mark.parametrize(("name", "bits"), [("plain", 16), ("autocast", 7), ("half", 10)])
+def test_a_script_is_allowed_the_rounding_of_its_own_precision(name, bits):
+    Path("train.py").write_text("""
+import sys, torch
+dtype = torch.float16 if "half" in sys.argv else torch.float32
+model = torch.nn.Linear(2, 2, dtype=dtype)
+optimizer = torch.optim.SGD(model.parameters(), 0.01)
+for _ in range(3):
+    with torch.autocast("cpu", torch.bfloat16, enabled="autocast" in sys.argv):
+        loss = model(torch.ones(1, 2, dtype=dtype)).sum()
+    loss.backward()
+    optimizer.step()
+""")
+    assert in_new_process(bits_of, name) == bits
+
+
 def test_a_workloads_workers_are_checked_and_the_extent_is_stored(measure):
     result = measure(":loading", workers=[0, 2], arg={"sample_ms": 0}).results[1]
     compared = result.numerics.compared
@@ -56,6 +86,25 @@ def test_a_workloads_workers_are_checked_and_the_extent_is_stored(measure):
 def test_watch_does_not_train_with_a_setting_that_changes_the_data():
     done = profkit("watch", "--no-mlflow", "--workers", "2", DATA, "copied_generator", cwd=".")
     assert (done.returncode, "dataset.rng" in done.stderr, Path("profkit-runs").exists()) == (2, True, False)
+
+
+def test_watch_names_a_config_that_cannot_run(caplog):
+    from profiler_kit.core.config import Plan
+    from profiler_kit.measure.commands.watching import check
+    from profiler_kit.measure.request.checking import ScriptCall
+
+    Path("train.py").write_text("""
+import torch
+model = torch.nn.Conv2d(2, 2, 1)
+optimizer = torch.optim.SGD(model.parameters(), 0.01)
+for _ in range(3):
+    model(torch.ones(1, 2, 2, 2)).view(-1).sum().backward()
+    optimizer.step()
+""")
+    found = check.check_settings(ScriptCall("train.py", []), {"memory_format": "channels_last"}, Plan(), Path("runs"))
+    assert (
+        found.ok is None and "The baseline runs here, and this config does not: The model calls .view()" in caplog.text
+    )
 
 
 def test_watch_checks_again_only_when_something_has_changed():

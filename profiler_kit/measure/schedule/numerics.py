@@ -25,6 +25,8 @@ NOT_REPEATABLE = (
 )
 DRAWS_NUMBERS = "The model draws random numbers, and another precision, layout or compiler may draw others."
 
+CONFIG_FAILED = "The baseline runs here, and this config does not: "
+
 LOADING = ("workers", "persistent_workers")
 LARGEST_FILE_READ = 1 << 20
 
@@ -96,9 +98,9 @@ def compare(take: Take, reference: Config, config: Config) -> Numerics:
             found = structs.replace(found, ok=None, message=f"{found.message} {DRAWS_NUMBERS}")
     # Other settings reach the data only through the model's results, and the updates show what that does.
     compared = _data_compared(*streams or (ours, theirs)) if data.ok or changes_loading else Compared()
-    last = max(ours.states.keys() & theirs.states.keys(), default=0)
-    state = sorted({tensor.kind for tensor in ours.states[last].values()}, reverse=True) if last else []
-    return structs.replace(found, compared=structs.replace(compared, first_step=True, updates=last, state=state))
+    judged = found.compared or Compared()
+    compared.first_step, compared.updates, compared.state = judged.first_step, judged.updates, judged.state
+    return structs.replace(found, compared=compared)
 
 
 def _draws_otherwise(reference: Config, config: Config) -> bool:
@@ -133,6 +135,10 @@ def digest_of(job: Job, files: list[str]) -> str:
     return hashlib.sha256(repr(parts).encode()).hexdigest()[:32]
 
 
+class ConfigFailed(WorkerFailed):
+    """The baseline gave its sample, and the config to be checked did not."""
+
+
 class Checker:
     """Remembers the samples of a group's references, since each costs a start of the script."""
 
@@ -149,7 +155,8 @@ class Checker:
                 break
             except WorkerFailed as error:
                 if error.failure.status != "out_of_memory" or (config.batch_size or 1) == 1:
-                    lead = "" if error.failure.status == "unsupported" else "It failed to run: "
+                    lead = "" if error.failure.status == "unsupported" else "The baseline failed to run: "
+                    lead = CONFIG_FAILED if isinstance(error, ConfigFailed) else lead
                     job.measurement.numerics = Numerics(ok=None, message=f"{lead}{error}")
                     return
                 # The fp32 reference may need more than the config does.
@@ -171,8 +178,11 @@ class Checker:
         def take(wanted: Config, sampling: Sampling) -> TrainingSample:
             key = repr(structs.replace(wanted, allocator=allocators.DEFAULT, threads=None)), sampling
             if not (sample := self._samples.get(key)):
-                with dataclasses.replace(job, config=wanted).worker(site) as worker:
-                    sample = worker.ask(m.Sample(job.source, wanted, job.plan, sampling), m.Sampled).sample
+                try:
+                    with dataclasses.replace(job, config=wanted).worker(site) as worker:
+                        sample = worker.ask(m.Sample(job.source, wanted, job.plan, sampling), m.Sampled).sample
+                except WorkerFailed as error:
+                    raise (error if wanted == reference else ConfigFailed(error.failure)) from None
             files.update(sample.files)
             if wanted == reference:
                 self._samples[key] = sample

@@ -3,12 +3,11 @@
 import itertools
 import os
 import time
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
 from contextlib import ExitStack, suppress
 from dataclasses import dataclass, field
 from typing import Any
 
-import torch
 from torch.utils.data import IterableDataset, get_worker_info
 
 from profiler_kit.core.training_sample import EPOCH_STEPS, SampledEpoch, SampledLoader, Sampling
@@ -53,9 +52,23 @@ class _Reading:
     is_over: bool = False
 
 
+class _LazySampler:
+    """torch starts a sampler once or twice for an epoch, depending on the workers. This one starts when it is read."""
+
+    def __init__(self, sampler: Any) -> None:
+        self._sampler = sampler
+
+    def __iter__(self) -> Iterator[Any]:
+        yield from self._sampler
+
+    def __len__(self) -> int:
+        return len(self._sampler)
+
+
 class LoaderSampler:
     def __init__(self, sampling: Sampling, steps: Callable[[], int], undo: ExitStack) -> None:
         self._reads_streams, self._steps = sampling.reads_streams, steps
+        self.epoch_steps = EPOCH_STEPS
         self._is_fetching = False
         self._followed: dict[int, _Followed] = {}
         self._starting: _Reading | None = None
@@ -100,6 +113,10 @@ class LoaderSampler:
             stack.enter_context(randomness.seeded(randomness.GLOBAL, reading.key))
             stack.callback(setattr, self, "_starting", None)
             self._starting = reading
+            name = "sampler" if loader.batch_sampler is None else "batch_sampler"
+            if not record.is_stream and name in vars(loader):  # A loader refuses to have these set.
+                stack.callback(vars(loader).__setitem__, name, sampler := vars(loader)[name])
+                vars(loader)[name] = _LazySampler(sampler)
             if loader.num_workers:
                 stack.callback(setattr, loader, "worker_init_fn", own_init)
                 loader.worker_init_fn = fetchers
@@ -130,7 +147,7 @@ class LoaderSampler:
         followed, steps = reading.followed, self._steps() - reading.began_at_step
         followed.is_trained_on |= steps > 0
         is_validation = reading.began_at_step and not followed.is_trained_on
-        if steps >= EPOCH_STEPS or (is_validation and reading.batches >= VALIDATION_BATCHES):
+        if steps >= self.epoch_steps or (is_validation and reading.batches >= VALIDATION_BATCHES):
             self._end(reading, iterator)
             raise StopIteration
         return self._read(reading, iterator)
@@ -189,12 +206,15 @@ class LoaderSampler:
         """Past a subclass's own `__iter__`, which may wait for other ranks."""
         return patches.get("torch.utils.data.DataLoader.__iter__")(loader)
 
+    def have_persistent_workers(self) -> bool:
+        return any(each.is_persistent for each in self.records())
+
     def records(self) -> list[SampledLoader]:
         return [each.record for each in self._followed.values()]
 
 
 def _seed_sampler(loader: Any, key: object) -> None:
     """Workers read ahead of the cut, and persistent ones draw no new seed. Neither may change an epoch's order."""
-    for generator in (loader.generator, getattr(loader.sampler, "generator", None)):
-        if isinstance(generator, torch.Generator) and generator is not torch.default_generator:
-            randomness.seed({"sampler": generator}, key)
+    samplers = [it._sampler if isinstance(it, _LazySampler) else it for it in (loader.sampler, loader.batch_sampler)]
+    for owner in (loader, *samplers, *(getattr(each, "sampler", None) for each in samplers)):
+        randomness.seed(randomness.generators_of(owner), key)

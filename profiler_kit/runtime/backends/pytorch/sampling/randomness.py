@@ -29,12 +29,17 @@ _DROPOUT_RATES = ("dropout", "attention_dropout", "attn_dropout", "dropout_p", "
 def align_draws(undo: ExitStack, *, compiles: bool) -> None:
     """Another layout, precision or compiler would draw other dropout masks and other noise from the same seed."""
     for name in _DROPOUTS:
-        undo.callback(patches.replace(f"torch.nn.functional.{name}", lambda input, *_, **__: input))
+        undo.callback(patches.replace(f"torch.nn.functional.{name}", _scale_for_dropout))
     undo.callback(patches.replace("torch.randn_like", _in_index_order(torch.randn)))
     undo.callback(patches.replace("torch.rand_like", _in_index_order(torch.rand)))
     undo.callback(patches.replace("torch.seed", lambda: torch.manual_seed(entropy.fresh_seed()).initial_seed()))
     if compiles:
         undo.enter_context(patches.get("torch._inductor.config").patch(fallback_random=True))
+
+
+def _scale_for_dropout(input: Tensor, p: float = 0.5, training: bool = True, inplace: bool = False) -> Tensor:
+    """A constant stands in for the mask, so that a pass in the wrong one of train and eval mode still shows."""
+    return input * 0.875 if training and input.is_floating_point() else input
 
 
 def _in_index_order(draw: Callable[..., Tensor]) -> Callable[..., Tensor]:
@@ -62,6 +67,17 @@ def torch_state() -> list[bytes]:
     return [state.numpy().tobytes() for state in states]
 
 
+def generators_of(*owners: Any) -> Generators:
+    """Those that are attributes of these objects themselves."""
+    found = {name: it for each in owners for name, it in getattr(each, "__dict__", {}).items()}
+    return {name: it for name, it in found.items() if _is_own_generator(it)}
+
+
+def _is_own_generator(value: Any) -> bool:
+    is_seedable = issubclass(type(value), _KINDS) and type(value) is not random.SystemRandom
+    return is_seedable and all(value is not each for each in GLOBAL.values())
+
+
 def generators_in(**roots: Any) -> Generators:
     """Those that these objects hold, and the global variables of their modules."""
     found = list(reachable.walk(roots.items(), lambda value: isinstance(value, (*_KINDS, Tensor))))
@@ -69,10 +85,9 @@ def generators_in(**roots: Any) -> Generators:
     modules |= {type(value).__module__ for _, value in found}
     for module in sorted(modules & sys.modules.keys()):
         found += vars(sys.modules[module]).items()
-    known = {id(each) for each in GLOBAL.values()}
-    own = {}
+    known, own = set(), {}
     for name, value in found:
-        if issubclass(type(value), _KINDS) and type(value) is not random.SystemRandom and id(value) not in known:
+        if _is_own_generator(value) and id(value) not in known:
             known.add(id(value))
             own[name] = value
     return own

@@ -7,11 +7,12 @@ from contextlib import ExitStack
 from typing import Any
 
 import torch
+import torch.distributed as dist
 from msgspec import structs
 from torch import Tensor, nn
 
 from profiler_kit.core.config import Config
-from profiler_kit.core.training_sample import SNAPSHOT_STEPS, STEPS, Sampling, TrainingSample, Values
+from profiler_kit.core.training_sample import LATER_EPOCHS, SNAPSHOT_STEPS, STEPS, Sampling, TrainingSample, Values
 from profiler_kit.runtime import functions
 from profiler_kit.runtime.backends.pytorch import nest, patches
 from profiler_kit.runtime.backends.pytorch.hooks.models import Model, Models
@@ -33,7 +34,7 @@ class ScriptSampler:
         self._snapshots, self._losses = state.Snapshots(), list[float]()
         self._in_first_step = True
         self._draws_numbers = self._in_backward = False
-        self._skipped = 0
+        self._skipped, self._ranks = 0, 1
         self._dtypes: set[torch.dtype] = set()
         """Those of the weights, and of the autocasts that were entered."""
 
@@ -58,6 +59,7 @@ class ScriptSampler:
         randomness.switch_dropout_off(module)
         if not self._steps.loop.steps_seen:
             self._states[0] |= self._snapshots.take(state.of_model(model.name, module))
+            self._states[0] |= self._snapshots.take(state.attributes_of(model.name, module))
 
     def _call(self, model: Model, call: Function, args: Any, kwargs: dict[str, Any]) -> Any:
         if "cudnn.benchmark" not in switches.given(self._config):
@@ -80,7 +82,7 @@ class ScriptSampler:
         return original(context)
 
     def _backward(self, original: Function, outputs: Any, *args: Any, **kwargs: Any) -> Any:
-        if self._in_backward or self._models.running or _is_being_traced():
+        if self._in_backward or self._models.running or STEPS in self._states or _is_being_traced():
             return original(outputs, *args, **kwargs)
         self._in_backward = True
         try:
@@ -98,27 +100,39 @@ class ScriptSampler:
             self._first_step["gradients"] = [state.spread(each) for each in found if each is not None]
         return gradients
 
-    def _tensors(self) -> state.Named:
+    def _tensors(self, of: Callable[[str, nn.Module], state.Named] = state.of_model) -> state.Named:
         found: state.Named = {}
         for model in list(self._models.known.values()):
             if (module := model.module()) is not None:
-                found |= state.of_model(model.name, module)
+                found |= of(model.name, module)
         return found
 
     def after_step(self, *, is_last: bool) -> bool:
         """Whether the sample is complete."""
         taken = self._steps.loop.steps_seen
+        if STEPS not in self._states:
+            self._note_step(min(taken, STEPS), is_last=is_last)
+        if taken < STEPS:
+            return False
+        # Persistent workers would also miss what changes in a later epoch, such as the end of an augmentation.
+        if self._config.persistent_workers != "on" or not self._loaders.have_persistent_workers():
+            return True
+        self._loaders.epoch_steps = 1
+        return taken >= STEPS + LATER_EPOCHS
+
+    def _note_step(self, taken: int, *, is_last: bool) -> None:
+        if dist.is_available() and dist.is_initialized():
+            self._ranks = dist.get_world_size()
         if self._in_first_step and self._models.found_late and taken == 1 and not is_last:
             # A model that was found only within its first call ran that as written. So its second step is the one.
             self._first_step = {name: [] for name in self._first_step}
         else:
             self._in_first_step = False
         self._skipped += bool(self._steps.loop.latest_step.skipped)
-        if taken in SNAPSHOT_STEPS or taken >= STEPS or is_last:
-            tensors = state.with_others(self._tensors(), state.script_variables())
+        if taken in (*SNAPSHOT_STEPS, STEPS) or is_last:
+            tensors = state.with_others(self._tensors(), state.script_variables()) | self._tensors(state.attributes_of)
             self._states.setdefault(taken, self._snapshots.take(tensors))
             self._note_bits([each for kind, each in tensors.values() if kind == "weights"])
-        return taken >= STEPS
 
     def _note_bits(self, weights: list[Tensor]) -> None:
         """The script's own autocast or weights may be coarser than anything that the config asks for."""
@@ -127,6 +141,7 @@ class ScriptSampler:
         self._bits = min([self._bits, rounding.mantissa_bits(config, switches.read()), *map(rounding.bits_of, own)])
 
     def sample(self, *, has_ended: bool, raised: str | None) -> TrainingSample:
+        is_complete = STEPS in self._states
         if has_ended:
             self.after_step(is_last=True)
         else:
@@ -135,14 +150,15 @@ class ScriptSampler:
         return TrainingSample(
             bits=self._bits,
             first_step=self._first_step,
-            steps=self._steps.loop.steps_seen,
+            ranks=self._ranks,
+            steps=min(STEPS, self._steps.loop.steps_seen),
             states={} if self._steps.inference else self._states,
             losses=self._losses,
             loaders=self._loaders.records(),
             draws_numbers=self._draws_numbers,
             skipped_updates=self._skipped,
             files=_imported_files(),
-            raised=raised,
+            raised=None if is_complete else raised,
         )
 
 

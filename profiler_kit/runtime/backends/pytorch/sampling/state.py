@@ -3,6 +3,7 @@
 import math
 import sys
 from collections.abc import Iterable, Iterator
+from contextlib import suppress
 from typing import Any
 
 import numpy as np
@@ -54,6 +55,20 @@ def of_model(name: str, model: nn.Module) -> Named:
     found: Named = {f"{name}.{key}": ("buffers", each) for key, each in model.named_buffers()}
     for key, weight in model.named_parameters():
         found[f"{name}.{key}"] = "weights" if weight.requires_grad else "copies", weight
+    return found
+
+
+def attributes_of(name: str, model: nn.Module) -> Named:
+    """The numbers and tensors that a model's inner modules keep beside their buffers, such as a count of calls."""
+    found: Named = {}
+    for path, module in model.named_modules(prefix=name):
+        is_own = module is not model and not type(module).__module__.startswith("torch.")
+        for key, value in list(vars(module).items()) if is_own else ():
+            if type(value) in (int, float) or (type(value) is Tensor and value.is_floating_point()):
+                # A tensor that is left over from `vmap` or a CUDA graph cannot be read.
+                with suppress(RuntimeError, ValueError, OverflowError):
+                    values = torch.as_tensor(value).detach().flatten()[:STATE_VALUES]
+                    found[f"{path}.{key}"] = "attributes", values.to("cpu", torch.float32)
     return found
 
 

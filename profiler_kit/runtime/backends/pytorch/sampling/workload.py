@@ -77,6 +77,7 @@ def sample(build: Build, config: Config, sampling: Sampling, alive: Alive) -> Tr
         return TrainingSample(
             bits=min([rounding.mantissa_bits(config, switches.read()), *own]),
             first_step=first_step,
+            ranks=config.ranks,
             steps=max(1, taken),
             states={} if config.inference else states,
             losses=losses,
@@ -142,7 +143,8 @@ def _whole(tensor: Any) -> Any:
 
 
 def _snapshot(snapshots: state.Snapshots, model: nn.Module) -> dict[str, Values]:
-    return snapshots.take({name: (kind, _whole(it)) for name, (kind, it) in state.of_model("model", model).items()})
+    tensors = state.of_model("model", model) | state.attributes_of("model", model)
+    return snapshots.take({name: (kind, _whole(it)) for name, (kind, it) in tensors.items()})
 
 
 def _round_weights(model: nn.Module, bits: int) -> None:
