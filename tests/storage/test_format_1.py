@@ -15,6 +15,8 @@ from profiler_kit.analysis.results import measurement_of, results_of, with_analy
 from profiler_kit.storage import store
 from profiler_kit.tracking.client.digest import digest_of
 
+LATER_ADVICE = " Workers can change the data, which `tune` or `run --workers` will check."
+
 
 @pytest.mark.parametrize("name", [*NAMES, *LATER_NAMES, "run-v1"])
 def test_it_opens_whole(name, cli):
@@ -42,9 +44,8 @@ def test_its_timings_still_give_its_figures_verdicts_and_findings(name):
     results = with_analyses(msgspec.structs.replace(stored, results=results), measurements)
     results = [msgspec.structs.replace(each, updates_skipped=None) for each in results]  # A later field.
     found, then = msgspec.to_builtins(results), msgspec.to_builtins(stored.results)
-    for result in (*found, *then):  # The advice may be worded anew. What was found, its first sentence, may not.
-        for finding in result["findings"]:
-            finding["message"] = finding["message"].partition(". ")[0]
+    for finding in (each for result in found for each in result["findings"]):
+        finding["message"] = finding["message"].replace(LATER_ADVICE, "")
     assert found == then
     assert ([best] if best else []) == stored.best
 

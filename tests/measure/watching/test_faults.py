@@ -51,6 +51,7 @@ def test_where_a_hook_cannot_be_installed_no_setting_is_applied():
         "import wrapt\nwrapt.register_post_import_hook(lambda torch: delattr(torch.cuda, 'CUDAGraph'), 'torch')"
     )
     settings = ["--workers", "1", "--optimizer", "fused", "--precision", "fp16"]
-    done = profkit("watch", "--no-mlflow", "--no-numerics", *settings, "train.py", cwd=".", PYTHONPATH="site")
+    done = profkit("watch", "--no-mlflow", *settings, "train.py", cwd=".", PYTHONPATH="site")
     assert done.returncode == 0, done.stderr
     assert done.stdout.endswith("0 None torch.float32\n") and "as it is written, without --precision" in done.stderr
+    assert "The settings could not be checked" in done.stderr  # A trial cannot start without the hooks either.
