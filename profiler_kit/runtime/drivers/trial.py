@@ -13,6 +13,7 @@ from profiler_kit.runtime.clock import device_ms, host_ms, step_only
 from profiler_kit.runtime.drivers.outbox import Outbox
 from profiler_kit.runtime.drivers.user_loop import WARM_UP_STEPS, UserLoop
 from profiler_kit.runtime.recorder import Stage
+from profiler_kit.runtime.sandbox import trackers
 
 SETS_THE_PACE = 0.03
 """A loader that the step waits for beyond this share of its time would gain by working during another's turn."""
@@ -127,5 +128,5 @@ class TrialLoop(UserLoop):
         )
         started.memory = self.recorder.telemetry.memory()
         self.recorder.telemetry.reset_memory()
-        started.remarks += self._remarks
+        started.remarks += self._remarks + trackers.remarks()
         self._send(started)

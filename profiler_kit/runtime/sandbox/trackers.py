@@ -20,6 +20,8 @@ QUIET_TRACKERS = {
 
 _PROBE_URI = "profkit-probe://"
 
+_used: set[str] = set()
+
 
 class _Probed(BaseException):
     """A call of MLflow's client has reached the store that we gave it."""
@@ -33,7 +35,21 @@ class _ProbeStore:
 
 
 def guards(mlflow_uri: str) -> Guards:
-    return {"mlflow": partial(_replace_stores, mlflow_uri), "wandb": _disable_wandb}
+    """The variables alone would not do: a script's own arguments, such as `mode="async"`, override them."""
+    return {
+        "mlflow": partial(_replace_stores, mlflow_uri),
+        "wandb": lambda wandb: _force(wandb, "init", "W&B", mode="disabled"),
+        "comet_ml": _disable_comet,
+        "neptune": _disable_neptune,
+        "neptune_scale": lambda neptune: _force(neptune.Run, "__init__", "Neptune", mode="disabled"),
+        "clearml": _keep_clearml_offline,
+    }
+
+
+def remarks() -> list[str]:
+    """What to say of the trackers that this process has used so far."""
+    said = "A trial does not pay for logging to your {} server, so the real run may be slower. `profkit watch` times it."
+    return [said.format(" or ".join(sorted(_used)))] if _used else []
 
 
 def _replace_stores(uri: str, mlflow: ModuleType) -> None:
@@ -42,6 +58,7 @@ def _replace_stores(uri: str, mlflow: ModuleType) -> None:
     def get_store(original: Any, _: Any, args: Any, kwargs: Any) -> Any:
         if _PROBE_URI in (*args, *kwargs.values()):
             return _ProbeStore()
+        _used.add("MLflow")
         # Newer versions may keep traces in a store of their own.
         traces = {"trace_store_uri": uri} if "trace_store_uri" in _parameters(original.__func__) else {}
         return original(store_uri=uri, **traces)
@@ -62,7 +79,31 @@ def _parameters(function: Any) -> list[str]:
     return list(inspect.signature(function).parameters)
 
 
-def _disable_wandb(wandb: ModuleType) -> None:
-    if "mode" not in _parameters(wandb.init):
-        raise LookupError("init has no parameter mode")
-    wrap_function_wrapper(wandb, "init", lambda init, _, args, kwargs: init(*args, **kwargs | {"mode": "disabled"}))
+def _force(owner: Any, name: str, tracker: str, **forced: Any) -> None:
+    """Call a function with these arguments, whatever the script gives."""
+    if missing := forced.keys() - _parameters(getattr(owner, name)):
+        raise LookupError(f"{name} has no parameter {missing.pop()}")
+
+    def call(original: Any, _: Any, args: Any, kwargs: Any) -> Any:
+        _used.add(tracker)
+        return original(*args, **kwargs if kwargs.get("mode") == "read-only" else kwargs | forced)
+
+    wrap_function_wrapper(owner, name, call)
+
+
+def _disable_comet(comet: ModuleType) -> None:
+    for experiment in (comet.Experiment, comet.OfflineExperiment):
+        _force(experiment, "__init__", "Comet", disabled=True)
+
+
+def _disable_neptune(neptune: ModuleType) -> None:
+    for container in (neptune.Run, neptune.Project, neptune.Model, neptune.ModelVersion):
+        _force(container, "__init__", "Neptune", mode="debug")
+
+
+def _keep_clearml_offline(clearml: ModuleType) -> None:
+    clearml.Task.set_offline(True)
+    if not clearml.Task.is_offline():
+        raise LookupError("it does not go offline")
+    wrap_function_wrapper(clearml.Task, "set_offline", lambda *_: None)
+    _force(clearml.Task, "init", "ClearML")
