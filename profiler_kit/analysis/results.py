@@ -2,6 +2,7 @@
 
 from msgspec import structs
 
+from profiler_kit.analysis import coverage
 from profiler_kit.analysis.comparison import Standing, compare_group
 from profiler_kit.analysis.findings import diagnose
 from profiler_kit.analysis.findings.advice import Command
@@ -9,6 +10,7 @@ from profiler_kit.analysis.findings.evidence import TimingEvidence
 from profiler_kit.analysis.findings.timings import OBSERVED
 from profiler_kit.analysis.summary import Summary, summarize, watched_totals
 from profiler_kit.analysis.why import with_why
+from profiler_kit.core.coverage import Coverage
 from profiler_kit.core.facts import to_applied
 from profiler_kit.core.measurement import DATA, WHOLE_STEP, Measurement, PhaseEstimate
 from profiler_kit.core.result import Best, Result, Run
@@ -16,13 +18,15 @@ from profiler_kit.core.result import Best, Result, Run
 _RAW_FIELDS = [name for name in Measurement.__struct_fields__ if name in Result.__struct_fields__]
 
 
-def assemble(measurement: Measurement, summary: Summary, standing: Standing, cores: int) -> Result:
+def assemble(
+    measurement: Measurement, summary: Summary, standing: Standing, covers: Coverage | None, cores: int
+) -> Result:
     """Make a result, the one place that does. `cores` is how many logical CPUs its trials could run on."""
-    findings = diagnose(TimingEvidence(measurement, summary, cores), command_of(measurement))
+    findings = diagnose(TimingEvidence(coverage.covered(measurement, covers), summary, cores), command_of(measurement))
     fields = {name: getattr(measurement, name) for name in _RAW_FIELDS} | structs.asdict(summary)
     # Copies, since the measurement goes on growing.
     fields["trials"] = [structs.replace(trial, blocks=list(trial.blocks)) for trial in measurement.trials]
-    fields["solo_blocks"] = list(measurement.solo_blocks)
+    fields["solo_blocks"], fields["coverage"] = list(measurement.solo_blocks), covers
     fields["observed"] = [finding for finding in findings if finding.code in OBSERVED]
     return Result(**fields, applied=to_applied(measurement.facts), **structs.asdict(standing), findings=findings)
 
@@ -35,7 +39,11 @@ def results_of(group: list[Measurement], cores: int, offset: int = 0) -> tuple[l
     """The results of a baseline and its candidates, which start at `offset` among the run's results."""
     summaries = list(map(summarize, group))
     standings, best = compare_group(group, summaries, offset)
-    return [assemble(*parts, cores) for parts in zip(group, summaries, standings, strict=True)], best
+    covers = coverage.coverages(group, evidence := coverage.weigh(group))
+    if evidence and evidence.is_confirmed:
+        summaries = list(map(summarize, map(coverage.covered, group, covers)))
+    best = coverage.revise(group, summaries, evidence, standings, best, offset)
+    return [assemble(*parts, cores) for parts in zip(group, summaries, standings, covers, strict=True)], best
 
 
 def measurement_of(result: Result) -> Measurement:
@@ -48,12 +56,15 @@ def measurement_of(result: Result) -> Measurement:
 
 def with_analyses(run: Run, measurements: list[Measurement]) -> list[Result]:
     """The run's results once their measurements have the analyses of their traces. The verdicts stay."""
-    measured = [(each, summarize(each)) for each in map(_with_estimated_phases, measurements)]
+    measured = [
+        (each, summarize(coverage.covered(each, old.coverage)))
+        for each, old in zip(map(_with_estimated_phases, measurements), run.results, strict=True)
+    ]
     results = []
     for old, own in zip(run.results, measured, strict=True):
         comparison = old.comparison if old.baseline is None else with_why(old.comparison, measured[old.baseline], own)
         standing = Standing(old.baseline, comparison, old.break_even_steps, old.scaling_efficiency, old.pareto_optimal)
-        results.append(assemble(*own, standing, run.environment["logical_cores"]))
+        results.append(assemble(*own, standing, old.coverage, run.environment["logical_cores"]))
     return results
 
 

@@ -176,6 +176,9 @@ class Plan(Struct, frozen=True, kw_only=True):
     """How long and how to measure. A count of None is chosen automatically."""
 
     time_s: float = 10.0
+    default_time: bool = False
+    """Whether the user left `time_s` open."""
+
     steps: int | None = None
     warmup: int | None = None
     rounds: int | None = None

@@ -1,11 +1,13 @@
 """What is measured of one config, before anything is worked out from it. What was not measured is None, never 0."""
 
 import statistics
+from collections.abc import Collection
 from typing import Any, Literal
 
-from msgspec import UNSET, Struct, UnsetType, field
+from msgspec import UNSET, Struct, UnsetType, field, structs
 
 from profiler_kit.core.config import Config, Plan
+from profiler_kit.core.coverage import LinesNotRun
 from profiler_kit.core.explanations import Explanation, Finding
 from profiler_kit.core.facts import Facts, Place
 from profiler_kit.core.memory import TensorMemory
@@ -138,6 +140,15 @@ class Block(Struct, kw_only=True, omit_defaults=True):
         return (statistics.fmean if DATA in self.phase_ms else statistics.median)(self.step_ms())
 
 
+def with_phases(block: Block, phases: Collection[str]) -> Block:
+    ordered = [phase for phase in (*PHASES, WHOLE_STEP) if phase in phases]
+    return structs.replace(
+        block,
+        phase_ms={phase: block.phase_ms.get(phase) or [0.0] * block.steps for phase in ordered},
+        host_ms={phase: block.host_ms.get(phase, 0.0) for phase in ordered if block.host_ms},
+    )
+
+
 class Totals(Struct, kw_only=True):
     """Sums over all the counted steps of a watched loop. Its blocks hold only a sample of a long one."""
 
@@ -193,6 +204,12 @@ class Trial(Struct, kw_only=True):
     warm_up: WarmUp
     memory: Memory | None = None
     blocks: list[Block] = []
+    later: list[Block] = []
+    """The steps that a script's long trial took after `blocks`."""
+
+    unfinished_s: float | None = None
+    """How long the next steps after those had taken when the trial was stopped."""
+
     totals: Totals | None = None
     node: str | None = None
     """The cluster's node that it ran on."""
@@ -321,6 +338,7 @@ class Measurement(Struct, kw_only=True):
     recipe: list[str] = []
     phase_estimate: PhaseEstimate | None = None
     numerics: Numerics | None = None
+    lines_not_run: LinesNotRun | None = None
     trace: str | None = None
     analysis: Explanation | None = None
     mlflow_run_id: str | None = None

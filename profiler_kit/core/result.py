@@ -5,6 +5,7 @@ from typing import Any, Literal
 from msgspec import UNSET, Struct, UnsetType
 
 from profiler_kit.core.config import Config, Plan
+from profiler_kit.core.coverage import Coverage, LinesNotRun
 from profiler_kit.core.explanations import Change, Explanation, Finding
 from profiler_kit.core.facts import Facts, from_applied
 from profiler_kit.core.measurement import Block, Code, Numerics, PhaseEstimate, Rank, Status, Totals, Trial
@@ -36,8 +37,12 @@ class Comparison(Struct, kw_only=True):
     """The step that gives this speed-up, held against the baseline's. `Result.step_ms` is of the steps as they came,
     and so also holds what the machine's speed did meanwhile."""
 
-    unclear_because: Literal["machine", "processes", "time"] | None = None
-    """What keeps the interval wide: the machine's noise, differences between processes, or too little time."""
+    unclear_because: Literal["machine", "processes", "time", "later_steps"] | None = None
+    """What keeps the interval wide: the machine's noise, differences between processes, too little time, or
+    a script's later steps, which differ from the timed ones."""
+
+    steps_to_settle: int | None = None
+    """The `--steps` that would time those in every round."""
 
     rounds: int = 0
     paired: bool = True
@@ -120,6 +125,8 @@ class Result(Struct, kw_only=True):
     """Those among the timed steps."""
 
     timed_steps: int | None = None
+    coverage: Coverage | None = None
+    lines_not_run: LinesNotRun | None = None
     baseline: int | None = None
     """The index of the result that this one is compared with."""
 

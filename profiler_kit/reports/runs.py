@@ -5,7 +5,7 @@ from pathlib import Path
 
 from profiler_kit.analysis.findings import mistakes
 from profiler_kit.core.result import Run
-from profiler_kit.reports import side_by_side, single, tune_report
+from profiler_kit.reports import coverage, side_by_side, single, tune_report
 from profiler_kit.reports.document import Bar, Heading, Items, Listing, Paragraph, Part, Table
 from profiler_kit.reports.text import joined
 from profiler_kit.storage import store
@@ -22,7 +22,7 @@ def describe(run: Run) -> list[Part]:
     for members in side_by_side.groups_of(run):
         if len(members) == 1:
             result = run.results[members[0]]
-            parts += [side_by_side.heading([result]), *single.figures(result)]
+            parts += [side_by_side.heading([result]), *single.figures(result), *coverage.covers([result], ["it"])]
         else:
             parts += side_by_side.group(run, members)
     parts += [*commits(run), *differences(run), *failures(run)]

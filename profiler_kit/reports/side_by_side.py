@@ -8,7 +8,7 @@ from profiler_kit.analysis.comparison import is_wrong, paired_step_ms
 from profiler_kit.core.config import SEEN_IN_SCRIPTS, labels, varying
 from profiler_kit.core.measurement import COMPUTE, DATA, PHASES
 from profiler_kit.core.result import Result, Run
-from profiler_kit.reports import trace_report
+from profiler_kit.reports import coverage, trace_report
 from profiler_kit.reports.document import Bar, Heading, Items, Paragraph, Part, Table
 from profiler_kit.reports.recommendation import recommend
 from profiler_kit.reports.single import compile_time, phase_title, scaling_line, settings_line
@@ -93,7 +93,8 @@ def advice(run: Run, members: list[int]) -> list[Part]:
 def remarks(run: Run, members: list[int]) -> list[Part]:
     several = "framework" in varying([run.results[index].config for index in members])
     said = [(str(index + 1), text) for index in members for text in _remarks(run, run.results[index], several)]
-    return [Items(merged(said))] if said else []
+    covers = coverage.covers([run.results[index] for index in members], [f"#{index + 1}" for index in members])
+    return [*covers, *([Items(merged(said))] if said else [])]
 
 
 def _paired(run: Run, result: Result) -> float:

@@ -89,3 +89,14 @@ def test_mlflow_is_refused_if_its_client_goes_round_the_patched_names():
 def test_a_folder_of_logs_is_not_taken_for_the_library():
     Path("logs/wandb").mkdir(parents=True)
     assert refusal("PROTECT\nimport sys; sys.path = ['logs']; import wandb") == ""
+
+
+def test_a_scripts_own_arguments_do_not_switch_a_tracker_on():
+    Path("neptune.py").write_text(
+        "class Run:\n    def __init__(self, mode=None): print(mode)\nProject = Model = ModelVersion = Run"
+    )
+    used = "import neptune; neptune.Run(mode='async'); neptune.Run(mode='read-only')"
+    said = refusal(f"PROTECT\n{used}\nfrom profiler_kit.runtime.sandbox import trackers; print(*trackers.remarks())")
+    assert said.startswith("debug\nread-only\nA trial does not pay for logging to Neptune,")
+    Path("neptune.py").write_text("class Run:\n    def __init__(self): pass\nProject = Model = ModelVersion = Run")
+    assert "has no parameter mode" in refusal("PROTECT\nimport neptune")

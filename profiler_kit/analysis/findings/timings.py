@@ -32,6 +32,8 @@ _NOT_INSPECTED = {
     "read_back": "FLOPs, dtypes and layouts were not read back",
     "memory": "The tensors were not followed",
     "analysis": "The trace could not be used",
+    "later_steps": "The long trial ended early",
+    "changed_lines": "Which of the changed lines ran is not known",
 }
 
 

@@ -17,6 +17,7 @@ from profiler_kit.core.memory import Predictions
 from profiler_kit.core.result import Run, Upload
 from profiler_kit.core.secrets import hide_uri
 from profiler_kit.measure.commands import resuming
+from profiler_kit.measure.policies import long_trial
 from profiler_kit.measure.request import scripts
 from profiler_kit.measure.request.checking import Study
 from profiler_kit.measure.request.configs import Planner, packages_needed
@@ -223,6 +224,8 @@ def _expectation(groups: list[list[Job]]) -> str:
         text += f" in {plan.rounds or MIN_ROUNDS}{'' if plan.rounds or plan.steps else ' or more'} round"
         text += "s" if plan.rounds != 1 else ""
     seconds = sum(job.plan.time_s for job in jobs if not job.plan.steps)
+    if compared and jobs[0].call:
+        seconds += sum(long_trial.allowance_s(job.plan) for job in jobs if job.plan.default_time)
     timed = [f"about {seconds:g} s" if seconds < 120 else f"about {seconds / 60:.0f} min"] if seconds else []
     if steps := sum(job.plan.steps or 0 for job in jobs):
         timed.append(f"{steps} steps{' a round' if compared else ''}")

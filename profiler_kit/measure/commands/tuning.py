@@ -272,6 +272,8 @@ class Tuner:
             said = (
                 f"Fresh rounds gave {found.speedup:.2f}x, with a 95% interval of {found.low:.2f} to {found.high:.2f}."
             )
+            if found.unclear_because == "later_steps":
+                said = f"The script's later steps differ from those that were timed. {found.note}"
             problem = "slower" if found.verdict == "slower" else "no_gain", said
         race.rule_out(finalist, {}, *problem or ("failed", "The fresh rounds gave no comparison with the baseline."))
         tuning.leader, tuning.finalist = {}, finalist.changes

@@ -3,11 +3,12 @@
 import math
 from typing import NamedTuple
 
-from profiler_kit.analysis import intervals
+from profiler_kit.analysis import coverage, intervals
 from profiler_kit.analysis.comparison import by_sitting, can_compare, round_ratios, variance_of
 from profiler_kit.analysis.summary import blocks_of
 from profiler_kit.core.config import MIN_ROUNDS
 from profiler_kit.core.measurement import Measurement
+from profiler_kit.measure.policies import long_trial
 from profiler_kit.measure.schedule.turns import MIN_STEPS
 
 ROUNDS_IN_BUDGET = 10
@@ -50,12 +51,17 @@ def next_round(group: list[Measurement], number: int) -> Round | None:
     """Round `number`, counted from 0, or None once there is enough."""
     plan, alive = group[0].plan, _worth_timing(group)
     usual_s = plan.time_s / (plan.rounds or (ROUNDS_IN_BUDGET if len(alive) > 1 else 1))
+    if plan.rounds and group[0].config.script and len(alive) > 1 and not plan.default_time:
+        usual_s -= long_trial.allowance_s(plan) / plan.rounds
     if alive and number < least_rounds(group):
         return Round(alive, usual_s)
     if len(group) == len(alive) == 1 and (left_s := _again(group[0], number)):
         return Round(alive, left_s)
     if plan.rounds or plan.steps or len(alive) < 2 or number >= MAX_ROUNDS:
         return None
+
+    if (evidence := coverage.weigh(group)) and evidence.is_confirmed:
+        return None  # Further rounds would time only the script's start again.
 
     baseline = group[alive[0]]
     theirs = by_sitting(baseline)
@@ -66,7 +72,9 @@ def next_round(group: list[Measurement], number: int) -> Round | None:
     enough, widest = math.log1p(plan.tolerance) / 4, max(widths.values(), default=0.0)
     members = [alive[0], *(index for index, width in widths.items() if width > enough and width >= widest / 4)]
 
-    left_s = sum(plan.time_s - timed_s(group[index]) for index in alive) / len(members)
+    left_s = sum(plan.time_s - timed_s(group[index]) - long_trial.charged_s(group[index]) for index in alive) / len(
+        members
+    )
     fewest_s = MIN_STEPS * max(group[index].trials[-1].warm_up.step_ms for index in members) / 1000
     if len(members) < 2:
         return None

@@ -103,7 +103,7 @@ def study_of(options: dict[str, Any], name: str | None = None, script: ScriptCal
     if "model" not in options:
         where = f"Study {name!r} names no model." if name else "No model was given."
         raise ProfkitError(where, "Give a script, or try --model unet; `profkit models` lists the others.")
-    plan = Plan(**going_to("plan", options))
+    plan = Plan(**going_to("plan", options), default_time="time" not in options)
     if plan.fail_slower is not None and plan.rounds is not None and plan.rounds < MIN_ROUNDS:
         raise ProfkitError(
             f"--fail-slower cannot judge {plan.rounds} round(s).", f"Give --rounds {MIN_ROUNDS} or more."

@@ -9,9 +9,10 @@ from functools import partial
 
 from profiler_kit.core.config import MIN_ROUNDS, varying
 from profiler_kit.core.measurement import Measurement
+from profiler_kit.measure.policies import long_trial
 from profiler_kit.measure.policies.budget import UNSEEN
 from profiler_kit.measure.policies.compare import least_rounds, next_round, starting_s, timed_s
-from profiler_kit.measure.schedule import numerics, peaks, predicting
+from profiler_kit.measure.schedule import lines_run, numerics, peaks, predicting
 from profiler_kit.measure.schedule.jobs import Job
 from profiler_kit.measure.schedule.progress import Measuring, Progress
 from profiler_kit.measure.schedule.rounds import Rounds
@@ -33,6 +34,10 @@ def compare_group(group: list[Job], on: Measuring) -> None:
         _announce_the_rest(_alive(measurements))
 
     measure_group(group, on, after_first_round)
+    if group[0].call and group[0].config.revision and all(each.status == "ok" for each in measurements):
+        on.progress.show_stage(None, "finding the changed lines that ran")
+        on.sites.use(partial(lines_run.add_lines_not_run, group[0], group[1]))
+        on.progress.update(group)
     _note_overrun([each for each in measurements if each.status == "ok"], on.progress)
 
 
@@ -102,6 +107,8 @@ def _announce_the_rest(alive: list[Measurement]) -> None:
     starts_s = sum(starting_s(each) / (4 if each.config.compiles else 1) for each in alive)
     least_s = (least_rounds(alive) - 1) * (starts_s + spent_s)
     spare_s = 0 if plan.rounds or plan.steps else plan.time_s * len(alive) - MIN_ROUNDS * spent_s
+    if alive[0].config.script and plan.default_time:
+        least_s += long_trial.allowance_s(plan) * len(alive)
     until = time.strftime("%H:%M:%S", time.localtime(time.time() + least_s + 1.3 * max(0, spare_s)))
     log.info("First round done; the rest should end by about %s.", until)
 

@@ -10,9 +10,11 @@ from msgspec import structs
 from profiler_kit.analysis.summary import blocks_of, counted_steps
 from profiler_kit.core import messages as m
 from profiler_kit.core.measurement import Observation
+from profiler_kit.measure.policies.long_trial import long_trial
 from profiler_kit.measure.schedule import samples, turns
 from profiler_kit.measure.schedule.inspection import inspect
 from profiler_kit.measure.schedule.jobs import Job
+from profiler_kit.measure.schedule.long_trials import LongTrials
 from profiler_kit.measure.schedule.progress import Measuring
 from profiler_kit.measure.schedule.trials import DoNotFit, FailedBesideOthers, LiveTrial, StartAgain, Trials
 from profiler_kit.measure.subject import subject_of
@@ -43,9 +45,13 @@ class Rounds:
         self._inspections = subject.inspections - left_out
         self._at_once = MAX_AT_ONCE
         self._one_at_a_time = False
+        self._long_trials: LongTrials | None = None
 
     def run_round(self, round_: int, members: list[Job], budget: Budget, site: Site) -> None:
         waiting, sittings = dict.fromkeys(members), []
+        if not self._is_rough:
+            planned = long_trial([job.measurement for job in members], round_, budget())
+            self._long_trials = planned and LongTrials(planned)
         try:
             while any(not job.failed for job in waiting):
                 baseline = next(job for job in self._group if not job.failed)
@@ -104,6 +110,8 @@ class Rounds:
             trials.check_room([])
             if trials.live:
                 trials.take_turns(self._turns.cycles(trials.live, round_, budget_s))
+            if self._long_trials:
+                self._long_trials.run_on(trials, show)
             shared = self._has_neighbours()
             for live in trials.live:
                 _refuse_untrained(live)

@@ -1,6 +1,5 @@
 """Add what a measured process reports to its measurement, alike for a trial and a watched loop."""
 
-from collections.abc import Collection
 from pathlib import Path
 
 from msgspec import structs
@@ -8,12 +7,11 @@ from msgspec import structs
 from profiler_kit.core import messages as m
 from profiler_kit.core.facts import Compiler, Facts
 from profiler_kit.core.measurement import (
-    PHASES,
-    WHOLE_STEP,
     Block,
     Measurement,
     Observation,
     Trial,
+    with_phases,
 )
 from profiler_kit.core.nvml import CardState
 
@@ -83,15 +81,6 @@ def add_block(measurement: Measurement, trial: Trial, block: Block) -> None:
     for each in measurement.trials if len(phases) > len(first.phase_ms) else []:
         each.blocks = [with_phases(old, phases) for old in each.blocks]
     trial.blocks[-1] = with_phases(block, phases)
-
-
-def with_phases(block: Block, phases: Collection[str]) -> Block:
-    ordered = [phase for phase in (*PHASES, WHOLE_STEP) if phase in phases]
-    return structs.replace(
-        block,
-        phase_ms={phase: block.phase_ms.get(phase) or [0.0] * block.steps for phase in ordered},
-        host_ms={phase: block.host_ms.get(phase, 0.0) for phase in ordered if block.host_ms},
-    )
 
 
 def count_work(measurement: Measurement) -> None:

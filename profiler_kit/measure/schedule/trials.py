@@ -127,9 +127,13 @@ class Trials:
             for turn in turns.order(members, cycle + self._round):
                 self._turn(*turn)
 
-    def _turn(self, live: LiveTrial, steps: int, lead_steps: int) -> None:
+    def pause(self) -> None:
+        """Before a turn, let the last one's threads go to sleep."""
         if len(self.live) > 1 and any(_threads(other.job) > 1 for other in self.live):
             time.sleep(turns.PAUSE_S)
+
+    def _turn(self, live: LiveTrial, steps: int, lead_steps: int) -> None:
+        self.pause()
         try:
             timed = live.worker.ask(m.Time(steps, lead_steps), m.Timed)
         except WorkerFailed as error:

@@ -162,6 +162,10 @@ class LocalWorker:
         assert isinstance(answer, expected)
         return answer
 
+    def end_within(self, seconds: float) -> None:
+        """Give it up unless it has answered by then, even if it makes progress."""
+        self._deadline = time.monotonic() + seconds
+
     def _receive(self) -> m.Message:
         deadline = min(time.monotonic() + self._timeout_s, self._deadline)
         while (limit := self._memory_limit_bytes) and time.monotonic() < deadline:

@@ -48,8 +48,8 @@ def guards(mlflow_uri: str) -> Guards:
 
 def remarks() -> list[str]:
     """What to say of the trackers that this process has used so far."""
-    said = "A trial does not pay for logging to your {} server, so the real run may be slower. `profkit watch` times it."
-    return [said.format(" or ".join(sorted(_used)))] if _used else []
+    said = "A trial does not pay for logging to {}, so the real run may be slower. `profkit watch` times that."
+    return [said.format(" and ".join(sorted(_used)))] if _used else []
 
 
 def _replace_stores(uri: str, mlflow: ModuleType) -> None:

@@ -74,6 +74,8 @@ class _Startup:
             import_module("profiler_kit.runtime.sandbox.libraries").protect(**self._given["redirect"])
             import_module("profiler_kit.runtime.sandbox.remote_guards").protect(self._refuse, **self._given["remote"])
             import_module("profiler_kit.runtime.drivers.seeding").seed_all(self._given["seed"])
+            if "PROFKIT_LINES" in os.environ:
+                import_module("profiler_kit.runtime.drivers.line_log").follow(os.environ["PROFKIT_LINES"])
         except Exception as error:
             self._refuse(f"profkit cannot install its guards in {sys.executable} ({type(error).__name__}: {error}).")
 
