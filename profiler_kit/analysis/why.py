@@ -6,11 +6,12 @@ from profiler_kit.analysis.summary import Raw, Summary, page_fault_ms
 from profiler_kit.core.explanations import Change, Explanation
 from profiler_kit.core.measurement import DATA
 from profiler_kit.core.result import Comparison, Result
-from profiler_kit.traces.difference import OUTSIDE, by_kind, by_module, changes, has_phases
+from profiler_kit.traces.difference import WorkKind, by_kind, by_module, changes, has_phases
 
 WORTH_SAYING = 0.02
 MOST = 4
-FOR_DATA, FOR_RANKS = "waiting for data", "waiting for other ranks"
+FOR_DATA, FOR_RANKS = WorkKind("waiting for data"), WorkKind("waiting for other ranks")
+OUTSIDE, IDLE, PAGE_FAULTS = WorkKind("outside operators"), WorkKind("GPU idle"), WorkKind("page faults")
 
 
 Measured = tuple[Raw, Summary | Result]
@@ -25,10 +26,9 @@ def operators_behind(change: Change, before: Explanation, after: Explanation) ->
 
     def shares(found: Explanation, total_ms: float) -> dict[str, float]:
         times = {
-            each.name: sum(
-                ms for phase, ms in each.phase_ms.items() if change.name in (each.kind, f"{each.kind} {phase}")
-            )
+            each.name: sum(ms for phase, ms in each.phase_ms.items() if change.phase in (None, phase))
             for each in found.operators
+            if each.kind == change.kind
         }
         traced_ms = sum(times.values())
         return {name: total_ms * ms / traced_ms for name, ms in times.items() if ms}
@@ -72,17 +72,15 @@ def _why(first: Measured, second: Measured, paired_ms: float | None) -> list[Cha
     return [change for change in changes(before, after) if abs(change.ms) >= least_ms][:MOST]
 
 
-def _with_page_faults(times: dict[str, float], fault_ms: float) -> dict[str, float]:
+def _with_page_faults(times: dict[WorkKind, float], fault_ms: float) -> dict[WorkKind, float]:
     working = {name: ms for name, ms in times.items() if name not in (FOR_DATA, FOR_RANKS)}
     share = min(1.0, fault_ms / (sum(working.values()) or 1.0))
     return (
-        times
-        | {name: ms * (1 - share) for name, ms in working.items()}
-        | {"page faults": share * sum(working.values())}
+        times | {name: ms * (1 - share) for name, ms in working.items()} | {PAGE_FAULTS: share * sum(working.values())}
     )
 
 
-def _timed_by_kind(found: Explanation | None, result: Summary | Result, phased: bool) -> dict[str, float] | None:
+def _timed_by_kind(found: Explanation | None, result: Summary | Result, phased: bool) -> dict[WorkKind, float] | None:
     """The timed step, divided among kinds of work. Traced steps are few and slowed, so they give only shares."""
     if not (found and found.kinds and (step_ms := result.typical_ms) and result.phase_ms):
         return None
@@ -99,5 +97,5 @@ def _timed_by_kind(found: Explanation | None, result: Summary | Result, phased: 
         times = by_kind(found, phased, scale and scale | {DATA: 0.0}) | {FOR_DATA: data_ms}
     if result.exposed_communication_ms and found.basis == "host":
         times[FOR_RANKS] = result.exposed_communication_ms
-    rest = OUTSIDE if found.basis == "host" else "GPU idle"
+    rest = OUTSIDE if found.basis == "host" else IDLE
     return times | {rest: max(0.0, step_ms - sum(times.values()))}

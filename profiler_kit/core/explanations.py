@@ -268,10 +268,13 @@ class TraceEvidence(Struct, kw_only=True):
     """Compiled regions that follow a graph break."""
 
 
-class Change(Struct, frozen=True):
+class Change(Struct, frozen=True, omit_defaults=True):
     name: str
     before_ms: float
     after_ms: float
+    kind: str | None = None
+    phase: str | None = None
+    """Of a kind of work, whose `name` is only for showing. Without a phase, it covers all."""
 
     @property
     def ms(self) -> float:

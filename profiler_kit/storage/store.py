@@ -14,6 +14,7 @@ from typing import Literal
 import msgspec
 
 from profiler_kit.core.errors import ProfkitError
+from profiler_kit.core.explanations import Change
 from profiler_kit.core.facts import from_applied
 from profiler_kit.core.listing import Entry, entry_of
 from profiler_kit.core.ranks import rank_path
@@ -149,6 +150,8 @@ def decode(data: bytes, origin: str) -> Run:
         run = msgspec.json.decode(data, type=Run)
         for result in run.results:
             from_applied(result.applied)  # Checks the types now, so that no report fails on them.
+            if result.comparison and result.comparison.why:
+                result.comparison.why = list(map(_with_kind, result.comparison.why))
     except (msgspec.DecodeError, UnicodeDecodeError, RecursionError) as error:
         raise ProfkitError(f"{origin} is damaged, or is not a profkit run: {error}.") from None
     indexes = [result.baseline or 0 for result in run.results]
@@ -158,6 +161,16 @@ def decode(data: bytes, origin: str) -> Run:
     if not all(re.fullmatch(r"\w[\w.-]*", result.folder) for result in run.results):
         raise ProfkitError(f"{origin} is damaged: it names a folder outside its own.")
     return run
+
+
+def _with_kind(change: Change) -> Change:
+    """The first releases stored a kind of work and its phase as one key."""
+    if change.kind:
+        return change
+    kind, _, phase = change.name.rpartition(" ")
+    if phase in ("data", "forward", "backward", "update") and kind != "waiting for":
+        return msgspec.structs.replace(change, kind=kind, phase=phase)
+    return msgspec.structs.replace(change, kind=change.name)
 
 
 def read(path: Path) -> Run:

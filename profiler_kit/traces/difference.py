@@ -2,19 +2,35 @@
 
 from collections import defaultdict
 from collections.abc import Iterable, Mapping
+from typing import NamedTuple, TypeVar
 
 from profiler_kit.core.explanations import Change, Explanation, TraceDifference
 
 MAX_ROWS = 50
-OUTSIDE = "outside operators"
 
 _BOTH_PHASES = ("layout copies", "dtype casts", "optimizer", "transfers", "communication", "views and allocation")
 
 
-def changes(before: Mapping[str, float], after: Mapping[str, float]) -> list[Change]:
-    names = dict.fromkeys([*before, *after])
-    found = [Change(name, round(before.get(name, 0.0), 6), round(after.get(name, 0.0), 6)) for name in names]
+class WorkKind(NamedTuple):
+    """A kind of work, in one phase or in all."""
+
+    kind: str
+    phase: str | None = None
+
+
+Key = TypeVar("Key", str, WorkKind)
+
+
+def changes(before: Mapping[Key, float], after: Mapping[Key, float]) -> list[Change]:
+    keys = dict.fromkeys([*before, *after])
+    found = [_change(key, round(before.get(key, 0.0), 6), round(after.get(key, 0.0), 6)) for key in keys]
     return sorted(found, key=lambda change: -abs(change.ms))[:MAX_ROWS]
+
+
+def _change(key: str | WorkKind, before_ms: float, after_ms: float) -> Change:
+    if isinstance(key, str):
+        return Change(key, before_ms, after_ms)
+    return Change(key.kind if key.phase in (None, "other") else " ".join(map(str, key)), before_ms, after_ms, *key)
 
 
 def has_phases(*traces: Explanation) -> bool:
@@ -22,24 +38,14 @@ def has_phases(*traces: Explanation) -> bool:
     return all(sum(kind.ms for kind in each.kinds if kind.phase == "other") < each.work_ms / 2 for each in traces)
 
 
-def by_kind(found: Explanation, phased: bool, scale: Mapping[str, float] | None = None) -> dict[str, float]:
-    """Per step, under names such as "convolution backward". `scale` has a factor for each phase."""
-    return _per_step(
-        found,
-        (
-            (
-                kind.kind
-                if not phased or kind.kind in _BOTH_PHASES or kind.phase == "other"
-                else f"{kind.kind} {kind.phase}",
-                kind.ms * (scale or {}).get(kind.phase, 1.0),
-            )
-            for kind in found.kinds
-        ),
-    )
+def by_kind(found: Explanation, phased: bool, scale: Mapping[str, float] | None = None) -> dict[WorkKind, float]:
+    """Per step. `scale` has a factor for each phase."""
+    kinds = (WorkKind(x.kind, x.phase if phased and x.kind not in _BOTH_PHASES else None) for x in found.kinds)
+    return _per_step(found, zip(kinds, (x.ms * (scale or {}).get(x.phase, 1.0) for x in found.kinds), strict=True))
 
 
-def _per_step(found: Explanation, times: Iterable[tuple[str, float]]) -> dict[str, float]:
-    sums: defaultdict[str, float] = defaultdict(float)
+def _per_step(found: Explanation, times: Iterable[tuple[Key, float]]) -> dict[Key, float]:
+    sums: defaultdict[Key, float] = defaultdict(float)
     for name, time in times:
         sums[name] += time / max(1, found.steps)
     return sums

@@ -118,7 +118,7 @@ def test_why_divides_a_kind_of_work_among_its_operators():
         return explain([mark("forward", 0, 99), *(host(name, 30 * at, us) for at, (name, us) in enumerate(operators))])
 
     before, after = traced(("aten::conv2d", 30), ("aten::mm", 9)), traced(("aten::conv2d", 5), ("aten::conv3d", 15))
-    moved = operators_behind(Change("convolution forward", 12.0, 8.0), before, after)
+    moved = operators_behind(Change("any words", 12.0, 8.0, "convolution", "forward"), before, after)
     assert moved == [Change("aten::conv2d", 12, 2), Change("aten::conv3d", 0, 6)]
 
 
