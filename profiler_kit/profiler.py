@@ -5,6 +5,7 @@ import logging
 import math
 import os
 import sys
+import time
 from collections.abc import Iterable, Iterator, Mapping
 from contextlib import contextmanager
 from pathlib import Path
@@ -17,16 +18,17 @@ from profiler_kit.core.facts import Loader
 from profiler_kit.core.measurement import DATA, OTHER, PHASES
 from profiler_kit.core.provenance import code_at
 from profiler_kit.core.result import Run
+from profiler_kit.core.wall_time import CHECKPOINTS
 from profiler_kit.measure.commands.watching.session import Session, read_watch_options
 from profiler_kit.reports import notebook, runs, terminal
 from profiler_kit.runtime import loaders
-from profiler_kit.runtime.clock import VALIDATION
+from profiler_kit.runtime.clock import VALIDATION, Call
 from profiler_kit.runtime.drivers.observers import observer_of_imports
 from profiler_kit.runtime.drivers.user_loop import UserLoop
 
 Batch = TypeVar("Batch")
 
-_PHASES = (*PHASES, VALIDATION)
+_PHASES = (*PHASES, VALIDATION, CHECKPOINTS)
 _END: Any = object()
 
 log = logging.getLogger(__name__)
@@ -82,7 +84,8 @@ class Profiler:
         self._session = Session(config, self._plan, self._options, code, sys.argv[1:])
         self._active = UserLoop(self._plan, self._session.trace_request, self._session.receive)
         self._active.observe(observer_of_imports())
-        self._active.clock.cut()
+        self._session.started_at = time.perf_counter()
+        self._active.clock.skip()
         self._samples = 0.0
         self._batch: tuple[int | None, Loader] | None = None
         self.run = None
@@ -91,6 +94,7 @@ class Profiler:
     def __exit__(self, kind: object, error: BaseException | None, traceback: object) -> None:
         loop, session, self._active = self._loop, self._session, None
         loop.finish()
+        session.ended_at = time.perf_counter()
         if error is None or (isinstance(error, SystemExit) and not error.code):
             session.conclude("ok", None)
         elif isinstance(error, KeyboardInterrupt):
@@ -160,10 +164,14 @@ class Profiler:
 
     @contextmanager
     def phase(self, name: str) -> Iterator[None]:
-        """`data`, `forward`, `backward`, `communication` or `update`. Time in `validation` is left out."""
+        """`data`, `forward`, `backward`, `communication`, `update` or `checkpoints`. `validation` is left out."""
         loop = self._loop
         if name not in _PHASES:
             name = values.pick(name, _PHASES, "phase")
+        if name == CHECKPOINTS:
+            with loop.clock.within(Call(loop.clock.phase, CHECKPOINTS, None)):
+                yield
+            return
         if loop.clock.phase == VALIDATION:
             yield
             return

@@ -41,6 +41,7 @@ class Summary(Struct, frozen=True, kw_only=True):
     phase_ms: dict[str, float | None] | None = None
     phase_parts_ms: dict[str, dict[str, float]] = {}
     averaged: bool = False
+    validation_ms_per_step: float | None = None
     timed_steps: int | None = None
     updates_skipped: int | None = None
     skipped_updates: int | None = None
@@ -154,6 +155,7 @@ def summarize(raw: Measurement) -> Summary:
         phase_ms=_phases(raw, shares),
         phase_parts_ms=_parts([block for block in blocks if not block.compilations] or blocks, shares),
         averaged=averaged,
+        validation_ms_per_step=_validation_ms_per_step(raw),
         timed_steps=count,
         updates_skipped=in_all,
         skipped_updates=skipped,
@@ -186,6 +188,15 @@ def page_fault_ms(figures: Summary | Result) -> float:
     """
     system_ms = min(figures.system_ms_per_step or 0.0, (figures.page_faults_per_step or 0.0) * MOST_MS_A_FAULT)
     return system_ms / max(1.0, figures.cpu_cores_used or 1.0)
+
+
+def _validation_ms_per_step(raw: Raw) -> float | None:
+    if totals := watched_totals(raw):
+        return totals.evaluation_ms / (totals.steps + totals.skipped + totals.compiled)
+    blocks = blocks_of(raw)
+    return (
+        sum(each.validation_ms for each in blocks) / sum(each.steps for each in blocks) if raw.config.script else None
+    )
 
 
 def _phases(raw: Raw, shares: dict[str, float]) -> dict[str, float | None]:

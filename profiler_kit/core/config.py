@@ -188,6 +188,9 @@ class Plan(Struct, frozen=True, kw_only=True):
     trace_after: int | None = None
     """In a watched loop, the timed steps before the trace."""
 
+    total_steps: int | None = None
+    """The length of a watched training, where the user gives it."""
+
     with_stack: bool = False
     numerics: bool = True
     tolerance: float = 0.02

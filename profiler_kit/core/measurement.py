@@ -12,6 +12,7 @@ from profiler_kit.core.explanations import Explanation, Finding
 from profiler_kit.core.facts import Facts, Place
 from profiler_kit.core.memory import TensorMemory
 from profiler_kit.core.peaks import Peak
+from profiler_kit.core.wall_time import Forecast, RareCost, WallTime
 from profiler_kit.core.work import Padding
 
 Status = Literal["ok", "unsupported", "out_of_memory", "error", "crashed", "timeout", "interrupted"]
@@ -70,7 +71,7 @@ class WorkersMemory(Struct, frozen=True):
 
 
 class TimedCalls(Struct):
-    """A block's calls of `GC_COLLECT` or `EMPTY_CACHE` from one place. On a GPU, `ms` is how long they held it up."""
+    """A block's calls of one function from one place. On a GPU, `ms` is how long they held it up."""
 
     function: str
     place: Place | None
@@ -86,6 +87,9 @@ class Block(Struct, kw_only=True, omit_defaults=True):
 
     host_ms: dict[str, float] = {}
     """On a GPU, the host's total time in each phase."""
+
+    validation_ms: float = 0.0
+    """The time between these steps that went to validation, and is in none of them."""
 
     lead_steps: int = 0
     """Steps that ran first and were dropped."""
@@ -319,6 +323,9 @@ class Measurement(Struct, kw_only=True):
     trials: list[Trial] = []
     solo_blocks: list[Block] = []
     ranks: list[Rank] = []
+    wall_s: WallTime | None = None
+    rare_costs: list[RareCost] = []
+    forecast: Forecast | None = None
     run_memory_bytes: int | None = None
     parameters: int | None = None
     trained_parameters: int | None = None

@@ -20,6 +20,7 @@ from profiler_kit.core.measurement import (
 from profiler_kit.core.memory import TensorMemory
 from profiler_kit.core.peaks import Rates
 from profiler_kit.core.training_sample import Sampling, TrainingSample
+from profiler_kit.core.wall_time import Spent
 from profiler_kit.core.work import Work
 
 
@@ -171,7 +172,6 @@ class Timed(Message):
     memory: Memory
     warming_up: bool = False
     work: Work | None = None
-    evaluation_ms: float = 0.0
     skipped: int = 0
     compiled: int = 0
     """A watched loop's skipped and compiled steps are counted here, and are not in the block."""
@@ -374,6 +374,12 @@ class Warn(Message):
     """From a script: something that the user should hear at once."""
 
     text: str
+
+
+class Progress(Message):
+    """From a watched loop, about once a second and as it ends."""
+
+    spent: Spent
 
 
 class Ended(Message):

@@ -149,6 +149,8 @@ GROUPS: dict[str, list[Option]] = {
                overrides={"tune": {"metavar": "DURATION", "help": "For the whole search, such as 90s or 2m. [5m]"}}),
         Option("steps", "N", count(1), "plan", _TIMING, "Timed steps in each process, in place of --time.",
                overrides=_in_watch("N", "End the script after N timed steps and the trace. [let it run]")),
+        Option("total_steps", "N", count(1), "plan", ("watch",),
+               "Steps in the whole training, to say how long it takes. [read from the loop or the trainer]"),
         Option("warmup", "N", count(0), "plan", _TIMING, "Warm-up steps after the first step. [automatic]",
                overrides=_in_watch("N", "Steps to leave out after the first. [5, or more if the loader reads ahead]")),
         Option("rounds", "N", count(1), "plan", ("run",), "Fresh processes per config. [1, or 5 and more to compare]"),

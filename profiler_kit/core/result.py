@@ -12,6 +12,7 @@ from profiler_kit.core.measurement import Block, Code, Numerics, PhaseEstimate, 
 from profiler_kit.core.memory import TensorMemory
 from profiler_kit.core.peaks import Peak
 from profiler_kit.core.search import Tried, Tuning
+from profiler_kit.core.wall_time import Forecast, RareCost, WallTime
 from profiler_kit.core.work import Padding
 
 SCHEMA_VERSION = 1
@@ -24,6 +25,15 @@ class StepTime(Struct, frozen=True):
     mean: float
     p95: float | None
     """None under 20 steps."""
+
+
+class Speedup(Struct, frozen=True):
+    """With its 95% interval."""
+
+    speedup: float
+    low: float | None
+    high: float | None
+    verdict: Verdict
 
 
 class Comparison(Struct, kw_only=True):
@@ -48,7 +58,10 @@ class Comparison(Struct, kw_only=True):
     paired: bool = True
     note: str | None = None
     regression: bool = False
-    """Whether the interval shows a slow-down beyond `--fail-slower`."""
+    """Whether the interval shows a slow-down beyond `--fail-slower`, or that of `with_validation` does."""
+
+    with_validation: Speedup | None = None
+    """Of the steps together with the validation between them. None where none fell between the timed steps."""
 
     why: list[Change] | None = None
     """The kinds of work that moved most, in milliseconds for one baseline batch. None without both traces."""
@@ -81,6 +94,14 @@ class Result(Struct, kw_only=True):
     averaged: bool = False
     """Whether the phases, throughput and speed-up come from the mean step. A loader's waits come in bursts, which
     a median would hide."""
+
+    validation_ms_per_step: float | None = None
+    """What was left out of a script's timed steps as validation, divided among them."""
+
+    wall_s: WallTime | None = None
+    rare_costs: list[RareCost] = []
+    forecast: Forecast | None = None
+    """These three are of a watched run."""
 
     samples_per_s: float | None = None
     tokens_per_s: float | None = None

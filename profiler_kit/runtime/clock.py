@@ -1,12 +1,14 @@
 """The clock that times every phase. A mark names the phase that begins and ends the one before, so no time is lost."""
 
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Iterator, Sequence
+from contextlib import contextmanager
 from itertools import pairwise
 from time import perf_counter_ns
 from typing import Any
 
 from profiler_kit.core.facts import Place
 from profiler_kit.core.measurement import OTHER, Block, TimedCalls
+from profiler_kit.core.wall_time import CHECKPOINTS
 from profiler_kit.runtime.device import Device
 
 OURS, VALIDATION = "profkit", "validation"
@@ -44,6 +46,10 @@ class Call(str):
         return call
 
 
+def is_saving(phase: str) -> bool:
+    return type(phase) is Call and phase.function == CHECKPOINTS
+
+
 class Clock:
     mark: Callable[[str], object]
 
@@ -53,6 +59,7 @@ class Clock:
         """Where a stretch begins that may yet turn out to be validation."""
 
         self.on_phase: Callable[[str], None] | None = None
+        self.on_skip: Callable[[list[Reading]], None] = lambda readings: None
         self.use(Device())
 
     def use(self, device: Device, *, may_wait: bool = False) -> None:
@@ -101,6 +108,23 @@ class Clock:
         del self.readings[:-1]
         return readings
 
+    def skip(self) -> None:
+        """End a stretch that is no step."""
+        self.on_skip(self.cut())
+
+    @contextmanager
+    def within(self, phase: str) -> Iterator[None]:
+        previous = self.phase
+        self.mark(phase)
+        try:
+            yield
+        finally:
+            self.mark(previous)
+
+    def so_far(self, phase: str) -> list[Reading]:
+        """The step's readings, as if `phase` began now."""
+        return [*self.readings, (phase, perf_counter_ns(), None)]
+
     # In a loop of the user's own, what a phase was can show only from what follows it.
 
     def rename(self, phase: str) -> None:
@@ -117,25 +141,35 @@ class Clock:
         if self.pinned is None:
             self.pinned = len(self.readings)
 
-    def rename_pinned(self, old: str, new: str) -> None:
-        if (pin := self.pinned) is not None:
-            self.readings[pin:] = [
-                (new if phase == old else phase, at, event) for phase, at, event in self.readings[pin:]
-            ]
-
     def leave_out_pinned(self) -> None:
         """Count all time since the pin as validation. However long that goes on, it takes one reading."""
         if (pin := self.pinned) is not None:
-            continues = pin > 0 and self.readings[pin - 1][0] == VALIDATION
-            del self.readings[pin if continues else pin + 1 :]
-            self.rename(VALIDATION)
+            self.readings[pin:] = _merged(self.readings[pin:], VALIDATION, self.readings[pin - 1][0] if pin else "")
             self.pinned = None
 
     def limit(self) -> None:
-        """Cap the number of readings, so that a loop that never updates cannot fill the memory."""
-        if len(self.readings) > MAX_MARKS:
-            self.pinned = None
-            del self.readings[:-1]
+        """Cap the number of readings, so that a loop that never updates cannot fill the memory.
+
+        Their time stays in the step, as `other`.
+        """
+        if len(readings := self.readings) > MAX_MARKS:
+            pin = min(len(readings) - 1, len(readings) if self.pinned is None else self.pinned)
+            before, pinned = (_merged(part, OTHER) for part in (readings[:pin], readings[pin:-1]))
+            if len(before) + len(pinned) > MAX_MARKS // 2:
+                before, pinned = before[:1], pinned[:1]
+            readings[:-1] = before + pinned
+            self.pinned = None if self.pinned is None else len(before)
+
+
+def _merged(readings: list[Reading], phase: str, previous: str = "") -> list[Reading]:
+    """The same time as one phase. Checkpoints, and the time that belongs to no step, stay apart."""
+    kept = []
+    for old, at, event in readings:
+        new = old if old in (OURS, VALIDATION) else Call(phase, CHECKPOINTS, None) if is_saving(old) else phase
+        if (new, is_saving(new)) != (previous, is_saving(previous)):
+            kept.append((new, at, event))
+        previous = new
+    return kept
 
 
 def host_ms(readings: list[Reading]) -> dict[str, float]:

@@ -70,6 +70,9 @@ class Recorder:
         self.read_live: Callable[[], LiveMemory | None] = lambda: None
         self.add_work: Callable[[list[Step]], Work | None] = lambda steps: None
         self.loader_memory = LoaderMemory()
+        self.before_release: Callable[[], None] = lambda: None
+        """Called before a block's events go back to the clock."""
+
         self.latest: m.Timed | None = None
         self.traced, self.reads_memory = False, True
         self._tracer: Tracer | None = None
@@ -157,6 +160,7 @@ class Recorder:
                     return
                 event.synchronize()
             self._unread.popleft()
+            self.before_release()
             self._add_steps(timed, steps)
             self.latest = timed
             self._send(timed)
@@ -166,10 +170,11 @@ class Recorder:
         sampled: Counter[str] = Counter()
         for step in steps:
             times, on_device = host_ms(step.readings), None
-            timed.evaluation_ms += step_only(times)
+            validation_ms = step_only(times)
             if has_events := bool(step.readings[0][2] or step.readings[-1][2]):
                 on_device = device_ms(step.readings)
                 self.clock.release(step.readings)
+            block.validation_ms += step_only(on_device) if on_device else validation_ms
             # Only sums and a sample are stored of a watched loop, so steps that do not count are left out here.
             if self._watched and (step.compilations or (has_events and on_device is None)):
                 timed.compiled += 1
@@ -183,7 +188,7 @@ class Recorder:
                 block.host_ms = {
                     phase: block.host_ms.get(phase, 0.0) + times.get(phase, 0.0) for phase in block.host_ms | times
                 }
-                step_only(times := on_device)
+                times = on_device
             kept.append(times)
             block.compilations += step.compilations
             samples += step.samples
@@ -201,9 +206,9 @@ class Recorder:
             block.parts_ms[OTHER] = {
                 name: other_ms * count / sampled.total() for name, count in sampled.most_common(20)
             }
-        if timed.evaluation_ms or len(kept) < len(steps):
+        if block.validation_ms or len(kept) < len(steps):
             block.energy_j = None
-        if timed.evaluation_ms or len(kept) < len(steps) or not self.reads_memory:  # Not of these steps alone.
+        if block.validation_ms or len(kept) < len(steps) or not self.reads_memory:  # Not of these steps alone.
             block.page_faults = None
 
     def trace(self, request: m.Trace, *, take_all_steps: bool = False) -> Stage[None]:

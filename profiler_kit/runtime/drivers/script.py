@@ -19,6 +19,8 @@ from profiler_kit.core.provenance import imported_modules
 from profiler_kit.runtime import entropy, faults
 from profiler_kit.runtime.backends import checks
 from profiler_kit.runtime.drivers import job
+from profiler_kit.runtime.drivers.checkpoints import follow_checkpoints
+from profiler_kit.runtime.drivers.jax_pacer import JaxPacer
 from profiler_kit.runtime.drivers.named import NamedFunctions
 from profiler_kit.runtime.drivers.outbox import Outbox
 from profiler_kit.runtime.drivers.steps import StepFinder
@@ -53,6 +55,7 @@ class ScriptFollower:
         self._loop.check, self._loop.on_join = self._check, self._join
         self._torch: Any = None
         self._is_fork = self._is_helper = self._stopping = self._has_finished = self._in_step = False
+        self._follows_checkpoints, self._jax = False, JaxPacer()
         self._obstacle: str | None = None
         os.register_at_fork(after_in_child=self._after_fork)
         atexit.register(self.finish)
@@ -93,6 +96,9 @@ class ScriptFollower:
     def _join(self, joined: m.Joined) -> None:
         if self._request.source:
             self._dump_stack_on_signal(joined.rank, joined.world_size)
+        elif not self._follows_checkpoints:
+            self._follows_checkpoints = True
+            follow_checkpoints(self._loop)
         if self._is_fork and (util := sys.modules.get("multiprocessing.util")):
             util.Finalize(None, self.finish, exitpriority=100)  # Its children end without running `atexit`.
 
@@ -149,11 +155,13 @@ class ScriptFollower:
             return original(*args, **kwargs)
         if not steps.furthest:  # No hook sees into it.
             loop.clock.mark(WHOLE_STEP)
+        self._jax.before_step()
         self._in_step = True
         try:
             result = original(*args, **kwargs)
         finally:
             self._in_step = False
+        self._jax.after_step(result)
         if not loop.steps_seen and not steps.furthest:
             from profiler_kit.runtime.drivers.observers import observer_of_imports
 
@@ -243,7 +251,7 @@ class ScriptFollower:
         if error and not loop.watched and not (self._request.sampling and loop.steps_seen):
             loop.tell(self._explain(error))
             return
-        loop.finish()
+        self._steps.finish()
         if error and (failure := self._explain(error)).status == "out_of_memory":
             loop.remark(failure.message)
         if not loop.steps_seen:

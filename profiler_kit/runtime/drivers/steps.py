@@ -16,7 +16,8 @@ from typing import Any
 from profiler_kit.core import messages as m
 from profiler_kit.core.facts import Loader
 from profiler_kit.core.measurement import DATA, EPOCH_START, OTHER
-from profiler_kit.runtime.clock import Part
+from profiler_kit.runtime.clock import OURS, Part
+from profiler_kit.runtime.drivers.length import STEPS_READ, LengthReader
 from profiler_kit.runtime.drivers.user_loop import UserLoop
 from profiler_kit.runtime.loaders import SampleCounter
 
@@ -89,6 +90,7 @@ class _LeadOptimizer:
 class StepFinder:
     def __init__(self, loop: UserLoop) -> None:
         self.loop, self._clock, self._lead = loop, loop.clock, _LeadOptimizer()
+        self._length = LengthReader()
         self.main: int | None = get_ident()
         self.thread: int | None = self.main
         """The one that is watched. None inside a loader or backward, whose own doings are no phases."""
@@ -137,7 +139,7 @@ class StepFinder:
             self._batches = None  # No model ran on them.
         self.before_batch(None)
         if setting_up:
-            self._clock.cut()
+            self._clock.skip()
             self._step_samples = 0.0
             self.before_batch(None)
 
@@ -259,7 +261,7 @@ class StepFinder:
         elif lead is optimizer or not self.loop.steps_seen:
             self.end_step(skipped)
         else:
-            self._clock.cut()
+            self._clock.skip()
             self.loop.remark("Another optimizer took over. The steps before and after that are pooled.")
             self.begin_step()
 
@@ -271,11 +273,20 @@ class StepFinder:
         samples = self._step_samples if self._steps_without_batch < 2 and self._training_loader else math.nan
         if math.isnan(samples) and self._input_sizes and not math.isnan(samples := sum(self._input_sizes)):
             self.loop.batch_size = int(self._input_sizes[0])
-        if self.loop.steps_seen < 2 and self.furthest != "backward":
-            self.loop.note_loop_code()
+        if self.loop.steps_seen < STEPS_READ:
+            self._read_stack(samples)
         self.loop.updates_skipped += skipped is True  # By the script's scaler. Ours counts for itself.
         self.loop.end_step(samples, self.update_skipped or skipped, sum(self._tokens))
         self.begin_step()
+
+    def _read_stack(self, samples: float) -> None:
+        loop = self.loop
+        if loop.steps_seen < 2 and self.furthest != "backward":
+            loop.note_loop_code()
+        if loop.watched:
+            batches = round(samples / loop.batch_size) if loop.batch_size and samples > 0 else 1
+            with self._clock.within(OURS):
+                loop.ledger.length = self._length.read(loop.loader.epoch_batches, max(1, batches))
 
     def begin_step(self) -> None:
         self._step_samples, self.backward_passes, self.wants_inputs = 0.0, 0, True
@@ -284,12 +295,13 @@ class StepFinder:
         self.update_skipped = False
 
     def finish(self) -> None:
-        """Nothing follows the script's last validation to end it, so it ends with its last call of the model."""
+        """End the loop. Nothing follows its last validation, which so ends with its last call of the model."""
         if self.loop.steps_seen and self.state not in (WAITING, TRAINED) and self._is_validation(None):
             last = self._clock.readings[-1]
             self._clock.leave_out_pinned()
             if last[0] == OTHER:
                 self._clock.readings.append(last)
+        self.loop.finish()
 
     def _end_step_if_over(self, is_over: bool) -> None:
         """Without an optimizer, only the next step's first event shows that a step has ended."""

@@ -21,6 +21,7 @@ from profiler_kit.runtime.clock import OURS
 from profiler_kit.runtime.device import Device
 from profiler_kit.runtime.drivers import job
 from profiler_kit.runtime.drivers.inputs import StepInputs
+from profiler_kit.runtime.drivers.ledger import Ledger
 from profiler_kit.runtime.drivers.loop_trace import LoopTrace
 from profiler_kit.runtime.drivers.observer import Observer
 from profiler_kit.runtime.drivers.sampler import Sampler
@@ -52,6 +53,8 @@ class UserLoop:
         self._plan, self._request, self._send, self._stop = plan, trace, send, stop
         self.recorder = Recorder(self._pass_on, watched=self.watched)
         self.clock, self.observer = self.recorder.clock, Observer()
+        self.ledger, self._inspecting = Ledger(), False
+        self.clock.on_skip, self.recorder.before_release = self.ledger.add_skipped, self.ledger.settle
         self.code: set[CodeType] = set()
         """The functions that hold the loop, as opposed to those that it calls."""
 
@@ -102,7 +105,8 @@ class UserLoop:
         self._stages.close()
         self.recorder.send_finished(wait=True)
         self.recorder.traced = False
-        self.clock.cut()
+        self.clock.skip()
+        self.ledger.forget_steps()
         self.tell(m.Restart())
         self._start()
 
@@ -152,6 +156,7 @@ class UserLoop:
         previous, self.due = self.clock.phase, False
         self.clock.mark(OURS)
         self._advance()
+        self.report(previous)
         self.clock.mark(previous)
         if self._enough and self._stop and not self._may_yet_train():
             self._stop()
@@ -170,6 +175,15 @@ class UserLoop:
         if (now := perf_counter_ns()) > self._alive_at_ns and self.steps_seen:
             self._alive_at_ns = now + MAX_BLOCK_NS
             self.tell(m.Alive())
+            self.report()
+
+    def report(self, phase: str | None = None, *, has_ended: bool = False) -> None:
+        """Send the account so far, for the case that the script is killed. `phase` is the one that comes next."""
+        if self.watched and not self.recorder.device.is_capturing():
+            with faults.ignored():
+                latest = self.clock.so_far(phase or self.clock.phase)
+                if spent := self.ledger.spent(self._steps, latest, has_ended=has_ended or self.has_stopped):
+                    self._send(m.Progress(spent))
 
     def remark(self, text: str) -> None:
         self.tell(m.Remark(text))
@@ -181,6 +195,9 @@ class UserLoop:
         if self._finished:
             return
         self._finished = True
+        with faults.ignored():
+            self.clock.skip()
+            self.clock.rename(OURS)
         self.recorder.reads_memory = not self.recorder.latest  # What the script did after its loop is no step's.
         if self._steps and not self.has_stopped:
             self._advance()
@@ -195,6 +212,10 @@ class UserLoop:
                 self.tell(m.Ended(self.loader, memory, self.updates_skipped, facts=self.observer.later_facts()))
         if self._plan.trace and self._timed and not self.recorder.traced:
             self.tell(m.Untraced(self.trace.why_missing()))
+        with faults.ignored():
+            self.clock.skip()
+        self.ledger.collections.stop()
+        self.report(has_ended=True)
 
     def _pass_on(self, message: m.Message) -> None:
         if isinstance(message, m.Timed):
@@ -214,6 +235,8 @@ class UserLoop:
         steps, self._steps = self._steps, []
         self._latest_samples.extend(step.samples for step in steps[-9:] if step.samples > 0)
         try:
+            if steps:
+                self.ledger.add_steps(steps, inspected=self._inspecting or self.clock.on_phase is not None)
             if not self._has_joined:
                 self._join()
             self._wanted = self._stages.send(steps)
@@ -254,10 +277,13 @@ class UserLoop:
         plan, recorder, total = self._plan, self.recorder, self._plan.steps or math.inf
         started = yield from self._first_step()
         self._send(started)
+        self.ledger.collections.start()
+        self._inspecting = plan.warmup != 0
         warm_up = max(WARM_UP_STEPS, 1 + self.loader.read_ahead) if plan.warmup is None else plan.warmup
         yield from self._survey(started, min(1, warm_up))
         try:
             counted = yield from self._count(started, warm_up - 1)
+            self._inspecting = False
             yield from recorder.warm_up(started.warm_up.first_step_ms, warm_up - 1 - counted)
         finally:  # Also if the loop ends here.
             self._complete(started)
@@ -282,7 +308,7 @@ class UserLoop:
         self.recorder.use(self.observer.describe(started), limit_bytes)
         started.settings.batch_size, started.gpu_ids = self.batch_size, self.recorder.device.gpu_ids
         if self.recorder.device.new_event:  # The step under way began without one.
-            self.clock.cut()
+            self.clock.skip()
             self.clock.mark(OURS)
         return started
 
@@ -361,8 +387,9 @@ class UserLoop:
 
     def _count_again(self, interval: int, total: float) -> Stage[None]:
         """Count a step of another kind, and leave out the steps that this disturbs."""
-        seen = self.steps_seen
+        seen, self._inspecting = self.steps_seen, True
         left_out = (yield from self.work.count()) + self.loader.read_ahead + self.recorder.device.is_gpu
+        self._inspecting = False
         if interval <= LONGEST_LEFT_OUT:  # Whole intervals, so that each kind of step keeps its share.
             left_out += -left_out % interval
         if self._in_lockstep:

@@ -23,7 +23,7 @@ def test_a_step_is_one_update_however_many_batches_it_takes():
 def test_validation_is_left_out_and_said():
     run = watched("plain", validate=True)
     assert (run.results[0].phase_ms, run.results[0].samples_per_step) == (PHASES, 4)
-    assert run.notes == [f"Validation between these steps took {2 * 5 * (DATA + FORWARD)} ms, and is left out."]
+    assert run.results[0].validation_ms_per_step == pytest.approx(2 * 5 * (DATA + FORWARD) / 24)
 
 
 @pytest.mark.parametrize("teachers", [0, 1])

@@ -65,7 +65,7 @@ def follow(monkeypatch):
             for block in (each.block for each in timed)
             for index in range(block.steps)
         ]
-        return steps, sum(each.evaluation_ms for each in timed)
+        return steps, sum(each.block.validation_ms for each in timed)
 
     return follow
 

@@ -33,6 +33,10 @@ def merged(everyone: list[m.Finished], world_size: int) -> tuple[Measurement, li
         config=structs.replace(own.config if own.trials else slowest.config, ranks=world_size),
         folder=own.folder,
         code=own.code,
+        # The first rank validates and saves, while the others wait in some step.
+        wall_s=own.wall_s,
+        rare_costs=own.rare_costs,
+        forecast=own.forecast,
         trace=None if first.rank else own.trace,
         ranks=rows,
         run_memory_bytes=max(each.measurement.run_memory_bytes or 0 for each in timed) or None,

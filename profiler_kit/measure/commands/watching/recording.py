@@ -1,22 +1,25 @@
 """One watched process's steps, as a measurement."""
 
 import copy
+import math
 import os
 import shutil
+import time
 from contextlib import suppress
 from pathlib import Path
 
 from msgspec import structs
 
+from profiler_kit.analysis import wall_time
 from profiler_kit.core import allocators, messages as m, nvml, ranks
 from profiler_kit.core.config import UNKNOWN, Config, given_to_script
 from profiler_kit.core.errors import ProfkitError
 from profiler_kit.core.facts import Facts
 from profiler_kit.core.measurement import Measurement, Memory, Trial, WarmUp
+from profiler_kit.core.wall_time import Spent
 from profiler_kit.measure.commands.watching.tally import Tally
 from profiler_kit.measure.schedule import samples
 from profiler_kit.measure.workers import host
-from profiler_kit.reports.text import duration
 
 
 class Recording:
@@ -28,11 +31,19 @@ class Recording:
         self.untraced: str | None = None
         """Why there is no trace, though one was wanted."""
 
-        self.has_ended = False
+        self._ended_at: float | None = None
+        self._spent: Spent | None = None
         self._updates_skipped = 0
         self._traced: m.Traced | None = None
         self._warming, self._timed = Tally(), Tally()
         self._memory: Memory | None = None
+
+    @property
+    def has_ended(self) -> bool:
+        return self._ended_at is not None
+
+    def end(self) -> None:
+        self._ended_at = time.perf_counter()
 
     @property
     def has_timed_steps(self) -> bool:
@@ -51,6 +62,8 @@ class Recording:
                 self._traced = message
                 if not message.native_file:  # Converting one would take a core from the training.
                     self.add_trace()
+            case m.Progress():
+                self._spent = message.spent
             case m.Untraced():
                 self.untraced = message.reason
             case m.Ended():
@@ -90,6 +103,17 @@ class Recording:
                 (kept := Path(self._trace_path).parent / traced.native_file).parent.mkdir(parents=True, exist_ok=True)
                 shutil.move(Path(written).parent / traced.native_file, kept)
 
+    def add_wall_time(self, started_at: float, ended_at: float, *, exited_cleanly: bool) -> None:
+        """The moments are the command's. Call it after `update`."""
+        measurement, spent = self.measurement, self._spent
+        if not (spent and measurement.trials):
+            return
+        step_s = measurement.trials[0].warm_up.step_ms / 1000
+        wall = wall_time.divide(spent, step_s, started_at, ended_at, self._ended_at or ended_at)
+        is_complete = exited_cleanly and self._timed.totals.steps < (measurement.plan.steps or math.inf)
+        measurement.wall_s, measurement.rare_costs = wall, wall_time.rare_costs(spent, wall)
+        measurement.forecast = wall_time.forecast(measurement, spent, wall, is_complete=is_complete)
+
     def why_no_step_counts(self) -> str | None:
         totals = [self._warming.totals, self._timed.totals]
         if any(each.skipped for each in totals):
@@ -122,8 +146,6 @@ class Recording:
         samples.count_work(measurement)
         if tally is self._warming:
             notes.append("The loop ended during warm-up, so these are its first steps, which are often slower.")
-        if totals.evaluation_ms:
-            notes.append(f"Validation between these steps took {duration(totals.evaluation_ms)}, and is left out.")
         size = 0 if measurement.facts.accumulation else measurement.samples_per_step or 0
         if size >= 1.5 * (measurement.config.batch_size or size or 1):
             notes.append(f"A step takes several batches: {size:,} samples on average.")

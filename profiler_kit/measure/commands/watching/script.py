@@ -4,6 +4,7 @@ import dataclasses
 import os
 import signal
 import tempfile
+import time
 from collections.abc import Mapping
 from contextlib import ExitStack, closing, suppress
 from pathlib import Path
@@ -100,10 +101,12 @@ def _run(call: ScriptCall, config: Config, session: Session) -> tuple[int, Statu
     command = launch_env.command(call.kind, call.target, call.arguments)
     script = ScriptProcess(command, launch_env.environment(config, plan, inbox.address))
     collector = Collector(inbox, session, script)
+    session.started_at = time.perf_counter()
     with closing(inbox), script.running():
         inbox.start()
         collector.start()
         code = script.wait()
+        session.ended_at = time.perf_counter()
         collector.finish()
     if session.shells_ended:
         return 0, "ok", None

@@ -85,6 +85,10 @@ class Session:
         self.has_stopped = False
         """Whether a fault of ours has ended the measuring, so that no more steps will come."""
 
+        self.started_at: float | None = None
+        self.ended_at: float | None = None
+        """When the user's command or loop began and ended, by `perf_counter`."""
+
         self.shells_ended = False
         self._ranks: dict[Hashable, Recording] = {}
         self._left_out: dict[Hashable, m.Joined] = {}
@@ -135,7 +139,7 @@ class Session:
             case m.NoStep():
                 self._no_step = max(self._no_step, message, key=lambda each: each.progress)
             case None if recording:
-                recording.has_ended = True
+                recording.end()
             case m.Message() if recording:
                 self._record(recording, message)
 
@@ -193,7 +197,7 @@ class Session:
             recording.add_trace()
         for folder in Path(self.trace_request.path).parent.glob("process-*"):
             shutil.rmtree(folder, ignore_errors=True)
-        self._update()
+        self._update(exited_cleanly=status == "ok")
         if len(self._ranks) == 1 and (trace := self.measurement.trace):  # Alone, any rank's has the plain name.
             os.replace(trace, self.trace_request.path)
             self.measurement.trace = self.trace_request.path
@@ -214,10 +218,13 @@ class Session:
         only_one = "Only one step was seen, and a first step says little. Let it take more."
         return first.why_no_step_counts() or " ".join(self._remarks) or only_one
 
-    def _update(self) -> None:
+    def _update(self, *, exited_cleanly: bool = False) -> None:
         """Make the measurement anew, from the steps so far."""
         recordings = sorted(self._ranks.values(), key=lambda each: each.joined.rank)
         notes = [*self._remarks, *next(iter([each.update() for each in recordings]), [])]
+        if recordings and self.started_at is not None:
+            ended_at = self.ended_at or time.perf_counter()
+            recordings[0].add_wall_time(self.started_at, ended_at, exited_cleanly=exited_cleanly)
         self.measurement = recordings[0].measurement if recordings else self._blank
         if len(recordings) > 1:
             here = self.run.environment["host"]

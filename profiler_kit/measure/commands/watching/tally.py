@@ -21,7 +21,7 @@ class Tally:
         block, totals = message.block, self.totals
         totals.skipped += message.skipped
         totals.compiled += message.compiled
-        totals.evaluation_ms += message.evaluation_ms
+        totals.evaluation_ms += block.validation_ms
         if not (steps := block.steps):
             return
         totals.steps += steps

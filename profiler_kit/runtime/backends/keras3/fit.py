@@ -13,6 +13,7 @@ from keras.src.trainers.epoch_iterator import EpochIterator
 from profiler_kit.core.errors import ProfkitError
 from profiler_kit.core.measurement import DATA, OTHER, WHOLE_STEP
 from profiler_kit.core.messages import Started
+from profiler_kit.core.wall_time import Length
 from profiler_kit.runtime.clock import VALIDATION
 from profiler_kit.runtime.device import Device
 from profiler_kit.runtime.drivers.observer import Observer
@@ -63,7 +64,7 @@ class FitCallback(keras.callbacks.Callback):  # type: ignore[misc, unused-ignore
             loop.remark(f"With steps_per_execution, each step here is {count} of the model's{unseen}.")
         loop.observer.close()
         loop.observe(KerasObserver(model, compiled=compiled))
-        loop.clock.cut()
+        loop.clock.skip()
         self._replace(model, "train_function", self._train)
         if self._on_torch:
             self._replace(EpochIterator, "__next__", observing(self._fetch))
@@ -71,6 +72,14 @@ class FitCallback(keras.callbacks.Callback):  # type: ignore[misc, unused-ignore
             # `train_step` scales the loss once forward is over, and applies the gradients once backward is.
             self._replace(model.optimizer, "scale_loss", self._entering("backward"))
             self._replace(model.optimizer, "apply", self._entering("update", then=OTHER))
+
+    @guarded
+    def on_epoch_begin(self, epoch: int, logs: Any = None) -> None:
+        if self._undo and (batches := self.params.get("steps")):
+            steps = math.ceil(batches / self.model.steps_per_execution) // self._per_update
+            total = self._loop.steps_seen + steps * (self.params["epochs"] - epoch)
+            # No callback sees the others, of which any may stop the training.
+            self._loop.ledger.length = Length(steps=total, source="Keras's fit", at_most=True, epoch_steps=steps)
 
     @guarded
     def on_train_end(self, logs: Any = None) -> None:

@@ -56,6 +56,8 @@ class UpdateHooks:
         original(*args, **kwargs)
         if self._steps.is_setting_up():  # Validation may come before the first update.
             self.trained.update(id(each) for group in args[0].param_groups for each in group["params"])
+            self._clock.skip()  # Any loader or model until now was only tried. The first step is still to come.
+            self._clock.readings.clear()
 
     def _zeroing(self, original: Function, *args: Any, **kwargs: Any) -> Any:
         if self._steps.backward_passes and get_ident() == self._steps.thread:
