@@ -5,6 +5,7 @@ import time
 from collections.abc import Callable, Iterator
 from contextlib import ExitStack
 from dataclasses import dataclass
+from operator import attrgetter
 from typing import NamedTuple
 
 from msgspec import structs
@@ -89,7 +90,10 @@ class Trials:
         asked_at, worker = time.time(), None
         try:
             worker = self._workers.enter_context(job.worker(self._site))
-            started = worker.ask(structs.replace(job.start(), least_warmup=least_warmup), m.Started)
+            started = worker.ask(
+                structs.replace(job.start(), least_warmup=least_warmup, forward_bounds=self._forward_bounds(job)),
+                m.Started,
+            )
         except WorkerFailed as error:
             if worker:
                 worker.close()
@@ -118,6 +122,12 @@ class Trials:
         job.loads_ahead = started.loads_ahead
         room.note_needs(job, started, free_bytes - self._site.call(host.free_memory_bytes))
         self.live.append(LiveTrial(job, worker, trial, started.warm_up.step_ms))
+
+    def _forward_bounds(self, job: Job) -> m.ForwardBounds | None:
+        """As the job's earlier trials had them, or else another trial of the same code and arguments."""
+        code = attrgetter("model", "revision", "args", "env", "inference")
+        alike = [job, *(each.job for each in self.live if code(each.job.config) == code(job.config))]
+        return next((each.started.forward_bounds for each in alike if each.started), None)
 
     def take_turns(self, cycles: Cycles) -> None:
         for each in self.live:
