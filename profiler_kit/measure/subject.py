@@ -1,11 +1,14 @@
-"""What is measured: a workload, whose model and loop profkit holds, or the user's script. Only this asks which."""
+"""What is measured: a workload, whose model and loop profkit holds, or the user's script.
+
+This has the functions in which they differ, and `traits.py` the plain values. Nothing else in `measure/` asks which.
+"""
 
 from collections.abc import Callable
 from typing import Any, NamedTuple
 
 from profiler_kit.core.catalog import Source
 from profiler_kit.core.config import Config
-from profiler_kit.core.result import Result, Run
+from profiler_kit.core.result import Result, Run, Script
 from profiler_kit.measure.request import scripts, workloads
 from profiler_kit.measure.request.checking import Study
 from profiler_kit.measure.request.machines import Machines
@@ -30,12 +33,7 @@ class Subject(NamedTuple):
 
     turns: type[WorkloadTurns | ScriptTurns]
     inspections: frozenset[str]
-    knows_batch_size: bool
-    checking: str
-    """What the status line says before the first trial."""
-
-    untimed: tuple[str, str]
-    """What takes time beside the timed steps: of one config, and of a comparison."""
+    stored_script: Callable[[list[Job]], Script | None]
 
 
 WORKLOAD = Subject(
@@ -47,9 +45,7 @@ WORKLOAD = Subject(
     workloads.file_of,
     WorkloadTurns,
     INSPECTIONS,
-    knows_batch_size=True,
-    checking="starting the framework",
-    untimed=("warm-up", "warm-up"),
+    lambda jobs: None,
 )
 SCRIPT = Subject(
     lambda study, here: [],
@@ -60,9 +56,7 @@ SCRIPT = Subject(
     scripts.file_of,
     ScriptTurns,
     frozenset({"power", "trace"}),  # It has shown the rest during its warm-up.
-    knows_batch_size=False,
-    checking="checking the script",
-    untimed=("starting the script and warm-up", "starting the script many times, often a minute or more, and warm-up"),
+    scripts.stored_script,
 )
 
 

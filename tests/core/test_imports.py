@@ -2,9 +2,11 @@
 
 import graphlib
 import importlib
+import re
 
 import grimp
 import pytest
+from support.program import ROOT
 
 import profiler_kit
 
@@ -26,3 +28,9 @@ def test_each_public_name_is_in_the_package_and_in_its_module(module, names):
     home = importlib.import_module(f"profiler_kit.{module}")
     for name in names.split():
         assert name in profiler_kit.__all__ and getattr(profiler_kit, name) is getattr(home, name)
+
+
+def test_only_the_two_tables_ask_whether_it_is_a_script():
+    asks = re.compile(r"(if|and|or|not) \(?[\w.\[\]]+\.(script|call)\b(?!\()")
+    found = {file.name for file in (ROOT / "profiler_kit/measure").rglob("*.py") if asks.search(file.read_text())}
+    assert found - {"scripts.py"} == {"subject.py", "traits.py"}

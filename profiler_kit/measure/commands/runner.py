@@ -18,7 +18,6 @@ from profiler_kit.core.result import Run, Upload
 from profiler_kit.core.secrets import hide_uri
 from profiler_kit.measure.commands import resuming
 from profiler_kit.measure.policies import long_trial
-from profiler_kit.measure.request import scripts
 from profiler_kit.measure.request.checking import Study
 from profiler_kit.measure.request.configs import Planner, packages_needed
 from profiler_kit.measure.request.studies import Request, count_configs
@@ -27,20 +26,11 @@ from profiler_kit.measure.schedule.groups import compare_group
 from profiler_kit.measure.schedule.jobs import Job
 from profiler_kit.measure.schedule.progress import Measuring, Progress
 from profiler_kit.measure.subject import subject_of
+from profiler_kit.measure.traits import traits_of
 from profiler_kit.measure.workers import host
 from profiler_kit.measure.workers.processes import Launchers
 from profiler_kit.measure.workers.sites import Here, NoSiteLeft, Site, Sites
 from profiler_kit.storage import store
-
-LOADER_SCOPE = (
-    "A step is forward with the loss, backward and the optimizer update, or forward alone for inference. Where a "
-    "config has a data phase, that is the wait for the loader's next batch and its move to the device."
-)
-
-SCRIPT_SCOPE = (
-    "Timed in the user's own script. A step is all that happens from one update to the next, data loading included. "
-    "Validation, warm-up and the traced steps are left out."
-)
 
 log = logging.getLogger(__name__)
 
@@ -129,7 +119,7 @@ def measure(
 ) -> Run:
     """The run stays claimed until `held` closes. `before_timing` says where it is meant to be uploaded."""
     with _sites_for(request.studies, request.options.ray, sum(map(count_configs, request.studies))) as sites:
-        log.debug(subject_of(request.studies[0]).checking)
+        log.debug(traits_of(request.studies[0]).checking)
         groups, environment = sites.use(partial(plan, request))
         destination = before_timing()
         for job in (job for group in groups for job in group):
@@ -140,10 +130,8 @@ def measure(
         held.enter_context(store.claimed(store.folder_of(run)))
         run.name, run.tags, run.mlflow = request.options.name, request.options.tag, destination
         run.environment = environment
-        if call := groups[0][-1].call:
-            torchrun = any(job.source.torchrun for group in groups for job in group)
-            run.script = scripts.stored(call, torchrun=torchrun)
-            run.scope = SCRIPT_SCOPE
+        run.script = subject_of(request.studies[0]).stored_script([job for group in groups for job in group])
+        run.scope = traits_of(request.studies[0]).scope or run.scope
         _add_rows(run, groups)
         run.cluster = request.options.ray and hide_uri(request.options.ray)
         try:
@@ -171,7 +159,7 @@ def resume(run: Run, work: Work = compare_each) -> None:
         for c in configs
     ]
     with _sites_for(needs, run.cluster, len(configs)) as sites:
-        log.debug(subject_of(configs[0]).checking)
+        log.debug(traits_of(configs[0]).checking)
         if groups := sites.use(partial(resuming.unfinished, run)):
             (store.folder_of(run) / store.REPORT_FILE).unlink(missing_ok=True)
             _measure_groups(run, groups, sites, work)
@@ -192,8 +180,8 @@ def _measure_groups(run: Run, groups: list[list[Job]], sites: Sites, work: Work)
         raise Interrupted(str(run.folder)) from None
     finally:
         run.notes += sites.notes
-        if not run.script and any(result.averaged for result in run.results):
-            run.scope = LOADER_SCOPE
+        if any(result.averaged for result in run.results):
+            run.scope = traits_of(run.results[0].config).loader_scope or run.scope
         store.keep(run)
 
 
@@ -224,11 +212,11 @@ def _expectation(groups: list[list[Job]]) -> str:
         text += f" in {plan.rounds or MIN_ROUNDS}{'' if plan.rounds or plan.steps else ' or more'} round"
         text += "s" if plan.rounds != 1 else ""
     seconds = sum(job.plan.time_s for job in jobs if not job.plan.steps)
-    if compared and jobs[0].call:
-        seconds += sum(long_trial.allowance_s(job.plan) for job in jobs if job.plan.default_time)
+    if compared:
+        seconds += sum(long_trial.allowance_s(job.measurement) for job in jobs if job.plan.default_time)
     timed = [f"about {seconds:g} s" if seconds < 120 else f"about {seconds / 60:.0f} min"] if seconds else []
     if steps := sum(job.plan.steps or 0 for job in jobs):
         timed.append(f"{steps} steps{' a round' if compared else ''}")
     compiling = " and compiling" if any(job.config.compiles for job in jobs) else ""
-    untimed = subject_of(jobs[0].config).untimed[bool(compared)]
+    untimed = traits_of(jobs[0].config).untimed[bool(compared)]
     return f"{text}: {' and '.join(timed)} to time, plus {untimed}{compiling}."

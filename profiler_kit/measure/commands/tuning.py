@@ -30,6 +30,7 @@ from profiler_kit.measure.schedule.jobs import Job
 from profiler_kit.measure.schedule.progress import Measuring
 from profiler_kit.measure.schedule.rounds import Rounds
 from profiler_kit.measure.subject import subject_of
+from profiler_kit.measure.traits import traits_of
 from profiler_kit.measure.workers import host
 from profiler_kit.measure.workers.sites import Site
 from profiler_kit.storage import logs, store
@@ -304,7 +305,9 @@ def _problem(job: Job, changes: Changes, baseline: Measurement) -> tuple[Outcome
     if job.failed:
         return "unsupported" if measurement.status == "unsupported" else "failed", measurement.message
     # A script that overrides the baseline's value has not been compared with that value either.
-    for each in measurement.observations + (baseline.observations if job.call else []):
+    for each in measurement.observations + (
+        baseline.observations if traits_of(job.config).may_override_settings else []
+    ):
         if each.kind == "setting_had_no_effect" and each.subject in names:
             return "unsupported", each.reason
     if unread and changes and changes != {"allocator": measurement.environment.get("allocator")}:

@@ -5,6 +5,7 @@ from profiler_kit.core.config import MIN_ROUNDS, Config
 from profiler_kit.core.frameworks import FRAMEWORKS
 from profiler_kit.core.search import Tried, Tuning, computation, is_checked
 from profiler_kit.measure.policies.compare import ROUNDS_IN_BUDGET
+from profiler_kit.measure.traits import traits_of
 
 CACHED = 0.25
 """The share of its time that a compilation takes again from the cache."""
@@ -60,7 +61,7 @@ class Costs:
 
     def next_trial(self, each: Tried) -> float:
         is_imported = any(_process(other.config) == _process(each.config) for other in self._tried if other.rounds)
-        import_s = 0.0 if is_imported or each.config.script else self._tuning.import_s
+        import_s = self._tuning.import_s if traits_of(each.config).forks_after_import and not is_imported else 0.0
         return self.trial(each) + import_s + (1 - CACHED) * self._compile_s * self.is_cold(each)
 
     def check(self, each: Tried) -> float:

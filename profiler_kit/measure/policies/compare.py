@@ -51,8 +51,8 @@ def next_round(group: list[Measurement], number: int) -> Round | None:
     """Round `number`, counted from 0, or None once there is enough."""
     plan, alive = group[0].plan, _worth_timing(group)
     usual_s = plan.time_s / (plan.rounds or (ROUNDS_IN_BUDGET if len(alive) > 1 else 1))
-    if plan.rounds and group[0].config.script and len(alive) > 1 and not plan.default_time:
-        usual_s -= long_trial.allowance_s(plan) / plan.rounds
+    if plan.rounds and len(alive) > 1 and not plan.default_time:
+        usual_s -= long_trial.allowance_s(group[0]) / plan.rounds
     if alive and number < least_rounds(group):
         return Round(alive, usual_s)
     if len(group) == len(alive) == 1 and (left_s := _again(group[0], number)):

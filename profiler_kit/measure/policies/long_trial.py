@@ -5,9 +5,10 @@ from typing import NamedTuple
 
 from profiler_kit.analysis import coverage
 from profiler_kit.analysis.summary import blocks_of, summarize
-from profiler_kit.core.config import MIN_ROUNDS, Plan
+from profiler_kit.core.config import MIN_ROUNDS
 from profiler_kit.core.measurement import Measurement
 from profiler_kit.measure.schedule.turns import MAX_STEPS
+from profiler_kit.measure.traits import traits_of
 
 FIRST_ROUND = MIN_ROUNDS - 2
 """The rounds before it show the machine's noise, and the one after it can run on too without a further start."""
@@ -29,9 +30,10 @@ class LongTrial(NamedTuple):
     """How long a turn may take beyond its usual time."""
 
 
-def allowance_s(plan: Plan) -> float:
+def allowance_s(measurement: Measurement) -> float:
     """What each config of a script's comparison may spend on its first long trial."""
-    if plan.steps or (plan.rounds or MIN_ROUNDS) < MIN_ROUNDS:
+    plan = measurement.plan
+    if not traits_of(measurement.config).has_long_trials or plan.steps or (plan.rounds or MIN_ROUNDS) < MIN_ROUNDS:
         return 0.0
     return USUAL_S if plan.default_time else min(plan.time_s / 2, max(USUAL_S, plan.time_s / 4))
 
@@ -48,14 +50,14 @@ def _later_s(measurement: Measurement) -> float:
 def long_trial(group: list[Measurement], number: int, round_s: float) -> LongTrial | None:
     """Of round `number`, which times each config for `round_s`. None if its trials are not to run on."""
     plan = group[0].plan
-    if not (group[0].config.script and allowance_s(plan)) or number - FIRST_ROUND not in (0, 1) or len(group) < 2:
+    if not (allowed_s := allowance_s(group[0])) or number - FIRST_ROUND not in (0, 1) or len(group) < 2:
         return None
     spent_s = statistics.fmean(sum(block.wall_s for block in blocks_of(each)) + charged_s(each) for each in group)
     left_s = plan.time_s - spent_s - round_s * ((plan.rounds or MIN_ROUNDS) - number)
     step_ms = statistics.fmean(summarize(each).typical_ms or each.trials[-1].warm_up.step_ms for each in group)
     patience_s = max(LEAST_PATIENCE_S, plan.time_s)
     if number == FIRST_ROUND:
-        seconds = allowance_s(plan) if plan.default_time else min(allowance_s(plan), left_s)
+        seconds = allowed_s if plan.default_time else min(allowed_s, left_s)
         is_begun = any(map(coverage.long_trials, group))  # In a run that is resumed.
         return None if is_begun or seconds < round_s else LongTrial(seconds, step_ms, MAX_STEPS, patience_s)
     # A second one tells the script's own work from a moment's noise, and times it once more.

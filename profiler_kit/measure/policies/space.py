@@ -9,6 +9,7 @@ from profiler_kit.core import allocators
 from profiler_kit.core.frameworks import DEFAULT_FRAMEWORK, FRAMEWORKS
 from profiler_kit.core.measurement import DATA, Measurement
 from profiler_kit.core.search import Setting, Tuning
+from profiler_kit.measure.traits import traits_of
 
 GIVEN = 0.1
 """What is expected of a value that the user named, where nothing else is known."""
@@ -30,8 +31,7 @@ def settings_to_try(baseline: Measurement, machine: Cpu, tuning: Tuning) -> list
     computing = 1 - share(summary, DATA)
     found = [*_workers(baseline, summary, machine), *_allocators(baseline, summary, machine)]
     found += [(name, value, gain * computing) for name, value, gain in _threads(baseline, machine)]
-    # A script's Keras or Paddle cannot be patched from outside.
-    if baseline.config.framework == DEFAULT_FRAMEWORK or not baseline.config.script:
+    if baseline.config.framework == DEFAULT_FRAMEWORK or traits_of(baseline.config).sets_any_framework:
         in_model = (*_precisions(baseline, machine), *_convolutions(baseline), *_compilers(baseline))
         found += [(name, value, gain * computing) for name, value, gain in in_model]
         found += _optimizer(baseline, summary)
@@ -94,7 +94,7 @@ def _precisions(baseline: Measurement, machine: Cpu) -> Found:
 
 def _convolutions(baseline: Measurement) -> Found:
     config = baseline.config
-    if config.script:  # Its operators are not counted, and a generator's first input is no image.
+    if not traits_of(config).counts_layouts:  # A generator's first input is no image.
         likely = 1.0 if any(len(shape) in (4, 5) for shape in baseline.input_shapes) else 0.1
         likely *= not baseline.tokens_per_step
     else:

@@ -91,6 +91,11 @@ def stored(call: ScriptCall, **how: Any) -> Script:
     return Script(program=program, arguments=Secrets().hide_arguments(call.arguments), **how)
 
 
+def stored_script(jobs: list[Job]) -> Script:
+    assert jobs[-1].call
+    return stored(jobs[-1].call, torchrun=any(job.source.torchrun for job in jobs))
+
+
 def source_like(job: Job, config: Config) -> Source:
     assert job.call
     return source_of(job.call, config, torchrun=job.source.torchrun)

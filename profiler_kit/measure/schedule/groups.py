@@ -17,7 +17,7 @@ from profiler_kit.measure.schedule.jobs import Job
 from profiler_kit.measure.schedule.progress import Measuring, Progress
 from profiler_kit.measure.schedule.rounds import Rounds
 from profiler_kit.measure.schedule.turns import MIN_STEPS
-from profiler_kit.measure.subject import subject_of
+from profiler_kit.measure.traits import traits_of
 from profiler_kit.measure.workers.sites import NoSiteLeft
 
 log = logging.getLogger(__name__)
@@ -34,7 +34,8 @@ def compare_group(group: list[Job], on: Measuring) -> None:
         _announce_the_rest(_alive(measurements))
 
     measure_group(group, on, after_first_round)
-    if group[0].call and group[0].config.revision and all(each.status == "ok" for each in measurements):
+    has_changed_lines = group[0].config.revision and traits_of(group[0].config).logs_lines_run
+    if has_changed_lines and all(each.status == "ok" for each in measurements):
         on.progress.show_stage(None, "finding the changed lines that ran")
         on.sites.use(partial(lines_run.add_lines_not_run, group[0], group[1]))
         on.progress.update(group)
@@ -107,8 +108,8 @@ def _announce_the_rest(alive: list[Measurement]) -> None:
     starts_s = sum(starting_s(each) / (4 if each.config.compiles else 1) for each in alive)
     least_s = (least_rounds(alive) - 1) * (starts_s + spent_s)
     spare_s = 0 if plan.rounds or plan.steps else plan.time_s * len(alive) - MIN_ROUNDS * spent_s
-    if alive[0].config.script and plan.default_time:
-        least_s += long_trial.allowance_s(plan) * len(alive)
+    if plan.default_time:
+        least_s += long_trial.allowance_s(alive[0]) * len(alive)
     until = time.strftime("%H:%M:%S", time.localtime(time.time() + least_s + 1.3 * max(0, spare_s)))
     log.info("First round done; the rest should end by about %s.", until)
 
@@ -117,7 +118,7 @@ def _note_limits(measurements: list[Measurement], progress: Progress) -> None:
     first, alive = measurements[0], _alive(measurements)
     if alive and first.failed:
         progress.note(f"The baseline, {first.label}, failed; {alive[0].label} stands in.")
-    if subject_of(first.config).knows_batch_size:
+    if traits_of(first.config).knows_batch_size:
         return
     if len(alive) > 1 and not all(each.samples_per_step for each in alive):
         progress.note("The script's batch size could not be seen, so speed-ups are of steps, whatever each holds.")

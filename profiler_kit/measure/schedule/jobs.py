@@ -15,6 +15,7 @@ from profiler_kit.core.errors import ProfkitError
 from profiler_kit.core.measurement import Measurement
 from profiler_kit.measure.request.checking import ScriptCall
 from profiler_kit.measure.schedule import samples
+from profiler_kit.measure.traits import traits_of
 from profiler_kit.measure.workers import host
 from profiler_kit.measure.workers.processes import COMPILE_TIMEOUT_S, DEFAULT_TIMEOUT_S
 from profiler_kit.measure.workers.sites import Site, Worker
@@ -117,5 +118,5 @@ class Job:
     def fail(self, failure: m.Failed) -> None:
         self.measurement.status = failure.status
         self.measurement.message = " ".join(filter(None, (failure.message, failure.hint)))
-        # A script prints its own traceback.
-        self.measurement.traceback = self._worker.last_output() if self._worker and self.call else failure.traceback
+        printed = self._worker if traits_of(self.config).prints_traceback else None
+        self.measurement.traceback = printed.last_output() if printed else failure.traceback

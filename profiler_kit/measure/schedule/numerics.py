@@ -16,6 +16,7 @@ from profiler_kit.core.config import Config
 from profiler_kit.core.measurement import Compared, Numerics
 from profiler_kit.core.training_sample import Sampling, TrainingSample
 from profiler_kit.measure.schedule.jobs import Job
+from profiler_kit.measure.traits import traits_of
 from profiler_kit.measure.workers.processes import WorkerFailed
 from profiler_kit.measure.workers.sites import Site
 
@@ -44,8 +45,9 @@ def reference_of(config: Config) -> Config:
 
 def needs_check(job: Job, group: Sequence[Job] = ()) -> bool:
     reference = reference_of(job.config)
-    without_effect = [name for name in job.measurement.facts.no_effect if hasattr(reference, name)]
-    config = structs.replace(job.config, **{name: getattr(reference, name) for name in without_effect if job.call})
+    overridden = job.measurement.facts.no_effect if traits_of(job.config).may_override_settings else []
+    without_effect = [name for name in overridden if hasattr(reference, name)]
+    config = structs.replace(job.config, **{name: getattr(reference, name) for name in without_effect})
     is_plain = structs.replace(config, accumulate=1).is_reference
     is_plain &= (config.workers, config.persistent_workers, config.optimizer) == (None, None, reference.optimizer)
     return not job.failed and (not is_plain or _reference_env(job, group) != config.env)
@@ -168,7 +170,7 @@ class Checker:
 
     def _compare(self, job: Job, config: Config, site: Site) -> Numerics:
         reference = structs.replace(reference_of(config), env=_reference_env(job, self.group))
-        if not config.script:
+        if traits_of(config).has_strict_reference:
             reference = structs.replace(reference, precision="fp32-strict")
             if config.precision == "fp32" and config.device == "cpu":  # There the two are one.
                 config = structs.replace(config, precision="fp32-strict")
