@@ -159,6 +159,7 @@ class Totals(Struct, kw_only=True):
     steps: int = 0
     phase_ms: dict[str, float] = {}
     samples: float | None = 0
+    tokens: float | None = None
     skipped: int = 0
     compiled: int = 0
     """Steps that are left out because something was compiled in them."""

@@ -70,7 +70,8 @@ def merge(ranks: list[RankSteps]) -> tuple[int, RankSteps]:
         merged.append(together)
     if totals:
         per_step = _sum([each.samples and each.samples / each.steps for _, _, each in ranks if each])
-        totals = structs.replace(totals, samples=per_step and per_step * totals.steps)
+        tokens = _sum([each.tokens and each.tokens * totals.steps / each.steps for _, _, each in ranks if each])
+        totals = structs.replace(totals, samples=per_step and per_step * totals.steps, tokens=tokens)
     # The rank that needs most decides whether the config fits a device.
     return index, RankSteps(merged, most([rank.memory for rank in ranks]), totals)
 

@@ -4,7 +4,7 @@ import statistics
 from collections.abc import Iterator
 from typing import get_args
 
-from profiler_kit.analysis.findings import data_wait, growth, mistakes
+from profiler_kit.analysis.findings import data_wait, growth, mistakes, padding
 from profiler_kit.analysis.findings.advice import RETAIN_MEMORY, Diagnosis
 from profiler_kit.analysis.findings.evidence import WORTH_SAYING, TimingEvidence, share_of
 from profiler_kit.analysis.summary import blocks_of, counted_steps, page_fault_ms, watched_totals
@@ -323,5 +323,5 @@ RULES = (
     _numerics, _loss, *mistakes.RULES,
     *data_wait.RULES, _remainder, _page_faults, _stalls, _rare_steps, _ranks, _updates, _observed,
     _recompiles, _graph_breaks, _load, _settling, _throttling, _estimate, _flops, _mfu, _without_gradient,
-    growth.memory_grows, growth.workers_grow,
+    growth.memory_grows, growth.workers_grow, padding.padding,
 )  # fmt: skip

@@ -63,6 +63,17 @@ def inspect(
     worker.close()
 
 
+def count_more_steps(live: LiveTrial) -> None:
+    """Of a script whose steps differ. Without these counts it has no FLOPs, and says why."""
+    if not live.needs_counts or live.has_ended:
+        return
+    try:
+        samples.add_work(live.job.measurement, live.worker.ask(m.CountFlops(), m.Counted).work)
+    except WorkerFailed:
+        live.has_ended = True
+    samples.count_work(live.job.measurement)
+
+
 def _count_flops(worker: Worker) -> m.Effects:
     try:
         return worker.ask(m.CountFlops(), m.Effects)

@@ -12,7 +12,7 @@ from profiler_kit.core import messages as m
 from profiler_kit.core.measurement import Observation
 from profiler_kit.measure.policies.long_trial import long_trial
 from profiler_kit.measure.schedule import samples, turns
-from profiler_kit.measure.schedule.inspection import inspect
+from profiler_kit.measure.schedule.inspection import count_more_steps, inspect
 from profiler_kit.measure.schedule.jobs import Job
 from profiler_kit.measure.schedule.long_trials import LongTrials
 from profiler_kit.measure.schedule.progress import Measuring
@@ -121,6 +121,8 @@ class Rounds:
                 progress.save(self._group)
             # In the first round, so that a run that is cut short still has its traces.
             for live in trials.live:
+                if not (self._is_rough or live.job.failed):
+                    count_more_steps(live)
                 if not (live.job.inspected or live.job.failed):
                     folder = store.folder_of(progress.run)
                     inspect(live, self._inspections, self._turns.solo_block_s, site, folder, show)

@@ -14,11 +14,14 @@ from profiler_kit.core.measurement import (
     with_phases,
 )
 from profiler_kit.core.nvml import CardState
+from profiler_kit.core.work import Work
 
 _FACTS = ("parameters", "trained_parameters", "input_shapes", "samples_per_step", "tokens_per_step", "recipe")
 _OF_A_COUNTED_STEP = ("flops_per_step", "flops_left_out", "tensor_memory", "unavailable")
 
 NAMED_UPLOADS = 5
+STEPS_DIFFER = "The steps differ in their inputs or their work, and those that were counted do not give their mean."
+FOLLOWED_SMALLER = "These are the tensors of a step that was given {}. The largest was given {}, and needs more."
 
 
 def add_facts(measurement: Measurement, started: m.Started) -> None:
@@ -83,15 +86,43 @@ def add_block(measurement: Measurement, trial: Trial, block: Block) -> None:
     trial.blocks[-1] = with_phases(block, phases)
 
 
+def add_work(measurement: Measurement, work: Work | None) -> None:
+    """Of one rank's timed steps so far. `count_work` then scales it to the step of all ranks."""
+    if work is None:
+        return
+    why = dict(measurement.unavailable)
+    measurement.padding, measurement.largest_input_shapes = work.padding, work.largest_input_shapes
+    measurement.trained_parameters = work.trained_parameters
+    measurement.tensor_memory = work.tensor_memory or measurement.tensor_memory
+    if work.flops is not None or work.needs_counts:
+        flops, counted = work.flops or None, measurement.facts.operators
+        measurement.flops_per_step = round(flops * measurement.config.ranks) if flops else None
+        measurement.flops_left_out = work.flops_left_out
+        counted.flops_per_token = flops / work.tokens if flops and work.tokens else None
+        counted.flops_per_sample = flops / work.samples if flops and work.samples and not work.tokens else None
+        why.pop("mfu", None)
+        why |= {"mfu": STEPS_DIFFER} if work.needs_counts else {}
+    if measurement.tensor_memory and measurement.tensor_memory.peak_bytes:
+        why.pop("tensor_memory", None)
+        if work.followed_shapes and work.largest_input_shapes:
+            sizes = ("x".join(map(str, shapes[0])) for shapes in (work.followed_shapes, work.largest_input_shapes))
+            why["tensor_memory"] = FOLLOWED_SMALLER.format(*sizes)
+    measurement.unavailable = why
+
+
 def count_work(measurement: Measurement) -> None:
     """A script's steps differ, so its tokens and FLOPs are the mean, for a step of `samples_per_step`."""
     blocks = [block for trial in measurement.trials for block in trial.blocks if block.tokens and block.samples]
+    tokens = None
     if blocks and measurement.samples_per_step:
-        per_sample = sum(block.tokens or 0 for block in blocks) / sum(block.samples or 0 for block in blocks)
-        measurement.tokens_per_step = round(per_sample * measurement.samples_per_step)
-    counted = measurement.facts.operators
-    if counted.flops_per_token and measurement.tokens_per_step:
-        measurement.flops_per_step = round(counted.flops_per_token * measurement.tokens_per_step)
+        totals = measurement.trials[0].totals  # A long watched loop keeps only a sample of its blocks.
+        sums = [totals] if totals and totals.tokens and totals.samples else blocks
+        per_sample = sum(each.tokens or 0 for each in sums) / sum(each.samples or 0 for each in sums)
+        measurement.tokens_per_step = round(tokens := per_sample * measurement.samples_per_step)
+    padding, counted = measurement.padding, measurement.facts.operators
+    measurement.real_tokens_per_step = round(tokens * (1 - padding.share), 1) if tokens and padding else None
+    if counted.flops_per_token and tokens:
+        measurement.flops_per_step = round(counted.flops_per_token * tokens)
     elif counted.flops_per_sample and measurement.samples_per_step:
         measurement.flops_per_step = round(counted.flops_per_sample * measurement.samples_per_step)
 

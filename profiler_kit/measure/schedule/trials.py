@@ -48,6 +48,8 @@ class LiveTrial:
 
     sandbox_s: float = 0.0
     needs_reads_supervised: bool = False
+    needs_counts: bool = False
+    """Whether its timed steps differ from the one whose FLOPs it has counted."""
 
     @property
     def wall_s(self) -> float:
@@ -158,6 +160,8 @@ class Trials:
             return
         samples.add_block(live.job.measurement, live.trial, timed.block)
         live.trial.memory = timed.memory
+        samples.add_work(live.job.measurement, timed.work)
+        live.needs_counts = bool(timed.work and timed.work.needs_counts)
         if timed.facts:
             live.job.measurement.facts |= timed.facts
         live.steps += timed.block.steps

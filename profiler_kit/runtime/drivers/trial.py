@@ -15,6 +15,7 @@ from profiler_kit.runtime.drivers.user_loop import WARM_UP_STEPS, UserLoop
 from profiler_kit.runtime.recorder import Stage
 from profiler_kit.runtime.sandbox import trackers
 
+MORE_COUNTS = 8
 SETS_THE_PACE = 0.03
 """A loader that the step waits for beyond this share of its time would gain by working during another's turn."""
 
@@ -67,11 +68,22 @@ class TrialLoop(UserLoop):
             match request := self._outbox.receive():
                 case m.Time():
                     yield from self.recorder.time(request.steps, request.lead_steps)
+                case m.CountFlops():
+                    yield from self._count_more()
                 case m.Trace():
                     yield from self.trace.take(request)
                     if not (self.recorder.traced or self._finished):
                         self._send(m.Failed("error", f"{self.trace.obstacle}."))
         yield 1
+
+    def _count_more(self) -> Stage[None]:
+        """Where the timed steps differ from the one that was counted. Ranks must all take as many steps."""
+        for _ in range(MORE_COUNTS):
+            if not self._finished and (self._in_lockstep or (self.work.needs_counts and self.work.can_count)):
+                yield from self.work.count()
+                self._send(m.Alive())
+        if not self._finished:
+            self._send(m.Counted(self.work.so_far()))
 
     def _sample(self) -> Stage[None]:
         yield 1

@@ -56,6 +56,7 @@ class Recording:
             case m.Timed():
                 (self._warming if message.warming_up else self._timed).add(message)
                 self._memory = message.memory
+                samples.add_work(self.measurement, message.work)
             case m.Started():
                 self._begin(message)
             case m.Traced():

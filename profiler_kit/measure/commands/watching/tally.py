@@ -25,6 +25,7 @@ class Tally:
         if not (steps := block.steps):
             return
         totals.steps += steps
+        totals.tokens = (totals.tokens or 0) + (block.tokens or 0) or None
         totals.samples = None if block.samples is None or totals.samples is None else totals.samples + block.samples
         for phase, times in block.phase_ms.items():
             totals.phase_ms[phase] = totals.phase_ms.get(phase, 0.0) + sum(times)

@@ -15,6 +15,7 @@ import torch
 from profiler_kit.core.facts import Facts, Loader, Mistakes
 from profiler_kit.core.measurement import OTHER
 from profiler_kit.core.messages import ForwardBounds, Started
+from profiler_kit.core.work import Padding
 from profiler_kit.runtime import faults, functions
 from profiler_kit.runtime.backends import nests
 from profiler_kit.runtime.backends.pytorch.hooks.models import Model, first_input
@@ -182,6 +183,12 @@ class ScriptObserver(TorchObserver):
 
     def later_facts(self) -> Facts | None:
         return Facts(mistakes=Mistakes(validation_pass=found)) if (found := self._validation.take()) else None
+
+    def padding(self, tokens_so_far: int) -> Padding | None:
+        inputs = self._hooks.inputs
+        if not (shares := inputs.padding.shares(tokens_so_far)):
+            return None
+        return Padding(share=shares[0], beyond_longest=shares[1], skipped=self._packs, place=inputs.tokens_given_at)
 
     def verify(self, started: Started) -> None:
         started.facts.mistakes = self._mistakes.end(self._stepped, counted=bool(self._counted))
