@@ -65,12 +65,14 @@ def inspect(
 
 def count_more_steps(live: LiveTrial) -> None:
     """Of a script whose steps differ. Without these counts it has no FLOPs, and says why."""
-    if not live.needs_counts or live.has_ended:
+    if not live.needs_counts:
         return
     try:
-        samples.add_work(live.job.measurement, live.worker.ask(m.CountFlops(), m.Counted).work)
+        if not live.has_ended:
+            live.job.counted = live.worker.ask(m.CountFlops(), m.Counted).work
     except WorkerFailed:
         live.has_ended = True
+    samples.add_work(live.job.measurement, live.job.counted)
     samples.count_work(live.job.measurement)
 
 

@@ -13,6 +13,7 @@ from profiler_kit.core.catalog import Source
 from profiler_kit.core.config import UNKNOWN, Config, Plan
 from profiler_kit.core.errors import ProfkitError
 from profiler_kit.core.measurement import Measurement
+from profiler_kit.core.work import Work
 from profiler_kit.measure.request.checking import ScriptCall
 from profiler_kit.measure.schedule import samples
 from profiler_kit.measure.traits import traits_of
@@ -59,6 +60,9 @@ class Job:
 
     started: m.Started | None = None
     """What its latest trial said of itself."""
+
+    counted: Work | None = None
+    """Of the latest trial that had steps to spare for counting, if its steps differ."""
 
     deadline: float | None = None
     """When its trial is given up, by `time.monotonic`."""

@@ -19,7 +19,7 @@ CLOSE, FITS = 0.01, 0.03
 """How near a combination must come to a step's terms, and the fit to each count."""
 
 MOST_GAIN = 8.0
-"""How much a combination may magnify an error in the counts, as one does that reaches far beyond them."""
+"""How much a combination may magnify an error in the counts, unless a spare count has shown them to be exact."""
 
 
 @lru_cache(maxsize=256)
@@ -60,7 +60,11 @@ class FlopFit:
         known = np.array([[own.get(name, 0.0) for own, _ in self.counted] for name in names], dtype=float)
         scale = known.max(axis=1)
         known, wanted = known / scale[:, None], np.array([terms.get(name, 0.0) for name in names]) / scale
-        weights = np.linalg.lstsq(known, wanted, rcond=1e-4)[0]
-        parts = weights * np.array([float(flops) for _, flops in self.counted])
-        is_close = abs(known @ weights - wanted).max() <= CLOSE * wanted.max()
-        return float(parts.sum()) if is_close and abs(parts).sum() <= MOST_GAIN * parts.sum() else None
+        inverse, counts = np.linalg.pinv(known, rcond=1e-5), np.array([float(flops) for _, flops in self.counted])
+        weights, onto_fit = inverse @ wanted, inverse @ known
+        if abs(known @ weights - wanted).max() > CLOSE * wanted.max():
+            return None
+        has_spare = np.unique(known, axis=1).shape[1] > round(onto_fit.trace())
+        is_exact = has_spare and np.allclose(onto_fit @ counts, counts, rtol=1e-6)
+        flops = float(weights @ counts)
+        return flops if flops >= 0 and (is_exact or abs(weights) @ counts <= MOST_GAIN * flops) else None
