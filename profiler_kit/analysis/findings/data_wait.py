@@ -2,7 +2,7 @@
 
 from collections.abc import Iterator
 
-from profiler_kit.analysis.findings.advice import Diagnosis
+from profiler_kit.analysis.findings.advice import CHECK_WORKERS, Diagnosis
 from profiler_kit.analysis.findings.evidence import WORTH_SAYING, TimingEvidence, share_of
 from profiler_kit.analysis.findings.growth import growth_in_workers
 from profiler_kit.analysis.summary import watched_totals
@@ -10,7 +10,6 @@ from profiler_kit.core.facts import Loader
 from profiler_kit.core.frameworks import DEFAULT_FRAMEWORK, FRAMEWORKS
 from profiler_kit.core.measurement import COPY_TO_DEVICE, DATA, EPOCH_START, STEADY_WAIT
 
-_CHECK_WORKERS = " Workers can change the data, which `tune` or `run --workers` will check."
 _CHECK_PERSISTENCE = " Such workers can miss set_epoch, which `run --persistent-workers off,on` will check."
 
 
@@ -40,10 +39,10 @@ def _input(seen: TimingEvidence) -> Iterator[Diagnosis]:
         else:
             advice += "Make the epochs longer, by repeating the data, or let one iterator run through all of them."
     elif workers == 0:
-        advice = f"The loader works in the training process: give it num_workers=2 or more.{_CHECK_WORKERS}"
+        advice = f"The loader works in the training process: give it num_workers=2 or more.{CHECK_WORKERS}"
     elif workers:
         advice = f"Its {workers} worker(s) do not keep up: raise num_workers, or decode and resize ahead of time."
-        advice += _CHECK_WORKERS
+        advice += CHECK_WORKERS
         if not (
             EPOCH_START in parts
             or loader.persistent_workers

@@ -4,7 +4,14 @@ import re
 import statistics
 from collections.abc import Iterator
 
-from profiler_kit.analysis.findings.advice import BF16_WEIGHTS, COMPILE, FUSED_OPTIMIZER, OTHER_LAYOUT, Diagnosis
+from profiler_kit.analysis.findings.advice import (
+    BF16_WEIGHTS,
+    CHECK_WORKERS,
+    COMPILE,
+    FUSED_OPTIMIZER,
+    OTHER_LAYOUT,
+    Diagnosis,
+)
 from profiler_kit.core.explanations import QUEUED, Explanation, TraceEvidence
 
 WORTH_SAYING = 0.10
@@ -39,7 +46,8 @@ def _input(seen: TraceEvidence) -> Iterator[Diagnosis]:
         share = min(share, gpu.idle_ms.get("data", 0) / (gpu.span_ms or 1))
         evidence += f", and the GPU waits for it {share:.0%} of the time"
     if share > WORTH_SAYING and not _is_cut(seen):
-        yield Diagnosis("input_bound", f"{evidence}. Raise the loader's num_workers, pin memory, or decode ahead.")
+        advice = f"Raise the loader's num_workers, pin memory, or decode ahead.{CHECK_WORKERS}"
+        yield Diagnosis("input_bound", f"{evidence}. {advice}")
 
 
 def _idle(seen: TraceEvidence) -> Iterator[Diagnosis]:
