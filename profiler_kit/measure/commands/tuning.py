@@ -153,10 +153,14 @@ class Tuner:
             self._on.progress.note(text)
             tuning.time_s = math.ceil(1.05 * needed_s)
 
+    def _add(self, config: Tried) -> None:
+        """Settings that were put together have had no round, and so are not yet among the tried."""
+        if all(each is not config for each in self._tried):
+            self._on.progress.run.search.append(config)
+
     def _lead(self, leader: Tried) -> None:
         tuning, is_new = self._tuning, leader.changes != self._tuning.leader
-        if all(each is not leader for each in self._tried):
-            self._on.progress.run.search.append(leader)
+        self._add(leader)
         tuning.leader = leader.changes
         conclude(tuning, self._tried)
         self._on.progress.save([self._baseline])
@@ -206,6 +210,7 @@ class Tuner:
         each.timed_s = sum(block.wall_s for block in trial.blocks)
 
     def _check(self, each: Tried) -> None:
+        self._add(each)
         job = self._job(each.changes)
         job.deadline = self._started + (1 - budget.CONFIRMING / 2) * self._tuning.time_s
         self._checker.group = [self._baseline, *self._jobs.values()]

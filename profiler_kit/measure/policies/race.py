@@ -54,12 +54,12 @@ def next_move(tuning: Tuning, tried: list[Tried]) -> Race | CheckNumerics | Conf
         leader = max(hopes, key=lambda hope: hope[0].centre, default=(None, leader))[1]
     elif not needs_check(leader, tuning) and (together := _together(tuning, standings, least)):
         # With no time for a round of its own, it can still be proved as a whole.
-        both, is_cold = _tried(standings, together[1]), Costs(tuning, tried, leader).is_cold
+        both, costs = _tried(standings, together[1]), Costs(tuning, tried, leader)
         if not (
-            standings.find(both.changes)
+            both.rounds
             or (both.numerics and not both.numerics.ok)
-            or needs_check(both, tuning)
-            or is_cold(both)
+            or (needs_check(both, tuning) and costs.proof(both) > left_s(tuning))
+            or costs.is_cold(both)
         ):
             both.starting_s, leader = leader.starting_s, both
     return CheckNumerics(leader) if needs_check(leader, tuning) else Confirm(leader)
