@@ -205,7 +205,7 @@ class _Move(NamedTuple):
     """Of its change, over the baseline's."""
 
 
-class _Change(NamedTuple):
+class _TensorUpdate(NamedTuple):
     kind: Kind
     reference: np.ndarray
     control: np.ndarray
@@ -217,7 +217,7 @@ class _Change(NamedTuple):
     """An attribute may hold the latest step's result, whose change can be near zero by chance."""
 
 
-def _changes(samples: tuple[TrainingSample, ...], step: int) -> Iterator[tuple[str, _Change]]:
+def _changes(samples: tuple[TrainingSample, ...], step: int) -> Iterator[tuple[str, _TensorUpdate]]:
     """Each tensor that all three have, since the first step at which they had it."""
 
     def values(name: str, step: int) -> Arrays | None:
@@ -242,16 +242,16 @@ def _changes(samples: tuple[TrainingSample, ...], step: int) -> Iterator[tuple[s
             if reference.any() or variant.any():
                 size = _norm([after[0][known]])
                 least = size if tensor.kind == "attributes" else 0.0
-                yield name, _Change(tensor.kind, reference, control, variant, 2 * tensor.epsilon * size, least)
+                yield name, _TensorUpdate(tensor.kind, reference, control, variant, 2 * tensor.epsilon * size, least)
 
 
-def _usual_change(changes: dict[str, _Change]) -> float:
+def _usual_change(changes: dict[str, _TensorUpdate]) -> float:
     """Of one value of a weight."""
     weights = [each.reference for each in changes.values() if each.kind == "weights" and each.reference.any()]
     return float(np.median([_norm([x]) / math.sqrt(np.count_nonzero(x)) for x in weights])) if weights else 0.0
 
 
-def _change_error(change: _Change, other: np.ndarray, usual: float, bits: int) -> float:
+def _change_error(change: _TensorUpdate, other: np.ndarray, usual: float, bits: int) -> float:
     size, count = _norm([change.reference]), max(np.count_nonzero(change.reference), np.count_nonzero(other))
     is_updated, size = change.kind in ("weights", "copies"), max(size, change.least_size)
     if is_updated and count < FEW_VALUES:  # Such a change may be near zero by chance.
@@ -263,7 +263,7 @@ def _change_error(change: _Change, other: np.ndarray, usual: float, bits: int) -
     return max(0.0, distance - change.resolution) / (size or _norm([other]) or 1.0)
 
 
-def _control_errors(changes: dict[str, _Change], bits: int) -> tuple[dict[str, float], dict[Kind, float]]:
+def _control_errors(changes: dict[str, _TensorUpdate], bits: int) -> tuple[dict[str, float], dict[Kind, float]]:
     """For each tensor, and the median for each kind."""
     usual = _usual_change(changes)
     rounding = {name: _change_error(change, change.control, usual, bits) for name, change in changes.items()}
@@ -271,7 +271,7 @@ def _control_errors(changes: dict[str, _Change], bits: int) -> tuple[dict[str, f
     return rounding, {kind: float(np.median(errors)) for kind, errors in by_kind.items() if errors}
 
 
-def _moves(changes: dict[str, _Change], bits: int, step: int, *, is_stable: bool) -> Iterator[_Move]:
+def _moves(changes: dict[str, _TensorUpdate], bits: int, step: int, *, is_stable: bool) -> Iterator[_Move]:
     """Of each tensor that can be judged."""
     usual, (rounding, pooled) = _usual_change(changes), _control_errors(changes, bits)
     least = 2.0 ** (-(bits - 1) / 2) / 2  # As for the first step's gradients.

@@ -11,7 +11,7 @@ from profiler_kit.core.peaks import Peak, datasheet
 from profiler_kit.traces import kinds, tree
 from profiler_kit.traces.calls import Calls
 from profiler_kit.traces.columns import TraceColumns, ms, totals
-from profiler_kit.traces.work import OperatorWork, formula_of, work_of
+from profiler_kit.traces.operator_work import OperatorWork, formula_of, work_of
 
 _TF32_KERNEL = re.compile(r"[tx]f32|s1688")
 _ALL_WEIGHTS = re.compile(r"aten::_(foreach|fused)_")

@@ -24,7 +24,7 @@ from profiler_kit.core.training_sample import Sampling, TrainingSample
 from profiler_kit.measure.schedule import numerics
 from profiler_kit.runtime.backends.pytorch.settings import for_scripts  # noqa: F401
 from profiler_kit.runtime.drivers.script import ScriptFollower
-from profiler_kit.runtime.drivers.seeding import seed_all
+from profiler_kit.runtime.drivers.seeds import seed_all
 
 TIMEOUT_S = 600
 

@@ -16,12 +16,12 @@ from profiler_kit.core.measurement import Observation
 from profiler_kit.core.memory import Predictions
 from profiler_kit.core.result import Run, Upload
 from profiler_kit.core.secrets import hide_uri
-from profiler_kit.measure.commands import resuming
+from profiler_kit.measure.commands import stored_jobs
 from profiler_kit.measure.policies import long_trial
 from profiler_kit.measure.request.checking import Study
 from profiler_kit.measure.request.configs import Planner, packages_needed
 from profiler_kit.measure.request.studies import Request, count_configs
-from profiler_kit.measure.schedule import batch_search, neighbours, predicting
+from profiler_kit.measure.schedule import batch_search, neighbours, prediction
 from profiler_kit.measure.schedule.groups import compare_group
 from profiler_kit.measure.schedule.jobs import Job
 from profiler_kit.measure.schedule.progress import Measuring, Progress
@@ -107,7 +107,7 @@ def predict(study: Study, fit_bytes: int | None) -> Predictions:
         jobs = [job for group in Planner(here, needs_device=False).groups(study) for job in group]
         for job, label in zip(jobs, labels([job.measurement.config for job in jobs]), strict=True):
             job.measurement.label = label
-        return Predictions(fit_bytes=fit_bytes, results=predicting.predict_all(jobs, here, fit_bytes))
+        return Predictions(fit_bytes=fit_bytes, results=prediction.predict_all(jobs, here, fit_bytes))
 
 
 def measure(
@@ -160,7 +160,7 @@ def resume(run: Run, work: Work = compare_each) -> None:
     ]
     with _sites_for(needs, run.cluster, len(configs)) as sites:
         log.debug(traits_of(configs[0]).checking)
-        if groups := sites.use(partial(resuming.unfinished, run)):
+        if groups := sites.use(partial(stored_jobs.unfinished, run)):
             (store.folder_of(run) / store.REPORT_FILE).unlink(missing_ok=True)
             _measure_groups(run, groups, sites, work)
     run.interrupted = False

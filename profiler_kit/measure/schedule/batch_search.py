@@ -8,7 +8,7 @@ from msgspec import structs
 from profiler_kit.core import messages as m
 from profiler_kit.measure.policies.largest_batch import largest, next_size
 from profiler_kit.measure.schedule.jobs import Job
-from profiler_kit.measure.schedule.predicting import Predictor, can_predict
+from profiler_kit.measure.schedule.prediction import Predictor, can_predict
 from profiler_kit.measure.workers.processes import WorkerFailed
 from profiler_kit.measure.workers.sites import Site
 

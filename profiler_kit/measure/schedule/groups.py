@@ -12,7 +12,7 @@ from profiler_kit.core.measurement import Measurement
 from profiler_kit.measure.policies import long_trial
 from profiler_kit.measure.policies.budget import UNSEEN
 from profiler_kit.measure.policies.compare import least_rounds, next_round, starting_s, timed_s
-from profiler_kit.measure.schedule import lines_run, numerics, peaks, predicting
+from profiler_kit.measure.schedule import lines_run, numerics, peaks, prediction
 from profiler_kit.measure.schedule.jobs import Job
 from profiler_kit.measure.schedule.progress import Measuring, Progress
 from profiler_kit.measure.schedule.rounds import Rounds
@@ -85,8 +85,8 @@ def measure_group(
         for job in group:
             if not job.failed:
                 sites.use(partial(peaks.add_peak, job.measurement, job.config.env))
-            elif job.measurement.status == "out_of_memory" and job in unfinished and predicting.can_predict(job):
-                sites.use(partial(predicting.say_what_fits, job))
+            elif job.measurement.status == "out_of_memory" and job in unfinished and prediction.can_predict(job):
+                sites.use(partial(prediction.say_what_fits, job))
         _note_limits(measurements, progress)
     except NoSiteLeft as error:
         for each in _alive(measurements):

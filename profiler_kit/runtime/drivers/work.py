@@ -2,18 +2,17 @@
 
 from collections import Counter, deque
 from collections.abc import Hashable
-from typing import TYPE_CHECKING
+from typing import Protocol
 
 from profiler_kit.core import messages as m
 from profiler_kit.core.measurement import WarmUp
 from profiler_kit.core.memory import TensorMemory
 from profiler_kit.core.work import Work
+from profiler_kit.runtime.clock import Clock
 from profiler_kit.runtime.drivers.flop_fit import FlopFit, Terms, terms_of
 from profiler_kit.runtime.drivers.inputs import Inputs, Shapes, elements
+from profiler_kit.runtime.drivers.observer import Observer
 from profiler_kit.runtime.recorder import Stage, Step
-
-if TYPE_CHECKING:
-    from profiler_kit.runtime.drivers.user_loop import UserLoop
 
 MOST_COUNTS = 16
 RARE_STEPS = 20
@@ -25,8 +24,17 @@ LOOKED_AT = 64
 MUCH_LARGER = 1.1
 
 
+class CountedLoop(Protocol):
+    clock: Clock
+    observer: Observer
+    steps_seen: int
+
+    @property
+    def is_finished(self) -> bool: ...
+
+
 class LoopWork:
-    def __init__(self, loop: "UserLoop") -> None:
+    def __init__(self, loop: CountedLoop) -> None:
         self._loop, self._fit = loop, FlopFit()
         self._steps = self._tokens = self.attempts = self._uncounted = 0
         self._samples = 0.0

@@ -43,7 +43,7 @@ class _Startup:
         finally:
             self._waiting.add(name)  # A library may only be asking whether it is installed.
         if spec and spec.origin and spec.loader:
-            spec.loader = _Loader(spec.loader, self)
+            spec.loader = _NotifyingLoader(spec.loader, self)
         return spec
 
     def imported(self, framework: "Any") -> None:
@@ -73,7 +73,7 @@ class _Startup:
         try:
             import_module("profiler_kit.runtime.sandbox.libraries").protect(**self._given["redirect"])
             import_module("profiler_kit.runtime.sandbox.remote_guards").protect(self._refuse, **self._given["remote"])
-            import_module("profiler_kit.runtime.drivers.seeding").seed_all(self._given["seed"])
+            import_module("profiler_kit.runtime.drivers.seeds").seed_all(self._given["seed"])
             if "PROFKIT_LINES" in os.environ:
                 import_module("profiler_kit.runtime.drivers.line_log").follow(os.environ["PROFKIT_LINES"])
         except Exception as error:
@@ -110,7 +110,7 @@ class _Startup:
             sys.modules.update(theirs)
 
 
-class _Loader:
+class _NotifyingLoader:
     """Stands in for a framework's loader, to tell when its import is over."""
 
     def __init__(self, loader: "Any", startup: _Startup) -> None:

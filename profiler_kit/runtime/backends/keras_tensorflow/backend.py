@@ -7,7 +7,7 @@ os.environ["KERAS_BACKEND"] = "tensorflow"
 from profiler_kit.core.config import Config
 from profiler_kit.core.training_sample import Sampling, TrainingSample
 from profiler_kit.core.workload import Workload
-from profiler_kit.runtime.backends import Alive, Build, rebuilding
+from profiler_kit.runtime.backends import Alive, Build, rebuilt_workload
 from profiler_kit.runtime.backends.keras3.checked_workload import CheckedKerasWorkload
 from profiler_kit.runtime.backends.keras3.step import KerasStep
 from profiler_kit.runtime.backends.keras3.workloads import as_workload
@@ -24,6 +24,6 @@ def prepare(workload: Workload, config: Config) -> KerasStep:
 
 
 def sample(build: Build, config: Config, sampling: Sampling, alive: Alive) -> TrainingSample:
-    return rebuilding.sample(
+    return rebuilt_workload.sample(
         lambda config: CheckedKerasWorkload(build(config)[0], config, TensorFlowEngine(config)), config, sampling, alive
     )

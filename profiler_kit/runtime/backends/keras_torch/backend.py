@@ -21,7 +21,7 @@ from profiler_kit.core.memory import PARAMETERS
 from profiler_kit.core.messages import Effects, Machine, MemoryRead
 from profiler_kit.core.training_sample import Sampling, TrainingSample
 from profiler_kit.core.workload import Workload
-from profiler_kit.runtime.backends import Alive, Build, checks, rebuilding
+from profiler_kit.runtime.backends import Alive, Build, checks, rebuilt_workload
 from profiler_kit.runtime.backends.keras3 import workloads
 from profiler_kit.runtime.backends.keras3.checked_workload import CheckedKerasWorkload
 from profiler_kit.runtime.backends.keras3.step import Forward, KerasStep
@@ -54,7 +54,7 @@ def configure(config: Config, memory_limit_bytes: int | None) -> None:
 
 
 def prepare(workload: Workload, config: Config) -> KerasStep:
-    return KerasStep(workload, config, Engine(config))
+    return KerasStep(workload, config, TorchEngine(config))
 
 
 def sample(build: Build, config: Config, sampling: Sampling, alive: Alive) -> TrainingSample:
@@ -62,12 +62,12 @@ def sample(build: Build, config: Config, sampling: Sampling, alive: Alive) -> Tr
 
     def subject(config: Config) -> CheckedKerasWorkload:
         switches.apply(own)
-        return CheckedKerasWorkload(build(config)[0], config, Engine(config))
+        return CheckedKerasWorkload(build(config)[0], config, TorchEngine(config))
 
-    return rebuilding.sample(subject, config, sampling, alive)
+    return rebuilt_workload.sample(subject, config, sampling, alive)
 
 
-class Engine:
+class TorchEngine:
     can_mark = True
     graphs = staticmethod(tracing.graphs)
     new_range = staticmethod(torch.profiler.record_function)

@@ -8,13 +8,15 @@ import paddle
 from profiler_kit.core.config import Config
 from profiler_kit.core.training_sample import Sampling, TrainingSample
 from profiler_kit.core.workload import Workload
-from profiler_kit.runtime.backends import Alive, Build, nests, rebuilding
+from profiler_kit.runtime.backends import Alive, Build, nests, rebuilt_workload
 from profiler_kit.runtime.backends.numerics import Arrays, Measures
 from profiler_kit.runtime.backends.paddlepaddle import workloads
 
 
 def sample(build: Build, config: Config, sampling: Sampling, alive: Alive) -> TrainingSample:
-    return rebuilding.sample(lambda config: CheckedPaddleWorkload(build(config)[0], config), config, sampling, alive)
+    return rebuilt_workload.sample(
+        lambda config: CheckedPaddleWorkload(build(config)[0], config), config, sampling, alive
+    )
 
 
 class CheckedPaddleWorkload:

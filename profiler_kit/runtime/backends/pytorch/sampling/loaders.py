@@ -12,7 +12,7 @@ from torch.utils.data import IterableDataset, get_worker_info
 
 from profiler_kit.core.training_sample import EPOCH_STEPS, SampledEpoch, SampledLoader, Sampling
 from profiler_kit.runtime.backends.pytorch import patches
-from profiler_kit.runtime.backends.pytorch.sampling import checksums, fetching, randomness
+from profiler_kit.runtime.backends.pytorch.sampling import checksums, fetcher, randomness
 
 Function = Callable[..., Any]
 
@@ -100,12 +100,12 @@ class LoaderSampler:
         reading = _Reading(followed, (followed.key, len(record.epochs)), self._steps())
         record.workers, record.is_persistent = loader.num_workers, bool(loader.persistent_workers)
         record.dropped = (loader.batch_size or 0) * max(1, loader.num_workers) * loader.drop_last
-        fetchers = fetching.Fetching(followed.key, len(record.epochs), self._reads_streams, own_init)
+        fetchers = fetcher.Fetching(followed.key, len(record.epochs), self._reads_streams, own_init)
         record.epochs.append(reading.epoch)
         if loader.num_workers and getattr(loader, "_iterator", None) is None:  # Else its workers persist.
-            fetchers.files = fetching.open_files() if loader.num_workers > 1 else []
+            fetchers.files = fetcher.open_files() if loader.num_workers > 1 else []
             followed.files, followed.attributes = (
-                fetching.offsets(fetchers.files),
+                fetcher.offsets(fetchers.files),
                 checksums.of_attributes(loader.dataset),
             )
         _seed_sampler(loader, (reading.key, "workers"))
@@ -163,7 +163,7 @@ class LoaderSampler:
         finally:
             self._is_fetching = False
         reading.batches += 1
-        if not isinstance(fetched, fetching.Fetched):  # An iterator of the script's own, with its own fetcher.
+        if not isinstance(fetched, fetcher.Fetched):  # An iterator of the script's own, with its own fetcher.
             return fetched
         notes = fetched.notes
         if reading.samples < MOST_RECORDED:
@@ -171,7 +171,7 @@ class LoaderSampler:
             reading.epoch.batches.append(notes.batch)
         record.generators += notes.generators
         # A worker that opened the file again has an offset of its own, and leaves ours as it was.
-        moved = fetching.offsets(list(notes.moved_files))
+        moved = fetcher.offsets(list(notes.moved_files))
         record.shares_file |= any(offset != followed.files.get(file) for file, offset in moved.items())
         if record.workers and not record.changed and reading.batches in (1, 4, EPOCH_STEPS):
             now = checksums.of_attributes(followed.loader.dataset)
