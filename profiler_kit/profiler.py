@@ -15,6 +15,7 @@ from profiler_kit.core import values
 from profiler_kit.core.config import script_config
 from profiler_kit.core.errors import ProfkitError
 from profiler_kit.core.facts import Loader
+from profiler_kit.core.lines import allow_sampling
 from profiler_kit.core.measurement import DATA, OTHER, PHASES
 from profiler_kit.core.provenance import code_at
 from profiler_kit.core.result import Run
@@ -82,6 +83,7 @@ class Profiler:
         config = script_config(self._options.name or (os.path.basename(script) if script else "loop"))
         code = code_at(Path(script).absolute()) if script else None
         self._session = Session(config, self._plan, self._options, code, sys.argv[1:])
+        allow_sampling(os.getpid())
         self._active = UserLoop(self._plan, self._session.trace_request, self._session.receive)
         self._active.observe(observer_of_imports())
         self._session.started_at = time.perf_counter()

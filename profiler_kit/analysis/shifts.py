@@ -15,13 +15,9 @@ LEAST_RUNS = 2
 def find_shifts(sightings: list[HistoryPoint]) -> list[Shift]:
     counted = [index for index, each in enumerate(sightings) if not each.noisy and 0 < each.step_ms < math.inf]
     logs = [math.log(sightings[index].step_ms) for index in counted]
-    if len(logs) < 2 * LEAST_RUNS:
+    if not (cuts := change_points(logs)):
         return []
-    # From neighbours, of which a few shifts touch only a few. 1.048 makes this a normal's standard deviation.
-    noise = 1.048 * statistics.median(abs(a - b) for a, b in pairwise(logs))
-    # A median of differences is worth about a third as many independent values.
-    least_score = noise * t_critical(max(2, len(logs) // 3), len(logs))
-    edges = [0, *_cuts(logs, 0, len(logs), least_score), len(logs)]
+    edges = [0, *cuts, len(logs)]
     levels = [math.exp(statistics.median(logs[start:end])) for start, end in pairwise(edges)]
     return [
         Shift(
@@ -34,6 +30,16 @@ def find_shifts(sightings: list[HistoryPoint]) -> list[Shift]:
         for cut, before, after in zip(edges[1:-1], levels, levels[1:], strict=False)
         if abs(math.log(after / before)) > math.log1p(LEAST_SHIFT)
     ]
+
+
+def change_points(logs: list[float]) -> list[int]:
+    """The indexes at which the logarithms of some times move to another level."""
+    if len(logs) < 2 * LEAST_RUNS:
+        return []
+    # From neighbours, of which a few shifts touch only a few. 1.048 makes this a normal's standard deviation.
+    noise = 1.048 * statistics.median(abs(a - b) for a, b in pairwise(logs))
+    # A median of differences is worth about a third as many independent values.
+    return _cuts(logs, 0, len(logs), noise * t_critical(max(2, len(logs) // 3), len(logs)))
 
 
 def _cuts(logs: list[float], start: int, end: int, least_score: float) -> list[int]:

@@ -6,8 +6,10 @@ from collections.abc import Iterable
 
 from msgspec import Struct
 
+from profiler_kit.analysis.lines import lines_of
 from profiler_kit.core.config import UNKNOWN
 from profiler_kit.core.frameworks import DEFAULT_FRAMEWORK
+from profiler_kit.core.lines import Line
 from profiler_kit.core.measurement import (
     COMMUNICATION,
     COMPUTE,
@@ -40,6 +42,7 @@ class Summary(Struct, frozen=True, kw_only=True):
     step_ms: StepTime | None = None
     phase_ms: dict[str, float | None] | None = None
     phase_parts_ms: dict[str, dict[str, float]] = {}
+    lines: list[Line] = []
     averaged: bool = False
     validation_ms_per_step: float | None = None
     timed_steps: int | None = None
@@ -150,10 +153,13 @@ def summarize(raw: Measurement) -> Summary:
     ran = sum(block.lead_steps + block.steps for block in counted)
     flops_per_s = raw.flops_per_step and raw.flops_per_step * per_s
     mfu = flops_per_s / raw.devices / raw.peak.flops_per_s if flops_per_s and raw.peak else None
+    lines = lines_of(raw.sampled, raw.analysis, shares, on_gpu=any(block.host_ms for block in blocks))
     return Summary(
         step_ms=StepTime(median, sum(shares.values()) if averaged else statistics.fmean(times), p95),
         phase_ms=_phases(raw, shares),
-        phase_parts_ms=_parts([block for block in blocks if not block.compilations] or blocks, shares),
+        phase_parts_ms=_parts([block for block in blocks if not block.compilations] or blocks, shares)
+        | _functions_in_other(lines),
+        lines=lines,
         averaged=averaged,
         validation_ms_per_step=_validation_ms_per_step(raw),
         timed_steps=count,
@@ -214,7 +220,7 @@ def _parts(blocks: list[Block], phase_ms: dict[str, float]) -> dict[str, dict[st
     """Each part's share of its phase in these blocks, times the phase's mean."""
     found = {}
     for phase in (phase for phase in PHASES if any(phase in block.parts_ms for block in blocks)):
-        # The functions in `other` are sampled, and only from some block on.
+        # Stored runs may have sampled functions in `other`, and only from some block on.
         known = [block for block in blocks if phase != OTHER or phase in block.parts_ms]
         sums: Counter[str] = Counter()
         for block in known:
@@ -230,6 +236,24 @@ def _parts(blocks: list[Block], phase_ms: dict[str, float]) -> dict[str, dict[st
         if len(parts) > (phase != OTHER):
             found[phase] = parts
     return found
+
+
+def _functions_in_other(lines: list[Line]) -> dict[str, dict[str, float]]:
+    """Each is named with its costliest line."""
+    names: dict[object, str] = {}
+    parts: dict[str, float] = {}
+    for each in (each for each in lines if each.phase == OTHER and each.share >= WORTH_NAMING):
+        function = None if each.function == "<module>" else each.function
+        name = (
+            f"{function} ({each.place})"
+            if function
+            else f"{each.calls} (called at {each.place})"
+            if each.calls
+            else each.place
+        )
+        name = names.setdefault((each.file, function or each.line), name)
+        parts[name] = parts.get(name, 0.0) + each.ms_per_step
+    return {OTHER: dict(sorted(parts.items(), key=lambda part: -part[1])[:MOST_PARTS])} if parts else {}
 
 
 def _ranks(raw: Raw, blocks: list[Block]) -> list[Rank]:

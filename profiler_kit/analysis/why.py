@@ -1,9 +1,11 @@
-"""Why a candidate's step differs from its baseline's, from the traces of the two."""
+"""Why a candidate's step differs from its baseline's, from the traces and the lines of the two."""
 
 from msgspec import structs
 
+from profiler_kit.analysis.lines import Side, line_changes
 from profiler_kit.analysis.summary import Raw, Summary, page_fault_ms
 from profiler_kit.core.explanations import Change, Explanation
+from profiler_kit.core.lines import LineChange
 from profiler_kit.core.measurement import DATA
 from profiler_kit.core.result import Comparison, Result
 from profiler_kit.traces.difference import WorkKind, by_kind, by_module, changes, has_phases
@@ -18,7 +20,23 @@ Measured = tuple[Raw, Summary | Result]
 
 
 def with_why(comparison: Comparison | None, baseline: Measured, candidate: Measured) -> Comparison | None:
-    return comparison and structs.replace(comparison, why=_why(baseline, candidate, comparison.step_ms))
+    if comparison is None:
+        return None
+    why = _why(baseline, candidate, comparison.step_ms)
+    return structs.replace(comparison, why=why, lines=_lines(baseline, candidate, comparison))
+
+
+def _lines(first: Measured, second: Measured, comparison: Comparison) -> list[LineChange]:
+    (baseline, before), (candidate, after) = first, second
+    has_lines = before.lines and after.lines and comparison.verdict in ("faster", "slower")
+    if not (has_lines and baseline.sampled and candidate.sampled and after.typical_ms):
+        return []
+    scale = (comparison.step_ms or after.typical_ms) / after.typical_ms
+    if baseline.samples_per_step and candidate.samples_per_step:
+        scale *= baseline.samples_per_step / candidate.samples_per_step
+    return line_changes(
+        Side(before.lines, baseline.sampled.samples), Side(after.lines, candidate.sampled.samples, scale)
+    )
 
 
 def operators_behind(change: Change, before: Explanation, after: Explanation) -> list[Change]:

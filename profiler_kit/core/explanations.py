@@ -217,6 +217,9 @@ class Explanation(Struct, kw_only=True):
     Only for profkit's own traces of a torch script. Time that cannot be placed is left out.
     """
 
+    waiting_lines: list[tuple[str, int]] = []
+    """Of such a trace: the files and lines at which the host waited for the GPU."""
+
     device_ms_without_operator: float | None = None
     """Device work that a replayed graph launched, or whose launch is not in the trace."""
 

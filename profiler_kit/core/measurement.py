@@ -10,6 +10,7 @@ from profiler_kit.core.config import Config, Plan
 from profiler_kit.core.coverage import LinesNotRun
 from profiler_kit.core.explanations import Explanation, Finding
 from profiler_kit.core.facts import Facts, Place
+from profiler_kit.core.lines import SampledLines, Slowdown, Stall
 from profiler_kit.core.memory import TensorMemory
 from profiler_kit.core.peaks import Peak
 from profiler_kit.core.wall_time import Forecast, RareCost, WallTime
@@ -124,7 +125,7 @@ class Block(Struct, kw_only=True, omit_defaults=True):
 
     tokens: int | None = None
     parts_ms: dict[str, dict[str, float]] = {}
-    """Within a script's phases, the total time of each model, named function or epoch's start."""
+    """Within a script's phases, the total time of each model or epoch's start."""
 
     ranks: list[dict[str, float]] = []
     """Each rank's mean phase times. `phase_ms` is then the slowest rank's."""
@@ -349,6 +350,9 @@ class Measurement(Struct, kw_only=True):
     lines_not_run: LinesNotRun | None = None
     trace: str | None = None
     analysis: Explanation | None = None
+    sampled: SampledLines | None = None
+    stalls: list[Stall] = []
+    slowdown: Slowdown | None = None
     mlflow_run_id: str | None = None
     observations: list[Observation] = []
     observed: list[Finding] = []

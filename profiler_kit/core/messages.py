@@ -1,5 +1,6 @@
 """What our processes say to each other, on a private socket or pipe."""
 
+import os
 from typing import Any
 
 from msgspec import Struct, field
@@ -7,6 +8,7 @@ from msgspec import Struct, field
 from profiler_kit.core.catalog import Source
 from profiler_kit.core.config import Config, Plan
 from profiler_kit.core.facts import Facts, Loader, SeenSettings
+from profiler_kit.core.lines import PhaseSpans
 from profiler_kit.core.measurement import (
     Block,
     Code,
@@ -144,6 +146,10 @@ class Started(Message, kw_only=True):
     """For each count, such as of workers, that the script had chosen too: how to say so."""
 
     forward_bounds: ForwardBounds | None = None
+    pid: int | None = None
+    cores_used: float | None = None
+    """These two are of a loop of the user's own that has warmed up. Its stacks are sampled from then on."""
+
     world_size: int = 1
     ranks: int = 1
     """Those that took steps, which a launcher or the script itself may have started."""
@@ -184,6 +190,8 @@ class Timed(Message):
 
     facts: Facts | None = None
     """What a script has shown since its warm-up."""
+
+    spans: PhaseSpans | None = None
 
 
 class EstimatePhases(Message):
@@ -349,6 +357,8 @@ class Joined(Message):
     trace_path: str | None = None
     """Where a watched loop will write its trace."""
 
+    pid: int = field(default_factory=os.getpid)
+
 
 class NoStep(Message):
     """From a process that has taken no step. It may be a launcher or a helper, of which none was expected."""
@@ -427,4 +437,4 @@ class Tracked(Message):
 
 def is_progress(message: Message) -> bool:
     """Whether the answer to a request is still to come."""
-    return isinstance(message, Alive | Warn) or (isinstance(message, Timed) and message.warming_up)
+    return isinstance(message, Alive | Warn | Joined) or (isinstance(message, Timed) and message.warming_up)

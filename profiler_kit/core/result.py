@@ -8,6 +8,7 @@ from profiler_kit.core.config import Config, Plan
 from profiler_kit.core.coverage import Coverage, LinesNotRun
 from profiler_kit.core.explanations import Change, Explanation, Finding
 from profiler_kit.core.facts import Facts, from_applied
+from profiler_kit.core.lines import Line, LineChange, SampledLines, Slowdown, Stall
 from profiler_kit.core.measurement import Block, Code, Numerics, PhaseEstimate, Rank, Status, Totals, Trial
 from profiler_kit.core.memory import TensorMemory
 from profiler_kit.core.peaks import Peak
@@ -66,6 +67,9 @@ class Comparison(Struct, kw_only=True):
     why: list[Change] | None = None
     """The kinds of work that moved most, in milliseconds for one baseline batch. None without both traces."""
 
+    lines: list[LineChange] = []
+    """The lines of a script that account for the difference, on the same scale."""
+
 
 class GpuUse(Struct, kw_only=True):
     utilization_percent: float | None
@@ -87,6 +91,9 @@ class Result(Struct, kw_only=True):
     phase_ms: dict[str, float | None] | None = None
     phase_parts_ms: dict[str, dict[str, float]] = {}
     """Within a script's phases, the mean time of each model, named function or epoch's start."""
+
+    lines: list[Line] = []
+    """Of a loop of the user's own: the lines that take the most time, the largest first."""
 
     phase_estimate: PhaseEstimate | None = None
     """Where this is set, `phase_ms` is an estimate: the median step, divided in these proportions."""
@@ -134,7 +141,7 @@ class Result(Struct, kw_only=True):
     peak: Peak | None = None
     tensor_memory: TensorMemory | None = None
     unavailable: dict[str, str] = {}
-    """For `mfu` and `tensor_memory`: why it is missing, wholly or in part."""
+    """For `mfu`, `tensor_memory` and `lines`: why it is missing, wholly or in part."""
 
     pareto_optimal: bool | None = None
     """Whether no other config of its comparison beats it on both time and memory. None if all need about as much."""
@@ -207,6 +214,9 @@ class Result(Struct, kw_only=True):
     analysis: Explanation | None = None
     """What its trace shows."""
 
+    sampled: SampledLines | None = None
+    stalls: list[Stall] = []
+    slowdown: Slowdown | None = None
     traceback: str | None = None
     observed: list[Finding] = []
     """The findings that were seen first-hand. The rest of `findings` follow from the timings."""

@@ -1,6 +1,6 @@
 """The clock that times every phase. A mark names the phase that begins and ends the one before, so no time is lost."""
 
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Callable, Iterator
 from contextlib import contextmanager
 from itertools import pairwise
 from time import perf_counter_ns
@@ -18,9 +18,6 @@ MAX_MARKS = 100_000
 
 Reading = tuple[str, int, Any]
 """The phase that begins, the host's clock, and on a GPU an event."""
-
-Sample = tuple[int, str]
-"""The host's clock, and the function that was running in `other`."""
 
 
 class Part(str):
@@ -203,20 +200,6 @@ def add_parts(readings: list[Reading], block: Block) -> None:
             if calls is None:
                 block.calls.append(calls := TimedCalls(phase.function, phase.place))
             calls.count, calls.ms = calls.count + 1, calls.ms + ms
-
-
-def on_device_clock(samples: Sequence[Sample], readings: list[Reading]) -> list[Sample]:
-    """The samples taken once the device, too, had reached `other`.
-
-    Before that, the host was waiting for earlier phases, as in `.item()`. So of each stretch only its end counts, for
-    as long as the stretch took on the device.
-    """
-    spans = [
-        (end_ns - start.elapsed_time(end) * 1e6, end_ns)
-        for (phase, _, start), (_, end_ns, end) in pairwise(readings)
-        if phase == OTHER
-    ]
-    return [sample for sample in samples if any(first <= sample[0] <= last for first, last in spans)]
 
 
 def step_only(times: dict[str, float]) -> float:

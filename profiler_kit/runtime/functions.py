@@ -4,16 +4,13 @@ import functools
 import gc
 import os
 import sys
-import sysconfig
 from collections.abc import Callable, Iterator
 from types import CodeType, FrameType, FunctionType
 from typing import Any
 
+from profiler_kit.core.lines import OURS as OURS, is_users as is_users
 from profiler_kit.runtime.faults import observe
 from profiler_kit.runtime.patching import hide_our_frames
-
-OURS = os.path.dirname(os.path.dirname(__file__)) + os.sep
-_NOT_USERS = (OURS, sysconfig.get_path("stdlib") + os.sep, "<frozen", "<profkit", "<eval_with_key")
 
 # The locals are there because a function's code must have as many free variables as its closure has cells.
 _CALLER = """
@@ -26,11 +23,6 @@ def outer({free}):
             error.__traceback__ = error.__traceback__.tb_next
             raise
 """
-
-
-@functools.cache
-def is_users(file: str) -> bool:
-    return not file.startswith(_NOT_USERS) and "-packages" + os.sep not in file
 
 
 def is_ours(code: CodeType) -> bool:

@@ -5,7 +5,7 @@ A stage is a generator. It yields how many steps it wants, and a driver sends it
 
 import math
 import time
-from collections import Counter, deque
+from collections import deque
 from collections.abc import Callable, Generator, Sequence
 from contextlib import ExitStack
 from typing import Any, TypeVar
@@ -21,15 +21,14 @@ from profiler_kit.runtime.clock import (
     VALIDATION,
     Clock,
     Reading,
-    Sample,
     add_parts,
     device_ms,
     host_ms,
-    on_device_clock,
     step_only,
 )
 from profiler_kit.runtime.device import Device, NoTrace, Tracer
 from profiler_kit.runtime.loader_memory import LoaderMemory
+from profiler_kit.runtime.phase_spans import spans_of
 from profiler_kit.runtime.telemetry import Telemetry
 
 WINDOW_S = 0.05
@@ -54,7 +53,8 @@ class Step(Struct):
     inputs: tuple[Any, int] = ((), 0)
     """The fields of its `Inputs`."""
 
-    sampled: Sequence[Sample] = ()
+    number: int = 0
+    """In a loop of the user's own, its count from 1."""
 
 
 Outcome = TypeVar("Outcome")
@@ -74,6 +74,9 @@ class Recorder:
         """Called before a block's events go back to the clock."""
 
         self.latest: m.Timed | None = None
+        self.loop_lines: set[tuple[str, int]] | None = None
+        """In a loop of the user's own, whose stacks are sampled: the lines that hold the loop."""
+
         self.traced, self.reads_memory = False, True
         self._tracer: Tracer | None = None
         self._range = ExitStack()
@@ -167,7 +170,7 @@ class Recorder:
 
     def _add_steps(self, timed: m.Timed, steps: list[Step]) -> None:
         block, kept, samples = timed.block, list[dict[str, float]](), 0.0
-        sampled: Counter[str] = Counter()
+        numbered = []
         for step in steps:
             times, on_device = host_ms(step.readings), None
             validation_ms = step_only(times)
@@ -194,18 +197,14 @@ class Recorder:
             samples += step.samples
             if step.tokens:
                 block.tokens = (block.tokens or 0) + step.tokens
-            if step.sampled:
-                counting = step.sampled if on_device is None else on_device_clock(step.sampled, step.readings)
-                sampled.update(name for _, name in counting)
             add_parts(step.readings, block)
+            numbered.append((step.number, step.readings))
         block.samples = None if math.isnan(samples) else int(samples)
         block.host_ms = {str(phase): ms for phase, ms in block.host_ms.items()}  # Plain text, where it is a Part.
         for phase in map(str, dict.fromkeys(phase for times in kept for phase in times)):
             block.phase_ms[phase] = [times.get(phase, 0.0) for times in kept]
-        if sampled and (other_ms := sum(block.phase_ms.get(OTHER, ()))):
-            block.parts_ms[OTHER] = {
-                name: other_ms * count / sampled.total() for name, count in sampled.most_common(20)
-            }
+        if self.loop_lines is not None and numbered and not timed.warming_up:
+            timed.spans = spans_of(numbered, self.loop_lines)
         if block.validation_ms or len(kept) < len(steps):
             block.energy_j = None
         if block.validation_ms or len(kept) < len(steps) or not self.reads_memory:  # Not of these steps alone.

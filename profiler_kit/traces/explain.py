@@ -12,7 +12,7 @@ from profiler_kit.traces.calls import Calls, calls_of, plain_name
 from profiler_kit.traces.columns import Role, TraceColumns, ms, totals
 from profiler_kit.traces.gpu_activity import devices_of
 from profiler_kit.traces.kinds import kinds_of
-from profiler_kit.traces.lines import lines_of
+from profiler_kit.traces.lines import lines_at, lines_of
 from profiler_kit.traces.memory import memory_of
 from profiler_kit.traces.modules import module_table, modules_of
 from profiler_kit.traces.phases import Phases
@@ -53,6 +53,7 @@ def explain(trace: TraceColumns, file: str, peak: Peak | None = None, update_byt
     found.kernels, found.kernel_kinds = tables.kernels(trace)
     if calls.device_ns is not None:
         found.device_ms_without_operator = ms((trace.end - trace.start)[trace.is_work & (calls.owner < 0)].sum())
+    found.waiting_lines = lines_at(trace, np.flatnonzero((trace.role == Role.RUNTIME) & trace.named(_WAITS.match)))
     found.gpu, found.devices = devices_of(calls, phases)
     return evidence_of(found, calls, phases)
 

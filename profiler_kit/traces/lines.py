@@ -36,9 +36,7 @@ class _Thread:
 def lines_of(calls: Calls, phases: Phases, kind: np.ndarray) -> list[Line]:
     """The largest first. Only a trace of a script that profkit took says which lines ran."""
     trace = calls.trace
-    try:
-        log = msgspec.convert(trace.fact("profkit", "lines"), LineLog)
-    except msgspec.ValidationError:
+    if not (log := _log_of(trace)):
         return []
     threads = _threads(trace, log)
     if calls.device_ns is None:
@@ -79,6 +77,25 @@ def lines_of(calls: Calls, phases: Phases, kind: np.ndarray) -> list[Line]:
         for (index, in_phase), by_name in times.items()
     ]
     return sorted(lines, key=lambda line: -line.ms_per_step)
+
+
+def lines_at(trace: TraceColumns, rows: np.ndarray) -> list[tuple[str, int]]:
+    """The files and lines that were running as these events of the host began."""
+    if not (log := _log_of(trace)):
+        return []
+    found = {
+        index
+        for track, thread in _threads(trace, log).items()
+        for index in thread.running(trace.start[rows[trace.track[rows] == track]]).tolist()
+    }
+    return sorted({(unquote(log.places[index][0]), log.places[index][1]) for index in found - {NO_LINE}})
+
+
+def _log_of(trace: TraceColumns) -> LineLog | None:
+    try:
+        return msgspec.convert(trace.fact("profkit", "lines"), LineLog)
+    except msgspec.ValidationError:
+        return None
 
 
 def _threads(trace: TraceColumns, log: LineLog) -> dict[int, _Thread]:

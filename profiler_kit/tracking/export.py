@@ -8,6 +8,7 @@ from typing import Literal
 from msgspec import Struct
 
 from profiler_kit.analysis.findings.advice import Command
+from profiler_kit.analysis.lines import MOST_GIVEN
 from profiler_kit.analysis.results import command_of, measurement_of, with_analyses
 from profiler_kit.core.errors import Interrupted, ProfkitError
 from profiler_kit.core.measurement import Measurement, Observation
@@ -15,6 +16,7 @@ from profiler_kit.core.paths import XSPACE_FILE
 from profiler_kit.core.result import Run
 from profiler_kit.core.secrets import HIDDEN
 from profiler_kit.core.shell import run_word
+from profiler_kit.core.source import with_source
 from profiler_kit.storage import store
 from profiler_kit.tracking import mlflow, tensorboard
 
@@ -76,6 +78,8 @@ def _analyse(measurement: Measurement, path: Path, command: Command) -> None:
     measurement.analysis = explained(
         trace, f"{measurement.folder}/{path.name}", command, measurement.peak, update_bytes
     )
+    if measurement.sampled:
+        measurement.sampled = with_source(measurement.sampled, measurement.analysis.lines[:MOST_GIVEN])
     if not (path.parent / XSPACE_FILE).exists():  # TensorFlow's own says more than a conversion could.
         tensorboard.write_profile(path.parent, "host", to_xspace(trace, "host"))
     for rank in measurement.ranks[1:MAX_RANKS_CONVERTED]:

@@ -1,6 +1,6 @@
 """Turn evidence into findings."""
 
-from profiler_kit.analysis.findings import mistakes, timings, traces
+from profiler_kit.analysis.findings import mistakes, timings, traces, troubles
 from profiler_kit.analysis.findings.advice import Command, worded
 from profiler_kit.analysis.findings.evidence import TimingEvidence
 from profiler_kit.core.explanations import Explanation, Finding, TraceEvidence
@@ -13,7 +13,9 @@ def diagnose(evidence: TimingEvidence | TraceEvidence | list[Explanation], comma
         return [worded(each, command) for rule in traces.RULES for each in rule(evidence)]
     if isinstance(evidence, list):
         return [worded(each, command) for each in traces.stragglers(evidence)]
-    found = list(dict.fromkeys(worded(each, command) for rule in timings.RULES for each in rule(evidence)))
+    found = list(
+        dict.fromkeys(worded(each, command) for rule in (*troubles.RULES, *timings.RULES) for each in rule(evidence))
+    )
     known = {finding.code for finding in found}
     if DATA in (evidence.summary.phase_ms or {}):
         known.add("input_bound")  # A few traced steps say less of a loader than all the timed ones.

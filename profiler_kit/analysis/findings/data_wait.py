@@ -3,10 +3,10 @@
 from collections.abc import Iterator
 
 from profiler_kit.analysis.findings.advice import CHECK_WORKERS, Diagnosis
-from profiler_kit.analysis.findings.evidence import WORTH_SAYING, TimingEvidence, share_of
+from profiler_kit.analysis.findings.evidence import WORTH_SAYING, TimingEvidence, main_line, share_of
 from profiler_kit.analysis.findings.growth import growth_in_workers
 from profiler_kit.analysis.summary import watched_totals
-from profiler_kit.core.facts import Loader
+from profiler_kit.core.facts import Loader, Place
 from profiler_kit.core.frameworks import DEFAULT_FRAMEWORK, FRAMEWORKS
 from profiler_kit.core.measurement import COPY_TO_DEVICE, DATA, EPOCH_START, STEADY_WAIT
 
@@ -53,9 +53,12 @@ def _input(seen: TimingEvidence) -> Iterator[Diagnosis]:
         advice = FRAMEWORKS.get(seen.raw.config.framework, FRAMEWORKS[DEFAULT_FRAMEWORK]).loading_advice
     if workers is not None and seen.raw.config.device.startswith("cuda") and not loader.pin_memory:
         advice += " pin_memory=True lets the copy to the GPU overlap."
-    yield Diagnosis(
-        "input_bound", f"The step waits for data {share:.0%} of the time. {advice}", place=loader.loader_made_at
-    )
+    said, place = f"The step waits for data {share:.0%} of the time.", loader.loader_made_at
+    if not parts.get(EPOCH_START, 0.0) > parts.get(STEADY_WAIT, 0.0) and (line := main_line(seen, DATA)):
+        said += f" {line.share / share:.0%} of that is spent at {line.place}: `{line.source}`."
+        advice = f"Make that line cheaper, or do its work ahead of time. {'' if workers is None else advice}"
+        place = Place(line.file, line.line)
+    yield Diagnosis("input_bound", f"{said} {advice}".strip(), place=place)
 
 
 def _is_users_loop(seen: TimingEvidence) -> bool:

@@ -6,8 +6,9 @@ from typing import get_args
 
 from profiler_kit.analysis.findings import data_wait, growth, mistakes, padding
 from profiler_kit.analysis.findings.advice import RETAIN_MEMORY, Diagnosis
-from profiler_kit.analysis.findings.evidence import WORTH_SAYING, TimingEvidence, share_of
+from profiler_kit.analysis.findings.evidence import WORTH_SAYING, TimingEvidence, main_line, share_of
 from profiler_kit.analysis.summary import blocks_of, counted_steps, page_fault_ms, watched_totals
+from profiler_kit.core.facts import Place
 from profiler_kit.core.frameworks import FRAMEWORKS
 from profiler_kit.core.measurement import COMMUNICATION, DATA, OTHER, POWER_CAP, Observation
 from profiler_kit.core.ranks import STRAGGLING, slowest
@@ -89,7 +90,10 @@ def _remainder(seen: TimingEvidence) -> Iterator[Diagnosis]:
             name, ms = max(named.items(), key=lambda part: part[1])
             advice = " If a function of yours fetches the batches, name it with --data-fn, and it counts as data."
             said = f"{share:.0%} of the step is in no phase, and {ms / (seen.summary.typical_ms or ms):.0%} in {name}."
-            yield Diagnosis("large_remainder", said + ("" if DATA in (seen.summary.phase_ms or {}) else advice))
+            place = (line := main_line(seen, OTHER)) and Place(line.file, line.line)
+            yield Diagnosis(
+                "large_remainder", said + ("" if DATA in (seen.summary.phase_ms or {}) else advice), place=place
+            )
             return
         unseen = "" if DATA in (seen.summary.phase_ms or {}) else "loading data by other means than a DataLoader, "
         yield Diagnosis(

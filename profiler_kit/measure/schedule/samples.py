@@ -4,8 +4,10 @@ from pathlib import Path
 
 from msgspec import structs
 
+from profiler_kit.analysis.lines import pooled
 from profiler_kit.core import messages as m
 from profiler_kit.core.facts import Compiler, Facts
+from profiler_kit.core.lines import SampledLines
 from profiler_kit.core.measurement import (
     Block,
     Measurement,
@@ -15,6 +17,7 @@ from profiler_kit.core.measurement import (
 )
 from profiler_kit.core.nvml import CardState
 from profiler_kit.core.work import Work
+from profiler_kit.measure.stacks.sampler import StackSampler
 
 _FACTS = ("parameters", "trained_parameters", "input_shapes", "samples_per_step", "tokens_per_step", "recipe")
 _OF_A_COUNTED_STEP = ("flops_per_step", "flops_left_out", "tensor_memory", "unavailable")
@@ -125,6 +128,13 @@ def count_work(measurement: Measurement) -> None:
         measurement.flops_per_step = round(counted.flops_per_token * tokens)
     elif counted.flops_per_sample and measurement.samples_per_step:
         measurement.flops_per_step = round(counted.flops_per_sample * measurement.samples_per_step)
+
+
+def add_lines(measurement: Measurement, sampler: StackSampler, earlier: SampledLines | None = None) -> None:
+    measurement.sampled = pooled(earlier, sampler.lines())
+    if sampler.failure and not measurement.sampled:
+        why = f"No lines are named, because py-spy could not read the script's stack: {sampler.failure.rstrip('.')}."
+        measurement.unavailable = measurement.unavailable | {"lines": why}
 
 
 def add_trace(measurement: Measurement, path: str, traced: m.Traced) -> None:

@@ -3,7 +3,7 @@
 import statistics
 import time
 from collections.abc import Callable, Iterator
-from contextlib import ExitStack
+from contextlib import ExitStack, contextmanager
 from dataclasses import dataclass
 from operator import attrgetter
 from typing import NamedTuple
@@ -16,6 +16,7 @@ from profiler_kit.core.facts import Facts
 from profiler_kit.core.measurement import Trial
 from profiler_kit.measure.schedule import room, samples, turns
 from profiler_kit.measure.schedule.jobs import Job
+from profiler_kit.measure.stacks.sampler import StackSampler, rate_for
 from profiler_kit.measure.workers import host
 from profiler_kit.measure.workers.processes import WorkerFailed
 from profiler_kit.measure.workers.sites import Site, Worker
@@ -77,6 +78,7 @@ class Trials:
         self._site, self._workers = site, workers
         self._round, self._sitting, self._show = round_, sitting, show
         self.live: list[LiveTrial] = []
+        self._samplers: dict[LiveTrial, StackSampler] = {}
         self._cards = site.call(nvml.card_states)
 
     def check_room(self, waiting: list[Job]) -> None:
@@ -134,10 +136,29 @@ class Trials:
     def take_turns(self, cycles: Cycles) -> None:
         for each in self.live:
             each.trial.took_turns = len(self.live) > 1
-        for cycle, (share, members) in enumerate(cycles):
-            self._show("timing", share)
-            for turn in turns.order(members, cycle + self._round):
-                self._turn(*turn)
+        with self._sampling_stacks():
+            for cycle, (share, members) in enumerate(cycles):
+                self._show("timing", share)
+                for turn in turns.order(members, cycle + self._round):
+                    self._turn(*turn)
+
+    @contextmanager
+    def _sampling_stacks(self) -> Iterator[None]:
+        """Of the trials that are scripts. All samplers run during every turn, so that they slow each trial alike."""
+        samplers = {
+            each: StackSampler(started.pid, rate_for(started) // len(self.live))
+            for each in self.live
+            if (started := each.job.started) and started.pid
+        }
+        self._samplers = samplers
+        try:
+            yield
+        finally:
+            for sampler in samplers.values():
+                sampler.stop()
+            for each, sampler in samplers.items():
+                sampler.finish()
+                samples.add_lines(each.job.measurement, sampler, each.job.measurement.sampled)
 
     def pause(self) -> None:
         """Before a turn, let the last one's threads go to sleep."""
@@ -162,6 +183,8 @@ class Trials:
         live.trial.memory = timed.memory
         samples.add_work(live.job.measurement, timed.work)
         live.needs_counts = bool(timed.work and timed.work.needs_counts)
+        if sampler := self._samplers.get(live):
+            sampler.add(timed.spans)
         if timed.facts:
             live.job.measurement.facts |= timed.facts
         live.steps += timed.block.steps

@@ -17,12 +17,13 @@ from contextlib import closing, suppress
 from pathlib import Path
 from typing import Any
 
-from profiler_kit.core import allocators, messages as m, nvml, stacks, wire
+from profiler_kit.core import allocators, messages as m, nvml, wire
 from profiler_kit.core.config import UNKNOWN, Plan
 from profiler_kit.core.errors import ProfkitError, Unsupported, ending, over_the_limit
 from profiler_kit.core.frameworks import DEFAULT_FRAMEWORK
-from profiler_kit.core.paths import SCRATCH_VARIABLE
+from profiler_kit.core.paths import PID_VARIABLE, SCRATCH_VARIABLE
 from profiler_kit.core.secrets import LOGIN_VARIABLES, Secrets, hide_uri
+from profiler_kit.measure.stacks.stalls import whereabouts
 from profiler_kit.measure.workers import host_memory, interpreters
 from profiler_kit.measure.workers.pseudo_terminal import Terminal
 from profiler_kit.measure.workers.release import Release
@@ -137,6 +138,8 @@ class LocalWorker:
         self._open, self._release = True, release
         release.started()
         self.uploads: list[str] = []
+        self._ranks: dict[int, int] = {}
+        """By process id."""
 
     def ask(self, request: m.Message, expected: type[Answer]) -> Answer:
         self._note_secrets(request)
@@ -145,14 +148,16 @@ class LocalWorker:
         try:
             wire.send(self._channel, request)
             while m.is_progress(answer := self._receive()):
+                if isinstance(answer, m.Joined):
+                    self._ranks[answer.pid] = answer.rank
                 if isinstance(answer, m.Warn) and answer.text not in self._launcher.warnings:
                     self._launcher.warnings.add(answer.text)
                     log.warning("%s", answer.text)
         except TimeoutError:
-            hung = stacks.hung_ranks(self._launcher.scratch, self._pid)
+            hung = whereabouts(self._pid, self._ranks or {self._pid: 0}).text
             self.close()
-            message = f"No progress for {self._timeout_s:g} s. {hung}If it is slow rather than stuck, raise --timeout."
-            raise WorkerFailed(m.Failed("timeout", message)) from None
+            message = f"No progress for {self._timeout_s:g} s. {hung} If it is slow rather than stuck, raise --timeout."
+            raise WorkerFailed(m.Failed("timeout", " ".join(message.split()))) from None
         except (EOFError, OSError):
             raise WorkerFailed(self._cause_of_death()) from None
         if isinstance(answer, m.Failed):
@@ -259,7 +264,7 @@ class Launchers:
     def _environ(self) -> dict[str, str]:
         # What the user's code prints goes to a log.
         environ = {name: value for name, value in os.environ.items() if name not in LOGIN_VARIABLES}
-        environ[SCRATCH_VARIABLE] = str(self.scratch)
+        environ |= {SCRATCH_VARIABLE: str(self.scratch), PID_VARIABLE: str(os.getpid())}
         if "MLFLOW_TRACKING_URI" in environ:
             environ["MLFLOW_TRACKING_URI"] = hide_uri(environ["MLFLOW_TRACKING_URI"])
         # A cache of the run's own makes the first compilation cold and later rounds cheap. Importing

@@ -3,7 +3,8 @@
 from profiler_kit.analysis.why import layers_behind, operators_behind
 from profiler_kit.core.explanations import Change
 from profiler_kit.core.result import Result, Run
-from profiler_kit.reports.document import Bar, Heading, Paragraph, Table
+from profiler_kit.reports import lines
+from profiler_kit.reports.document import Bar, Heading, Listing, Paragraph, Table
 from profiler_kit.reports.page.figures import Fold, Piece, Section
 from profiler_kit.reports.text import figure, signed
 
@@ -18,9 +19,15 @@ def section(run: Run, candidates: list[tuple[str, Result]]) -> list[Piece]:
     parts: list[Piece] = []
     for name, result in candidates:
         baseline = run.results[result.baseline or 0]
+        moved = (
+            [Listing(lines.changes(result.comparison.lines).splitlines())]
+            if result.comparison and result.comparison.lines
+            else []
+        )
         if not (result.comparison and result.comparison.why is not None and baseline.analysis and result.analysis):
+            parts += [Heading(name), *moved] if moved else []
             continue
-        parts.append(Heading(name))
+        parts += [Heading(name), *moved]
         if not result.comparison.why:
             parts.append(Paragraph("No kind of work moved by 2% of the step."))
         for change in result.comparison.why:

@@ -11,10 +11,12 @@ from typing import Any
 
 import psutil
 
-from profiler_kit.core import launch_env, messages as m, stacks
+from profiler_kit.core import launch_env, messages as m
 from profiler_kit.core.config import given_to_script
 from profiler_kit.core.errors import ProfkitError, Unsupported
+from profiler_kit.core.lines import allow_sampling
 from profiler_kit.core.measurement import DATA, WHOLE_STEP
+from profiler_kit.core.paths import PID_VARIABLE
 from profiler_kit.core.provenance import imported_modules
 from profiler_kit.runtime import entropy, faults
 from profiler_kit.runtime.backends import checks
@@ -23,6 +25,7 @@ from profiler_kit.runtime.drivers.checkpoints import follow_checkpoints
 from profiler_kit.runtime.drivers.jax_pacer import JaxPacer
 from profiler_kit.runtime.drivers.named import NamedFunctions
 from profiler_kit.runtime.drivers.outbox import Outbox
+from profiler_kit.runtime.drivers.queues import follow_queues
 from profiler_kit.runtime.drivers.steps import StepFinder
 from profiler_kit.runtime.drivers.trial import TrialLoop
 from profiler_kit.runtime.drivers.user_loop import UserLoop
@@ -43,15 +46,15 @@ class ScriptFollower:
         self._loop = (
             TrialLoop(request, outbox) if request.source else UserLoop(plan, request.trace, outbox.send, self._stop)
         )
-        if request.source and request.source.torchrun and os.getppid() == outbox.profkit_pid:
-            self._dump_stack_on_signal(*job.rank())  # It may hang before its first step.
         if request.sampling:
             entropy.install((request.config.seed, os.environ.get("RANK")))
         faults.report_to(self._loop.give_up)
         self._steps = steps = StepFinder(self._loop)
         steps.marked, steps.inference = bool(plan.step_fn), request.config.inference
         # Another thread may be the first to import a framework.
-        steps.main = steps.thread = self._loop.sampler.thread = threading.main_thread().ident or get_ident()
+        steps.main = steps.thread = threading.main_thread().ident or get_ident()
+        allow_sampling(int(os.environ.get(PID_VARIABLE, outbox.profkit_pid)))
+        follow_queues(steps)
         self._loop.check, self._loop.on_join = self._check, self._join
         self._torch: Any = None
         self._is_fork = self._is_helper = self._stopping = self._has_finished = self._in_step = False
@@ -94,17 +97,11 @@ class ScriptFollower:
         faults.guarded(self._torch.models.listen)(self._named)
 
     def _join(self, joined: m.Joined) -> None:
-        if self._request.source:
-            self._dump_stack_on_signal(joined.rank, joined.world_size)
-        elif not self._follows_checkpoints:
+        if not (self._request.source or self._follows_checkpoints):
             self._follows_checkpoints = True
             follow_checkpoints(self._loop)
         if self._is_fork and (util := sys.modules.get("multiprocessing.util")):
             util.Finalize(None, self.finish, exitpriority=100)  # Its children end without running `atexit`.
-
-    def _dump_stack_on_signal(self, rank: int, world_size: int) -> None:
-        if world_size > 1:
-            stacks.dump_on_signal(rank, self._outbox.profkit_pid)
 
     def _hook_paddle(self, paddle: Any) -> None:
         from profiler_kit.runtime.backends.paddlepaddle.hooks import PaddleHooks

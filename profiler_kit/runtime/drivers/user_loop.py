@@ -1,6 +1,7 @@
 """Record a loop that the user's code drives. The recorder runs only between its steps."""
 
 import math
+import os
 import statistics
 import sys
 from collections import deque
@@ -24,7 +25,6 @@ from profiler_kit.runtime.drivers.inputs import StepInputs
 from profiler_kit.runtime.drivers.ledger import Ledger
 from profiler_kit.runtime.drivers.loop_trace import LoopTrace
 from profiler_kit.runtime.drivers.observer import Observer
-from profiler_kit.runtime.drivers.sampler import Sampler
 from profiler_kit.runtime.drivers.work import LoopWork
 from profiler_kit.runtime.recorder import Recorder, Stage, Step
 
@@ -58,7 +58,6 @@ class UserLoop:
         self.code: set[CodeType] = set()
         """The functions that hold the loop, as opposed to those that it calls."""
 
-        self.sampler = Sampler(self.clock, self.code)
         self.check: Callable[[m.Started], None] = lambda started: None
         self.loader = Loader()
         self.batch_size: int | None = None
@@ -131,6 +130,14 @@ class UserLoop:
     def note_loop_code(self) -> None:
         """Call it from a hook that the loop itself sets off."""
         self.code.update(frame.f_code for frame in functions.frames())
+        self._note_loop_lines()
+
+    def _note_loop_lines(self) -> None:
+        """Those that are on the stack wherever the loop has called us from."""
+        lines, known = {(x.f_code.co_filename, x.f_lineno) for x in functions.frames()}, self.recorder.loop_lines
+        self.recorder.loop_lines = {each for each in lines if functions.is_users(each[0])} & (
+            lines if known is None else known
+        )
 
     def end_step(self, samples: float, skipped: Any = False, tokens: int = 0) -> None:
         """`samples` is NaN where a batch did not show its size."""
@@ -139,11 +146,12 @@ class UserLoop:
             self._discard_step()
             return
         readings, graphs = self.clock.cut(), self.observer.graphs()
-        sampled = self.sampler.take() if self.sampler.seen else ()
-        self.latest_step = Step(readings, skipped, samples, graphs - self._graphs, tokens, self.inputs.cut(), sampled)
+        self.steps_seen += 1
+        self.latest_step = Step(
+            readings, skipped, samples, graphs - self._graphs, tokens, self.inputs.cut(), self.steps_seen
+        )
         self._steps.append(self.latest_step)
         self._graphs = graphs
-        self.steps_seen += 1
         self.due = len(self._steps) >= self._wanted or readings[-1][1] > self._deadline_ns
 
     def between_steps(self) -> None:
@@ -167,7 +175,6 @@ class UserLoop:
         self.observer.discard_flop_count()
         self.inputs.validated()
         self.observer.validated()
-        self.sampler.take()
         self.recorder.stop_tracing()
         self.alive()
 
@@ -202,7 +209,6 @@ class UserLoop:
         if self._steps and not self.has_stopped:
             self._advance()
         self._stages.close()
-        self.sampler.stop()
         self.recorder.stop_tracing()
         self.observer.close()
         with faults.ignored():  # After a device error, the last events are never reached.
@@ -220,7 +226,6 @@ class UserLoop:
     def _pass_on(self, message: m.Message) -> None:
         if isinstance(message, m.Timed):
             message.facts = self.observer.later_facts()
-            self.sampler.start_if_needed(message.block)
         if isinstance(message, m.Timed) and not message.warming_up:
             self._sent_steps += message.block.steps
             self._sent_ms += sum(map(sum, message.block.phase_ms.values()))
@@ -239,6 +244,7 @@ class UserLoop:
                 self.ledger.add_steps(steps, inspected=self._inspecting or self.clock.on_phase is not None)
             if not self._has_joined:
                 self._join()
+                self._note_loop_lines()
             self._wanted = self._stages.send(steps)
         except Exception as error:  # No fault of ours may end a training run.
             if faults.is_from_signal_handler(error):
@@ -265,7 +271,7 @@ class UserLoop:
         """Once measuring has stopped, end whatever would slow the training. `--steps` still ends the script."""
         self.due = False
         if not self._released:
-            closers = self._stages.close, self.sampler.stop, self.recorder.stop_tracing, self.observer.close
+            closers = self._stages.close, self.recorder.stop_tracing, self.observer.close
             for close in (*closers, partial(self.clock.use, Device())):
                 with faults.ignored():
                     close()
@@ -361,6 +367,9 @@ class UserLoop:
         """Add the facts that are known only after the whole warm-up."""
         started.settings.batch_size, started.warm_up.skipped_updates = self.batch_size, self.updates_skipped
         started.facts |= Facts(loader=self.loader)
+        started.pid = os.getpid()
+        if self.recorder.latest and (block := self.recorder.latest.block).wall_s:
+            started.cores_used = block.cpu_s / block.wall_s
         # The first step may have read ahead, and an epoch's last batch may be short.
         usual = list(self._latest_samples)[1:] or self._latest_samples
         started.samples_per_step = int(statistics.median_high(usual)) if usual else None

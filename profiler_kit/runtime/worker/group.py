@@ -92,6 +92,7 @@ class Group:
         rank = self._ranks.get(channel)
         if isinstance(message, m.Joined):
             self._join(channel, message)
+            self._send(message)
         elif message and m.is_progress(message):
             self._send(message if not rank else m.Alive())
         elif rank is not None:
@@ -145,7 +146,7 @@ def _merged(answers: list[Any]) -> m.Message:
     match first:
         case m.Timed():
             merged = ranks.merge([ranks.RankSteps([answer.block], answer.memory) for answer in answers])[1]
-            return m.Timed(merged.blocks[0], merged.memory, work=first.work, facts=first.facts)
+            return m.Timed(merged.blocks[0], merged.memory, work=first.work, facts=first.facts, spans=first.spans)
         case m.Started():
             return structs.replace(
                 first,

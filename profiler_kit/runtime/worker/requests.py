@@ -13,13 +13,15 @@ from typing import Any, cast
 
 from msgspec import structs
 
-from profiler_kit.core import messages as m, stacks, wire
+from profiler_kit.core import messages as m, wire
 from profiler_kit.core.catalog import Source
 from profiler_kit.core.config import Config
 from profiler_kit.core.errors import NothingTrained, OutOfMemory, ProfkitError, Unsupported
 from profiler_kit.core.facts import Facts, Loader
 from profiler_kit.core.frameworks import FRAMEWORKS
+from profiler_kit.core.lines import OURS, allow_sampling
 from profiler_kit.core.measurement import Observation
+from profiler_kit.core.paths import PID_VARIABLE
 from profiler_kit.core.provenance import imported_modules
 from profiler_kit.core.training_sample import Sampling
 from profiler_kit.core.workload import Workload
@@ -27,7 +29,6 @@ from profiler_kit.runtime import backends, entropy
 from profiler_kit.runtime.backends import checks, nests
 from profiler_kit.runtime.drivers.feeder import Feeder
 from profiler_kit.runtime.drivers.workload import WorkloadLoop
-from profiler_kit.runtime.functions import OURS
 from profiler_kit.runtime.worker import builders, environment, isolation, scripts
 from profiler_kit.runtime.worker.group import Group, RankFailed
 
@@ -36,8 +37,7 @@ _FRAMEWORK_OF = {framework.imports[0]: name for name, framework in FRAMEWORKS.it
 
 def serve(channel: socket.socket, framework: str, rank: int | None = None) -> None:
     faulthandler.enable()
-    if rank is not None:
-        stacks.dump_on_signal(rank, os.getppid())
+    allow_sampling(int(os.environ[PID_VARIABLE]))
     # A data loader's child that kept the socket open would hide this process's death from the parent.
     os.register_at_fork(after_in_child=channel.close)
     worker = RequestHandler(channel, framework, rank)

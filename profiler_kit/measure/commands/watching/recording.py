@@ -17,8 +17,10 @@ from profiler_kit.core.errors import ProfkitError
 from profiler_kit.core.facts import Facts
 from profiler_kit.core.measurement import Measurement, Memory, Trial, WarmUp
 from profiler_kit.core.wall_time import Spent
+from profiler_kit.measure.commands.watching.slowdown import StepHistory, with_line
 from profiler_kit.measure.commands.watching.tally import Tally
 from profiler_kit.measure.schedule import samples
+from profiler_kit.measure.stacks.sampler import StackSampler, rate_for
 from profiler_kit.measure.workers import host
 
 
@@ -37,6 +39,9 @@ class Recording:
         self._traced: m.Traced | None = None
         self._warming, self._timed = Tally(), Tally()
         self._memory: Memory | None = None
+        self._history = StepHistory()
+        self._sampler: StackSampler | None = None
+        self.latest_step = 1
 
     @property
     def has_ended(self) -> bool:
@@ -57,6 +62,10 @@ class Recording:
                 (self._warming if message.warming_up else self._timed).add(message)
                 self._memory = message.memory
                 samples.add_work(self.measurement, message.work)
+                if message.spans and self._sampler:
+                    self._sampler.add(message.spans)
+                    self._history.add(message.block, numbers := message.spans.steps)
+                    self.latest_step = max(numbers, default=self.latest_step)
             case m.Started():
                 self._begin(message)
             case m.Traced():
@@ -75,6 +84,8 @@ class Recording:
 
     def _begin(self, started: m.Started) -> None:
         measurement, self.started = self.measurement, started
+        if started.pid and not self._sampler:
+            self._sampler = StackSampler(started.pid, rate_for(started))
         samples.add_facts(measurement, started)
         samples.add_other_programs(measurement, nvml.state_of(started.gpu_ids, self._cards))
         samples.add_effects(measurement, started.observations)
@@ -87,6 +98,10 @@ class Recording:
         seen = {"threads": host.logical_cores()} | failed | started.settings.config_fields() | took_effect
         measurement.config = structs.replace(self._asked, **seen)
         measurement.device_name = started.device_name or host.cpu_name()
+
+    def stop_sampling(self) -> None:
+        if self._sampler:
+            self._sampler.finish()
 
     def add_trace(self) -> None:
         """Move it out of the process's own folder."""
@@ -145,6 +160,9 @@ class Recording:
         ]
         measurement.samples_per_step = max(1, round(totals.samples / totals.steps)) if totals.samples else None
         samples.count_work(measurement)
+        if self._sampler:
+            samples.add_lines(measurement, self._sampler)
+            measurement.slowdown = with_line(self._history.slowdown(), self._sampler)
         if tally is self._warming:
             notes.append("The loop ended during warm-up, so these are its first steps, which are often slower.")
         size = 0 if measurement.facts.accumulation else measurement.samples_per_step or 0

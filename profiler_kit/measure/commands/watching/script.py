@@ -107,7 +107,7 @@ def _run(call: ScriptCall, config: Config, session: Session) -> tuple[int, Statu
         collector.start()
         code = script.wait()
         session.ended_at = time.perf_counter()
-        collector.finish()
+        collector.finish(code)
     if session.shells_ended:
         return 0, "ok", None
     if collector.timed_out:

@@ -16,6 +16,7 @@ from profiler_kit.analysis.results import results_of
 from profiler_kit.core import launch_env, messages as m, nvml
 from profiler_kit.core.config import Config, Plan
 from profiler_kit.core.errors import ProfkitError
+from profiler_kit.core.lines import Stall
 from profiler_kit.core.measurement import (
     Code,
     Measurement,
@@ -90,6 +91,7 @@ class Session:
         """When the user's command or loop began and ended, by `perf_counter`."""
 
         self.shells_ended = False
+        self.stalls: list[Stall] = []
         self._ranks: dict[Hashable, Recording] = {}
         self._left_out: dict[Hashable, m.Joined] = {}
         self._no_step = m.NoStep(launch_env.NO_FRAMEWORK, 0)
@@ -108,6 +110,10 @@ class Session:
     def is_training(self) -> bool:
         return not all(each.has_ended for each in list(self._ranks.values()))
 
+    @property
+    def ranks_by_pid(self) -> dict[int, int]:
+        return {each.joined.pid: each.joined.rank for each in self._ranks.values() if not each.has_ended}
+
     def measures(self, process: Hashable) -> bool:
         return process in self._ranks
 
@@ -121,7 +127,8 @@ class Session:
             case m.Joined():
                 self._join(message, process)
             case m.Restart():
-                self._ranks.pop(process, None)
+                if self._ranks.pop(process, None) and recording:
+                    recording.stop_sampling()
                 self._left_out.pop(process, None)
             case m.ShellsEnded():
                 self.shells_ended = True
@@ -161,6 +168,8 @@ class Session:
         )
         if was_a_try or (all(each.joined.inference for each in known) and not joined.inference):
             self._left_out |= {key: each.joined for key, each in self._ranks.items()}
+            for each in known:
+                each.stop_sampling()
             self._ranks = {}
         others = [each.joined for each in self._ranks.values()]
         job = joined.world_size, joined.inference
@@ -194,6 +203,7 @@ class Session:
     def conclude(self, status: Status, message: str | None) -> None:
         """The loop is over."""
         for recording in self._ranks.values():
+            recording.stop_sampling()
             recording.add_trace()
         for folder in Path(self.trace_request.path).parent.glob("process-*"):
             shutil.rmtree(folder, ignore_errors=True)
@@ -236,7 +246,7 @@ class Session:
         ):
             files = ", ".join(dict.fromkeys(os.path.basename(each.file or "Python") for each in others))
             notes.append(f"Only one training is measured. {len(others)} other process(es) took steps too: {files}.")
-        self.run.notes = notes
+        self.run.notes, self.measurement.stalls = notes, list(self.stalls)
 
     def _save(self) -> None:
         self.run.results, _ = results_of([self.measurement], self.run.environment["logical_cores"])
