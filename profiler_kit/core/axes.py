@@ -34,7 +34,7 @@ class Axis:
     """From a config to its words in a report's heading, or to nothing. Without this, the label stands there."""
 
     reference: str | int | None = None
-    """For an axis that changes the numerics, the value that the numerical check compares with."""
+    """For an axis that changes the numerics, the value that the numerical check compares with. It may be `AS_IS`."""
 
     changes_training: bool = False
     """Whether another value trains something else, and not just the same at another speed."""
@@ -44,6 +44,9 @@ class Axis:
 
     instead: str = ""
     """What to do for a script that does not take it."""
+
+    needs_script: bool = False
+    """Whether only a script takes it."""
 
     in_watch: tuple[str, str] | None = None
     """If `watch` takes it, with one value: what the help calls that value, and the help."""
@@ -86,6 +89,15 @@ _PRECISION_ALIASES = {
     "16_true": "fp16-true",
 }
 """As Lightning spells them."""
+
+
+def _for_scripts(name: str, read: Reader, value: str, help: str) -> Axis:
+    """An axis that changes one thing in a script. `watch` calls its value `value`."""
+    in_run = f"{value}: {help} [left alone]"
+    return Axis(name, read, in_run, reference=AS_IS, needs_script=True, in_watch=(value, help[0].upper() + help[1:]))
+
+
+_OFF = choice("off", false="off")
 
 # The first row varies slowest in a run's list of configs.
 _ROWS = (
@@ -235,5 +247,12 @@ _ROWS = (
         reference="off",
         in_watch=("VALUE", "off or on: whether the CPU treats denormal numbers as zero."),
     ),
+    _for_scripts("anomaly_detection", _OFF, "off", "keep a script from switching anomaly detection on."),
+    _for_scripts("gc_collect", _OFF, "off", "skip the gc.collect() in a script's loop."),
+    _for_scripts("empty_cache", _OFF, "off", "skip the empty_cache() in a script's loop."),
+    _for_scripts("gc_freeze", choice("on", true="on"), "on", "call gc.freeze() before a script's loop."),
+    _for_scripts("deterministic_fill", _OFF, "off", "keep a script's deterministic mode from filling new tensors."),
+    _for_scripts("prefetch_factor", count(1, 1024), "N", "the batches that each of a script's workers loads ahead."),
+    _for_scripts("opencv_threads", count(0, 1024), "N", "the threads of OpenCV in a script and its workers."),
 )
 AXES = {axis.name: axis for axis in _ROWS}

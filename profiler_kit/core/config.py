@@ -77,6 +77,13 @@ class Config(Struct, frozen=True, kw_only=True):
 
     sharding: str = "ddp"
     persistent_workers: str | None = None
+    anomaly_detection: str | None = None
+    gc_collect: str | None = None
+    empty_cache: str | None = None
+    gc_freeze: str | None = None
+    deterministic_fill: str | None = None
+    prefetch_factor: int | None = None
+    opencv_threads: int | None = None
 
     def settings(self) -> dict[str, Any]:
         """Every setting under a flat name, such as `precision` or `arg.depth`."""
@@ -227,7 +234,8 @@ def varying(configs: list[Config]) -> list[str]:
 def spell(name: str, value: Any) -> str:
     """A setting's value as a user would type it."""
     if value is None:
-        left_alone = dict.fromkeys(("threads", "workers", "persistent_workers"), AS_IS)
+        in_scripts = (name for name, axis in AXES.items() if axis.needs_script)
+        left_alone = dict.fromkeys(("threads", "workers", "persistent_workers", *in_scripts), AS_IS)
         return (left_alone | {"revision": "working tree", "optimizer": "own"}).get(name, "-")
     if isinstance(value, bool):
         return str(value).lower()

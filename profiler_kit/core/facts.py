@@ -150,6 +150,10 @@ class Mistakes(Struct, kw_only=True, omit_defaults=True):
     gpu_waits: list[GpuWaits] | None = None
     """The most frequent first."""
 
+    opencv_threads: int | None = None
+    taken_out: dict[str, list[Place]] | None = None
+    """For each setting that takes calls out of a script, where they are."""
+
 
 class Facts(Struct, kw_only=True, omit_defaults=True):
     loader: Loader = field(default_factory=Loader)

@@ -132,6 +132,8 @@ class Block(Struct, kw_only=True, omit_defaults=True):
 
     live: LiveMemory | None = None
     calls: list[TimedCalls] = []
+    collecting_ms: float | None = None
+    """In a script's trial, the garbage collections that Python started by itself."""
     workers: WorkersMemory | None = None
 
     @property

@@ -68,7 +68,7 @@ def _axis(name: str) -> Option:
     row = Option(name, "LIST", partial(readers.axis, read=axis.read), "axes", _MODEL, axis.help, repeats=True)
     if axis.in_watch:
         row = replace(row, commands=_STEPS, overrides=_in_watch(*axis.in_watch))
-    return replace(row, short_flags=axis.short_flags)
+    return replace(row, short_flags=axis.short_flags, needs_script=axis.needs_script)
 
 
 _TRIALS = ("run", "tune")

@@ -87,7 +87,17 @@ class Tuning(Struct, kw_only=True):
     stage: Literal["race", "confirm", "done"] = "race"
 
 
-_BESIDE_THE_MODEL = ("allocator", "workers", "persistent_workers", "optimizer")
+_BESIDE_THE_MODEL = (
+    "allocator",
+    "workers",
+    "persistent_workers",
+    "optimizer",
+    "gc_collect",
+    "empty_cache",
+    "gc_freeze",
+    "prefetch_factor",
+    "opencv_threads",
+)
 
 
 def is_checked(name: str, value: Any) -> bool:

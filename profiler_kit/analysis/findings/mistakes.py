@@ -14,6 +14,7 @@ COSTLY = 0.03
 """Of the step, without the debugging and clean-up in it, which may dwarf another mistake."""
 
 LARGE_GRAPH_BYTES = 16_000_000
+LONG_VALIDATION = 0.3
 
 CODES = (
     "anomaly_detection", "gc_in_loop", "empty_cache_in_loop", "deterministic_fill", "hand_written_attention",
@@ -132,6 +133,21 @@ def _validation_with_gradients(seen: TimingEvidence) -> Iterator[Diagnosis]:
         )
 
 
+def _long_validation(seen: TimingEvidence) -> Iterator[Diagnosis]:
+    """Start-up and our own work would hide it in a short run, and not in the real one."""
+    if not (wall := seen.raw.wall_s):
+        return
+    training_s = wall.steps + wall.validation + wall.checkpoints
+    if wall.validation > LONG_VALIDATION * training_s and wall.validation > 1:
+        place = found.place if (found := seen.raw.facts.mistakes.validation_pass) else None
+        yield Diagnosis(
+            "long_validation",
+            f"Validation{_at(place)} takes {wall.validation:,.1f} s, or {wall.validation / training_s:.0%} of the "
+            "training. Validate less often or on fewer samples, or give it larger batches.",
+            place=place,
+        )
+
+
 def with_place(finding: Finding, facts: Facts) -> Finding:
     """A trace's finding, with the place that the script's first steps showed."""
     found = facts.mistakes
@@ -145,4 +161,4 @@ def with_place(finding: Finding, facts: Facts) -> Finding:
     return Finding(finding.code, f"{finding.message} {said}", place.file, place.line)
 
 
-RULES = (_anomaly_detection, _clean_ups, _attention, _parameter_groups, _validation_with_gradients)
+RULES = (_anomaly_detection, _clean_ups, _attention, _parameter_groups, _validation_with_gradients, _long_validation)

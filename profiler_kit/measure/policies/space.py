@@ -4,10 +4,11 @@ import math
 from collections.abc import Iterator
 from typing import Any, NamedTuple
 
-from profiler_kit.analysis.summary import Summary, page_fault_ms, summarize
+from profiler_kit.analysis.findings.mistakes import anomaly_cost, clean_up_costs
+from profiler_kit.analysis.summary import Summary, blocks_of, page_fault_ms, summarize
 from profiler_kit.core import allocators
 from profiler_kit.core.frameworks import DEFAULT_FRAMEWORK, FRAMEWORKS
-from profiler_kit.core.measurement import DATA, Measurement
+from profiler_kit.core.measurement import DATA, EMPTY_CACHE, EPOCH_START, GC_COLLECT, Measurement
 from profiler_kit.core.search import Setting, Tuning
 from profiler_kit.measure.traits import traits_of
 
@@ -35,6 +36,7 @@ def settings_to_try(baseline: Measurement, machine: Cpu, tuning: Tuning) -> list
         in_model = (*_precisions(baseline, machine), *_convolutions(baseline), *_compilers(baseline))
         found += [(name, value, gain * computing) for name, value, gain in in_model]
         found += _optimizer(baseline, summary)
+        found += [*_waste(baseline, summary), *_loading(baseline, summary)] if baseline.config.script else []
     # profkit never undoes a script's own choice, so another value would have no effect.
     held = {*tuning.given, *(baseline.facts.in_use or []), *(["precision"] if tuning.exact else [])}
     expected = {(name, repr(value)): gain for name, value, gain in found}
@@ -59,6 +61,38 @@ def _workers(baseline: Measurement, summary: Summary, machine: Cpu) -> Found:
     counts.sort(key=lambda count: abs(math.log(count / max(1.0, enough))))
     for place, count in enumerate(counts[: 4 if waiting > 0.05 else 1]):
         yield "workers", count, -math.log(1 - waiting) / 4**place
+
+
+def _loading(baseline: Measurement, summary: Summary) -> Found:
+    """What else may help a script's loader, which has workers already."""
+    facts, step_ms = baseline.facts, summary.typical_ms or 1.0
+    if not facts.loader.num_workers:
+        return
+    timed_start_ms = summary.phase_parts_ms.get(DATA, {}).get(EPOCH_START, 0.0)
+    starting = max(facts.epoch_start_ms_per_step(), timed_start_ms) / step_ms
+    if starting > 0.01 and not facts.loader.persistent_workers:
+        yield "persistent_workers", "on", math.log1p(starting)
+    waiting = share(summary, DATA) - timed_start_ms / step_ms
+    # A longer queue evens out uneven batches, and cannot help workers that are too slow on average.
+    if 0.02 < waiting < 0.5:
+        yield "prefetch_factor", 4 * (facts.loader.prefetch_factor or 2), waiting / 4
+    # OpenCV's threads take cores from the other workers, and on a CPU from the model.
+    if (facts.mistakes.opencv_threads or 0) > 1 and (waiting > 0.02 or baseline.config.device == "cpu"):
+        yield "opencv_threads", 0, 0.03 + waiting / 4
+
+
+def _waste(baseline: Measurement, summary: Summary) -> Found:
+    """What a script does for nothing."""
+    shares = {name: clean_up_costs(baseline, name)[1] for name in (GC_COLLECT, EMPTY_CACHE)}
+    # On a GPU, most of what it costs comes later, when the memory is fetched again.
+    shares[EMPTY_CACHE] += 0.05 if shares[EMPTY_CACHE] and baseline.config.device != "cpu" else 0.0
+    shares["anomaly_detection"] = anomaly_cost(baseline, summary)[1]
+    shares["deterministic_fill"] = 0.1 if baseline.facts.mistakes.fills_new_tensors else 0.0
+    blocks = blocks_of(baseline)
+    shares["gc_freeze"] = sum(x.collecting_ms or 0.0 for x in blocks) / (1000 * sum(x.wall_s for x in blocks) or 1.0)
+    for name, part in shares.items():
+        if part > 0.01:
+            yield name, "on" if name == "gc_freeze" else "off", -math.log(1 - min(0.99, part))
 
 
 def _allocators(baseline: Measurement, summary: Summary, machine: Cpu) -> Found:

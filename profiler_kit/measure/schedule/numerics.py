@@ -28,7 +28,7 @@ DRAWS_NUMBERS = "The model draws random numbers, and another precision, layout o
 
 CONFIG_FAILED = "The baseline runs here, and this config does not: "
 
-LOADING = ("workers", "persistent_workers")
+LOADING = ("workers", "persistent_workers", "prefetch_factor", "opencv_threads")
 LARGEST_FILE_READ = 1 << 20
 
 Take = Callable[[Config, Sampling], TrainingSample]

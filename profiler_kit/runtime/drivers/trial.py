@@ -9,6 +9,7 @@ import time
 from profiler_kit.core import messages as m
 from profiler_kit.core.errors import OutOfMemory, ProfkitError
 from profiler_kit.core.measurement import DATA, WarmUp
+from profiler_kit.core.wall_time import COLLECTIONS
 from profiler_kit.runtime.clock import device_ms, host_ms, step_only
 from profiler_kit.runtime.drivers.outbox import Outbox
 from profiler_kit.runtime.drivers.user_loop import WARM_UP_STEPS, UserLoop
@@ -27,9 +28,15 @@ class TrialLoop(UserLoop):
         self._outbox, self._checks_numerics = outbox, request.sampling is not None
         self._least_warmup = max(WARM_UP_STEPS, request.least_warmup)
         self._remarks: list[str] = []
-        self._speaks_at = 0.0
+        self._speaks_at = self._collected_s = 0.0
         super().__init__(request.plan, None, outbox.send)
         self.recorder.is_finite = lambda: self.observer.is_finite()
+
+    def _pass_on(self, message: m.Message) -> None:
+        if isinstance(message, m.Timed):
+            total_s = sum(each.seconds for each in self.ledger.collections.costs() if each.name == COLLECTIONS)
+            message.block.collecting_ms, self._collected_s = round(1000 * (total_s - self._collected_s), 3), total_s
+        super()._pass_on(message)
 
     def remark(self, text: str) -> None:
         self._remarks.append(text)
@@ -107,6 +114,7 @@ class TrialLoop(UserLoop):
     def _warm_up(self) -> Stage[None]:
         """A set number of steps, so that all configs time the same stretch of the script, on every rank."""
         started = yield from self._first_step(self._plan.memory_limit_bytes)
+        self.ledger.collections.start()
         started.built_at = time.time() - started.warm_up.first_step_ms / 1000
         yield from self._survey(started, 1)
         counted = yield from self._count(started, 2 if self._plan.warmup is None else min(2, self._plan.warmup - 2))

@@ -16,14 +16,18 @@ from profiler_kit.core.facts import (
     ValidationPass,
 )
 from profiler_kit.core.measurement import EMPTY_CACHE, GC_COLLECT, TimedCalls
+from profiler_kit.core.wall_time import WallTime
 
 HERE, THERE = Place("train.py", 7), Place("model.py", 9)
 
 
-def findings(calls=(), analysis=None, **mistakes):
+def findings(calls=(), analysis=None, validation_s=0.0, **mistakes):
     """Of ten steps of 100 ms."""
     result = made_up.of_trials([made_up.trial([made_up.block([100.0] * 10, calls=list(calls))])])
-    return made_up.changed(result, facts=Facts(mistakes=Mistakes(**mistakes)), analysis=analysis).findings
+    wall = WallTime(
+        total=90 + validation_s, startup=80, steps=10, validation=validation_s, checkpoints=0, profiling=0, other=0
+    )
+    return made_up.changed(result, facts=Facts(mistakes=Mistakes(**mistakes)), analysis=analysis, wall_s=wall).findings
 
 
 @pytest.mark.parametrize(
@@ -64,6 +68,12 @@ def findings(calls=(), analysis=None, **mistakes):
             {"validation_pass": ValidationPass(HERE, 90_000_000)},
             {"validation_pass": ValidationPass(HERE, 1_000_000)},
             "90 MB",
+        ),
+        (
+            "long_validation",
+            {"validation_pass": ValidationPass(HERE, None), "validation_s": 5.0},
+            {"validation_pass": ValidationPass(HERE, None), "validation_s": 3.0},
+            "5.0 s, or 33%",
         ),
     ],
 )

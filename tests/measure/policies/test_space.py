@@ -3,16 +3,16 @@ from msgspec import structs
 from support import made_up
 
 from profiler_kit.core.facts import from_applied
-from profiler_kit.core.measurement import Block
+from profiler_kit.core.measurement import Block, TimedCalls
 from profiler_kit.core.search import Tuning
 from profiler_kit.measure.policies.space import Cpu, settings_to_try
 
 CPU = Cpu(cores=8, has_bf16=False, allocators=["retain", "tcmalloc"])
 
 
-def tried(machine=CPU, data_ms=0.0, faults=0, applied=None, tuning=None, **config):
+def tried(machine=CPU, data_ms=0.0, faults=0, applied=None, tuning=None, seen=None, **config):
     phases = {"forward": [3.0], "backward": [6.0], "update": [1.0]} | ({"data": [data_ms]} if data_ms else {})
-    block = Block(phase_ms=phases, page_faults=faults, system_s=faults / 1e6, wall_s=0.01, cpu_s=0.01)
+    block = Block(phase_ms=phases, page_faults=faults, system_s=faults / 1e6, wall_s=0.01, cpu_s=0.01, **seen or {})
     baseline = structs.replace(
         made_up.measurement([made_up.trial([block])], **{"threads": 8} | config), facts=from_applied(applied or {})
     )
@@ -29,6 +29,33 @@ def test_only_what_can_matter_is_tried():
         "precision",
         "memory_format",
     }
+
+
+WORKERS = {"num_workers": 2, "epoch_batches": 10}
+
+
+@pytest.mark.parametrize(
+    ("setting", "costly", "cheap"),
+    [
+        (
+            ("anomaly_detection", "off"),
+            *(
+                {"applied": {"anomaly_detection": {"place": None, "stacks_ms": ms, "checks_ms": 0, "checks": 0}}}
+                for ms in (3, 0.01)
+            ),
+        ),
+        (("gc_collect", "off"), *({"seen": {"calls": [TimedCalls("gc_collect", None, 2, ms)]}} for ms in (3, 0.01))),
+        (("empty_cache", "off"), *({"seen": {"calls": [TimedCalls("empty_cache", None, 2, ms)]}} for ms in (3, 0.01))),
+        (("gc_freeze", "on"), *({"seen": {"collecting_ms": ms}} for ms in (1.0, 0.01))),
+        (("deterministic_fill", "off"), {"applied": {"fills_new_tensors": True}}, {}),
+        (("persistent_workers", "on"), *({"applied": WORKERS | {"epoch_start_ms": ms}} for ms in (90.0, 0.1))),
+        (("prefetch_factor", 8), *({"applied": WORKERS, "data_ms": ms} for ms in (2.0, 0.01))),
+        (("opencv_threads", 0), *({"applied": WORKERS | {"opencv_threads": count}} for count in (8, 1))),
+    ],
+)
+def test_a_scripts_waste_is_tried_only_where_the_baseline_shows_it(setting, costly, cheap):
+    assert setting in tried(script="file", **costly)
+    assert setting[0] not in names(script="file", **cheap) | names(**costly)
 
 
 def test_a_gpu_has_its_own_settings():

@@ -182,7 +182,8 @@ class ScriptObserver(TorchObserver):
         self._validation.validated()
 
     def later_facts(self) -> Facts | None:
-        return Facts(mistakes=Mistakes(validation_pass=found)) if (found := self._validation.take()) else None
+        found, taken_out = self._validation.take(), self._settings.taken_out if self._settings else None
+        return Facts(mistakes=Mistakes(validation_pass=found, taken_out=taken_out)) if found or taken_out else None
 
     def padding(self, tokens_so_far: int) -> Padding | None:
         inputs = self._hooks.inputs

@@ -16,7 +16,12 @@ from profiler_kit.runtime.backends.pytorch.dispatch import in_backward
 from profiler_kit.runtime.backends.pytorch.mistakes.replay import least_ms
 from profiler_kit.runtime.backends.pytorch.mistakes.switched_on import on_switching_on
 
-_FORMAT_STACK = "torch.fx.traceback.format_stack"
+SETTER, _FORMAT_STACK = "torch.set_anomaly_enabled", "torch.fx.traceback.format_stack"
+
+
+def switched_on_at(by_library: bool) -> Place | None:
+    """Call it as that happens. Lightning acts on its option only once `fit` is called."""
+    return (by_library and places.of_keyword("detect_anomaly")) or places.of_call(places.users_frame())
 
 
 class AnomalyTimer:
@@ -33,11 +38,10 @@ class AnomalyTimer:
         self._stacks_s.clear()
         if torch.is_anomaly_enabled():
             self._time_stacks()
-        first_steps.callback(on_switching_on("torch.set_anomaly_enabled", torch.is_anomaly_enabled, self._switched_on))
+        first_steps.callback(on_switching_on(SETTER, torch.is_anomaly_enabled, self._switched_on))
 
     def _switched_on(self, by_library: bool) -> None:
-        # Lightning acts on its option only once `fit` is called.
-        self._place = (by_library and places.of_keyword("detect_anomaly")) or places.of_call(places.users_frame())
+        self._place = switched_on_at(by_library)
         self._time_stacks()
 
     def _time_stacks(self) -> None:

@@ -1,5 +1,6 @@
 """The search for a script's mistakes. All but the timing of clean-up calls ends with the warm-up."""
 
+import sys
 import warnings
 from collections import Counter
 from collections.abc import Callable, Iterable, Iterator
@@ -71,6 +72,8 @@ class MistakeSearch:
         found = Mistakes()
         if torch.are_deterministic_algorithms_enabled() and torch._C._get_deterministic_fill_uninitialized_memory():
             found.fills_new_tensors, found.deterministic_at = True, self._deterministic_at
+        if count_threads := getattr(sys.modules.get("cv2"), "getNumThreads", None):
+            found.opencv_threads = count_threads()
         found.gpu_waits = [GpuWaits(*each) for each in self._waits.most_common(3)] or None
         found.anomaly_detection = self._anomaly.found()
         with _apart():

@@ -8,6 +8,7 @@ from typing import Any
 from torch import nn
 
 from profiler_kit.core.config import Config
+from profiler_kit.core.facts import Place
 from profiler_kit.core.messages import Started
 from profiler_kit.core.options import flag_of
 from profiler_kit.runtime.backends.pytorch import patches, tracing
@@ -35,8 +36,14 @@ class FollowedScript:
         self.wrappers: list[Callable[[Config, Model, nn.Module, Function], Function | None]] = []
         """At a model's first call on a device, each may give a `wrapper(call, *args, **kwargs)`. Innermost first."""
 
+        self.taken_out: dict[str, list[Place]] = {}
         self._before_updates: list[Callable[[Any, bool], object]] = []
         self._stepped: weakref.WeakSet[Any] = weakref.WeakSet()
+
+    def take_out(self, setting: str, place: Place | None) -> None:
+        """Note a call that a setting keeps from taking effect. One in a library has no place."""
+        known = self.taken_out.setdefault(setting, [])
+        known += [place] if place and place not in known else []
 
     def before_updates(self, callback: Callable[[Any, bool], object]) -> None:
         """Call back before each update, with the optimizer and whether this is one of its first updates."""

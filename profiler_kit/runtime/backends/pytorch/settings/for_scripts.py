@@ -13,6 +13,7 @@ from torch import nn
 from profiler_kit.core.axes import AS_IS, AXES
 from profiler_kit.core.config import Config, given_to_script
 from profiler_kit.core.errors import Unsupported
+from profiler_kit.core.facts import Place
 from profiler_kit.core.messages import Started, Warn
 from profiler_kit.core.options import flag_of
 from profiler_kit.core.training_sample import Sampling
@@ -106,6 +107,10 @@ class Settings:
                 yield
         finally:
             script.runs_eagerly = False
+
+    @property
+    def taken_out(self) -> dict[str, list[Place]] | None:
+        return self._script.taken_out or None
 
     def end_survey(self) -> None:
         self._script.first_steps.close()

@@ -8,11 +8,13 @@ from torch.utils.data import DataLoader
 
 from profiler_kit.core.config import Config
 from profiler_kit.core.facts import Facts, Loader
-from profiler_kit.runtime import functions
 from profiler_kit.runtime.backends.pytorch import patches
 from profiler_kit.runtime.backends.pytorch.settings.followed_script import FollowedScript
 from profiler_kit.runtime.backends.pytorch.settings.recipes import Recipe, ScriptRecipe
 from profiler_kit.runtime.backends.pytorch.settings.setting import TorchSetting
+
+CATCH_OF_ON = "The workers keep their memory, and miss later changes to the dataset."
+CATCH_OF_OFF = "Each epoch then starts its workers again."
 
 
 def install(config: Config) -> None:
@@ -33,13 +35,9 @@ def verify(config: Config, loader: Loader) -> Iterator[str]:
         yield "--persistent-workers changed nothing: the steps' batches come from no DataLoader with workers."
 
 
-def _argument(config: Config) -> str:
-    return f"persistent_workers={config.persistent_workers == 'on'}"
-
-
 def write(config: Config, recipe: Recipe) -> None:
     if config.persistent_workers:
-        recipe.before.append(f"loader = DataLoader(..., {_argument(config)})")
+        recipe.before.append(f"loader = DataLoader(..., persistent_workers={config.persistent_workers == 'on'})")
 
 
 class ScriptPersistence:
@@ -50,10 +48,8 @@ class ScriptPersistence:
         return verify(config, facts.loader)
 
     def write(self, config: Config, recipe: ScriptRecipe) -> None:
-        if recipe.is_hugging_face and "DataLoader" in recipe.origins.by_hugging_face:
-            recipe.trainer_options["persistent_workers"] = f"dataloader_{_argument(config)}"
-        elif places := [functions.place(*place) for place in list(recipe.origins.loaders)[:3]]:
-            recipe.after += [f"# {', '.join(places)}", f"DataLoader(..., {_argument(config)})"]
+        is_on = config.persistent_workers == "on"
+        recipe.give_loaders("persistent_workers", is_on, CATCH_OF_ON if is_on else CATCH_OF_OFF)
 
 
 SETTING = TorchSetting(write=write, in_script=ScriptPersistence)

@@ -10,6 +10,7 @@ from typing import Any
 from torch import nn
 from torch.utils.data import DataLoader
 
+from profiler_kit.core import facts
 from profiler_kit.runtime import functions
 from profiler_kit.runtime.backends.pytorch import patches
 from profiler_kit.runtime.backends.pytorch.hooks.models import Model
@@ -93,6 +94,18 @@ class ScriptRecipe(Recipe):
         """Whether those lines are for a wrapper such as DistributedDataParallel, and not the module within."""
 
         self.after: list[str] = []
+
+    def take_out(self, what: str, places: list[facts.Place], catch: str) -> None:
+        where = f"{', '.join(map(str, places))}: " if places else ""
+        self.after += [f"# {where}take out {what}", f"# {catch}"]
+
+    def give_loaders(self, name: str, value: object, catch: str) -> None:
+        """Add an argument of the DataLoaders, or Hugging Face's option for it."""
+        if self.is_hugging_face and "DataLoader" in self.origins.by_hugging_face:
+            self.trainer_options[name] = f"dataloader_{name}={value}"
+            self.trainer_lines.append(f"# {catch}")
+        elif places := [functions.place(*place) for place in list(self.origins.loaders)[:3]]:
+            self.after += [f"# {', '.join(places)}", f"# {catch}", f"DataLoader(..., {name}={value})"]
 
     def let_lightning_clip(self) -> None:
         """Add the line without which Lightning refuses to clip a fused optimizer's gradients in mixed precision."""

@@ -1,0 +1,33 @@
+"""`--opencv-threads`: how many threads OpenCV uses, in the script and in each of its loaders' workers."""
+
+import sys
+from collections.abc import Iterator
+
+from profiler_kit.core.config import Config
+from profiler_kit.core.facts import Facts
+from profiler_kit.runtime.backends.pytorch import patches
+from profiler_kit.runtime.backends.pytorch.settings.followed_script import FollowedScript
+from profiler_kit.runtime.backends.pytorch.settings.recipes import ScriptRecipe
+from profiler_kit.runtime.backends.pytorch.settings.setting import TorchSetting
+
+CATCH = "It also holds for OpenCV's work outside the loader."
+
+
+class OpenCvThreads:
+    """A forked worker inherits the number, and a spawned one makes this anew."""
+
+    def __init__(self, script: FollowedScript) -> None:
+        patches.on_import("cv2", lambda cv2: cv2.setNumThreads(script.config.opencv_threads))
+
+    def verify(self, config: Config, facts: Facts) -> Iterator[str]:
+        if not (cv2 := sys.modules.get("cv2")):
+            yield "--opencv-threads changed nothing: the script's own process does not import cv2."
+        elif (found := cv2.getNumThreads()) != max(1, config.opencv_threads or 0):
+            yield f"The script overrides --opencv-threads {config.opencv_threads} with its own {found}."
+
+    def write(self, config: Config, recipe: ScriptRecipe) -> None:
+        where = "# after cv2 is imported, outside any `if __name__`"
+        recipe.after += [where, f"# {CATCH}", f"cv2.setNumThreads({config.opencv_threads})"]
+
+
+SETTING = TorchSetting(in_script=OpenCvThreads)
