@@ -59,7 +59,7 @@ def test_lines_get_their_time_and_phase_whatever_the_samplers_clock_and_validati
     def step(number):
         yield from [("data", at(1), 4), ("forward", at(2), 15), ("forward", at(3), 5), ("other", at(4), 5)]
         if not number % 8:
-            yield from [("other", at(5), 400), ("validation", at(2), 300)]
+            yield from [("other", at(5), 400), ("validation", (*at(6), *at(2)), 300)]
 
     expected = {(1, "data"): 4, (2, "forward"): 15, (3, "forward"): 5, (4, "other"): 5, (5, "other"): 50}
     assert measured(step, seed=seed, lag_ns=lag_ms * MS) == pytest.approx(expected, abs=1.6)
