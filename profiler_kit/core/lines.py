@@ -48,6 +48,9 @@ class SampledLines(Struct, frozen=True, kw_only=True):
     source: dict[str, dict[int, str]] = {}
     """For each file, the text around those lines, by line number."""
 
+    long_trials: "SampledLines | None" = None
+    """The same for all the steps of the trials that ran on."""
+
 
 class LineChange(Struct, frozen=True, kw_only=True):
     """A line whose time differs between a baseline and a config, in milliseconds for one baseline batch."""

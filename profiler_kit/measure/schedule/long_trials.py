@@ -57,7 +57,10 @@ class LongTrials:
         started = time.monotonic()
         cast(LocalWorker, live.worker).end_within(limit_s)  # A script never runs on a cluster.
         try:
-            live.trial.later.append(live.worker.ask(request, m.Timed).block)
+            timed = live.worker.ask(request, m.Timed)
+            live.trial.later.append(timed.block)
+            if live.sampler:
+                live.sampler.add(timed.spans)
             return True
         except WorkerFailed as error:
             if error.failure.status == "timeout":

@@ -108,10 +108,11 @@ class Rounds:
                 if len(jobs) > 1:
                     _refuse_loaders([job], {x.job.measurement.facts.loader.num_workers or 0 for x in trials.live})
             trials.check_room([])
-            if trials.live:
-                trials.take_turns(self._turns.cycles(trials.live, round_, budget_s))
-            if self._long_trials:
-                self._long_trials.run_on(trials, show)
+            with trials.sampling_stacks():
+                if trials.live:
+                    trials.take_turns(self._turns.cycles(trials.live, round_, budget_s))
+                if self._long_trials:
+                    self._long_trials.run_on(trials, show)
             shared = self._has_neighbours()
             for live in trials.live:
                 _refuse_untrained(live)

@@ -1,9 +1,11 @@
 """Add what a measured process reports to its measurement, alike for a trial and a watched loop."""
 
+from math import inf
 from pathlib import Path
 
 from msgspec import structs
 
+from profiler_kit.analysis.coverage import last_step
 from profiler_kit.analysis.lines import pooled
 from profiler_kit.core import messages as m
 from profiler_kit.core.facts import Compiler, Facts
@@ -16,6 +18,7 @@ from profiler_kit.core.measurement import (
     with_phases,
 )
 from profiler_kit.core.nvml import CardState
+from profiler_kit.core.source import with_source
 from profiler_kit.core.work import Work
 from profiler_kit.measure.stacks.sampler import StackSampler
 
@@ -130,8 +133,17 @@ def count_work(measurement: Measurement) -> None:
         measurement.flops_per_step = round(counted.flops_per_sample * measurement.samples_per_step)
 
 
-def add_lines(measurement: Measurement, sampler: StackSampler, earlier: SampledLines | None = None) -> None:
-    measurement.sampled = pooled(earlier, sampler.lines())
+def add_trials_lines(measurement: Measurement, trial: Trial, sampler: StackSampler) -> None:
+    """A long trial's later steps count only where the figures come from long trials, so they are kept apart."""
+    earlier, timed = measurement.sampled, sampler.lines(last_step=last_step(trial, later=False) if trial.later else inf)
+    long = pooled(earlier and earlier.long_trials, sampler.lines() if trial.later else None)
+    if (found := pooled(earlier, timed)) and long:
+        found = structs.replace(with_source(found, long.lines), long_trials=long)
+    set_lines(measurement, found, sampler)
+
+
+def set_lines(measurement: Measurement, sampled: SampledLines | None, sampler: StackSampler) -> None:
+    measurement.sampled = sampled
     if sampler.failure and not measurement.sampled:
         why = f"No lines are named, because py-spy could not read the script's stack: {sampler.failure.rstrip('.')}."
         measurement.unavailable = measurement.unavailable | {"lines": why}

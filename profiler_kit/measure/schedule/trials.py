@@ -47,6 +47,7 @@ class LiveTrial:
     has_ended: bool = False
     """Whether it is a script that came to its end."""
 
+    sampler: StackSampler | None = None
     sandbox_s: float = 0.0
     needs_reads_supervised: bool = False
     needs_counts: bool = False
@@ -78,7 +79,6 @@ class Trials:
         self._site, self._workers = site, workers
         self._round, self._sitting, self._show = round_, sitting, show
         self.live: list[LiveTrial] = []
-        self._samplers: dict[LiveTrial, StackSampler] = {}
         self._cards = site.call(nvml.card_states)
 
     def check_room(self, waiting: list[Job]) -> None:
@@ -136,29 +136,26 @@ class Trials:
     def take_turns(self, cycles: Cycles) -> None:
         for each in self.live:
             each.trial.took_turns = len(self.live) > 1
-        with self._sampling_stacks():
-            for cycle, (share, members) in enumerate(cycles):
-                self._show("timing", share)
-                for turn in turns.order(members, cycle + self._round):
-                    self._turn(*turn)
+        for cycle, (share, members) in enumerate(cycles):
+            self._show("timing", share)
+            for turn in turns.order(members, cycle + self._round):
+                self._turn(*turn)
 
     @contextmanager
-    def _sampling_stacks(self) -> Iterator[None]:
+    def sampling_stacks(self) -> Iterator[None]:
         """Of the trials that are scripts. All samplers run during every turn, so that they slow each trial alike."""
-        samplers = {
-            each: StackSampler(started.pid, rate_for(started) // len(self.live))
-            for each in self.live
-            if (started := each.job.started) and started.pid
-        }
-        self._samplers = samplers
+        for each in self.live:
+            if (started := each.job.started) and started.pid:
+                each.sampler = StackSampler(started.pid, rate_for(started) // len(self.live))
+        samplers = [(each, each.sampler) for each in self.live if each.sampler]
         try:
             yield
         finally:
-            for sampler in samplers.values():
+            for _, sampler in samplers:
                 sampler.stop()
-            for each, sampler in samplers.items():
+            for each, sampler in samplers:
                 sampler.finish()
-                samples.add_lines(each.job.measurement, sampler, each.job.measurement.sampled)
+                samples.add_trials_lines(each.job.measurement, each.trial, sampler)
 
     def pause(self) -> None:
         """Before a turn, let the last one's threads go to sleep."""
@@ -183,8 +180,8 @@ class Trials:
         live.trial.memory = timed.memory
         samples.add_work(live.job.measurement, timed.work)
         live.needs_counts = bool(timed.work and timed.work.needs_counts)
-        if sampler := self._samplers.get(live):
-            sampler.add(timed.spans)
+        if live.sampler:
+            live.sampler.add(timed.spans)
         if timed.facts:
             live.job.measurement.facts |= timed.facts
         live.steps += timed.block.steps

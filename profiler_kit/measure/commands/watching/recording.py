@@ -161,7 +161,7 @@ class Recording:
         measurement.samples_per_step = max(1, round(totals.samples / totals.steps)) if totals.samples else None
         samples.count_work(measurement)
         if self._sampler:
-            samples.add_lines(measurement, self._sampler)
+            samples.set_lines(measurement, self._sampler.lines(), self._sampler)
             measurement.slowdown = with_line(self._history.slowdown(), self._sampler)
         if tally is self._warming:
             notes.append("The loop ended during warm-up, so these are its first steps, which are often slower.")
