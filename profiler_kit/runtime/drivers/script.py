@@ -94,7 +94,8 @@ class ScriptFollower:
 
         self._torch = follow(self._steps, self._request)
         faults.guarded(before_loader_worker)(self._leave)  # One whose dataset runs a model would pass for a rank.
-        faults.guarded(self._torch.models.listen)(self._named)
+        if self._named.missing:
+            faults.guarded(self._torch.models.listen)(self._named)
 
     def _join(self, joined: m.Joined) -> None:
         if not (self._request.source or self._follows_checkpoints):
