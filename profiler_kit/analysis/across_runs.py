@@ -1,11 +1,12 @@
 """Compare results from different runs. They were measured at different times, so their intervals are wider."""
 
 import math
+from collections.abc import Callable
 from typing import Any
 
 from msgspec import structs
 
-from profiler_kit.analysis import intervals
+from profiler_kit.analysis import intervals, validation
 from profiler_kit.analysis.comparison import (
     Standing,
     compare_paired,
@@ -43,7 +44,7 @@ def compare_runs(runs: list[Run], tolerance: float, fail_slower: float | None) -
         if first is None or not result.step_ms:
             continue
         if origins[index].id == origins[first].id and result.folder != results[first].folder:
-            comparison = compare_paired(results[first], result, len(later), tolerance, fail_slower)
+            comparison = _judge(compare_paired, results[first], result, len(later), tolerance, fail_slower)
             if comparison and (baseline_ms := results[first].typical_ms):
                 comparison.step_ms = paired_step_ms(results[first], baseline_ms, result, comparison.speedup)
         if comparison is None:
@@ -51,7 +52,7 @@ def compare_runs(runs: list[Run], tolerance: float, fail_slower: float | None) -
             unlike = [f"{facts[0][key]} against {facts[1][key]}" for key in _HARDWARE if facts[0][key] != facts[1][key]]
             if unlike:
                 notes.append(f"The hardware differs ({unlike[0]}): that ratio compares machines, not settings.")
-            comparison = _unpaired(results[first], result, len(later), bool(unlike), tolerance, fail_slower)
+            comparison = _judge(_unpaired, results[first], result, len(later), bool(unlike), tolerance, fail_slower)
         standings[index].comparison = with_why(comparison, (results[first], results[first]), (result, result))
     if any(each.comparison and not each.comparison.paired for each in standings):
         notes.append(
@@ -101,6 +102,15 @@ def _nearest(result: Result, others: list[Result], results: list[Result], baseli
     # Nor where this run has that one too, and so has only gained a model.
     gained = any(task(each) == task(results[baselines[0]]) for each in others)
     return min(alike or (baselines if only_one and not gained else []), key=distance, default=None)
+
+
+def _judge(
+    compare: Callable[..., Comparison | None], baseline: Result, candidate: Result, *rest: Any
+) -> Comparison | None:
+    comparison = compare(baseline, candidate, *rest)
+    if validation.was_left_out(baseline, candidate) and not (baseline.totals or candidate.totals):
+        validation.add_to(comparison, compare(validation.put_back(baseline), validation.put_back(candidate), *rest))
+    return comparison
 
 
 def _unpaired(

@@ -2,7 +2,7 @@
 
 from msgspec import structs
 
-from profiler_kit.analysis import coverage
+from profiler_kit.analysis import coverage, validation
 from profiler_kit.analysis.comparison import Standing, compare_group
 from profiler_kit.analysis.findings import diagnose
 from profiler_kit.analysis.findings.advice import Command
@@ -37,13 +37,22 @@ def command_of(measurement: Measurement) -> Command:
 
 def results_of(group: list[Measurement], cores: int, offset: int = 0) -> tuple[list[Result], Best | None]:
     """The results of a baseline and its candidates, which start at `offset` among the run's results."""
+    summaries, standings, covers, best = _judge(group, offset)
+    if len(group) > 1 and validation.was_left_out(*group):
+        for own, whole in zip(standings, _judge(list(map(validation.put_back, group)), offset)[1], strict=True):
+            validation.add_to(own.comparison, whole.comparison)
+    return [assemble(*parts, cores) for parts in zip(group, summaries, standings, covers, strict=True)], best
+
+
+def _judge(
+    group: list[Measurement], offset: int
+) -> tuple[list[Summary], list[Standing], list[Coverage | None], Best | None]:
     summaries = list(map(summarize, group))
     standings, best = compare_group(group, summaries, offset)
     covers = coverage.coverages(group, evidence := coverage.weigh(group))
     if evidence and evidence.is_confirmed:
         summaries = list(map(summarize, map(coverage.covered, group, covers)))
-    best = coverage.revise(group, summaries, evidence, standings, best, offset)
-    return [assemble(*parts, cores) for parts in zip(group, summaries, standings, covers, strict=True)], best
+    return summaries, standings, covers, coverage.revise(group, summaries, evidence, standings, best, offset)
 
 
 def measurement_of(result: Result) -> Measurement:

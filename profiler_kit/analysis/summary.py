@@ -199,7 +199,7 @@ def page_fault_ms(figures: Summary | Result) -> float:
 def _validation_ms_per_step(raw: Raw) -> float | None:
     if totals := watched_totals(raw):
         return totals.evaluation_ms / (totals.steps + totals.skipped + totals.compiled)
-    blocks = blocks_of(raw)
+    blocks = [block for trial in raw.trials for block in (*trial.blocks, *trial.later)]
     return (
         sum(each.validation_ms for each in blocks) / sum(each.steps for each in blocks) if raw.config.script else None
     )

@@ -28,15 +28,6 @@ class StepTime(Struct, frozen=True):
     """None under 20 steps."""
 
 
-class Speedup(Struct, frozen=True):
-    """With its 95% interval."""
-
-    speedup: float
-    low: float | None
-    high: float | None
-    verdict: Verdict
-
-
 class Comparison(Struct, kw_only=True):
     """Throughput over the baseline's, with its 95% interval."""
 
@@ -61,8 +52,8 @@ class Comparison(Struct, kw_only=True):
     regression: bool = False
     """Whether the interval shows a slow-down beyond `--fail-slower`, or that of `with_validation` does."""
 
-    with_validation: Speedup | None = None
-    """Of the steps together with the validation between them. None where none fell between the timed steps."""
+    with_validation: "Comparison | None" = None
+    """Of the steps together with the validation between them. None where the trials met none."""
 
     why: list[Change] | None = None
     """The kinds of work that moved most, in milliseconds for one baseline batch. None without both traces."""

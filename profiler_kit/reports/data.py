@@ -10,7 +10,7 @@ import msgspec
 from profiler_kit.core.config import spell
 from profiler_kit.core.result import Result, Run
 from profiler_kit.core.search import label
-from profiler_kit.reports import memory
+from profiler_kit.reports import memory, wall_time
 from profiler_kit.reports.text import printable
 
 
@@ -48,6 +48,7 @@ def metrics(result: Result) -> dict[str, float | None]:
         **fields(result.comparison, "step_ms", form="paired_{}"),
         **fields(result, "mfu"),
         **memory.metrics(result.tensor_memory),
+        **wall_time.metrics(result),
         **fields(result, "real_tokens_per_s", "trained_parameters", "workers_memory_bytes"),
     }
 

@@ -8,7 +8,7 @@ from profiler_kit.analysis.comparison import is_wrong, paired_step_ms
 from profiler_kit.core.config import SEEN_IN_SCRIPTS, labels, varying
 from profiler_kit.core.measurement import COMPUTE, DATA, PHASES
 from profiler_kit.core.result import Result, Run
-from profiler_kit.reports import coverage, trace_report
+from profiler_kit.reports import coverage, trace_report, wall_time
 from profiler_kit.reports.document import Bar, Heading, Items, Paragraph, Part, Table
 from profiler_kit.reports.recommendation import recommend
 from profiler_kit.reports.single import compile_time, phase_title, scaling_line, settings_line
@@ -190,6 +190,10 @@ def _details(run: Run, members: list[int]) -> list[Part]:
 def _remarks(run: Run, result: Result, several_frameworks: bool) -> list[str]:
     remarks = []
     found = result.comparison
+    if said := wall_time.validation(result):
+        remarks.append(f"Validation: {said}.")
+    if found and (whole := found.with_validation):
+        remarks.append(f"With validation, the speed-up is {wall_time.speedup(whole)}.")
     if found and found.regression:
         remarks.append(f"Regression: slower than the baseline by more than {100 * (result.plan.fail_slower or 0):g}%.")
     elif found and result.plan.fail_slower is not None and (found.low or 0) < 1 / (1 + result.plan.fail_slower):

@@ -5,7 +5,7 @@ from profiler_kit.core.config import UNKNOWN, Config, label_of, spell
 from profiler_kit.core.explanations import Explanation
 from profiler_kit.core.measurement import COMMUNICATION, DATA, OTHER, PHASES, POWER_CAP, WHOLE_STEP
 from profiler_kit.core.result import Result
-from profiler_kit.reports import memory as tensors, trace_report
+from profiler_kit.reports import memory as tensors, trace_report, wall_time
 from profiler_kit.reports.document import Bar, KeyValues, Paragraph, Part, Table
 from profiler_kit.reports.text import DASH, duration, figure, joined, percent, scaled
 
@@ -156,6 +156,7 @@ def facts(result: Result) -> list[tuple[str, str]]:
     host = [f"{name} {duration(ms)}" for name, ms in (result.host_phase_ms or {}).items()]
     rows = [
         ("Phases", estimate_line(result)),
+        *wall_time.rows(result),
         ("Throughput", joined(throughput) + (" over all ranks" if result.ranks and result.samples_per_s else "")),
         ("Accumulation", f"{count} batches a step" if (count := result.facts.accumulation) else ""),
         (

@@ -6,7 +6,7 @@ from profiler_kit.analysis.findings import mistakes
 from profiler_kit.core.config import varying
 from profiler_kit.core.result import Result, Run
 from profiler_kit.core.search import Setting, Tried, Tuning, changes_training, computation, is_checked, label
-from profiler_kit.reports import coverage, side_by_side
+from profiler_kit.reports import coverage, side_by_side, wall_time
 from profiler_kit.reports.document import Bar, Items, KeyValues, Paragraph, Part, Table
 from profiler_kit.reports.numerics import what_agrees
 from profiler_kit.reports.recommendation import how_to_apply
@@ -54,7 +54,7 @@ def answer(run: Run, tuning: Tuning) -> list[Part]:
     if winner and leader:
         parts.append(KeyValues(_proof(run, tuning, winner, leader)))
     elif baseline.step_ms:
-        parts.append(KeyValues([("Baseline", f"{duration(baseline.typical_ms)} a step")]))
+        parts.append(KeyValues([("Baseline", f"{duration(baseline.typical_ms)} a step"), *wall_time.rows(baseline)]))
     if leader:
         recipe = leader.recipe or run.results[-1].recipe
         parts += how_to_apply(run, baseline.config, leader.config, recipe, "To apply it:")
@@ -79,6 +79,9 @@ def _proof(run: Run, tuning: Tuning, winner: Result, leader: Tried) -> list[tupl
         ("Speed-up", f"{found.low:.{digits}f}x to {found.high:.{digits}f}x (95%), from {found.rounds} fresh rounds"),
         ("Step", step),
     ]
+    if whole := found.with_validation:
+        said = joined([wall_time.validation(winner), f"with it, the speed-up is {wall_time.speedup(whole)}"], "; ")
+        rows.append(("Validation", said))
     if len(kept := [each for each in tuning.settings if each.outcome == "kept"]) > 1:
         rows.append(("Each is worth", joined(_worth(each) for each in kept)))
     rows.append(("Numerics", _numerics(winner, leader)))

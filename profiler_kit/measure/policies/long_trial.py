@@ -3,7 +3,7 @@
 import statistics
 from typing import NamedTuple
 
-from profiler_kit.analysis import coverage
+from profiler_kit.analysis import coverage, validation
 from profiler_kit.analysis.summary import blocks_of, summarize
 from profiler_kit.core.config import MIN_ROUNDS
 from profiler_kit.core.measurement import Measurement
@@ -62,6 +62,8 @@ def long_trial(group: list[Measurement], number: int, round_s: float) -> LongTri
         return None if is_begun or seconds < round_s else LongTrial(seconds, step_ms, MAX_STEPS, patience_s)
     # A second one tells the script's own work from a moment's noise, and times it once more.
     evidence, takes_s = coverage.weigh(group), statistics.fmean(map(_later_s, group))
+    if not (evidence and evidence.ratios) and validation.was_left_out(*group):
+        evidence = coverage.weigh(list(map(validation.put_back, group)))
     if not (evidence and evidence.ratios) or any(work and work.kind == "unfinished" for work in evidence.found):
         return None
     if takes_s > left_s and not plan.default_time:

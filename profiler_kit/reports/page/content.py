@@ -9,7 +9,7 @@ from profiler_kit.analysis.summary import counted_steps
 from profiler_kit.core.explanations import Analysis
 from profiler_kit.core.listing import History
 from profiler_kit.core.result import Result, Run
-from profiler_kit.reports import history, runs, side_by_side, single, tune_report
+from profiler_kit.reports import history, runs, side_by_side, single, tune_report, wall_time
 from profiler_kit.reports.document import KeyValues, Part
 from profiler_kit.reports.page import answer, figures, ranks, traces, why
 from profiler_kit.reports.page.figures import Page, Piece, Section
@@ -35,6 +35,7 @@ def _of_run(run: Run) -> Page:
         parts += _comparison(run, members, titled=len(groups) > 1)
     if len(run.results) == 1 and measured:
         parts.append(Section("Phases", [_phase_bars([("one step", run.results[0])])]))
+    parts += _whole_runs(run)
     if trouble := [*runs.differences(run), *runs.failures(run), *runs.findings(run), *runs.notes(run)]:
         parts.append(Section("Findings", trouble))
     names = side_by_side.short_labels(run.results) if run.results else []
@@ -58,6 +59,16 @@ def _of_run(run: Run) -> Page:
     whose = f"The figures of #{index + 1}, {names[index]}" if len(run.results) > 1 else ""
     whose += ("." if whose else "") + (" Times are the slowest rank's." if run.results[index].ranks else "")
     return Page(subject, said, parts, answer.stats(run.results[index]), whose, lead)
+
+
+def _whole_runs(run: Run) -> list[Piece]:
+    rows = [
+        (result.run_name or "the run", wall_time.parts(wall), wall_time.long_duration(wall.total))
+        for result in run.results
+        if (wall := result.wall_s)
+    ]
+    about = "The wall clock, from the start of your command to its end."
+    return [Section("Whole run", [figures.stacks(rows, " s")], about)] if rows else []
 
 
 def _phase_bars(rows: list[tuple[str, Result]]) -> Piece:

@@ -148,8 +148,8 @@ def speedups(rows: list[tuple[str, Comparison | None, str]]) -> Plot:
     return Plot("intervals", drawn, axis(low, high, "x"), rule=at(1.0))
 
 
-def stacks(rows: list[tuple[str, dict[str, float], str]]) -> Plot:
-    """Each row is a label, milliseconds by phase, and the text beside it."""
+def stacks(rows: list[tuple[str, dict[str, float], str]], unit: str = " ms") -> Plot:
+    """Each row is a label, the time by phase, and the text beside it."""
     longest = max(sum(times.values()) for _, times, _ in rows) or 1.0
     drawn = []
     for label, times, text in rows:
@@ -159,7 +159,7 @@ def stacks(rows: list[tuple[str, dict[str, float], str]]) -> Plot:
             start += ms / longest
         drawn.append(PlotRow(label, text, spans))
     legend = list(dict.fromkeys(name for _, times, _ in rows for name in times))
-    return Plot("stacks", drawn, axis(0, longest, " ms"), legend)
+    return Plot("stacks", drawn, axis(0, longest, unit), legend)
 
 
 def strips(rows: list[tuple[str, list[float], float, str]]) -> Plot:

@@ -121,8 +121,9 @@ def _iterable_and_position(frame: FrameType, loop: ast.For) -> tuple[Any, int | 
         node = node.args[0]
     iterable = _value(node, names)
     iterable = getattr(iterable, "iterable", iterable)  # A progress bar's.
-    is_counted = isinstance(iterable, range) and isinstance(target, ast.Name)
-    return iterable, iterable.index(int(_value(target, names))) if is_counted else None
+    if isinstance(iterable, range) and isinstance(target, ast.Name) and type(turn := names.get(target.id)) is int:
+        return iterable, iterable.index(turn) if turn in iterable else None  # An inner loop may reuse the name.
+    return iterable, None
 
 
 def _value(node: ast.expr, names: dict[str, Any]) -> Any:

@@ -56,6 +56,7 @@ class Epoch:
     counter: SampleCounter | None = None
     has_begun: bool = False
     feeds_training: bool = False
+    validates: bool = False
     first_index: Any = None
 
 
@@ -158,7 +159,7 @@ class StepFinder:
     def after_batch(self, samples: int | None, epoch: Epoch) -> None:
         self._clock.mark(OTHER)
         if not epoch.has_begun:
-            epoch.has_begun, epoch.feeds_training = True, False
+            epoch.has_begun, epoch.feeds_training, epoch.validates = True, False, False
         if self._batches is None:
             self._batches = _Batches(epoch, samples, samples or math.nan, epoch)
         else:
@@ -180,8 +181,8 @@ class StepFinder:
         """In inference without a loader, each call of the model that `leads` begins a step."""
         if (self.inference or self.has_updated) and self.state is not WAITING:
             self._end_step_if_over(self.inference and leads and self._batches is None)
-        if self.state is EVALUATED and event == "pass" and self._batches is None:
-            self._end_cycle(None)  # Without a loader, nothing else ends validation.
+        if self.state is EVALUATED and event == "pass" and (not self._batches or self._batches.latest.validates):
+            self._end_cycle(None)  # Where training takes no batch, nothing else ends validation.
         if self.forward_begins_early and self.state is WAITING and self._clock.phase == OTHER and event != "evaluation":
             self._clock.rename("forward")
         if self.loop.due:
@@ -297,10 +298,11 @@ class StepFinder:
     def finish(self) -> None:
         """End the loop. Nothing follows its last validation, which so ends with its last call of the model."""
         if self.loop.steps_seen and self.state not in (WAITING, TRAINED) and self._is_validation(None):
-            last = self._clock.readings[-1]
+            readings = self._clock.readings
+            end = 1 + max((at for at, each in enumerate(readings) if each[0] == "forward"), default=len(readings))
+            later, readings[end:] = readings[end:], []
             self._clock.leave_out_pinned()
-            if last[0] == OTHER:
-                self._clock.readings.append(last)
+            readings += later
         self.loop.finish()
 
     def _end_step_if_over(self, is_over: bool) -> None:
@@ -310,7 +312,8 @@ class StepFinder:
 
     def _end_training_cycle(self) -> None:
         if batches := self._batches:
-            self.loop.loader, batches.latest.feeds_training = batches.epoch.settings, True
+            self.loop.loader = batches.epoch.settings
+            batches.latest.feeds_training, batches.latest.validates = True, False
             if batches.epoch.loader_id != self._training_loader:
                 self._training_loader, self.loop.batch_size = batches.epoch.loader_id, batches.size
         self.state = TRAINED
@@ -320,6 +323,8 @@ class StepFinder:
         self._after_validation = self.state is not TRAINED and self._is_validation(next_epoch)
         if self._after_validation:
             self._validated_in_train_mode = self._in_train_mode
+            if self._batches:
+                self._batches.latest.validates = True
             self._clock.leave_out_pinned()
             self.loop.validated()
         elif self._batches:
