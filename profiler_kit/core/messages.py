@@ -171,6 +171,8 @@ class Started(Message, kw_only=True):
 class Time(Message):
     steps: int
     lead_steps: int = 0
+    is_later: bool = False
+    """Whether a script only runs on, so that these steps are no part of its mean work."""
 
 
 class Timed(Message):

@@ -45,7 +45,7 @@ class LongTrials:
             for each in turns.order([each for each in live if reached[each] < end], cycle):
                 trials.pause()
                 lead = int(on_gpu and end - reached[each] > 1)
-                went_well.append(self._turn(each, m.Time(end - reached[each] - lead, lead)))
+                went_well.append(self._turn(each, m.Time(end - reached[each] - lead, lead, is_later=True)))
                 reached[each] = end
             if not all(went_well):
                 break

@@ -74,6 +74,7 @@ class TrialLoop(UserLoop):
         while not self._finished:
             match request := self._outbox.receive():
                 case m.Time():
+                    self.recorder.add_work = (lambda steps: None) if request.is_later else self.work.add_block
                     yield from self.recorder.time(request.steps, request.lead_steps)
                 case m.CountFlops():
                     yield from self._count_more()

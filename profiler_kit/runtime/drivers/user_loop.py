@@ -385,6 +385,7 @@ class UserLoop:
             wait, interval = self._next_count() or (math.inf, 0)
             if not wait:
                 yield from self._count_again(interval, total)
+                size = 2  # It may take several counts.
                 continue
             steps = yield from self.recorder.time(int(min(size, total - self._timed, wait)))
             size = min(2 * size, MAX_BLOCK_STEPS)

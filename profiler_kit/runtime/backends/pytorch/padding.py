@@ -7,13 +7,18 @@ from typing import Any
 import torch
 from torch import Tensor
 
-BATCHES_A_BLOCK = 8
+FIRST_BATCHES, BATCHES_A_BLOCK = 256, 8
+"""All of the first are counted, so that a short run is exact, and then a few of each block."""
+
+MOST_TOKENS_HELD = 1 << 18
 IGNORED_LABEL = -100
 
 
 class PaddingCount:
     def __init__(self) -> None:
-        self.batches: list[tuple[Tensor, int, int | None, dict[str, Tensor]]] = []
+        self.wants_batch = True
+        self._seen = self._held_tokens = 0
+        self._batches: list[tuple[Tensor, int, int | None, dict[str, Tensor]]] = []
         self._unread: deque[tuple[Tensor, Any, int, int]] = deque()
         self._tokens_before = 0
         self._tokens = self._padding = self._beyond = 0.0
@@ -23,14 +28,18 @@ class PaddingCount:
         """Keep a call's token ids until the block ends, with whatever may mark their padding."""
         shapes = ids.shape, ids.shape[::-1]
         marks = {name: x for name, x in _named(args, kwargs) if x is not ids and x.shape in shapes}
-        self.batches.append((ids, batch_axis, padding_id, {k: x for k, x in marks.items() if not x.requires_grad}))
+        self._batches.append((ids, batch_axis, padding_id, {k: x for k, x in marks.items() if not x.requires_grad}))
+        self._seen, self._held_tokens = self._seen + 1, self._held_tokens + ids.numel()
+        has_enough = self._seen >= FIRST_BATCHES and len(self._batches) >= BATCHES_A_BLOCK
+        self.wants_batch = not has_enough and self._held_tokens < MOST_TOKENS_HELD
 
     def shares(self, tokens_so_far: int) -> tuple[float, float] | None:
         """Of all tokens: the padding, and the part of it beyond each batch's longest sequence. None if nothing tells.
 
         The held batches stand for the tokens since the last call. A GPU's counts come in at a later call.
         """
-        batches, self.batches = self.batches, []
+        batches, sampled = self._batches, self._held_tokens
+        self._batches, self._held_tokens, self.wants_batch = [], 0, True
         tokens, self._tokens_before = tokens_so_far - self._tokens_before, tokens_so_far
         if batches and tokens:
             device = batches[0][0].device
@@ -39,7 +48,7 @@ class PaddingCount:
             if counts.is_cuda:
                 counts, done = counts.to("cpu", non_blocking=True), torch.cuda.Event()
                 done.record(torch.cuda.current_stream(device))
-            self._unread.append((counts, done, sum(batch[0].numel() for batch in batches), tokens))
+            self._unread.append((counts, done, sampled, tokens))
         while self._unread and (self._unread[0][1] is None or self._unread[0][1].query()):
             counts, _, sampled, tokens = self._unread.popleft()
             padding, beyond, sure = counts.tolist()

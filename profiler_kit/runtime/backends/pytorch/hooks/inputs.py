@@ -10,7 +10,7 @@ from torch import Tensor
 from profiler_kit.core.facts import Place
 from profiler_kit.runtime import places
 from profiler_kit.runtime.backends.pytorch.hooks.models import Model, first_input
-from profiler_kit.runtime.backends.pytorch.padding import BATCHES_A_BLOCK, PaddingCount
+from profiler_kit.runtime.backends.pytorch.padding import PaddingCount
 from profiler_kit.runtime.drivers.steps import StepFinder
 
 MOST_CALLS = 10_000
@@ -50,7 +50,7 @@ class InputHooks:
             return
         samples, tokens = model.measure(first)
         steps.inputs(samples, tokens)
-        if tokens and len(self.padding.batches) < BATCHES_A_BLOCK:
+        if tokens and self.padding.wants_batch:
             self.tokens_given_at = self.tokens_given_at or places.of_call(places.users_frame())
             self.padding.hold(first, model.batch_axis or 0, model.padding_id, args, kwargs)
 
