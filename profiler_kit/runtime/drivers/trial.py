@@ -118,7 +118,9 @@ class TrialLoop(UserLoop):
         self.ledger.collections.start()
         started.built_at = time.time() - started.warm_up.first_step_ms / 1000
         yield from self._survey(started, 1)
-        counted = yield from self._count(started, 2 if self._plan.warmup is None else min(2, self._plan.warmup - 2))
+        counted = yield from self.work.count_in_warm_up(
+            started, 2 if self._plan.warmup is None else min(2, self._plan.warmup - 2)
+        )
         # The queue has filled during these slow steps. Where the loader only just sets the pace, it would take
         # hundreds of steps to run empty, and they would show no wait.
         self.observer.empty_queue()

@@ -288,7 +288,7 @@ class UserLoop:
         warm_up = max(WARM_UP_STEPS, 1 + self.loader.read_ahead) if plan.warmup is None else plan.warmup
         yield from self._survey(started, min(1, warm_up))
         try:
-            counted = yield from self._count(started, warm_up - 1)
+            counted = yield from self.work.count_in_warm_up(started, warm_up - 1)
             self._inspecting = False
             yield from recorder.warm_up(started.warm_up.first_step_ms, warm_up - 1 - counted)
         finally:  # Also if the loop ends here.
@@ -335,28 +335,6 @@ class UserLoop:
                 yield from self.recorder.time(1, warming_up=True)
         finally:
             observer.end_survey(started)
-
-    def _count(self, started: m.Started, most: int) -> Stage[int]:
-        """The FLOPs and tensors of one step of the warm-up. Gives how many steps that took."""
-        observer, taken, why = (
-            self.observer,
-            0,
-            "No step of the warm-up was free to be followed. Give a longer --warmup.",
-        )
-        started.unavailable = {"mfu": why, "tensor_memory": why}
-        while taken < most and not self._finished:
-            if not observer.start_counting(started, lambda: self.clock.phase):
-                break
-            try:
-                (step, *_), taken = (yield from self.recorder.time(1, warming_up=True)), taken + 1
-                while not (observer.stop_counting() or self._finished):
-                    taken += len((yield from self.recorder.time(1, warming_up=True)))
-            finally:
-                observer.stop_counting()
-            if observer.add_counts(started):
-                self.work.add_count(step, started)
-                break
-        return taken
 
     def _live_memory(self) -> LiveMemory | None:
         if self._finished:  # The loop's own variables may be gone.

@@ -1,7 +1,7 @@
 """Add up what a loop's timed steps work on, and count the FLOPs of more steps where they differ."""
 
 from collections import Counter, deque
-from collections.abc import Hashable
+from collections.abc import Callable, Hashable
 from typing import Protocol
 
 from profiler_kit.core import messages as m
@@ -22,6 +22,7 @@ LOOKED_AT = 64
 """Of each block's kinds of steps, the latest are held against the counts."""
 
 MUCH_LARGER = 1.1
+NO_FREE_STEP = "No step of the warm-up was free to be followed. Give a longer --warmup."
 
 
 class CountedLoop(Protocol):
@@ -36,7 +37,7 @@ class CountedLoop(Protocol):
 class LoopWork:
     def __init__(self, loop: CountedLoop) -> None:
         self._loop, self._fit = loop, FlopFit()
-        self._steps = self._tokens = self.attempts = self._uncounted = 0
+        self._steps = self._tokens = self._attempts = self._uncounted = 0
         self._samples = 0.0
         self._terms: Counter[Hashable] = Counter()
         self._only: Terms | None = None
@@ -51,7 +52,7 @@ class LoopWork:
         self._peak_bytes = 0
         self._unsent_memory: TensorMemory | None = None
 
-    def add_count(self, step: Step, counted: m.Started) -> None:
+    def _add_count(self, step: Step, counted: m.Started) -> None:
         """`counted` has the step's FLOPs and tensors."""
         inputs = Inputs(*step.inputs)
         if self._first is None:
@@ -102,7 +103,7 @@ class LoopWork:
 
     @property
     def can_count(self) -> bool:
-        return self.attempts < MOST_COUNTS and not self._fit.has_failed
+        return self._attempts < MOST_COUNTS and not self._fit.has_failed
 
     @property
     def needs_counts(self) -> bool:
@@ -133,22 +134,46 @@ class LoopWork:
             return None
         return (last - self._loop.steps_seen) % interval, interval
 
+    def count_in_warm_up(self, started: m.Started, most: int) -> Stage[int]:
+        """The FLOPs and tensors of one of the next `most` steps. Gives how many steps that took."""
+        loop, taken = self._loop, 0
+        started.unavailable = {"mfu": NO_FREE_STEP, "tensor_memory": NO_FREE_STEP}
+        while taken < most and not loop.is_finished and loop.observer.start_counting(started, self._phase):
+            steps = yield from self._follow(lambda: loop.recorder.time(1, warming_up=True))
+            taken += len(steps)
+            if loop.observer.add_counts(started):
+                self._add_count(steps[0], started)
+                break
+        return taken
+
     def count(self) -> Stage[int]:
-        """Count the next step. Gives how many steps that took."""
-        observer, self.attempts = self._loop.observer, self.attempts + 1
+        """Count the next step, which is not timed. Gives how many steps that took."""
+        loop, self._attempts = self._loop, self._attempts + 1
         self._uncounted_at.clear()
         counted = m.Started(warm_up=WarmUp(first_step_ms=0, steps=0, step_ms=0))
-        began = observer.count_again(counted, lambda: self._loop.clock.phase)
-        try:
-            steps = list((yield 1))
-            while not (observer.stop_counting() or self._loop.is_finished):
-                steps += yield 1
-        finally:
-            observer.stop_counting()
-        # A loop that ends gives its last steps late, and a step that compiles runs some operators twice.
-        if began and observer.add_counts(counted) and not (self._loop.is_finished or steps[0].compilations):
-            self.add_count(steps[0], counted)
+        began = loop.observer.count_again(counted, self._phase)
+        steps = yield from self._follow(_untimed_step)
+        # A step that compiles runs some operators twice.
+        if began and loop.observer.add_counts(counted) and not steps[0].compilations:
+            self._add_count(steps[0], counted)
         return len(steps)
+
+    def _phase(self) -> str:
+        return self._loop.clock.phase
+
+    def _follow(self, take_step: Callable[[], Stage[list[Step]]]) -> Stage[list[Step]]:
+        """The counted step, and any more that it takes until the count can be stopped."""
+        try:
+            steps = list((yield from take_step()))
+            while not (self._loop.observer.stop_counting() or self._loop.is_finished):
+                steps += yield from take_step()
+        finally:
+            self._loop.observer.stop_counting()
+        return steps
+
+
+def _untimed_step() -> Stage[list[Step]]:
+    return (yield 1)
 
 
 def _terms(inputs: Inputs, samples: float) -> Terms:

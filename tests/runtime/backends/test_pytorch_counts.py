@@ -2,6 +2,7 @@
 
 import copy
 import random
+from pathlib import Path
 
 import pytest
 import torch
@@ -10,6 +11,7 @@ from support.program import codes
 from torch import nn
 from torch.utils.data import DataLoader
 
+import profiler_kit
 from profiler_kit.runtime.backends.pytorch.operator_counts import OperatorCounts
 from profiler_kit.runtime.backends.pytorch.padding import count_padding
 from profiler_kit.runtime.drivers.flop_fit import FlopFit, terms_of
@@ -173,3 +175,19 @@ def test_each_row_of_a_grouped_product_meets_one_expert():
         output = torch._grouped_mm(rows, experts, torch.tensor([8, 16, 24, 32], dtype=torch.int32))
         output.backward(torch.ones_like(output))
     assert (counts.flops, counts.left_out) == (6 * 32 * 8 * 16, set())
+
+
+@pytest.mark.slow
+def test_a_trial_counts_more_steps_after_its_timed_ones_and_has_its_workers_memory():
+    Path("train.py").write_text("""
+import torch
+model = torch.nn.Linear(8, 8, bias=False)
+optimizer = torch.optim.SGD(model.parameters(), 0.0)
+for x in torch.utils.data.DataLoader([torch.ones(n, 8) for n in (10, 20, 60)] * 1000, num_workers=1):
+    model(x).sum().backward()
+    optimizer.step()
+""")
+    options = {"steps": 6, "rounds": 1, "mlflow": False, "trace": False, "peak_flops": "1T", "peak_bandwidth": "1T"}
+    (result,) = profiler_kit.run(script="train.py", **options).results
+    assert (result.flops_per_step, result.largest_input_shapes) == (4 * 30 * 8 * 8, [[1, 60, 8]])
+    assert result.trained_parameters == 64 and 0 < result.workers_memory_bytes < result.peak_memory_bytes
