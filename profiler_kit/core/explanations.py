@@ -1,13 +1,15 @@
 """What is found in a trace. `step_ms` and `phase_ms` are means per step; all else covers the whole trace."""
 
-from typing import Literal
+from typing import Any, Literal
 
 from msgspec import Struct
+from msgspec.structs import replace
 
 from profiler_kit.core.lines import Line
 from profiler_kit.core.peaks import Peak
 
 SCHEMA_VERSION = 1
+COMMUNICATION = "communication"
 QUEUED = "queued"
 """Why a GPU was idle, where its next work was already launched."""
 
@@ -187,6 +189,12 @@ class Explanation(Struct, kw_only=True):
     partial_steps: int = 0
     """A first or last step that the profiler cut short. It is in no figure."""
 
+    earlier_device_ms: float = 0.0
+    """Device work that was launched before the trace began. It is in no figure."""
+
+    unread_devices: list[str] = []
+    """Those whose events profkit cannot read. They are in no figure."""
+
     step_ms: float | None = None
     """On the host. Without step marks this is None, and `phase_ms` covers the whole trace."""
 
@@ -221,7 +229,11 @@ class Explanation(Struct, kw_only=True):
     """Of such a trace: the files and lines at which the host waited for the GPU."""
 
     device_ms_without_operator: float | None = None
-    """Device work that a replayed graph launched, or whose launch is not in the trace."""
+    without_operator_ms: dict[str, float] = {}
+    """The same by cause: a replayed `graph`, a launch `outside` any operator, or `no_launch` in the trace."""
+
+    hidden_communication_ms: float = 0.0
+    """Of the communication in `kinds`, the part that ran beside other work."""
 
     kernels: list[Kernel] = []
     kernel_kinds: dict[str, float] = {}
@@ -238,8 +250,37 @@ class Explanation(Struct, kw_only=True):
 
     @property
     def work_ms(self) -> float:
-        """The total that shares are taken of: all device work, or without a GPU all operators' self time."""
-        return sum(kind.ms for kind in self.kinds) or 1.0
+        """The total that shares are taken of: all device work, or without a GPU all operators' self time.
+
+        Hidden communication is no part of it.
+        """
+        return sum(kind.ms for kind in self.kinds) - self.hidden_communication_ms or 1.0
+
+    def exposed(self) -> "Explanation":
+        """As the tables show it: with each row of communication reduced by the share that is hidden."""
+        if not self.hidden_communication_ms:
+            return self
+        left = 1 - self.hidden_communication_ms / sum(each.ms for each in self.kinds if each.kind == COMMUNICATION)
+        names = {each.name for each in self.operators if each.kind == COMMUNICATION}
+
+        def reduced(row: Any, is_communication: bool, *fields: str) -> Any:
+            if not is_communication:
+                return row
+            phases = {"phase_ms": {at: left * ms for at, ms in row.phase_ms.items()}} if type(row) is Operator else {}
+            return replace(row, **{field: left * getattr(row, field) for field in fields}, **phases)
+
+        operators, shapes = (
+            sorted((reduced(x, x.name in names, "device_ms") for x in rows), key=lambda x: -x.device_ms)
+            for rows in (self.operators, self.shapes)
+        )
+        return replace(
+            self,
+            hidden_communication_ms=0.0,
+            operators=operators,
+            shapes=shapes,
+            kinds=[reduced(x, x.kind == COMMUNICATION, "ms") for x in self.kinds],
+            modules=[reduced(x, x.name == COMMUNICATION_MODULE, "forward_ms", "backward_ms") for x in self.modules],
+        )
 
 
 class TraceEvidence(Struct, kw_only=True):

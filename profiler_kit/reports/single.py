@@ -58,7 +58,7 @@ def figures(result: Result) -> list[Part]:
         *ranks(result),
         KeyValues(facts(result)),
         *tensor_memory(result, 3),
-        *(_traced(result.analysis) if result.analysis else []),
+        *(_traced(result.analysis.exposed()) if result.analysis else []),
     ]
 
 

@@ -24,6 +24,11 @@ from profiler_kit.reports.document import Bar, Heading, Items, KeyValues, Paragr
 from profiler_kit.reports.text import DASH, duration, figure, joined, percent, scaled, signed
 
 Row = list[str | Bar]
+_NO_OPERATOR = {
+    "graph": "a replayed graph launched it",
+    "outside": "it was launched outside any operator",
+    "no_launch": "its launch is not in the trace",
+}
 
 
 def describe(analysis: Analysis, top: int) -> list[Part]:
@@ -40,7 +45,7 @@ def describe(analysis: Analysis, top: int) -> list[Part]:
     if are_ranks(traces):
         parts.append(Paragraph(f"Rank {traces[0].rank} follows; --format html or json has every rank.", quiet=True))
         traces = traces[:1]
-    for found in traces:
+    for found in map(Explanation.exposed, traces):
         parts += [Heading(title(found)), KeyValues(overview(found)), *phases(found), *findings(found)]
         parts += [Paragraph(totals_line(found), quiet=True)]
         parts += [*kinds(found, top), *operators(found, top), *shapes(found, top // 2), *modules(found, top)]
@@ -73,6 +78,10 @@ def overview(found: Explanation) -> list[tuple[str, str]]:
         rows.append(("Left out", f"{found.partial_steps} step(s) that the trace holds only in part"))
     if found.async_events:
         rows.append(("Left out", f"{found.async_events:,} async events, which belong to no thread"))
+    if found.earlier_device_ms:
+        rows.append(("Left out", f"{duration(found.earlier_device_ms)} of device work that earlier steps launched"))
+    if found.unread_devices:
+        rows.append(("Left out", f"{_cut(', '.join(found.unread_devices), 200)}, whose events profkit cannot read"))
     if found.tracing_slowdown:
         rows.append(("Tracing", slowdown(found)))
     for gpu in found.devices:
@@ -89,7 +98,9 @@ def step_line(found: Explanation) -> str:
 
 def totals_line(found: Explanation) -> str:
     work = "device work" if found.basis == "device" else "operator time"
-    return f"Totals over {extent(found)}. Shares are of all {work}, {duration(found.work_ms)}."
+    hidden = found.gpu and found.gpu.exposed_communication_ms < found.gpu.communication_ms
+    without = ", without the communication that computation hides" if hidden else ""
+    return f"Totals over {extent(found)}. Shares are of all {work}, {duration(found.work_ms)}{without}."
 
 
 def slowdown(found: Explanation) -> str:
@@ -176,8 +187,9 @@ def operators(found: Explanation, top: int, by_phase: bool = False) -> list[Part
 def without_operator(found: Explanation) -> list[Part]:
     if (ms := found.device_ms_without_operator or 0.0) < 0.01 * found.work_ms:
         return []
-    cause = "a replayed graph launched it, or its launch is not in the trace. Kinds of work and kernels include it."
-    return [Paragraph(f"{percent(ms / found.work_ms)} of device time has no operator: {cause}", quiet=True)]
+    causes = ", or ".join(_NO_OPERATOR[cause] for cause, part in found.without_operator_ms.items() if part > ms / 10)
+    said = f"{duration(ms)} of device time has no operator{': ' * bool(causes)}{causes}."
+    return [Paragraph(f"{said} Kinds of work and kernels include it.", quiet=True)]
 
 
 def shapes(found: Explanation, top: int) -> list[Part]:

@@ -32,6 +32,8 @@ class Track(NamedTuple):
     tid: str
     process_name: str
     thread_name: str
+    device: str | None = None
+    """The device that it belongs to, as the trace names it. None for the host."""
 
 
 @dataclass(frozen=True)

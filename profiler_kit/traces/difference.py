@@ -35,7 +35,8 @@ def _change(key: str | WorkKind, before_ms: float, after_ms: float) -> Change:
 
 def has_phases(*traces: Explanation) -> bool:
     """Whether the traces' operators tell their phase. XLA's do not, so they cannot be compared by phase."""
-    return all(sum(kind.ms for kind in each.kinds if kind.phase == "other") < each.work_ms / 2 for each in traces)
+    shown = [each.exposed() for each in traces]
+    return all(sum(kind.ms for kind in each.kinds if kind.phase == "other") < each.work_ms / 2 for each in shown)
 
 
 def by_kind(found: Explanation, phased: bool, scale: Mapping[str, float] | None = None) -> dict[WorkKind, float]:

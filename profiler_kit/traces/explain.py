@@ -21,7 +21,9 @@ from profiler_kit.traces.roofline import roofline_of
 
 def explain(trace: TraceColumns, file: str, peak: Peak | None = None, update_bytes: int = 0) -> TraceEvidence:
     trace, partial_steps = integrity.whole_steps(trace)
-    calls = calls_of(trace)
+    is_earlier = integrity.earlier_work(trace)
+    earlier, unread = trace.without(~is_earlier), integrity.unread_devices(trace)
+    calls = calls_of(trace := trace.without(is_earlier) if is_earlier.any() else trace)
     phases = phasing.phases_of(calls)
     modules, kind = modules_of(calls, phases), kinds_of(calls, phases)
     rank, timed_ms = trace.fact("distributedInfo", "rank"), trace.fact("profkit", "timed_step_ms")
@@ -34,6 +36,8 @@ def explain(trace: TraceColumns, file: str, peak: Peak | None = None, update_byt
         async_events=trace.asynchronous,
         steps=len(phases.step_names),
         partial_steps=partial_steps,
+        earlier_device_ms=ms((earlier.end - earlier.start).sum()),
+        unread_devices=unread,
         device_step_ms=phasing.device_step_ms(calls, phases),
         step_ms=ms(phases.window.length / phases.divisor) if phases.step_names else None,
         span_ms=ms(trace.end.max()),
@@ -52,9 +56,10 @@ def explain(trace: TraceColumns, file: str, peak: Peak | None = None, update_byt
     found.modules, found.unattributed_ms = module_table(calls, phases, modules, kind)
     found.kernels, found.kernel_kinds = tables.kernels(trace)
     if calls.device_ns is not None:
-        found.device_ms_without_operator = ms((trace.end - trace.start)[trace.is_work & (calls.owner < 0)].sum())
+        found.without_operator_ms = tables.without_operator(calls)
+        found.device_ms_without_operator = round(sum(found.without_operator_ms.values(), 0.0), 6)
     found.waiting_lines = lines_at(trace, np.flatnonzero((trace.role == Role.RUNTIME) & trace.named(_WAITS.match)))
-    found.gpu, found.devices = devices_of(calls, phases)
+    found.gpu, found.devices, found.hidden_communication_ms = devices_of(calls, phases, kind, earlier)
     return evidence_of(found, calls, phases)
 
 

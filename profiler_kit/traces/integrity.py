@@ -40,6 +40,23 @@ def whole_steps(trace: TraceColumns) -> tuple[TraceColumns, int]:
     return trace.without(inside | (is_cut_mark & np.isin(trace.start, steps.start[cut]))), len(cut)
 
 
+def earlier_work(trace: TraceColumns) -> np.ndarray:
+    """Which rows are device work that was launched before the trace began, and so by none of its steps."""
+    numbers = trace.correlation[(trace.role == Role.RUNTIME) & (trace.correlation >= 0)]
+    if not (len(numbers) and (trace.role == Role.STEP).any()):
+        return np.zeros(len(trace.role), bool)
+    return trace.is_work & (trace.correlation > 0) & (trace.correlation < numbers.min())
+
+
+def unread_devices(trace: TraceColumns) -> list[str]:
+    """Those that have events, none of which is work that profkit knows."""
+    used, working = (
+        {trace.tracks[at].device for at in np.unique(x)} for x in (trace.track, trace.track[trace.is_work])
+    )
+    # A GPU is read, and may have had nothing to do but wait.
+    return sorted(device[:100] for device in used - working if device and not re.fullmatch(r"GPU \d+", device))
+
+
 def impossible_records(calls: Calls) -> Iterator[str]:
     trace = calls.trace
     is_call = (trace.role == Role.RUNTIME) & (trace.correlation >= 0)

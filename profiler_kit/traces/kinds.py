@@ -4,18 +4,22 @@ import re
 
 import numpy as np
 
+from profiler_kit.core.explanations import COMMUNICATION as COMMUNICATION
 from profiler_kit.traces import tree
 from profiler_kit.traces.calls import Calls, plain_name
 from profiler_kit.traces.columns import Role
 from profiler_kit.traces.phases import UPDATE, Phases
 
-COMMUNICATION = "communication"
 LAYOUT = "layout copies"
 CASTS = "dtype casts"
 OPTIMIZER = "optimizer"
 TRANSFERS = "transfers"
 
-_COLLECTIVE = r"[nr]ccl|gloo|c10d|record_param_comms|all_?(reduce|gather|to_?all)|reduce_?scatter|cross_device_reduce"
+_COLLECTIVE = (
+    r"[nr]ccl|msccl|gloo|c10d|record_param_comms|(?<!sm)all[_-]?(reduce|gather|to[_-]?all|2all)|reduce[_-]?scatter"
+    r"|cross_device_reduce|collective-(permute|broadcast)|^p(sum|permute)$|(nv|roc)shmem|deep_?ep(?![a-z])|pplx"
+    r"|(inter|intra)node(_ll)?::|moe_?(comm|a2a)"
+)
 _KERNEL_LAYOUT = r"nchwToNhwc|nhwcToNchw|batched_transpose|convertTensor|transpose_\w*n?chw"
 # FBGEMM's GPU library is for embedding tables, whatever its name says.
 _EMBEDDING = (
@@ -46,13 +50,13 @@ _OPERATORS = {
 }
 _KERNELS = {
     COMMUNICATION: _COLLECTIVE,
-    "copy": rf"{_KERNEL_LAYOUT}|direct_copy|copy_kernel|CatArrayBatchedCopy",
+    "copy": rf"{_KERNEL_LAYOUT}|direct_copy|copy_kernel|CatArrayBatchedCopy|^copy(-start|-done)?$",
     "attention": r"flash|fmha|attention|attn|sdpa",
     "embedding": r"(?<!rotary_)embedding|indexSelect|fbgemm_gpu::|_embs_",
     "normalization": r"(batch|layer|group|rms)_?norm|bn_(fw|bw)|RowwiseMoments",
     "convolution": r"conv(?!er[st])|[dw]grad|fprop|winograd|scudnn|igemm_|implicit_gemm|im2col|col2im|miopenSp3"
     r"|bwd_(weight|data)",
-    "matmul": r"(?<!fb)gemm|gemv|matmul|cublas|cutlass|nvjet|^Cijk_|^triton_tem",
+    "matmul": r"(?<!fb)gemm|gemv|matmul|(?<![a-z])bmm_|cublas|cutlass|nvjet|^Cijk_|^triton_tem",
     "reduction": r"reduce|softmax|pool|^triton_(red|per)|scan|sort",
     "elementwise": r"elementwise|^triton_poi|multi_tensor_apply|EigenMetaKernel|fill|TensorOp|dropout|rotary",
 }
@@ -74,8 +78,9 @@ def kernel_kind(name: str) -> str:
     return _first(_KERNELS, name)
 
 
-def is_collective(name: str) -> bool:
-    return _COMPILED[id(_KERNELS)][0][1].search(name, 0, 300) is not None
+def _is_collective(name: str) -> bool:
+    # A Triton kernel's name lists the operators around which it was fused.
+    return not name.startswith("triton_") and bool(_COMPILED[id(_KERNELS)][0][1].search(name, 0, 300))
 
 
 def kinds_of(calls: Calls, phases: Phases) -> np.ndarray:
@@ -104,9 +109,9 @@ def kinds_of(calls: Calls, phases: Phases) -> np.ndarray:
         own = kernel_kind(trace.names[name])
         by_name[name] = code("copies" if own == "copy" else own)
     kind[unknown] = np.where(trace.role[unknown] == Role.KERNEL, by_name[trace.name[unknown]], code("copies"))
+    kind[(trace.role == Role.KERNEL) & trace.named(_is_collective)] = code(COMMUNICATION)
     for kind_, role, pattern in (
         (LAYOUT, Role.KERNEL, _KERNEL_LAYOUT),
-        (COMMUNICATION, Role.KERNEL, "^[nr]ccl"),
         (TRANSFERS, Role.COPY, "HtoD|DtoH|H2D|D2H"),
     ):
         kind[(trace.role == role) & trace.named(re.compile(pattern).search)] = code(kind_)

@@ -41,13 +41,15 @@ def lines_of(calls: Calls, phases: Phases, kind: np.ndarray) -> list[Line]:
     threads = _threads(trace, log)
     if calls.device_ns is None:
         source, at, ns = _backward_spans(calls, threads)
-        named, phase = source, np.full(len(source), BACKWARD)
+        named, phase = np.full(len(source), -1), np.full(len(source), BACKWARD)
     else:
         work = launched_in_steps(calls, phases)
         # A bucket of gradients is sent from inside whichever node filled it, and is no cost of that node's line.
         work = work[(kind[work] != kinds.KINDS.index(kinds.COMMUNICATION)) | (phases.of_row[work] != BACKWARD)]
         source, ns, phase = calls.launch[work], (trace.end - trace.start)[work], phases.of_row[work]
-        at, named = trace.start[source], np.where(calls.owner[work] >= 0, calls.owner[work], work)
+        # A node is no name for what a line within it calls.
+        owner = calls.owner[work]
+        at, named = trace.start[source], np.where((owner >= 0) & (calls.backward_node[owner] != owner), owner, work)
 
     place = np.full(len(source), NO_LINE)
     for track, thread in threads.items():
@@ -59,8 +61,8 @@ def lines_of(calls: Calls, phases: Phases, kind: np.ndarray) -> list[Line]:
     place[by_node], named = of_node[node[by_node]], np.where(by_node, maker[node], named)
 
     is_aten = calls.is_operator & trace.named(lambda name: name.startswith("aten::"))
-    called = tree.nearest(calls.parent, is_aten & (tree.above(calls.parent, is_aten) < 0))[named]
-    name = trace.name[np.where(called >= 0, called, named)]
+    called = tree.pick(tree.nearest(calls.parent, is_aten & (tree.above(calls.parent, is_aten) < 0)), named, -1)
+    name = tree.pick(trace.name, np.where(called >= 0, called, named), -1)
     times: defaultdict[tuple[int, int], Counter[int]] = defaultdict(Counter)
     kept = place != NO_LINE
     for *key, code, each_ns in np.c_[place, phase, name, ns][kept].tolist():
@@ -70,7 +72,7 @@ def lines_of(calls: Calls, phases: Phases, kind: np.ndarray) -> list[Line]:
             file=unquote(log.places[index][0]),
             line=log.places[index][1],
             function=unquote(log.places[index][2]),
-            calls=plain_name(trace.names[by_name.most_common(1)[0][0]])[:MAX_NAME],
+            calls=plain_name(trace.names[most])[:MAX_NAME] if (most := by_name.most_common(1)[0][0]) >= 0 else None,
             phase=PHASES[in_phase],
             ms_per_step=ms(by_name.total() / phases.divisor),
         )

@@ -81,6 +81,15 @@ def kinds(calls: Calls, phases: Phases, kind: np.ndarray) -> list[Kind]:
     ]
 
 
+def without_operator(calls: Calls) -> dict[str, float]:
+    """The device work that no operator launched, by cause."""
+    trace = calls.trace
+    rows = np.flatnonzero(trace.is_work & (calls.owner < 0))
+    cause = tree.pick(trace.named(lambda name: "GraphLaunch" in name).astype(int), calls.launch[rows], 2)
+    sums = totals(cause, (trace.end - trace.start)[rows], 3)
+    return {name: ms(ns) for name, ns in zip(("outside", "graph", "no_launch"), sums, strict=True) if ns}
+
+
 def kernels(trace: TraceColumns) -> tuple[list[Kernel], dict[str, float]]:
     """Kernels by name; and by kind, where copies and sets count too."""
     rows, length = np.flatnonzero(trace.role == Role.KERNEL), trace.end - trace.start

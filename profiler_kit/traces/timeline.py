@@ -65,7 +65,7 @@ def timeline_of(trace: TraceColumns, most: int) -> Timeline:
             for row, level in zip(own, depth, strict=True)
             if level < MAX_DEPTH
         ]
-        _, tid, _, thread = trace.tracks[track]
+        _, tid, _, thread, _ = trace.tracks[track]
         stream = f"{device_name(trace, track)}, {thread or tid}" if trace.role[own[0]] >= Role.KERNEL else None
         lanes.append((bool(stream), slices[0][0], Lane(stream or f"Host, {thread or f'thread {tid}'}", slices)))
     shown = [lane for *_, lane in sorted(lanes, key=lambda item: item[:2])]

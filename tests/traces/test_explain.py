@@ -175,7 +175,7 @@ def test_work_without_an_operator_counts_by_its_own_name_and_shrinks_the_shares(
     by_kind = {kind.kind: kind.ms for kind in found.kinds}
     assert (by_kind["matmul"], by_kind["communication"]) == (5.0, 1.75)
     assert (found.work_ms, found.device_ms_without_operator, found.unattributed_ms["other"]) == pytest.approx(
-        (7.5, 6.75, 6.75)
+        (6.0, 6.75, 6.75)
     )
 
 

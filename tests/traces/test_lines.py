@@ -31,7 +31,7 @@ def test_a_kernel_of_autograds_thread_goes_to_the_forward_line_unless_that_threa
         ("a b.py", 10, "backward", "aten::conv2d", 400),
         ("a b.py", 10, "forward", "aten::conv2d", 300),
         ("train.py", 20, "update", "aten::add_", 50),
-        ("train.py", 30, "backward", "ConvolutionBackward0", 20),
+        ("train.py", 30, "backward", "hooks_kernel", 20),
     ]
 
 
@@ -49,7 +49,7 @@ def test_on_a_cpu_a_node_has_the_gap_after_it_and_one_without_a_forward_is_left_
     assert rows(explain(events, **log(main))) == [
         ("train.py", 20, "backward", "aten::cumsum", 110),
         ("a b.py", 10, "backward", "aten::mul", 40),
-        ("train.py", 30, "backward", "MulBackward0", 20),
+        ("train.py", 30, "backward", None, 20),
     ]
 
 

@@ -39,10 +39,16 @@ def test_matches_the_expected_figures(name):
         return
     extra = expected["extra"]
     assert (found.events, found.steps) == (expected["events"], expected["profiler_steps"])
+    assert sum(found.phase_ms.values()) == pytest.approx(found.step_ms or found.span_ms, abs=0.001)
+    if lost := extra["kernels_without_launch_event"]:  # The other reader counts what earlier steps launched.
+        count, _, busy_us, _ = microseconds(found.gpu)
+        assert (count + lost, busy_us) == pytest.approx(
+            (expected["kernel_events"], extra["launched_only_busy_us"]), abs=0.5
+        )
+        return
     assert microseconds(found.gpu) == wanted(expected)
     if found.steps:
         assert 1000 * found.step_ms * found.steps == pytest.approx(sum(extra["step_host_us"].values()), abs=1)
-        assert sum(found.phase_ms.values()) == pytest.approx(found.step_ms, abs=0.001)
     if found.gpu:
         top = found.kernels[0]
         assert (top.name, 1000 * top.total_ms) == (
@@ -87,3 +93,16 @@ def test_the_roofline_counts_as_tracelens_does(name, operator, shapes, gflop, mi
     (row,) = (row for row in found.operators if (row.name, row.shapes) == (f"aten::{operator}", shapes))
     assert (row.flops / 1e9, row.bytes / 2**20) == pytest.approx((gflop, mib), rel=0.001)
     assert found.peak.source == "datasheet" and 0 < row.floor_ms < row.time_ms
+
+
+def test_four_tpus_are_read():
+    found = analyze(Path(FOLDER, "tpu_infer.xplane.pb.gz")).traces[0]
+    assert [round(tpu.busy_ms / 1000, 1) for tpu in found.devices] == [78.8] * 4
+
+
+@pytest.mark.parametrize(
+    ("name", "kind", "share"), [("b200_vllm_infer", "matmul", 0.54), ("mi300x_resnet_train", "communication", 0.62)]
+)
+def test_the_largest_kind_of_work(name, kind, share):
+    found = analyze(Path(FOLDER, f"{name}.json.gz")).traces[0].exposed()
+    assert sum(each.ms for each in found.kinds if each.kind == kind) / found.work_ms == pytest.approx(share, abs=0.01)

@@ -83,7 +83,7 @@ def _one_trace(found: Explanation, tabs: int) -> list[Piece]:
 
 
 def sections_of(found: Explanation, file: str | None, tabs: int) -> list[Piece]:
-    rows = min(100, ROWS // tabs)
+    found, rows = found.exposed(), min(100, ROWS // tabs)
     extent = trace_report.totals_line(found)
     sections = [Section("Kinds of work", trace_report.kinds(found, rows), extent)]
     if found.modules:

@@ -13,6 +13,7 @@ from profiler_kit.traces.columns import TraceColumns
 from profiler_kit.traces.reading.builder import Builder
 from profiler_kit.traces.reading.chrome import read_chrome
 from profiler_kit.traces.reading.events import NotATrace
+from profiler_kit.traces.reading.formats import other_format
 
 BLOCK_BYTES = 2 << 20
 MAX_UNPACKED_BYTES = 16 * 10**9
@@ -22,7 +23,7 @@ _FORMATS = "profkit reads Chrome JSON traces and XSpace (.xplane.pb), gzipped or
 
 
 def read_trace(path: Path) -> TraceColumns:
-    builder = Builder()
+    builder, first = Builder(), b""
     try:
         with path.open("rb") as file:
             blocks = _blocks(file, builder)
@@ -41,6 +42,9 @@ def read_trace(path: Path) -> TraceColumns:
     except RecursionError:
         raise ProfkitError(f"Cannot read {path}: its JSON is nested too deeply.", _FORMATS) from None
     except NotATrace as error:
+        if other := other_format(first, path):
+            hint = " ".join(filter(None, (other[1], _FORMATS)))
+            raise ProfkitError(f"Cannot read {path}: it is {other[0]}.", hint) from None
         raise ProfkitError(f"Cannot read {path}: {error.args[0]}.", (*error.args[1:], _FORMATS)[0]) from None
 
 

@@ -49,6 +49,7 @@ class Builder:
         self._keys, self._shapes, self._threads = _numbering(), _numbering(), _numbering()
         self._columns: defaultdict[str, list[np.ndarray]] = defaultdict(list)
         self._names: dict[tuple[str, ...], str] = {}
+        self._labels: dict[str, str] = {}
         self._open: defaultdict[object, list[Event]] = defaultdict(list)
         self._inputs = _numbering()
         self._shapes[b""], self._inputs[b"", b"", b""]
@@ -96,6 +97,8 @@ class Builder:
         pid, tid = str(event.pid), str(event.tid)
         if event.ph == "M" and event.name in ("process_name", "thread_name"):
             self._names[(pid, tid) if event.name == "thread_name" else (pid,)] = str(event.args.name)
+        elif event.ph == "M" and event.name == "process_labels" and event.args.labels:
+            self._labels[pid] = event.args.labels
         elif event.ph == "B":
             self._open[pid, tid].append(event)
         elif event.ph == "E":
@@ -113,8 +116,7 @@ class Builder:
         table = np.zeros((len(self._keys), 4), np.int32)
         for row, (category, name, pid, tid, scope) in enumerate(self._keys):
             pid, tid = str(pid), dialects.thread_of(tid)
-            process, thread = self._names.get((pid,), ""), self._names.get((pid, tid), "")
-            role, name = dialects.classify(category or "", name, process, thread, ":" in scope)
+            role, name = dialects.classify(category or "", name, self._track(pid, tid), ":" in scope)
             table[row] = role, names[name], tracks[pid, tid], scopes[scope if ":" in scope else ""]
         key, ts, dur = self._take("key").astype(np.int32), self._take("ts"), self._take("dur")
         wanted = table[key, 0] != Role.IGNORED
@@ -149,9 +151,7 @@ class Builder:
             scopes=list(scopes),
             shape_texts=["".join(text.decode(errors="replace").split()).replace(",", ", ") for text in self._shapes],
             input_records=list(self._inputs),
-            tracks=[
-                Track(pid, tid, self._names.get((pid,), ""), self._names.get((pid, tid), "")) for pid, tid in tracks
-            ],
+            tracks=[self._track(pid, tid) for pid, tid in tracks],
             allocations=allocations,
             metadata=self.metadata,
             origin_ns=int(origin) * 1000 + round(origin % 1 * 1000),
@@ -162,6 +162,10 @@ class Builder:
             damage=self.damage,
             first_damage=self.first_damage,
         )
+
+    def _track(self, pid: str, tid: str) -> Track:
+        process, thread = self._names.get((pid,), ""), self._names.get((pid, tid), "")
+        return Track(pid, tid, process, thread, dialects.device_of(process, self._labels.get(pid, "")))
 
     def _allocations(self, origin: float, tracks: defaultdict[Any, int]) -> AllocationEvents | None:
         if "allocation" not in self._columns:

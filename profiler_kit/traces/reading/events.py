@@ -22,6 +22,9 @@ class Args(Struct, gc=False):
     """TensorFlow's full name of an operator: the path of its layer, then `:Type`."""
 
     name: str | float | None = None
+    labels: str | None = None
+    """Of a process: for Kineto, `CPU` or the device that it stands for."""
+
     step: str | float | None = field(default=None, name="step_num")
     bytes: float = field(default=0.0, name="Bytes")
     total: float = field(default=-1.0, name="Total Allocated")
