@@ -91,7 +91,9 @@ def _proof(run: Run, tuning: Tuning, winner: Result, leader: Tried) -> list[tupl
         rows.append(("Peak memory", text))
     before, after = baseline.workers_memory_bytes, winner.workers_memory_bytes
     if after:
-        rows.append(("Workers' memory", f"{scaled(after, 'B')} on top" + f", from {scaled(before, 'B')}" * bool(before)))
+        rows.append(
+            ("Workers' memory", f"{scaled(after, 'B')} on top" + f", from {scaled(before, 'B')}" * bool(before))
+        )
     # The winner's own trials took the compiled code from the cache.
     compile_s = max(x.compile_s or 0.0 for x in run.search if computation(x.changes) == computation(leader.changes))
     if "compile" in leader.changes and winner.config.compiles and compile_s and found.step_ms:

@@ -88,7 +88,7 @@ class TrialLoop(UserLoop):
         """Where the timed steps differ from the one that was counted. Ranks must all take as many steps."""
         for _ in range(MORE_COUNTS):
             if not self._finished and (self._in_lockstep or (self.work.needs_counts and self.work.can_count)):
-                yield from self.work.count()
+                yield from self.work.count(1)
                 self._send(m.Alive())
         if not self._finished:
             self._send(m.Counted(self.work.so_far()))

@@ -376,7 +376,9 @@ class UserLoop:
     def _count_again(self, interval: int, total: float) -> Stage[None]:
         """Count a step of another kind, and leave out the steps that this disturbs."""
         seen, self._inspecting = self.steps_seen, True
-        left_out = (yield from self.work.count()) + self.loader.read_ahead + self.recorder.device.is_gpu
+        left_out = (
+            (yield from self.work.count(total - self._timed)) + self.loader.read_ahead + self.recorder.device.is_gpu
+        )
         self._inspecting = False
         if interval <= LONGEST_LEFT_OUT:  # Whole intervals, so that each kind of step keeps its share.
             left_out += -left_out % interval

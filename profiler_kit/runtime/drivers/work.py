@@ -14,7 +14,7 @@ from profiler_kit.runtime.drivers.inputs import Inputs, Shapes, elements
 from profiler_kit.runtime.drivers.observer import Observer
 from profiler_kit.runtime.recorder import Stage, Step
 
-MOST_COUNTS = 16
+MOST_COUNTS, TRIES = 16, 4
 RARE_STEPS = 20
 """A counted step is not timed. So one of a kind that comes now and then is counted only once there were this many."""
 
@@ -146,17 +146,21 @@ class LoopWork:
                 break
         return taken
 
-    def count(self) -> Stage[int]:
-        """Count the next step, which is not timed. Gives how many steps that took."""
-        loop, self._attempts = self._loop, self._attempts + 1
+    def count(self, tries: float = TRIES) -> Stage[int]:
+        """Count the next steps, untimed, until one is of a new kind. Gives how many steps that took."""
+        loop, taken = self._loop, 0
         self._uncounted_at.clear()
-        counted = m.Started(warm_up=WarmUp(first_step_ms=0, steps=0, step_ms=0))
-        began = loop.observer.count_again(counted, self._phase)
-        steps = yield from self._follow(_untimed_step)
-        # A step that compiles runs some operators twice.
-        if began and loop.observer.add_counts(counted) and not steps[0].compilations:
-            self._add_count(steps[0], counted)
-        return len(steps)
+        while True:
+            self._attempts += 1
+            counted = m.Started(warm_up=WarmUp(first_step_ms=0, steps=0, step_ms=0))
+            began = loop.observer.count_again(counted, self._phase)
+            step, *more = yield from self._follow(_untimed_step)
+            taken, was_known = taken + 1 + len(more), self._knows(_terms(Inputs(*step.inputs), step.samples))
+            # A step that compiles runs some operators twice.
+            if began and loop.observer.add_counts(counted) and not step.compilations:
+                self._add_count(step, counted)
+            if not (was_known and self.can_count and taken < min(tries, TRIES)) or loop.is_finished:
+                return taken
 
     def _phase(self) -> str:
         return self._loop.clock.phase
