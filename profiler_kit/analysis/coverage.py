@@ -103,19 +103,28 @@ def _drift(own: Measurement, baseline: Measurement | None = None) -> float:
     return statistics.stdev(logs.values()) if len(logs) > 1 else 0.0
 
 
-def _find(own: Measurement, baseline: Measurement, round_: int, until: int) -> LaterWork | None:
+def _find(own: Measurement, baseline: Measurement, round_: int, until: int) -> list[LaterWork]:
+    """All that one long trial shows, since noise of one kind must not hide the script's work of another."""
     trial = next((trial for trial in long_trials(own) if trial.round == round_), None)
     if not (trial and (steps := _steps(trial, until))):
-        return None
+        return []
     if trial.unfinished_s and last_step(trial, later=True) <= until:
         usual_ms = statistics.median(steps.values())
-        return LaterWork(kind="unfinished", steps=[until], ms=1000 * trial.unfinished_s, usual_ms=usual_ms)
+        return [LaterWork(kind="unfinished", steps=[until], ms=1000 * trial.unfinished_s, usual_ms=usual_ms)]
     unit = own.facts.loader.num_workers or 1
-    found = later_work.stage(steps, _drift(own), unit)
-    found = found or later_work.long_steps(steps, last_step(trial, later=False), own.plan.tolerance)
-    if not found and own is not baseline and trial.took_turns and (theirs := by_sitting(baseline).get(trial.sitting)):
-        return later_work.stage(steps, _drift(own, baseline), unit, _steps(theirs, until))
-    return found
+    stages = [later_work.stage(steps, _drift(own), unit)]
+    if own is not baseline and trial.took_turns and (theirs := by_sitting(baseline).get(trial.sitting)):
+        stages.append(later_work.stage(steps, _drift(own, baseline), unit, _steps(theirs, until)))
+    return [*filter(None, stages), *later_work.long_steps(steps, last_step(trial, later=False), own.plan.tolerance)]
+
+
+def _largest_work(own: Measurement, baseline: Measurement, rounds: list[int], until: int) -> LaterWork | None:
+    """Of what every long trial shows."""
+    found = _find(own, baseline, rounds[0], until)
+    for round_ in rounds[1:]:
+        again = _find(own, baseline, round_, until)
+        found = [work for work in found if any(later_work.is_repeated(work, other, until) for other in again)]
+    return max(found, key=lambda work: later_work.extra_ms(work, until), default=None)
 
 
 def _long_ratios(baseline: Measurement, candidate: Measurement, rounds: list[int], until: int) -> list[float]:
@@ -148,13 +157,7 @@ def weigh(group: list[Measurement]) -> Evidence | None:
     if not (until := reached(rounds[0])):
         return None
     rounds = [round_ for round_ in rounds if reached(round_) >= until]
-    found = {index: _find(each, baseline, rounds[0], until) for index, each in members.items()}
-    if len(rounds) > 1:
-        found = {
-            index: work
-            for index, work in found.items()
-            if work and later_work.is_repeated(work, _find(group[index], baseline, rounds[1], until), until)
-        }
+    found = {index: _largest_work(each, baseline, rounds, until) for index, each in members.items()}
     ratios = {}
     for index, each in members.items():
         if index == first or not (found.get(first) or found.get(index)):
@@ -177,6 +180,9 @@ def coverages(group: list[Measurement], evidence: Evidence | None) -> list[Cover
             return None
         first = min(2 + trial.warm_up.steps + trial.blocks[0].lead_steps for trial in trials)
         last = max(last_step(trial, later=False) for trial in trials)
+        if len(group) == 1:  # Its one trial is as long as the budget.
+            found = later_work.stage(_steps(trials[0], last), _drift(own), own.facts.loader.num_workers or 1)
+            return Coverage(first_step=first, last_step=last, found=found)
         if not (evidence and long_trials(own)):
             return Coverage(first_step=first, last_step=last)
         return Coverage(

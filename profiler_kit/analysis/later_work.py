@@ -2,7 +2,7 @@
 
 import math
 import statistics
-from collections.abc import Sequence
+from collections.abc import Iterator, Sequence
 from itertools import pairwise
 
 from profiler_kit.core.coverage import LaterWork
@@ -26,8 +26,8 @@ DRIFTS, STANDARD_ERRORS = 4, 6
 SAME_PLACE = 0.05
 
 
-def long_steps(steps: Steps, last_timed: int, tolerance: float) -> LaterWork | None:
-    """Steps far longer than their neighbours, whose share of the time differs from that up to `last_timed`."""
+def long_steps(steps: Steps, last_timed: int, tolerance: float) -> Iterator[LaterWork]:
+    """Each set of steps far longer than the others, if their share of the time is another up to `last_timed`."""
     numbers, times = list(steps), list(steps.values())
     usual_ms, extra = statistics.median(times), {}
     for at, ms in enumerate(times):
@@ -48,8 +48,7 @@ def long_steps(steps: Steps, last_timed: int, tolerance: float) -> LaterWork | N
         missed_ms = sum(extra[number] for number in group) / len(times) - timed_ms
         if len(timed) < ENOUGH_TO_WEIGH and abs(missed_ms) > tolerance * statistics.fmean(times):
             ms = statistics.fmean(steps[number] for number in group)
-            return LaterWork(kind="long_steps", steps=group, ms=ms, usual_ms=usual_ms, every=every)
-    return None
+            yield LaterWork(kind="long_steps", steps=group, ms=ms, usual_ms=usual_ms, every=every)
 
 
 def stage(steps: Steps, drift: float, unit: int = 1, beside: Steps | None = None) -> LaterWork | None:
@@ -88,9 +87,14 @@ def _scatter(values: Sequence[float]) -> float:
     return sum(abs(value - middle) for value in values)
 
 
-def is_repeated(first: LaterWork, second: LaterWork | None, last_step: int) -> bool:
+def extra_ms(work: LaterWork, last_step: int) -> float:
+    """How much time it adds or saves up to that step."""
+    return abs(work.ms - work.usual_ms) * (last_step - work.steps[0] if work.kind == "stage" else len(work.steps))
+
+
+def is_repeated(first: LaterWork, second: LaterWork, last_step: int) -> bool:
     """Noise falls on any step, and the script's own work on the same one in every trial."""
-    if not (second and second.kind == first.kind):
+    if second.kind != first.kind:
         return False
     if first.kind == "stage":
         same_way = (first.ms > first.usual_ms) == (second.ms > second.usual_ms)

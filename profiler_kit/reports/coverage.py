@@ -14,15 +14,21 @@ def covers(results: list[Result], names: list[str]) -> list[Part]:
     if not known or any(result.run_id for result in results):
         return []
     first, last = min(x.first_step for x in known.values()), max(x.last_step for x in known.values())
-    said = [f"Timed: steps {first:,} to {last:,} of the script."]
-    found = [f"{name} {_later_work(each.found)}" for name, each in known.items() if each.found]
+    validates = any(x.validation_ms_per_step or (x.comparison and x.comparison.with_validation) for x in results)
+    said = [f"Timed: steps {first:,} to {last:,} of the script{', without validation' if validates else ''}."]
+    works = {name: each.found for name, each in known.items() if each.found}
+    found = joined((f"{name} {_later_work(work)}" for name, work in works.items()), "; ")
     ran_to = max(each.ran_to or 0 for each in known.values())
     if any(each.from_long_trials for each in known.values()):
-        said.append(f"In two long trials, {joined(found, '; ')}.")
+        said.append(f"In two long trials, {found}.")
     elif found:
-        said.append(f"In one trial that ran on to step {ran_to:,}, {joined(found, '; ')}.")
+        said.append(f"{f'In a trial that ran on to step {ran_to:,}' if ran_to else 'Among those'}, {found}.")
+        if not any(work.every or work.kind == "unfinished" for work in works.values()):
+            said.append("A busy machine can look the same.")
     elif ran_to:
-        said.append(f"One trial of each ran on to step {ran_to:,}, and met no other work.")
+        said.append(f"One trial of each ran on to step {ran_to:,}, and found no later stage or rare work.")
+    if stages := [work.steps[0] for work in works.values() if work.kind == "stage"]:
+        said.append(f"--warmup {max(stages)} times only the later steps.")
     lines = [_lines(result.lines_not_run) for result in results if result.lines_not_run and result.lines_not_run.lines]
     return [Paragraph(" ".join(said)), *map(Paragraph, lines)]
 

@@ -137,6 +137,19 @@ def test_a_stall_that_the_second_long_trial_does_not_repeat_is_noise():
     assert (found.verdict, results[1].coverage.found, results[1].coverage.last_step) == ("same", None, 86)
 
 
+def test_a_busy_spell_in_one_long_trial_does_not_hide_rare_work():
+    spells = iter([20] * 100)
+    rare = with_rare(10, 5000, 500)
+    results, found, _ = judged(steady(10), lambda step: rare(step) + (next(spells, 0) if step > 406 else 0))
+    assert (found.verdict != "same", results[1].coverage.found.steps) == (True, [500])
+
+
+def test_a_single_config_names_its_later_stage():
+    (alone,) = measure([with_stage(6, 45, 51)] * 2)[:1]
+    del alone.trials[1:]
+    assert "from step 51 on" in covers(results_of([alone], cores=2)[0], ["it"])[0].text
+
+
 def test_steps_that_did_not_end_in_time_leave_no_same():
     group = measure([steady(10), steady(10)])
     del group[1].trials[3].later[20:]

@@ -20,7 +20,7 @@ from profiler_kit.core.errors import ProfkitError
 from profiler_kit.core.measurement import DATA, Measurement
 from profiler_kit.core.result import Run
 from profiler_kit.core.search import Changes, Outcome, Tried, Tuning, label
-from profiler_kit.measure.policies import budget, race, space
+from profiler_kit.measure.policies import budget, long_trial, race, space
 from profiler_kit.measure.policies.compare import starting_s
 from profiler_kit.measure.request.configs import Planner
 from profiler_kit.measure.request.studies import Request
@@ -247,6 +247,9 @@ class Tuner:
         """The rounds that chose the finalist flatter it, so none of them counts."""
         members = [self._tried[0], *([finalist] if finalist.changes else [])]
         time_s = budget.confirming_s(self._tuning, members) if finalist.changes else 4 * budget.timing_s(self._tuning)
+        if not finalist.changes and traits_of(self._baseline.config).has_long_trials:
+            # The race saw only the script's start, which a later stage would make the wrong place to look.
+            time_s = max(time_s, min(long_trial.USUAL_S, budget.left_s(self._tuning) / 2))
         group = [self._new_job(each.changes, structs.replace(self._baseline.plan, time_s=time_s)) for each in members]
         for index, (job, each) in enumerate(zip(group, members, strict=True)):
             job.index, job.measurement.folder = index, store.folder_name(index, job.measurement.label)

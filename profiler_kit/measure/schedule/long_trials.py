@@ -1,6 +1,7 @@
 """Let a round's trials run on after their timed steps, to see what a script does later."""
 
 import itertools
+import math
 import time
 from collections.abc import Callable
 from typing import cast
@@ -31,6 +32,9 @@ class LongTrials:
         on_gpu = any(each.job.on_gpu for each in live)
         turn_s = min(turns.GPU_SCRIPT_TURN_S if on_gpu else TURN_S, planned.seconds / LEAST_TURNS)
         size = max(turns.MIN_STEPS if on_gpu else 1, round(1000 * turn_s / planned.step_ms))
+        if earlier := [block for trial in live[0].job.measurement.trials for block in trial.later]:
+            # Validation is known only by its block, and must show in the same place in both long trials.
+            size = max(block.lead_steps + block.steps for block in earlier)
         pace_ms = sum(summarize(each.job.measurement).typical_ms or each.step_ms for each in live)
         allowed_s, started = planned.seconds * pace_ms / planned.step_ms, time.monotonic()
         reached = {each: coverage.last_step(each.trial, later=False) for each in live}
@@ -54,18 +58,21 @@ class LongTrials:
     def _turn(self, live: LiveTrial, request: m.Time) -> bool:
         """Whether the trial can go on. A failure here costs no timing."""
         limit_s = self._planned.patience_s + request.steps * live.step_ms / 1000
-        started = time.monotonic()
-        cast(LocalWorker, live.worker).end_within(limit_s)  # A script never runs on a cluster.
+        started, worker = time.monotonic(), cast(LocalWorker, live.worker)  # A script never runs on a cluster.
+        worker.end_within(limit_s)
         try:
-            timed = live.worker.ask(request, m.Timed)
+            timed = worker.ask(request, m.Timed)
             live.trial.later.append(timed.block)
             if live.sampler:
                 live.sampler.add(timed.spans)
             return True
         except WorkerFailed as error:
+            live.has_ended = True
             if error.failure.status == "timeout":
                 live.trial.unfinished_s = time.monotonic() - started
             elif error.failure.ended_after is None:
                 said = f"after step {coverage.last_step(live.trial, later=True):,} it failed. {error}"
                 live.job.measurement.observations.append(Observation("not_inspected", "later_steps", said))
             return False
+        finally:
+            worker.end_within(math.inf)
