@@ -180,9 +180,11 @@ def coverages(group: list[Measurement], evidence: Evidence | None) -> list[Cover
             return None
         first = min(2 + trial.warm_up.steps + trial.blocks[0].lead_steps for trial in trials)
         last = max(last_step(trial, later=False) for trial in trials)
-        if len(group) == 1:  # Its one trial is as long as the budget.
-            found = later_work.stage(_steps(trials[0], last), _drift(own), own.facts.loader.num_workers or 1)
-            return Coverage(first_step=first, last_step=last, found=found)
+        if len(group) == 1:  # It has a long trial only where `tune` has dropped its finalist.
+            longest = (long_trials(own) or trials)[0]
+            end = last_step(longest, later=True)
+            found = later_work.stage(_steps(longest, end), _drift(own), own.facts.loader.num_workers or 1)
+            return Coverage(first_step=first, last_step=last, ran_to=end if found and end > last else None, found=found)
         if not (evidence and long_trials(own)):
             return Coverage(first_step=first, last_step=last)
         return Coverage(
@@ -250,8 +252,8 @@ def _revised(
         assert work
         comparison.unclear_because, comparison.steps_to_settle = "later_steps", _steps_to_settle(work, evidence.ran_to)
         comparison.note = (
-            f"The first steps give {early.speedup:.2f}x, and those up to step {evidence.ran_to:,} give "
-            f"{math.exp(statistics.fmean(later)):.2f}x. The budget did not allow timing them in every round. "
+            f"The first steps give {early.speedup:.2f}x, and the longer run "
+            f"{math.exp(statistics.fmean(later)):.2f}x. The budget did not allow timing that in every round. "
             f"--steps {comparison.steps_to_settle} would settle it."
         )
     return comparison

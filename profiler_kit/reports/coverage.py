@@ -38,7 +38,7 @@ def _later_work(work: LaterWork) -> str:
     if work.kind == "stage":
         return f"took {times} from step {step:,} on"
     if work.kind == "unfinished":
-        return f"was stopped after it, when the next steps had taken {duration(work.ms)}"
+        return f"was stopped when its next steps had taken {duration(work.ms)}"
     if work.every:
         return f"took {times} every {work.every:,} steps"
     return f"took {times} in step {step:,}" + (f" and {len(work.steps) - 1} more" if work.steps[1:] else "")

@@ -14,6 +14,7 @@ from profiler_kit.measure.schedule.trials import Cycles, LiveTrial, StartAgain, 
 from profiler_kit.measure.schedule.turns import GPU_SCRIPT_TURN_S, MAX_STEPS, MIN_STEPS
 
 COSTLY_START = 0.03
+OVERRUN = 1.25
 SANDBOX_SHARE = 0.02
 """Of a step. Beyond it, the time that the sandbox takes to answer a script's file calls matters."""
 
@@ -46,7 +47,13 @@ class ScriptTurns:
         size, lead_steps = _turn_steps(live, steps), min(self._lead_steps(each.job) for each in live)
         # A GPU's first step starts on an empty queue, so nothing of it overlaps with the host's work.
         drained = int(any(each.job.on_gpu for each in live))
+        # The count comes from the warm-up's pace, and a later stage may be far slower. No other config needs as many.
+        most_s = math.inf
+        if len(self._group) == 1 and not (self._group[0].plan.steps or self._whole_epochs):
+            most_s, size = OVERRUN * budget_s, size if drained else min(size, math.ceil(1000 / live[0].step_ms))
         while (left := [each for each in live if each.steps < steps]) and not any(each.has_ended for each in left):
+            if left[0].wall_s > most_s and left[0].steps >= MIN_STEPS:
+                break
             lead, lead_steps = max(drained, lead_steps), 0
             yield left[0].steps / steps, [Turn(each, min(size, steps - each.steps), lead) for each in left]
         for each in live:
