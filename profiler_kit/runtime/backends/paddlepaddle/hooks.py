@@ -13,7 +13,7 @@ from profiler_kit.core.messages import Started
 from profiler_kit.runtime.device import Device
 from profiler_kit.runtime.drivers.observer import QUEUED, Observer
 from profiler_kit.runtime.drivers.steps import EVALUATED, Epoch, StepFinder
-from profiler_kit.runtime.faults import Function, observing
+from profiler_kit.runtime.faults import Function, ignored, observing
 from profiler_kit.runtime.loaders import first_shape
 from profiler_kit.runtime.patching import patch
 
@@ -87,6 +87,8 @@ class PaddleHooks(Observer):
         self._steps.loop.recorder.loader_memory.follow(iterator)
         # Even without workers, a thread reads ahead.
         settings = Loader(num_workers=loader.num_workers, prefetch_factor=loader.prefetch_factor)
+        with ignored():  # A stream has no length.
+            settings.epoch_batches = len(loader)
         iterator._profkit = Epoch(id(loader), settings)
         return iterator
 
