@@ -31,6 +31,8 @@ def code_at(path: Path) -> Code:
 
 def is_installed(path: str | Path) -> bool:
     """Whether a file belongs to an installed package. `sys.prefix` cannot tell: a project may lie below it too."""
+    if {"site-packages", "dist-packages"} & {*os.fspath(path).split(os.sep)}:  # Most of a framework's thousands.
+        return True
     path = Path(path)
     standard = Path(os.__file__).parent
     # `pip install -e git+...` clones into a virtual environment's `src`.
@@ -40,11 +42,7 @@ def is_installed(path: str | Path) -> bool:
     ):
         return True
     in_python = path.is_relative_to(standard) or (path.parent == standard.parent and path.suffix == ".zip")
-    return (
-        in_python
-        or path == Path(sysconfig.get_path("scripts"))
-        or bool({"site-packages", "dist-packages"} & {*path.parts})
-    )
+    return in_python or path == Path(sysconfig.get_path("scripts"))
 
 
 def imported_modules() -> dict[str, str]:

@@ -11,6 +11,7 @@ import os
 import posix
 import shutil
 from collections.abc import Callable, Iterator
+from importlib import _bootstrap_external
 from stat import S_ISLNK
 from typing import Any
 
@@ -152,6 +153,8 @@ class Redirect:
             for supported in (os.supports_follow_symlinks, os.supports_dir_fd, os.supports_fd):
                 if original in supported:
                     supported.add(replacement)
+        if self._supervised:  # An import looks at each file several times, which for torch is half a second of asking.
+            _bootstrap_external._path_stat = os.stat  # type: ignore[attr-defined]
         builtins.open = io.open = _like(_open, self.open_file, "io")
 
 

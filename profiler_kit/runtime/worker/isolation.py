@@ -31,8 +31,11 @@ def check_isolation(source: Source) -> None:
         file, top = getattr(module, "__dict__", {}).get("__file__"), name.partition(".")[0]
         if not isinstance(file, str) or not os.path.isabs(file) or name.startswith(("profiler_kit", "__m")):
             continue
-        real, installed = Path(file).resolve(), is_installed(file)
-        if top in sys.stdlib_module_names or (real.is_relative_to(source.own_tree) and not installed):
+        if top in sys.stdlib_module_names:
+            continue
+        # Resolving each of a framework's files would add half a second to every trial.
+        real = Path(file) if (installed := is_installed(file)) else Path(file).resolve()
+        if not installed and real.is_relative_to(source.own_tree):
             continue
         if source.off_limits and not installed and real.is_relative_to(source.off_limits):
             raise ProfkitError(

@@ -70,6 +70,7 @@ def _remove_scratch_after(parent: int) -> None:
 
 
 def _import(framework: str, preload: list[str]) -> Failed | None:
+    gc.disable()  # Collections would take a sixth of the import, and find next to nothing.
     try:
         backends.load(framework)
     except Exception as error:
@@ -79,6 +80,7 @@ def _import(framework: str, preload: list[str]) -> Failed | None:
             importlib.import_module(module)
     # A worker's first full collection would otherwise copy every shared page, in the middle of a step.
     gc.freeze()
+    gc.enable()
     return None
 
 

@@ -1,5 +1,11 @@
 """Requests come on stdin, where no process list shows their credentials. Their answers go to stdout."""
 
+# ruff: noqa: E402
+import gc
+
+# Before MLflow's import, of which collections at the usual rate take a sixth.
+gc.set_threshold(100_000)
+
 import os
 import re
 import sys
