@@ -80,7 +80,8 @@ def covered(measurement: Measurement, coverage: Coverage | None) -> Measurement:
     """The timings that a result's figures come from."""
     if not (coverage and coverage.from_long_trials):
         return measurement
-    return _as_timed(measurement, long_trials(measurement), coverage.last_step)
+    timed = _as_timed(measurement, long_trials(measurement), coverage.last_step)
+    return structs.replace(timed, sampled=measurement.sampled and measurement.sampled.long_trials)
 
 
 def _starts(measurement: Measurement, until: int) -> dict[int, float]:

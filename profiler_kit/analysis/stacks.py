@@ -83,9 +83,7 @@ def is_blocked(stack: Stack) -> bool:
 
 def awaits_a_result(stack: Stack) -> bool:
     """Whether it waits for something that another thread or process is making, such as a batch."""
-    functions = {frame.function for frame in own_part(stack)}
-    is_unpickling = any(name.startswith("rebuild_") for name in functions)
-    return is_blocked(stack) and bool(functions & _AWAITS_A_RESULT) and not is_unpickling
+    return is_blocked(stack) and any(frame.function in _AWAITS_A_RESULT for frame in own_part(stack))
 
 
 def is_working(stack: Stack, *, in_child: bool) -> bool:

@@ -8,7 +8,7 @@ from profiler_kit.analysis.comparison import is_wrong, paired_step_ms
 from profiler_kit.core.config import SEEN_IN_SCRIPTS, labels, varying
 from profiler_kit.core.measurement import COMPUTE, DATA, PHASES
 from profiler_kit.core.result import Result, Run
-from profiler_kit.reports import coverage, trace_report, wall_time
+from profiler_kit.reports import coverage, lines, trace_report, wall_time
 from profiler_kit.reports.document import Bar, Heading, Items, Paragraph, Part, Table
 from profiler_kit.reports.recommendation import recommend
 from profiler_kit.reports.single import compile_time, phase_title, scaling_line, settings_line
@@ -53,7 +53,14 @@ def heading(results: list[Result]) -> Heading:
 
 def group(run: Run, members: list[int]) -> list[Part]:
     title = heading([run.results[index] for index in members])
-    return [title, *tables(run, members), *advice(run, members), *remarks(run, members), *_why(run, members)]
+    return [
+        title,
+        *tables(run, members),
+        *advice(run, members),
+        *remarks(run, members),
+        *_lines(run, members),
+        *_why(run, members),
+    ]
 
 
 def tables(run: Run, members: list[int]) -> list[Part]:
@@ -121,6 +128,15 @@ def verdict(result: Result, is_baseline: bool) -> str:
     if not (result.comparison or is_baseline) and result.facts.no_effect:
         return "no effect"
     return result.comparison.verdict if result.comparison else "baseline" if is_baseline else DASH
+
+
+def _lines(run: Run, members: list[int]) -> list[Part]:
+    """The lines that account for each difference, and the slowest ones of the baseline."""
+    compared = [(index, run.results[index].comparison) for index in members]
+    rows = [(f"#{index + 1}", lines.changes(found.lines)) for index, found in compared if found and found.lines]
+    first = run.results[members[0]]
+    first = first if first.baseline is None else run.results[first.baseline]
+    return [*([Heading("Lines that differ"), Items(rows)] if rows else []), *lines.table(first, 3, " of the baseline")]
 
 
 def _why(run: Run, members: list[int]) -> list[Part]:

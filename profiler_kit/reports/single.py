@@ -5,7 +5,7 @@ from profiler_kit.core.config import UNKNOWN, Config, label_of, spell
 from profiler_kit.core.explanations import Explanation
 from profiler_kit.core.measurement import COMMUNICATION, DATA, OTHER, PHASES, POWER_CAP, WHOLE_STEP
 from profiler_kit.core.result import Result
-from profiler_kit.reports import memory as tensors, trace_report, wall_time
+from profiler_kit.reports import lines, memory as tensors, trace_report, wall_time
 from profiler_kit.reports.document import Bar, KeyValues, Paragraph, Part, Table
 from profiler_kit.reports.text import DASH, duration, figure, joined, percent, scaled
 
@@ -54,6 +54,7 @@ def figures(result: Result) -> list[Part]:
     return [
         KeyValues([("Step time", step_line(result))]),
         *([Table([title, "Time", "Share", ""], rows, "lrrl")] if rows else []),
+        *lines.table(result, TOP),
         *phase_parts(result),
         *ranks(result),
         KeyValues(facts(result)),
@@ -84,7 +85,7 @@ def phase_parts(result: Result) -> list[Part]:
     if names := dict.fromkeys(name for phase in passes for name in parts[phase]):
         rows: list[list[str | Bar]] = [[name, *(duration(parts[x].get(name)) for x in passes)] for name in names]
         tables.append(Table(["Model", *map(phase_title, passes)], rows, "w" + "r" * len(passes)))
-    for phase in (DATA, OTHER):
+    for phase in (DATA,) if result.lines else (DATA, OTHER):
         if sum(parts.get(phase, {}).values()) >= WORTH_DIVIDING * step_ms:
             rows = [[name, duration(ms), percent(ms / step_ms)] for name, ms in parts[phase].items()]
             tables.append(Table([f"In {phase}{', sampled' if phase == OTHER else ''}", "Time", "Share"], rows, "wrr"))

@@ -70,9 +70,9 @@ def test_a_worker_works_within_its_dataset_even_while_that_waits_and_not_while_i
     assert not stacks.is_working(stack("/w/train.py:20 <module>"), in_child=True)  # Another rank.
 
 
-def test_the_loop_awaits_its_workers_but_not_while_it_unpickles_a_batch_or_ends_them():
+def test_the_loop_awaits_its_workers_for_a_batch_and_its_memory_but_not_while_it_ends_them():
     assert stacks.awaits_a_result(stack(*NEXT, *GET))
-    assert not stacks.awaits_a_result(stack(*NEXT, GET[0], "+torch/r.py:1 rebuild_storage_fd", GET[1]))
+    assert stacks.awaits_a_result(stack(*NEXT, GET[0], "+torch/r.py:1 rebuild_storage_fd", GET[1]))
     assert not stacks.awaits_a_result(stack(*NEXT, "=multiprocessing/process.py:1 BaseProcess.join", GET[1]))
 
 

@@ -9,7 +9,7 @@ from profiler_kit.analysis.summary import counted_steps
 from profiler_kit.core.explanations import Analysis
 from profiler_kit.core.listing import History
 from profiler_kit.core.result import Result, Run
-from profiler_kit.reports import history, runs, side_by_side, single, tune_report, wall_time
+from profiler_kit.reports import history, lines, runs, side_by_side, single, tune_report, wall_time
 from profiler_kit.reports.document import KeyValues, Part
 from profiler_kit.reports.page import answer, figures, ranks, traces, why
 from profiler_kit.reports.page.figures import Page, Piece, Section
@@ -137,6 +137,9 @@ def _config(result: Result, tabs: int) -> list[Piece]:
             figures.chart(f"Step time in ms, by {which}{f' (the longest of each {size})' * (size > 1)}", worst)
         )
     pieces: list[Piece] = [Section("Timing", [*parts, *single.phase_parts(result), *ranks.of_result(result)])]
+    if listed := lines.table(result, 15):
+        about = "Each line's time in a mean step, with the backward time that it causes."
+        pieces.append(Section("Lines", [*listed, *lines.source(result)], about))
     if held := result.tensor_memory:
         megabytes = [(float(at), size / 1e6) for at, size in held.series]
         drawn = (
