@@ -12,6 +12,7 @@ from typing import NamedTuple
 import numpy as np
 from msgspec import structs
 
+from profiler_kit.core.config import Config
 from profiler_kit.core.measurement import Compared, Numerics
 from profiler_kit.core.training_sample import Kind, TrainingSample
 
@@ -98,6 +99,27 @@ def judge(reference: TrainingSample, control: TrainingSample, variant: TrainingS
         return found
     errors = found.errors | {"updates": worst.error if math.isfinite(worst.error) else None}
     return structs.replace(found, errors=errors, limits=found.limits | {"updates": worst.limit})
+
+
+def likely_cause(config: Config) -> str:
+    """Of a difference in the first step or the updates, with its cure."""
+    applies = {
+        "Large or finely spaced values, such as positions, need float32: compute them outside autocast.": (
+            config.dtype != "float32"
+        ),
+        "In channels_last, reshape() of a weight gives a copy. Write to the weight itself.": (
+            config.memory_format == "channels_last"
+        ),
+        "Each block runs twice. Move counters and Python's random draws out of the blocks.": (
+            config.checkpointing == "on"
+        ),
+        "Look for side effects in forward, and keep them out with torch.compiler.disable.": config.compiles,
+        "A fused update goes by memory order. Give each gradient the strides of its weight.": (
+            str(config.optimizer).endswith("fused")
+        ),
+    }
+    causes = [cause for cause, is_given in applies.items() if is_given]
+    return causes[0] if len(causes) == 1 else "Try its settings one at a time to find the cause."
 
 
 def _stable_steps(reference: TrainingSample, control: TrainingSample) -> int:

@@ -258,6 +258,9 @@ class Compared(Struct, kw_only=True):
     state: list[str] = []
     """What was compared after those updates: `weights`, `buffers`, and `copies` of the weights."""
 
+    ranks: int = 1
+    """How many trained together. Only the first was compared."""
+
 
 class Numerics(Struct, kw_only=True):
     """Whether a config trains what the script as written does, or a workload in fp32 eager."""

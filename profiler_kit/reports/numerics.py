@@ -33,4 +33,5 @@ def what_agrees(found: Numerics, *, is_script: bool) -> str:
         parts.append(f"the {state} after {_count(compared.updates, 'update')}")
     missed = [f"the loader of {name}" for name in dict.fromkeys(compared.not_reached)]
     missed += ["a second epoch"] if compared.epochs == 1 else []
-    return f"agrees with {reference} in {_listed(parts)}" + (f"; not reached: {joined(missed)}" if missed else "")
+    rank = f", on the first of {compared.ranks} ranks" * (compared.ranks > 1)
+    return f"agrees with {reference} in {_listed(parts)}{rank}" + (f"; not reached: {joined(missed)}" if missed else "")

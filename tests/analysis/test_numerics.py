@@ -2,9 +2,12 @@
 
 import numpy as np
 import pytest
+from msgspec import structs
 
 from profiler_kit.analysis import numerics
+from profiler_kit.core.config import Config
 from profiler_kit.core.training_sample import SNAPSHOT_STEPS, STEPS, TrainingSample, Values
+from profiler_kit.measure.schedule.numerics import compare
 from profiler_kit.reports.numerics import what_agrees
 
 UPDATE, OTHER = np.random.default_rng(0).normal(size=(2, 64)).astype(np.float32)
@@ -51,3 +54,14 @@ def test_the_answer_claims_only_the_updates_that_were_judged(control, said):
     found = numerics.judge(sample(), sample(**control), sample())
     assert what_agrees(found, is_script=True) == f"agrees with the script as written in {said}"
     assert ("not compared" in found.message) == bool(control)
+
+
+@pytest.mark.parametrize(
+    ("fields", "said"),
+    [({"ranks": 2}, "after 24 updates, on the first of 2 ranks"), ({"states": {}}, "fp32 eager in the first step")],
+    ids=["ranks", "as for Keras and Paddle"],
+)
+def test_the_answer_claims_no_more_than_was_sampled(fields, said):
+    configs = Config(model="toy"), Config(model="toy", precision="bf16")
+    found = compare(lambda *_: structs.replace(sample(), **fields), *configs)
+    assert what_agrees(found, is_script=False).endswith(said)

@@ -7,6 +7,7 @@ from typing import get_args
 from profiler_kit.analysis.findings import data_wait, growth, mistakes, padding
 from profiler_kit.analysis.findings.advice import RETAIN_MEMORY, Diagnosis
 from profiler_kit.analysis.findings.evidence import WORTH_SAYING, TimingEvidence, main_line, share_of
+from profiler_kit.analysis.numerics import likely_cause
 from profiler_kit.analysis.summary import blocks_of, counted_steps, page_fault_ms, watched_totals
 from profiler_kit.core.facts import Place
 from profiler_kit.core.frameworks import FRAMEWORKS
@@ -38,15 +39,6 @@ _NOT_INSPECTED = {
 }
 
 
-_LIKELY_CAUSES = {
-    "precision": "Large or finely spaced values, such as positions, need float32: compute them outside autocast.",
-    "layout": "In channels_last, reshape() of a weight gives a copy. Write to the weight itself.",
-    "checkpointing": "Each block runs twice. Move counters and Python's random draws out of the blocks.",
-    "compiler": "Look for side effects in forward, and keep them out with torch.compiler.disable.",
-    "fused": "A fused update goes by memory order. Give each gradient the strides of its weight.",
-}
-
-
 def _numerics(seen: TimingEvidence) -> Iterator[Diagnosis]:
     if seen.raw.numerics is None or seen.raw.numerics.ok:
         return
@@ -57,17 +49,8 @@ def _numerics(seen: TimingEvidence) -> Iterator[Diagnosis]:
     else:
         config = seen.raw.config
         reference = "the script as written" if config.script else "fp32 eager"
-        given = {
-            "precision": config.dtype != "float32",
-            "layout": config.memory_format == "channels_last",
-            "checkpointing": config.checkpointing == "on",
-            "compiler": config.compiles,
-            "fused": str(config.optimizer).endswith("fused"),
-        }
-        cures = [_LIKELY_CAUSES[name] for name, is_given in given.items() if is_given]
-        cure = cures[0] if len(cures) == 1 else "Try its settings one at a time to find the cause."
         said = f"This config trains something else than {reference}. {seen.raw.numerics.message}"
-        yield Diagnosis("numerics_differ", f"{said} {cure}")
+        yield Diagnosis("numerics_differ", f"{said} {likely_cause(config)}")
 
 
 def _loss(seen: TimingEvidence) -> Iterator[Diagnosis]:

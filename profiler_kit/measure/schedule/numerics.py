@@ -99,7 +99,7 @@ def compare(take: Take, reference: Config, config: Config) -> Numerics:
         elif found.ok is False and ours.draws_numbers and _draws_otherwise(reference, config):
             found = structs.replace(found, ok=None, message=f"{found.message} {DRAWS_NUMBERS}")
     # Other settings reach the data only through the model's results, and the updates show what that does.
-    compared = _data_compared(*streams or (ours, theirs)) if data.ok or changes_loading else Compared()
+    compared = _data_compared(*streams or (ours, theirs)) if data.ok or changes_loading else Compared(ranks=ours.ranks)
     judged = found.compared or Compared()
     compared.first_step, compared.updates, compared.state = judged.first_step, judged.updates, judged.state
     return structs.replace(found, compared=compared)
@@ -111,7 +111,7 @@ def _draws_otherwise(reference: Config, config: Config) -> bool:
 
 
 def _data_compared(reference: TrainingSample, variant: TrainingSample) -> Compared:
-    compared = Compared()
+    compared = Compared(ranks=reference.ranks)
     for ours, theirs in zip(reference.loaders, variant.loaders, strict=False):
         epochs = [pair for pair in zip(ours.epochs, theirs.epochs, strict=False) if all(x.batches for x in pair)]
         for pair in epochs:

@@ -9,6 +9,7 @@ from typing import Any
 
 from msgspec import structs
 
+from profiler_kit.analysis.numerics import likely_cause
 from profiler_kit.core import messages as m
 from profiler_kit.core.config import Plan
 from profiler_kit.core.errors import ProfkitError
@@ -41,7 +42,8 @@ def check_settings(call: ScriptCall, settings: Mapping[str, Any], plan: Plan, ru
         found = Numerics(ok=None, message=str(error) or type(error).__name__)
     if found.ok is False:
         hint = "Leave the setting out, or give --no-numerics to train with it all the same."
-        raise ProfkitError(f"These settings train something else than the script as written. {found.message}", hint)
+        said = found.message if found.data_differs else f"{found.message} {likely_cause(config)}"
+        raise ProfkitError(f"These settings train something else than the script as written. {said}", hint)
     if found.ok is None:
         log.warning("The settings could not be checked, and the script trains with them. %s", found.message)
     else:
