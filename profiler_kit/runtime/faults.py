@@ -103,6 +103,24 @@ def observed(original: Function, around: Function) -> Function:
     return wrapper
 
 
+def followed_by(original: Function, note: Function) -> Function:
+    """A method that calls `note(self, result)` after `original`, which takes no argument. Cheaper than `observed`."""
+
+    def method(self: Any) -> Any:
+        try:
+            result = original(self)
+        except BaseException as error:
+            hide_our_frames(error)
+            raise
+        try:
+            note(self, result)
+        except Exception as error:
+            report(error)
+        return result
+
+    return method
+
+
 def observe(around: Function, original: Function, /, *args: Any, **kwargs: Any) -> Any:
     """One call of `observed`."""
     return observed(original, around)(*args, **kwargs)

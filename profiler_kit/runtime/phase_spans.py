@@ -1,6 +1,6 @@
 """Tell the parent when each timed step was in which phase, so that it can match its stack samples to them."""
 
-from array import array
+import struct
 from collections.abc import Iterable
 from itertools import pairwise
 from threading import get_ident
@@ -20,6 +20,7 @@ def spans_of(steps: Iterable[tuple[int, list[Reading]]], loop_lines: Iterable[tu
         for (phase, start_ns, began), (_, end_ns, ended) in pairwise(readings):
             if phase in _CODES:
                 # Until a GPU reached this phase, the host was waiting for earlier ones, as in `.item()`.
-                waited_until = end_ns - int(began.elapsed_time(ended) * 1e6) if began and ended else 0
-                rows += (max(start_ns, waited_until), end_ns, _CODES[phase], number)
-    return PhaseSpans(get_ident(), _NAMES, array("q", rows).tobytes(), list(loop_lines))
+                if began and ended:
+                    start_ns = max(start_ns, end_ns - int(began.elapsed_time(ended) * 1e6))
+                rows += (start_ns, end_ns, _CODES[phase], number)
+    return PhaseSpans(get_ident(), _NAMES, struct.pack(f"{len(rows)}q", *rows), list(loop_lines))

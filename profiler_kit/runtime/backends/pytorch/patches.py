@@ -25,7 +25,7 @@ SANDBOX = "redirecting a trial's checkpoints"
 # For each feature and each owner within `torch`, the names. `self.x` is an attribute of a class's instances.
 _NAMES = {
     HOOKS: {
-        "": "compile _disable_dynamo _C._autograd._get_sequence_nr _guards.CompileContext.try_get",
+        "": "compile _disable_dynamo _C._autograd._get_sequence_nr _C._is_tracing _guards.CompileContext.try_get",
         "amp.GradScaler": "step unscale_",
         "autocast": "__enter__ self._enabled self.fast_dtype",
         "autograd": "_engine_run_backward Variable._execution_engine profiler.profile.__init__",

@@ -39,8 +39,8 @@ class BatchHooks:
         self.hooks: dict[str, Function] = {
             "torch.utils.data.DataLoader.__iter__": self._beginning_epoch,
             f"{_ITERATOR}.__next__": self._fetching,
-            f"{_ITERATOR}._next_index": _noting_size,
         }
+        self.afterwards: dict[str, Function] = {f"{_ITERATOR}._next_index": _note_size}
 
     def _making(self, original: Function, loader: Any, /, *args: Any, **kwargs: Any) -> None:
         original(loader, *args, **kwargs)
@@ -119,9 +119,8 @@ def _empty_queue(iterator: Any, fetch: Function) -> None:
             epoch.sizes.popleft()
 
 
-def _noting_size(original: Function, iterator: Any) -> Any:
-    index, epoch = original(iterator), iterator._profkit
+def _note_size(iterator: Any, index: Any) -> None:
+    epoch = iterator._profkit
     epoch.sizes.append(len(index) if iterator._auto_collation and hasattr(index, "__len__") else None)
     if epoch.first_index is None:
         epoch.first_index = index
-    return index

@@ -35,9 +35,9 @@ class InputHooks:
     def before_model(self, model: Model, args: Any, kwargs: dict[str, Any], with_gradients: bool) -> None:
         steps, inputs = self._steps, self._inputs
         if len(args) == 1 and not kwargs and type(first := args[0]) is Tensor and not first.is_nested:
-            shapes: tuple[Any, ...] = (first.shape,)
+            shapes: tuple[Any, ...] = (shape := first.shape,)
         else:
-            first, shapes = None, tuple(_shapes((*args, *kwargs.values())))
+            first, shape, shapes = None, None, tuple(_shapes((*args, *kwargs.values())))
         if len(inputs.calls) < MOST_CALLS:
             inputs.calls.append(((model.name, with_gradients), model.batch_axis or 0, shapes))
         if inputs.first_node is None:
@@ -48,7 +48,7 @@ class InputHooks:
         if self._repeats_a_pass(first):
             steps.wants_inputs = False
             return
-        samples, tokens = model.measure(first)
+        samples, tokens = model.measure(first, shape)
         steps.inputs(samples, tokens)
         if tokens and self.padding.wants_batch:
             self.tokens_given_at = self.tokens_given_at or places.of_call(places.users_frame())

@@ -66,13 +66,15 @@ class Model:
         self.batch_axis: int | None = None if self.sequence_layer else 0
         """None until a recurrent or attention layer has shown it: time-major inputs have their samples second."""
 
-    def measure(self, first: Any) -> tuple[int | None, int]:
-        """The samples and tokens in a call's first input."""
-        if isinstance(first, PackedSequence):
-            return int(first.batch_sizes[0]), 0
-        if isinstance(first, list):
-            return len(first), 0
-        if first is None or self.batch_axis is None or first.is_nested or len(shape := first.shape) <= self.batch_axis:
+    def measure(self, first: Any, shape: Any = None) -> tuple[int | None, int]:
+        """The samples and tokens in a call's first input. `shape` is a plain tensor's, if it has been read."""
+        if shape is None:
+            if isinstance(first, PackedSequence):
+                return int(first.batch_sizes[0]), 0
+            if isinstance(first, list):
+                return len(first), 0
+            shape = () if first is None or first.is_nested else first.shape
+        if self.batch_axis is None or len(shape) <= self.batch_axis:
             return None, 0
         is_text = self._embeds and len(shape) == 2 and not first.is_floating_point()
         return shape[self.batch_axis], shape[0] * shape[1] if is_text else 0
@@ -113,11 +115,14 @@ class _CallWrapper:
     def run(self, module: Any, args: Any, kwargs: dict[str, Any]) -> Any:
         models, model, thread = self._models, self.model, get_ident()
         plain = self.own or self._method.__get__(module)
-        if thread in models.running or torch.jit.is_tracing():
+        if thread in models.running or torch._C._is_tracing():
             return plain(*args, **kwargs)
         # Backward may call it again, to recompute. That is no phase, and must run with the same settings.
         if watched := thread == models.steps.thread:
-            models.before(model, module, args, kwargs)
+            try:
+                models.before(model, module, args, kwargs)
+            except Exception as error:
+                faults.report(error)
             models.pause()
         models.running.add(thread)
         try:
@@ -133,7 +138,10 @@ class _CallWrapper:
         finally:
             models.running.discard(thread)
             if watched:
-                models.after(model)
+                try:
+                    models.after(model)
+                except Exception as error:
+                    faults.report(error)
                 models.resume()
 
     def __reduce__(self) -> tuple[Any, ...]:
@@ -183,7 +191,7 @@ class Models:
         self.inspect: Function | None = None
         self.listeners: list[Listener] = []
         self._named_calls: dict[type, tuple[Function, dict[int, _CallWrapper]]] = {}
-        self.found_late = self.looking_late = False
+        self.found_late = self.looking_late = self.has_had_several = False
         self._first_call, self._pauses = _FirstCall(self._meet), 0
         self.look_for_more(True)
         undo_on_failure(partial(self.look_for_more, False))
@@ -277,6 +285,7 @@ class Models:
             name, taken = _name_of(module, frame), {each.name for each in self.known.values()}
             name = f"{name} #{len(taken) + 1}" if name in taken else name
             model = self.known[id(module)] = Model(module, name)
+            self.has_had_several |= bool(taken)
             for listener in self.on_new:
                 listener(model, module)
         if frame is None:

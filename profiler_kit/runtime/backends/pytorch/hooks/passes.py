@@ -23,7 +23,7 @@ from profiler_kit.runtime.backends.pytorch.parallel import when_computed
 from profiler_kit.runtime.backends.pytorch.tracing import TorchTracer
 from profiler_kit.runtime.drivers.steps import EVALUATED, StepFinder
 from profiler_kit.runtime.drivers.user_loop import UserLoop
-from profiler_kit.runtime.faults import Function, guarded, observed, observing
+from profiler_kit.runtime.faults import Function, followed_by, guarded, observed, observing
 from profiler_kit.runtime.patching import undo_on_failure
 
 CALLS_TO_INFER = 3
@@ -36,7 +36,7 @@ _KEY: Any = "profkit"
 class TorchHooks:
     def __init__(self, loop: UserLoop, steps: StepFinder) -> None:
         self.steps, self._loop, self._clock = steps, loop, loop.clock
-        self.models = Models(steps, guarded(self._before_model), guarded(self._after_model))
+        self.models = Models(steps, self._before_model, self._after_model)
         self.batches = BatchHooks(loop, steps, self.await_forward)
         self.inputs = InputHooks(steps)
         self.updates = UpdateHooks(loop, steps, self.models, self.inputs, self.await_forward)
@@ -50,9 +50,9 @@ class TorchHooks:
         self._leading: Model | None = None
 
         hooks = self.batches.hooks | self.updates.hooks | {"torch.autograd._engine_run_backward": self._backward}
-        self._replaced = {
-            path: functools.wraps(own := patches.get(path))(observed(own, hook)) for path, hook in hooks.items()
-        }
+        wrappers = {path: observed(patches.get(path), hook) for path, hook in hooks.items()}
+        wrappers |= {path: followed_by(patches.get(path), note) for path, note in self.batches.afterwards.items()}
+        self._replaced = {path: functools.wraps(patches.get(path))(each) for path, each in wrappers.items()}
         undo_on_failure(self.switch_off)
         self._install(lambda hook: hook)
         follow_compiled(guarded(self._keep_compiler_out), guarded(self._enter_compiled), guarded(self._leave_compiled))
@@ -162,7 +162,11 @@ class TorchHooks:
             self._look_for_inference(model, with_gradients and module.training)
         self.begin_forward(module, model is self._leading, args, kwargs)
         self.inputs.before_model(model, args, kwargs, with_gradients)
-        if 1 < len(self.models.known) <= MAX_MODELS_NAMED and self._clock.phase == "forward":
+        if (
+            self.models.has_had_several
+            and 1 < len(self.models.known) <= MAX_MODELS_NAMED
+            and self._clock.phase == "forward"
+        ):
             self._clock.mark(model.forward)
 
     def _after_model(self, model: Model) -> None:

@@ -62,9 +62,12 @@ class UpdateHooks:
     def _zeroing(self, original: Function, *args: Any, **kwargs: Any) -> Any:
         if self._steps.backward_passes and get_ident() == self._steps.thread:
             self._inputs.start_over()
-        return self._part_of_update(original, *args, **kwargs)
+        return self._as_update(original, args, kwargs)
 
     def _part_of_update(self, original: Function, *args: Any, **kwargs: Any) -> Any:
+        return self._as_update(original, args, kwargs)
+
+    def _as_update(self, original: Function, args: Any, kwargs: Any) -> Any:
         if get_ident() != self._steps.thread or self._steps.furthest != "backward":
             return original(*args, **kwargs)
         previous = self._clock.phase
