@@ -87,6 +87,9 @@ class Tuning(Struct, kw_only=True):
     stage: Literal["race", "confirm", "done"] = "race"
 
 
+WASTE = ("anomaly_detection", "gc_collect", "empty_cache", "deterministic_fill")
+"""These only take work away, so the search tries them all at once."""
+
 _BESIDE_THE_MODEL = (
     "allocator",
     "workers",

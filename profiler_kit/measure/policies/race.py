@@ -6,7 +6,7 @@ from typing import Any, NamedTuple
 
 from profiler_kit.analysis.search import BASELINE, MOST_ROUNDS, Gain, Standings, changed
 from profiler_kit.core.measurement import Numerics
-from profiler_kit.core.search import Changes, Outcome, Tried, Tuning, is_checked, training
+from profiler_kit.core.search import WASTE, Changes, Outcome, Tried, Tuning, is_checked, training
 from profiler_kit.measure.policies.budget import USUAL_COMPILE_S, Costs, left_s, needs_check
 
 MOST_IN_A_ROUND = 7
@@ -196,6 +196,9 @@ def _candidates(tuning: Tuning, standings: Standings, least: float) -> Iterator[
             yield from _with_precisions(tuning, standings, changes, setting.expected, least)
     if (together := _together(tuning, standings, least)) and len(_differing(together[1], leader)) > 1:
         yield together[0] + URGENT, together[1]
+    waste = [each for each in tuning.settings if each.name in WASTE]
+    if len(waste) > 1 and not leader and not standings.find(changes := {each.name: each.value for each in waste}):
+        yield sum(each.expected for each in waste), changes
 
 
 def _together(tuning: Tuning, standings: Standings, least: float) -> tuple[float, Changes] | None:

@@ -68,6 +68,14 @@ def search(log_speed, seed=0, noise=0.03, time_s=300, wrong=None, unchecked=None
     return tuning.leader if won else {}, interval, tuning, tried
 
 
+def test_all_waste_is_taken_out_at_once_before_any_single_setting():
+    expected = {"gc_collect": 0.9, "allocator": 0.3, "anomaly_detection": 0.1}
+    settings = [Setting(name=name, value="off", expected=gain) for name, gain in expected.items()]
+    baseline = Tried(config=Config(model="toy"), rounds={0: 0.0}, starting_s=START_S, timed_s=TIMED_S)
+    move = move_after_checks(Tuning(time_s=300, settings=settings), [baseline])
+    assert move.members[0].changes == {"gc_collect": "off", "anomaly_detection": "off"}
+
+
 def move_after_checks(tuning, tried, wrong=None):
     while isinstance(move := race.next_move(tuning, tried), race.CheckNumerics):
         tried += [move.config] if move.config not in tried else []
