@@ -6,7 +6,7 @@ from profiler_kit.analysis.findings import mistakes
 from profiler_kit.core.config import varying
 from profiler_kit.core.result import Result, Run
 from profiler_kit.core.search import Setting, Tried, Tuning, changes_training, computation, is_checked, label
-from profiler_kit.reports import coverage, side_by_side, wall_time
+from profiler_kit.reports import coverage, lines, side_by_side, wall_time
 from profiler_kit.reports.document import Bar, Items, KeyValues, Paragraph, Part, Table
 from profiler_kit.reports.numerics import what_agrees
 from profiler_kit.reports.recommendation import how_to_apply
@@ -62,7 +62,8 @@ def answer(run: Run, tuning: Tuning) -> list[Part]:
         parts.append(KeyValues(rest))
     parts += coverage.covers(run.results, ["the baseline", "the winner"][: len(run.results)])
     found = {each.code: each.message for each in (winner or baseline).findings if each.code in WARNINGS}
-    return parts + ([Items(list(found.items()))] if found else [])
+    parts += [Items(list(found.items()))] if found else []
+    return parts + lines.table(winner or baseline, 3, " that are left")
 
 
 def _proof(run: Run, tuning: Tuning, winner: Result, leader: Tried) -> list[tuple[str, str]]:
