@@ -16,8 +16,8 @@ from profiler_kit.core.memory import Predictions
 from profiler_kit.core.options import going_to, read_option
 from profiler_kit.core.peaks import Peak
 from profiler_kit.core.result import Run, Upload
-from profiler_kit.measure.request.checking import RunOptions, ScriptCall
 from profiler_kit.measure.request.studies import Request, read_prediction, read_request, read_search
+from profiler_kit.measure.request.study import RunOptions, ScriptCall
 from profiler_kit.reports import notebook
 from profiler_kit.storage import store
 from profiler_kit.tracking import export, mlflow

@@ -45,7 +45,7 @@ def measure(
 ) -> None:
     """From the options that `run` or `tune` was given to its exit."""
     from profiler_kit import api
-    from profiler_kit.measure.request.checking import ScriptCall
+    from profiler_kit.measure.request.study import ScriptCall
 
     models, module = given.get("model", []), "module" in given
     extra = given.keys() - {"resume", "runs_dir", "tracking_uri", "format", "output"}

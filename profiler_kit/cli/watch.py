@@ -32,7 +32,7 @@ def watch(
     --output.
     """
     from profiler_kit.measure.commands.watching.script import watch_script
-    from profiler_kit.measure.request.checking import ScriptCall
+    from profiler_kit.measure.request.study import ScriptCall
 
     out = Output(format, output, flags.code_in(script, arguments), sys.stderr)
     outcome = watch_script(ScriptCall(script, arguments or [], module), given)

@@ -10,8 +10,8 @@ from profiler_kit.core.catalog import Source
 from profiler_kit.core.config import Config
 from profiler_kit.core.result import Result, Run, Script
 from profiler_kit.measure.request import scripts, workloads
-from profiler_kit.measure.request.checking import Study
 from profiler_kit.measure.request.machines import Machines
+from profiler_kit.measure.request.study import Study
 from profiler_kit.measure.schedule.inspection import INSPECTIONS
 from profiler_kit.measure.schedule.jobs import Job
 from profiler_kit.measure.schedule.script_turns import ScriptTurns

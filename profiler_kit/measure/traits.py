@@ -3,7 +3,7 @@
 from typing import NamedTuple
 
 from profiler_kit.core.config import Config
-from profiler_kit.measure.request.checking import Study
+from profiler_kit.measure.request.study import Study
 
 
 class Traits(NamedTuple):

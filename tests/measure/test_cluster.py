@@ -10,7 +10,7 @@ from support.isolated import isolated
 from support.program import SCRIPTS
 
 from profiler_kit import ProfkitError
-from profiler_kit.measure.request.checking import Study
+from profiler_kit.measure.request.study import Study
 from profiler_kit.measure.workers.cluster.node_selection import Offer, choose
 from profiler_kit.measure.workers.sites import NoSiteLeft, SiteLost
 

@@ -8,7 +8,7 @@ from profiler_kit.core.axes import AXES
 from profiler_kit.core.config import Config, Plan
 from profiler_kit.core.errors import ProfkitError
 from profiler_kit.core.options import GROUPS, read_options
-from profiler_kit.measure.request.checking import KEYED_AXES, RunOptions
+from profiler_kit.measure.request.study import KEYED_AXES, RunOptions
 
 
 @pytest.mark.parametrize(

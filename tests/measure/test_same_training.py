@@ -91,7 +91,7 @@ def test_watch_does_not_train_with_a_setting_that_changes_the_data():
 def test_watch_names_a_config_that_cannot_run(caplog):
     from profiler_kit.core.config import Plan
     from profiler_kit.measure.commands.watching import check
-    from profiler_kit.measure.request.checking import ScriptCall
+    from profiler_kit.measure.request.study import ScriptCall
 
     Path("train.py").write_text("""
 import torch
@@ -111,7 +111,7 @@ def test_watch_checks_again_only_when_something_has_changed():
     from profiler_kit.core.config import Plan
     from profiler_kit.measure.commands.watching import check
     from profiler_kit.measure.request import scripts
-    from profiler_kit.measure.request.checking import ScriptCall
+    from profiler_kit.measure.request.study import ScriptCall
     from profiler_kit.measure.schedule.jobs import Job
 
     def stored(arguments, workers):

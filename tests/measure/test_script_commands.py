@@ -10,8 +10,8 @@ from support.program import MARK, PROFKIT, marked_processes, profkit, wait_for
 
 import profiler_kit
 from profiler_kit.core import inbox, messages, wire
-from profiler_kit.measure.request.checking import ScriptCall
 from profiler_kit.measure.request.scripts import config_of
+from profiler_kit.measure.request.study import ScriptCall
 
 TRAIN = """
 import sys, time

@@ -5,8 +5,8 @@ from support.program import ROOT
 
 from profiler_kit.core.errors import ProfkitError
 from profiler_kit.core.launch_env import filled
-from profiler_kit.measure.request.checking import ScriptCall
 from profiler_kit.measure.request.studies import read_request
+from profiler_kit.measure.request.study import ScriptCall
 
 PLAIN = """[defaults]
 model = "unet"

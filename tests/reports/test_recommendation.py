@@ -13,7 +13,7 @@ from profiler_kit.core.options import read_options
 from profiler_kit.core.result import Script
 from profiler_kit.core.secrets import Secrets
 from profiler_kit.measure.request import scripts
-from profiler_kit.measure.request.checking import ScriptCall
+from profiler_kit.measure.request.study import ScriptCall
 from profiler_kit.reports import markdown, terminal
 from profiler_kit.reports.document import Items, Paragraph
 from profiler_kit.reports.recommendation import how_to_apply

@@ -13,7 +13,7 @@ import profiler_kit.runtime.drivers.survey
 from profiler_kit.core import messages, wire
 from profiler_kit.core.config import Plan, script_config
 from profiler_kit.measure.commands.watching.session import Session
-from profiler_kit.measure.request.checking import RunOptions
+from profiler_kit.measure.request.study import RunOptions
 from profiler_kit.runtime import faults
 from profiler_kit.runtime.backends.pytorch.hooks.install import follow
 from profiler_kit.runtime.drivers.steps import StepFinder

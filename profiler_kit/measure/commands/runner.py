@@ -18,9 +18,9 @@ from profiler_kit.core.result import Run, Upload
 from profiler_kit.core.secrets import hide_uri
 from profiler_kit.measure.commands import stored_jobs
 from profiler_kit.measure.policies import long_trial
-from profiler_kit.measure.request.checking import Study
 from profiler_kit.measure.request.configs import Planner, packages_needed
 from profiler_kit.measure.request.studies import Request, count_configs
+from profiler_kit.measure.request.study import Study
 from profiler_kit.measure.schedule import batch_search, neighbours, prediction
 from profiler_kit.measure.schedule.groups import compare_group
 from profiler_kit.measure.schedule.jobs import Job

@@ -50,8 +50,8 @@ def next_move(tuning: Tuning, tried: list[Tried]) -> Race | CheckNumerics | Conf
         return race
     if not leader.changes:
         # The fresh rounds have their time in any case, and may show what the race could not.
-        hopes = [(gain, each) for each, gain in _rivals(standings) if gain.centre > max(least, gain.margin / 2)]
-        leader = max(hopes, key=lambda hope: hope[0].centre, default=(None, leader))[1]
+        promising = [(gain, each) for each, gain in _rivals(standings) if gain.centre > max(least, gain.margin / 2)]
+        leader = max(promising, key=lambda rival: rival[0].centre, default=(None, leader))[1]
     elif not needs_check(leader, tuning) and (together := _together(tuning, standings, least)):
         # With no time for a round of its own, it can still be proved as a whole.
         both, costs = _tried(standings, together[1]), Costs(tuning, tried, leader)
@@ -115,7 +115,7 @@ def _climb(standings: Standings, least: float) -> Standings:
             (gain.centre, each.changes)
             for each, gain in _rivals(standings)
             if each.changes not in visited
-            and (gain.is_shown(least) or (_is_simpler(each.changes, visited[-1]) and not _misses_it(gain, least)))
+            and (gain.is_shown(least) or (_is_simpler(each.changes, visited[-1]) and not _is_needed(gain, least)))
         ]
         if not better:
             return standings
@@ -123,8 +123,8 @@ def _climb(standings: Standings, least: float) -> Standings:
         standings = Standings(standings.tried, visited[-1])
 
 
-def _misses_it(without: Gain, least: float) -> bool:
-    """Whether a setting still earns its place. It takes less to stay than to get in, or the lead would flicker."""
+def _is_needed(without: Gain, least: float) -> bool:
+    """Whether the leader needs a setting. Hysteresis: keeping one needs less evidence than adding it."""
     if without.rounds == 1:
         return -without.centre > least - without.margin / 2
     return -without.centre > max(least, without.margin / (1 if without.rounds >= MOST_ROUNDS else 2))
@@ -132,27 +132,29 @@ def _misses_it(without: Gain, least: float) -> bool:
 
 def _next_race(tuning: Tuning, standings: Standings, least: float) -> Race | None:
     costs, members = Costs(tuning, standings.tried, standings.leader), list[Tried]()
-    hopes, axes = [], set[frozenset[str]]()
-    for hope, changes in sorted(_candidates(tuning, standings, least), key=lambda each: -each[0]):
+    promising, axes = [], set[frozenset[str]]()
+    for expected_gain, changes in sorted(_candidates(tuning, standings, least), key=lambda each: -each[0]):
         each = _tried(standings, changes)
         if not standings.ruled_out(changes) and (each.numerics is None or each.numerics.ok):
             # A second value of one axis can wait for what the first one shows.
             axis = frozenset(_differing(changes, standings.leader.changes))
-            hopes.append((min(hope, URGENT) if axis in axes else hope, each))
+            promising.append((min(expected_gain, URGENT) if axis in axes else expected_gain, each))
             axes.add(axis)
-    hopes.sort(key=lambda each: -each[0])
-    hopes = [(hope, each) for hope, each in hopes if costs.spare([each]) >= 0]
-    may_compile = not any(hope > URGENT and not costs.is_cold(each) for hope, each in hopes)
+    promising.sort(key=lambda each: -each[0])
+    promising = [(expected_gain, each) for expected_gain, each in promising if costs.spare([each]) >= 0]
+    may_compile = not any(expected_gain > URGENT and not costs.is_cold(each) for expected_gain, each in promising)
     # Leave time for a round that puts together what this one finds, and half of it to what is more promising.
     all_s, trial_s = costs.spare([]), costs.trial(standings.leader)
     next_s = 2 * trial_s if all_s >= 4 * trial_s else 0.0
-    for hope, each in hopes:
+    for expected_gain, each in promising:
         cold = costs.is_cold(each)
         if len(members) == MOST_IN_A_ROUND or any(x.changes == each.changes for x in members):
             continue
         if cold and (not may_compile or any(map(costs.is_cold, members))):
             continue
-        if not members or costs.spare([*members, each]) >= (next_s if hope > URGENT else max(next_s, all_s / 2)):
+        if not members or costs.spare([*members, each]) >= (
+            next_s if expected_gain > URGENT else max(next_s, all_s / 2)
+        ):
             members.append(each)
     if not members:
         return None
@@ -177,8 +179,8 @@ def _candidates(tuning: Tuning, standings: Standings, least: float) -> Iterator[
         name, value, now = setting.name, setting.value, leader.get(setting.name, BASELINE)
         if now == value:
             without = changed(leader, name, BASELINE)
-            if hope := _doubt(standings.over_leader(without), standings.effect(name, BASELINE, value), least):
-                yield hope, without
+            if expected_gain := _doubt(standings.over_leader(without), standings.effect(name, BASELINE, value), least):
+                yield expected_gain, without
             continue
         changes, before = changed(leader, name, value), standings.effect(name, now, value)
         if gain := standings.over_leader(changes):

@@ -10,9 +10,9 @@ from profiler_kit.core import allocators, messages as m, secrets, values
 from profiler_kit.core.config import Config, spell
 from profiler_kit.core.errors import ProfkitError
 from profiler_kit.measure.request import revision
-from profiler_kit.measure.request.checking import Study
 from profiler_kit.measure.request.machines import Machines
 from profiler_kit.measure.request.studies import is_all
+from profiler_kit.measure.request.study import Study
 from profiler_kit.measure.schedule.jobs import Job
 from profiler_kit.measure.subject import subject_of
 from profiler_kit.measure.workers.processes import WorkerFailed

@@ -20,9 +20,9 @@ from profiler_kit.core.launch_env import ARGV, PLACEHOLDER, filled
 from profiler_kit.core.measurement import Measurement
 from profiler_kit.core.result import Result, Run, Script
 from profiler_kit.core.secrets import HIDDEN, Secrets
-from profiler_kit.measure.request.checking import ScriptCall, Study
 from profiler_kit.measure.request.machines import Machines
 from profiler_kit.measure.request.stored_secrets import arguments_with_secrets, with_secrets
+from profiler_kit.measure.request.study import ScriptCall, Study
 from profiler_kit.measure.schedule.jobs import Job
 from profiler_kit.measure.workers import interpreters
 

@@ -10,7 +10,7 @@ from profiler_kit.core import catalog, values
 from profiler_kit.core.errors import ProfkitError
 from profiler_kit.core.frameworks import DEFAULT_FRAMEWORK
 from profiler_kit.core.options import going_to, read_option, read_options
-from profiler_kit.measure.request.checking import RunOptions, ScriptCall, Study, merge, study_of
+from profiler_kit.measure.request.study import RunOptions, ScriptCall, Study, merge, study_of
 from profiler_kit.measure.request.study_file import read_study_file
 
 MAX_CONFIGS = 1_000

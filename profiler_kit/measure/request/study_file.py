@@ -11,7 +11,7 @@ from typing import Any
 from profiler_kit.core import limits, readers, values
 from profiler_kit.core.errors import ProfkitError
 from profiler_kit.core.options import going_to, options_of, read_options
-from profiler_kit.measure.request.checking import merge
+from profiler_kit.measure.request.study import merge
 
 MAX_FILE_BYTES = 1_000_000
 MAX_STUDIES = 1_000

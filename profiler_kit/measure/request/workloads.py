@@ -15,10 +15,10 @@ from profiler_kit.core.errors import ProfkitError
 from profiler_kit.core.frameworks import DEFAULT_FRAMEWORK, FRAMEWORKS
 from profiler_kit.core.measurement import Measurement
 from profiler_kit.core.result import Result, Run
-from profiler_kit.measure.request.checking import Study
 from profiler_kit.measure.request.machines import Machines, device_id, memory_of
 from profiler_kit.measure.request.stored_secrets import with_secrets
 from profiler_kit.measure.request.studies import is_all
+from profiler_kit.measure.request.study import Study
 from profiler_kit.measure.schedule.jobs import NOT_POOLED, Job
 from profiler_kit.measure.workers import host, interpreters
 

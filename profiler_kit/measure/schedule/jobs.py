@@ -14,7 +14,7 @@ from profiler_kit.core.config import UNKNOWN, Config, Plan
 from profiler_kit.core.errors import ProfkitError
 from profiler_kit.core.measurement import Measurement
 from profiler_kit.core.work import Work
-from profiler_kit.measure.request.checking import ScriptCall
+from profiler_kit.measure.request.study import ScriptCall
 from profiler_kit.measure.schedule import samples
 from profiler_kit.measure.traits import traits_of
 from profiler_kit.measure.workers import host

@@ -20,7 +20,7 @@ from profiler_kit.core.paths import PID_VARIABLE
 from profiler_kit.core.provenance import imported_modules
 from profiler_kit.runtime import entropy, faults
 from profiler_kit.runtime.backends import checks
-from profiler_kit.runtime.drivers import job
+from profiler_kit.runtime.drivers import this_process
 from profiler_kit.runtime.drivers.checkpoints import follow_checkpoints
 from profiler_kit.runtime.drivers.jax_pacer import JaxPacer
 from profiler_kit.runtime.drivers.named import NamedFunctions
@@ -216,7 +216,7 @@ class ScriptFollower:
 
     def _end_shells(self) -> None:
         """Their next lines would take the training for complete, and might publish its checkpoint."""
-        if shells := job.shells_below(self._outbox.profkit_pid):
+        if shells := this_process.shells_below(self._outbox.profkit_pid):
             self._loop.tell(m.ShellsEnded())
             self._outbox.flush()
         for shell in shells:

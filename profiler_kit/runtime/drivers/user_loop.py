@@ -20,7 +20,7 @@ from profiler_kit.core.values import absolute_uri
 from profiler_kit.runtime import faults, functions
 from profiler_kit.runtime.clock import OURS
 from profiler_kit.runtime.device import Device
-from profiler_kit.runtime.drivers import job
+from profiler_kit.runtime.drivers import this_process
 from profiler_kit.runtime.drivers.inputs import StepInputs
 from profiler_kit.runtime.drivers.ledger import Ledger
 from profiler_kit.runtime.drivers.loop_trace import LoopTrace
@@ -319,7 +319,8 @@ class UserLoop:
         return started
 
     def _join(self) -> None:
-        self._has_joined, joined = True, m.Joined(*job.rank(), job.main_file(), self.untrained_since is not None)
+        self._has_joined = True
+        joined = m.Joined(*this_process.rank(), this_process.main_file(), self.untrained_since is not None)
         self._in_lockstep = self.trace.in_lockstep = joined.world_size > 1
         joined.trace_path = self.trace.path()
         self.on_join(joined)

@@ -17,7 +17,7 @@ from profiler_kit.core.measurement import Measurement, Numerics
 from profiler_kit.measure.commands import runner
 from profiler_kit.measure.commands.watching import under_torchrun
 from profiler_kit.measure.request import scripts
-from profiler_kit.measure.request.checking import ScriptCall
+from profiler_kit.measure.request.study import ScriptCall
 from profiler_kit.measure.schedule import numerics
 from profiler_kit.measure.schedule.jobs import Job
 from profiler_kit.reports.numerics import what_agrees

@@ -26,7 +26,7 @@ from profiler_kit.measure.commands.watching.collector import Collector
 from profiler_kit.measure.commands.watching.process import ScriptProcess, handling
 from profiler_kit.measure.commands.watching.session import Session, read_watch_options
 from profiler_kit.measure.request import scripts
-from profiler_kit.measure.request.checking import ScriptCall
+from profiler_kit.measure.request.study import ScriptCall
 from profiler_kit.measure.workers import host
 
 

@@ -26,9 +26,9 @@ from profiler_kit.core.options import going_to, read_options
 from profiler_kit.core.provenance import code_at
 from profiler_kit.core.secrets import Secrets
 from profiler_kit.measure.commands import runner
-from profiler_kit.measure.commands.watching.merging import merged
+from profiler_kit.measure.commands.watching.merged_ranks import merged
 from profiler_kit.measure.commands.watching.recording import Recording
-from profiler_kit.measure.request.checking import RunOptions, axes_of, check_for_script
+from profiler_kit.measure.request.study import RunOptions, axes_of, check_for_script
 from profiler_kit.measure.schedule import peaks
 from profiler_kit.measure.workers import host
 from profiler_kit.storage import store

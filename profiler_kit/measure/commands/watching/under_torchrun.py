@@ -9,7 +9,7 @@ from pathlib import Path
 from typing import cast
 
 from profiler_kit.core import messages as m, ranks, wire
-from profiler_kit.measure.commands.watching.merging import merged
+from profiler_kit.measure.commands.watching.merged_ranks import merged
 from profiler_kit.measure.commands.watching.session import Session
 
 WAIT_S, WAIT_AFTER_FAILURE_S = 120, 15

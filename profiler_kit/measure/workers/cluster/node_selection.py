@@ -4,7 +4,7 @@ from dataclasses import dataclass
 
 from profiler_kit.core.errors import ProfkitError
 from profiler_kit.core.frameworks import DEFAULT_FRAMEWORK, FRAMEWORKS
-from profiler_kit.measure.request.checking import Study
+from profiler_kit.measure.request.study import Study
 
 
 @dataclass(frozen=True, kw_only=True)

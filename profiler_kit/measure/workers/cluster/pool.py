@@ -12,7 +12,7 @@ from typing import Any
 import ray
 
 from profiler_kit.core.errors import ProfkitError
-from profiler_kit.measure.request.checking import Study
+from profiler_kit.measure.request.study import Study
 from profiler_kit.measure.workers.cluster import bundle, node_selection, ray_connection
 from profiler_kit.measure.workers.cluster.node import Node
 from profiler_kit.measure.workers.cluster.node_selection import Offer
