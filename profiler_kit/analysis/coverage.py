@@ -180,7 +180,7 @@ def coverages(group: list[Measurement], evidence: Evidence | None) -> list[Cover
         if not (own.config.script and trials) or own.failed or watched_totals(own):
             return None
         first = min(2 + trial.warm_up.steps + trial.blocks[0].lead_steps for trial in trials)
-        last = max(last_step(trial, later=False) for trial in trials)
+        last = statistics.median_low(last_step(trial, later=False) for trial in trials)
         if len(group) == 1:  # It has a long trial only where `tune` has dropped its finalist.
             longest = (long_trials(own) or trials)[0]
             end = last_step(longest, later=True)

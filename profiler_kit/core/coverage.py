@@ -23,7 +23,7 @@ class LaterWork(Struct, frozen=True, kw_only=True):
 class Coverage(Struct, frozen=True, kw_only=True):
     first_step: int
     last_step: int
-    """The steps that the figures and the verdict come from. Some trials may have timed fewer."""
+    """The steps that the figures and the verdict come from. Where trials differ, half went this far."""
 
     ran_to: int | None = None
     """The last step of the long trial. None without one."""

@@ -69,7 +69,7 @@ def measure(scripts, noise=jitter, plan=DEFAULT, seed=0, took_turns=True):
             warm_up = WarmUp(first_step_ms=10, steps=5, step_ms=10)
             each.trials.append(Trial(round=number, sitting=number, took_turns=took_turns, warm_up=warm_up))
         last, later_s = 6, 0
-        while last < 86 or (planned and last < planned.last_step and later_s < 2 * planned.seconds):
+        while last < 86 or (planned and not planned.is_over(last, later_s / 2 / planned.seconds)):
             for each, script, disturbed in zip(group, scripts, noises, strict=True):
                 times = [disturbed(step, script(step)) for step in range(last + 1, last + TURN + 1)]
                 block = Block(phase_ms={"forward": times}, wall_s=sum(times) / 1000)
@@ -102,6 +102,13 @@ def test_work_in_every_500th_step_is_timed_and_fails_the_gate():
     assert (found.verdict, found.regression, results[1].coverage.found.steps) == ("slower", True, [500])
     assert results[1].step_ms.mean == pytest.approx(10 + 5000 / steps, rel=0.02)
     assert found.step_ms == pytest.approx(results[1].step_ms.mean, rel=0.01) and "In two long trials" in said(results)
+
+
+@pytest.mark.parametrize(
+    ("ms", "plan", "reaches"), [(25, DEFAULT, True), (25, Plan(time_s=20), False), (50, DEFAULT, False)]
+)
+def test_only_the_default_time_is_stretched_to_pass_step_500(ms, plan, reaches):
+    assert (coverage.weigh(measure([steady(ms)] * 2, plan=plan)).ran_to > 500) is reaches
 
 
 def test_where_the_budget_allows_no_second_long_trial_the_verdict_is_unclear_and_names_the_steps():

@@ -14,7 +14,8 @@ FIRST_ROUND = MIN_ROUNDS - 2
 """The rounds before it show the machine's noise, and the one after it can run on too without a further start."""
 
 USUAL_S = 7.5
-"""Enough to pass step 500 where a step takes 10 ms."""
+WORTH_REACHING, STRETCH = 510, 2
+"""Many scripts save or log in every 500th step. By default a trial may take twice as long to get past that."""
 
 LEAST_PATIENCE_S = 5.0
 SLACK = 1.5
@@ -28,6 +29,12 @@ class LongTrial(NamedTuple):
     last_step: int
     patience_s: float
     """How long a turn may take beyond its usual time."""
+
+    least_step: int = 0
+
+    def is_over(self, step: int, share: float) -> bool:
+        """After that step, and that share of its time."""
+        return step >= self.last_step or share >= (STRETCH if step < self.least_step else 1)
 
 
 def allowance_s(measurement: Measurement) -> float:
@@ -59,7 +66,9 @@ def long_trial(group: list[Measurement], number: int, round_s: float) -> LongTri
     if number == FIRST_ROUND:
         seconds = allowed_s if plan.default_time else min(allowed_s, left_s)
         is_begun = any(map(coverage.long_trials, group))  # In a run that is resumed.
-        return None if is_begun or seconds < round_s else LongTrial(seconds, step_ms, MAX_STEPS, patience_s)
+        within_reach = plan.default_time and WORTH_REACHING * step_ms <= 1000 * STRETCH * seconds
+        planned = LongTrial(seconds, step_ms, MAX_STEPS, patience_s, WORTH_REACHING if within_reach else 0)
+        return None if is_begun or seconds < round_s else planned
     # A second one tells the script's own work from a moment's noise, and times it once more.
     evidence, takes_s = coverage.weigh(group), statistics.fmean(map(_later_s, group))
     if not (evidence and evidence.ratios) and validation.was_left_out(*group):

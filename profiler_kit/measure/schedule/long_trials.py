@@ -23,7 +23,7 @@ class LongTrials:
     """Those of one round. They end at the same step, whether they take turns or run one after the other."""
 
     def __init__(self, planned: LongTrial) -> None:
-        self._planned, self._last_step = planned, planned.last_step
+        self._planned = planned
 
     def run_on(self, trials: Trials, show: Callable[..., None]) -> None:
         planned, live = self._planned, [each for each in trials.live if each.trial.blocks]
@@ -40,11 +40,11 @@ class LongTrials:
         reached = {each: coverage.last_step(each.trial, later=False) for each in live}
         for cycle in itertools.count():
             share, end = (time.monotonic() - started) / allowed_s, min(reached.values())
-            if share >= 1 or end >= self._last_step:
+            if planned.is_over(end, share):
                 break
             show("running on", share)
             # Turns end at the same steps in all trials, so that their blocks can be held against each other.
-            end = min(self._last_step, (end // size + 1) * size)
+            end = min(planned.last_step, (end // size + 1) * size)
             went_well = []
             for each in turns.order([each for each in live if reached[each] < end], cycle):
                 trials.pause()
@@ -53,7 +53,7 @@ class LongTrials:
                 reached[each] = end
             if not all(went_well):
                 break
-        self._last_step = end
+        self._planned = planned._replace(last_step=end)
 
     def _turn(self, live: LiveTrial, request: m.Time) -> bool:
         """Whether the trial can go on. A failure here costs no timing."""
