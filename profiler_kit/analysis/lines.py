@@ -87,7 +87,7 @@ class Side(NamedTuple):
     """From its own milliseconds to those that are compared."""
 
 
-class _Time(NamedTuple):
+class _LineTime(NamedTuple):
     line: Line
     ms: float
     variance: float
@@ -111,7 +111,7 @@ def line_changes(before: Side, after: Side) -> list[LineChange]:
     return sorted(found, key=lambda each: -abs(each.ms))[:MOST_CHANGES]
 
 
-def _times(side: Side) -> list[_Time]:
+def _times(side: Side) -> list[_LineTime]:
     """A phase's time is exact, so only how it divides among its lines is uncertain."""
     step_ms, found = _total(side.lines), []
     for group in by_line(side.lines):
@@ -120,13 +120,13 @@ def _times(side: Side) -> list[_Time]:
             phase_ms = _total(other for other in side.lines if other.phase == each.phase)
             samples = side.samples * phase_ms / step_ms / 2  # They come at random times, which halves their worth.
             variance += each.ms_per_step * (phase_ms - each.ms_per_step) / samples
-        found.append(_Time(group[0], side.scale * _total(group), side.scale**2 * variance))
+        found.append(_LineTime(group[0], side.scale * _total(group), side.scale**2 * variance))
     return found
 
 
-def _paired(before: list[_Time], after: list[_Time]) -> list[tuple[_Time | None, _Time | None]]:
+def _paired(before: list[_LineTime], after: list[_LineTime]) -> list[tuple[_LineTime | None, _LineTime | None]]:
     """Between two commits a line may move, and then it has the same text, or be edited, and then it is near."""
-    left, pairs = list(before), dict[_Time, _Time]()
+    left, pairs = list(before), dict[_LineTime, _LineTime]()
     for same_text in (True, False):
         for new in (each for each in after if each not in pairs):
             near = [

@@ -30,32 +30,6 @@ class Message(Struct, tag=True):
     pass
 
 
-class Launch(Message):
-    """To a launcher: start a worker. The worker's socket and its terminal follow this message."""
-
-
-class Launched(Message):
-    pid: int
-
-
-class Reap(Message):
-    """To a launcher: end a worker and all that it started."""
-
-    pid: int
-
-
-class Close(Message):
-    """To a launcher: the parent needs it no more, and lives on."""
-
-
-class Reaped(Message):
-    exit_code: int
-    """Negative for a signal."""
-
-    uploads: list[str] = []
-    """The writes to remote stores that a script's trial tried, and that were held back."""
-
-
 class Describe(Message):
     """To a worker: what does this machine offer?"""
 
@@ -388,7 +362,7 @@ class Warn(Message):
     text: str
 
 
-class Progress(Message):
+class TimeSpent(Message):
     """From a watched loop, about once a second and as it ends."""
 
     spent: Spent
@@ -421,20 +395,6 @@ class Finished(Message):
     measurement: Measurement
     untraced: str | None
     trace: bytes | None = None
-
-
-class TrackingRequest(Message):
-    """To the process that holds MLflow's client."""
-
-    action: str
-    arguments: dict[str, Any]
-
-
-class Tracked(Message):
-    result: Any = None
-    error: str | None = None
-    store_failed: bool = False
-    foreign_store: bool = False
 
 
 def is_progress(message: Message) -> bool:

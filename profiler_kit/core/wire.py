@@ -7,6 +7,7 @@ from operator import or_
 
 from msgspec import msgpack
 
+from profiler_kit.core import service_messages  # noqa: F401  The decoder must know these too.
 from profiler_kit.core.messages import Message
 
 _decoder = msgpack.Decoder(reduce(or_, Message.__subclasses__()))

@@ -14,12 +14,13 @@ from urllib.parse import quote, unquote, urlsplit
 
 import msgspec
 
-from profiler_kit.core import messages as m, wire
+from profiler_kit.core import wire
 from profiler_kit.core.errors import ProfkitError
 from profiler_kit.core.listing import Entry, HistoryPoint
 from profiler_kit.core.measurement import Rank
 from profiler_kit.core.result import Result, Run, Upload
 from profiler_kit.core.secrets import HIDDEN, Secrets, hide_uri
+from profiler_kit.core.service_messages import Tracked, TrackingRequest
 from profiler_kit.core.values import absolute_uri
 from profiler_kit.storage import store
 
@@ -33,7 +34,7 @@ Traced = TypeVar("Traced", Result, Rank)
 
 
 class TrackingError(ProfkitError):
-    def __init__(self, message: str, answer: m.Tracked) -> None:
+    def __init__(self, message: str, answer: Tracked) -> None:
         super().__init__(message)
         self.store_failed = answer.store_failed
         """Whether the next run would fare no better."""
@@ -121,11 +122,11 @@ class Tracker:
     def _ask(self, action: str, **arguments: Any) -> Any:
         assert self._process.stdin and self._process.stdout
         try:
-            self._process.stdin.write(wire.encode(m.TrackingRequest(action, {"uri": self.uri, **arguments})))
+            self._process.stdin.write(wire.encode(TrackingRequest(action, {"uri": self.uri, **arguments})))
             self._process.stdin.flush()
-            answer = cast(m.Tracked, wire.decode(self._process.stdout.read))
+            answer = cast(Tracked, wire.decode(self._process.stdout.read))
         except (OSError, EOFError, msgspec.DecodeError):
-            answer = m.Tracked(error="MLflow's client ended. Check that `import mlflow` works.", store_failed=True)
+            answer = Tracked(error="MLflow's client ended. Check that `import mlflow` works.", store_failed=True)
         if answer.error is None:
             return answer.result
         message = Secrets(self._env).hide_text(answer.error)

@@ -57,7 +57,7 @@ class _Stretch:
         self.workers.update(other.workers)
 
 
-class _Timeline:
+class _PhaseTimeline:
     """The spans of several blocks, in order."""
 
     def __init__(self, blocks: list[PhaseSpans]) -> None:
@@ -83,7 +83,7 @@ class LineTimes:
     def add(self, blocks: list[PhaseSpans], loop: SampleWindow, children: list[SampleWindow]) -> None:
         if not (blocks and (samples := loop.threads.get(thread := blocks[-1].thread))):
             return
-        timeline, loop_lines = _Timeline(blocks), set(blocks[-1].loop_lines)
+        timeline, loop_lines = _PhaseTimeline(blocks), set(blocks[-1].loop_lines)
         zero_ns = loop.started_ns + _lag_ns(timeline, loop.started_ns, samples)
         stretches = _covered(timeline, zero_ns + samples[0].at_ns, zero_ns + samples[-1].at_ns)
         timed = {timeline.names[code] for code in np.unique(timeline.phase)}
@@ -138,7 +138,7 @@ def _makers(workers: Counter[tuple[str, Location]], phase: str) -> dict[Location
     return {}
 
 
-def _lag_ns(timeline: _Timeline, started_ns: int, samples: list[StackSample]) -> int:
+def _lag_ns(timeline: _PhaseTimeline, started_ns: int, samples: list[StackSample]) -> int:
     """The offset of py-spy's clock: the likeliest of those at which each stack keeps best to one phase."""
     numbers: dict[tuple[Frame, ...], int] = {}
     stack = np.array([numbers.setdefault(each.stack, len(numbers)) for each in samples])
@@ -154,7 +154,7 @@ def _lag_ns(timeline: _Timeline, started_ns: int, samples: list[StackSample]) ->
     return next(lag for lag, score in zip(LAGS_NS, scores, strict=True) if score >= AS_GOOD * max(scores))
 
 
-def _covered(timeline: _Timeline, first_ns: int, last_ns: int) -> list[_Stretch]:
+def _covered(timeline: _PhaseTimeline, first_ns: int, last_ns: int) -> list[_Stretch]:
     """For each block, the part of it that lies between those times."""
     inside_ns = (timeline.end.clip(first_ns, last_ns) - timeline.start.clip(first_ns, last_ns)).astype(float)
     stretches = []
@@ -171,7 +171,7 @@ def _covered(timeline: _Timeline, first_ns: int, last_ns: int) -> list[_Stretch]
 
 
 def _weighed(
-    timeline: _Timeline, zero_ns: int, samples: list[StackSample], rate: int, phase: int | None = None
+    timeline: _PhaseTimeline, zero_ns: int, samples: list[StackSample], rate: int, phase: int | None = None
 ) -> Iterator[tuple[tuple[Frame, ...], int, int]]:
     """Each stack that was seen in a phase, its block, and the phase's nanoseconds until the next such sample.
 

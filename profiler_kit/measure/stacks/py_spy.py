@@ -46,7 +46,7 @@ class _Position(Struct):
     line: int
 
 
-class _Event(Struct, gc=False):
+class _SpyEvent(Struct, gc=False):
     args: _Position
     name: str
     ph: str
@@ -117,7 +117,7 @@ def dump(pid: int) -> dict[int | None, list[Frame]]:
 def _threads(trace: bytes) -> dict[int, list[StackSample]]:
     """A Chrome trace has an event for each frame that begins or ends."""
     stacks, samples = defaultdict[int, list[Frame]](list), defaultdict[int, list[StackSample]](list)
-    events = json.decode(trace or b"[]", type=list[_Event])
+    events = json.decode(trace or b"[]", type=list[_SpyEvent])
     for (thread, at_us), together in groupby(events, lambda event: (event.tid, event.ts)):
         stack = stacks[thread]
         for event in together:

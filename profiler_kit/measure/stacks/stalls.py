@@ -25,7 +25,7 @@ class Whereabouts(NamedTuple):
     """Whether the only rank is at profkit's own work, such as saving the trace."""
 
 
-class _Thread(NamedTuple):
+class _StalledThread(NamedTuple):
     who: str
     place: Location
     waits: bool
@@ -50,7 +50,7 @@ def whereabouts(root: int, ranks: Mapping[int, int]) -> Whereabouts:
     return Whereabouts(said, *threads[0].place[:2], len(ranks) == 1 and any(each.is_profkits for each in threads))
 
 
-def _threads(process: psutil.Process, ranks: Mapping[int, int]) -> list[_Thread]:
+def _threads(process: psutil.Process, ranks: Mapping[int, int]) -> list[_StalledThread]:
     found, folder = [], process.cwd()
     for native_id, stack in py_spy.dump(process.pid).items():
         is_main, own = native_id == process.pid, stacks.own_part(stack)
@@ -61,7 +61,9 @@ def _threads(process: psutil.Process, ranks: Mapping[int, int]) -> list[_Thread]
         who = f"loader worker {process.pid}" if is_worker else _name(process, ranks)
         at = at._replace(file=short_path(at.file, folder))
         found.append(
-            _Thread(who if is_main else f"a thread of {who}", at, _waits_for_others(stack), stacks.is_profkits(own))
+            _StalledThread(
+                who if is_main else f"a thread of {who}", at, _waits_for_others(stack), stacks.is_profkits(own)
+            )
         )
     return found
 

@@ -23,6 +23,7 @@ from profiler_kit.core.errors import ProfkitError, Unsupported, ending, over_the
 from profiler_kit.core.frameworks import DEFAULT_FRAMEWORK
 from profiler_kit.core.paths import PID_VARIABLE, SCRATCH_VARIABLE
 from profiler_kit.core.secrets import LOGIN_VARIABLES, Secrets, hide_uri
+from profiler_kit.core.service_messages import Close, Launch, Launched, Reap, Reaped
 from profiler_kit.measure.stacks.stalls import whereabouts
 from profiler_kit.measure.workers import host_memory, interpreters
 from profiler_kit.measure.workers.pseudo_terminal import Terminal
@@ -82,7 +83,7 @@ class Launcher:
             if not self._up and isinstance(greeting := wire.receive(self._channel), m.Failed):
                 raise WorkerFailed(self.secrets.hide_in(greeting))
             self._up = True
-            wire.send(self._channel, m.Launch())
+            wire.send(self._channel, Launch())
             socket.send_fds(self._channel, [b"s"], [theirs.fileno(), terminal])
             launched = wire.receive(self._channel)
         except (EOFError, OSError):
@@ -93,22 +94,22 @@ class Launcher:
             raise WorkerFailed(m.Failed("crashed", message)) from None
         finally:
             theirs.close()
-        assert isinstance(launched, m.Launched)
+        assert isinstance(launched, Launched)
         self._workers.add(launched.pid)
         return launched.pid, ours
 
-    def reap(self, pid: int) -> m.Reaped | None:
+    def reap(self, pid: int) -> Reaped | None:
         self._workers.discard(pid)
         with suppress(EOFError, OSError):
-            wire.send(self._channel, m.Reap(pid))
-            if isinstance(answer := wire.receive(self._channel), m.Reaped):
+            wire.send(self._channel, Reap(pid))
+            if isinstance(answer := wire.receive(self._channel), Reaped):
                 return answer
         _kill_group(pid)
         return None
 
     def close(self) -> None:
         with suppress(OSError):
-            wire.send(self._channel, m.Close())
+            wire.send(self._channel, Close())
         self._channel.close()
         if self._up:
             with suppress(subprocess.TimeoutExpired):

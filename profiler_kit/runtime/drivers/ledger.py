@@ -14,7 +14,7 @@ _INSPECTED = "inspected"
 _APART = {OURS: PROFILING, VALIDATION: VALIDATION}
 
 
-class _Span(NamedTuple):
+class _Interval(NamedTuple):
     part: str
     start: Reading
     end: Reading
@@ -33,7 +33,7 @@ class _Span(NamedTuple):
 class Ledger:
     def __init__(self) -> None:
         self._seconds: defaultdict[str, float] = defaultdict(float)
-        self._unfinished: list[_Span] = []
+        self._unfinished: list[_Interval] = []
         self.collections = CollectionTimer()
         self.forget_steps()
 
@@ -98,20 +98,20 @@ def _part_of(phase: str, usual: str) -> str:
     return CHECKPOINTS if is_saving(phase) else _APART.get(phase, usual)
 
 
-def _spans(stretches: Iterable[list[Reading]], usual: str) -> Iterator[_Span]:
+def _spans(stretches: Iterable[list[Reading]], usual: str) -> Iterator[_Interval]:
     """Consecutive steps with nothing between them make one span, so that a block costs a GPU few queries."""
     start: Reading | None = None
     last, part = start, usual
     for readings in stretches:
         if not (start and last and readings[0][1] == last[1]):
             if start and last:
-                yield _Span(part, start, last)
+                yield _Interval(part, start, last)
             start, part = readings[0], usual
         for reading in readings:
             phase = reading[0]
             if (part != usual or type(phase) is not str or phase in _APART) and (new := _part_of(phase, usual)) != part:
-                yield _Span(part, start, reading)
+                yield _Interval(part, start, reading)
                 start, part = reading, new
         last = readings[-1]
     if start and last:
-        yield _Span(part, start, last)
+        yield _Interval(part, start, last)

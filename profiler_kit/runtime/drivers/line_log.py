@@ -8,7 +8,7 @@ from types import FrameType
 from typing import Any
 
 
-class _LineLog:
+class _LinesRun:
     def __init__(self, wanted_file: str) -> None:
         with open(wanted_file, encoding="utf-8") as file:
             self._wanted = {path: (index, set(lines)) for index, (path, lines) in enumerate(json.load(file).items())}
@@ -46,7 +46,7 @@ class _LineLog:
 
 def follow(wanted_file: str) -> None:
     """`wanted_file` has the line numbers of each file. Each line that runs is appended to the file beside it."""
-    log = _LineLog(wanted_file)
+    log = _LinesRun(wanted_file)
     threading.settrace(log.on_call)
     sys.settrace(log.on_call)
     # A thread has one tracer. Another, such as the one that finds --step-fn, would replace this one.

@@ -1,4 +1,4 @@
-"""This process's place in the user's job: its rank, the file that it runs, and the shells above it."""
+"""This process's place in the user's job: its rank, the file that it runs, its MLflow run and the shells above it."""
 
 import os
 import sys
@@ -6,6 +6,7 @@ from contextlib import suppress
 
 import psutil
 
+from profiler_kit.core.values import absolute_uri
 from profiler_kit.runtime import functions
 
 _SHELLS = ("sh", "bash", "dash", "zsh", "ksh", "fish", "csh", "tcsh", "busybox")
@@ -28,6 +29,14 @@ def main_file() -> str | None:
     called = [frame.f_code.co_filename for frame in functions.frames() if not functions.is_ours(frame.f_code)]
     files = (os.path.abspath(file) for file in (main, *called[::-1]) if file and file.endswith(".py"))
     return next((file for file in files if file.isprintable()), None)
+
+
+def mlflow_run() -> tuple[str, str] | None:
+    """The tracking URI and the id of the run that the script has open."""
+    mlflow = sys.modules.get("mlflow")
+    if not (active := mlflow and hasattr(mlflow, "active_run") and mlflow.active_run()) or mlflow is None:
+        return None
+    return absolute_uri(mlflow.get_tracking_uri()), active.info.run_id
 
 
 def shells_below(pid: int) -> list[psutil.Process]:

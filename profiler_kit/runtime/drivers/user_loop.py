@@ -3,7 +3,6 @@
 import math
 import os
 import statistics
-import sys
 from collections import deque
 from collections.abc import Callable
 from copy import copy
@@ -16,7 +15,6 @@ from profiler_kit.core import messages as m
 from profiler_kit.core.config import Plan
 from profiler_kit.core.facts import Facts, Loader
 from profiler_kit.core.measurement import LiveMemory, WarmUp
-from profiler_kit.core.values import absolute_uri
 from profiler_kit.runtime import faults, functions
 from profiler_kit.runtime.clock import OURS
 from profiler_kit.runtime.device import Device
@@ -190,7 +188,7 @@ class UserLoop:
             with faults.ignored():
                 latest = self.clock.so_far(phase or self.clock.phase)
                 if spent := self.ledger.spent(self._steps, latest, has_ended=has_ended or self.has_stopped):
-                    self._send(m.Progress(spent))
+                    self._send(m.TimeSpent(spent))
 
     def remark(self, text: str) -> None:
         self.tell(m.Remark(text))
@@ -310,7 +308,7 @@ class UserLoop:
     def _first_step(self, limit_bytes: int | None = None) -> Stage[m.Started]:
         first_step_ms = yield from self.recorder.first_step()
         warm_up = WarmUp(first_step_ms=first_step_ms, steps=0, step_ms=first_step_ms)
-        started = m.Started(warm_up=warm_up, facts=Facts(loader=copy(self.loader)), outer_run=_active_mlflow_run())
+        started = m.Started(warm_up=warm_up, facts=Facts(loader=copy(self.loader)), outer_run=this_process.mlflow_run())
         self.recorder.use(self.observer.describe(started), limit_bytes)
         started.settings.batch_size, started.gpu_ids = self.batch_size, self.recorder.device.gpu_ids
         if self.recorder.device.new_event:  # The step under way began without one.
@@ -399,10 +397,3 @@ class UserLoop:
         left_out = 1 + self.loader.read_ahead if self.steps_seen > seen and total > self._timed else 0
         while left_out > 0:
             left_out -= len((yield left_out))
-
-
-def _active_mlflow_run() -> tuple[str, str] | None:
-    mlflow = sys.modules.get("mlflow")
-    if not (active := mlflow and hasattr(mlflow, "active_run") and mlflow.active_run()) or mlflow is None:
-        return None
-    return absolute_uri(mlflow.get_tracking_uri()), active.info.run_id

@@ -16,8 +16,9 @@ from typing import NoReturn
 import psutil
 
 from profiler_kit.core.config import UNKNOWN
-from profiler_kit.core.messages import Close, Failed, Launch, Launched, Reap, Reaped
+from profiler_kit.core.messages import Failed
 from profiler_kit.core.paths import SCRATCH_VARIABLE
+from profiler_kit.core.service_messages import Close, Launch, Launched, Reap, Reaped
 from profiler_kit.core.wire import receive, send
 from profiler_kit.runtime import backends
 from profiler_kit.runtime.sandbox.sandbox import trial_folders

@@ -16,8 +16,9 @@ from typing import Any
 
 from mlflow.exceptions import MlflowException
 
-from profiler_kit.core import messages as m, wire
+from profiler_kit.core import wire
 from profiler_kit.core.errors import ProfkitError
+from profiler_kit.core.service_messages import Tracked, TrackingRequest
 from profiler_kit.tracking.client import download, upload
 from profiler_kit.tracking.client.connection import ForeignStore, check
 
@@ -33,21 +34,21 @@ ACTIONS: dict[str, Callable[..., Any]] = {
 }
 
 
-def answer(request: m.TrackingRequest) -> m.Tracked:
+def answer(request: TrackingRequest) -> Tracked:
     """Every action is safe to repeat whole, which single requests are not: a repeated create makes two runs."""
     pauses = list(PAUSES_S)
     while True:
         before = upload.Uploader.progress
         try:
-            return m.Tracked(ACTIONS[request.action](**request.arguments))
+            return Tracked(ACTIONS[request.action](**request.arguments))
         except ProfkitError as error:
-            return m.Tracked(error=str(error), foreign_store=isinstance(error, ForeignStore))
+            return Tracked(error=str(error), foreign_store=isinstance(error, ForeignStore))
         except Exception as error:
             reason, passing = explain(error)
             if upload.Uploader.progress > before:
                 pauses = list(PAUSES_S)
             if not (pauses and passing):
-                return m.Tracked(error=reason, store_failed=True)
+                return Tracked(error=reason, store_failed=True)
             time.sleep(pauses.pop(0))
 
 
@@ -77,7 +78,7 @@ def explain(error: Exception) -> tuple[str, bool]:
 
 with os.fdopen(os.dup(1), "wb") as answers, suppress(EOFError):
     os.dup2(2, 1)
-    while isinstance(request := wire.decode(sys.stdin.buffer.read), m.TrackingRequest):
+    while isinstance(request := wire.decode(sys.stdin.buffer.read), TrackingRequest):
         answers.write(wire.encode(answer(request)))
         answers.flush()
 os._exit(0)

@@ -49,7 +49,7 @@ class Script:
             self.now += seconds
 
     def wall(self):
-        spent = next(each.spent for each in reversed(self.sent) if isinstance(each, m.Progress))
+        spent = next(each.spent for each in reversed(self.sent) if isinstance(each, m.TimeSpent))
         parts = structs.asdict(wall_time.divide(spent, 1.0, 0.0, self.now, self.now))
         assert parts.pop("total") == self.now == pytest.approx(sum(parts.values()))
         return {name: round(seconds, 6) for name, seconds in parts.items() if round(seconds, 6)}

@@ -72,7 +72,7 @@ class Recording:
                 self._traced = message
                 if not message.native_file:  # Converting one would take a core from the training.
                     self.add_trace()
-            case m.Progress():
+            case m.TimeSpent():
                 self._spent = message.spent
             case m.Untraced():
                 self.untraced = message.reason

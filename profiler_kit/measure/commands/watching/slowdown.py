@@ -20,7 +20,7 @@ LEAST_RISE, LEAST_STEPS, LEAST_S = 1.3, 10, 1.0
 
 
 @dataclass
-class _Group:
+class _StepGroup:
     first_step: int
     steps: int
     phase_ms: Counter[str]
@@ -34,7 +34,7 @@ class StepHistory:
     """Each step's phases. Of a long loop, it keeps sums over equal groups of steps."""
 
     def __init__(self) -> None:
-        self._groups: list[_Group] = []
+        self._groups: list[_StepGroup] = []
         self._size = 1
 
     def add(self, block: Block, numbers: list[int]) -> None:
@@ -42,14 +42,14 @@ class StepHistory:
         done = 0
         while done < len(numbers):
             if not self._groups or self._groups[-1].steps >= self._size:
-                self._groups.append(_Group(numbers[done], 0, Counter()))
+                self._groups.append(_StepGroup(numbers[done], 0, Counter()))
             group = self._groups[-1]
             count = min(self._size - group.steps, len(numbers) - done)
             group.phase_ms.update({phase: sum(times[done : done + count]) for phase, times in block.phase_ms.items()})
             group.steps, done = group.steps + count, done + count
             if len(self._groups) == MOST_GROUPS and group.steps == self._size:
                 pairs = zip(self._groups[::2], self._groups[1::2], strict=True)
-                self._groups = [_Group(a.first_step, a.steps + b.steps, a.phase_ms + b.phase_ms) for a, b in pairs]
+                self._groups = [_StepGroup(a.first_step, a.steps + b.steps, a.phase_ms + b.phase_ms) for a, b in pairs]
                 self._size *= 2
 
     def slowdown(self) -> Slowdown | None:
@@ -82,6 +82,6 @@ def with_line(slowdown: Slowdown | None, sampler: StackSampler) -> Slowdown | No
     return structs.replace(slowdown, line=next((each for each in line_changes(before, after) if each.ms > 0), None))
 
 
-def _mean_phases(groups: list[_Group]) -> dict[str, float]:
+def _mean_phases(groups: list[_StepGroup]) -> dict[str, float]:
     steps = sum(each.steps for each in groups)
     return {phase: ms / steps for phase, ms in sum((each.phase_ms for each in groups), Counter[str]()).items()}
