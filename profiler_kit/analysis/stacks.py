@@ -1,5 +1,6 @@
 """Read one sampled stack: which line it is charged to, and whether it only waits for another thread or process."""
 
+import functools
 import re
 import sys
 from collections.abc import Collection, Sequence
@@ -54,15 +55,15 @@ def place_of(stack: Stack, loop_lines: Collection[tuple[str, int]] = ()) -> Loca
     fetch = _last(list(map(_is_fetch, stack)))
     if at < 0 or fetch > at or stack[at][:2] in loop_lines:
         first = max(at, fetch) + 1
-        library = [index >= first and _package(frame) not in _BENEATH_A_LINE for index, frame in enumerate(stack)]
-        named = [not _ONLY_PASSES_ON.fullmatch(frame.function) for frame in stack]
+        library = [index >= first and _package(frame.file) not in _BENEATH_A_LINE for index, frame in enumerate(stack)]
+        named = [_is_named(frame.function) for frame in stack]
         functions = [all(each) for each in zip(library, named, strict=True)]
         methods = [found and "." in frame.function for found, frame in zip(functions, stack, strict=True)]
         at = next((index for index in (_last(methods), _last(functions), at, _last(named)) if index >= 0), -1)
     if at < 0:
         return None
     file, line, function = stack[at]
-    called = next((frame for frame in stack[at + 1 :] if not _ONLY_PASSES_ON.fullmatch(frame.function)), None)
+    called = next((frame for frame in stack[at + 1 :] if _is_named(frame.function)), None)
     return Location(file, line, _function(function), called and _name(called))
 
 
@@ -104,6 +105,11 @@ def is_profkits(stack: Stack) -> bool:
     return any(frame.function == "UserLoop._advance" and frame.file.startswith(OURS) for frame in stack)
 
 
+@functools.cache
+def _is_named(function: str) -> bool:
+    return not _ONLY_PASSES_ON.fullmatch(function)
+
+
 def _is_fetch(frame: Frame) -> bool:
     return frame.file.endswith("/torch/utils/data/_utils/fetch.py")
 
@@ -112,9 +118,10 @@ def _last(flags: list[bool]) -> int:
     return max((index for index, flag in enumerate(flags) if flag), default=-1)
 
 
-def _package(frame: Frame) -> str:
+@functools.cache
+def _package(file: str) -> str:
     """Empty for generated code."""
-    path = short_path(frame.file, "").removeprefix("<frozen ")
+    path = short_path(file, "").removeprefix("<frozen ")
     return re.split(r"[/.<>]", path, maxsplit=1)[0]
 
 
@@ -125,4 +132,8 @@ def _function(qualified: str) -> str:
 
 def _name(frame: Frame) -> str:
     """`Conv2d.forward` or `json.loads`."""
-    return frame.function if "." in frame.function or not _package(frame) else f"{_package(frame)}.{frame.function}"
+    return (
+        frame.function
+        if "." in frame.function or not _package(frame.file)
+        else f"{_package(frame.file)}.{frame.function}"
+    )

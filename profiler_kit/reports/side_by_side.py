@@ -136,7 +136,8 @@ def _lines(run: Run, members: list[int]) -> list[Part]:
     rows = [(f"#{index + 1}", lines.changes(found.lines)) for index, found in compared if found and found.lines]
     first = run.results[members[0]]
     first = first if first.baseline is None else run.results[first.baseline]
-    return [*([Heading("Lines that differ"), Items(rows)] if rows else []), *lines.table(first, 3, " of the baseline")]
+    differing: list[Part] = [Heading("Lines that differ"), Items(rows)] if rows else []
+    return [*differing, *lines.table(first, 3, " of the baseline")]
 
 
 def _why(run: Run, members: list[int]) -> list[Part]:

@@ -25,11 +25,11 @@ def _slowed_down(seen: TimingEvidence) -> Iterator[Diagnosis]:
     )
     if line := found.line:
         said += f", and {line.ms:,.1f} ms of it at {place(line.file, line.line)}: `{line.source}`"
-    yield Diagnosis("slowed_down", f"{said}.", place=line and _place(line))
+    yield Diagnosis("slowed_down", f"{said}.", place=_place(line))
 
 
-def _place(found: Stall | LineChange) -> Place | None:
-    return Place(found.file, found.line) if found.file and found.line else None
+def _place(found: Stall | LineChange | None) -> Place | None:
+    return Place(found.file, found.line) if found and found.file and found.line else None
 
 
 RULES = (_stalled, _slowed_down)

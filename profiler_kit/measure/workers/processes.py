@@ -155,7 +155,7 @@ class LocalWorker:
                     self._launcher.warnings.add(answer.text)
                     log.warning("%s", answer.text)
         except TimeoutError:
-            hung = whereabouts(self._pid, self._ranks or {self._pid: 0}).text
+            hung = whereabouts(self._pid, self._ranks).text
             self.close()
             message = f"No progress for {self._timeout_s:g} s. {hung} If it is slow rather than stuck, raise --timeout."
             raise WorkerFailed(m.Failed("timeout", " ".join(message.split()))) from None
