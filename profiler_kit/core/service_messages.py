@@ -2,6 +2,8 @@
 
 from typing import Any
 
+from msgspec import field
+
 from profiler_kit.core.messages import Message
 
 
@@ -27,7 +29,7 @@ class Reaped(Message):
     exit_code: int
     """Negative for a signal."""
 
-    uploads: list[str] = []
+    uploads: list[str] = field(default_factory=list)
     """The writes to remote stores that a script's trial tried, and that were held back."""
 
 

@@ -14,6 +14,9 @@ class Traits(NamedTuple):
     sets_any_framework: bool
     """Whether settings reach a Keras or Paddle model. A script's cannot be patched from outside."""
 
+    shows_mistakes: bool
+    """Whether its trials look for known mistakes, which `tune` may then take out."""
+
     may_override_settings: bool
     has_strict_reference: bool
     """Whether the numerical check's reference runs in strict fp32, and not as it is written."""
@@ -41,6 +44,7 @@ WORKLOAD = Traits(
     knows_batch_size=True,
     counts_layouts=True,
     sets_any_framework=True,
+    shows_mistakes=False,
     may_override_settings=False,
     has_strict_reference=True,
     forks_after_import=True,
@@ -59,6 +63,7 @@ SCRIPT = Traits(
     knows_batch_size=False,
     counts_layouts=False,
     sets_any_framework=False,
+    shows_mistakes=True,
     may_override_settings=True,
     has_strict_reference=False,
     forks_after_import=False,

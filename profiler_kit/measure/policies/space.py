@@ -36,7 +36,8 @@ def settings_to_try(baseline: Measurement, machine: Cpu, tuning: Tuning) -> list
         in_model = (*_precisions(baseline, machine), *_convolutions(baseline), *_compilers(baseline))
         found += [(name, value, gain * computing) for name, value, gain in in_model]
         found += _optimizer(baseline, summary)
-        found += [*_waste(baseline, summary), *_loading(baseline, summary)] if baseline.config.script else []
+        if traits_of(baseline.config).shows_mistakes:
+            found += [*_waste(baseline, summary), *_loading(baseline, summary)]
     # profkit never undoes a script's own choice, so another value would have no effect.
     held = {*tuning.given, *(baseline.facts.in_use or []), *(["precision"] if tuning.exact else [])}
     expected = {(name, repr(value)): gain for name, value, gain in found}
