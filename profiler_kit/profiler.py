@@ -59,6 +59,7 @@ class Profiler:
         name: str | None = None,
         *,
         steps: int | None = None,
+        total_steps: int | None = None,
         warmup: int | None = None,
         trace: bool = True,
         trace_steps: int | None = None,

@@ -48,20 +48,25 @@ def forecast(measurement: Measurement, spent: Spent, wall: WallTime, *, is_compl
     length = Length(steps=given, source="--total-steps") if given else length
     if length and length.steps < spent.steps:  # It was another loop's.
         length = None
-    pace_s = _pace_s(measurement, spent, wall)
+    later_s = {
+        name: spent.seconds.get(name, 0.0) - spent.early_s.get(name, 0.0) for name in ("validation", CHECKPOINTS)
+    }
+    not_seen = [name for name, seconds in later_s.items() if seconds < 1e-6]
+    step_s = _usual_step_s(measurement, spent, wall)
+    pace_s = step_s and step_s + max(0.0, sum(later_s.values())) / spent.steps
     epoch_s = epoch_steps * pace_s if epoch_steps and pace_s else None
     if is_complete and not given:
         return Forecast(epoch_steps=epoch_steps, epoch_s=epoch_s, training_s=wall.total - wall.profiling)
     if not (length and pace_s):
-        return Forecast(epoch_steps=epoch_steps, epoch_s=epoch_s) if epoch_s else None
+        return Forecast(epoch_steps=epoch_steps, epoch_s=epoch_s, not_seen=not_seen) if epoch_s else None
     training_s = wall.total - wall.profiling + (length.steps - spent.steps) * pace_s
-    return Forecast(epoch_steps=epoch_steps, epoch_s=epoch_s, training_s=training_s, length=length)
+    return Forecast(epoch_steps=epoch_steps, epoch_s=epoch_s, training_s=training_s, length=length, not_seen=not_seen)
 
 
-def _pace_s(measurement: Measurement, spent: Spent, wall: WallTime) -> float | None:
-    """A step with its share of validation and checkpoints. The first step and compiling do not come again."""
+def _usual_step_s(measurement: Measurement, spent: Spent, wall: WallTime) -> float | None:
+    """The first step and compiling do not come again."""
     compiled = next((cost for cost in spent.rare_costs if cost.name == COMPILING), RareCost(COMPILING, 0, 0.0))
     usual_s = wall.steps - measurement.trials[0].warm_up.first_step_ms / 1000 - compiled.seconds
     if (count := spent.steps - 1 - compiled.count) < 1 or usual_s <= 0:
         return None
-    return usual_s / count + (wall.validation + wall.checkpoints) / spent.steps
+    return usual_s / count

@@ -61,6 +61,8 @@ class Forecast(Struct, frozen=True, kw_only=True):
     """Without profkit. Where the script ran to its end it is measured, and `length` is None."""
 
     length: Length | None = None
+    not_seen: list[str] = []
+    """Of `validation` and `checkpoints`, those that have not come since the first steps, and are in neither time."""
 
 
 class Spent(Struct, kw_only=True):
@@ -78,6 +80,9 @@ class Spent(Struct, kw_only=True):
     inspected_steps: int = 0
     inspected_s: float = 0.0
     """The steps that profkit has slowed, by inspecting or tracing them."""
+
+    early_s: dict[str, float] = {}
+    """`seconds` after the second step. A validation or a checkpoint until then says nothing of how often they come."""
 
     rare_costs: list[RareCost] = []
     length: Length | None = None

@@ -53,7 +53,7 @@ def _rare(cost: RareCost) -> str:
 
 
 def _forecast(result: Result) -> str:
-    if not ((found := result.forecast) and (wall := result.wall_s)):
+    if not (found := result.forecast):
         return ""
     said = []
     if found.epoch_s:
@@ -61,9 +61,7 @@ def _forecast(result: Result) -> str:
     if found.training_s and (length := found.length):
         bound = "up to " if length.at_most else ""
         said.append(f"{bound}about {long_duration(found.training_s)} for {length.steps:,} steps ({length.source})")
-    has_ended = found.training_s and not found.length
-    unseen = [name for name in ("validation", "checkpoints") if not (has_ended or getattr(wall, name))]
-    return joined(said, "; ") + (f", plus any {' and '.join(unseen)}" if said and unseen else "")
+    return joined(said, "; ") + (f", plus any {' and '.join(found.not_seen)}" if said and found.not_seen else "")
 
 
 def metrics(result: Result) -> dict[str, float | None]:

@@ -44,6 +44,7 @@ class Ledger:
             self._seconds[part] = 0.0
         self._startup_ended_at: float | None = None
         self._steps = self._inspected_steps = self._compiled_steps = 0
+        self._early_s: dict[str, float] = {}
         self.length: Length | None = None
 
     def add_steps(self, steps: list[Step], *, inspected: bool) -> None:
@@ -55,6 +56,8 @@ class Ledger:
         self._unfinished += (*_spans(compiled, COMPILING), *_spans(plain, _INSPECTED if inspected else STEPS))
         self._steps += len(steps)
         self._compiled_steps += len(compiled)
+        if self._steps <= 2:
+            self._early_s = self._with(())
         self._inspected_steps += len(plain) if inspected else 0
 
     def add_skipped(self, readings: list[Reading]) -> None:
@@ -70,15 +73,20 @@ class Ledger:
             else:
                 self._unfinished.append(span)
 
+    def _with(self, spans: Iterable[_Span]) -> dict[str, float]:
+        """The sums, with the host's time for these spans and for those that the device has yet to finish."""
+        seconds = self._seconds.copy()
+        for span in (*self._unfinished, *spans):
+            seconds[span.part] += span.host_s()
+        return dict(seconds)
+
     def spent(self, steps: list[Step], latest: list[Reading], *, has_ended: bool) -> Spent | None:
         """`steps` have not been added yet, and `latest` runs from the last of them to this moment."""
         if self._startup_ended_at is None:
             return None
         self.settle()
-        seconds, (phase, now_ns, _) = self._seconds.copy(), latest[-1]
-        under_way = () if has_ended else _spans([*(step.readings for step in steps), latest], STEPS)
-        for span in (*self._unfinished, *under_way):
-            seconds[span.part] += span.host_s()
+        phase, now_ns, _ = latest[-1]
+        seconds = self._with(() if has_ended else _spans([*(step.readings for step in steps), latest], STEPS))
         inspected_s, compiled_s = seconds.pop(_INSPECTED), seconds.pop(COMPILING)
         compiling = [RareCost(COMPILING, self._compiled_steps, compiled_s)] if self._compiled_steps else []
         return Spent(
@@ -89,6 +97,7 @@ class Ledger:
             under_way=None if has_ended else _part_of(phase, STEPS),
             inspected_steps=self._inspected_steps,
             inspected_s=inspected_s,
+            early_s=self._early_s,
             rare_costs=[*compiling, *self.collections.costs()],
             length=self.length,
         )

@@ -82,6 +82,7 @@ def test_each_second_is_in_one_part(script):
     script.save(3)
     script.finder.finish()
     assert script.wall() == {"startup": 7, "steps": 12, "validation": 12, "checkpoints": 9, "other": 5}
+    assert script.sent[-1].spent.early_s["validation"] == 4
 
 
 def test_a_checkpoint_stays_in_its_step(script):
@@ -129,7 +130,8 @@ def test_a_killed_script_went_on_as_it_last_reported_until_a_report_was_due(scri
 
 def test_an_epoch_and_the_training_take_their_share_of_validation_and_no_first_step():
     wall = WallTime(total=40, startup=9, steps=19, validation=5, checkpoints=5, profiling=2, other=0)
-    spent = Spent(startup_ended_at=9, seconds={}, steps=10, at=40, length=Length(steps=100, source="Trainer"))
+    seconds, length = {"validation": 5, "checkpoints": 5}, Length(steps=100, source="Trainer")
+    spent = Spent(startup_ended_at=9, seconds=seconds, steps=10, at=40, length=length)
 
     def forecast(total_steps=None, is_complete=False):
         trials, facts = [SimpleNamespace(warm_up=SimpleNamespace(first_step_ms=10_000))], SimpleNamespace(epoch_steps=5)
@@ -140,6 +142,8 @@ def test_an_epoch_and_the_training_take_their_share_of_validation_and_no_first_s
     assert forecast(total_steps=20).training_s == 38 + 10 * 2
     assert forecast(is_complete=True).training_s == 38
     assert forecast(total_steps=3).training_s is None
+    spent.early_s = {"validation": 5}  # As in a loop that validates whenever `step % 2000 == 0`.
+    assert (forecast().epoch_s, forecast().not_seen) == (7.5, ["validation"])
 
 
 def test_collections_that_python_starts_are_told_from_calls():
