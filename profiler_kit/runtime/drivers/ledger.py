@@ -73,7 +73,7 @@ class Ledger:
             else:
                 self._unfinished.append(span)
 
-    def _with(self, spans: Iterable[_Span]) -> dict[str, float]:
+    def _with(self, spans: Iterable[_Interval]) -> dict[str, float]:
         """The sums, with the host's time for these spans and for those that the device has yet to finish."""
         seconds = self._seconds.copy()
         for span in (*self._unfinished, *spans):
