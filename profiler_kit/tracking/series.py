@@ -38,7 +38,7 @@ def system(result: Result, cores: int) -> Iterator[Point]:
     for number in _thinned(len(blocks)):
         block = blocks[number]
         values: dict[str, float | None] = {"process_memory_megabytes": block.rss_bytes / 1e6}
-        values["workers_memory_megabytes"] = block.workers and block.workers.bytes / 1e6
+        values["workers_memory_megabytes"] = block.workers.bytes / 1e6 if block.workers else None
         if block.wall_s > 0:
             values["process_cpu_cores"] = block.cpu_s / block.wall_s
             busy = (block.cpu_s + block.other_cpu_s) / block.wall_s / cores

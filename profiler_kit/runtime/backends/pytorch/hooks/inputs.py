@@ -87,7 +87,7 @@ class InputHooks:
 
 def _shapes(values: Any) -> list[Any]:
     """A list of like tensors, such as a detector's images, counts as one of its length and their mean size."""
-    found = []
+    found: list[Any] = []
     for value in values:
         if isinstance(value, Tensor):
             found.append((value.numel(),) if value.is_nested else value.shape)
