@@ -49,8 +49,10 @@ def test_the_walk_through_runs(cli):
     """With a few steps in place of its budgets."""
     shutil.copy(DOCS / "examples/train.py", ".")
     commands = re.findall(r"^```sh\nprofkit (.*)", (DOCS / "walkthrough.md").read_text(), re.MULTILINE)
-    short = {"run": "--steps 2 --warmup 2 --rounds 1 --no-numerics", "watch": "--steps 2 --warmup 2"}
+    short = {"run": "--steps 2 --warmup 2 --rounds 1", "watch": "--steps 2 --warmup 2"}
     assert len(commands) >= 3
     for name, *rest in map(shlex.split, commands):
-        done = cli(name, *(f"{short[name]} --no-trace --no-mlflow".split() if name in short else []), *rest)
+        done = cli(
+            name, *(f"{short[name]} --no-numerics --no-trace --no-mlflow".split() if name in short else []), *rest
+        )
         assert done.code == 0, done.err

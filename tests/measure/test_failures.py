@@ -64,7 +64,8 @@ def test_a_secret_reaches_the_worker_and_no_file(measure):
 
 @pytest.mark.parametrize(("ending", "code"), [(signal.SIGINT, 130), (signal.SIGKILL, -9)])
 def test_an_ended_run_keeps_its_figures_and_leaves_no_process(ending, code):
-    command = [PROFKIT, "run", "-m", f"{TOYS}:mlp", "-b", "2,4", "--rounds", "500", "--steps", "50", "--no-trace"]
+    command = [PROFKIT, "run", "-m", f"{TOYS}:mlp", "-b", "2,4", "--rounds", "500", "--steps", "50"]
+    command += ["--no-trace", "--no-mlflow"]
     with subprocess.Popen(command, stdout=subprocess.PIPE, stderr=subprocess.PIPE, start_new_session=True) as parent:
         try:
             wait_for(lambda: any(b'"round":1' in path.read_bytes() for path in Path().glob("*/*/run.json")))

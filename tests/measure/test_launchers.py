@@ -19,8 +19,8 @@ ACCELERATE = [Path(sys.executable).with_name("accelerate"), "launch", "--multi_g
 @pytest.mark.parametrize(
     ("verb", "command"),
     [
-        ("watch", [*ACCELERATE, RANKS, "launched"]),
-        ("watch", [RANKS, "lightning"]),
+        ("watch", ["--no-numerics", *ACCELERATE, RANKS, "launched"]),
+        ("watch", ["--no-numerics", RANKS, "lightning"]),
         ("watch", [RANKS, "fork"]),
         ("run", [*TORCHRUN, RANKS, "launched"]),
         ("run", [RANKS, "spawn"]),

@@ -83,7 +83,8 @@ def test_environment_and_threads_reach_the_worker(measure):
     Path("own.py").write_text(
         "import os, torch\ndef build():\n    return torch.nn.Linear(2, int(os.environ['OUTPUTS']), bias=False)"
     )
-    run = measure("own.py:build", input_shape=2, env="OUTPUTS=3", threads="1,2", spawn=True, steps=1)
+    peaks = {"peak_flops": "1T", "peak_bandwidth": "1T"}  # Each would take a spawned worker of its own.
+    run = measure("own.py:build", input_shape=2, env="OUTPUTS=3", threads="1,2", spawn=True, steps=1, **peaks)
     assert [(result.parameters, result.applied["threads"]) for result in run.results] == [(6, 1), (6, 2)]
 
 

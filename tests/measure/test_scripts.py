@@ -6,6 +6,7 @@ import subprocess
 from pathlib import Path
 
 import pytest
+from support.hooked import in_new_process
 from support.program import MARK, PROFKIT, SCRIPTS, codes, marked_processes, profkit, wait_for
 
 import profiler_kit
@@ -152,15 +153,25 @@ def test_an_interrupted_comparison_resumes_unless_its_code_or_its_machine_has_ch
     assert (resumed.interrupted, resumed.results[1].comparison.verdict) == (False, "slower")
 
 
-@pytest.mark.parametrize(
-    ("argument", "ok", "said"), [("sound", True, ""), ("wrong", False, "off by"), ("unseeded", None, "not repeatable")]
-)
-def test_the_first_step_is_checked_against_the_script_as_written(argument, ok, said):
+def test_the_first_step_is_checked_against_the_script_as_written():
     Path("train.py").write_text(CONVNET)
     layouts = ["as-is", "channels_last"]
-    baseline, variant = run("train.py", [argument], memory_format=layouts, steps=3, rounds=1).results
-    assert (baseline.numerics, variant.numerics.ok, variant.config.batch_size) == (None, ok, 4)
-    assert said in variant.numerics.message
+    baseline, variant = run("train.py", ["wrong"], memory_format=layouts, steps=3, rounds=1).results
+    assert (baseline.numerics, variant.numerics.ok, variant.config.batch_size) == (None, False, 4)
+    assert "off by" in variant.numerics.message
+
+
+def checked_in_channels_last(command):
+    from same_training import forked
+
+    return forked.check(command, memory_format="channels_last")
+
+
+@pytest.mark.parametrize(("argument", "ok", "said"), [("sound", True, ""), ("unseeded", None, "not repeatable")])
+def test_cudnns_search_is_no_difference_and_a_random_seed_cannot_be_judged(argument, ok, said):
+    Path("train.py").write_text(CONVNET)
+    found = in_new_process(checked_in_channels_last, [os.path.abspath("train.py"), argument])
+    assert (found.ok, said in found.message) == (ok, True), found
 
 
 def test_a_setting_that_the_script_already_uses_gets_no_speed_up_and_no_further_round():
@@ -188,7 +199,7 @@ for index, x in enumerate(loader):
     model(x).sum().backward()
     optimizer.step()
 """)
-    found = run("train.py", workers=[0, 1], steps=10, rounds=1)
+    found = run("train.py", workers=[0, 1], steps=10, rounds=1, numerics=False)
     without, with_one = found.results
     assert without.step_ms.mean >= 55 and with_one.step_ms.mean >= 28.5
     assert not with_one.trials[0].took_turns and with_one.recipe[-1] == "DataLoader(..., num_workers=1)"

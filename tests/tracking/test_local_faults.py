@@ -29,7 +29,9 @@ def query(sql, database="mlflow.db"):
 def test_eight_first_runs_at_once_in_an_awkward_folder(monkeypatch):
     Path("mes données 100%").mkdir()
     monkeypatch.chdir("mes données 100%")
-    runs = [subprocess.Popen([PROFKIT, *RUN], stdout=subprocess.DEVNULL, stderr=subprocess.PIPE) for _ in range(8)]
+    Path("train.py").write_text("def step(): pass\nwhile True: step()")  # It starts no framework.
+    command = [PROFKIT, "run", "--steps", "3", "--step-fn", "step", "--no-trace", "train.py"]
+    runs = [subprocess.Popen(command, stdout=subprocess.DEVNULL, stderr=subprocess.PIPE) for _ in range(8)]
     said = [each.communicate()[1].decode() for each in runs]
     assert [each.returncode for each in runs] == [0] * 8, said
     assert query("select status, count(*) from runs group by status") == [("FINISHED", 8)]
@@ -47,7 +49,8 @@ def test_two_measuring_runs_notice_each_other(cli):
 def test_an_interrupted_run_opens_syncs_and_resumes(ending, cli, tracked):
     shutil.copy(tracked.folder / "mlflow.db", "mlflow.db")
     shutil.copy(TOYS, "toys.py")
-    options = ["-m", "toys.py:sleeper", "--arg", "forward_ms=40,80", "--steps", "3", "--experiment", "resumed"]
+    options = ["-m", "toys.py:sleeper", "--arg", "forward_ms=40,80", "--experiment", "resumed"]
+    options += ["--steps", "3", "--warmup", "1"]
     parent = subprocess.Popen([PROFKIT, "run", *options, "--device", "cpu"], stdout=subprocess.DEVNULL)
 
     def past_two_rounds():

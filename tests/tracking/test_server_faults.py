@@ -17,6 +17,14 @@ from profiler_kit.tracking import mlflow
 RUN = ("run", "-m", f"{TOYS}:mlp", "--device", "cpu", "--steps", "3", "--no-trace")
 
 
+@pytest.fixture
+def short_pauses(tmp_path_factory, monkeypatch, session_launchers):
+    """MLflow's client waits a tenth as long between its attempts. The workers' launcher has started before."""
+    site = tmp_path_factory.mktemp("site")
+    (site / "sitecustomize.py").write_text("import time\ntime.sleep = lambda s, sleep=time.sleep: sleep(s / 10)")
+    monkeypatch.setenv("PYTHONPATH", str(site))
+
+
 def assert_whole_and_once(team, run):
     found = team.runs(run.mlflow.experiment)
     assert len(found) == len(run.results) + (len(run.results) > 1)
@@ -40,7 +48,7 @@ def assert_whole_and_once(team, run):
         ("login", "refused the login"),
     ],
 )
-def test_a_failing_server_costs_no_measurement(fault, said, team, proxy, login, cli):
+def test_a_failing_server_costs_no_measurement(fault, said, team, proxy, login, cli, short_pauses):
     proxy.fault = lambda number, path: None if fault == "login" else fault
     login({"MLFLOW_HTTP_REQUEST_TIMEOUT": "2"} if fault == "silent" else {})
     login({"MLFLOW_TRACKING_PASSWORD": "wrong-password"} if fault == "login" else {})
@@ -54,7 +62,7 @@ def test_a_failing_server_costs_no_measurement(fault, said, team, proxy, login, 
     assert_whole_and_once(team, load_run())
 
 
-def test_an_upload_that_dies_at_any_request_is_completed_once(team, proxy, pending):
+def test_an_upload_that_dies_at_any_request_is_completed_once(team, proxy, pending, short_pauses):
     """The server carries out one request more each time, and its answer is lost."""
     with mlflow.Tracker(None) as tracker:
         lost = set()
@@ -149,7 +157,7 @@ def test_a_teammate_who_may_not_delete_can_still_replace_a_run(team, pending, lo
     )
 
 
-def test_an_upload_outlasts_a_rate_limit_for_as_long_as_it_gets_on(team, proxy, pending, cli):
+def test_an_upload_outlasts_a_rate_limit_for_as_long_as_it_gets_on(team, proxy, pending, cli, short_pauses):
     """Each of its three runs is refused twice, which is more than the attempts that a dead server gets."""
     creations = iter([429, 429, None] * 3)
     proxy.fault = lambda number, path: next(creations) if path.endswith("runs/create") else None
