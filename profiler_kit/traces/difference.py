@@ -18,7 +18,7 @@ class WorkKind(NamedTuple):
     phase: str | None = None
 
 
-Key = TypeVar("Key", str, WorkKind)
+Key = TypeVar("Key", bound=str | WorkKind)
 
 
 def changes(before: Mapping[Key, float], after: Mapping[Key, float]) -> list[Change]:

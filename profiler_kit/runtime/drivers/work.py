@@ -12,7 +12,7 @@ from profiler_kit.runtime.clock import Clock
 from profiler_kit.runtime.drivers.flop_fit import FlopFit, Terms, terms_of
 from profiler_kit.runtime.drivers.inputs import Inputs, Shapes, elements
 from profiler_kit.runtime.drivers.observer import Observer
-from profiler_kit.runtime.recorder import Stage, Step
+from profiler_kit.runtime.recorder import Recorder, Stage, Step
 
 MOST_COUNTS, TRIES = 16, 4
 RARE_STEPS = 20
@@ -27,6 +27,7 @@ NO_FREE_STEP = "No step of the warm-up was free to be followed. Give a longer --
 
 class CountedLoop(Protocol):
     clock: Clock
+    recorder: Recorder
     observer: Observer
     steps_seen: int
 

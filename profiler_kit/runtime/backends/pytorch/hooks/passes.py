@@ -52,7 +52,9 @@ class TorchHooks:
         hooks = self.batches.hooks | self.updates.hooks | {"torch.autograd._engine_run_backward": self._backward}
         wrappers = {path: observed(patches.get(path), hook) for path, hook in hooks.items()}
         wrappers |= {path: followed_by(patches.get(path), note) for path, note in self.batches.afterwards.items()}
-        self._replaced = {path: functools.wraps(patches.get(path))(each) for path, each in wrappers.items()}
+        self._replaced: dict[str, Function] = {
+            path: functools.wraps(patches.get(path))(each) for path, each in wrappers.items()
+        }
         undo_on_failure(self.switch_off)
         self._install(lambda hook: hook)
         follow_compiled(guarded(self._keep_compiler_out), guarded(self._enter_compiled), guarded(self._leave_compiled))
