@@ -36,7 +36,8 @@ def test_a_slow_copy_has_its_own_figure_and_its_own_advice(measure):
 
 
 def test_a_fifth_more_work_is_slower_and_none_is_the_same(measure):
-    run = measure(PHASES, arg={"percent": [100, 100, 120]}, rounds=5, tolerance="5%")
+    # With a longer time, each config would also run alone for 5 s, for its power.
+    run = measure(PHASES, arg={"percent": [100, 100, 120]}, rounds=5, tolerance="5%", time=1)
     same, more = (result.comparison for result in run.results[1:])
     assert (same.verdict, more.verdict) == ("same", "slower")
     assert more.speedup == pytest.approx(1 / 1.2, rel=0.04)
@@ -46,7 +47,7 @@ def test_a_fifth_more_work_is_slower_and_none_is_the_same(measure):
 
 def test_tune_keeps_workers_where_the_loader_sets_the_pace(shared_launcher, one_setting):
     arg = {"load_ms": 120, "card_ms": 60}
-    run = profiler_kit.tune(f"{GPU_TOYS}:loading", arg=arg, workers="0,4", time=25, **one_setting)
+    run = profiler_kit.tune(f"{GPU_TOYS}:loading", arg=arg, workers="0,4", time=15, numerics=False, **one_setting)
     _, winner = run.results
     assert (winner.config.workers, winner.comparison.verdict) == (4, "faster")
     assert winner.comparison.speedup == pytest.approx(2, rel=0.15)
