@@ -16,12 +16,11 @@ from profiler_kit.runtime.drivers.steps import StepFinder
 MOST_CALLS = 10_000
 """In one step. A loop whose steps are never found must not fill the memory."""
 
-_next_node = torch._C._autograd._get_sequence_nr
-
 
 class InputHooks:
     def __init__(self, steps: StepFinder) -> None:
         self._steps, self._inputs = steps, steps.loop.inputs
+        self._next_node = torch._C._autograd._get_sequence_nr
         self.padding = PaddingCount()
         self.tokens_given_at: Place | None = None
         self._latest: tuple[Any, int] = (lambda: None), 0
@@ -41,7 +40,7 @@ class InputHooks:
         if len(inputs.calls) < MOST_CALLS:
             inputs.calls.append(((model.name, with_gradients), model.batch_axis or 0, shapes))
         if inputs.first_node is None:
-            inputs.first_node = _next_node()
+            inputs.first_node = self._next_node()
         if not (steps.wants_inputs and (with_gradients or steps.inference)):
             return
         first = first_input(args, kwargs) if first is None else first
@@ -78,7 +77,7 @@ class InputHooks:
         """`wanted` are the only tensors that get a gradient, if any are named."""
         # As in the search for an adversarial example.
         self._only_probed = bool(wanted) and not any(isinstance(each, torch.nn.Parameter) for each in wanted)
-        self._inputs.trained(_next_node())
+        self._inputs.trained(self._next_node())
 
     def start_over(self, *, in_closure: bool = False) -> None:
         """The gradients so far are thrown away, so another pass in this step does not accumulate."""
