@@ -39,3 +39,12 @@ def test_doctor_compiles_for_the_card_and_says_what_a_failure_may_need(session_l
     assert {check.name: check.status for check in doctor._framework(session_launchers)}["triton"] == "ok"
     failed = doctor._triton(session_launchers, "cuda:99")
     assert failed.status == "note" and "C compiler" in failed.detail
+
+
+def test_waits_have_their_line_and_empty_cache_is_not_charged_for_queued_work():
+    result = watch("waiting")
+    lines = (SCRIPTS / "gpu_habits.py").read_text().splitlines()
+    waits = {(lines[each.place.line - 1].strip(), each.count) for each in result.facts.mistakes.gpu_waits}
+    assert waits == {("loss.item(), bool(loss)", 2)}
+    calls = [call for block in result.trials[0].blocks for call in block.calls]
+    assert sum(call.count for call in calls) == 3 and min(call.ms / call.count for call in calls) < 25

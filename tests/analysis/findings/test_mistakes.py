@@ -10,6 +10,7 @@ from profiler_kit.core.facts import (
     Attention,
     Facts,
     GpuWaits,
+    Loader,
     Mistakes,
     ParameterGroups,
     Place,
@@ -100,6 +101,14 @@ def test_only_a_fill_within_an_allocation_is_deterministic_modes(outer, codes, o
     found = explain(events).findings
     assert [each.code for each in found] == codes
     assert all("20%" in each.message for each in found)
+
+
+def test_workers_that_start_again_are_placed_at_their_loader():
+    result = made_up.of_trials([made_up.trial([made_up.block([100.0] * 10)])], script="file")
+    loader = Loader(num_workers=2, epoch_batches=20, epoch_start_ms=900.0, loader_made_at=HERE)
+    found, *_ = made_up.changed(result, facts=Facts(loader=loader)).findings
+    assert (found.code, found.file, found.line) == ("epoch_start_not_timed", "train.py", 7)
+    assert "persistent_workers=True at train.py:7" in found.message
 
 
 def test_a_traces_findings_get_their_places_from_the_script():

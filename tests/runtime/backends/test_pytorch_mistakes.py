@@ -119,10 +119,11 @@ def test_a_careful_loop_has_none():
 def in_a_context():
     model = nn.Linear(1, 1)
     optimizer = torch.optim.SGD(model.parameters())
+    compiled = torch.compile(model, backend="eager")
     for step in range(9):
         with torch.autograd.detect_anomaly():
             try:
-                (model(torch.zeros(1)) * 0 + (step != 3)).sqrt().sum().backward()
+                (compiled(torch.zeros(1, 1)) * 0 + (step != 7)).sqrt().sum().backward()
             except RuntimeError as error:
                 caught = str(error)
         optimizer.step()
@@ -152,7 +153,7 @@ def test_anomaly_detection_in_a_context_is_found_and_still_raises():
     run, caught, _ = follow_loop(in_a_context, PLAN)
     place = run.results[0].facts.mistakes.anomaly_detection.place
     assert linecache.getline(__file__, place.line).strip() == "with torch.autograd.detect_anomaly():"
-    assert "nan values" in caught
+    assert "nan values" in caught and not run.results[0].flops_left_out
 
 
 @pytest.mark.slow

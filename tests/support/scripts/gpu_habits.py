@@ -81,4 +81,14 @@ def accumulating():
         optimizer.zero_grad()
 
 
+def waiting():
+    optimizer = torch.optim.SGD(model.parameters(), lr=1e-3)
+    for _ in range(9):
+        (loss := model(batch).mean()).backward()
+        optimizer.step()
+        loss.item(), bool(loss)
+        occupy(50, batch.device)
+        torch.cuda.empty_cache()
+
+
 globals()[habit]()

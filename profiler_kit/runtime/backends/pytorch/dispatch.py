@@ -1,6 +1,8 @@
 """Look at each operator of an eager step as it runs."""
 
 import sys
+from collections.abc import Iterator
+from contextlib import contextmanager
 from typing import Any
 
 import torch
@@ -37,6 +39,17 @@ class OperatorMode(TorchDispatchMode):
 
     def see(self, func: Any, args: Any, kwargs: dict[str, Any], output: Any) -> None:
         raise NotImplementedError
+
+
+@contextmanager
+def without_anomaly_detection() -> Iterator[None]:
+    """For profkit's own graphs. It bypasses the public switch, which profkit watches."""
+    before = torch.is_anomaly_enabled(), torch.is_anomaly_check_nan_enabled()
+    torch._C.set_anomaly_enabled(False)
+    try:
+        yield
+    finally:
+        torch._C.set_anomaly_enabled(*before)
 
 
 def name_of(func: Any) -> str:

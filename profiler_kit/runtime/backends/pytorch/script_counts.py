@@ -18,6 +18,7 @@ from torch.utils._python_dispatch import TorchDispatchMode, _get_current_dispatc
 from torch.utils._pytree import tree_map_only
 
 from profiler_kit.runtime.backends.pytorch import nest, patches, replicas, tracing
+from profiler_kit.runtime.backends.pytorch.dispatch import without_anomaly_detection
 from profiler_kit.runtime.backends.pytorch.operator_counts import OperatorCounts
 from profiler_kit.runtime.faults import Function
 
@@ -116,7 +117,7 @@ class ScriptCounts(OperatorCounts):
         devices = {each.device.type for each in nest.tensors(inputs)} - {"meta"}
         autocast = {name: torch.get_autocast_dtype(name) for name in devices if torch.is_autocast_enabled(name)}
         # A graph may switch autocast or gradients on and off. Those are settings of a thread.
-        with ThreadPoolExecutor(1) as pool:
+        with without_anomaly_detection(), ThreadPoolExecutor(1) as pool:  # A fake gradient cannot be checked for NaN.
             counted = pool.submit(_count_fake, graph, inputs, torch.is_grad_enabled(), autocast)
         if error := counted.exception():  # This may be real training, which no fault of ours may end.
             self.missed_graphs = True

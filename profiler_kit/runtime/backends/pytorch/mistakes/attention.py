@@ -13,7 +13,7 @@ from torch.nn.functional import scaled_dot_product_attention
 
 from profiler_kit.core.facts import Attention, Place
 from profiler_kit.runtime import functions, places
-from profiler_kit.runtime.backends.pytorch.dispatch import in_backward, name_of
+from profiler_kit.runtime.backends.pytorch.dispatch import in_backward, name_of, without_anomaly_detection
 from profiler_kit.runtime.backends.pytorch.mistakes.replay import least_ms
 
 MOST_SHAPES = 4
@@ -148,7 +148,7 @@ def _time_both(shape: _AttentionShape) -> tuple[float, float]:
         torch.inference_mode(False),
         torch.enable_grad(),
         torch.autocast(shape.device.type, enabled=False),
-        torch.autograd.set_detect_anomaly(False),
+        without_anomaly_detection(),
     ):
         query, key = made(shape.queries, shape.width), made(shape.keys, shape.width)
         value, gradient = made(shape.keys, shape.value_width), made(shape.queries, shape.value_width, False)

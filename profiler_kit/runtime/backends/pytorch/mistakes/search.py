@@ -60,7 +60,7 @@ class MistakeSearch:
             self._anomaly.see(name := name_of(func), args)
             self._attention.see(func, args, kwargs, output)
             if _waits_for_gpu(name, args, kwargs, output) and (place := places.of_call(places.users_frame())):
-                self._waits[place] += 1
+                self._waits[Place(place.file, place.line)] += 1
 
     def end(self, optimizers: Iterable[Any], *, counted: bool) -> Mistakes:
         """Call it off the clock, since it times some work of its own. `counted` is whether a whole step was."""
