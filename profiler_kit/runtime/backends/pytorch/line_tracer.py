@@ -28,7 +28,6 @@ MAX_CHANGES = 500_000
 USER, LIBRARY, COMPILED, BACKWARD, IGNORED = range(5)
 _TORCH = os.path.dirname(torch.__file__) + os.sep
 _COMPILED_FOLDERS = (f"{_TORCH}_inductor{os.sep}", f"{_TORCH}_functorch{os.sep}_aot_autograd{os.sep}")
-_next_sequence = torch._C._autograd._get_sequence_nr
 
 
 class LineTracer:
@@ -178,7 +177,7 @@ class _ThreadTracer:
             place = places.setdefault((code.co_filename, frame.f_lineno or 0, code.co_qualname), len(places))
         if not log.place or log.place[-1] != place:
             log.place.append(place)
-            log.sequence.append(_next_sequence())
+            log.sequence.append(torch._C._autograd._get_sequence_nr())
             log.at_ns.append(time_ns() - self._tracer.start_ns)
 
 
