@@ -65,6 +65,14 @@ def _steps(trial: Trial, until: int) -> Steps:
     }
 
 
+def long_step_interval(measurement: Measurement) -> int | None:
+    """After how many steps the first trial's long steps came again, if they came regularly."""
+    if not (measurement.trials and (steps := _steps(first := measurement.trials[0], last_step(first, later=False)))):
+        return None
+    found = later_work.long_steps(steps, 0, measurement.plan.tolerance)
+    return max((each.every for each in found if each.every), default=None)
+
+
 def _as_timed(measurement: Measurement, trials: list[Trial], until: int) -> Measurement:
     """As if it had only these trials, and each had been timed up to that step."""
     kept = [[block for last, block in numbered(trial, later=True) if last <= until] for trial in trials]

@@ -13,6 +13,8 @@ from profiler_kit.core.config import Plan
 from profiler_kit.core.measurement import Block, Trial, WarmUp
 from profiler_kit.measure.policies.compare import next_round
 from profiler_kit.measure.policies.long_trial import long_trial
+from profiler_kit.measure.schedule.jobs import Job
+from profiler_kit.measure.schedule.script_turns import ScriptTurns
 from profiler_kit.reports.coverage import covers
 
 DEFAULT, STATED = Plan(default_time=True, fail_slower=0.05), Plan(time_s=10, fail_slower=0.05)
@@ -197,3 +199,13 @@ def test_noise_gives_no_more_false_verdicts_than_without_long_trials(noise):
     for plan in (DEFAULT, STATED):
         false, before, revised = rates(noise, plan, 30)
         assert false <= before and revised <= 2
+
+
+@pytest.mark.parametrize(("extra_ms", "steps"), [(400, 16), (0, 10)])
+def test_a_round_after_the_first_times_whole_intervals_of_the_long_steps(extra_ms, steps):
+    measurement = made_up.measurement([[5.0]])
+    times = list(map(with_rare(5 if extra_ms else 30, extra_ms, 16), range(7, 87)))
+    warm_up = WarmUp(first_step_ms=5, steps=5, step_ms=5)
+    measurement.trials = [Trial(round=0, sitting=0, warm_up=warm_up, blocks=[Block(phase_ms={"data": times})])]
+    job = Job(measurement.config, None, measurement, None)
+    assert ScriptTurns([job], 3)._stretch(job, 1, 0.3) == steps

@@ -6,6 +6,7 @@ Else what the script does now and then, such as saving, would fall into one conf
 import math
 import statistics
 
+from profiler_kit.analysis.coverage import long_step_interval
 from profiler_kit.analysis.summary import summarize
 from profiler_kit.core.facts import Loader
 from profiler_kit.measure.schedule import samples, turns
@@ -88,10 +89,13 @@ class ScriptTurns:
             # A loader's workers deliver together, so it takes a batch of each to hold its share of the waits.
             counts = [loader.num_workers or 1 for loader in self._loaders()]
             together = math.lcm(*counts) if math.lcm(*counts) <= 2 * max(steps, *counts) else max(counts)
+            # So it is with work in every n-th step, such as an agent's rollout, once a round has shown it.
+            together = max([together, *filter(None, (long_step_interval(job.measurement) for job in self._group))])
             self._steps[round_] = steps + -steps % together
         steps, step_ms, facts = self._steps[round_], _step_ms(job), job.measurement.facts
         # Only the first round can be so far off, when a fast config has set the count for a slow one.
-        steps = min(steps, max(MIN_STEPS, facts.loader.num_workers or 0, round(1000 * self._time_s / step_ms)))
+        least = max(MIN_STEPS, facts.loader.num_workers or 0, long_step_interval(job.measurement) or 0)
+        steps = min(steps, max(least, round(1000 * self._time_s / step_ms)))
         if not (epoch := facts.epoch_steps):
             return steps
         # An epoch's start would be in every trial's stretch or in none. Only whole epochs give it its true weight.
