@@ -17,7 +17,9 @@ from msgspec import Struct
 from profiler_kit.core import messages as m
 from profiler_kit.core.config import Plan
 from profiler_kit.core.frameworks import DEFAULT_FRAMEWORK, FRAMEWORKS
+from profiler_kit.core.lines import allow_sampling
 from profiler_kit.measure.commands.runner import launchers_for
+from profiler_kit.measure.stacks import py_spy
 from profiler_kit.measure.workers import host
 from profiler_kit.measure.workers.processes import DEFAULT_TIMEOUT_S, Launchers, WorkerFailed
 
@@ -31,7 +33,7 @@ class Check(Struct, frozen=True):
 def checks() -> list[Check]:
     noise = _noise()  # First, before our own processes add to it.
     with launchers_for([]) as launchers:
-        return [*_framework(launchers), _patches(), *_packages(), _compiler(), noise]
+        return [*_framework(launchers), _patches(), _stacks(), *_packages(), _compiler(), noise]
 
 
 def _framework(launchers: Launchers) -> Iterator[Check]:
@@ -77,6 +79,14 @@ def _patches() -> Check:
         return Check("patches", "ok", "torch has every name that profkit patches, and every private one that it uses.")
     said = " ".join(done.stdout.splitlines() or done.stderr.splitlines()[-1:])
     return Check("patches", "problem", f"{said} Upgrade profkit, or install an earlier torch.")
+
+
+def _stacks() -> Check:
+    allow_sampling(os.getpid())
+    if py_spy.dump(os.getpid()):
+        return Check("py-spy", "ok", "It can read a script's stacks, and so name its slowest lines.")
+    said = "It cannot read a Python's stack here, so results have no lines."
+    return Check("py-spy", "note", f"{said} Run `pip install -U py-spy`, and in a container allow SYS_PTRACE.")
 
 
 def _packages() -> Iterator[Check]:
