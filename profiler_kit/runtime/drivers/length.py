@@ -16,7 +16,15 @@ STEPS_READ = 3
 """The innermost loop must advance by as much in each, which shows how many of its turns make a step."""
 
 _WRAPPERS = ("enumerate", "tqdm", "track", "iter")
-_PURE = {"range": range, "trange": range, "len": len, "int": int, "min": min, "max": max, "ceil": math.ceil}
+_PURE: dict[str, Any] = {
+    "range": range,
+    "trange": range,
+    "len": len,
+    "int": int,
+    "min": min,
+    "max": max,
+    "ceil": math.ceil,
+}
 _LIGHTNING = ("lightning.pytorch.trainer.trainer", "pytorch_lightning.trainer.trainer")
 
 
