@@ -10,7 +10,8 @@ _SETTINGS = ("num_workers", "prefetch_factor", "pin_memory", "persistent_workers
 
 def settings_of(loader: object) -> Loader:
     found = {name: getattr(loader, name, None) for name in _SETTINGS}
-    return Loader(**{name: value for name, value in found.items() if isinstance(value, int)})
+    counts: dict[str, Any] = {name: value for name, value in found.items() if isinstance(value, int)}
+    return Loader(**counts)
 
 
 def first_shape(batch: Any) -> tuple[int, ...]:

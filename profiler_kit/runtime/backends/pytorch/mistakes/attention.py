@@ -61,7 +61,7 @@ class AttentionFinder:
         if not (is_product or self._scores) or not _is_plain(output) or in_backward():
             return
         if is_product:
-            self._product(*args[-2:], output, mask="add" if name == "baddbmm" else None)
+            self._product(args[-2], args[-1], output, mask="add" if name == "baddbmm" else None)
             return
         tensors = list(filter(_is_plain, args))
         given = next((each for each in tensors if each.untyped_storage() in self._scores), None)
