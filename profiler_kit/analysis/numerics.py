@@ -64,7 +64,7 @@ _CAUSES: dict[Kind, str] = {
 def judge(reference: TrainingSample, control: TrainingSample, variant: TrainingSample) -> Numerics:
     """Of the first step and the updates. With the reference as its own control, the limits are the narrowest."""
     found = _first_step(reference, control, variant)
-    found.compared = Compared(first_step=True)
+    found.compared = compared = Compared(first_step=True)
     if not found.ok:
         return found
     if (variant.steps, variant.raised) != (reference.steps, reference.raised):
@@ -79,7 +79,7 @@ def judge(reference: TrainingSample, control: TrainingSample, variant: TrainingS
         moves += judged
         if step <= stable and 2 * len(judged) >= len(changes):
             kinds = {each.kind for each in reference.states[step].values()} - {"attributes"}
-            found.compared = Compared(first_step=True, updates=step, state=sorted(kinds, reverse=True))
+            compared.updates, compared.state = step, sorted(kinds, reverse=True)
     worst = max(moves, key=lambda move: move.error / move.limit, default=None)
     if wrong := [move for move in moves if move.error > move.limit]:
         wrong = [move for move in wrong if move.step == wrong[0].step]
@@ -92,7 +92,7 @@ def judge(reference: TrainingSample, control: TrainingSample, variant: TrainingS
         # If the control's is as bad, the cause may be the precision itself, or a training that any change sends astray.
         is_unclear = stable < reference.steps or _worse_loss(reference, control)
         found = structs.replace(found, ok=None if is_unclear else False, message=worse)
-    elif found.compared.updates < max(reference.states, default=0):
+    elif compared.updates < max(reference.states, default=0):
         said = "Later updates were not compared, since rounding alone changes them too much."
         found.message = f"{found.message} {said}".strip()
     if not worst:

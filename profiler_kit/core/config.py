@@ -157,7 +157,7 @@ class Config(Struct, frozen=True, kw_only=True):
 
     @property
     def is_reference(self) -> bool:
-        if self.script:
+        if self.script or self.framework == UNKNOWN:  # A watched script is no trial, and has no `script`.
             changed = (getattr(self, name) not in (None, AS_IS, a.reference) for name, a in AXES.items() if a.reference)
             return not (self.set or any(changed))
         return self == self.reference()

@@ -28,7 +28,7 @@ def checked(name):
         ("persistent_workers_miss_the_epoch-persistent", False, "from the second epoch on"),
         ("augmented_stream_not_sharded-workers", False, "320 samples, where the baseline's had 160"),
         ("replay_buffer-one_worker", False, "changes dataset.memory"),
-        ("position_angles_behind_zeros-bf16", False, "model.gate"),
+        ("position_angles_behind_zeros-bf16", False, "After 4 updates, model.mix.0.weight"),
         ("targets_with_a_large_offset-bf16", None, "its loss was"),
         ("gradients_in_another_layout-fused", False, "After 1 update, model.0.weight"),
         ("average_through_a_reshape-channels_last", False, "average['weight'] had not changed"),
@@ -88,11 +88,7 @@ def test_watch_does_not_train_with_a_setting_that_changes_the_data():
     assert (done.returncode, "dataset.rng" in done.stderr, Path("profkit-runs").exists()) == (2, True, False)
 
 
-def test_watch_names_a_config_that_cannot_run(caplog):
-    from profiler_kit.core.config import Plan
-    from profiler_kit.measure.commands.watching import check
-    from profiler_kit.measure.request.study import ScriptCall
-
+def test_watch_names_a_config_that_cannot_run():
     Path("train.py").write_text("""
 import torch
 model = torch.nn.Conv2d(2, 2, 1)
@@ -101,10 +97,9 @@ for _ in range(3):
     model(torch.ones(1, 2, 2, 2)).view(-1).sum().backward()
     optimizer.step()
 """)
-    found = check.check_settings(ScriptCall("train.py", []), {"memory_format": "channels_last"}, Plan(), Path("runs"))
-    assert (
-        found.ok is None and "The baseline runs here, and this config does not: The model calls .view()" in caplog.text
-    )
+    done = profkit("watch", "--no-mlflow", "--channels-last", "train.py", cwd=".")
+    assert "The baseline runs here, and this config does not: The model calls .view()" in done.stderr
+    assert (done.returncode, "stopped measuring" in done.stderr) == (1, False)
 
 
 def test_watch_checks_again_only_when_something_has_changed():
