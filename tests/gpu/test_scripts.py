@@ -9,7 +9,7 @@ TRAIN = SCRIPTS / "gpu_train.py"
 
 
 def test_tune_keeps_no_workers_where_the_card_hides_the_loader(shared_launcher, one_setting, allow_writes):
-    options = one_setting | {"workers": "0,2", "time": 1, "allow_writes": allow_writes}
+    options = one_setting | {"workers": "0,2", "gc_freeze": "as-is", "time": 1, "allow_writes": allow_writes}
     run = profiler_kit.tune(script=TRAIN, arguments="--load-ms 70 --card-ms 140", **options)
     (baseline,) = run.results
     assert baseline.step_ms.mean == pytest.approx(140, rel=0.1)

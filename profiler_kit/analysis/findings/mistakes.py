@@ -1,6 +1,5 @@
 """The rules for a script's known mistakes. Each is given only where it costs, with its cost and its place."""
 
-from collections import Counter
 from collections.abc import Iterator
 
 from profiler_kit.analysis.findings.advice import Diagnosis
@@ -21,18 +20,6 @@ CODES = (
     "many_parameter_groups", "validation_with_gradients", "long_validation",
 )  # fmt: skip
 
-_CLEAN_UPS = {
-    GC_COLLECT: (
-        "gc_in_loop",
-        "gc.collect()",
-        "Take it out, or call it once an epoch. Python collects by itself, though cycles then live longer.",
-    ),
-    EMPTY_CACHE: (
-        "empty_cache_in_loop",
-        "empty_cache()",
-        "Fetching that memory again costs more. Take it out, and torch keeps the memory reserved for the next step.",
-    ),
-}
 _TO_USE_THE_KERNEL = {
     None: "Use torch.nn.functional.scaled_dot_product_attention, unless you need the attention weights.",
     "torch": "Call nn.MultiheadAttention with need_weights=False, unless you need the attention weights.",
@@ -60,7 +47,9 @@ def anomaly_cost(raw: Measurement, summary: Summary) -> tuple[float, float]:
 
 
 def _is_costly(ms: float, seen: TimingEvidence) -> bool:
-    waste_ms = anomaly_cost(seen.raw, seen.summary)[0] + sum(clean_up_costs(seen.raw, x)[0] for x in _CLEAN_UPS)
+    waste_ms = anomaly_cost(seen.raw, seen.summary)[0] + sum(
+        clean_up_costs(seen.raw, x)[0] for x in (GC_COLLECT, EMPTY_CACHE)
+    )
     step_ms = seen.summary.typical_ms or 0.0
     return ms > COSTLY * max(step_ms - waste_ms, step_ms / 3)
 
@@ -86,13 +75,22 @@ def clean_up_costs(raw: Measurement, function: str) -> tuple[float, float, Place
     return ms / len(step_ms), ms / (sum(step_ms) or 1.0), max(by_place, key=by_place.__getitem__)
 
 
+def _costly_calls(seen: TimingEvidence, function: str) -> Iterator[tuple[str, Place | None]]:
+    """If they cost: the words for where they are and what they take, and the costliest place."""
+    ms, share, place = clean_up_costs(seen.raw, function)
+    if _is_costly(ms, seen):
+        places = {call.place for block in blocks_of(seen.raw) for call in block.calls if call.function == function}
+        others = f" and {len(places) - 1} other place(s)" if len(places) > 1 else ""
+        yield f"{_at(place)}{others} takes {_cost(ms, share)}", place
+
+
 def _clean_ups(seen: TimingEvidence) -> Iterator[Diagnosis]:
-    for function, (code, name, advice) in _CLEAN_UPS.items():
-        ms, share, place = clean_up_costs(seen.raw, function)
-        if _is_costly(ms, seen):
-            calls = Counter(x.place for block in blocks_of(seen.raw) for x in block.calls if x.function == function)
-            others = f" and {len(calls) - 1} other place(s)" if len(calls) > 1 else ""
-            yield Diagnosis(code, f"{name}{_at(place)}{others} takes {_cost(ms, share)}. {advice}", place=place)
+    for said, place in _costly_calls(seen, GC_COLLECT):
+        advice = "Take it out, or call it once an epoch. Python collects by itself, though cycles then live longer."
+        yield Diagnosis("gc_in_loop", f"gc.collect(){said}. {advice}", place=place)
+    for said, place in _costly_calls(seen, EMPTY_CACHE):
+        advice = "Fetching that memory again costs more. Take it out, and torch keeps the memory for the next step."
+        yield Diagnosis("empty_cache_in_loop", f"empty_cache(){said}. {advice}", place=place)
 
 
 def _attention(seen: TimingEvidence) -> Iterator[Diagnosis]:

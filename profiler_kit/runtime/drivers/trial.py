@@ -32,10 +32,12 @@ class TrialLoop(UserLoop):
         super().__init__(request.plan, None, outbox.send)
         self.recorder.is_finite = lambda: self.observer.is_finite()
 
+    def _collecting_s(self) -> float:
+        return sum(each.seconds for each in self.ledger.collections.costs() if each.name == COLLECTIONS)
+
     def _pass_on(self, message: m.Message) -> None:
         if isinstance(message, m.Timed):
-            total_s = sum(each.seconds for each in self.ledger.collections.costs() if each.name == COLLECTIONS)
-            message.block.collecting_ms, self._collected_s = round(1000 * (total_s - self._collected_s), 3), total_s
+            message.block.collecting_ms = round(1000 * (self._collecting_s() - self._collected_s), 3)
         super()._pass_on(message)
 
     def remark(self, text: str) -> None:
@@ -74,6 +76,7 @@ class TrialLoop(UserLoop):
         while not self._finished:
             match request := self._outbox.receive():
                 case m.Time():
+                    self._collected_s = self._collecting_s()
                     self.recorder.add_work = (lambda steps: None) if request.is_later else self.work.add_block
                     yield from self.recorder.time(request.steps, request.lead_steps)
                 case m.CountFlops():
