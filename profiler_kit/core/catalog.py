@@ -8,6 +8,7 @@ from typing import Any
 
 from msgspec import Struct
 
+from profiler_kit.core.edits import Edits
 from profiler_kit.core.errors import ProfkitError
 from profiler_kit.core.frameworks import DEFAULT_FRAMEWORK, FRAMEWORKS
 from profiler_kit.core.values import fold, match, suggest
@@ -30,6 +31,9 @@ class Source(Struct, frozen=True, kw_only=True):
 
     trained_in: str | None = None
     """The file that took a command's steps, once a trial has shown it."""
+
+    edits: Edits | None = None
+    """With these, a script's trial runs its patched copy."""
 
     args: dict[str, Any] = {}
     pickled: bytes | None = None

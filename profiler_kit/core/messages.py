@@ -7,6 +7,7 @@ from msgspec import Struct, field
 
 from profiler_kit.core.catalog import Source
 from profiler_kit.core.config import Config, Plan
+from profiler_kit.core.edits import Edits
 from profiler_kit.core.facts import Facts, Loader, SeenSettings
 from profiler_kit.core.lines import PhaseSpans
 from profiler_kit.core.measurement import (
@@ -103,6 +104,7 @@ class Started(Message, kw_only=True):
     samples_per_step: int | None = None
     tokens_per_step: int | None = None
     recipe: list[str] = []
+    edits: Edits | None = None
     loads_ahead: str | None = None
     """What might go on loading data during another trial's turn, and so look free."""
 

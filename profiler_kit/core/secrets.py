@@ -23,7 +23,19 @@ LOGIN_VARIABLES = ("MLFLOW_TRACKING_PASSWORD", "MLFLOW_TRACKING_TOKEN")
 
 Item = TypeVar("Item")
 
-_PROSE = ("message", "hint", "traceback", "text", "reason", "remarks", "notes", "observations", "numerics", "uploads")
+_PROSE = (
+    "message",
+    "hint",
+    "traceback",
+    "text",
+    "reason",
+    "remarks",
+    "notes",
+    "observations",
+    "numerics",
+    "uploads",
+    "recipe",
+)
 """The fields of messages that may quote the user's code."""
 
 _PASSWORDS = re.compile(

@@ -10,6 +10,7 @@ from threading import Thread
 from typing import Any
 
 from profiler_kit.core.config import Plan
+from profiler_kit.core.edits import CannotEdit
 from profiler_kit.core.paths import SCRATCH_VARIABLE, SHARED_FOLDER
 from profiler_kit.runtime.sandbox import kernel, syscalls
 from profiler_kit.runtime.sandbox.caches import caches
@@ -87,6 +88,15 @@ class Sandbox:
             Thread(target=stand_in.serve_forever, args=[None], daemon=True).start()
             os.environ["PATH"] = commands.wrap(self.folder)
         return {"folder": str(self.folder), "mlflow_uri": mlflow_uri, "stand_in_port": port}
+
+    def replace_files(self, files: dict[str, bytes]) -> None:
+        """Have the trial read this content in their place."""
+        if files and not (self._supervised and self._supervises_reads):  # Python reads its main file in C.
+            raise CannotEdit("this machine cannot show a trial another copy of its files")
+        for path, content in files.items():
+            if self._files.is_writable(path):
+                raise CannotEdit(f"{path} is a scratch file")
+            Path(self._files.for_writing(path, makes=False)).write_bytes(content)
 
     @property
     def busy_s(self) -> float:

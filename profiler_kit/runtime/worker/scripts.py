@@ -18,7 +18,8 @@ from msgspec import structs
 from profiler_kit.core import launch_env, messages as m, ranks
 from profiler_kit.core.catalog import Source
 from profiler_kit.core.config import Config, Plan
-from profiler_kit.core.errors import ProfkitError, ending
+from profiler_kit.core.edits import CannotEdit, Edits, new_arguments, new_files
+from profiler_kit.core.errors import ProfkitError, Unsupported, ending
 from profiler_kit.core.measurement import Code
 from profiler_kit.core.provenance import code_at
 from profiler_kit.runtime.sandbox import kernel
@@ -88,7 +89,12 @@ class ScriptGroup(Group):
         self._sandbox = Sandbox(source.arguments, request.plan, supervises_reads=request.supervises_reads)
         given = {"seed": config.seed or 0, **self._sandbox.for_python}
         env = launch_env.environment(structs.replace(config, env={}), request.plan, self._inbox.address, **given)
-        command = launch_env.command(config.script, source.target, source.arguments)
+        edits = source.edits or Edits()
+        try:
+            self._sandbox.replace_files(new_files(edits))
+        except CannotEdit as error:
+            raise Unsupported(f"The patched copy cannot be made: {error}.") from None
+        command = launch_env.command(config.script, source.target, new_arguments(source.arguments, edits.arguments))
         if source.torchrun:
             env = ({"OMP_NUM_THREADS": "1"} if config.ranks > 1 else {}) | env
             self._started = start_ranks(config.ranks, lambda own: self._start(command, env | own))

@@ -21,6 +21,7 @@ import torch
 from torch import Tensor, nn
 from torch.nn.utils.rnn import PackedSequence
 
+from profiler_kit.core.facts import Place
 from profiler_kit.runtime import faults, functions
 from profiler_kit.runtime.backends.pytorch import patches
 from profiler_kit.runtime.clock import Part
@@ -44,14 +45,14 @@ class Listener(Protocol):
 class Model:
     def __init__(self, module: nn.Module, name: str) -> None:
         self.module, self.name, self.forward = weakref.ref(module), name, Part("forward", name)
-        self.called_at: set[tuple[str, int]] = set()
+        self.called_at: dict[Place, bool] = {}
+        """The user's calls that ran it in the first steps, and whether each is of the model itself."""
+
         stack = list(functions.frames())
         self.libraries = {
             str(x.f_globals.get("__name__")).partition(".")[0] for x in stack if "trainer" in x.f_code.co_filename
         }
         """The packages whose trainer made its first call."""
-
-        self.user_files = [x.f_code.co_filename for x in stack[::-1] if functions.is_users(x.f_code.co_filename)]
 
         inner = getattr(module, "module", module)
         self.is_compiled = vars(module).get(CALL) is not None or any(hasattr(x, "_orig_mod") for x in (module, inner))

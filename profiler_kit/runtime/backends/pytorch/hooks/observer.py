@@ -16,7 +16,7 @@ from profiler_kit.core.facts import Facts, Loader, Mistakes
 from profiler_kit.core.measurement import OTHER
 from profiler_kit.core.messages import ForwardBounds, Started
 from profiler_kit.core.work import Padding
-from profiler_kit.runtime import faults, functions
+from profiler_kit.runtime import faults, functions, places
 from profiler_kit.runtime.backends import nests
 from profiler_kit.runtime.backends.pytorch.hooks.models import Model, first_input
 from profiler_kit.runtime.backends.pytorch.hooks.passes import TorchHooks
@@ -78,8 +78,12 @@ class ScriptObserver(TorchObserver):
         if not (torch.is_grad_enabled() or self._hooks.steps.inference):
             return call(*args, **kwargs)
         self._called[model] = None
-        if caller := next((x for x in functions.frames() if functions.is_users(x.f_code.co_filename)), None):
-            model.called_at.add((caller.f_code.co_filename, caller.f_lineno))
+        if user := places.users_frame():
+            stack_above = (each for each in functions.frames() if not functions.is_ours(each.f_code))
+            call_made = places.Call.of(
+                user, next(x for x in stack_above if x.f_globals is not vars(torch.nn.modules.module))
+            )
+            model.called_at[call_made.place] = call_made.is_direct
         self._input_shapes = self._input_shapes or nests.shapes((args, kwargs))
         with ExitStack() as stack:
             layer = model.sequence_layer() if model.sequence_layer else None

@@ -1,23 +1,27 @@
 """`--anomaly-detection off`: keep a script from switching autograd's anomaly detection on."""
 
+import ast
 from collections.abc import Iterator
 from typing import Any
 
 import torch
 
 from profiler_kit.core.config import Config
+from profiler_kit.core.edits import CannotEdit
 from profiler_kit.core.facts import Facts
 from profiler_kit.runtime.backends.pytorch import patches
 from profiler_kit.runtime.backends.pytorch.mistakes import anomaly
 from profiler_kit.runtime.backends.pytorch.mistakes.switched_on import on_switching_on
 from profiler_kit.runtime.backends.pytorch.settings.followed_script import FollowedScript
-from profiler_kit.runtime.backends.pytorch.settings.recipes import ScriptRecipe
+from profiler_kit.runtime.backends.pytorch.settings.script_editor import ScriptEditor
 from profiler_kit.runtime.backends.pytorch.settings.setting import TorchSetting
 from profiler_kit.runtime.faults import Function
+from profiler_kit.runtime.source_file import SourceFile, called
 
 NAME = "anomaly_detection"
 CATCH = "A NaN in backward will then raise no error."
 FIRST_STEPS = 2
+_SWITCHES = ("detect_anomaly", "set_detect_anomaly", "set_anomaly_enabled")
 
 
 class WithoutAnomalyDetection:
@@ -37,12 +41,39 @@ class WithoutAnomalyDetection:
         elif NAME not in self._script.taken_out:
             yield "--anomaly-detection off changed nothing: the script's first steps do not use anomaly detection."
 
-    def write(self, config: Config, recipe: ScriptRecipe) -> None:
-        recipe.take_out("anomaly detection", self._script.taken_out[NAME], CATCH)
+    def edit(self, config: Config, editor: ScriptEditor) -> None:
+        if not (places := self._script.taken_out[NAME]):
+            raise CannotEdit("a library switches it on")
+        for place in places:
+            file = editor.file(place.file)
+            _take_out(editor, file, file.node_at(place))
+        editor.catch(CATCH)
+
+
+def _take_out(editor: ScriptEditor, file: SourceFile, node: ast.Call | ast.keyword | ast.With) -> None:
+    if isinstance(node, ast.keyword):
+        return editor.set_value(file, node.value, False)
+    statement = file.statement_of(node)
+    call = node.items[0].context_expr if isinstance(node, ast.With) else node
+    if not (isinstance(call, ast.Call) and called(call) in _SWITCHES):
+        raise CannotEdit(f"a library switches it on, for {file.where(node)}")
+    block = file.parents[statement]
+    conditions = [*call.args[:1], *([block.test] if isinstance(block, ast.If) and block.body == [statement] else [])]
+    is_switch = not isinstance(statement, ast.With)
+    if is_switch and (argument := next(filter(None, (editor.argument_for(x, False) for x in conditions)), None)):
+        editor.give_argument(argument)
+    elif not isinstance(statement, ast.With):
+        editor.remove_call(file, call)
+    elif call.args and not isinstance(call.args[0], ast.Constant) and called(call) != "detect_anomaly":
+        editor.set_value(file, call.args[0], False)
+    else:
+        editor.dissolve(file, statement)
 
 
 def _stay_off(original: Function, mode: Any, *args: Any, **kwargs: Any) -> None:
     original(False, *args, **kwargs)
 
 
-SETTING = TorchSetting(in_script=WithoutAnomalyDetection)
+SETTING = TorchSetting(
+    shows=lambda config, facts: facts.mistakes.anomaly_detection is None, in_script=WithoutAnomalyDetection
+)

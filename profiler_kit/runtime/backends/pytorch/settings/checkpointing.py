@@ -11,10 +11,12 @@ from torch import nn
 from torch.utils.checkpoint import checkpoint
 
 from profiler_kit.core.config import Config
+from profiler_kit.core.edits import CannotEdit
 from profiler_kit.core.facts import Facts
 from profiler_kit.runtime.backends.pytorch import patches, replicas
 from profiler_kit.runtime.backends.pytorch.settings.followed_script import FollowedScript
-from profiler_kit.runtime.backends.pytorch.settings.recipes import Recipe, ScriptRecipe
+from profiler_kit.runtime.backends.pytorch.settings.recipes import Recipe
+from profiler_kit.runtime.backends.pytorch.settings.script_editor import ScriptEditor
 from profiler_kit.runtime.backends.pytorch.settings.setting import Parts, TorchSetting
 from profiler_kit.runtime.faults import Function
 
@@ -137,6 +139,8 @@ def checkpointed(block, run):
         return checkpoint(run, *args, use_reentrant=False, **kwargs)
     block.forward = forward"""
 
+_COPIES_THE_MODEL = r"deepcopy|pickle|Ema|EMA|AveragedModel|jit\.script|torch\.save\([\w.]+,"
+
 
 def _lines(module: nn.Module, name: str) -> list[str]:
     if not (blocks := blocks_of(module)):
@@ -181,12 +185,14 @@ class ScriptCheckpointing:
         if facts.operators.own_checkpoints:
             yield self._script.has_its_own("checkpointing", "on", "checkpointing")
 
-    def write(self, config: Config, recipe: ScriptRecipe) -> None:
-        first = recipe.models[0].module() if recipe.is_hugging_face else None
+    def edit(self, config: Config, editor: ScriptEditor) -> None:
+        first = editor.models[0].module() if editor.is_hugging_face else None
         if getattr(getattr(first, "module", first), "supports_gradient_checkpointing", False):
-            recipe.trainer_options["checkpointing"] = "gradient_checkpointing=True"
-        else:
-            recipe.for_each_model.append(lambda model, module, name: _lines(module, name))
+            return editor.give_trainer("gradient_checkpointing", True)
+        if editor.mentions(_COPIES_THE_MODEL):
+            raise CannotEdit("the script copies or pickles its model, which a replaced `forward` does not survive")
+        # Within a function, the import would make `torch` a local name.
+        editor.after_each_model(lambda module, name: [line for line in _lines(module, name) if line != "import torch"])
 
 
 def _without_checkpoints(original: Function, module: nn.Module, *args: Any, **kwargs: Any) -> Any:
@@ -197,4 +203,8 @@ def _without_checkpoints(original: Function, module: nn.Module, *args: Any, **kw
         return original(module, *args, **kwargs)
 
 
-SETTING = TorchSetting(apply_to_model=apply, verify=verify, write=write, in_script=ScriptCheckpointing)
+def shows(config: Config, facts: Facts) -> bool:
+    return bool(facts.operators.own_checkpoints)
+
+
+SETTING = TorchSetting(apply_to_model=apply, verify=verify, write=write, shows=shows, in_script=ScriptCheckpointing)

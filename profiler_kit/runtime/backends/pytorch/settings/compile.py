@@ -8,11 +8,13 @@ import torch._functorch.config
 from torch import nn
 
 from profiler_kit.core.config import Config
+from profiler_kit.core.edits import CannotEdit
 from profiler_kit.core.facts import Compiler, Facts
 from profiler_kit.runtime.backends.pytorch import patches, tracing
 from profiler_kit.runtime.backends.pytorch.hooks.models import Model
 from profiler_kit.runtime.backends.pytorch.settings.followed_script import FollowedScript
-from profiler_kit.runtime.backends.pytorch.settings.recipes import Recipe, ScriptRecipe
+from profiler_kit.runtime.backends.pytorch.settings.recipes import Recipe
+from profiler_kit.runtime.backends.pytorch.settings.script_editor import ScriptEditor
 from profiler_kit.runtime.backends.pytorch.settings.setting import Parts, TorchSetting
 from profiler_kit.runtime.faults import Function
 
@@ -122,28 +124,22 @@ class ScriptCompile:
         if script.called and all(model.is_compiled for model in script.called):
             yield script.has_its_own("compile", "on", "torch.compile")
 
-    def write(self, config: Config, recipe: ScriptRecipe) -> None:
-        """Add the calls of the compiler. Hugging Face's `torch_compile=True` would also turn TF32 on."""
-
-        def lines(model: Model, module: nn.Module, name: str) -> list[str]:
-            if model.is_called_by_name:
-                return [_call(config, f"{name}.forward = torch.compile", f"{name}.forward")]
-            return [_call(config, f"{name}.compile")]
-
+    def edit(self, config: Config, editor: ScriptEditor) -> None:
+        """Hugging Face's `torch_compile=True` is not used, since it would also turn TF32 on."""
         if not config.compiles:
-            return
-        if config.is_mixed and "precision" in recipe.settings and not config.inference:
-            recipe.before += BACKWARD_LINES
-        recipe.before.append(HOOKS_LINE)
-        recipe.for_each_model.append(lines)
-        recipe.needs_outer_model = True
+            raise CannotEdit("it changes nothing")
         if self._clones_gradients:
-            recipe.after += [
-                "# before each call of the model that follows a backward of the same step",
-                "for weight in model.parameters():",
-                "    if weight.grad is not None:",
-                "        weight.grad = weight.grad.clone()",
-            ]
+            raise CannotEdit("under CUDA graphs, each weight.grad must be cloned between the batches of a step")
+        if by_name := [model.name for model in editor.models if model.is_called_by_name]:
+            # A compiled `forward` in its place would keep running the original's weights in a deep copy.
+            raise CannotEdit(f"the script calls {by_name[0]}.forward(), which Module.compile() does not reach")
+        is_mixed = config.is_mixed and "precision" in editor.settings and not config.inference
+        editor.at_start("torch", [*(BACKWARD_LINES if is_mixed else []), HOOKS_LINE])
+        editor.after_each_model(lambda module, name: [_call(config, f"{name}.compile")], outer=True)
 
 
-SETTING = TorchSetting(apply_to_model=apply, verify=verify, write=write, in_script=ScriptCompile)
+def shows(config: Config, facts: Facts) -> bool:
+    return bool(facts.compiler.graphs)
+
+
+SETTING = TorchSetting(apply_to_model=apply, verify=verify, write=write, shows=shows, in_script=ScriptCompile)

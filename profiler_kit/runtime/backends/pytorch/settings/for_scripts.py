@@ -1,4 +1,4 @@
-"""Apply a config's settings to a script from outside, verify them, and write their recipe."""
+"""Apply a config's settings to a script from outside, verify them, and find their edits."""
 
 import sys
 from collections.abc import Iterator
@@ -11,9 +11,10 @@ from msgspec import structs
 from torch import nn
 
 from profiler_kit.core.axes import AS_IS, AXES
-from profiler_kit.core.config import Config, given_to_script
+from profiler_kit.core.config import Config, given_to_script, script_config
+from profiler_kit.core.edits import Edits, recipe
 from profiler_kit.core.errors import Unsupported
-from profiler_kit.core.facts import Place
+from profiler_kit.core.facts import Facts, Place
 from profiler_kit.core.messages import Started, Warn
 from profiler_kit.core.options import flag_of
 from profiler_kit.core.training_sample import Sampling
@@ -25,18 +26,22 @@ from profiler_kit.runtime.backends.pytorch.sampling.script import ScriptSampler
 from profiler_kit.runtime.backends.pytorch.script_counts import RUNS_COMPILED_CODE, ScriptCounts
 from profiler_kit.runtime.backends.pytorch.settings import compile, denormals, switches, table
 from profiler_kit.runtime.backends.pytorch.settings.followed_script import FollowedScript
-from profiler_kit.runtime.backends.pytorch.settings.recipes import Origins, ScriptRecipe
+from profiler_kit.runtime.backends.pytorch.settings.origins import Origins
+from profiler_kit.runtime.backends.pytorch.settings.script_editor import ScriptEditor
 from profiler_kit.runtime.backends.pytorch.settings.setting import ScriptSetting
 from profiler_kit.runtime.drivers.steps import StepFinder
 from profiler_kit.runtime.faults import Function
 
 
 class Settings:
-    def __init__(self, steps: StepFinder, config: Config, sampling: Sampling | None) -> None:
-        """Made as torch is imported, before the hooks that time the script, so that they time these too."""
-        given = given_to_script(config)
-        neutral = {name: AXES[name].reference for name in AXES if getattr(config, name) == AS_IS}
-        self._config = structs.replace(config, **neutral, framework="torch", optimizer=None, script=None)
+    def __init__(self, steps: StepFinder, config: Config, sampling: Sampling | None, edits: Edits | None) -> None:
+        """Made as torch is imported, before the hooks that time the script, so that they time these too.
+
+        With `edits`, the script is a patched copy, and none of their settings is applied.
+        """
+        self._edits, self._whole, as_written = edits, _for_torch(config), script_config("")
+        config = structs.replace(config, **{name: getattr(as_written, name) for name in (edits or Edits()).settings})
+        given, self._config = given_to_script(config), _for_torch(config)
         self._script = script = FollowedScript(steps, self._config, checks_numerics=sampling is not None)
         self._counts, self._missed = ScriptCounts(), set[str]()
         self.outside_models: str | None = None
@@ -48,8 +53,8 @@ class Settings:
                 self._given[name] = setting.in_script(script) if setting.in_script else setting
         if refused := [flag_of(name) for name in given if name not in self._given]:
             raise Unsupported(f"profkit cannot set {' or '.join(refused)} in a script.")
-        self.sampler = ScriptSampler(steps, self._config, sampling) if sampling else None
-        self._origins = Origins(script.first_steps) if given else None
+        self.sampler = ScriptSampler(steps, self._whole, sampling) if sampling else None
+        self._origins = Origins(script.first_steps) if given and not edits else None
 
     def apply_to_process(self) -> None:
         table.apply_to_process(self._config)
@@ -131,13 +136,27 @@ class Settings:
         idle = checks.without_effect(config, facts.operators.dtypes or {}, counts.layouts)
         reasons = {x.subject: x.reason for x in idle if x.subject in self._given and not counts.missed_graphs}
         reasons |= {name: reason for name, each in self._given.items() for reason in each.verify(config, facts)}
+        reasons |= dict(self._missing_from_patch(structs.replace(self._whole, device=config.device), facts))
         started.observations = [checks.no_effect(name, reason) for name, reason in reasons.items()]
         if self._origins:
             effective = [name for name in self._given if name not in {*reasons, *started.unchanged}]
-            recipe = ScriptRecipe(self._origins, models, effective, facts.in_use or [])
-            for name in effective:
-                self._given[name].write(config, recipe)
-            started.recipe = list(recipe.lines())
+            editor = ScriptEditor(self._origins, models, effective, facts.in_use or [])
+            for name in sorted(effective, key=lambda name: name != "workers"):  # The loaders' other edits depend on it.
+                with editor.setting(name):
+                    self._given[name].edit(config, editor)
+            started.edits = editor.result()
+            started.recipe = recipe(started.edits)
         if self.outside_models and (config.is_mixed or config.compiles):
             said = f"A part of the forward pass is in {self.outside_models}, outside any module's call."
             started.remarks.append(f"{said} The settings do not reach that part.")
+
+    def _missing_from_patch(self, config: Config, facts: Facts) -> Iterator[tuple[str, str]]:
+        for name in self._edits.settings if self._edits else ():
+            setting = table.SETTINGS[name]
+            if not (setting.shows(config, facts) if setting.shows else not any(setting.verify(config, facts))):
+                yield name, f"The patched script runs without {flag_of(name)}."
+
+
+def _for_torch(config: Config) -> Config:
+    neutral = {name: AXES[name].reference for name in AXES if getattr(config, name) == AS_IS}
+    return structs.replace(config, **neutral, framework="torch", optimizer=None, script=None)

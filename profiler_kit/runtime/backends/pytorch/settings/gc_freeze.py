@@ -8,7 +8,7 @@ from torch import nn
 from profiler_kit.core.config import Config
 from profiler_kit.core.facts import Facts
 from profiler_kit.runtime.backends.pytorch.settings.followed_script import FollowedScript
-from profiler_kit.runtime.backends.pytorch.settings.recipes import ScriptRecipe
+from profiler_kit.runtime.backends.pytorch.settings.script_editor import ScriptEditor
 from profiler_kit.runtime.backends.pytorch.settings.setting import TorchSetting
 
 CATCH = "What exists by then is never freed if it is in a reference cycle."
@@ -31,8 +31,9 @@ class Freezing:
         elif not gc.get_freeze_count():
             yield "The script overrides --gc-freeze on with its own gc.unfreeze()."
 
-    def write(self, config: Config, recipe: ScriptRecipe) -> None:
-        recipe.after += ["# just before the training loop", f"# {CATCH}", "gc.collect()", "gc.freeze()"]
+    def edit(self, config: Config, editor: ScriptEditor) -> None:
+        editor.before_loop("gc", ["gc.collect()", "gc.freeze()  # later collections skip all that exists by now"])
+        editor.catch(CATCH)
 
 
-SETTING = TorchSetting(in_script=Freezing)
+SETTING = TorchSetting(shows=lambda config, facts: gc.get_freeze_count() > 0, in_script=Freezing)

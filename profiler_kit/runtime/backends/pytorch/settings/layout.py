@@ -9,13 +9,15 @@ from torch import Tensor, nn
 from torch.utils.weak import WeakIdKeyDictionary
 
 from profiler_kit.core.config import Config
+from profiler_kit.core.edits import CannotEdit
 from profiler_kit.core.errors import Unsupported
 from profiler_kit.core.facts import Facts
 from profiler_kit.runtime.backends.pytorch import nest, patches
 from profiler_kit.runtime.backends.pytorch.settings import saving
 from profiler_kit.runtime.backends.pytorch.settings.followed_script import FollowedScript
-from profiler_kit.runtime.backends.pytorch.settings.recipes import Recipe, ScriptRecipe
+from profiler_kit.runtime.backends.pytorch.settings.recipes import Recipe
 from profiler_kit.runtime.backends.pytorch.settings.saving import CHANNELS_LAST
+from profiler_kit.runtime.backends.pytorch.settings.script_editor import ScriptEditor
 from profiler_kit.runtime.backends.pytorch.settings.setting import Parts, TorchSetting
 from profiler_kit.runtime.faults import Function
 
@@ -23,6 +25,7 @@ SHARED = (
     "{} of the weights keep their layout, because the script holds other tensors in the same memory, such as an "
     "earlier state_dict(). Only their inputs are channels_last."
 )
+_NEEDS_CONTIGUOUS = r"safetensors|save_pretrained|push_to_hub|\.save_(?:state|model)\(|parameters_to_vector"
 
 
 def check(config: Config) -> None:
@@ -124,7 +127,7 @@ class _Blocked(nn.Module):
 class ScriptLayout:
     def __init__(self, script: FollowedScript) -> None:
         self._script, self._is_last = script, script.config.memory_format == "channels_last"
-        self._script_has_it = False
+        self._script_has_it = self._keeps_some = False
         self._converted = WeakIdKeyDictionary()
         """The weights whose layout we have changed."""
 
@@ -161,6 +164,7 @@ class ScriptLayout:
             if weight.grad is not None:
                 weight.grad = change(weight.grad)
         if shared:
+            self._keeps_some = True
             self._script.steps.loop.remark(SHARED.format(len(shared)))
 
         def convert(value: Any) -> Any:
@@ -176,9 +180,18 @@ class ScriptLayout:
         if self._script_has_it:
             yield self._script.has_its_own("memory_format", "channels_last", "channels_last")
 
-    def write(self, config: Config, recipe: ScriptRecipe) -> None:
-        if self._is_last:  # A convolution gives its weights' layout, so the inputs need no line.
-            recipe.for_each_model.append(lambda model, module, name: _lines(module, name))
+    def edit(self, config: Config, editor: ScriptEditor) -> None:
+        """A convolution gives its weights' layout, so the inputs need no edit. No trial lasts until the script saves."""
+        if not self._is_last:
+            raise CannotEdit("it changes nothing")
+        if editor.is_hugging_face or editor.mentions(_NEEDS_CONTIGUOUS):
+            raise CannotEdit("the script saves or flattens its weights in a way that fails for channels_last")
+        has_own_fused = "optimizer" in editor.in_use and "optimizer" not in editor.settings
+        if has_own_fused and (editor.is_lightning or editor.mentions(r"load_state|resume")):
+            raise CannotEdit("its fused optimizer would update wrongly after resuming from an older checkpoint")
+        if self._keeps_some:
+            raise CannotEdit("the script holds other tensors in the memory of its weights")
+        editor.after_each_model(_lines)
 
 
 def _shares_memory(weight: Tensor) -> bool:
@@ -198,4 +211,8 @@ def match_layouts(optimizer: Any) -> None:
                 state[name] = torch.empty_like(weight, dtype=value.dtype, device=value.device).copy_(value)
 
 
-SETTING = TorchSetting(check=check, apply_to_model=apply, write=write, in_script=ScriptLayout)
+def shows(config: Config, facts: Facts) -> bool:
+    return "memory_format" in (facts.in_use or ())
+
+
+SETTING = TorchSetting(check=check, apply_to_model=apply, write=write, shows=shows, in_script=ScriptLayout)

@@ -8,14 +8,14 @@ from torch.utils.data import DataLoader
 
 from profiler_kit.core.config import Config
 from profiler_kit.core.facts import Facts, Loader
-from profiler_kit.runtime import functions
 from profiler_kit.runtime.backends.pytorch import patches
 from profiler_kit.runtime.backends.pytorch.settings.followed_script import FollowedScript
-from profiler_kit.runtime.backends.pytorch.settings.recipes import Recipe, ScriptRecipe
+from profiler_kit.runtime.backends.pytorch.settings.recipes import Recipe
+from profiler_kit.runtime.backends.pytorch.settings.script_editor import ScriptEditor
 from profiler_kit.runtime.backends.pytorch.settings.setting import TorchSetting
 
-NEED_WORKERS = ("prefetch_factor", "persistent_workers", "timeout", "multiprocessing_context")
-"""A loader without workers refuses these."""
+NEED_WORKERS = {"prefetch_factor": None, "persistent_workers": False, "timeout": 0, "multiprocessing_context": None}
+"""A loader without workers refuses any other value of these."""
 
 
 class Workers:
@@ -59,15 +59,12 @@ class ScriptLoader:
             self._script.started.unchanged["workers"] = f"The script already uses {config.workers} workers."
         return verify(config, facts.loader)
 
-    def write(self, config: Config, recipe: ScriptRecipe) -> None:
-        dropped = sorted(self._workers.dropped)
-        if recipe.is_hugging_face and "DataLoader" in recipe.origins.by_hugging_face:
-            off = {"persistent_workers": False, "prefetch_factor": None}
-            others = "".join(f", dataloader_{name}={value}" for name, value in off.items() if name in dropped)
-            recipe.trainer_options["workers"] = f"dataloader_num_workers={config.workers}{others}"
-        elif places := list(recipe.origins.loaders)[:3]:
-            where = [*(functions.place(*place) for place in places), *(f"without {name}" for name in dropped)]
-            recipe.after += [f"# {', '.join(where)}", f"DataLoader(..., num_workers={config.workers})"]
+    def edit(self, config: Config, editor: ScriptEditor) -> None:
+        editor.give_loaders("num_workers", config.workers)
+        for name in sorted(self._workers.dropped):
+            editor.give_loaders(name, NEED_WORKERS[name])
 
 
-SETTING = TorchSetting(write=write, in_script=ScriptLoader)
+SETTING = TorchSetting(
+    write=write, shows=lambda config, facts: not any(verify(config, facts.loader)), in_script=ScriptLoader
+)

@@ -7,7 +7,7 @@ from profiler_kit.core.config import Config
 from profiler_kit.core.facts import Facts
 from profiler_kit.runtime.backends.pytorch import patches
 from profiler_kit.runtime.backends.pytorch.settings.followed_script import FollowedScript
-from profiler_kit.runtime.backends.pytorch.settings.recipes import ScriptRecipe
+from profiler_kit.runtime.backends.pytorch.settings.script_editor import ScriptEditor
 from profiler_kit.runtime.backends.pytorch.settings.setting import TorchSetting
 
 CATCH = "It also holds for OpenCV's work outside the loader."
@@ -25,9 +25,13 @@ class OpenCvThreads:
         elif (found := cv2.getNumThreads()) != max(1, config.opencv_threads or 0):
             yield f"The script overrides --opencv-threads {config.opencv_threads} with its own {found}."
 
-    def write(self, config: Config, recipe: ScriptRecipe) -> None:
-        where = "# after cv2 is imported, outside any `if __name__`"
-        recipe.after += [where, f"# {CATCH}", f"cv2.setNumThreads({config.opencv_threads})"]
+    def edit(self, config: Config, editor: ScriptEditor) -> None:
+        editor.at_start("cv2", [f"cv2.setNumThreads({config.opencv_threads})"])
+        editor.catch(CATCH)
 
 
-SETTING = TorchSetting(in_script=OpenCvThreads)
+def shows(config: Config, facts: Facts) -> bool:
+    return "cv2" in sys.modules and sys.modules["cv2"].getNumThreads() == max(1, config.opencv_threads or 0)
+
+
+SETTING = TorchSetting(shows=shows, in_script=OpenCvThreads)

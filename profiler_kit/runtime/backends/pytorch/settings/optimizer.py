@@ -10,15 +10,17 @@ import torch
 from torch import nn, optim
 
 from profiler_kit.core.config import Config
+from profiler_kit.core.edits import CannotEdit
 from profiler_kit.core.errors import Unsupported
 from profiler_kit.core.facts import Facts
 from profiler_kit.core.workload import Workload
-from profiler_kit.runtime import faults, functions
+from profiler_kit.runtime import faults
 from profiler_kit.runtime.backends import OPTIMIZERS
 from profiler_kit.runtime.backends.pytorch import patches, tracing
 from profiler_kit.runtime.backends.pytorch.settings.followed_script import FollowedScript
 from profiler_kit.runtime.backends.pytorch.settings.layout import match_layouts
-from profiler_kit.runtime.backends.pytorch.settings.recipes import Recipe, ScriptRecipe
+from profiler_kit.runtime.backends.pytorch.settings.recipes import Recipe
+from profiler_kit.runtime.backends.pytorch.settings.script_editor import ScriptEditor
 from profiler_kit.runtime.backends.pytorch.settings.setting import TorchSetting
 from profiler_kit.runtime.backends.pytorch.settings.sharding import is_sharded
 from profiler_kit.runtime.backends.pytorch.workloads import own_optimizer, trainable
@@ -145,20 +147,27 @@ class ScriptOptimizer:
         elif not (self._kernel_ran or tracing.graphs()):
             yield "--optimizer fused was asked for, but no fused kernel ran."
 
-    def write(self, config: Config, recipe: ScriptRecipe) -> None:
-        by_trainer = recipe.origins.by_hugging_face - {"DataLoader"}
-        if recipe.is_hugging_face and "AdamW" in by_trainer:
-            recipe.trainer_options["optimizer"] = 'optim="adamw_torch_fused"'
-        else:
-            if recipe.models and by_trainer:
-                recipe.trainer_lines += [
-                    f"# {recipe.place_of('Trainer')}, where args are its TrainingArguments",
-                    "kind, options = Trainer.get_optimizer_cls_and_kwargs(args)",
-                    'Trainer(..., optimizer_cls_and_kwargs=(kind, options | {"fused": True}))',
-                ]
-            for place, kind in list(recipe.origins.optimizers.items())[:4]:
-                recipe.after += [f"# {functions.place(*place)}", f"{kind}(..., fused=True)"]
-        recipe.let_lightning_clip()
+    def edit(self, config: Config, editor: ScriptEditor) -> None:
+        editor.check_lightning_can_clip()
+        by_trainer = editor.origins.by_hugging_face - {"DataLoader"}
+        if editor.is_hugging_face and "AdamW" in by_trainer:
+            return editor.give_trainer("optim", "adamw_torch_fused")
+        fused = [
+            made for made in editor.origins.optimizers if made.optimizer and (made.optimizer() or self) in self.fused
+        ]
+        if by_trainer or not fused:
+            raise CannotEdit("a library makes the optimizer")
+        for made in fused:
+            call = (file := editor.file(made.place.file)).call_at(made.place)
+            if not made.takes(call, "fused"):
+                raise CannotEdit(f"a library makes the optimizer, for {file.where(call)}")
+            editor.set_keyword(file, call, "fused", True)
+            if any(each.arg == "foreach" for each in call.keywords):  # torch refuses the two together.
+                editor.set_keyword(file, call, "foreach", None)
 
 
-SETTING = TorchSetting(write=write, in_script=ScriptOptimizer)
+def shows(config: Config, facts: Facts) -> bool:
+    return "optimizer" in (facts.in_use or ())
+
+
+SETTING = TorchSetting(write=write, shows=shows, in_script=ScriptOptimizer)

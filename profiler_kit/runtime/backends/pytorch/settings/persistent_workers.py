@@ -10,7 +10,8 @@ from profiler_kit.core.config import Config
 from profiler_kit.core.facts import Facts, Loader
 from profiler_kit.runtime.backends.pytorch import patches
 from profiler_kit.runtime.backends.pytorch.settings.followed_script import FollowedScript
-from profiler_kit.runtime.backends.pytorch.settings.recipes import Recipe, ScriptRecipe
+from profiler_kit.runtime.backends.pytorch.settings.recipes import Recipe
+from profiler_kit.runtime.backends.pytorch.settings.script_editor import ScriptEditor
 from profiler_kit.runtime.backends.pytorch.settings.setting import TorchSetting
 
 CATCH_OF_ON = "The workers keep their memory, and miss later changes to the dataset."
@@ -47,9 +48,16 @@ class ScriptPersistence:
     def verify(self, config: Config, facts: Facts) -> Iterator[str]:
         return verify(config, facts.loader)
 
-    def write(self, config: Config, recipe: ScriptRecipe) -> None:
-        is_on = config.persistent_workers == "on"
-        recipe.give_loaders("persistent_workers", is_on, CATCH_OF_ON if is_on else CATCH_OF_OFF)
+    def edit(self, config: Config, editor: ScriptEditor) -> None:
+        if config.persistent_workers == "on":
+            editor.give_loaders("persistent_workers", True, without_workers=False)
+        else:
+            editor.give_loaders("persistent_workers", False)
+        editor.catch(CATCH_OF_ON if config.persistent_workers == "on" else CATCH_OF_OFF)
 
 
-SETTING = TorchSetting(write=write, in_script=ScriptPersistence)
+def shows(config: Config, facts: Facts) -> bool:
+    return bool(facts.loader.persistent_workers) == (config.persistent_workers == "on")
+
+
+SETTING = TorchSetting(write=write, shows=shows, in_script=ScriptPersistence)

@@ -1,5 +1,7 @@
 """`--precision`: autocast, weights in 16 bits, and TF32. `loss_scaling.py` has the scaler for a script's fp16."""
 
+import ast
+import weakref
 from collections.abc import Iterator
 from contextlib import nullcontext
 from threading import get_ident
@@ -10,18 +12,20 @@ import torch.distributed as dist
 from torch import nn
 
 from profiler_kit.core.config import Config
+from profiler_kit.core.edits import CannotEdit
 from profiler_kit.core.errors import Unsupported
-from profiler_kit.core.facts import Facts
+from profiler_kit.core.facts import Facts, Place
 from profiler_kit.runtime import faults, functions
 from profiler_kit.runtime.backends.pytorch import nest, patches, replicas
 from profiler_kit.runtime.backends.pytorch.hooks.models import Model
 from profiler_kit.runtime.backends.pytorch.settings import switches
 from profiler_kit.runtime.backends.pytorch.settings.followed_script import FollowedScript
-from profiler_kit.runtime.backends.pytorch.settings.recipes import Recipe, ScriptRecipe
+from profiler_kit.runtime.backends.pytorch.settings.recipes import Recipe
+from profiler_kit.runtime.backends.pytorch.settings.script_editor import ScriptEditor
 from profiler_kit.runtime.backends.pytorch.settings.setting import Parts, TorchSetting
 from profiler_kit.runtime.faults import Function
+from profiler_kit.runtime.source_file import called, dotted
 
-_MOST_PLACES = 12
 _NARROW = {torch.bfloat16: "bf16", torch.float16: "fp16"}
 _SWITCHED = ("tf32", "fp32-strict")
 _SCALED_UPDATE = ["scaler.scale(loss).backward()", "scaler.step(optimizer)", "scaler.update()"]
@@ -86,6 +90,7 @@ class ScriptPrecision:
         self._own_autocast: tuple[str, str] | None = None
         self._cannot_scale: str | None = None
         self._scaler = None
+        self._narrow_outputs = weakref.WeakKeyDictionary[Model, bool | tuple[bool, ...]]()
         script.first_steps.callback(patches.patch("torch.autocast.__enter__", faults.observing(self._note_autocast)))
         if script.config.uses_scaler:
             # Only here, because it imports the compiler, which a launcher would pay a second for.
@@ -121,7 +126,10 @@ class ScriptPrecision:
             return None
         autocast, narrow = _autocast(config), getattr(torch, config.dtype)
 
+        is_first = True
+
         def under_autocast(call: Function, /, *args: Any, **kwargs: Any) -> Any:
+            nonlocal is_first
             if torch.is_autocast_enabled(config.device):
                 return call(*args, **kwargs)
             if self._scaler:
@@ -132,6 +140,8 @@ class ScriptPrecision:
                     output = call(*args, **kwargs)
             finally:
                 self._running = None
+            if is_first:
+                self._narrow_outputs[model], is_first = _narrow_parts(output, narrow), False
             # The script's loss was written for float32, and some refuse anything else.
             return nest.map_tensors(lambda tensor: tensor.float() if tensor.dtype == narrow else tensor, output)
 
@@ -151,38 +161,60 @@ class ScriptPrecision:
         elif self._own_autocast:
             yield script.has_its_own("precision", *self._own_autocast)
 
-    def write(self, config: Config, recipe: ScriptRecipe) -> None:
-        if "set" not in recipe.settings:
-            switches.write(config, recipe)
+    def edit(self, config: Config, editor: ScriptEditor) -> None:
         if not config.is_mixed:
-            return
-        replicated = [each for model in recipe.models for each in replicas.replicated_in(model.module())]
+            return None if "set" in editor.settings else switches.SETTING.edit(config, editor)
+        editor.check_lightning_can_clip()
+        replicated = {type(each).__name__ for model in editor.models for each in replicas.replicated_in(model.module())}
+        if replicated:
+            raise CannotEdit(f"nn.DataParallel's threads need an autocast within {min(replicated)}.forward")
         takes_it = not (config.precision == "fp16" and config.device == "cpu")  # There, neither trainer runs fp16.
-        if takes_it and recipe.is_hugging_face and not replicas.replicated_in(recipe.models[0].module()):
-            recipe.trainer_options["precision"] = f"{config.precision}=True"  # It leaves DataParallel in float32.
-        elif takes_it and recipe.is_lightning and not recipe.is_hugging_face:
-            recipe.trainer_options["precision"] = f'precision="{config.precision.lstrip("fp")}-mixed"'
-        else:
-            recipe.after += self._lines(config, recipe.models, {type(each).__name__ for each in replicated})
-        if "optimizer" not in recipe.settings:
-            recipe.let_lightning_clip()
-
-    def _lines(self, config: Config, models: list[Model], replicated: set[str]) -> Iterator[str]:
-        autocast, scaler = _code(config)
-        places = sorted({place for model in models for place in model.called_at})
-        files: dict[str, list[str]] = {}
-        for file, line in places[:_MOST_PLACES]:
-            files[file] = [*files[file], str(line)] if file in files else [functions.place(file, line)]
-        where, several = "; ".join(map(", ".join, files.values())), len(places) > 1
-        yield f"# {where}{', ' if where else ''}around {'each' if several else 'the'} model's call"
-        yield f"with {autocast}:"
-        yield f"    output = {models[0].name if models and not several else 'model'}(...)"
-        yield "output = output.float()  # or each of several outputs"
-        for kind in sorted(replicated):
-            yield "# before the loop, since nn.DataParallel's threads would run any autocast in float16"
-            yield f"{kind}.forward = {autocast}({kind}.forward)"
-        if self._scaler and not config.inference:
-            yield from ("# before the loop", scaler, "# for backward and the update", *_SCALED_UPDATE)
+        if takes_it and editor.is_hugging_face:
+            return editor.give_trainer(config.precision, True)
+        if takes_it and editor.is_lightning:
+            return editor.give_trainer("precision", f"{config.precision.lstrip('fp')}-mixed")
+        if config.uses_scaler:
+            raise CannotEdit("fp16 needs a torch.amp.GradScaler around backward and the update, besides an autocast")
+        for model in editor.models:
+            if not model.called_at or not all(model.called_at.values()):
+                raise CannotEdit(f"a library calls {model.name}")
+            for place in model.called_at:
+                _put_under_autocast(editor, place, _code(config)[0], self._narrow_outputs.get(model, False))
 
 
-SETTING = TorchSetting(check=check, apply_to_model=apply, verify=verify, write=write, in_script=ScriptPrecision)
+def _narrow_parts(output: Any, narrow: torch.dtype) -> bool | tuple[bool, ...]:
+    """Whether an output is a tensor of that type. For a tuple, whether each item is."""
+    if isinstance(output, tuple | list):
+        return tuple(getattr(each, "dtype", None) == narrow for each in output)
+    return getattr(output, "dtype", None) == narrow
+
+
+def _put_under_autocast(editor: ScriptEditor, place: Place, autocast: str, narrow: bool | tuple[bool, ...]) -> None:
+    call = (file := editor.file(place.file)).call_at(place)
+    statement = file.statement_of(call)
+    is_simple = isinstance(statement, ast.Assign | ast.AnnAssign | ast.AugAssign | ast.Return | ast.Expr)
+    runs_later = any(isinstance(each, ast.Lambda) for each in file.around(call))
+    # Backward must run outside it, and a `yield` would leave it on for the caller.
+    does_more = any(
+        isinstance(each, ast.Yield) or (isinstance(each, ast.Call) and called(each) in ("backward", "grad", "step"))
+        for each in ast.walk(statement)
+    )
+    if runs_later or does_more or not is_simple:
+        raise CannotEdit(f"{file.where(call)} does more than the forward pass, which needs a statement of its own")
+    editor.need(file, "torch", statement)
+    editor.wrap(file, statement, f"with {autocast}:")
+    if narrow is True:
+        editor.replace(file, file.end(call), file.end(call), ".float()")
+    elif narrow and isinstance(statement, ast.Assign) and statement.value is call:
+        names = map(dotted, getattr(statement.targets[0], "elts", ()))
+        cast = [name for name, is_narrow in zip(names, narrow, strict=False) if is_narrow and name.strip("_")]
+        editor.insert_after(file, statement, [f"{name} = {name}.float()" for name in cast])
+
+
+def shows(config: Config, facts: Facts) -> bool:
+    return "precision" in (facts.in_use or ()) if config.is_mixed else not any(switches.verify(config, facts))
+
+
+SETTING = TorchSetting(
+    check=check, apply_to_model=apply, verify=verify, write=write, shows=shows, in_script=ScriptPrecision
+)

@@ -10,7 +10,7 @@ from profiler_kit.core.config import Config
 from profiler_kit.core.facts import Facts
 from profiler_kit.runtime.backends.pytorch import patches
 from profiler_kit.runtime.backends.pytorch.settings.followed_script import FollowedScript
-from profiler_kit.runtime.backends.pytorch.settings.recipes import ScriptRecipe
+from profiler_kit.runtime.backends.pytorch.settings.script_editor import ScriptEditor
 from profiler_kit.runtime.backends.pytorch.settings.setting import TorchSetting
 
 CATCH = "Each batch that waits takes shared memory."
@@ -40,8 +40,13 @@ class Prefetching:
         elif self._own == {found}:
             self._script.started.unchanged["prefetch_factor"] = f"The script's prefetch_factor is already {found}."
 
-    def write(self, config: Config, recipe: ScriptRecipe) -> None:
-        recipe.give_loaders("prefetch_factor", config.prefetch_factor, CATCH)
+    def edit(self, config: Config, editor: ScriptEditor) -> None:
+        editor.give_loaders("prefetch_factor", config.prefetch_factor, without_workers=None)
+        editor.catch(CATCH)
 
 
-SETTING = TorchSetting(in_script=Prefetching)
+def shows(config: Config, facts: Facts) -> bool:
+    return facts.loader.prefetch_factor == config.prefetch_factor
+
+
+SETTING = TorchSetting(shows=shows, in_script=Prefetching)

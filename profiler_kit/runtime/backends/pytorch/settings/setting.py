@@ -8,9 +8,11 @@ from typing import Any, Protocol
 from torch import Tensor, nn
 
 from profiler_kit.core.config import Config
+from profiler_kit.core.edits import CannotEdit
 from profiler_kit.core.facts import Facts
 from profiler_kit.runtime.backends.pytorch.settings.followed_script import FollowedScript
-from profiler_kit.runtime.backends.pytorch.settings.recipes import Recipe, ScriptRecipe
+from profiler_kit.runtime.backends.pytorch.settings.recipes import Recipe
+from profiler_kit.runtime.backends.pytorch.settings.script_editor import ScriptEditor
 
 
 @dataclass
@@ -34,8 +36,8 @@ class ScriptSetting(Protocol):
     def verify(self, config: Config, facts: Facts) -> Iterable[str]:
         """Each reason why the setting did not take effect. The last one is reported."""
 
-    def write(self, config: Config, recipe: ScriptRecipe) -> object:
-        """Add its edits to the script. It is called only if the setting took effect."""
+    def edit(self, config: Config, editor: ScriptEditor) -> object:
+        """Add its edits to the script, or raise CannotEdit. It is called only if the setting took effect."""
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -51,7 +53,17 @@ class TorchSetting:
     """Each reason why the setting did not take effect."""
 
     write: Callable[[Config, Recipe], object] = lambda config, recipe: None
-    """Adds the lines that do the same in the user's code."""
+    """Adds the lines that do the same in a workload's loop."""
+
+    shows: Callable[[Config, Facts], bool] | None = None
+    """Whether a script's patched copy has the setting. Without this, `verify` decides."""
 
     in_script: Callable[[FollowedScript], ScriptSetting] | None = None
     """Without this or `apply_to_process`, the setting is refused for a script."""
+
+    def edit(self, config: Config, editor: ScriptEditor) -> None:
+        """For a setting of the whole process, a script gets the same lines as a workload."""
+        self.write(config, recipe := Recipe(None))
+        if not recipe.before:
+            raise CannotEdit("it changes nothing")
+        editor.at_start("torch", recipe.before)

@@ -1,0 +1,152 @@
+"""Edits to a script's source and arguments, and what is made from them: the new files, a diff and a recipe."""
+
+import difflib
+import hashlib
+import io
+import os
+import re
+import textwrap
+import tokenize
+from collections.abc import Iterator
+from pathlib import Path
+
+from msgspec import Struct
+
+from profiler_kit.core import shell
+
+
+class Edit(Struct, frozen=True):
+    """New text for a span of a file, which is counted in characters."""
+
+    file: str
+    start: int
+    end: int
+    text: str
+
+
+class Argument(Struct, frozen=True):
+    """A new value for one of the script's own options."""
+
+    flags: tuple[str, ...]
+    """All its spellings."""
+
+    words: tuple[str, ...]
+    """What stands in its place. Empty takes it out."""
+
+    takes_value: bool = True
+
+
+class Edits(Struct, frozen=True, kw_only=True):
+    """What gives a script a config's settings without profkit."""
+
+    settings: list[str] = []
+    """Those that these edits and arguments hold."""
+
+    edits: list[Edit] = []
+    digests: dict[str, str] = {}
+    """Of each edited file as it was, by its real path."""
+
+    arguments: list[Argument] = []
+    catches: list[str] = []
+    left_out: dict[str, str] = {}
+    """For each setting that no edit gives, the reason."""
+
+
+class CannotEdit(Exception):
+    """Its message is the reason, worded to follow a colon."""
+
+
+def read_source(file: str) -> tuple[str, str, str]:
+    """A file's text with its own line endings, its encoding and its digest."""
+    try:
+        data = Path(file).read_bytes()
+        encoding = tokenize.detect_encoding(io.BytesIO(data).readline)[0]
+        return data.decode(encoding), encoding, hashlib.sha256(data).hexdigest()
+    except (OSError, SyntaxError, ValueError):
+        raise CannotEdit(f"{os.path.basename(file)} cannot be read") from None
+
+
+def edited(text: str, edits: list[Edit]) -> str:
+    """Insertions at one place keep their order."""
+    pieces, done = list[str](), 0
+    for edit in sorted(edits, key=lambda each: (each.start, each.end)):
+        if edit.start < done:
+            raise CannotEdit("another setting changes the same code")
+        pieces, done = [*pieces, text[done : edit.start], edit.text], edit.end
+    return "".join([*pieces, text[done:]])
+
+
+def _versions(edits: Edits) -> Iterator[tuple[str, str, str, str]]:
+    """Each file, with its old text, its new text and its encoding."""
+    for file, digest in edits.digests.items():
+        text, encoding, found = read_source(file)
+        if found != digest:
+            raise CannotEdit(f"{os.path.basename(file)} has changed since it was measured")
+        yield file, text, edited(text, [each for each in edits.edits if each.file == file]), encoding
+
+
+def new_files(edits: Edits) -> dict[str, bytes]:
+    return {file: new.encode(encoding) for file, _, new, encoding in _versions(edits)}
+
+
+def new_arguments(arguments: list[str], changes: list[Argument]) -> list[str]:
+    """An option that is given keeps its place, and another goes to the end."""
+    for change in changes:
+        kept, at, words = list[str](), None, iter(arguments)
+        for word in words:
+            if word.partition("=")[0] not in change.flags:
+                kept.append(word)
+                continue
+            at = len(kept)
+            if change.takes_value and "=" not in word:
+                next(words, None)
+        at = len(kept) if at is None else at
+        arguments = [*kept[:at], *change.words, *kept[at:]]
+    return arguments
+
+
+def diff(edits: Edits, folder: str, context: int = 3) -> bytes:
+    """With paths from `folder`. It has no `diff --git` line, after which git would take them from its own root."""
+    lines: list[bytes] = []
+    for file, *texts, encoding in _versions(edits):
+        old, new = (io.BytesIO(text.encode(encoding)).readlines() for text in texts)
+        name = os.fsencode(os.path.relpath(file, folder))
+        name += b"\t" * (b" " in name)  # Without the tab, `patch` ends the name at its first space.
+        lines += difflib.diff_bytes(difflib.unified_diff, old, new, b"a/" + name, b"b/" + name, n=context)
+    return b"".join(line if line.endswith(b"\n") else line + b"\n\\ No newline at end of file\n" for line in lines)
+
+
+def recipe(edits: Edits) -> list[str]:
+    """The new lines under their places, and then the arguments, the catches and what was left out."""
+    lines: list[str] = []
+    for file, *texts, _ in _versions(edits):
+        old, new = (re.split(r"\r\n|\r|\n", text) for text in texts)
+        name = os.path.basename(file) if (name := os.path.relpath(file)).startswith("..") else name
+        for kind, first, last, start, end in difflib.SequenceMatcher(None, old, new).get_opcodes():
+            added = textwrap.dedent("\n".join(new[start:end])).strip("\n").splitlines()
+            if kind == "delete":
+                lines += [f"# {name}:{at + 1}: take out {old[at].strip()}" for at in range(first, last) if old[at]]
+            elif kind == "insert":
+                lines += [f"# {name}:{first + 1}, before that line", *added]
+            elif kind == "replace":
+                lines += [f"# {name}:{first + 1}" + f"-{last}" * (last > first + 1), *added]
+    for each in edits.arguments:
+        words = " ".join(map(shell.quote, each.words))
+        lines.append(f"# start it with {words}" if words else f"# start it without {each.flags[0]}")
+    lines += [f"# {catch}" for catch in edits.catches]
+    return lines + [f"# no edit gives --{name.replace('_', '-')}: {why}" for name, why in edits.left_out.items()]
+
+
+class Patched(Struct, kw_only=True):
+    """The config for which a run has tried the script's patched copy, and what that copy was started with."""
+
+    result: int
+    settings: list[str]
+    """Those that the patch and the arguments hold."""
+
+    arguments: list[Argument] = []
+    environment: dict[str, str] = {}
+    """The variables that give its allocator."""
+
+    folder: str | None = None
+    """Where the patch applies, if not in the folder in which the run began."""
