@@ -144,6 +144,12 @@ class Patched(Struct, kw_only=True):
     settings: list[str]
     """Those that the patch and the arguments hold."""
 
+    left_out: list[str] = []
+    """Those that profkit still applied from outside."""
+
+    has_edits: bool = True
+    """False where arguments alone give the settings."""
+
     arguments: list[Argument] = []
     environment: dict[str, str] = {}
     """The variables that give its allocator."""

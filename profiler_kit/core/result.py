@@ -6,6 +6,7 @@ from msgspec import UNSET, Struct, UnsetType
 
 from profiler_kit.core.config import Config, Plan
 from profiler_kit.core.coverage import Coverage, LinesNotRun
+from profiler_kit.core.edits import Patched
 from profiler_kit.core.explanations import Change, Explanation, Finding
 from profiler_kit.core.facts import Facts, from_applied
 from profiler_kit.core.lines import Line, LineChange, SampledLines, Slowdown, Stall
@@ -295,6 +296,10 @@ class Run(Struct, kw_only=True):
     """Of `tune`: every config that it tried, but the baseline."""
 
     tuning: Tuning | None = None
+    patch: str | None = None
+    """The path of the diff that gives a script its best config. It holds source code, so it is never uploaded."""
+
+    patched: Patched | None = None
     script: Script | None = None
     cluster: str | None = None
     mlflow: Upload | None = None

@@ -17,6 +17,7 @@ class Traits(NamedTuple):
     shows_mistakes: bool
     """Whether its trials look for known mistakes, which `tune` may then take out."""
 
+    takes_patches: bool
     may_override_settings: bool
     has_strict_reference: bool
     """Whether the numerical check's reference runs in strict fp32, and not as it is written."""
@@ -45,6 +46,7 @@ WORKLOAD = Traits(
     counts_layouts=True,
     sets_any_framework=True,
     shows_mistakes=False,
+    takes_patches=False,
     may_override_settings=False,
     has_strict_reference=True,
     forks_after_import=True,
@@ -64,6 +66,7 @@ SCRIPT = Traits(
     counts_layouts=False,
     sets_any_framework=False,
     shows_mistakes=True,
+    takes_patches=True,
     may_override_settings=True,
     has_strict_reference=False,
     forks_after_import=False,

@@ -1,9 +1,13 @@
 """What to say about the best config, and how to apply it."""
 
+import os
 import re
 
+from msgspec import structs
+
 from profiler_kit.core import allocators, launch_env, secrets, shell
-from profiler_kit.core.config import Config, given_to_script, spell, varying
+from profiler_kit.core.config import Config, given_to_script, script_config, spell, varying
+from profiler_kit.core.edits import Patched, new_arguments
 from profiler_kit.core.frameworks import FRAMEWORKS
 from profiler_kit.core.result import Best, Run, Script
 from profiler_kit.core.search import changes_training
@@ -32,13 +36,19 @@ def recommend(run: Run, best: Best, names: dict[int, str]) -> list[Part]:
     if own := [name.removeprefix("arg.") for name, value in changes.items() if changes_training(name, value)]:
         text += f" Its other {joined(own)} may change the training, and is not checked."
     applies = result.comparison and result.config.framework == baseline.framework
-    return (applies and how_to_apply(run, baseline, result.config, result.recipe, f"{text} To apply it:")) or [
-        Paragraph(text)
-    ]
+    lead = f"{text} To apply it:"
+    return (applies and how_to_apply(run, baseline, result.config, result.recipe, lead, best.best)) or [Paragraph(text)]
 
 
-def how_to_apply(run: Run, baseline: Config, config: Config, recipe: list[str], lead: str) -> list[Part]:
-    """The lines that apply a config in the user's code. Empty where there is none to change."""
+def how_to_apply(
+    run: Run, baseline: Config, config: Config, recipe: list[str], lead: str, index: int | None = None
+) -> list[Part]:
+    """The lines that apply a config in the user's code. Empty where there is none to change.
+
+    `index` is that of its result, once the config is confirmed.
+    """
+    if (patched := run.patched) and run.script and patched.result == index and (run.patch or not patched.has_edits):
+        return [Paragraph(lead), Listing(recipe, "python"), *_patch_commands(run, run.script, config, patched)]
     lines = list(recipe)
     for name in varying([baseline, config]):
         value = config.settings().get(name)
@@ -56,17 +66,54 @@ def how_to_apply(run: Run, baseline: Config, config: Config, recipe: list[str], 
             lines.insert(0, f"{name.removeprefix('arg.')} = {value!r}")
     parts: list[Part] = [Paragraph(lead), Listing(lines, "python")] if lines else []
     if run.script and config.script and recipe and not (run.script.torchrun and config.ranks > 1):
-        words = _watch_command(config, run.script)
-        parts += [Paragraph("Until then, this trains with it:"), Listing(_in_lines(words), "sh")]
-        if names := dict.fromkeys(name for word in words for name in shell.variables_in(word)):
-            parts.append(Paragraph(f"Secrets are left out of it. Set {joined(names)} first."))
+        parts += _commands("Until then, this trains with it:", [], _watch_command(config, run.script))
     return parts
 
 
-def _watch_command(config: Config, stored: Script) -> list[str]:
-    def restored(key: str, value: object) -> str:
-        return shell.variable(name) if (name := secrets.variable_for(key, value)) else str(value)
+def _patch_commands(run: Run, script: Script, config: Config, patched: Patched) -> list[Part]:
+    script = structs.replace(script, arguments=new_arguments(script.arguments, patched.arguments))
+    if patched.left_out:
+        as_written = script_config("")
+        rest = structs.replace(config, **{name: getattr(as_written, name) for name in patched.settings})
+        words = _watch_command(rest, script)
+    else:
+        words = _plain_command(config, script, patched.environment)
+    if not run.patch:
+        return _commands("The code can stay as it is. This trains with it:", [], words)
+    path = os.path.abspath(run.patch)
+    path = path if patched.folder else path.removeprefix(os.path.join(os.getcwd(), ""))
+    apply = ["git", *(["-C", patched.folder] if patched.folder else []), "apply", re.sub("^-", "./-", path)]
+    proof = "The fresh rounds ran the patched script." if run.tuning else "The patched script was run, but not timed."
+    return _commands(f"{proof} This makes the edits, and trains with them:", [" ".join(map(shell.quote, apply))], words)
 
+
+def _commands(lead: str, first: list[str], words: list[str]) -> list[Part]:
+    parts: list[Part] = [Paragraph(lead), Listing([*first, *_in_lines(words)], "sh")]
+    if names := dict.fromkeys(name for word in words for name in shell.variables_in(word)):
+        parts.append(Paragraph(f"Secrets are left out of it. Set {joined(names)} first."))
+    return parts
+
+
+def _restored(key: str, value: object) -> str:
+    return shell.variable(name) if (name := secrets.variable_for(key, value)) else str(value)
+
+
+def _script_words(config: Config, stored: Script) -> list[str]:
+    args = {key: _restored(key, value) for key, value in config.args.items()}
+    script = [*(["-m"] if config.script == "module" else []), stored.program or config.model]
+    return script + launch_env.filled(secrets.with_variables(stored.arguments), args)
+
+
+def _plain_command(config: Config, stored: Script, allocator: dict[str, str]) -> list[str]:
+    """What starts the script without profkit."""
+    threads = dict.fromkeys(("OMP_NUM_THREADS", "MKL_NUM_THREADS") if config.threads else (), str(config.threads))
+    variables = [f"{key}={_restored(key, value)}" for key, value in (config.env | threads | allocator).items()]
+    launcher = ["torchrun", "--nproc-per-node", str(config.ranks)] if stored.torchrun else ["python"]
+    launcher = [] if stored.program and not stored.torchrun else [*launcher, *["--no-python"] * bool(stored.program)]
+    return [*(["env", *variables] if variables else []), *launcher, *_script_words(config, stored)]
+
+
+def _watch_command(config: Config, stored: Script) -> list[str]:
     before, options = [], ["--inference"] if config.inference else []
     allocator = [] if config.allocator == allocators.DEFAULT else ["allocator"]
     for name in (*given_to_script(config), *(["threads"] if config.threads else []), *allocator):
@@ -77,11 +124,10 @@ def _watch_command(config: Config, stored: Script) -> list[str]:
         if re.fullmatch(r"[\w.:/=+-]*", value):
             options += ["--env", f"{key}={value}"]
         else:  # --env would read commas and quotes as those of a list.
-            before.append(f"{key}={restored(key, value)}")
-    args = {key: restored(key, value) for key, value in config.args.items()}
-    script = [*(["-m"] if config.script == "module" else []), stored.program or config.model]
-    script += launch_env.filled(secrets.with_variables(stored.arguments), args)
-    return [*(["env", *before] if before else []), "profkit", "watch", *options, *script]
+            before.append(f"{key}={_restored(key, value)}")
+    launcher = ["torchrun", "--nproc-per-node", str(config.ranks)] if stored.torchrun and config.ranks > 1 else []
+    script = _script_words(config, stored)
+    return [*(["env", *before] if before else []), "profkit", "watch", *options, *launcher, *script]
 
 
 def _in_lines(command: list[str]) -> list[str]:

@@ -57,7 +57,7 @@ def answer(run: Run, tuning: Tuning) -> list[Part]:
         parts.append(KeyValues([("Baseline", f"{duration(baseline.typical_ms)} a step"), *wall_time.rows(baseline)]))
     if leader:
         recipe = leader.recipe or run.results[-1].recipe
-        parts += how_to_apply(run, baseline.config, leader.config, recipe, "To apply it:")
+        parts += how_to_apply(run, baseline.config, leader.config, recipe, "To apply it:", 1 if winner else None)
     if rest := _rest(run, tuning):
         parts.append(KeyValues(rest))
     parts += coverage.covers(run.results, ["the baseline", "the winner"][: len(run.results)])

@@ -26,6 +26,7 @@ TRACE_FILE = "trace.json.gz"
 REPORT_FILE = "report.html"
 ENTRY_FILE = ".entry.json"
 LOG_FILE = "worker.log"
+PATCH_FILE = "tune.patch"
 
 log = logging.getLogger(__name__)
 
@@ -72,7 +73,8 @@ def folder_name(index: int, label: str) -> str:
 def encode(run: Run) -> bytes:
     """The stored form. It holds no path from outside the run's folder, so the folder can be moved."""
     results = [_with_traces_in("", result) for result in run.results]
-    return msgspec.json.encode(msgspec.structs.replace(run, results=results, folder=None, unsaved=msgspec.UNSET))
+    stored = msgspec.structs.replace(run, results=results, patch=run.patch and PATCH_FILE)
+    return msgspec.json.encode(msgspec.structs.replace(stored, folder=None, unsaved=msgspec.UNSET))
 
 
 def _with_traces_in(folder: str, result: Result) -> Result:
@@ -180,6 +182,7 @@ def read(path: Path) -> Run:
         raise ProfkitError(f"Cannot read {path}: {error.strerror}.") from None
     run.folder = str(path.absolute().parent)
     run.results = [_with_traces_in(run.folder, result) for result in run.results]
+    run.patch = str(patch) if run.patch and (patch := Path(run.folder, PATCH_FILE)).is_file() else None
     return run
 
 

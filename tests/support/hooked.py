@@ -43,10 +43,11 @@ def _watched(loop, arguments, plan, settings):
     faults.guarded(steps.loop.finish)()
     session.conclude("ok", None)
     session.publish()
-    return Watched(session.run, returned, [each.text for each in said if isinstance(each, messages.Warn)])
+    edits = next((each.edits for each in said if getattr(each, "edits", None)), None)
+    return Watched(session.run, returned, [each.text for each in said if isinstance(each, messages.Warn)], edits)
 
 
-Watched = namedtuple("Watched", "run returned warnings")
+Watched = namedtuple("Watched", "run returned warnings edits")
 
 
 def in_new_process(function, *arguments):

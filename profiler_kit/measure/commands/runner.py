@@ -16,7 +16,7 @@ from profiler_kit.core.measurement import Observation
 from profiler_kit.core.memory import Predictions
 from profiler_kit.core.result import Run, Upload
 from profiler_kit.core.secrets import hide_uri
-from profiler_kit.measure.commands import stored_jobs
+from profiler_kit.measure.commands import patching, stored_jobs
 from profiler_kit.measure.policies import long_trial
 from profiler_kit.measure.request.configs import Planner, packages_needed
 from profiler_kit.measure.request.studies import Request, count_configs
@@ -86,6 +86,7 @@ def compare_each(groups: list[list[Job]], on: Measuring) -> None:
 
     log.info("%s", _expectation(groups))
     on.sites.each(measure_one, range(len(groups)))
+    patching.offer_best(groups, on)
 
 
 def dry_run(request: Request) -> Run:

@@ -16,10 +16,12 @@ from profiler_kit.analysis.search import conclude
 from profiler_kit.analysis.summary import blocks_of, summarize
 from profiler_kit.core import allocators
 from profiler_kit.core.config import Plan
+from profiler_kit.core.edits import CannotEdit, Edits
 from profiler_kit.core.errors import ProfkitError
 from profiler_kit.core.measurement import DATA, Measurement
 from profiler_kit.core.result import Run
 from profiler_kit.core.search import Changes, Outcome, Tried, Tuning, label
+from profiler_kit.measure.commands import patching
 from profiler_kit.measure.policies import budget, long_trial, race, space
 from profiler_kit.measure.policies.compare import starting_s
 from profiler_kit.measure.request.configs import Planner
@@ -259,11 +261,30 @@ class Tuner:
         self._on.progress.save(group)
         return group
 
+    def _measure_afresh(self, group: list[Job]) -> Edits | None:
+        """The finalist runs as its patched copy, if that is sound. Gives the edits that were measured."""
+        tuning, on, job = self._tuning, self._on, group[-1]
+        deadline = self._started + tuning.time_s - tuning.reserved_s
+        # A run that is resumed goes on as its rounds began.
+        if len(group) > 1 and (on.progress.run.patched or not job.measurement.trials):
+            try:
+                if started := patching.try_out(group, job, self._job(tuning.leader).started, self._checker, on):
+                    measure_group(group, on, partial(patching.require_sound, job), deadline)
+                    patching.require_sound(job)
+                    job.measurement.recipe = started.recipe
+                    on.progress.update(group)
+                    return started.edits
+            except CannotEdit as error:
+                patching.give_up(error, on)
+                group[:] = self._fresh_jobs(self._leader)
+        measure_group(group, on, deadline=deadline)
+        return None
+
     def _confirm(self, group: list[Job]) -> None:
         tuning, run = self._tuning, self._on.progress.run
         if len(group) > 1:
             log.info("Confirming it in fresh rounds.")
-        measure_group(group, self._on, deadline=self._started + tuning.time_s - tuning.reserved_s)
+        patch = self._measure_afresh(group)
         if any(job.measurement.status == "interrupted" for job in group):  # Every node was lost.
             return
         tuning.stage = "done"
@@ -273,6 +294,8 @@ class Tuner:
         found, problem = result.comparison, _problem(group[1], finalist.changes, group[0].measurement)
         if found and found.verdict == "faster" and not problem:
             finalist.speedup, finalist.recipe = found.speedup, result.recipe
+            if patch:
+                patching.publish(patch, self._on)
             for setting in tuning.settings:
                 if setting.outcome == "kept" and len(finalist.changes) == 1:
                     setting.speedup = found.speedup
@@ -285,7 +308,7 @@ class Tuner:
                 said = f"The script's later steps differ from those that were timed. {found.note}"
             problem = "slower" if found.verdict == "slower" else "no_gain", said
         race.rule_out(finalist, {}, *problem or ("failed", "The fresh rounds gave no comparison with the baseline."))
-        tuning.leader, tuning.finalist = {}, finalist.changes
+        tuning.leader, tuning.finalist, run.patched = {}, finalist.changes, None
         conclude(tuning, self._tried)
         finalist.speedup = found.speedup if found else None
         folder = store.folder_of(run) / run.results.pop().folder

@@ -180,9 +180,10 @@ class Checker:
         def take(wanted: Config, sampling: Sampling) -> TrainingSample:
             key = repr(structs.replace(wanted, allocator=allocators.DEFAULT, threads=None)), sampling
             if not (sample := self._samples.get(key)):
+                source = structs.replace(job.source, edits=None) if wanted == reference else job.source
                 try:
                     with dataclasses.replace(job, config=wanted).worker(site) as worker:
-                        sample = worker.ask(m.Sample(job.source, wanted, job.plan, sampling), m.Sampled).sample
+                        sample = worker.ask(m.Sample(source, wanted, job.plan, sampling), m.Sampled).sample
                 except WorkerFailed as error:
                     raise (error if wanted == reference else ConfigFailed(error.failure)) from None
             files.update(sample.files)

@@ -79,11 +79,9 @@ class ScriptObserver(TorchObserver):
             return call(*args, **kwargs)
         self._called[model] = None
         if user := places.users_frame():
-            stack_above = (each for each in functions.frames() if not functions.is_ours(each.f_code))
-            call_made = places.Call.of(
-                user, next(x for x in stack_above if x.f_globals is not vars(torch.nn.modules.module))
-            )
-            model.called_at[call_made.place] = call_made.is_direct
+            frames = (x for x in functions.frames() if x.f_globals is not vars(torch.nn.modules.module))
+            made = places.Call.of(user, next(x for x in frames if not functions.is_ours(x.f_code)))
+            model.called_at[made.place] = made.is_direct
         self._input_shapes = self._input_shapes or nests.shapes((args, kwargs))
         with ExitStack() as stack:
             layer = model.sequence_layer() if model.sequence_layer else None

@@ -186,6 +186,8 @@ class ScriptCheckpointing:
             yield self._script.has_its_own("checkpointing", "on", "checkpointing")
 
     def edit(self, config: Config, editor: ScriptEditor) -> None:
+        if config.checkpointing != "on":
+            return None
         first = editor.models[0].module() if editor.is_hugging_face else None
         if getattr(getattr(first, "module", first), "supports_gradient_checkpointing", False):
             return editor.give_trainer("gradient_checkpointing", True)
@@ -204,7 +206,7 @@ def _without_checkpoints(original: Function, module: nn.Module, *args: Any, **kw
 
 
 def shows(config: Config, facts: Facts) -> bool:
-    return bool(facts.operators.own_checkpoints)
+    return bool(facts.operators.own_checkpoints) or config.checkpointing != "on"
 
 
 SETTING = TorchSetting(apply_to_model=apply, verify=verify, write=write, shows=shows, in_script=ScriptCheckpointing)

@@ -127,7 +127,7 @@ class ScriptCompile:
     def edit(self, config: Config, editor: ScriptEditor) -> None:
         """Hugging Face's `torch_compile=True` is not used, since it would also turn TF32 on."""
         if not config.compiles:
-            raise CannotEdit("it changes nothing")
+            return
         if self._clones_gradients:
             raise CannotEdit("under CUDA graphs, each weight.grad must be cloned between the batches of a step")
         if by_name := [model.name for model in editor.models if model.is_called_by_name]:
@@ -139,7 +139,7 @@ class ScriptCompile:
 
 
 def shows(config: Config, facts: Facts) -> bool:
-    return bool(facts.compiler.graphs)
+    return bool(facts.compiler.graphs) or not config.compiles
 
 
 SETTING = TorchSetting(apply_to_model=apply, verify=verify, write=write, shows=shows, in_script=ScriptCompile)

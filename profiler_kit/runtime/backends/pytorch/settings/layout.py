@@ -181,9 +181,10 @@ class ScriptLayout:
             yield self._script.has_its_own("memory_format", "channels_last", "channels_last")
 
     def edit(self, config: Config, editor: ScriptEditor) -> None:
-        """A convolution gives its weights' layout, so the inputs need no edit. No trial lasts until the script saves."""
+        """A convolution gives its weights' layout, so the inputs need no edit."""
         if not self._is_last:
-            raise CannotEdit("it changes nothing")
+            return
+        # No trial lasts until the script saves or resumes, so the proof would not show these.
         if editor.is_hugging_face or editor.mentions(_NEEDS_CONTIGUOUS):
             raise CannotEdit("the script saves or flattens its weights in a way that fails for channels_last")
         has_own_fused = "optimizer" in editor.in_use and "optimizer" not in editor.settings
@@ -212,7 +213,7 @@ def match_layouts(optimizer: Any) -> None:
 
 
 def shows(config: Config, facts: Facts) -> bool:
-    return "memory_format" in (facts.in_use or ())
+    return ("memory_format" in (facts.in_use or ())) == (config.memory_format == "channels_last")
 
 
 SETTING = TorchSetting(check=check, apply_to_model=apply, write=write, shows=shows, in_script=ScriptLayout)

@@ -8,7 +8,6 @@ from typing import Any, Protocol
 from torch import Tensor, nn
 
 from profiler_kit.core.config import Config
-from profiler_kit.core.edits import CannotEdit
 from profiler_kit.core.facts import Facts
 from profiler_kit.runtime.backends.pytorch.settings.followed_script import FollowedScript
 from profiler_kit.runtime.backends.pytorch.settings.recipes import Recipe
@@ -64,6 +63,5 @@ class TorchSetting:
     def edit(self, config: Config, editor: ScriptEditor) -> None:
         """For a setting of the whole process, a script gets the same lines as a workload."""
         self.write(config, recipe := Recipe(None))
-        if not recipe.before:
-            raise CannotEdit("it changes nothing")
-        editor.at_start("torch", recipe.before)
+        if recipe.before:
+            editor.at_start("torch", recipe.before)

@@ -1,0 +1,161 @@
+"""Each setting's edits are made to a script, and the patched script is run without profkit."""
+
+import runpy
+import sys
+from pathlib import Path
+
+import pytest
+import torch
+from support.hooked import follow_loop, in_new_process
+
+from profiler_kit.core.edits import new_arguments, new_files
+from profiler_kit.runtime.backends.pytorch.settings import script_editor
+
+PLAN = {"peak_flops": 1e12, "peak_bandwidth": 1e11}
+WASTEFUL = """\
+import argparse
+import gc
+
+import cv2
+import torch
+from torch import nn
+from torch.utils.data import DataLoader
+
+parser = argparse.ArgumentParser()
+parser.add_argument("-j", "--workers", type=int, default=0)
+args = parser.parse_args()
+torch.set_deterministic_debug_mode("error")
+
+
+class Net(nn.Module):
+    def __init__(self):
+        super().__init__()
+        self.blocks = nn.Sequential(*(nn.Sequential(nn.Conv2d(2, 2, 3), nn.Tanh()) for _ in range(2)))
+
+    def forward(self, x):
+        return (hidden := self.blocks(x)).sigmoid(), hidden.stride(1), hidden.dtype
+
+
+def build():
+    return Net().to("cpu")
+
+
+torch.manual_seed(0)
+net = build()  # the model
+optimizer = torch.optim.AdamW(net.parameters(), foreach=False)
+loader = DataLoader(
+    torch.randn(24, 2, 8, 8),
+    batch_size=2,
+    num_workers=args.workers,
+    multiprocessing_context="fork",
+)
+# Train.
+for step, batch in enumerate(loader):
+    with torch.autograd.detect_anomaly():
+        output, stride, dtype = net(batch)
+        nn.functional.binary_cross_entropy(output, torch.ones(output.shape)).backward()
+        anomaly = torch.is_anomaly_enabled()
+    optimizer.step()
+    gc.collect(0)
+    if step % 10 == 9:
+        torch.cuda.empty_cache()
+
+seen = {
+    "weights": [each.flatten().tolist() for each in net.parameters()],
+    "step": (stride, dtype, anomaly, optimizer.param_groups[0]["fused"], "forward" in vars(net.blocks[0])),
+    "loader": (loader.num_workers, loader.persistent_workers, loader.prefetch_factor),
+    "process": (cv2.getNumThreads(), gc.get_freeze_count() > 0, torch.utils.deterministic.fill_uninitialized_memory),
+    "switch": torch.backends.mkldnn.enabled,
+}
+"""
+SETTINGS = {
+    **dict.fromkeys(("anomaly_detection", "gc_collect", "empty_cache", "deterministic_fill"), "off"),
+    **dict.fromkeys(("gc_freeze", "persistent_workers", "checkpointing"), "on"),
+    **{"precision": "bf16", "memory_format": "channels_last", "optimizer": "fused", "set": {"mkldnn.enabled": False}},
+    **{"workers": 1, "prefetch_factor": 3, "opencv_threads": 0},
+}
+
+
+def run_script(path, arguments):
+    script_editor._is_editable = path.__eq__  # Else this file would pass for the script's main file.
+    sys.argv = [path, *arguments]
+    quick = torch._dynamo.lookup_backend("aot_eager")  # Inductor takes a minute.
+    torch._TorchCompileInductorWrapper.__call__ = lambda _, graph, inputs, **options: quick(graph, inputs)
+    return runpy.run_path(path, run_name="__main__").get("seen")
+
+
+def patched(source, settings, arguments=()):
+    """The edits, the patched source, and what the script saw with the settings applied from outside."""
+    (path := Path("train.py").absolute()).write_text(source)
+    watched = follow_loop(run_script, PLAN, settings, path=str(path), arguments=list(arguments))
+    path.write_bytes(new_files(watched.edits).get(str(path), path.read_bytes()))
+    return watched.edits, path.read_text(), watched.returned
+
+
+def run_alone(edits, arguments=()):
+    return in_new_process(run_script, str(Path("train.py").absolute()), new_arguments(list(arguments), edits.arguments))
+
+
+def test_the_patched_script_has_every_setting_and_trains_the_same_weights():
+    edits, text, outside = patched(WASTEFUL, SETTINGS, ["-j", "2"])
+    assert (sorted(edits.settings), edits.left_out) == (sorted(SETTINGS), {})
+    assert (seen := run_alone(edits, ["-j", "2"])) == outside
+    assert seen["step"] == (1, torch.bfloat16, False, True, True) and seen["loader"] == (1, True, 3)
+    assert seen["process"] == (1, True, False) and not seen["switch"]
+    assert "empty_cache" not in text and "collect(0)" not in text and "step % 10" not in text
+    assert "    num_workers=args.workers,\n" in text and "    persistent_workers=args.workers > 0,\n" in text
+    assert "gc.freeze()  # later collections skip all that exists by now\n# Train.\n" in text
+
+
+SMALL = """\
+import torch
+from torch.utils.data import DataLoader
+def main():
+    model = torch.nn.Sequential(torch.nn.Conv2d(2, 2, 3), torch.nn.Sigmoid())
+    optimizer = torch.optim.SGD(model.parameters())
+    for x in DataLoader(torch.ones(8, 2, 4, 4), num_workers=1, prefetch_factor=4, multiprocessing_context="fork"):
+        loss = model(x).sum()
+        loss.backward()
+        optimizer.step()
+    return model._compiled_call_impl is not None, loss.dtype
+seen = main()
+"""
+
+
+def test_a_compiled_model_in_mixed_precision_and_a_loader_without_workers():
+    edits, text, _ = patched(SMALL, {"compile": "on", "precision": "bf16", "workers": 0})
+    assert run_alone(edits) == (True, torch.float32)
+    assert "num_workers=0, prefetch_factor=None, multiprocessing_context=None" in text
+    assert (
+        '        with torch.autocast("cpu", dtype=torch.bfloat16):\n            loss = model(x).float().sum()' in text
+    )
+
+
+def test_an_edit_that_could_do_harm_is_left_out():
+    source = SMALL.replace("loss = model(x).sum()\n        loss.", "(loss := model(x).sum()).")
+    source = source.replace("    return", "    optimizer is None and model.save_pretrained()\n    return")
+    edits, text, _ = patched(source, {"precision": "bf16", "memory_format": "channels_last", "optimizer": "fused"})
+    assert text == source.replace("parameters())", "parameters(), fused=True)")
+    assert "more than the forward pass" in edits.left_out["precision"] and "saves" in edits.left_out["memory_format"]
+
+
+@pytest.mark.slow
+def test_lightning_gets_its_own_options():
+    source = """\
+import lightning, torch
+class Module(lightning.LightningModule):
+    def __init__(self):
+        super().__init__()
+        self.net = torch.nn.Linear(4, 1)
+    def training_step(self, batch):
+        seen.add((torch.is_autocast_enabled("cpu"), torch.is_anomaly_enabled()))
+        return self.net(batch).sum()
+    def configure_optimizers(self):
+        return torch.optim.AdamW(self.parameters())
+seen = set()
+trainer = lightning.Trainer(max_epochs=1, accelerator="cpu", logger=False, detect_anomaly=True)
+trainer.fit(Module(), torch.utils.data.DataLoader(torch.ones(40, 4), 4))
+"""
+    edits, text, _ = patched(source, {"precision": "bf16", "anomaly_detection": "off", "optimizer": "fused"})
+    assert 'detect_anomaly=False, precision="bf16-mixed")' in text and "fused=True" in text
+    assert run_alone(edits) == {(True, False)}
