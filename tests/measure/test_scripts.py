@@ -202,7 +202,7 @@ for index, x in enumerate(loader):
     found = run("train.py", workers=[0, 1], steps=10, rounds=1, numerics=False)
     without, with_one = found.results
     assert without.step_ms.mean >= 55 and with_one.step_ms.mean >= 28.5
-    assert not with_one.trials[0].took_turns and with_one.recipe[-1] == "DataLoader(..., num_workers=1)"
+    assert not with_one.trials[0].took_turns and with_one.recipe[-1].endswith("prefetch_factor=8, num_workers=1)")
 
 
 def test_ranks_get_torchruns_environment_and_are_merged():
@@ -213,12 +213,12 @@ def test_ranks_get_torchruns_environment_and_are_merged():
 
 @pytest.mark.parametrize(
     ("trainer", "line"),
-    [("lightning", 'Trainer(..., precision="bf16-mixed")'), ("transformers", "TrainingArguments(..., bf16=True)")],
+    [("lightning", 'enable_checkpointing=False, precision="bf16-mixed"'), ("transformers", "bf16=True,")],
 )
 def test_a_trainer_is_told_its_own_option(trainer, line):
     (result,) = run(SCRIPTS / "trainers.py", [trainer], precision="bf16", steps=3).results
     assert (result.applied["dtypes"], result.applied["accumulation"]) == ({"bfloat16": 2}, 2)
-    assert result.recipe[1:] == [line] and "trainers.py:" in result.recipe[0]
+    assert len(result.recipe) == 2 and result.recipe[1].endswith(line) and "trainers.py:" in result.recipe[0]
     assert os.listdir() == ["profkit-runs"]
 
 

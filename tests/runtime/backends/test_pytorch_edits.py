@@ -139,6 +139,22 @@ def test_an_edit_that_could_do_harm_is_left_out():
     assert "more than the forward pass" in edits.left_out["precision"] and "saves" in edits.left_out["memory_format"]
 
 
+def test_an_edit_uses_the_scripts_name_for_the_model_and_leaves_its_strings_alone():
+    source = """\
+import torch
+from torch.nn import Linear, Sequential, Tanh
+net = Sequential()
+net.model = Sequential(Sequential(Linear(2, 2), Tanh()), Sequential(Linear(2, 2), Tanh()))
+optimizer = torch.optim.SGD(net.parameters(), lr=0.01)
+for _ in range(8):
+    net(torch.ones(4, 2)).sum().backward()
+    optimizer.step()
+"""
+    edits, text, _ = patched(source, {"checkpointing": "on"})
+    assert "net.get_submodule, ['model.0', 'model.1']" in text
+    run_alone(edits)
+
+
 @pytest.mark.slow
 def test_lightning_gets_its_own_options():
     source = """\

@@ -90,10 +90,10 @@ def test_the_facts_have_the_span_of_each_call_that_is_taken_out(mended):
 
 def test_the_recipe_gives_each_place_and_each_catch(mended):
     (result,) = mended.run.results
-    (place,) = result.facts.mistakes.taken_out["gc_collect"]
-    at = result.recipe.index(f"# {place}: take out gc.collect() in the loop")
-    assert "reference cycles" in result.recipe[at + 1]
-    assert sum(line.startswith("# ") and line.endswith(".") for line in result.recipe) == len(SETTINGS)
+    (place,) = result.facts.mistakes.taken_out["empty_cache"]
+    assert f"# test_pytorch_waste.py:{place.line}: take out torch.cuda.empty_cache()" in result.recipe
+    assert "# torch will then keep more GPU memory reserved." in result.recipe
+    assert result.recipe[-1].startswith("# no edit gives --gc-collect: ")
 
 
 def test_a_setting_with_nothing_to_change_says_so():

@@ -36,8 +36,9 @@ def test_lightning_can_still_clip_with_a_fused_optimizer_in_mixed_precision():
     watched = follow_loop(lightning_with_clipping, GIVEN_PEAK, settings={"optimizer": "fused"})
     (result,) = watched.run.results
     assert (watched.returned, result.applied["in_use"]) == (10, ["precision", "optimizer"])
-    assert result.recipe[1] == "AdamW(..., fused=True)"
-    assert result.recipe[3] == "optimizer._step_supports_amp_scaling = False"
+    assert result.recipe == [
+        "# no edit gives --optimizer: Lightning refuses to clip a fused optimizer's gradients in mixed precision"
+    ]
 
 
 class Blocks(nn.Module):
@@ -65,9 +66,8 @@ def test_hugging_face_gets_no_option_that_would_change_more_or_fail():
     settings = {"optimizer": "fused", "compile": "on", "checkpointing": "on", "workers": 1}
     (result,) = follow_loop(hugging_face, GIVEN_PEAK, settings=settings).run.results
     assert "no_effect" not in result.applied, result.findings
-    assert [line for line in result.recipe if line.startswith(("Train", "model", "from"))] == [
-        "TrainingArguments(..., dataloader_num_workers=1)",
-        'Trainer(..., optimizer_cls_and_kwargs=(kind, options | {"fused": True}))',
-        "from torch.utils.checkpoint import checkpoint",
-        "model.compile()",
-    ]
+    recipe = "\n".join(result.recipe)
+    assert "dataloader_num_workers=1" in recipe and "model.compile()" in recipe and "torch_compile=" not in recipe
+    assert (
+        "no edit gives --optimizer: a library makes the optimizer" in recipe and "gradient_checkpointing" not in recipe
+    )

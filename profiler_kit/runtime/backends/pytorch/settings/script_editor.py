@@ -111,6 +111,8 @@ class ScriptEditor(Editor):
             kinds, parser, flags = {"Trainer"}, "LightningCLI", (f"--trainer.{name}",) * 2
         calls = [(file, call) for file in self.files_with("|".join(kinds)) for call in file.calls]
         calls = [(file, x) for file, x in calls if called(x) in kinds and dotted(x.func) != "transformers.Trainer"]
+        running = {file.path for file, _ in self._running()}
+        calls = [(file, call) for file, call in calls if file.path in running] or calls
         if len(calls) == 1:
             self.set_keyword(*calls[0], name, value)
         elif not calls and value is not None and self.mentions(parser):
