@@ -89,6 +89,18 @@ def new_files(edits: Edits) -> dict[str, bytes]:
     return {file: new.encode(encoding) for file, _, new, encoding in _versions(edits)}
 
 
+def new_lines(edits: Edits) -> dict[str, list[str]]:
+    """The lines of each patched file. A file that has changed since has none."""
+    try:
+        return {file: _lines(new) for file, _, new, _ in _versions(edits)}
+    except CannotEdit:
+        return {file: [] for file in edits.digests}
+
+
+def _lines(text: str) -> list[str]:
+    return re.split(r"\r\n|\r|\n", text)
+
+
 def new_arguments(arguments: list[str], changes: list[Argument]) -> list[str]:
     """An option that is given keeps its place, and another goes to the end."""
     for change in changes:
@@ -120,7 +132,7 @@ def recipe(edits: Edits) -> list[str]:
     """The new lines under their places, and then the arguments, the catches and what was left out."""
     lines: list[str] = []
     for file, *texts, _ in _versions(edits):
-        old, new = (re.split(r"\r\n|\r|\n", text) for text in texts)
+        old, new = map(_lines, texts)
         name = os.path.basename(file) if (name := os.path.relpath(file)).startswith("..") else name
         for kind, first, last, start, end in difflib.SequenceMatcher(None, old, new).get_opcodes():
             added = textwrap.dedent("\n".join(new[start:end])).strip("\n").splitlines()

@@ -8,6 +8,8 @@ import sys
 
 from msgspec import Struct
 
+from profiler_kit.core.edits import Edits
+
 OURS = os.path.dirname(os.path.dirname(__file__)) + os.sep
 _LIBRARY = re.compile(r".*(?:-packages|/lib(?:64)?/python3\.\d+t?)/")
 _GENERATED = re.compile(r"<(?:frozen|profkit|eval_with_key)|.*/(?:c[a-z0-9]{51}|__autograph_generated_file\w*)\.py$")
@@ -50,6 +52,9 @@ class SampledLines(Struct, frozen=True, kw_only=True):
 
     long_trials: "SampledLines | None" = None
     """The same for all the steps of the trials that ran on."""
+
+    edits: Edits | None = None
+    """Set where a patched copy ran. The line numbers and the text are then that copy's."""
 
 
 class LineChange(Struct, frozen=True, kw_only=True):

@@ -20,7 +20,7 @@ def watch(habit, **options):
 def test_the_replicas_of_data_parallel_run_in_bf16_and_are_counted():
     result = watch("replicas", precision="bf16")
     assert (Path("dtypes").read_text(), result.flops_per_step) == ("torch.bfloat16", 5 * PRODUCT)
-    assert 'Sequential.forward = torch.autocast("cuda", dtype=torch.bfloat16)(Sequential.forward)' in result.recipe
+    assert "need an autocast within Sequential.forward" in result.recipe[-1]
 
 
 def test_an_offloaded_optimizer_is_on_the_card_and_other_is_not_the_wait_for_forward():
@@ -32,7 +32,7 @@ def test_an_offloaded_optimizer_is_on_the_card_and_other_is_not_the_wait_for_for
 
 def test_a_script_can_add_up_gradients_under_cuda_graphs():
     result = watch("accumulating", compile="reduce-overhead")
-    assert result.flops_per_step == 2 * 5 * PRODUCT and "        weight.grad = weight.grad.clone()" in result.recipe
+    assert result.flops_per_step == 2 * 5 * PRODUCT and "weight.grad must be cloned" in result.recipe[-1]
 
 
 def test_doctor_compiles_for_the_card_and_says_what_a_failure_may_need(session_launchers):

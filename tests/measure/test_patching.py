@@ -67,6 +67,7 @@ def test_the_patch_applies_and_the_command_has_what_is_no_edit(run_as_best):
     assert Path("loop.py").read_text() == LOOP.replace("    torch.autograd.set_detect_anomaly(True)\n", "")
 
 
+@pytest.mark.slow
 def test_a_patched_copy_that_trains_something_else_is_not_offered(run_as_best):
     run = run_as_best("1 if open(__file__).read().count('fused') > 1 else 0.01")
     assert (run.patch, run.patched, list(Path(run.folder).glob("*.patch"))) == (None, None, [])

@@ -8,6 +8,8 @@ from pathlib import Path
 import pytest
 
 from profiler_kit.core.edits import Argument, CannotEdit, diff, new_arguments, new_files, recipe
+from profiler_kit.core.lines import Line, SampledLines
+from profiler_kit.core.source import with_source
 from profiler_kit.runtime.editor import Editor
 from profiler_kit.runtime.source_file import called
 
@@ -131,6 +133,13 @@ def test_edits_within_a_block_that_moves_left_get_its_new_indentation():
 )
 def test_a_first_line_follows_the_imports_and_imports_nothing_earlier(old, new):
     assert after(old, lambda editor, file: editor.at_start("torch", ["torch.x()"])) == new
+
+
+def test_a_patched_copys_slow_line_is_shown_with_that_copys_text():
+    edits = edits_of("gc.collect()\nslow()\n", no_collections)
+    line = Line(file="train.py", line=1, function="<module>", phase="other", ms_per_step=1)
+    sampled = SampledLines(steps=1, samples=1, lines=[line], folder=str(Path.cwd()), edits=edits)
+    assert with_source(sampled, [line]).source["train.py"][1] == "slow()"
 
 
 @pytest.mark.parametrize("tool", [["git", "apply"], ["patch", "-sp1", "-i"]])

@@ -12,6 +12,7 @@ import psutil
 
 from profiler_kit.analysis.lines import summed
 from profiler_kit.core import messages as m
+from profiler_kit.core.edits import Edits
 from profiler_kit.core.lines import PhaseSpans, SampledLines
 from profiler_kit.core.source import with_source
 from profiler_kit.measure.stacks import py_spy
@@ -38,8 +39,9 @@ def rate_for(started: m.Started) -> int:
 
 
 class StackSampler(threading.Thread):
-    def __init__(self, pid: int, rate: int) -> None:
+    def __init__(self, pid: int, rate: int, edits: Edits | None = None) -> None:
         super().__init__(daemon=True)
+        self._edits = edits
         self._pid, self._rate, self._folder = pid, max(LEAST_RATE, rate), ""
         self._times, self._lock, self._is_over = LineTimes(), threading.Lock(), threading.Event()
         self._blocks: deque[PhaseSpans] = deque()
@@ -70,7 +72,7 @@ class StackSampler(threading.Thread):
             steps, samples, lines = self._times.lines(first_step, last_step)
         if not lines:
             return None
-        found = SampledLines(steps=steps, samples=samples, lines=summed(lines), folder=self._folder)
+        found = SampledLines(steps=steps, samples=samples, lines=summed(lines), folder=self._folder, edits=self._edits)
         return with_source(found, found.lines)
 
     def run(self) -> None:
