@@ -14,7 +14,7 @@ from msgspec import structs
 
 from profiler_kit.core.edits import Argument, CannotEdit, Edit, Edits, edited, read_source
 from profiler_kit.runtime import places
-from profiler_kit.runtime.source_file import FUNCTIONS, IMPORTS, SourceFile, called, dotted
+from profiler_kit.runtime.source_file import FUNCTIONS, IMPORTS, Located, SourceFile, called, dotted
 
 
 def literal(value: object) -> str:
@@ -189,7 +189,8 @@ class Editor:
         if any(isinstance(each, ast.Starred) for each in call.args) or not all(each.arg for each in call.keywords):
             raise CannotEdit(f"the call at {file.where(call)} unpacks its arguments, which may hold {name}")
         new, close = f"{name}={code or literal(value)}", file.end(call) - 1
-        if not (arguments := [*call.args, *call.keywords]):
+        arguments: list[Located] = [*call.args, *call.keywords]
+        if not arguments:
             return self.replace(file, close, close, new)
         last = max(arguments, key=file.end)
         rest = re.sub(r"#[^\r\n]*", lambda found: " " * len(found[0]), file.text[file.end(last) : close])

@@ -30,7 +30,7 @@ def follow(steps: StepFinder, request: Watch) -> TorchHooks:
     if request.source or request.config.threads or given_to_script(request.config):
         from profiler_kit.runtime.backends.pytorch.settings.for_scripts import Settings
 
-        settings = Settings(steps, request.config, request.sampling, request.source and request.source.edits)
+        settings = Settings(steps, request.config, request.sampling, request.source.edits if request.source else None)
     hooks = TorchHooks(steps.loop, steps)
     follow_replays(steps)
     if settings:

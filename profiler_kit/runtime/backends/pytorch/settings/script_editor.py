@@ -58,7 +58,19 @@ class ScriptEditor(Editor):
             new = lines(module, dotted(statement.targets[0]))
             if any("torch." in line for line in new):
                 self.need(file, "torch", statement)
-            self.insert_after(file, statement, new)
+            self.insert_after(file, self._last_to_build(file, statement), new)
+
+    def _last_to_build(self, file: SourceFile, made: ast.Assign) -> ast.stmt:
+        """The statements that follow may still add layers, as `model.fc = nn.Linear(...)` does."""
+        last: ast.stmt = made
+        name, block, running = dotted(made.targets[0]), file.block_of(made), {each for _, each in self._running()}
+        for statement in block[block.index(made) + 1 :]:
+            target = statement.targets[0] if isinstance(statement, ast.Assign) else statement
+            if statement in running or dotted(target) == name:
+                break
+            target = target.value if isinstance(target, ast.Subscript) else target
+            last = statement if dotted(target).startswith(f"{name}.") else last
+        return last
 
     def _assignment(self, model: Model, module: nn.Module) -> tuple[SourceFile, ast.Assign]:
         """The statement that first gives the model a name."""
@@ -130,7 +142,7 @@ def _is_editable(file: str) -> bool:
     return file.endswith(".py") and functions.is_users(file) and os.path.isfile(file)
 
 
-def _subclasses(kind: type) -> Iterator[str]:
+def _subclasses(kind: type[object]) -> Iterator[str]:
     yield kind.__name__
     for each in kind.__subclasses__():
         yield from _subclasses(each)
