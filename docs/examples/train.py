@@ -9,12 +9,12 @@ from torchvision import datasets, models, transforms
 
 parser = argparse.ArgumentParser()
 parser.add_argument("--epochs", type=int, default=1)
-parser.add_argument("--workers", type=int, default=0)
+parser.add_argument("--batch-size", type=int, default=8)
 options = parser.parse_args()
 
 augment = transforms.Compose([transforms.ColorJitter(hue=0.1), transforms.Resize(64), transforms.ToTensor()])
 images = datasets.FakeData(128, (3, 512, 512), transform=augment)
-loader = DataLoader(images, batch_size=8, shuffle=True, num_workers=options.workers)
+loader = DataLoader(images, batch_size=options.batch_size, shuffle=True)
 model = models.resnet18(num_classes=10)
 optimizer = torch.optim.SGD(model.parameters(), lr=0.01)
 

@@ -133,10 +133,13 @@ def test_a_compiled_model_in_mixed_precision_and_a_loader_without_workers():
 
 def test_an_edit_that_could_do_harm_is_left_out():
     source = SMALL.replace("loss = model(x).sum()\n        loss.", "(loss := model(x).sum()).")
-    source = source.replace("    return", "    optimizer is None and model.save_pretrained()\n    return")
-    edits, text, _ = patched(source, {"precision": "bf16", "memory_format": "channels_last", "optimizer": "fused"})
+    source = source.replace("    return", "    x is None and torch.jit.trace(model.save_pretrained())\n    return")
+    source = source.replace("num_workers=1", "num_workers=1 if model.training else 0")
+    settings = {"precision": "bf16", "memory_format": "channels_last", "compile": "on", "persistent_workers": "on"}
+    edits, text, _ = patched(source, settings | {"optimizer": "fused"})
     assert text == source.replace("parameters())", "parameters(), fused=True)")
-    assert "more than the forward pass" in edits.left_out["precision"] and "saves" in edits.left_out["memory_format"]
+    reasons = ["more than the forward pass", "saves", "traces or exports", "no workers"]
+    assert all(reason in edits.left_out[name] for name, reason in zip(settings, reasons, strict=True))
 
 
 def test_an_edit_uses_the_scripts_name_for_the_model_and_leaves_its_strings_alone():

@@ -25,6 +25,7 @@ BACKWARD_LINES = (
 )
 
 HOOKS_LINE = "torch._dynamo.config.skip_nnmodule_hook_guards = False  # run later hooks"
+_EXPORTS = r"jit\.trace|onnx\.export|\.to_torchscript\(|\.to_onnx\("
 
 
 def uses_cuda_graphs(config: Config) -> bool:
@@ -133,6 +134,8 @@ class ScriptCompile:
         if by_name := [model.name for model in editor.models if model.is_called_by_name]:
             # A compiled `forward` in its place would keep running the original's weights in a deep copy.
             raise CannotEdit(f"the script calls {by_name[0]}.forward(), which Module.compile() does not reach")
+        if editor.mentions(_EXPORTS):  # No trial lasts until then.
+            raise CannotEdit("the script traces or exports its model, which fails once that is compiled")
         is_mixed = config.is_mixed and "precision" in editor.settings and not config.inference
         editor.at_start("torch", [*(BACKWARD_LINES if is_mixed else []), HOOKS_LINE])
         editor.after_each_model(lambda module, name: [_call(config, f"{name}.compile")], outer=True)

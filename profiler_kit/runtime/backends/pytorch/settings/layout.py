@@ -26,6 +26,7 @@ SHARED = (
     "earlier state_dict(). Only their inputs are channels_last."
 )
 _NEEDS_CONTIGUOUS = r"safetensors|save_pretrained|push_to_hub|\.save_(?:state|model)\(|parameters_to_vector"
+_FLATTENS = r"(?:\b(?:p|param|parameter|weight|grad)|\.data)\.view\("
 
 
 def check(config: Config) -> None:
@@ -185,7 +186,7 @@ class ScriptLayout:
         if not self._is_last:
             return
         # No trial lasts until the script saves or resumes, so the proof would not show these.
-        if editor.is_hugging_face or editor.mentions(_NEEDS_CONTIGUOUS):
+        if editor.is_hugging_face or editor.mentions(f"{_NEEDS_CONTIGUOUS}|{_FLATTENS}"):
             raise CannotEdit("the script saves or flattens its weights in a way that fails for channels_last")
         has_own_fused = "optimizer" in editor.in_use and "optimizer" not in editor.settings
         if has_own_fused and (editor.is_lightning or editor.mentions(r"load_state|resume")):

@@ -106,9 +106,14 @@ class ScriptEditor(Editor):
             if name not in given and not (loader.takes(call, name) and len(call.args) <= _BEFORE_WORKERS):
                 continue  # Such as Accelerate's copy of the script's loader.
             code, count = None, given.get("num_workers")
-            stays = count and dotted(count) and ("workers" not in self.settings or self.argument_for(count, 1))
-            if count and stays and without_workers is not ...:  # Another run may have no workers.
-                code = f"{dotted(count)} > 0" if value is True else f"{value} if {dotted(count)} else {without_workers}"
+            if count and without_workers is not ... and ("workers" not in self.settings or self.argument_for(count, 1)):
+                # Another run, or a later loader from this line, may have no workers.
+                if text := dotted(count):
+                    code = f"{text} > 0" if value is True else f"{value} if {text} else {without_workers}"
+                elif not isinstance(count, ast.Constant):
+                    raise CannotEdit(
+                        f"{file.where(count)} may give a loader no workers, and it would then refuse {name}"
+                    )
             self.set_keyword(file, call, name, value, code)
             edited = True
         if not edited:
