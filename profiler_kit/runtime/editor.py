@@ -218,6 +218,8 @@ class Editor:
 
     def argument_for(self, node: ast.expr, value: object) -> Argument | None:
         """What gives this value to an expression such as `args.workers`, if argparse fills that."""
+        if isinstance(node, ast.Call) and dotted(node.func) == "int" and len(node.args) == 1:
+            node = node.args[0]
         if not (isinstance(node, ast.Attribute) and dotted(node)) or dotted(node.value) == "self" or value is None:
             return None
         calls = (call for file in self.files_with("add_argument") for call in file.calls)

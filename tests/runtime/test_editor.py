@@ -69,7 +69,7 @@ def test_two_keywords_go_into_an_empty_call():
 
 def test_the_scripts_own_option_is_given_and_its_code_stays():
     edits = edits_of(
-        "parser.add_argument('-j', '--num-workers', type=int)\nload(workers=args.num_workers)", two_workers
+        "parser.add_argument('-j', '--num-workers', type=int)\nload(workers=int(args.num_workers))", two_workers
     )
     assert (edits.edits, recipe(edits)) == ([], ["# start it with --num-workers 2"])
     for given in (["-j", "0", "data"], ["--num-workers=0", "data"]):

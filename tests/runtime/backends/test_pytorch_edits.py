@@ -42,6 +42,7 @@ def build():
 
 torch.manual_seed(0)
 net = build()  # the model
+net.apply(lambda layer: isinstance(layer, nn.Conv2d) and nn.init.normal_(layer.weight))
 optimizer = torch.optim.AdamW(net.parameters(), foreach=False)
 loader = DataLoader(
     torch.randn(24, 2, 8, 8),

@@ -2,6 +2,7 @@
 
 import ast
 import os
+import re
 import sys
 from collections.abc import Callable, Iterator
 
@@ -12,9 +13,10 @@ from profiler_kit.runtime import functions
 from profiler_kit.runtime.backends.pytorch.hooks.models import Model
 from profiler_kit.runtime.backends.pytorch.settings.origins import Origins
 from profiler_kit.runtime.editor import Editor
-from profiler_kit.runtime.source_file import LOOPS, SourceFile, called, dotted
+from profiler_kit.runtime.source_file import FUNCTIONS, LOOPS, SourceFile, called, dotted
 
 _RETURN_SELF = ("to", "cuda", "cpu", "float", "train", "eval", "apply", "requires_grad_")
+_DRAWS_WEIGHTS = r"\.apply$|init|reset_parameters|(?:normal|uniform)_$"
 _BEFORE_WORKERS = 5
 """DataLoader's arguments before `num_workers`."""
 
@@ -61,7 +63,7 @@ class ScriptEditor(Editor):
             self.insert_after(file, self._last_to_build(file, statement), new)
 
     def _last_to_build(self, file: SourceFile, made: ast.Assign) -> ast.stmt:
-        """The statements that follow may still add layers, as `model.fc = nn.Linear(...)` does."""
+        """The statements that follow may add layers, or draw weights, which a layout would put in another order."""
         last: ast.stmt = made
         name, block, running = dotted(made.targets[0]), file.block_of(made), {each for _, each in self._running()}
         for statement in block[block.index(made) + 1 :]:
@@ -69,7 +71,10 @@ class ScriptEditor(Editor):
             if statement in running or dotted(target) == name:
                 break
             target = target.value if isinstance(target, ast.Subscript) else target
-            last = statement if dotted(target).startswith(f"{name}.") else last
+            nodes = [] if isinstance(statement, (*FUNCTIONS, ast.ClassDef)) else list(ast.walk(statement))
+            draws = any(isinstance(x, ast.Call) and re.search(_DRAWS_WEIGHTS, dotted(x.func)) for x in nodes)
+            if dotted(target).startswith(f"{name}.") or (draws and name in map(dotted, nodes)):
+                last = statement
         return last
 
     def _assignment(self, model: Model, module: nn.Module) -> tuple[SourceFile, ast.Assign]:
