@@ -106,7 +106,8 @@ def line_changes(before: Side, after: Side) -> list[LineChange]:
             after_ms=new.ms if new else 0.0,
         )
         error = math.sqrt(sum(each.variance for each in (old, new) if each))
-        if abs(change.ms) > max(least_ms, STANDARD_ERRORS * error):
+        is_edited = old and new and old.line.source != new.line.source  # So it is the likely cause beforehand.
+        if abs(change.ms) > max(least_ms, (1 if is_edited else STANDARD_ERRORS) * error):
             found.append(change)
     return sorted(found, key=lambda each: -abs(each.ms))[:MOST_CHANGES]
 

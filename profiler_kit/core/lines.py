@@ -90,6 +90,10 @@ class PhaseSpans(Struct, frozen=True):
     def steps(self) -> list[int]:
         return list(dict.fromkeys(memoryview(self.rows).cast("q")[3::4]))
 
+    def first_step_past(self, moment_ns: int) -> int:
+        rows = memoryview(self.rows).cast("q")
+        return next(step for end_ns, step in zip(rows[1::4], rows[3::4], strict=True) if end_ns > moment_ns)
+
 
 class Slowdown(Struct, frozen=True, kw_only=True):
     """A lasting rise in a watched loop's step time."""
@@ -105,6 +109,9 @@ class Stall(Struct, frozen=True, kw_only=True):
     """A time in which a watched loop took no step."""
 
     after_step: int
+    is_exact: bool = False
+    """Else a second's worth of steps may have come after that one, which the script had yet to report."""
+
     seconds: float
     where: str
     """A sentence for each process."""

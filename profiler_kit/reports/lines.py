@@ -9,7 +9,8 @@ from profiler_kit.reports.document import Bar, Heading, Listing, Paragraph, Part
 from profiler_kit.reports.text import duration, percent, signed
 
 WORTH_A_ROW, FEW_SAMPLES = 0.02, 100
-SOURCE_WIDTH = 100
+SOURCE_WIDTH = 48
+"""What fits beside the figures at 80 columns. The report has the whole line."""
 
 
 def table(result: Result, most: int, whose: str = "") -> list[Part]:
@@ -50,6 +51,8 @@ def source(result: Result) -> list[Part]:
 
 
 def changes(moved: list[LineChange]) -> str:
+    if not moved:
+        return "No one line differs by more than its samples can tell. More --time gives more samples."
     return "\n".join(f"{signed(each.ms)} ms at {place(each.file, each.line)}: {_short(each.source)}" for each in moved)
 
 

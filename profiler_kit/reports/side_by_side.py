@@ -133,7 +133,11 @@ def verdict(result: Result, is_baseline: bool) -> str:
 def _lines(run: Run, members: list[int]) -> list[Part]:
     """The lines that account for each difference, and the slowest ones of the baseline."""
     compared = [(index, run.results[index].comparison) for index in members]
-    rows = [(f"#{index + 1}", lines.changes(found.lines)) for index, found in compared if found and found.lines]
+    rows = [
+        (f"#{index + 1}", lines.changes(found.lines))
+        for index, found in compared
+        if found and found.verdict in ("faster", "slower") and run.results[index].lines
+    ]
     first = run.results[members[0]]
     first = first if first.baseline is None else run.results[first.baseline]
     differing: list[Part] = [Heading("Lines that differ"), Items(rows)] if rows else []

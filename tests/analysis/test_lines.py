@@ -56,6 +56,11 @@ def test_a_line_that_moved_is_no_change_and_one_that_was_edited_is_one():
     assert [(each.line, each.before_ms, each.after_ms) for each in found] == [(5, 10, 30), (9, 0, 6)]
 
 
+def test_an_edited_line_needs_less_evidence():
+    before, after = ([line(1, "other", ms, f"sleep({ms})"), line(2, "other", 20, "log()")] for ms in (10, 18))
+    assert [each.line for each in line_changes(Side(before, 70), Side(after, 70))] == [1]
+
+
 @pytest.mark.parametrize(("samples", "named"), [(50, 0), (5000, 2)])
 def test_a_difference_that_sampling_can_explain_names_no_line(samples, named):
     before, after = ([line(1, "other", ms, "first()"), line(2, "other", 40 - ms, "second(x)")] for ms in (20, 24))

@@ -266,7 +266,7 @@ def main():
 main()
 """)
     (plain,) = profiler_kit.watch("train.py", mlflow=False, trace=False).results
-    assert next(iter(plain.phase_parts_ms["other"])) == "get_batch (train.py:4)"
+    assert next(iter(plain.phase_parts_ms["other"])) == "get_batch (train.py:5)"
     assert plain.run_memory_bytes > plain.peak_memory_bytes + 350e6
     (told,) = profiler_kit.watch("train.py", mlflow=False, trace=False, data_fn="get_batch", precision="bf16").results
     assert told.phase_ms["data"] >= 20 and (told.config.precision, told.samples_per_step) == ("bf16", 8)

@@ -15,6 +15,7 @@ from profiler_kit.analysis.results import measurement_of, results_of, with_analy
 from profiler_kit.storage import store
 from profiler_kit.tracking.client.digest import digest_of
 
+LATER_FIELDS = {"updates_skipped": None, "validation_ms_per_step": None}
 LATER_ADVICE = " Workers can change the data, which `tune` or `run --workers` will check."
 
 
@@ -42,7 +43,7 @@ def test_its_timings_still_give_its_figures_verdicts_and_findings(name):
             found.step_ms, found.unclear_because = None, None
             found.note, found.low, found.high = then.note, then.low, then.high
     results = with_analyses(msgspec.structs.replace(stored, results=results), measurements)
-    results = [msgspec.structs.replace(each, updates_skipped=None) for each in results]  # A later field.
+    results = [msgspec.structs.replace(each, **LATER_FIELDS) for each in results]
     found, then = msgspec.to_builtins(results), msgspec.to_builtins(stored.results)
     for finding in (each for result in found for each in result["findings"]):
         finding["message"] = finding["message"].replace(LATER_ADVICE, "")

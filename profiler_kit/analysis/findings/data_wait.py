@@ -20,6 +20,9 @@ def _persistence(loader: Loader) -> str:
 def _input(seen: TimingEvidence) -> Iterator[Diagnosis]:
     if (share := share_of(seen, DATA)) <= WORTH_SAYING:
         return
+    line = main_line(seen, DATA)
+    if line and any(x.is_exact and (x.file, x.line) == (line.file, line.line) for x in seen.raw.stalls):
+        return  # More workers would not cure a stall.
     loader = seen.raw.facts.loader
     workers = loader.num_workers
     parts = seen.summary.phase_parts_ms.get(DATA, {})
@@ -54,9 +57,10 @@ def _input(seen: TimingEvidence) -> Iterator[Diagnosis]:
     if workers is not None and seen.raw.config.device.startswith("cuda") and not loader.pin_memory:
         advice += " pin_memory=True lets the copy to the GPU overlap."
     said, place = f"The step waits for data {share:.0%} of the time.", loader.loader_made_at
-    if not parts.get(EPOCH_START, 0.0) > parts.get(STEADY_WAIT, 0.0) and (line := main_line(seen, DATA)):
+    is_steady = parts.get(EPOCH_START, 0.0) <= parts.get(STEADY_WAIT, 0.0)
+    if line and is_steady and not line.source.startswith("for "):  # That one only asks for the batch.
         said += f" {line.share / share:.0%} of that is spent at {line.place}: `{line.source}`."
-        advice = f"Make that line cheaper, or do its work ahead of time. {'' if workers is None else advice}"
+        advice = f"Make that work cheaper, or do it ahead of time. {'' if workers is None else advice}"
         place = Place(line.file, line.line)
     yield Diagnosis("input_bound", f"{said} {advice}".strip(), place=place)
 

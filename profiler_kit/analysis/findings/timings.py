@@ -73,7 +73,9 @@ def _remainder(seen: TimingEvidence) -> Iterator[Diagnosis]:
             name, ms = max(named.items(), key=lambda part: part[1])
             advice = " If a function of yours fetches the batches, name it with --data-fn, and it counts as data."
             said = f"{share:.0%} of the step is in no phase, and {ms / (seen.summary.typical_ms or ms):.0%} in {name}."
-            place = Place(line.file, line.line) if (line := main_line(seen, OTHER)) else None
+            if line := main_line(seen, OTHER):
+                said = f"{share:.0%} of the step is in no phase, and {line.share:.0%} at {line.place}: `{line.source}`."
+            place = Place(line.file, line.line) if line else None
             yield Diagnosis(
                 "large_remainder", said + ("" if DATA in (seen.summary.phase_ms or {}) else advice), place=place
             )

@@ -11,7 +11,8 @@ from profiler_kit.core.lines import LineChange, Stall, place
 def _stalled(seen: TimingEvidence) -> Iterator[Diagnosis]:
     if stalls := seen.raw.stalls:
         worst = max(stalls, key=lambda each: each.seconds)
-        said = f"No step ended for {worst.seconds:,.0f} s, soon after step {worst.after_step:,}."
+        when = f"{'' if worst.is_exact else 'within a second '}after step {worst.after_step:,}"
+        said = f"No step ended for {worst.seconds:,.0f} s, {when}."
         more = f" That was the longest of {len(stalls)} stalls." if len(stalls) > 1 else ""
         yield Diagnosis("stalled", f"{said} {worst.where}{more}".strip(), place=_place(worst))
 

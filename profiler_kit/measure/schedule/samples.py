@@ -135,7 +135,8 @@ def count_work(measurement: Measurement) -> None:
 
 def add_trials_lines(measurement: Measurement, trial: Trial, sampler: StackSampler) -> None:
     """A long trial's later steps count only where the figures come from long trials, so they are kept apart."""
-    earlier, timed = measurement.sampled, sampler.lines(last_step=last_step(trial, later=False) if trial.later else inf)
+    last_timed = last_step(trial, later=False) if trial.later else inf
+    earlier, timed = measurement.sampled, sampler.lines(lambda steps: steps[-1] <= last_timed)
     long = pooled(earlier and earlier.long_trials, sampler.lines() if trial.later else None)
     if (found := pooled(earlier, timed)) and long:
         found = structs.replace(with_source(found, long.lines), long_trials=long)

@@ -146,7 +146,9 @@ class Trials:
         """Of the trials that are scripts. All samplers run during every turn, so that they slow each trial alike."""
         for each in self.live:
             if (started := each.job.started) and started.pid:
-                each.sampler = StackSampler(started.pid, rate_for(started) // len(self.live), each.job.source.edits)
+                each.sampler = StackSampler(
+                    started.pid, rate_for(started) // ((len(self.live) + 1) // 2), each.job.source.edits
+                )
         samplers = [(each, each.sampler) for each in self.live if each.sampler]
         try:
             yield

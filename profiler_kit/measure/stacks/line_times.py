@@ -4,7 +4,7 @@ The clock gives each phase's time exactly. The samples that fell into a phase on
 """
 
 from collections import Counter, defaultdict
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from dataclasses import dataclass, field
 from itertools import pairwise
 from typing import NamedTuple
@@ -13,12 +13,12 @@ import numpy as np
 
 from profiler_kit.analysis import stacks
 from profiler_kit.analysis.stacks import Frame, Location
-from profiler_kit.core.lines import Line, PhaseSpans
+from profiler_kit.core.lines import Line, PhaseSpans, is_users
 from profiler_kit.core.measurement import DATA
 from profiler_kit.measure.stacks.py_spy import SampleWindow, StackSample
 
 MAX_STRETCHES = 256
-LAGS_NS = sorted(range(0, 20_000_000, 200_000), key=lambda lag: abs(lag - 1_000_000))
+LAGS_NS = sorted(range(0, 60_000_000, 250_000), key=lambda lag: abs(lag - 2_000_000))
 """How long py-spy may have taken to start its clock, the likeliest first."""
 
 AS_GOOD = 0.97
@@ -92,7 +92,9 @@ class LineTimes:
                 # On a busy machine, py-spy may note a sample's time too late.
                 is_late = (sure := stacks.sure_phase(stack)) in timed and sure != phase
                 if not (is_late or stacks.is_profkits(stack)) and (place := stacks.place_of(stack, loop_lines)):
-                    stretches[block].loop[_Seen(phase, place, stacks.awaits_a_result(stack))] += ns
+                    # A trainer may wait for its batch in native code, as Keras does on TensorFlow.
+                    is_trainers = phase == DATA and not (is_users(place.file) or stacks.is_fetching(stack))
+                    stretches[block].loop[_Seen(phase, place, is_trainers or stacks.awaits_a_result(stack))] += ns
                     stretches[block].samples += ns * loop.rate / 1e9
         others = [(loop, each) for key, each in loop.threads.items() if key != thread]
         for window, samples in [*others, *((child, each) for child in children for each in child.threads.values())]:
@@ -106,28 +108,29 @@ class LineTimes:
             shortest = lengths.index(min(lengths))
             self._stretches[shortest].add(self._stretches.pop(shortest + 1))
 
-    def lines(self, first_step: float = 0, last_step: float = np.inf) -> tuple[float, int, list[Line]]:
-        """How many of those steps were sampled, the count of samples, and the lines."""
+    def lines(self, wanted: Callable[[range], bool] = bool) -> tuple[float, int, list[Line]]:
+        """Of the stretches whose steps are `wanted`: how many steps were sampled, how often, and the lines."""
         total = _Stretch(0, 0)
-        for each in self._stretches:
-            if first_step <= each.first_step and each.last_step <= last_step:
-                total.add(each)
+        stretches = [each for each in self._stretches if wanted(range(each.first_step, each.last_step + 1))]
+        for each in stretches:
+            total.add(each)
         sampled_ns: Counter[str] = Counter()
-        for seen, ns in total.loop.items():
-            sampled_ns[seen.phase] += ns
-        # A sample near a phase's edge may fall into the next, so a place goes to the phase that has most of it.
-        by_place = defaultdict[tuple[Location, bool], dict[str, float]](dict)
+        by_place = defaultdict[tuple[Location, bool], Counter[str]](Counter)
         for (phase, place, waits), ns in total.loop.items():
-            by_place[place, waits][phase] = total.phase_ns[phase] * ns / sampled_ns[phase] / total.steps / 1e6
-        times = []
-        for (place, waits), phase_ms in by_place.items():
-            phase, ms = max(phase_ms, key=phase_ms.__getitem__), sum(phase_ms.values())
-            makers = (waits and _makers(total.workers, phase)) or {place: 1}
-            times += [
-                Line(**each._asdict(), phase=phase, ms_per_step=ms * ns / sum(makers.values()))
-                for each, ns in makers.items()
-            ]
-        return total.steps, round(total.samples), times
+            sampled_ns[phase] += ns
+            by_place[place, waits][phase] += ns
+        times = defaultdict[tuple[Location, str], float](float)
+        for each in stretches:
+            for (seen_in, place, waits), ns in each.loop.items():
+                ms = total.phase_ns[seen_in] * ns / sampled_ns[seen_in] / total.steps / 1e6
+                # A sample near a phase's edge may fall into the next, so a place goes to the phase that has most of it.
+                phase = by_place[place, waits].most_common(1)[0][0]
+                # The workers' lines of the same moments, since a wait may have another cause than the one before.
+                makers = (waits and (_makers(each.workers, phase) or _makers(total.workers, phase))) or {place: 1}
+                for maker, own_ns in makers.items():
+                    times[maker, phase] += ms * own_ns / sum(makers.values())
+        lines = [Line(**place._asdict(), phase=phase, ms_per_step=ms) for (place, phase), ms in times.items()]
+        return total.steps, round(total.samples), lines
 
 
 def _makers(workers: Counter[tuple[str, Location]], phase: str) -> dict[Location, int]:
@@ -143,12 +146,16 @@ def _lag_ns(timeline: _PhaseTimeline, started_ns: int, samples: list[StackSample
     numbers: dict[tuple[Frame, ...], int] = {}
     stack = np.array([numbers.setdefault(each.stack, len(numbers)) for each in samples])
     times_ns, kinds = started_ns + np.array([each.at_ns for each in samples]), len(timeline.names) + 1
+    # The last kind is the time in no span.
+    possible = np.array(
+        [[sure in (None, name) for name in timeline.names] + [True] for sure in map(stacks.sure_phase, numbers)]
+    )
 
     def agreeing(lag_ns: int) -> int:
         span = timeline.at(times_ns + lag_ns)
         phase = np.where(span < 0, kinds - 1, timeline.phase[span])
         counts = np.bincount(stack * kinds + phase, minlength=len(numbers) * kinds)
-        return int(counts.reshape(-1, kinds).max(axis=1).sum())
+        return int((counts.reshape(-1, kinds) * possible).max(axis=1).sum())
 
     scores = list(map(agreeing, LAGS_NS))
     return next(lag for lag, score in zip(LAGS_NS, scores, strict=True) if score >= AS_GOOD * max(scores))
@@ -175,7 +182,7 @@ def _weighed(
 ) -> Iterator[tuple[tuple[Frame, ...], int, int]]:
     """Each stack that was seen in a phase, its block, and the phase's nanoseconds until the next such sample.
 
-    Without a phase, it is every stack, and the time of all spans.
+    Without a phase, it is the stacks and the time of all spans.
     """
     # py-spy writes a stack only when it has changed. One that lasted far longer than a sample was seen again.
     apart_ns = SURELY_AGAIN * 10**9 // rate
@@ -197,6 +204,7 @@ def _weighed(
     elapsed = np.column_stack([lengths.cumsum() - lengths, lengths.cumsum()]).ravel()
     weights = np.diff(np.interp([*times_ns, zero_ns + samples[-1].at_ns], edges, elapsed))
     blocks = timeline.block[np.searchsorted(timeline.end, times_ns).clip(max=len(timeline.end) - 1)]
+    weights *= timeline.at(times_ns) >= 0  # A worker's stack from validation may last into a step.
     for index, block, ns in zip(indexes, blocks, weights, strict=True):
         if ns >= 1:
             yield samples[index].stack, block, int(ns)

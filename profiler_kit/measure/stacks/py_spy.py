@@ -69,15 +69,15 @@ class PySpy:
     def __init__(self, pid: int, rate: int, seconds: int) -> None:
         self._rate, self._output = rate, tempfile.TemporaryFile()  # noqa: SIM115
         options = ["--rate", str(rate), "--duration", str(seconds), "--output", f"/dev/fd/{self._output.fileno()}"]
+        program, self._started_ns = _program(), time.perf_counter_ns()
         self._process = subprocess.Popen(
-            [_program(), "record", "--pid", str(pid), "--idle", "--format", "chrometrace", *_READING, *options],
+            [program, "record", "--pid", str(pid), "--idle", "--format", "chrometrace", *_READING, *options],
             stdin=subprocess.DEVNULL,
             stdout=subprocess.DEVNULL,
             stderr=subprocess.PIPE,
             pass_fds=[self._output.fileno()],
             start_new_session=True,  # The terminal's signals are the script's.
         )
-        self._started_ns = time.perf_counter_ns()
 
     @property
     def has_ended(self) -> bool:

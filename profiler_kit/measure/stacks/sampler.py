@@ -4,6 +4,7 @@ import linecache
 import threading
 import time
 from collections import deque
+from collections.abc import Callable
 from contextlib import suppress
 from itertools import count
 from pathlib import Path
@@ -66,10 +67,10 @@ class StackSampler(threading.Thread):
         self.join()
         self._match(is_last=True)
 
-    def lines(self, first_step: float = 0, last_step: float = float("inf")) -> SampledLines | None:
-        """Of the windows that have ended."""
+    def lines(self, wanted: Callable[[range], bool] = bool) -> SampledLines | None:
+        """Of the windows that have ended, and of the stretches of steps that are `wanted`."""
         with self._lock:
-            steps, samples, lines = self._times.lines(first_step, last_step)
+            steps, samples, lines = self._times.lines(wanted)
         if not lines:
             return None
         found = SampledLines(steps=steps, samples=samples, lines=summed(lines), folder=self._folder, edits=self._edits)

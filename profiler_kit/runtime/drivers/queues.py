@@ -1,7 +1,8 @@
-"""A wait for a queue before the model has run is a wait for data, as with a thread that prefetches batches."""
+"""A wait for a queue or a future before the model has run is a wait for data, as with a thread that prefetches."""
 
 import multiprocessing.queues
 import queue
+from concurrent.futures import Future
 from threading import get_ident
 from typing import Any
 
@@ -9,24 +10,29 @@ from profiler_kit.core.measurement import DATA, OTHER
 from profiler_kit.runtime import faults
 from profiler_kit.runtime.drivers.steps import WAITING, StepFinder
 from profiler_kit.runtime.faults import Function
+from profiler_kit.runtime.loaders import first_shape
 from profiler_kit.runtime.patching import patch
 
 
 def follow_queues(steps: StepFinder) -> None:
     clock = steps.loop.clock
 
-    def as_data(original: Function, *args: Any, **kwargs: Any) -> Any:
+    def as_data(original: Function, source: Any, *args: Any, **kwargs: Any) -> Any:
         clock.limit()
         clock.mark(DATA)
+        item = None
         try:
-            return original(*args, **kwargs)
+            return (item := original(source, *args, **kwargs))
         finally:
+            if isinstance(source, Future) and not first_shape(item):  # It was other work, such as saving.
+                clock.rename(OTHER)
             clock.mark(OTHER)
 
-    def get(original: Function, box: Any, block: bool = True, timeout: float | None = None) -> Any:
-        if get_ident() == steps.thread and block and steps.furthest and steps.state is WAITING and clock.phase == OTHER:
-            return faults.observe(as_data, original, box, block, timeout)
-        return original(box, block, timeout)
+    def waiting(original: Function, *args: Any, **kwargs: Any) -> Any:
+        if get_ident() == steps.thread and steps.furthest and steps.state is WAITING and clock.phase == OTHER:
+            blocks = isinstance(args[0], Future) or kwargs.get("block", args[1] if args[1:] else True)
+            return faults.observe(as_data, original, *args, **kwargs) if blocks else original(*args, **kwargs)
+        return original(*args, **kwargs)
 
-    for kind in (queue.Queue, multiprocessing.queues.Queue):
-        patch(kind, "get", get)
+    for owner, name in ((queue.Queue, "get"), (multiprocessing.queues.Queue, "get"), (Future, "result")):
+        patch(owner, name, waiting)

@@ -88,8 +88,8 @@ def slowdown(data_ms, steps, seed=0):
 
 
 @pytest.mark.parametrize(("steps", "first", "within"), [(300, 200, 0), (100_000, 61_000, 128)])
-def test_a_slowdown_has_its_step_and_phase(steps, first, within):
-    found = slowdown(lambda number: 20.0 * (number >= first), steps)
+def test_a_slowdown_has_its_step_and_phase_whatever_stalls_there_were(steps, first, within):
+    found = slowdown(lambda number: 20.0 * (number >= first) + 15_000 * (number in (100, first + 50)), steps)
     assert abs(found.step - first) <= within and found.phase == "data"
     assert (found.before_ms, found.after_ms) == pytest.approx((10, 30), rel=0.05)
 

@@ -37,14 +37,13 @@ def test_the_wait_for_data_goes_to_the_line_in_the_worker(how):
 
 def test_a_run_that_slows_down_and_then_hangs_in_a_forked_worker(monkeypatch, caplog):
     monkeypatch.setattr(stall_watch, "LEAST_S", 1.5)
-    monkeypatch.setattr(stall_watch, "TIMES_A_PAUSE", 0)
     with caplog.at_level(logging.WARNING):
-        (result,) = profiler_kit.watch(SCRIPT, ["hang"], mlflow=False, trace=False, timeout=4).results
+        (result,) = profiler_kit.watch(SCRIPT, ["hang"], mlflow=False, trace=False, timeout=6).results
     found = findings(result)
     assert (result.status, found["stalled"].line, found["slowed_down"].line) == ("timeout", HANGS, SLOW)
     assert abs(result.slowdown.step - 41) <= 3 and result.slowdown.phase == "data"
     at_once, at_the_end = caplog.messages[-2:]
-    assert at_once.endswith("The script goes on.") and at_the_end.startswith("No step has ended for 4 s. Loader worker")
+    assert at_once.endswith("The script goes on.") and at_the_end.startswith("No step has ended for 6 s. Loader worker")
     assert f"is at slow_lines.py:{HANGS}, in Rows.__getitem__, calling Event.wait. The script waits at" in at_once
 
 

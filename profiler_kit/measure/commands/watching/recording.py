@@ -17,7 +17,7 @@ from profiler_kit.core.errors import ProfkitError
 from profiler_kit.core.facts import Facts
 from profiler_kit.core.measurement import Measurement, Memory, Trial, WarmUp
 from profiler_kit.core.wall_time import Spent
-from profiler_kit.measure.commands.watching.slowdown import StepHistory, with_line
+from profiler_kit.measure.commands.watching.slowdown import StepHistory
 from profiler_kit.measure.commands.watching.tally import Tally
 from profiler_kit.measure.schedule import samples
 from profiler_kit.measure.stacks.sampler import StackSampler, rate_for
@@ -85,6 +85,7 @@ class Recording:
     def _begin(self, started: m.Started) -> None:
         measurement, self.started = self.measurement, started
         if started.pid and not self._sampler:
+            self._history = StepHistory(started.facts.loader.num_workers or 1)
             self._sampler = StackSampler(started.pid, rate_for(started))
         samples.add_facts(measurement, started)
         samples.add_other_programs(measurement, nvml.state_of(started.gpu_ids, self._cards))
@@ -162,7 +163,7 @@ class Recording:
         samples.count_work(measurement)
         if self._sampler:
             samples.set_lines(measurement, self._sampler.lines(), self._sampler)
-            measurement.slowdown = with_line(self._history.slowdown(), self._sampler)
+            measurement.slowdown = self._history.slowdown(self._sampler)
         if tally is self._warming:
             notes.append("The loop ended during warm-up, so these are its first steps, which are often slower.")
         size = 0 if measurement.facts.accumulation else measurement.samples_per_step or 0

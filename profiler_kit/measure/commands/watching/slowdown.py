@@ -18,6 +18,8 @@ MOST_GROUPS = 1024
 LEAST_RISE, LEAST_STEPS, LEAST_S = 1.3, 10, 1.0
 """A rise counts once it has lasted for that many steps and seconds, and for a tenth of the steps."""
 
+NEIGHBOURS, STANDS_OUT = 5, 2
+
 
 @dataclass
 class _StepGroup:
@@ -33,9 +35,10 @@ class _StepGroup:
 class StepHistory:
     """Each step's phases. Of a long loop, it keeps sums over equal groups of steps."""
 
-    def __init__(self) -> None:
+    def __init__(self, size: int = 1) -> None:
+        """A group has at least `size` steps. A loader's workers deliver together, so it takes a batch of each."""
         self._groups: list[_StepGroup] = []
-        self._size = 1
+        self._size = size
 
     def add(self, block: Block, numbers: list[int]) -> None:
         """`numbers` are the script's own counts of the block's steps."""
@@ -52,9 +55,9 @@ class StepHistory:
                 self._groups = [_StepGroup(a.first_step, a.steps + b.steps, a.phase_ms + b.phase_ms) for a, b in pairs]
                 self._size *= 2
 
-    def slowdown(self) -> Slowdown | None:
+    def slowdown(self, sampler: StackSampler | None = None) -> Slowdown | None:
         """From the first change after which the steps stayed slower, to the end."""
-        groups = self._groups
+        groups, long_steps = self._without_long_steps()
         times = [each.step_ms for each in groups]
         cuts = change_points([math.log(max(ms, 1e-6)) for ms in times])
         for cut in cuts:
@@ -67,18 +70,33 @@ class StepHistory:
             before_ms, after_ms = sum(old.values()), sum(new.values())
             if lasts and least_ms > LEAST_RISE * statistics.median(times[:cut]) and after_ms > LEAST_RISE * before_ms:
                 phase = max(new, key=lambda name: new[name] - old.get(name, 0.0))
-                return Slowdown(step=after[0].first_step, before_ms=before_ms, after_ms=after_ms, phase=phase)
+                found = Slowdown(step=after[0].first_step, before_ms=before_ms, after_ms=after_ms, phase=phase)
+                return _with_line(found, sampler, long_steps) if sampler else found
         return None
 
+    def _without_long_steps(self) -> tuple[list[_StepGroup], list[int]]:
+        """A stall or a checkpoint is no level. Gives the other groups, and a step of each that is left out."""
+        times, kept, long_steps = [each.step_ms for each in self._groups], [], []
+        for at, group in enumerate(self._groups):
+            sides = times[max(0, at - NEIGHBOURS) : at], times[at + 1 : at + 1 + NEIGHBOURS]
+            usual_ms = max((statistics.median(side) for side in sides if side), default=math.inf)
+            if group.step_ms > STANDS_OUT * usual_ms and (group.step_ms - usual_ms) * group.steps > 1000 * LEAST_S:
+                long_steps += [group.first_step, group.first_step + group.steps - 1]
+            else:
+                kept.append(group)
+        return kept, long_steps
 
-def with_line(slowdown: Slowdown | None, sampler: StackSampler) -> Slowdown | None:
+
+def _with_line(slowdown: Slowdown, sampler: StackSampler, long_steps: list[int]) -> Slowdown:
     """Add the line whose time rose most in the phase."""
-    if slowdown is None:
-        return None
-    before, after = (
-        Side(lines_of(found, None, {slowdown.phase: slowdown.after_ms}, on_gpu=False), found.samples if found else 0)
-        for found in (sampler.lines(last_step=slowdown.step - 1), sampler.lines(first_step=slowdown.step))
-    )
+
+    def side(first: float, last: float) -> Side:
+        found = sampler.lines(lambda x: first <= x[0] and x[-1] <= last and not any(step in x for step in long_steps))
+        return Side(
+            lines_of(found, None, {slowdown.phase: slowdown.after_ms}, on_gpu=False), found.samples if found else 0
+        )
+
+    before, after = side(0, slowdown.step - 1), side(slowdown.step, math.inf)
     return structs.replace(slowdown, line=next((each for each in line_changes(before, after) if each.ms > 0), None))
 
 

@@ -22,7 +22,7 @@ class StallWatch:
         self._session = session
         self._step_s = self._pause_s = self._began_at = 0.0
         self._open: Stall | None = None
-        self._is_quiet = False
+        self._is_quiet = self._has_timed_steps = False
 
     @property
     def patience_s(self) -> float:
@@ -30,7 +30,10 @@ class StallWatch:
         return math.inf if self._is_quiet else max(LEAST_S, TIMES_A_STEP * self._step_s, TIMES_A_PAUSE * self._pause_s)
 
     def heard(self, message: m.Message | None, after_s: float) -> None:
-        self._pause_s, self._is_quiet = max(self._pause_s, after_s), False
+        self._is_quiet = False
+        if (first := self._session.first) and first.has_timed_steps:  # Start-up and warm-up do not come again.
+            self._pause_s = max(self._pause_s, after_s * self._has_timed_steps)
+            self._has_timed_steps = True
         if self._open and after_s > self._open.seconds:
             self._open = structs.replace(self._open, seconds=after_s)
         if isinstance(message, m.Started):
@@ -39,6 +42,8 @@ class StallWatch:
             self._step_s = sum(map(sum, message.block.phase_ms.values())) / message.block.steps / 1000
             # A script that has finished its training sends its last steps only as it ends.
             if self._open and message.spans and message.spans.end_ns > 1e9 * (self._began_at + self._open.seconds / 2):
+                step = message.spans.first_step_past(int(1e9 * (self._began_at + self._open.seconds / 2)))
+                self._open = structs.replace(self._open, after_step=step - 1, is_exact=True)
                 self._keep()
 
     def report(self, pid: int, quiet_s: float, *, is_ended: bool) -> None:
