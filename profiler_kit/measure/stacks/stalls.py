@@ -55,6 +55,8 @@ def _threads(process: psutil.Process, ranks: Mapping[int, int]) -> list[_Stalled
     for native_id, stack in py_spy.dump(process.pid).items():
         is_main, own = native_id == process.pid, stacks.own_part(stack)
         is_worker = any(frame.function == "_worker_loop" for frame in own)
+        if is_worker and stacks.is_blocked(stack):
+            continue  # It has made its batches, and has nothing to do with the stall.
         matters = is_worker or stacks.is_fetching(stack) or any(is_users(frame.file) for frame in own)
         if not ((matters or (is_main and process.pid in ranks)) and (at := stacks.place_of(stack))):
             continue
