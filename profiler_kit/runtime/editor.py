@@ -145,7 +145,8 @@ class Editor:
             raise CannotEdit(f"{file.name} has no place to import {module}")
         # Never before the script's own import of a framework: it may first set variables that the import reads.
         if module in sys.stdlib_module_names:
-            first = next((each for each in imports if _package(each) != "__future__"), None)
+            earlier = {name for name in sys.stdlib_module_names if name < module}
+            first = next((each for each in imports if _package(each) not in earlier), None)
         else:
             first = next((each for each in imports if _package(each) == module), None)
         at = file.whole_lines(first)[0] if first else file.whole_lines(imports[-1])[1]

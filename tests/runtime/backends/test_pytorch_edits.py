@@ -132,6 +132,19 @@ def test_a_compiled_model_in_mixed_precision_and_a_loader_without_workers():
     )
 
 
+def test_an_option_that_reaches_the_loader_through_a_dict_is_given_as_an_argument():
+    options = """\
+import argparse
+parser = argparse.ArgumentParser()
+parser.add_argument("--workers", type=int, default=0)
+args = parser.parse_args()
+options = {"num_workers": args.workers}
+"""
+    source = options + SMALL.replace("num_workers=1, prefetch_factor=4", "**options")
+    edits, text, _ = patched(source, {"workers": 1})
+    assert (text, new_arguments([], edits.arguments)) == (source, ["--workers", "1"])
+
+
 def test_an_edit_that_could_do_harm_is_left_out():
     source = SMALL.replace("loss = model(x).sum()\n        loss.", "(loss := model(x).sum()).")
     source = source.replace("    return", "    x is None and torch.jit.trace(model.save_pretrained())\n    return")

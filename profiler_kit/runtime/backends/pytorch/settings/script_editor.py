@@ -108,6 +108,10 @@ class ScriptEditor(Editor):
         for loader in (each for each in self.origins.loaders if each.workers or without_workers is ...):
             call = (file := self.file(loader.place.file)).call_at(loader.place)
             given = {each.arg: each.value for each in call.keywords}
+            if None in given and name not in given and (argument := self._unpacked_option(file, name, value)):
+                self.give_argument(argument)
+                edited = True
+                continue
             if name not in given and not (loader.takes(call, name) and len(call.args) <= _BEFORE_WORKERS):
                 continue  # Such as Accelerate's copy of the script's loader.
             code, count = None, given.get("num_workers")
@@ -124,6 +128,14 @@ class ScriptEditor(Editor):
         if not edited:
             raise CannotEdit(f"a library makes the DataLoader, and no call of yours has {name}=")
 
+    def _unpacked_option(self, file: SourceFile, name: str, value: object) -> Argument | None:
+        """For a call with `**options`: the script's option, if the file takes that argument only from it."""
+        values = [each.value for each in file.nodes if isinstance(each, ast.keyword) and each.arg == name]
+        for each in (each for each in file.nodes if isinstance(each, ast.Dict)):
+            values += [x for key, x in zip(each.keys, each.values, strict=True) if getattr(key, "value", None) == name]
+        found = {self.argument_for(each, value) for each in values}
+        return found.pop() if len(found) == 1 else None
+
     def give_trainer(self, name: str, value: object) -> None:
         """Set an option of Lightning's Trainer or of Hugging Face's TrainingArguments."""
         if self.is_hugging_face:
@@ -133,8 +145,9 @@ class ScriptEditor(Editor):
             kinds, parser, flags = {"Trainer"}, "LightningCLI", (f"--trainer.{name}",) * 2
         calls = [(file, call) for file in self.files_with("|".join(kinds)) for call in file.calls]
         calls = [(file, x) for file, x in calls if called(x) in kinds and dotted(x.func) != "transformers.Trainer"]
-        running = {file.path for file, _ in self._running()}
-        calls = [(file, call) for file, call in calls if file.path in running] or calls
+        running = {file for file, _ in self._running()}
+        is_parsed = any(re.search(parser, file.text) for file in running)
+        calls = [(file, call) for file, call in calls if file in running] or ([] if is_parsed else calls)
         if len(calls) == 1:
             self.set_keyword(*calls[0], name, value)
         elif not calls and value is not None and self.mentions(parser):
