@@ -131,7 +131,7 @@ def test_keras_fit_on_tensorflow():
     (result,) = run.results
     assert (result.config.framework, result.config.compile, result.samples_per_step) == ("tensorflow", "on", 4)
     assert result.phase_estimate and all(result.phase_ms.values()) and "input_bound" in codes(result)
-    assert result.analysis.steps == 3 and "Validation" in run.notes[0]
+    assert result.analysis.steps == 3 and result.wall_s.validation > 0
 
 
 def test_the_keras_callback_on_torch():
