@@ -52,6 +52,11 @@ def _judge_loader(reference: SampledLoader, variant: SampledLoader) -> Numerics 
         return verdict(False, "what the training adds or changes never reaches the samples", stale)
     if cause:
         return verdict(None, "the samples that were compared agree, but later ones may not", cause)
+    if bool(reference.workers) != bool(variant.workers) and (
+        read := reference.read_elsewhere or variant.read_elsewhere
+    ):
+        cure = "A worker changes only its own copy. Keep it in shared memory, or work it out in the loop."
+        return verdict(None, f"the samples agree, but fetching changes {read}", cure)
     return None
 
 

@@ -66,6 +66,9 @@ class SampledLoader(Struct, kw_only=True):
     changed: str | None = None
     """An attribute of the dataset that the training changed while workers held copies of it."""
 
+    read_elsewhere: str | None = None
+    """Without workers: state that fetching changes, and the line outside the fetch that reads it."""
+
     shares_file: bool = False
     """Whether several workers moved the offset of one open file."""
 
@@ -104,6 +107,9 @@ class TrainingSample(Struct, kw_only=True):
 
     draws_numbers: bool = False
     """Whether the model uses a random generator, even with dropout off."""
+
+    doubts: list[str] = []
+    """How its settings may do harm that these steps cannot show."""
 
     skipped_updates: int = 0
     files: list[str] = []

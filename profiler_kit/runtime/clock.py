@@ -144,6 +144,15 @@ class Clock:
             self.readings[pin:] = _merged(self.readings[pin:], VALIDATION, self.readings[pin - 1][0] if pin else "")
             self.pinned = None
 
+    def leave_out_calls(self) -> None:
+        """Count the time from the pin to the end of the last call of a model as validation."""
+        readings = self.readings
+        calls = (at for at in range(self.pinned or 0, len(readings)) if readings[at][0] == "forward")
+        end = 1 + max(calls, default=len(readings))
+        later, readings[end:] = readings[end:], []
+        self.leave_out_pinned()
+        readings += later
+
     def limit(self) -> None:
         """Cap the number of readings, so that a loop that never updates cannot fill the memory.
 

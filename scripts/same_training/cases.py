@@ -72,7 +72,9 @@ HARMFUL += _cases(
     """augmentation_ends_in_a_later_epoch:persistent vocabulary_grows_as_it_is_read:workers
     stream_keeps_its_position:workers stream_augments_with_its_own_generator:workers keypoints_in_pixels:bf16
     time_stamps_beside_a_backbone:bf16 blocks_track_a_range_for_quantizing:checkpointing
-    blocks_drop_with_their_own_generator:checkpointing teacher_pass_before_backward:checkpointing""",
+    blocks_drop_with_their_own_generator:checkpointing teacher_pass_before_backward:checkpointing
+    classes_weighted_by_what_was_read:workers temperatures_in_kelvin:bf16 temperatures_with_a_loss_by_hand:bf16
+    pruned_late_through_a_flat_view:channels_last""",
 )
 
 SOUND += _cases(
@@ -81,7 +83,8 @@ SOUND += _cases(
     stream_with_a_shuffle_buffer:workers diffusion:bf16,channels_last,checkpointing gradient_penalty:bf16,fused
     q_learning:bf16,fused mixture_of_experts:bf16,checkpointing contrastive:bf16,channels_last
     low_rank_adapters:bf16,checkpointing noise_and_stochastic_depth:bf16,channels_last
-    weights_in_one_flat_vector:channels_last""",
+    weights_in_one_flat_vector:channels_last pruned_late_and_written_back:channels_last
+    temperatures_with_the_mean_added_in_float32:bf16 cache_whose_size_is_printed:workers""",
 )
 
 LATE = _cases("methods.py", "orthogonal_gradients_after_a_warm_up:fused")

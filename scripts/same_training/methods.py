@@ -109,7 +109,66 @@ def teacher_pass_before_backward():
         optimizer.step()
 
 
+def _counting(self, index):
+    self.tally[index % 4] += 1
+    return TABLE[index]
+
+
+def classes_weighted_by_what_was_read():
+    def reweight(epoch):
+        if epoch >= 3:
+            model[-1].bias.data += torch.tensor(dataset.tally).log()
+
+    dataset, model = Items(_counting, tally=[1] * 4), mlp(8, 4)
+    train_on(shuffled(dataset), epochs=5, each_epoch=reweight, model=model)
+
+
+def _temperatures(loss):
+    model = nn.Linear(16, 2)
+    batch = lambda: ((x := torch.randn(16, 16)), x[:, :2] / 2 + torch.tensor([0, 290]))  # noqa: E731
+    train(model, batch, loss, torch.optim.SGD(model.parameters(), 0.01))
+
+
+def temperatures_in_kelvin():
+    _temperatures(F.mse_loss)
+
+
+def temperatures_with_a_loss_by_hand():
+    _temperatures(lambda output, target: (target - output).square().mean())
+
+
+def _pruned(prune):
+    model = convnet()
+    train(model, images, F.cross_entropy, after_update=lambda step: step == 40 and prune(model[0]))
+
+
+def pruned_late_through_a_flat_view():
+    def prune(layer):
+        values = layer.weight.detach().ravel()
+        values[values.abs() < values.abs().median()] = 0
+
+    _pruned(prune)
+
+
 # These train the same with each setting.
+
+
+def pruned_late_and_written_back():
+    def prune(layer):
+        values = layer.weight.detach().ravel()
+        values[values.abs() < values.abs().median()] = 0
+        layer.weight.data.copy_(values.view_as(layer.weight))
+
+    _pruned(prune)
+
+
+def temperatures_with_the_mean_added_in_float32():
+    _temperatures(lambda output, target: F.mse_loss(output.float() + torch.tensor([0, 290]), target))
+
+
+def cache_whose_size_is_printed():
+    dataset = Items(lambda self, index: self.kept.setdefault(index, TABLE[index]), kept={})
+    train_on(shuffled(dataset), each_epoch=lambda epoch: print(len(dataset.kept)))
 
 
 def weights_in_one_flat_vector():

@@ -27,6 +27,13 @@ def _is_cut(seen: TraceEvidence) -> bool:
     return seen.explanation.dropped_events > seen.explanation.events / 100 or bool(seen.losses)
 
 
+def _is_much(found: Explanation, share: float, limit: float) -> bool:
+    """Whether a share of the traced work is over a limit, and is over half of that limit of the step too."""
+    # Tracing slows the host's operators as it does the step, and leaves a device's kernels as they are.
+    step_ms = (found.pace_ms or 0.0) / (max(1.0, found.tracing_slowdown or 1.0) if found.basis == "device" else 1.0)
+    return share > limit and share * found.work_ms > limit / 2 * step_ms
+
+
 def _damage(seen: TraceEvidence) -> Iterator[Diagnosis]:
     dropped, repaired = seen.explanation.dropped_events, seen.explanation.repaired_events
     first = [f"The first damage is at byte {seen.first_damage:,}."] if seen.first_damage else []
@@ -106,23 +113,28 @@ def _communication(seen: TraceEvidence) -> Iterator[Diagnosis]:
 def _costly_kinds(seen: TraceEvidence) -> Iterator[Diagnosis]:
     found = seen.explanation
     of = "of device time" if found.basis == "device" else "of operator time"
-    if seen.layout_share > WORTH_SAYING:
+    if _is_much(found, seen.layout_share, WORTH_SAYING):
         text = f"Changing the layout of tensors takes {seen.layout_share:.0%} {of}."
         advice = "Try {}, and look for .contiguous() or .reshape() after a permute."
         yield Diagnosis("layout_conversions", text, advice, (OTHER_LAYOUT,))
-    if seen.cast_share > WORTH_SAYING and not seen.has_16_bit_floats:
+    casts_much = _is_much(found, seen.cast_share, WORTH_SAYING)
+    if casts_much and not seen.has_16_bit_floats:
         advice = "Look for casts in the step, such as .float(), and keep the data in the model's dtype."
         yield Diagnosis("dtype_conversions", f"Casting tensors takes {seen.cast_share:.0%} {of}.", advice)
-    elif seen.cast_share > WORTH_SAYING:
+    elif casts_much:
         advice = "Mixed precision casts every weight in every step: try a larger batch, compiling, or {}."
         yield Diagnosis(
             "dtype_conversions", f"Casting tensors takes {seen.cast_share:.0%} {of}.", advice, (BF16_WEIGHTS,)
         )
-    if seen.fill_share > FILLING:
+    if _is_much(found, seen.fill_share, FILLING):
         text = f"Deterministic mode fills each new tensor, which takes {seen.fill_share:.0%} {of}."
         advice = "Set torch.utils.deterministic.fill_uninitialized_memory = False. Only code that reads an empty "
         yield Diagnosis("deterministic_fill", text, advice + "tensor needs the fill.")
-    if seen.optimizer_share > HEAVY_OPTIMIZER:
+    # Where the host holds the GPU back, launching the update's many kernels is what costs.
+    launches_long = found.basis == "device" and found.phase_ms.get("update", 0) > WORTH_SAYING * (found.pace_ms or 0)
+    if _is_much(found, seen.optimizer_share, HEAVY_OPTIMIZER) or (
+        launches_long and seen.optimizer_share > HEAVY_OPTIMIZER
+    ):
         text = f"The update takes {seen.optimizer_share:.0%} {of}."
         is_fused = any(re.match(r"aten::_fused_(adam|sgd|adagrad)", operator.name) for operator in found.operators)
         if is_fused or FUSABLE.isdisjoint(seen.optimizers):
@@ -142,7 +154,7 @@ def _roofline(seen: TraceEvidence) -> Iterator[Diagnosis]:
         for row in found.roofline.operators
         if row.misaligned and re.search("NVIDIA|Tesla", found.devices[0].card or "")
     ]
-    if (share := sum(row.to_win_ms for row in rows) / found.work_ms) > MISALIGNED:
+    if _is_much(found, share := sum(row.to_win_ms for row in rows) / found.work_ms, MISALIGNED):
         size = rows[0].misaligned[-1]
         yield Diagnosis(
             "misaligned_dimensions",

@@ -98,6 +98,8 @@ def compare(take: Take, reference: Config, config: Config) -> Numerics:
             found = data if is_repeatable else Numerics(ok=None, message=NOT_REPEATABLE)
         elif found.ok is False and ours.draws_numbers and _draws_otherwise(reference, config):
             found = structs.replace(found, ok=None, message=f"{found.message} {DRAWS_NUMBERS}")
+    if found.ok and theirs.doubts:
+        found = structs.replace(found, ok=None, message=f"The steps that were compared agree. {theirs.doubts[0]}")
     # Other settings reach the data only through the model's results, and the updates show what that does.
     compared = _data_compared(*streams or (ours, theirs)) if data.ok or changes_loading else Compared(ranks=ours.ranks)
     judged = found.compared or Compared()
@@ -149,7 +151,7 @@ class Checker:
         self._samples: dict[object, TrainingSample] = {}
 
     def check(self, job: Job, site: Site) -> None:
-        log.debug("checking the numerics of %s", job.measurement.label)
+        log.debug("checking the numerics of %s", job.measurement.label or os.path.basename(job.config.model))
         config = job.config
         while True:
             try:

@@ -23,6 +23,7 @@ _SAVERS = {
     "safetensors.numpy": "save_file",
     "transformers.modeling_utils": "PreTrainedModel.save_pretrained",
     "transformers.trainer": "Trainer.save_model Trainer._save_checkpoint",
+    "transformers.trainer_callback": "CallbackHandler.on_save",
     "accelerate.accelerator": "Accelerator.save_state Accelerator.save_model",
     "lightning.fabric.fabric": "Fabric.save",
     "lightning.pytorch.trainer.trainer": "Trainer.save_checkpoint",

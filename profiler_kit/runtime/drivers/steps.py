@@ -117,6 +117,9 @@ class StepFinder:
         """`backward` or `epoch`, if the latest event ended one."""
 
         self._batches: _Batches | None = None
+        self._is_last_batch = False
+        """Whether the loader has ended ahead of this cycle, so that no request for a batch marks the cycle's end."""
+
         self._in_train_mode = self._after_validation = self._validated_in_train_mode = False
         self._evaluated_in = deque([0], maxlen=2)
         self._evaluated_rows: int | None = None
@@ -159,6 +162,7 @@ class StepFinder:
     def after_batch(self, samples: int | None, epoch: Epoch) -> None:
         self._clock.mark(OTHER)
         if not epoch.has_begun:
+            self._is_last_batch = False
             epoch.has_begun, epoch.feeds_training, epoch.validates = True, False, False
         if self._batches is None:
             self._batches = _Batches(epoch, samples, samples or math.nan, epoch)
@@ -169,7 +173,7 @@ class StepFinder:
 
     def after_epoch(self) -> None:
         """The wait that found no more batches belongs to the epoch that it ends."""
-        self._just_ended = "epoch"
+        self._just_ended, self._is_last_batch = "epoch", self._after_validation or self._batches is not None
         self._clock.rename(STARTING)  # It ends the workers, which the next epoch starts again.
         if self._batches is None:  # Else the loop reads ahead, and has yet to show what its batches are for.
             if self._after_validation:
@@ -298,11 +302,7 @@ class StepFinder:
     def finish(self) -> None:
         """End the loop. Nothing follows its last validation, which so ends with its last call of the model."""
         if self.loop.steps_seen and self.state not in (WAITING, TRAINED) and self._is_validation(None):
-            readings = self._clock.readings
-            end = 1 + max((at for at, each in enumerate(readings) if each[0] == "forward"), default=len(readings))
-            later, readings[end:] = readings[end:], []
-            self._clock.leave_out_pinned()
-            readings += later
+            self._clock.leave_out_calls()
         self.loop.finish()
 
     def _end_step_if_over(self, is_over: bool) -> None:
@@ -325,11 +325,15 @@ class StepFinder:
             self._validated_in_train_mode = self._in_train_mode
             if self._batches:
                 self._batches.latest.validates = True
-            self._clock.leave_out_pinned()
+            if self._is_last_batch:
+                self._clock.leave_out_calls()
+            else:
+                self._clock.leave_out_pinned()
             self.loop.validated()
         elif self._batches:
             self._step_samples += self._batches.samples
         self.state, self._batches, self._clock.pinned, self._evaluated_rows = WAITING, None, None, None
+        self._is_last_batch = False
 
     def _is_validation(self, next_epoch: Epoch | None) -> bool:
         """Whether a cycle that trained nothing was surely validation. In doubt, its time stays in the step."""

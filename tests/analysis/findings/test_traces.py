@@ -56,6 +56,12 @@ def communicating(start):
         ("dtype_conversions", copying("aten::_to_copy", 300, "c10::Half"), copying("aten::_to_copy", 10, "c10::Half")),
         ("layout_conversions", copying("aten::_to_copy", 300), copying("aten::_to_copy", 10)),
         ("heavy_optimizer", updating(400), updating(50)),
+        ("heavy_optimizer", updating(400), [mark("ProfilerStep#1", 0, 10_000), *updating(400)[1:]]),
+        (
+            "layout_conversions",
+            [STEP, *copying("aten::contiguous", 300)],
+            [mark("ProfilerStep#1", 0, 10_000), *copying("aten::contiguous", 300)],
+        ),
         ("graph_breaks", compiled(300), compiled(600)),
         ("exposed_communication", communicating(1000), communicating(500)),
     ],

@@ -83,8 +83,9 @@ _NAMES = {
     },
     NUMERICS: {
         "_C._functorch": "peek_interpreter_stack",
-        "": "rand_like randn_like seed _inductor.config.fallback_random nn.modules.batchnorm._BatchNorm",
-        "nn.functional": "dropout dropout1d dropout2d dropout3d alpha_dropout feature_alpha_dropout",
+        "": "Tensor.__sub__ rand_like randn_like seed _inductor.config.fallback_random nn.modules.batchnorm._BatchNorm",
+        "nn.functional": "dropout dropout1d dropout2d dropout3d alpha_dropout feature_alpha_dropout "
+        "mse_loss l1_loss smooth_l1_loss huber_loss gaussian_nll_loss",
         "utils.data": "dataloader._DatasetKind.create_fetcher _utils.fetch._IterableDatasetFetcher.self.dataset_iter",
     },
     # The sandbox is installed before torch is imported, so it wraps these itself.

@@ -53,10 +53,10 @@ def _of_tensor(tensor: Tensor) -> object:
     return tuple(tensor.shape), zlib.crc32(flat.view(torch.uint8).numpy().tobytes())
 
 
-def of_attributes(dataset: Any) -> dict[str, object]:
+def of_variables(variables: dict[str, Any]) -> dict[str, object]:
     """All that a worker's copy would miss a change of. Memory that the workers share is left out."""
     found: dict[str, object] = {}
-    for name, value in reachable.walk([("dataset", dataset)], _is_opaque):
+    for name, value in reachable.walk(variables.items(), is_opaque):
         if isinstance(value, _SCALARS):
             found[name] = value if value == value else None
         elif isinstance(value, list | dict | deque | set):
@@ -76,5 +76,5 @@ def _owns_memory(array: np.ndarray) -> bool:
     return array.base is None or (type(array.base) is np.ndarray and _owns_memory(array.base))
 
 
-def _is_opaque(value: Any) -> bool:
+def is_opaque(value: Any) -> bool:
     return isinstance(value, Tensor | np.ndarray) or type(value).__module__.startswith(("multiprocessing", "queue"))

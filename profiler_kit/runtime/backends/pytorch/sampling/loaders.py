@@ -4,7 +4,7 @@ import itertools
 import os
 import time
 from collections.abc import Callable, Iterator
-from contextlib import ExitStack, suppress
+from contextlib import ExitStack, nullcontext, suppress
 from dataclasses import dataclass, field
 from typing import Any
 
@@ -13,11 +13,15 @@ from torch.utils.data import IterableDataset, get_worker_info
 from profiler_kit.core.training_sample import EPOCH_STEPS, SampledEpoch, SampledLoader, Sampling
 from profiler_kit.runtime.backends.pytorch import patches
 from profiler_kit.runtime.backends.pytorch.sampling import checksums, fetcher, randomness
+from profiler_kit.runtime.backends.pytorch.sampling.dataset_state import DatasetState
 
 Function = Callable[..., Any]
 
 MOST_LOADERS = 64
 VALIDATION_BATCHES = 8
+INSPECTED_BATCHES = (1, 4, EPOCH_STEPS)
+"""After these, the dataset's state is read."""
+
 MOST_RECORDED, STREAM_S = 20_000, 3.0
 """An epoch's record has at most this many samples, and a stream is read past the cut for at most that long."""
 
@@ -36,6 +40,8 @@ class _Followed:
 
     attributes: dict[str, object] = field(default_factory=dict)
     """Of its dataset, as its workers began."""
+
+    state: DatasetState | None = None
 
 
 @dataclass
@@ -106,8 +112,10 @@ class LoaderSampler:
             fetchers.files = fetcher.open_files() if loader.num_workers > 1 else []
             followed.files, followed.attributes = (
                 fetcher.offsets(fetchers.files),
-                checksums.of_attributes(loader.dataset),
+                checksums.of_variables({"dataset": loader.dataset}),
             )
+        if not (loader.num_workers or followed.state):
+            followed.state = DatasetState(loader)
         _seed_sampler(loader, (reading.key, "workers"))
         with ExitStack() as stack:
             stack.enter_context(randomness.seeded(randomness.GLOBAL, reading.key))
@@ -155,8 +163,10 @@ class LoaderSampler:
     def _read(self, reading: _Reading, iterator: Any) -> Any:
         followed, record = reading.followed, reading.followed.record
         self._is_fetching = True
+        is_inspected = reading.batches + 1 in INSPECTED_BATCHES and len(record.epochs) == 1
         try:
-            fetched = self._fetch(iterator)
+            with followed.state.fetching() if followed.state and is_inspected else nullcontext():
+                fetched = self._fetch(iterator)
         except StopIteration:
             reading.epoch.ended, reading.is_over = reading.samples < MOST_RECORDED, True
             raise
@@ -173,8 +183,8 @@ class LoaderSampler:
         # A worker that opened the file again has an offset of its own, and leaves ours as it was.
         moved = fetcher.offsets(list(notes.moved_files))
         record.shares_file |= any(offset != followed.files.get(file) for file, offset in moved.items())
-        if record.workers and not record.changed and reading.batches in (1, 4, EPOCH_STEPS):
-            now = checksums.of_attributes(followed.loader.dataset)
+        if record.workers and not record.changed and reading.batches in INSPECTED_BATCHES:
+            now = checksums.of_variables({"dataset": followed.loader.dataset})
             record.changed = next(
                 (name for name, was in followed.attributes.items() if now.get(name, was) != was), None
             )
@@ -207,9 +217,11 @@ class LoaderSampler:
         return patches.get("torch.utils.data.DataLoader.__iter__")(loader)
 
     def have_persistent_workers(self) -> bool:
-        return any(each.is_persistent for each in self.records())
+        return any(each.record.is_persistent for each in self._followed.values())
 
     def records(self) -> list[SampledLoader]:
+        for each in self._followed.values():
+            each.record.read_elsewhere = each.state.read_elsewhere() if each.state else None
         return [each.record for each in self._followed.values()]
 
 

@@ -1,7 +1,5 @@
 """Sample a script's training: its data, its first step, and its state after several updates."""
 
-import os
-import sys
 from collections.abc import Callable
 from contextlib import ExitStack
 from typing import Any
@@ -13,10 +11,9 @@ from torch import Tensor, nn
 
 from profiler_kit.core.config import Config
 from profiler_kit.core.training_sample import LATER_EPOCHS, SNAPSHOT_STEPS, STEPS, Sampling, TrainingSample, Values
-from profiler_kit.runtime import functions
 from profiler_kit.runtime.backends.pytorch import nest, patches
 from profiler_kit.runtime.backends.pytorch.hooks.models import Model, Models
-from profiler_kit.runtime.backends.pytorch.sampling import randomness, rounding, state
+from profiler_kit.runtime.backends.pytorch.sampling import lost_writes, randomness, rounding, state, targets, users_code
 from profiler_kit.runtime.backends.pytorch.sampling.loaders import LoaderSampler
 from profiler_kit.runtime.backends.pytorch.settings import switches
 from profiler_kit.runtime.drivers.steps import StepFinder
@@ -47,6 +44,10 @@ class ScriptSampler:
         if self._rounded_to:
             rounding.round_in_layers(self._rounded_to, for_life)
         self._loaders = LoaderSampler(sampling, lambda: steps.loop.steps_seen, for_life)
+        self._targets = targets.Targets(config, for_life)
+        self._stack: lost_writes.Stack = []
+        """Of a step, once a weight is channels_last."""
+
         self._for_life = for_life
 
     def attach(self, models: Models) -> None:
@@ -82,7 +83,7 @@ class ScriptSampler:
         return original(context)
 
     def _backward(self, original: Function, outputs: Any, *args: Any, **kwargs: Any) -> Any:
-        if self._in_backward or self._models.running or STEPS in self._states or _is_being_traced():
+        if self._in_backward or self._models.running or STEPS in self._states or targets.is_being_traced():
             return original(outputs, *args, **kwargs)
         self._in_backward = True
         try:
@@ -132,7 +133,9 @@ class ScriptSampler:
         if taken in (*SNAPSHOT_STEPS, STEPS) or is_last:
             tensors = state.with_others(self._tensors(), state.script_variables()) | self._tensors(state.attributes_of)
             self._states.setdefault(taken, self._snapshots.take(tensors))
-            self._note_bits([each for kind, each in tensors.values() if kind == "weights"])
+            self._note_bits(weights := [each for kind, each in tensors.values() if kind == "weights"])
+            if self._config.memory_format == "channels_last" and any(map(lost_writes.is_reordered, weights)):
+                self._stack = self._stack or lost_writes.stack()
 
     def _note_bits(self, weights: list[Tensor]) -> None:
         """The script's own autocast or weights may be coarser than anything that the config asks for."""
@@ -157,21 +160,7 @@ class ScriptSampler:
             loaders=self._loaders.records(),
             draws_numbers=self._draws_numbers,
             skipped_updates=self._skipped,
-            files=_imported_files(),
+            files=users_code.imported_files(),
+            doubts=[*self._targets.doubts(), *(lost_writes.doubts(self._stack) if self._stack else ())],
             raised=None if is_complete else raised,
         )
-
-
-def _imported_files() -> list[str]:
-    found = {sys.executable, sys.argv[0]}
-    for name, module in list(sys.modules.items()):
-        file = getattr(module, "__dict__", {}).get("__file__")
-        if isinstance(file, str) and name.partition(".")[0] not in sys.stdlib_module_names:
-            found |= {file} if "." not in name or functions.is_users(file) else set()
-    return sorted(os.path.abspath(file) for file in found if os.path.isfile(file))
-
-
-def _is_being_traced() -> bool:
-    """Whether backward runs for the compiler, `torch.func` or a CUDA graph, where no value can be read."""
-    is_captured = torch.cuda.is_initialized() and torch.cuda.is_current_stream_capturing()
-    return bool(torch._guards.CompileContext.try_get() or torch._C._functorch.peek_interpreter_stack() or is_captured)

@@ -13,7 +13,7 @@ from profiler_kit.core.config import Config
 from profiler_kit.core.training_sample import SNAPSHOT_STEPS, STEPS, Sampling, TrainingSample, Values
 from profiler_kit.runtime.backends import Alive, Build, numerics, take_step
 from profiler_kit.runtime.backends.pytorch import nest, patches
-from profiler_kit.runtime.backends.pytorch.sampling import randomness, rounding, state
+from profiler_kit.runtime.backends.pytorch.sampling import randomness, rounding, state, targets
 from profiler_kit.runtime.backends.pytorch.sampling.loaders import LoaderSampler
 from profiler_kit.runtime.backends.pytorch.settings import for_workloads, switches
 from profiler_kit.runtime.backends.pytorch.step import TorchStep
@@ -28,6 +28,7 @@ def sample(build: Build, config: Config, sampling: Sampling, alive: Alive) -> Tr
     with ExitStack() as undo:
         taken = 0
         loaders = LoaderSampler(sampling, lambda: taken, undo)
+        regression = targets.Targets(config, undo)
         workload, next_batch = build(config)
         randomness.align_draws(undo, compiles=config.compiles)
         model, batch = for_workloads.place(workload, config)
@@ -84,6 +85,7 @@ def sample(build: Build, config: Config, sampling: Sampling, alive: Alive) -> Tr
             loaders=loaders.records(),
             draws_numbers=draws_numbers,
             skipped_updates=skipped,
+            doubts=list(regression.doubts()),
         )
 
 
