@@ -2,7 +2,7 @@
 
 from profiler_kit.analysis.findings import mistakes, timings, traces, troubles
 from profiler_kit.analysis.findings.advice import Command, worded
-from profiler_kit.analysis.findings.evidence import TimingEvidence
+from profiler_kit.analysis.findings.evidence import WORTH_SAYING, TimingEvidence, share_of
 from profiler_kit.core.explanations import Explanation, Finding, TraceEvidence
 from profiler_kit.core.measurement import DATA
 
@@ -19,5 +19,7 @@ def diagnose(evidence: TimingEvidence | TraceEvidence | list[Explanation], comma
     known = {finding.code for finding in found}
     if DATA in (evidence.summary.phase_ms or {}):
         known.add("input_bound")  # A few traced steps say less of a loader than all the timed ones.
+    if "update" in (evidence.summary.phase_ms or {}) and share_of(evidence, "update") < WORTH_SAYING:
+        known.add("heavy_optimizer")
     traced = evidence.raw.analysis.findings if evidence.raw.analysis else []
     return found + [mistakes.with_place(each, evidence.raw.facts) for each in traced if each.code not in known]

@@ -130,11 +130,9 @@ def _costly_kinds(seen: TraceEvidence) -> Iterator[Diagnosis]:
         text = f"Deterministic mode fills each new tensor, which takes {seen.fill_share:.0%} {of}."
         advice = "Set torch.utils.deterministic.fill_uninitialized_memory = False. Only code that reads an empty "
         yield Diagnosis("deterministic_fill", text, advice + "tensor needs the fill.")
-    # Where the host holds the GPU back, launching the update's many kernels is what costs.
-    launches_long = found.basis == "device" and found.phase_ms.get("update", 0) > WORTH_SAYING * (found.pace_ms or 0)
-    if _is_much(found, seen.optimizer_share, HEAVY_OPTIMIZER) or (
-        launches_long and seen.optimizer_share > HEAVY_OPTIMIZER
-    ):
+    # An update of many small operators costs more than their own time.
+    update_ms = max(found.phase_ms.get("update", 0), seen.optimizer_share * found.work_ms)
+    if seen.optimizer_share > HEAVY_OPTIMIZER and update_ms > WORTH_SAYING * (found.pace_ms or 0):
         text = f"The update takes {seen.optimizer_share:.0%} {of}."
         is_fused = any(re.match(r"aten::_fused_(adam|sgd|adagrad)", operator.name) for operator in found.operators)
         if is_fused or FUSABLE.isdisjoint(seen.optimizers):

@@ -116,6 +116,14 @@ def test_validation_is_left_out(follow, validation, ms):
     assert follow(STEP * 3 + validation + STEP * 2) == ([(PHASES, 4)] * 4, ms)
 
 
+@pytest.mark.parametrize("batches", [1, 3])
+def test_validation_that_reads_ahead_ends_with_its_last_batch(follow, batches):
+    earlier = [*batch(HELD_OUT), *EVALUATION] * (batches - 1)
+    last = [("before_batch", HELD_OUT), ("after_epoch",), *EVALUATION]
+    steps, validation_ms = follow([*STEP * 3, ("before_epoch",), *batch(HELD_OUT), *earlier, *last, 100, *STEP * 2])
+    assert (steps[2][0], validation_ms) == (PHASES | {"other": 100}, 10 * batches)
+
+
 def test_an_evaluation_in_every_step_belongs_to_it(follow):
     steps, validation_ms = follow([*STEP, *EVALUATION] * 6)
     assert (steps[-3:], validation_ms) == ([(PHASES | {"forward": 6}, 4)] * 3, 0)
