@@ -56,6 +56,24 @@ def test_harmful_settings_are_named_and_sound_ones_pass(name, ok, said):
     assert (found.ok, said in found.message) == (ok, True), found
 
 
+def passes_in_bf16():
+    from same_training import forked
+
+    return forked.check(["train.py"], precision="bf16").ok
+
+
+def test_a_regression_loss_can_still_be_scripted():
+    Path("train.py").write_text("""
+import torch
+model, loss = torch.nn.Linear(2, 2), torch.jit.script(torch.nn.MSELoss())
+optimizer = torch.optim.SGD(model.parameters(), 0.01)
+for _ in range(3):
+    loss(model(torch.ones(1, 2)), torch.ones(1, 2)).backward()
+    optimizer.step()
+""")
+    assert in_new_process(passes_in_bf16)
+
+
 def bits_of(name):
     from same_training import forked
 

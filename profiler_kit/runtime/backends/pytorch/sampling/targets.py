@@ -32,8 +32,11 @@ class Targets:
 
         if self._dtype.itemsize < 4:
             # A subtraction begins every regression loss that is written by hand.
-            for path in ("Tensor.__sub__", *(f"nn.functional.{name}" for name in _LOSSES)):
-                undo.callback(patches.patch(f"torch.{path}", self._meet))
+            for name in ("Tensor.__sub__", *(f"nn.functional.{each}" for each in _LOSSES)):
+                original = patches.get(path := f"torch.{name}")
+                undo.callback(patches.patch(path, self._meet))
+                # TorchScript compiles this in the wrapper's place.
+                patches.get(path).__prepare_scriptable__ = lambda original=original: original
 
     def _meet(self, original: Callable[..., Any], *args: Any, **kwargs: Any) -> Any:
         if not torch.compiler.is_compiling() and self._calls < MOST_CALLS:
