@@ -61,11 +61,11 @@ class Origins:
         elif _is_by_hugging_face(made, stack[0]):
             self.by_hugging_face.add(type(made).__name__)
         elif users:
-            found = Made(places.Call.of(users[0], stack[0]).place, type(made), users[0] is stack[0])
+            found = (places.Call.of(users[0], stack[0]).place, type(made), users[0] is stack[0])
             if isinstance(made, DataLoader):
-                self.loaders[found._replace(workers=made.num_workers)] = None
+                self.loaders[Made(*found, workers=made.num_workers)] = None
             else:
-                self.optimizers[found._replace(optimizer=weakref.ref(made))] = None
+                self.optimizers[Made(*found, optimizer=weakref.ref(made))] = None
 
 
 def _initialises(frame: FrameType, made: object) -> bool:
