@@ -129,11 +129,11 @@ class ScriptEditor(Editor):
             raise CannotEdit(f"a library makes the DataLoader, and no call of yours has {name}=")
 
     def _unpacked_option(self, file: SourceFile, name: str, value: object) -> Argument | None:
-        """For a call with `**options`: the script's option, if the file takes that argument only from it."""
+        """For a call with `**options`: the one option of the script from which its file takes that argument."""
         values = [each.value for each in file.nodes if isinstance(each, ast.keyword) and each.arg == name]
         for each in (each for each in file.nodes if isinstance(each, ast.Dict)):
             values += [x for key, x in zip(each.keys, each.values, strict=True) if getattr(key, "value", None) == name]
-        found = {self.argument_for(each, value) for each in values}
+        found = {self.argument_for(each, value) for each in values} - {None}
         return found.pop() if len(found) == 1 else None
 
     def give_trainer(self, name: str, value: object) -> None:
