@@ -167,10 +167,12 @@ def test_a_signal_during_a_collection_reaches_the_script():
         while kept and time.monotonic() < deadline:
             gc.collect()
 
+    others, gc.callbacks[:] = gc.callbacks[:], []  # Hypothesis has one in Python, which would swallow the signal.
     timer.start()
     try:
         with pytest.raises(KeyboardInterrupt):
             collect()
     finally:
         timer.stop()
+        gc.callbacks[:] = others
         signal.signal(signal.SIGVTALRM, before)
