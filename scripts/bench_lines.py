@@ -69,10 +69,11 @@ def bare(name: str, **variables: str) -> list[Interval]:
         return read_meter(Path(log.name))
 
 
-def watched(name: str, steps: int, **variables: str) -> dict[str, Any]:
+def watched(name: str, steps: int, *command: str, **variables: str) -> dict[str, Any]:
     with tempfile.TemporaryDirectory() as folder:
         output = Path(folder, "watched.json")
-        start(name, steps, PROFKIT, "watch", "--no-mlflow", "--runs-dir", folder, "--output", str(output), **variables)
+        options = "--no-mlflow", "--runs-dir", folder, "--output", str(output)
+        start(name, steps, PROFKIT, "watch", *options, *command, **variables)
         return json.loads(output.read_text())["results"][0]
 
 
@@ -113,23 +114,24 @@ def score_line(name: str) -> tuple[bool, str]:
     return abs(found - truth) <= 0.10, said
 
 
-def true_wall_s(intervals: list[Interval], launched: float) -> dict[str, float]:
+def true_wall_s(intervals: list[Interval], launched: float, ended: float) -> dict[str, float]:
     """The parts of a watched run. Its steps are alike, so what they take beyond the median is the profiling."""
     steps = [step.seconds for step in of_kind(intervals, "step")]
     parts = {"startup": intervals[0].began - launched, "steps": len(steps) * statistics.median(steps)}
     parts["profiling"] = max(0, sum(steps) - parts["steps"])
     parts |= {kind: sum(each.seconds for each in of_kind(intervals, kind)) for kind in ("validation", "checkpoints")}
-    total = intervals[-1].ended - launched
+    total = ended - launched
     return parts | {"other": total - sum(parts.values()), "total": total}
 
 
 def score_whole_run() -> None:
-    with tempfile.NamedTemporaryFile() as log:
-        launched = time.monotonic()
-        found = watched("whole_run", 200, METER=log.name).get("wall_s") or {}
-        command_s = time.monotonic() - launched
-        truth = true_wall_s(read_meter(Path(log.name)), launched)
-    print(f"A whole run, up to the script's last line. With its exit and the report it took {command_s:.1f} s.")
+    with tempfile.NamedTemporaryFile() as log, tempfile.NamedTemporaryFile() as times:
+        # A shell around the script notes when its process starts and when it has ended.
+        shell = "sh", "-c", f'date +%s.%N >{times.name}; "$0" "$1"; date +%s.%N >>{times.name}', sys.executable
+        found = watched("whole_run", 200, *shell, METER=log.name).get("wall_s") or {}
+        launched, ended = (float(each) + time.monotonic() - time.time() for each in times.read().split())
+        truth = true_wall_s(read_meter(Path(log.name)), launched, ended)
+    print("A whole run, from the start of the script's process to its end:")
     for part, seconds in truth.items():
         if found.get(part) is None:
             print(f"  {part:12}WRONG  {seconds:5.2f} s, and is not given")

@@ -18,7 +18,8 @@ _ONLY_PASSES_ON = re.compile(
     r"|(DataLoader|_\w+DataLoaderIter)\.(__\w+__|_\w+_data|_get_iterator)|_\w+Fetcher\.fetch|Subset\..*|tqdm\.__iter__"
 )
 _BLOCKED = {
-    "Condition.wait", "_PollLikeSelector.select", "Connection._recv", "SemLock.__enter__", "Queue.get", "Queue.put",
+    "Condition.wait", "_PollLikeSelector.select", "Connection._recv", "recvfds", "SemLock.__enter__",
+    "Queue.get", "Queue.put",
 }  # fmt: skip
 _AWAITS_A_RESULT = {
     "Queue.get", "SimpleQueue.get", "Future.result", "as_completed", "IMapIterator.next", "ApplyResult.get",
