@@ -1,6 +1,6 @@
 """What to say about the lines that take a script's time."""
 
-from itertools import groupby
+from itertools import chain, groupby, repeat
 
 from profiler_kit.analysis.lines import by_line
 from profiler_kit.core.lines import Line, LineChange, place
@@ -18,14 +18,11 @@ def table(result: Result, most: int, whose: str = "") -> list[Part]:
     if not groups:
         why = result.unavailable.get("lines")
         return [Paragraph(why, quiet=True)] if why else []
+    # A line with several phases has its source in the second one's row.
     rows: list[list[str | Bar]] = [
-        [
-            _described(group),
-            "\n".join(each.phase for each in group),
-            "\n".join(duration(each.ms_per_step) for each in group),
-            "\n".join(percent(each.share) for each in group),
-        ]
+        [text, each.phase, duration(each.ms_per_step), percent(each.share)]
         for group in groups
+        for text, each in zip(chain(_described(group).split("\n", len(group) - 1), repeat("")), group, strict=False)
     ]
     samples = result.sampled.samples if result.sampled else 0
     rough = f"From only {samples} samples, so how a phase divides among its lines is rough. More steps give more."
