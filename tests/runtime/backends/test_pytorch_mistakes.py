@@ -150,7 +150,7 @@ def with_lightning():
 
 
 def test_anomaly_detection_in_a_context_is_found_and_still_raises():
-    run, caught, _ = follow_loop(in_a_context, PLAN)
+    run, caught, *_ = follow_loop(in_a_context, PLAN)
     place = run.results[0].facts.mistakes.anomaly_detection.place
     assert linecache.getline(__file__, place.line).strip() == "with torch.autograd.detect_anomaly():"
     assert "nan values" in caught and not run.results[0].flops_left_out
