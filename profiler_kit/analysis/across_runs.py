@@ -45,7 +45,7 @@ def compare_runs(runs: list[Run], tolerance: float, fail_slower: float | None) -
             continue
         if origins[index].id == origins[first].id and result.folder != results[first].folder:
             comparison = _judge(compare_paired, results[first], result, len(later), tolerance, fail_slower)
-            if comparison and (baseline_ms := results[first].typical_ms):
+            if comparison and (baseline_ms := results[first].step_time_ms):
                 comparison.step_ms = paired_step_ms(results[first], baseline_ms, result, comparison.speedup)
         if comparison is None:
             facts = [_facts(origins[i], results[i]) for i in (first, index)]
@@ -53,7 +53,10 @@ def compare_runs(runs: list[Run], tolerance: float, fail_slower: float | None) -
             if unlike:
                 notes.append(f"The hardware differs ({unlike[0]}): that ratio compares machines, not settings.")
             comparison = _judge(_unpaired, results[first], result, len(later), bool(unlike), tolerance, fail_slower)
-        standings[index].comparison = with_why(comparison, (results[first], results[first]), (result, result))
+            comparison = comparison and _between_steps(comparison, results[first], result)
+        standings[index].comparison = with_why(
+            comparison, (results[first], results[first].corrected()), (result, result.corrected())
+        )
     if any(each.comparison and not each.comparison.paired for each in standings):
         notes.append(
             f"Stored runs are unpaired: they did not take turns, so intervals are widened by {DRIFT:.0%} for the "
@@ -66,6 +69,7 @@ def compare_runs(runs: list[Run], tolerance: float, fail_slower: float | None) -
         structs.replace(
             result,
             label=name,
+            step_time_ms=(standing.comparison and standing.comparison.step_ms) or result.step_time_ms,
             study=None,
             run_id=run.id,
             run_name=run.name or run.id,
@@ -137,6 +141,14 @@ def _unpaired(
     comparison = to_comparison(interval, rounds, tolerance, fail_slower)
     comparison.paired, comparison.note = False, doubt
     return comparison
+
+
+def _between_steps(comparison: Comparison, baseline: Result, candidate: Result) -> Comparison:
+    """With the speed-up that the two runs' own step times give. The interval is of the rounds, and only widens."""
+    assert baseline.step_time_ms and candidate.step_time_ms
+    speedup = paired_step_ms(baseline, baseline.step_time_ms, candidate, 1.0) / candidate.step_time_ms
+    low, high = comparison.low and min(comparison.low, speedup), comparison.high and max(comparison.high, speedup)
+    return structs.replace(comparison, speedup=speedup, low=low, high=high, step_ms=candidate.step_time_ms)
 
 
 def _log_throughputs(result: Result) -> list[float]:

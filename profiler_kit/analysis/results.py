@@ -27,6 +27,7 @@ def assemble(
     # Copies, since the measurement goes on growing.
     fields["trials"] = [structs.replace(trial, blocks=list(trial.blocks)) for trial in measurement.trials]
     fields["solo_blocks"], fields["coverage"] = list(measurement.solo_blocks), covers
+    fields["step_time_ms"] = (standing.comparison and standing.comparison.step_ms) or summary.typical_ms
     fields["observed"] = [finding for finding in findings if finding.code in OBSERVED]
     return Result(**fields, applied=to_applied(measurement.facts), **structs.asdict(standing), findings=findings)
 

@@ -60,7 +60,7 @@ def layers_behind(baseline: Result, candidate: Result) -> list[Change]:
         return []
 
     def scaled(result: Result, found: Explanation) -> dict[str, float]:
-        timed_ms = (result.comparison and result.comparison.step_ms) or result.typical_ms
+        timed_ms = result.step_time_ms
         factor = timed_ms / found.step_ms if timed_ms and found.step_ms and found.basis == "host" else 1.0
         if baseline.samples_per_step and result.samples_per_step:
             factor *= baseline.samples_per_step / result.samples_per_step
@@ -75,13 +75,6 @@ def _why(first: Measured, second: Measured, paired_ms: float | None) -> list[Cha
     before, after = (_timed_by_kind(raw.analysis, figures, phased) for raw, figures in (first, second))
     if not before or not after:
         return None
-    # A trace charges a page fault to the operator that touched the page.
-    faults = [
-        page_fault_ms(figures) if raw.analysis and raw.analysis.basis == "host" else 0.0
-        for raw, figures in (first, second)
-    ]
-    if abs(faults[0] - faults[1]) >= WORTH_SAYING * sum(before.values()):
-        before, after = _with_page_faults(before, faults[0]), _with_page_faults(after, faults[1])
     if paired_ms and second[1].typical_ms:  # The step that the table shows.
         after = {name: ms * paired_ms / second[1].typical_ms for name, ms in after.items()}
     if baseline.samples_per_step and candidate.samples_per_step:  # For as many samples as the baseline's step.
@@ -116,4 +109,7 @@ def _timed_by_kind(found: Explanation | None, result: Summary | Result, phased: 
     if result.exposed_communication_ms and found.basis == "host":
         times[FOR_RANKS] = result.exposed_communication_ms
     rest = OUTSIDE if found.basis == "host" else IDLE
-    return times | {rest: max(0.0, step_ms - sum(times.values()))}
+    times[rest] = max(0.0, step_ms - sum(times.values()))
+    # A trace charges a page fault to the operator that touched the page. Only this config's own faults decide, so
+    # that a baseline has the same times beside every candidate.
+    return _with_page_faults(times, page_fault_ms(result)) if found.basis == "host" else times

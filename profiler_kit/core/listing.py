@@ -77,14 +77,14 @@ def series_of(run: Run, result: Result) -> str:
 
 
 def point_of(run: Run, result: Result) -> HistoryPoint | None:
-    if result.status != "ok" or result.typical_ms is None:
+    if result.status != "ok" or result.step_time_ms is None:
         return None
     config = result.config
     return HistoryPoint(
         series=series_of(run, result),
         run_id=run.id,
         created_utc=run.created_utc,
-        step_ms=result.typical_ms,
+        step_ms=result.step_time_ms,
         commit=result.code.git_commit if result.code else None,
         clean=result.code.git_clean if result.code else None,
         user=_text(run.environment.get("user")),
@@ -107,7 +107,7 @@ def entry_of(run: Run) -> Entry:
         models=", ".join(dict.fromkeys(result.config.model for result in results)),
         configs=len(results),
         measured=sum(result.status == "ok" for result in results),
-        baseline_step_ms=next((result.typical_ms for result in results if result.step_ms), None),
+        baseline_step_ms=next((result.step_time_ms for result in results if result.step_ms), None),
         interrupted=run.interrupted,
         user=_text(run.environment.get("user")),
         host=_text(run.environment.get("host")),

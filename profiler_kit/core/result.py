@@ -2,7 +2,7 @@
 
 from typing import Any, Literal
 
-from msgspec import UNSET, Struct, UnsetType
+from msgspec import UNSET, Struct, UnsetType, structs
 
 from profiler_kit.core.config import Config, Plan
 from profiler_kit.core.coverage import Coverage, LinesNotRun
@@ -79,6 +79,10 @@ class Result(Struct, kw_only=True):
     label: str = ""
     status: Status = "interrupted"
     message: str | None = None
+    step_time_ms: float | None = None
+    """The step that every report shows. For a config that took turns with its baseline, it is the one that gives
+    the speed-up, and for any other `typical_ms`. All other times and rates are of the steps as they were timed."""
+
     step_ms: StepTime | None = None
     phase_ms: dict[str, float | None] | None = None
     phase_parts_ms: dict[str, dict[str, float]] = {}
@@ -228,10 +232,34 @@ class Result(Struct, kw_only=True):
 
     @property
     def typical_ms(self) -> float | None:
-        """The step that the phases add up to."""
+        """The step as it was timed, which the phases add up to."""
         if self.step_ms is None:
             return None
         return self.step_ms.mean if self.averaged else self.step_ms.median
+
+    def corrected(self) -> "Result":
+        """A copy for reports, whose times and rates are scaled to agree with `step_time_ms`."""
+        if not (self.step_ms and self.typical_ms and self.step_time_ms) or self.step_time_ms == self.typical_ms:
+            return self
+        factor, step = self.step_time_ms / self.typical_ms, self.step_ms
+
+        def scaled(times: dict[str, Any]) -> dict[str, Any]:
+            return {name: ms and ms * factor for name, ms in times.items()}
+
+        rates = ("samples_per_s", "tokens_per_s", "real_tokens_per_s", "flops_per_s", "mfu")
+        return structs.replace(
+            self,
+            step_ms=StepTime(step.median * factor, step.mean * factor, step.p95 and step.p95 * factor),
+            phase_ms=self.phase_ms and scaled(self.phase_ms),
+            phase_parts_ms={phase: scaled(parts) for phase, parts in self.phase_parts_ms.items()},
+            lines=[structs.replace(each, ms_per_step=each.ms_per_step * factor) for each in self.lines],
+            ranks=[
+                structs.replace(each, step_ms=each.step_ms * factor, phase_ms=scaled(each.phase_ms))
+                for each in self.ranks
+            ],
+            exposed_communication_ms=self.exposed_communication_ms and self.exposed_communication_ms * factor,
+            **{name: (rate := getattr(self, name)) and rate / factor for name in rates},
+        )
 
 
 class Best(Struct, kw_only=True):
@@ -311,6 +339,19 @@ class Run(Struct, kw_only=True):
 
     unsaved: str | UnsetType = UNSET
     """The note that says why the last save failed, if it did. It is not stored either."""
+
+    def __post_init__(self) -> None:
+        """Give the results of an earlier release their `step_time_ms`."""
+        for index, result in enumerate(self.results):
+            if result.step_time_ms or not result.step_ms:
+                continue
+            found = result.comparison
+            if found and found.step_ms is None and (baseline := self.results[result.baseline or 0]).typical_ms:
+                ours, theirs = result.samples_per_step, baseline.samples_per_step
+                batches = ours / theirs if ours and theirs else 1.0
+                found = structs.replace(found, step_ms=baseline.typical_ms * batches / found.speedup)
+            step_ms = (found and found.step_ms) or result.typical_ms
+            self.results[index] = structs.replace(result, comparison=found, step_time_ms=step_ms)
 
     def __repr__(self) -> str:
         return f"<Run {self.id}: {', '.join(f'{r.label} ({r.status})' for r in self.results)}>"

@@ -28,12 +28,15 @@ def run_data(run: Run) -> dict[str, Any]:
 
 
 def metrics(result: Result) -> dict[str, float | None]:
-    """A result's figures under the flat names that CSV, MLflow and TensorBoard share."""
+    """A result's figures under the flat names that CSV, MLflow and TensorBoard share.
+
+    `step_time_ms` and the `corrected_` ones are what the reports show. The others are of the steps as they were timed.
+    """
 
     def fields(record: object, *names: str, form: str = "{}") -> dict[str, float | None]:
         return {form.format(name): getattr(record, name, None) for name in names}
 
-    phases = result.phase_ms or {}
+    phases, corrected = result.phase_ms or {}, result.corrected()
     return {
         **fields(result.step_ms, "median", "mean", "p95", form="step_ms_{}"),
         **{f"{phase}_ms": phases.get(phase) for phase in ("forward", "backward", "update", *phases)},
@@ -50,6 +53,9 @@ def metrics(result: Result) -> dict[str, float | None]:
         **memory.metrics(result.tensor_memory),
         **wall_time.metrics(result),
         **fields(result, "real_tokens_per_s", "trained_parameters", "workers_memory_bytes"),
+        **fields(result, "step_time_ms"),
+        **fields(corrected, "samples_per_s", "tokens_per_s", "mfu", form="corrected_{}"),
+        **{f"corrected_{phase}_ms": ms for phase, ms in (corrected.phase_ms or {}).items()},
     }
 
 

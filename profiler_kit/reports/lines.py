@@ -14,7 +14,9 @@ SOURCE_WIDTH = 48
 
 
 def table(result: Result, most: int, whose: str = "") -> list[Part]:
-    groups = [group for group in by_line(result.lines)[:most] if sum(each.share for each in group) >= WORTH_A_ROW]
+    groups = [
+        group for group in by_line(result.corrected().lines)[:most] if sum(each.share for each in group) >= WORTH_A_ROW
+    ]
     if not groups:
         why = result.unavailable.get("lines")
         return [Paragraph(why, quiet=True)] if why else []
@@ -35,7 +37,7 @@ def table(result: Result, most: int, whose: str = "") -> list[Part]:
 def source(result: Result) -> list[Part]:
     """Each file's stored text, with the time beside each line."""
     parts: list[Part] = []
-    times = {(group[0].file, group[0].line): group for group in by_line(result.lines)}
+    times = {(group[0].file, group[0].line): group for group in by_line(result.corrected().lines)}
     for file in dict.fromkeys(file for file, _ in times):
         text = result.sampled.source.get(file, {}) if result.sampled else {}
         listing = []

@@ -4,7 +4,7 @@ from typing import TypeVar
 
 from msgspec import structs
 
-from profiler_kit.analysis.comparison import is_wrong, paired_step_ms
+from profiler_kit.analysis.comparison import is_wrong
 from profiler_kit.core.config import SEEN_IN_SCRIPTS, labels, varying
 from profiler_kit.core.measurement import COMPUTE, DATA, PHASES
 from profiler_kit.core.result import Result, Run
@@ -70,11 +70,7 @@ def tables(run: Run, members: list[int]) -> list[Part]:
     baselines = {result.baseline for result in results}
     rows: list[list[str | Bar]] = []
     for index, result in zip(members, results, strict=True):
-        row: list[str | Bar] = [
-            str(index + 1),
-            names[index],
-            figure(result.typical_ms and result.typical_ms * _paired(run, result)),
-        ]
+        row: list[str | Bar] = [str(index + 1), names[index], figure(result.step_time_ms)]
         rows.append(row + (_against_baseline(result, index in baselines) if compared else [result.status]))
     columns = ["#", "Config", "Step ms", *(["Speed-up", "95% interval", "Verdict"] if compared else ["Status"])]
     parts: list[Part] = [Table(columns, rows, "rwrrrl" if compared else "rwrl")]
@@ -102,14 +98,6 @@ def remarks(run: Run, members: list[int]) -> list[Part]:
     said = [(str(index + 1), text) for index in members for text in _remarks(run, run.results[index], several)]
     covers = coverage.covers([run.results[index] for index in members], [f"#{index + 1}" for index in members])
     return [*covers, *([Items(merged(said))] if said else [])]
-
-
-def _paired(run: Run, result: Result) -> float:
-    """The factor from a candidate's own times to those that its speed-up follows from."""
-    found, baseline = result.comparison, run.results[result.baseline or 0]
-    if not (found and found.paired and result.typical_ms and baseline.typical_ms):
-        return 1.0
-    return paired_step_ms(baseline, baseline.typical_ms, result, found.speedup) / result.typical_ms
 
 
 def merged(remarks: list[tuple[str, Said]]) -> list[tuple[str, Said]]:
@@ -168,30 +156,27 @@ def _against_baseline(result: Result, is_baseline: bool) -> list[str | Bar]:
 
 def _details(run: Run, members: list[int]) -> list[Part]:
     def phase_cells(result: Result) -> dict[str, str]:
-        factor = _paired(run, result)
         return {
-            phase_title(name): f"{'~' if ms and result.phase_estimate else ''}{figure(ms and ms * factor)}"
+            phase_title(name): f"{'~' if ms and result.phase_estimate else ''}{figure(ms)}"
             for name, ms in (dict.fromkeys((DATA, COMPUTE, *PHASES)) | (result.phase_ms or {})).items()
         }
 
     def cells(result: Result) -> dict[str, str]:
-        checked, factor = result.numerics, _paired(run, result)
+        checked = result.numerics
         return {
             **phase_cells(result),
-            "Samples/s": figure(result.samples_per_s and result.samples_per_s / factor),
-            "Tokens/s": figure(result.tokens_per_s and result.tokens_per_s / factor),
-            "Unpadded": figure(
-                real / factor if (real := result.real_tokens_per_s) != result.tokens_per_s and real else None
-            ),
+            "Samples/s": figure(result.samples_per_s),
+            "Tokens/s": figure(result.tokens_per_s),
+            "Unpadded": figure(real if (real := result.real_tokens_per_s) != result.tokens_per_s else None),
             "Memory": scaled(result.peak_memory_bytes, "B"),
             "Workers": scaled(result.workers_memory_bytes, "B"),
             "Tensors": scaled(result.tensor_memory.peak_bytes if result.tensor_memory else None, "B"),
-            "MFU": percent(result.mfu and result.mfu / factor),
+            "MFU": percent(result.mfu),
             "J/sample": figure(result.gpu.energy_j_per_sample if result.gpu else None),
             "Numerics": {True: "ok", False: "differs", None: "unknown"}[checked.ok] if checked else DASH,
         }
 
-    rows = [cells(run.results[index]) for index in members]
+    rows = [cells(run.results[index].corrected()) for index in members]
     shown = [name for name in rows[0] if any(row.get(name, DASH) != DASH for row in rows)]
     phases = [name for name in phase_cells(run.results[members[0]]) if name in shown]
 
@@ -226,10 +211,10 @@ def _remarks(run: Run, result: Result, several_frameworks: bool) -> list[str]:
         remarks.append(
             f"The speed-up is for each sample: a step has {result.samples_per_step:,}, and the baseline's {theirs:,}."
         )
-    if abs(_paired(run, result) - 1) > DRIFT_WORTH_SAYING:
+    if (timed_ms := result.typical_ms) and abs((result.step_time_ms or timed_ms) / timed_ms - 1) > DRIFT_WORTH_SAYING:
         remarks.append(
-            f"Its raw step time was {duration(result.typical_ms)}, but the machine's speed changed during the run. "
-            "The tables correct for that, by the baseline's steps at the same moments: quote their figure."
+            f"Its raw step time was {duration(timed_ms)}, but the machine's speed changed during the run. "
+            "The figures here correct for that."
         )
     if found and result.run_id and sum(other.run_id == run.results[0].run_id for other in run.results) > 1:
         remarks.append(f"Compared with #{(result.baseline or 0) + 1}.")

@@ -43,11 +43,11 @@ def settings_line(config: Config, leave_out: list[str]) -> str:
 
 
 def figures(result: Result) -> list[Part]:
-    if not (step_ms := result.typical_ms):
+    if not (step_ms := result.step_time_ms):
         return []
     rows: list[list[str | Bar]] = [
         [name, duration(ms), percent(ms / step_ms), Bar(ms / step_ms)]
-        for name, ms in (result.phase_ms or {}).items()
+        for name, ms in (result.corrected().phase_ms or {}).items()
         if ms is not None
     ]
     title = "Phase, estimated" if result.phase_estimate else "Phase"
@@ -80,7 +80,7 @@ def mfu_line(result: Result) -> str:
 
 def phase_parts(result: Result) -> list[Part]:
     """A line for each of a script's models, and for what fills `data` and `other`."""
-    parts, step_ms, tables = result.phase_parts_ms, result.typical_ms or 1.0, list[Part]()
+    parts, step_ms, tables = result.corrected().phase_parts_ms, result.step_time_ms or 1.0, list[Part]()
     passes = [phase for phase in parts if phase not in (DATA, OTHER)]
     if names := dict.fromkeys(name for phase in passes for name in parts[phase]):
         rows: list[list[str | Bar]] = [[name, *(duration(parts[x].get(name)) for x in passes)] for name in names]
@@ -96,6 +96,9 @@ def step_line(result: Result) -> str:
     if (step := result.step_ms) is None:
         return DASH
     p95 = duration(step.p95) if step.p95 else f"{DASH} (needs 20 steps)"
+    if duration(result.step_time_ms) != duration(result.typical_ms):
+        raw = f"median {duration(step.median)}, mean {duration(step.mean)}, p95 {p95}"
+        return f"{duration(result.step_time_ms)}, corrected for the machine's drift; the raw steps have {raw}"
     if result.averaged:
         return f"{duration(step.mean)} mean of {result.timed_steps:,}, median {duration(step.median)}, p95 {p95}"
     return f"{duration(step.median)} median of {result.timed_steps:,}, mean {duration(step.mean)}, p95 {p95}"
@@ -106,7 +109,7 @@ def ranks(result: Result) -> list[Part]:
     if len(result.ranks) < 2:
         return []
     phases = [name for name in (*PHASES, WHOLE_STEP) if any(name in rank.phase_ms for rank in result.ranks)]
-    working = sorted(result.ranks, key=lambda rank: rank.phase_ms.get(COMMUNICATION, 0.0) - rank.step_ms)
+    working = sorted(result.corrected().ranks, key=lambda rank: rank.phase_ms.get(COMMUNICATION, 0.0) - rank.step_ms)
     several_hosts = len({rank.host for rank in result.ranks}) > 1
     rows: list[list[str | Bar]] = [
         [
@@ -125,6 +128,7 @@ def phase_title(name: str) -> str:
 
 
 def facts(result: Result) -> list[tuple[str, str]]:
+    result = result.corrected()
     throughput = [
         result.samples_per_s and f"{figure(result.samples_per_s)} samples/s",
         result.tokens_per_s and f"{figure(result.tokens_per_s)} tokens/s",
@@ -195,7 +199,7 @@ def estimate_line(result: Result) -> str:
 
 
 def scaling_line(result: Result) -> str:
-    waiting = result.exposed_communication_ms
+    waiting = result.corrected().exposed_communication_ms
     return joined(
         [
             result.scaling_efficiency and f"{percent(result.scaling_efficiency)} scaling efficiency",

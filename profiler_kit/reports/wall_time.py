@@ -36,9 +36,9 @@ def rows(result: Result) -> list[tuple[str, str]]:
 
 def validation(result: Result) -> str:
     """Of a script's trials."""
-    if not (ms := result.validation_ms_per_step) or not result.typical_ms or result.totals:
+    if not (ms := result.validation_ms_per_step) or not result.step_time_ms or result.totals:
         return ""
-    return f"{duration(ms)} for each step, or {percent(ms / (ms + result.typical_ms))} of the loop, is left out"
+    return f"{duration(ms)} for each step, or {percent(ms / (ms + result.step_time_ms))} of the loop, is left out"
 
 
 def speedup(found: Comparison) -> str:

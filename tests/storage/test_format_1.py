@@ -40,6 +40,7 @@ def test_its_timings_still_give_its_figures_verdicts_and_findings(name):
         if (found := new.comparison) and (then := old.comparison):
             # Later releases add fields, and widen an interval that was narrow by luck.
             assert found.low == then.low or found.low <= then.low <= then.high <= found.high
+            assert found.step_ms == pytest.approx(old.step_time_ms)
             found.step_ms, found.unclear_because = None, None
             found.note, found.low, found.high = then.note, then.low, then.high
     results = with_analyses(msgspec.structs.replace(stored, results=results), measurements)
@@ -47,6 +48,8 @@ def test_its_timings_still_give_its_figures_verdicts_and_findings(name):
     found, then = msgspec.to_builtins(results), msgspec.to_builtins(stored.results)
     for finding in (each for result in found for each in result["findings"]):
         finding["message"] = finding["message"].replace(LATER_ADVICE, "")
+    for result in found + then:
+        result["step_time_ms"] = (result["comparison"] or {})["step_ms"] = None
     assert found == then
     assert ([best] if best else []) == stored.best
 
