@@ -19,6 +19,9 @@ DEFAULT, RETAIN = "default", "retain"
 RETAINING = {"MALLOC_MMAP_MAX_": "0", "MALLOC_TRIM_THRESHOLD_": str(16 << 30)}
 """glibc then takes every block from the heap, and gives none of the heap back."""
 
+_IN_THE_SHELL = "# in the shell, before Python starts:"
+"""Stored recipes start with this, so it never changes."""
+
 LIBRARIES = {"tcmalloc": ("tcmalloc_minimal", "tcmalloc"), "jemalloc": ("jemalloc",), "mimalloc": ("mimalloc",)}
 NAMES = (DEFAULT, RETAIN, *LIBRARIES)
 
@@ -67,9 +70,20 @@ def in_use() -> str:
 
 
 def line(name: str) -> str:
-    """The recipe's line that gives the user's own process this allocator."""
+    """The command that gives the user's own process this allocator."""
     try:
         added = variables(name, {})
     except Unsupported:
         added = {"LD_PRELOAD": f"lib{name}.so"}
     return "export " + " ".join(f"{key}={shell.quote(value)}" for key, value in added.items())
+
+
+def recipe(name: str) -> list[str]:
+    """That command as the start of a recipe, which is Python."""
+    return [_IN_THE_SHELL, f"# {line(name)}"]
+
+
+def split(lines: list[str]) -> tuple[list[str], list[str]]:
+    """A recipe's shell commands, and its Python."""
+    is_there = len(lines) > 1 and lines[0] == _IN_THE_SHELL
+    return ([lines[1].removeprefix("# ")], lines[2:]) if is_there else ([], lines)

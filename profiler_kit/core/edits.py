@@ -145,8 +145,13 @@ def recipe(edits: Edits) -> list[str]:
     for each in edits.arguments:
         words = " ".join(map(shell.quote, each.words))
         lines.append(f"# start it with {words}" if words else f"# start it without {each.flags[0]}")
-    lines += [f"# {catch}" for catch in edits.catches]
-    return lines + [f"# no edit gives --{name.replace('_', '-')}: {why}" for name, why in edits.left_out.items()]
+    return lines + [f"# {each}" for each in caveats(edits)]
+
+
+def caveats(edits: Edits) -> list[str]:
+    """The catches, and the settings that were left out."""
+    left_out = [f"no edit gives --{name.replace('_', '-')}: {why}" for name, why in edits.left_out.items()]
+    return [*edits.catches, *left_out]
 
 
 class Patched(Struct, kw_only=True):
@@ -168,3 +173,8 @@ class Patched(Struct, kw_only=True):
 
     folder: str | None = None
     """Where the patch applies, if not in the folder in which the run began."""
+
+    diff: list[str] = []
+    """The patch's lines with their secrets hidden, for the report."""
+
+    caveats: list[str] = []

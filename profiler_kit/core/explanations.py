@@ -1,5 +1,6 @@
 """What is found in a trace. `step_ms` and `phase_ms` are means per step; all else covers the whole trace."""
 
+import re
 from typing import Any, Literal
 
 from msgspec import Struct
@@ -174,11 +175,19 @@ class Roofline(Struct, kw_only=True):
     """With the most to win first."""
 
 
+def shapes_text(shapes: str) -> str:
+    """`[[4, 3, 8], [3]]` as `4x3x8, 3`."""
+    return ", ".join(size.replace(", ", "x") for size in re.findall(r"\[([^\[\]]+)\]", shapes))
+
+
 class Explanation(Struct, kw_only=True):
     """The tables and findings of one trace."""
 
     file: str = ""
     rank: int | None = None
+    world_size: int | None = None
+    """How many ranks its job has."""
+
     events: int = 0
     dropped_events: int = 0
     repaired_events: int = 0

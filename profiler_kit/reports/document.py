@@ -47,4 +47,12 @@ class Listing:
     language: str = "text"
 
 
+@dataclass(frozen=True, kw_only=True)
+class Patch(Listing):
+    """The new lines of a patch. A format that has the room draws the diff and its caveats in their place."""
+
+    diff: list[str]
+    caveats: list[str]
+
+
 Part = Heading | Paragraph | Table | KeyValues | Items | Listing

@@ -11,7 +11,7 @@ from profiler_kit.core.edits import Patched, new_arguments
 from profiler_kit.core.frameworks import FRAMEWORKS
 from profiler_kit.core.result import Best, Run, Script
 from profiler_kit.core.search import changes_training
-from profiler_kit.reports.document import Listing, Paragraph, Part
+from profiler_kit.reports.document import Listing, Paragraph, Part, Patch
 from profiler_kit.reports.numerics import what_agrees
 from profiler_kit.reports.text import joined
 
@@ -47,27 +47,36 @@ def how_to_apply(
 
     `index` is that of its result, once the config is confirmed.
     """
+    exports, code = allocators.split(recipe)
     if (patched := run.patched) and run.script and patched.result == index and (run.patch or not patched.has_edits):
-        return [Paragraph(lead), Listing(recipe, "python"), *_patch_commands(run, run.script, config, patched)]
-    lines = list(recipe)
-    for name in varying([baseline, config]):
-        value = config.settings().get(name)
-        if value is None:
-            continue
+        return [Paragraph(lead), *_edits(code, patched), *_patch_commands(run, run.script, config, patched)]
+    settings = config.settings()
+    changed = {name: settings[name] for name in varying([baseline, config]) if settings.get(name) is not None}
+    script = run.script if config.script else None
+    if script and not code:
+        return _commands(lead, exports, _plain_command(config, script, {})) if changed or exports else []
+    variables = {key: _restored(key, value) for key, value in config.env.items() if f"env.{key}" in changed}
+    exports += [f"export {key}={shell.quote(value)}" for key, value in variables.items()]
+    for name, value in changed.items():
         if name == "threads" and config.framework in FRAMEWORKS:
-            lines.insert(0, FRAMEWORKS[config.framework].threads_code.format(value))
-        elif run.script and name == "ranks":
-            lines[:0] = [f"# start it with torchrun --nproc-per-node {value}"] if run.script.torchrun else []
-        elif config.script and name.startswith("arg."):
-            lines.insert(0, f"# start it with {shell.quote(str(value))} for {{{name.removeprefix('arg.')}}}")
-        elif name.startswith("env."):
-            lines.insert(0, f"# start Python with {name.removeprefix('env.')}={shell.quote(value)}")
-        elif name == "batch_size" or name.startswith("arg."):
-            lines.insert(0, f"{name.removeprefix('arg.')} = {value!r}")
-    parts: list[Part] = [Paragraph(lead), Listing(lines, "python")] if lines else []
-    if run.script and config.script and recipe and not (run.script.torchrun and config.ranks > 1):
-        parts += _commands("Until then, this trains with it:", [], _watch_command(config, run.script))
-    return parts
+            code = [FRAMEWORKS[config.framework].threads_code.format(value), *code]
+        elif not script and (name == "batch_size" or name.startswith("arg.")):
+            code = [f"{name.removeprefix('arg.')} = {value!r}", *code]
+    parts: list[Part] = [Listing(exports, "sh"), *_secrets_in([*variables.values()])] if exports else []
+    parts += [Listing(code, "python")] if code else []
+    if script and script.torchrun and config.ranks > 1:
+        parts += _commands("Then this trains with it:", [], _plain_command(config, script, {}))
+    elif script:
+        parts += _commands("Until then, this trains with it:", [], _watch_command(config, script))
+    return [Paragraph(lead), *parts] if parts else []
+
+
+def _edits(code: list[str], patched: Patched) -> list[Part]:
+    if patched.diff:
+        return [Patch(code, "python", diff=patched.diff, caveats=patched.caveats)]
+    if patched.has_edits:
+        return [Listing(code, "python")]
+    return [Paragraph(each, quiet=True) for each in patched.caveats]
 
 
 def _patch_commands(run: Run, script: Script, config: Config, patched: Patched) -> list[Part]:
@@ -89,10 +98,12 @@ def _patch_commands(run: Run, script: Script, config: Config, patched: Patched) 
 
 
 def _commands(lead: str, first: list[str], words: list[str]) -> list[Part]:
-    parts: list[Part] = [Paragraph(lead), Listing([*first, *_in_lines(words)], "sh")]
-    if names := dict.fromkeys(name for word in words for name in shell.variables_in(word)):
-        parts.append(Paragraph(f"Secrets are left out of it. Set {joined(names)} first."))
-    return parts
+    return [Paragraph(lead), Listing([*first, *_in_lines(words)], "sh"), *_secrets_in(words)]
+
+
+def _secrets_in(words: list[str]) -> list[Part]:
+    names = dict.fromkeys(name for word in words for name in shell.variables_in(word))
+    return [Paragraph(f"Secrets are left out of it. Set {joined(names)} first.")] if names else []
 
 
 def _restored(key: str, value: object) -> str:

@@ -1,6 +1,5 @@
 """What to say about a trace."""
 
-import re
 from collections import defaultdict
 from itertools import takewhile
 from pathlib import Path
@@ -19,6 +18,7 @@ from profiler_kit.core.explanations import (
     Module,
     RooflineRow,
     TraceDifference,
+    shapes_text,
 )
 from profiler_kit.reports.document import Bar, Heading, Items, KeyValues, Paragraph, Part, Table
 from profiler_kit.reports.text import DASH, duration, figure, joined, percent, scaled, signed
@@ -35,7 +35,7 @@ def describe(analysis: Analysis, top: int) -> list[Part]:
     parts: list[Part] = []
     traces = analysis.traces
     if len(traces) > 1:
-        parts += [Heading(f"{len(traces)} traces"), ranks(traces), *findings(analysis)]
+        parts += [Heading(extent_of_job(traces)), ranks(traces), *findings(analysis)]
     if analysis.differences:
         parts += [part for each in analysis.differences for part in difference(each, top)]
         damage = [
@@ -57,6 +57,23 @@ def are_ranks(traces: list[Explanation]) -> bool:
     return len({found.rank for found in traces} - {None}) == len(traces) > 1
 
 
+def extent_of_job(traces: list[Explanation]) -> str:
+    if not are_ranks(traces):
+        return f"{len(traces)} traces"
+    size = traces[0].world_size
+    return which_ranks(len(traces), size if all(found.world_size == size for found in traces) else None)
+
+
+def which_ranks(count: int, world_size: int | None) -> str:
+    if not world_size or world_size < count:
+        return f"{count} ranks, of a job whose size is not known"
+    return f"All {count:,} ranks of the job" if count == world_size else f"{count:,} of the job's {world_size:,} ranks"
+
+
+def rank_name(found: Explanation) -> str:
+    return f"rank {found.rank}" + (f" of {found.world_size:,}" if found.world_size else "")
+
+
 def title(found: Explanation) -> str:
     return short_path(found.file)
 
@@ -74,6 +91,8 @@ def overview(found: Explanation) -> list[tuple[str, str]]:
     rows = [("Step", step_line(found))]
     if found.step_ms is None:
         rows = [("Length", f"{duration(found.span_ms)}, with no step marks")]
+    if found.rank is not None and (found.world_size or 0) > 1:
+        rows.append(("Rank", f"{found.rank} of the job's {found.world_size:,}"))
     if found.partial_steps:
         rows.append(("Left out", f"{found.partial_steps} step(s) that the trace holds only in part"))
     if found.async_events:
@@ -228,9 +247,7 @@ def roofline_label(row: RooflineRow) -> str:
 
 
 def _shapes(text: str) -> str:
-    """`[[4, 3, 8], [3]]` as `4x3x8, 3`."""
-    sizes = [size.replace(", ", "x") for size in re.findall(r"\[([^\[\]]+)\]", text)]
-    return _cut(", ".join(sizes), 100)
+    return _cut(shapes_text(text), 100)
 
 
 def own_times(all_modules: list[Module]) -> list[Module]:

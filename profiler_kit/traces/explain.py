@@ -19,6 +19,11 @@ from profiler_kit.traces.phases import Phases
 from profiler_kit.traces.roofline import roofline_of
 
 
+def _of_job(trace: TraceColumns, name: str) -> int | None:
+    number = trace.fact("distributedInfo", name)
+    return number if isinstance(number, int) and abs(number) < 1 << 31 else None
+
+
 def explain(trace: TraceColumns, file: str, peak: Peak | None = None, update_bytes: int = 0) -> TraceEvidence:
     trace, partial_steps = integrity.whole_steps(trace)
     is_earlier = integrity.earlier_work(trace)
@@ -26,10 +31,11 @@ def explain(trace: TraceColumns, file: str, peak: Peak | None = None, update_byt
     calls = calls_of(trace := trace.without(is_earlier) if is_earlier.any() else trace)
     phases = phasing.phases_of(calls)
     modules, kind = modules_of(calls, phases), kinds_of(calls, phases)
-    rank, timed_ms = trace.fact("distributedInfo", "rank"), trace.fact("profkit", "timed_step_ms")
+    timed_ms = trace.fact("profkit", "timed_step_ms")
     found = Explanation(
         file=file,
-        rank=rank if isinstance(rank, int) and abs(rank) < 1 << 31 else None,
+        rank=_of_job(trace, "rank"),
+        world_size=_of_job(trace, "world_size"),
         events=trace.events,
         dropped_events=trace.dropped,
         repaired_events=trace.repaired,

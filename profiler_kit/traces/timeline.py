@@ -2,7 +2,7 @@
 
 import numpy as np
 
-from profiler_kit.core.explanations import Lane, Timeline
+from profiler_kit.core.explanations import Lane, Timeline, shapes_text
 from profiler_kit.traces import tree
 from profiler_kit.traces.calls import calls_of, plain_name
 from profiler_kit.traces.columns import Role, TraceColumns, ms
@@ -41,7 +41,7 @@ def timeline_of(trace: TraceColumns, most: int) -> Timeline:
     def details(row: int) -> str:
         row = calls.owner[row] if calls.owner[row] >= 0 else row
         layer = modules.paths[modules.of_row[row]] if modules.of_row[row] >= 0 else ""
-        shapes = trace.shape_texts[trace.shapes[row]].replace(", []", "").replace("[[]]", "").replace("[]", "")
+        shapes = shapes_text(trace.shape_texts[trace.shapes[row]])
         return "\n".join(f"{what} {text[:120]}" for what, text in (("Layer", layer), ("Shapes", shapes)) if text)
 
     wanted, length = len(rows), right - left

@@ -59,6 +59,7 @@ def test_the_patch_applies_and_the_command_has_what_is_no_edit(run_as_best):
     assert profiler_kit.load_run().patch == run.patch == f"{run.folder}/tune.patch", run.notes
     assert (Path("train.py").read_text(), Path("loop.py").read_text()) == (TRAIN.replace("RATE", "0.01"), LOOP)
     assert not [path for path in Path(run.folder).rglob("*") if path.is_file() and b"hunter2" in path.read_bytes()]
+    assert run.patched.diff == Path(run.patch).read_text().splitlines()
     said = terminal.render(how_to_apply(run, result.config, result.config, result.recipe, "", 0), width=200)
     apply, train = (line.strip() for line in said.strip().splitlines()[-2:])
     assert train == "env OMP_NUM_THREADS=1 MKL_NUM_THREADS=1 python train.py --workers 1"

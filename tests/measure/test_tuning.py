@@ -117,7 +117,7 @@ def test_a_script_is_tuned_and_ctrl_c_keeps_the_best_so_far(slow, tmp_path):
         wait_for(lambda: "x with ms=10" in Path("err").read_text())
         process.send_signal(signal.SIGINT)
         out = process.communicate()[0]
-    assert process.returncode == 130 and "not confirmed" in out and "start it with 10 for {ms}" in out
+    assert process.returncode == 130 and "not confirmed" in out and "python train.py 10 1\n" in out
     cut = profiler_kit.load_run()
     assert f"profkit tune --resume {cut.id}" in Path("err").read_text()
 

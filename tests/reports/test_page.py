@@ -7,17 +7,19 @@ from pathlib import Path
 import pytest
 from msgspec import structs
 from support.made_up import changed, result, run
-from support.stored import copy_runs
+from support.stored import LATER, copy_runs
 from support.traces import explain, gpu_step, host, mark, work, write
 
 from profiler_kit import load_run
 from profiler_kit.analysis.why import operators_behind
+from profiler_kit.core.edits import Patched
 from profiler_kit.core.explanations import Change, Finding
 from profiler_kit.core.result import Best, Comparison
 from profiler_kit.core.search import Tuning
 from profiler_kit.reports.page import render
 from profiler_kit.reports.page.content import page_of
 
+FASTER = Comparison(speedup=1.5, low=1.4, high=1.6, verdict="faster", rounds=5)
 HOSTILE = '=</script><img src=x onerror="window.hacked=1">[red]{{7*7}}\x1b[2J'
 
 
@@ -83,9 +85,77 @@ def test_the_timeline_is_searched_and_walked_by_keyboard(visit, cli):
     assert "convolution" in page.inner_text(".flames .legend")
     page.get_by_role("searchbox").fill("SGEMM")
     page.keyboard.press("Enter")
-    assert page.inner_text("output").splitlines()[1:] == ["Layer body.0", "Shapes [[8, 3, 32, 32], [4]]"]
+    assert page.inner_text("output").splitlines()[1:] == ["Layer body.0", "Shapes 8x3x32x32, 4"]
     page.locator("canvas").press("ArrowRight")
     assert page.inner_text("output").startswith("dgrad_engine")
+
+
+def test_the_timeline_finds_kinds_and_shapes_and_zooms_on_the_hit(visit, cli):
+    cli("analyze", write(gpu_step()), "-o", "trace.html")
+    page = visit("trace.html")
+    search, canvas = page.get_by_role("searchbox"), page.locator("canvas")
+    cells = page.locator("table", has_text="By input shape").locator("td.w").all_inner_texts()
+    assert any("8x3x32x32, 4" in cell for cell in cells)
+    for text in (*cells, *page.locator(".flames .legend button").all_inner_texts()):
+        search.fill(text)
+        assert "Enter goes to the next" in page.inner_text("[role=status]"), text
+    page.get_by_role("button", name="convolution").click()
+    assert search.input_value() == "convolution"
+    search.fill("dgrad")
+    for _ in range(6):
+        page.get_by_role("button", name="Zoom in").click()
+    start, span = (float(canvas.get_attribute(name)) for name in ("data-from", "data-span"))
+    assert 500 < start < start + span < 900 and page.inner_text("output").startswith("dgrad_engine")
+
+
+def test_a_link_leads_to_its_section_in_its_tab(report):
+    report.get_by_role("tab").nth(1).click()
+    assert report.locator("nav a").all_inner_texts() == report.locator("h2:visible").all_inner_texts()
+    report.get_by_role("link", name="Operators").click()
+    address = report.url
+    report.goto("about:blank")
+    report.goto(address)
+    assert report.get_by_role("tab", selected=True).inner_text().startswith("#2")
+    assert 0 < report.locator("h2:visible", has_text="Operators").bounding_box()["y"] < 200
+
+
+BROKEN_WORDS = """() => {
+    const walker = document.createTreeWalker(document.querySelector("main"), NodeFilter.SHOW_TEXT), broken = [];
+    for (let node; node = walker.nextNode();) for (const word of node.data.matchAll(/[A-Za-z]{2,24}/g)) {
+        const range = new Range();
+        range.setStart(node, word.index);
+        range.setEnd(node, word.index + word[0].length);
+        if (range.getClientRects().length > 1) broken.push(word[0]);
+    }
+    return broken;
+}"""
+
+
+def test_no_word_is_broken_on_a_phone(report):
+    report.set_viewport_size({"width": 400, "height": 700})
+    report.evaluate("document.querySelectorAll('details').forEach(each => each.open = true)")
+    assert [word for word in report.evaluate(BROKEN_WORDS) if word.strip("abcdef")] == []
+
+
+@pytest.mark.parametrize("in_frame", [False, True])
+def test_a_patch_is_a_diff_and_code_is_copied_as_it_is(visit, in_frame):
+    copy_runs(LATER)
+    found = load_run("script")
+    diff = ["--- a/train.py", "+++ b/train.py", "@@ -1,3 +1,3 @@", " ", "-\tx = '<b>'", "+\tx = 2", " end"]
+    found.results[1] = structs.replace(found.results[1], comparison=FASTER)
+    found.best, found.patch = [Best(baseline=0, best=1)], "my runs/tune.patch"
+    found.patched = Patched(result=1, settings=["precision"], diff=diff, caveats=["A catch."])
+    Path("report.html").write_text(found._repr_html_() if in_frame else render(page_of(found)))
+    page = visit("report.html")
+    header = (page.frame_locator("iframe") if in_frame else page).locator("header")
+    assert header.locator("[data-diff='+']").all_text_contents() == ["+\tx = 2\n"] and "A catch." in header.inner_text()
+    page.evaluate("document.body.append(document.createElement('textarea'))")
+    commands = "git apply 'my runs/tune.patch'\nenv OMP_NUM_THREADS=1 MKL_NUM_THREADS=1 python train.py 5"
+    for number, text in enumerate(["\n".join([*diff, ""]), commands]):
+        header.locator(".code button").nth(number).click()
+        page.locator("textarea").clear()
+        page.keyboard.press("Control+V")
+        assert page.locator("textarea").input_value() == text
 
 
 def test_a_reload_keeps_the_tab(report):
@@ -98,10 +168,9 @@ def test_a_reload_keeps_the_tab(report):
 def test_the_first_screen_has_the_winner_its_warning_and_its_lines(visit, cli, width):
     copy_runs()
     found = load_run("comparison")
-    comparison = Comparison(speedup=1.5, low=1.4, high=1.6, verdict="faster", rounds=5)
     warning = Finding("numerics_unchecked", "The numerical check cannot tell.")
     lines = ["model = model.to(memory_format=torch.channels_last)"]
-    found.results[1] = structs.replace(found.results[1], comparison=comparison, findings=[warning], recipe=lines)
+    found.results[1] = structs.replace(found.results[1], comparison=FASTER, findings=[warning], recipe=lines)
     found.best = [Best(baseline=0, best=1)]
     Path("report.html").write_text(render(page_of(found)))
     page = visit("report.html")
@@ -128,11 +197,12 @@ def test_ranks_are_side_by_side_and_the_slow_one_is_named(visit, cli, compute_us
         write(
             [work("gemm", 0, us), work("ncclAllReduce", us, 1000 - us)],
             f"job/{rank}.json",
-            distributedInfo={"rank": rank},
+            distributedInfo={"rank": rank, "world_size": 128},
         )
     cli("analyze", "job", "-o", "job.html")
     page = visit("job.html")
-    assert page.inner_text("h1") == "In rank 0, the trace covers 1.00 ms, 70% of it waiting for other ranks"
+    assert page.inner_text("h1") == "In rank 0 of 128, the trace covers 1.00 ms, 70% of it waiting for other ranks"
+    assert "2 of the job's 128 ranks" in page.inner_text("section")
     assert (
         said in page.inner_text("section")
         and page.locator("section").first.locator(".track [data-paint=compute]").count() == 2

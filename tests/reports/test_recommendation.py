@@ -8,14 +8,14 @@ import pytest
 from hypothesis import example, given, strategies as st
 from support import made_up
 
-from profiler_kit.core import shell
+from profiler_kit.core import allocators, shell
 from profiler_kit.core.options import read_options
 from profiler_kit.core.result import Script
 from profiler_kit.core.secrets import Secrets
 from profiler_kit.measure.request import scripts
 from profiler_kit.measure.request.study import ScriptCall
 from profiler_kit.reports import markdown, terminal
-from profiler_kit.reports.document import Items, Paragraph
+from profiler_kit.reports.document import Items, Listing, Paragraph
 from profiler_kit.reports.recommendation import how_to_apply
 
 WORDS = st.lists(
@@ -87,6 +87,21 @@ def test_a_secret_comes_from_a_variable_or_nothing_starts():
     assert "PROFKIT_SECRET_1: parameter null or not set" in pasted(in_terminal(parts), **known)
     words = pasted(in_terminal(parts), **known, PROFKIT_SECRET_1="hunter2")
     assert (words[0], words[5:]) == ("a, b", [*arguments[:4], "--password=hunter4", "--n", "3"])
+
+
+def test_what_belongs_in_the_shell_is_a_command_and_no_comment():
+    baseline, config = (made_up.result([1.0], **each).config for each in ({}, {"env": {"GIVEN": "it's $HOME"}}))
+    recipe = [*allocators.recipe("retain"), "model.compile()"]
+    _, commands, code = how_to_apply(made_up.run(made_up.result([1.0])), baseline, config, recipe, "To apply it:")
+    assert (commands.language, code.language, code.lines) == ("sh", "python", ["model.compile()"])
+    assert pasted("\n".join([*commands.lines, 'profkit "$MALLOC_MMAP_MAX_"'])) == ["it's $HOME", "0"]
+
+
+def test_a_script_that_needs_no_edit_gets_its_own_command():
+    call, run = ScriptCall("train.py", ["--ms", "{ms}"]), made_up.run(made_up.result([1.0]))
+    run.script = scripts.stored(call)
+    baseline, config = (scripts.config_of(call, {"arg.ms": ms}, script="file") for ms in (1, 2))
+    assert how_to_apply(run, baseline, config, [], "")[1:] == [Listing(["python train.py --ms 2"], "sh")]
 
 
 def test_a_command_within_a_sentence_stays_on_one_line():

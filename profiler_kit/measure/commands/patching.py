@@ -7,7 +7,7 @@ from functools import partial
 from msgspec import structs
 
 from profiler_kit.core import allocators, messages as m
-from profiler_kit.core.edits import CannotEdit, Edits, Patched, diff
+from profiler_kit.core.edits import CannotEdit, Edits, Patched, caveats, diff
 from profiler_kit.core.secrets import hide_text
 from profiler_kit.measure.schedule import numerics
 from profiler_kit.measure.schedule.jobs import Job
@@ -53,6 +53,7 @@ def try_out(
         arguments=edits.arguments,
         environment=allocators.variables(job.config.allocator, {}),
         folder=_folder(edits),
+        caveats=caveats(edits),
     )
     return started
 
@@ -100,8 +101,9 @@ def publish(edits: Edits, on: Measuring) -> None:
         # A diff must quote its surroundings as they are. With fewer lines of them, it may miss a secret.
         diffs = [diff(edits, run.patched.folder or os.path.realpath(os.getcwd()), lines) for lines in (3, 2, 1)]
         texts = (each for each in diffs if hide_text(text := each.decode(errors="replace")) == text)
-        store.write_atomically(path, next(texts, diffs[-1]))
+        store.write_atomically(path, patch := next(texts, diffs[-1]))
         run.patch = str(path)
+        run.patched.diff = hide_text(patch.decode(errors="replace")).replace("\r\n", "\n").split("\n")[:-1]
     except CannotEdit as error:
         give_up(error, on)
     except OSError as error:

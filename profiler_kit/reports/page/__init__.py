@@ -1,12 +1,23 @@
 """The HTML report: one file that needs nothing else. `content` says what is in it, and this draws it."""
 
+import re
 from functools import cache
+from itertools import pairwise
 from typing import Any
 
 import jinja2
 
 from profiler_kit.reports import text
 from profiler_kit.reports.page.figures import Page
+
+_JOINT = re.compile(r"(?<=[_/=:.<(,])(?=[A-Za-z])|(?<=\dx)(?=\d)|(?<=[a-z]{2})(?=[A-Z][a-z])")
+
+
+def _pieces(words: str) -> list[str]:
+    """The text, cut between the parts of each long name, path or shape, where a line may break."""
+    words = text.printable(words)
+    cuts = [joint.start() for long in re.finditer(r"\S{13,}", words) for joint in _JOINT.finditer(words, *long.span())]
+    return [words[start:end] for start, end in pairwise([0, *cuts, len(words)])]
 
 
 @cache
@@ -25,6 +36,7 @@ def _template() -> jinja2.Template:
     environment.policies["json.dumps_kwargs"] = {"separators": (",", ":")}
     environment.filters |= {
         "kind": lambda part: type(part).__name__,
+        "pieces": _pieces,
         "figure": text.figure,
         "percent": text.percent,
         "css": lambda share: f"{100 * min(1.0, max(0.0, share)):.2f}%",

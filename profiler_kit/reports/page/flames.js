@@ -1,6 +1,7 @@
 const ROW = 18;
 const AXIS = 22;
 const LANE_TITLE = 22;
+const ALL_ELSE = "all else";
 const HUES = {
   "range in forward": 215, "range in backward": 28, "range in update": 155, "range in data": 270,
   convolution: 195, matmul: 250, attention: 300, normalization: 50, elementwise: 100, optimizer: 165,
@@ -12,12 +13,17 @@ function colour(kind, lightness = 72) {
   return `hsl(${HUES[kind] ?? 220} ${kind in HUES ? 62 : 10}% ${lightness}%)`;
 }
 
-function drawLegend(root, kinds) {
-  const named = kinds.filter(kind => kind in HUES || kind === "another step");
-  for (const kind of [...named, ...(named.length < kinds.length ? ["all else"] : [])]) {
-    const entry = root.appendChild(document.createElement("span"));
+function legendName(kind) {
+  return kind in HUES || kind === "another step" ? kind.replace("range in ", "") : ALL_ELSE;
+}
+
+function drawLegend(root, kinds, find) {
+  const named = kinds.filter(kind => legendName(kind) !== ALL_ELSE);
+  for (const kind of [...named, ...(named.length < kinds.length ? [ALL_ELSE] : [])]) {
+    const entry = root.appendChild(document.createElement("button"));
     entry.appendChild(document.createElement("i")).style.background = colour(kind);
-    entry.append(kind.replace("range in ", ""));
+    entry.append(legendName(kind));
+    entry.addEventListener("click", () => find(legendName(kind)));
   }
 }
 
@@ -32,14 +38,17 @@ function mountFlames(root) {
   const whole = Math.max(us, 1);
   const details = root.querySelector("output"), search = root.querySelector("input");
   const slices = lanes.flatMap(lane => lane.slices);
-  let from = 0, span = whole, picked = null, found = null, height = AXIS;
+  let from = 0, span = whole, picked = null, found = null, hit = null, height = AXIS;
   for (const lane of lanes) {
     lane.top = height + LANE_TITLE;
     height = lane.top + ROW * (1 + lane.slices.reduce((deepest, slice) => Math.max(deepest, slice[2]), 0)) + 6;
   }
   canvas.style.height = `${height}px`;
   const topOf = new Map(lanes.flatMap(lane => lane.slices.map(slice => [slice, lane.top + slice[2] * ROW])));
-  drawLegend(root.querySelector(".legend"), [...new Set(slices.map(slice => words[slice[4]]))]);
+  drawLegend(root.querySelector(".legend"), [...new Set(slices.map(slice => words[slice[4]]))], text => {
+    search.value = search.value === text ? "" : text;
+    find();
+  });
 
   function draw() {
     const width = canvas.clientWidth, scale = width / span, ink = getComputedStyle(canvas).color;
@@ -61,7 +70,7 @@ function mountFlames(root) {
       pen.fillText(lane.name, 4, lane.top - 6);
       for (const slice of lane.slices) {
         const [start, length, depth, name, kind] = slice;
-        if (start > from + span || start + length < from) continue;
+        if (!isInView(slice)) continue;
         const left = Math.max(0, (start - from) * scale), top = lane.top + depth * ROW;
         const size = Math.max(0.4, Math.min(width, (start + length - from) * scale) - left - 0.5);
         pen.globalAlpha = !found || found.has(slice) ? 1 : 0.2;
@@ -84,8 +93,21 @@ function mountFlames(root) {
     draw();
   }
 
-  function zoom(factor, around = 0.5) {
+  function zoom(factor, around) {
     show(from + span * around * (1 - factor), span * factor);
+  }
+
+  function isInView([start, length]) {
+    return start <= from + span && start + length >= from;
+  }
+
+  // For buttons and keys, which have no pointer to zoom around. One that the user has panned away from is let go.
+  function zoomOnSelection(factor) {
+    const slice = [picked, hit, ...found ?? []].find(each => each && isInView(each));
+    if (!slice) return zoom(factor, 0.5);
+    const middle = (Math.max(from, slice[0]) + Math.min(from + span, slice[0] + slice[1])) / 2;
+    show(middle - span * factor / 2, span * factor);
+    select(slice);
   }
 
   function pick(event) {
@@ -100,7 +122,7 @@ function mountFlames(root) {
     details.hidden = !slice;
     if (slice) {
       const [start, length, , name, kind, more] = slice;
-      if (start > from + span || start + length < from) show(start - span / 4, span);
+      if (!isInView(slice)) show(start - span / 4, span);
       details.textContent = `${words[name]}: ${timeText(length)} from ${timeText(start)} (${words[kind]})\n${words[more]}`.trim();
       x ??= Math.max(0, (start - from) * canvas.clientWidth / span);
       details.style.left = "0";
@@ -116,6 +138,11 @@ function mountFlames(root) {
     select(picked);
   }
 
+  function fit() {
+    show(0, whole);
+    select(picked);
+  }
+
   // Along its row, or to the nearest slice of the row above or below.
   function neighbour(key) {
     if (!picked) return slices.find(([start, length]) => start + length >= from);
@@ -126,15 +153,25 @@ function mountFlames(root) {
     return row.find(([start, length]) => start + length > picked[0]) ?? row.at(-1);
   }
 
-  search.addEventListener("input", () => {
-    const text = search.value.trim().toLowerCase(), hits = words.map(word => word.toLowerCase().includes(text));
-    found = text ? new Set(slices.filter(slice => hits[slice[3]] || hits[slice[5]])) : null;
-    root.querySelector("[role=status]").textContent = found ? `${found.size} found. Enter goes to the next.` : "";
-    select(null);
-  });
+  // Every word must occur, so that a table's "aten::mm 8x32, 32x4" can be pasted. A long cell ends in dots.
+  function find() {
+    const terms = search.value.toLowerCase().replace(/\.\.\.$/, "").split(/[\s,]+/).filter(Boolean);
+    const matches = ([, , , name, kind, more]) => {
+      const text = `${words[name]} ${words[kind]} ${legendName(words[kind])} ${words[more]}`.toLowerCase();
+      return terms.every(term => text.includes(term));
+    };
+    const all = terms.length ? slices.filter(matches) : [];
+    found = terms.length ? new Set(all) : null;
+    hit = null;
+    const next = all.length ? " Enter goes to the next." : "";
+    root.querySelector("[role=status]").textContent = found ? `${all.length} found.${next}` : "";
+    select(all.some(isInView) ? null : all[0]);
+  }
+
+  search.addEventListener("input", find);
   search.addEventListener("keydown", event => {
     const all = [...found ?? []];
-    if (event.key === "Enter" && all.length) select(all[(all.indexOf(picked) + 1) % all.length]);
+    if (event.key === "Enter" && all.length) select(hit = all[(all.indexOf(hit) + 1) % all.length]);
   });
 
   let dragX = null;
@@ -158,7 +195,7 @@ function mountFlames(root) {
   }, { passive: false });
   canvas.addEventListener("keydown", event => {
     const pan = { ArrowLeft: -0.2, ArrowRight: 0.2 }[event.key], factor = { "+": 0.5, "=": 0.5, "-": 2 }[event.key];
-    if (factor) zoom(factor);
+    if (factor) zoomOnSelection(factor);
     else if (pan && event.shiftKey) show(from + pan * span, span);
     else if (event.key.startsWith("Arrow")) select(neighbour(event.key) ?? picked);
     else if (event.key === "Enter") zoomToPicked();
@@ -167,7 +204,7 @@ function mountFlames(root) {
     event.preventDefault();
   });
   for (const button of root.querySelectorAll("[data-zoom]")) {
-    button.addEventListener("click", () => +button.dataset.zoom ? zoom(+button.dataset.zoom) : show(0, whole));
+    button.addEventListener("click", () => +button.dataset.zoom ? zoomOnSelection(+button.dataset.zoom) : fit());
   }
   new ResizeObserver(draw).observe(canvas);
   addEventListener("themechange", draw);

@@ -7,20 +7,74 @@ document.getElementById("theme").addEventListener("click", () => {
   dispatchEvent(new Event("themechange"));
 });
 
-for (const tabs of document.querySelectorAll(".tabs")) {
-  const buttons = [...tabs.querySelectorAll("[role=tab]")];
-  const panels = tabs.querySelectorAll("[role=tabpanel]");
-  const select = chosen => buttons.forEach((button, index) => {
-    button.setAttribute("aria-selected", index === chosen);
-    panels[index].hidden = index !== chosen;
-  });
-  buttons.forEach((button, index) => button.addEventListener("click", () => {
-    select(index);
-    // In a notebook's frame the page has no address of its own.
-    if (self === top) history.replaceState(null, "", `#tab-${index + 1}`);
+// In a notebook's or MLflow's frame the page has no address of its own.
+function remember(id) {
+  if (self === top) history.replaceState(null, "", `#${id}`);
+}
+
+const nav = document.querySelector("nav");
+const tabs = [...document.querySelectorAll("[role=tab]")];
+const panels = [...document.querySelectorAll("[role=tabpanel]")];
+const sections = [...document.querySelectorAll("section")];
+
+function linkSections() {
+  nav.replaceChildren(...sections.filter(section => !section.closest("[hidden]")).map(section => {
+    const link = Object.assign(document.createElement("a"), { href: `#${section.id}` });
+    link.textContent = section.firstElementChild.textContent;
+    link.addEventListener("click", event => {
+      event.preventDefault();
+      section.scrollIntoView();
+      remember(section.id);
+    });
+    return link;
   }));
-  const kept = location.hash.match(/^#tab-(\d+)$/)?.[1] - 1;
-  if (buttons[kept]) select(kept);
+  nav.hidden = nav.children.length < 3;
+}
+
+function selectTab(panel) {
+  panels.forEach((each, index) => {
+    tabs[index].setAttribute("aria-selected", each === panel);
+    each.hidden = each !== panel;
+  });
+  linkSections();
+}
+
+function followAddress() {
+  const target = document.getElementById(location.hash.slice(1)), panel = target?.closest("[role=tabpanel]");
+  if (panel) selectTab(panel);
+  if (target !== panel) target?.scrollIntoView();
+}
+
+panels.forEach((panel, index) => {
+  panel.id = `tab-${index + 1}`;
+  tabs[index].addEventListener("click", () => {
+    selectTab(panel);
+    remember(panel.id);
+  });
+});
+for (const section of sections) {
+  const words = [section.closest("[role=tabpanel]")?.id, ...section.firstElementChild.textContent.split(" ")];
+  const id = words.filter(Boolean).join("-").toLowerCase();
+  section.id = document.getElementById(id) ? `${id}-${sections.indexOf(section)}` : id;
+}
+linkSections();
+addEventListener("load", followAddress);
+addEventListener("hashchange", followAddress);
+
+for (const block of document.querySelectorAll(".code")) {
+  const button = block.querySelector("button"), code = block.querySelector("pre");
+  button.addEventListener("click", () => {
+    // A sandboxed frame, such as MLflow's, may not use navigator.clipboard.
+    const give = event => {
+      event.clipboardData.setData("text/plain", code.textContent);
+      event.preventDefault();
+    };
+    getSelection().selectAllChildren(code);
+    addEventListener("copy", give);
+    button.textContent = document.execCommand("copy") ? "Copied" : "Selected: press Ctrl-C";
+    removeEventListener("copy", give);
+    setTimeout(() => { button.textContent = "Copy"; }, 3000);
+  });
 }
 
 const UNITS = { s: 1e3, kB: 1e3, MB: 1e6, GB: 1e9, TB: 1e12 };

@@ -21,7 +21,8 @@ def of_result(result: Result) -> list[Piece]:
         bars.append(
             (f"rank {rank.rank}", {"compute": rank.step_ms - sum(waits.values()), **waits}, duration(rank.step_ms))
         )
-    return [_slow_rank(result.findings), figures.stacks(bars), *single.ranks(result)]
+    extent = Paragraph(f"{trace_report.which_ranks(len(bars), result.config.ranks)}.", quiet=True)
+    return [_slow_rank(result.findings), extent, figures.stacks(bars), *single.ranks(result)]
 
 
 def of_traces(analysis: Analysis) -> list[Piece]:

@@ -42,8 +42,14 @@ def of_analysis(analysis: Analysis) -> Page:
     for difference in analysis.differences[:MAX_TABS]:
         parts.append(Section("The difference", trace_report.difference(difference, 20)))
     if len(traces) > 1:
-        parts.append(Section("Side by side", [*ranks.of_traces(analysis), trace_report.ranks(traces)]))
-    names = [f"rank {found.rank}" if trace_report.are_ranks(shown) else trace_report.title(found) for found in shown]
+        parts.append(
+            Section(
+                "Side by side",
+                [*ranks.of_traces(analysis), trace_report.ranks(traces)],
+                f"{trace_report.extent_of_job(traces)}.",
+            )
+        )
+    names = list(map(trace_report.rank_name if trace_report.are_ranks(shown) else trace_report.title, shown))
     bars = [(name, t.phase_ms, duration(t.step_ms or t.span_ms)) for name, t in zip(names, shown, strict=True)]
     parts.append(Section("Phases", [figures.stacks(bars)], "The host's time in a mean step."))
     tabs = [Section(name, _one_trace(found, len(shown))) for name, found in zip(names, shown, strict=True)]

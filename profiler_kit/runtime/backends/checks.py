@@ -116,7 +116,7 @@ def allocator(config: Config, started: Started) -> None:
         said = f"--allocator {config.allocator} was asked for, but the process has {found}."
         started.observations.append(no_effect("allocator", f"{said} Look at LD_PRELOAD in your environment."))
     elif config.allocator != allocators.DEFAULT:
-        started.recipe = ["# in the shell, before Python starts:", f"# {allocators.line(found)}", *started.recipe]
+        started.recipe = [*allocators.recipe(found), *started.recipe]
 
 
 def without_effect(config: Config, dtypes: Mapping[str, int], layouts: Mapping[str, int]) -> Iterator[Observation]:
