@@ -22,17 +22,19 @@ SCRIPT = str(Path(__file__).with_name("bench_watched.py"))
 
 
 @contextmanager
-def training(model: str, runs_dir: str | None, delay_ms: float = 0) -> Iterator[Callable[[int], dict[str, float]]]:
+def training(
+    model: str, runs_dir: str | None, delay_ms: float = 0, device: str = "cpu"
+) -> Iterator[Callable[[int], dict[str, float]]]:
     """A function that has the script take some steps. With a `runs_dir` the script is watched."""
     python = [PROFKIT, "watch", "--no-mlflow", "--runs-dir", runs_dir] if runs_dir else [sys.executable]
     pipes = {"stdin": subprocess.PIPE, "stdout": subprocess.PIPE, "stderr": subprocess.DEVNULL}
-    with subprocess.Popen([*python, SCRIPT, model, str(delay_ms)], text=True, bufsize=1, **pipes) as process:
+    with subprocess.Popen([*python, SCRIPT, model, str(delay_ms), device], text=True, bufsize=1, **pipes) as process:
 
         def take(steps: int) -> dict[str, float]:
             process.stdin.write(f"{steps}\n")
             return json.loads(process.stdout.readline()) | {"parent_rss": psutil.Process(process.pid).memory_info().rss}
 
-        take(30)  # Past the warm-up and the trace.
+        take(30 if device == "cpu" else 200)  # Past the warm-up and the trace.
         yield take
 
 

@@ -26,7 +26,7 @@ class Delayed(Dataset):
         return self.batch
 
 
-def main(model_name: str, delay_ms: str) -> None:
+def main(model_name: str, delay_ms: str, device: str) -> None:
     torch.set_num_threads(1)
     if model_name == "resnet18":
         from torchvision.models import resnet18
@@ -37,6 +37,7 @@ def main(model_name: str, delay_ms: str) -> None:
         model, batch = nn.TransformerEncoder(layer, 4), torch.randn(8, 64, 128)
     else:
         model, batch = nn.Linear(4, 4), torch.randn(4, 4)
+    model, batch = model.to(device), batch.to(device)
     optimizer = torch.optim.SGD(model.parameters(), lr=1e-4)
     batches = iter(DataLoader(Delayed(batch, float(delay_ms) / 1000), 4, collate_fn=lambda whole: whole))
     for line in sys.stdin:
@@ -45,6 +46,7 @@ def main(model_name: str, delay_ms: str) -> None:
             model(next(batches)).mean().backward()
             optimizer.step()
             optimizer.zero_grad()
+        torch.get_device_module(device).synchronize()
         step_s = (time.perf_counter() - started) / int(line)
         print(json.dumps({"step_s": step_s, "rss": psutil.Process().memory_info().rss}), flush=True)
 
