@@ -206,9 +206,12 @@ class Profiler:
         loop.between_steps()
         loop.clock.rename(phase)
 
-    def summary(self, width: int = 80) -> str:
+    def summary(self, width: int = 80, *, verbose: bool = False) -> str:
         """The report that `profkit watch` prints, or why there is none."""
-        return terminal.render(runs.describe(self.run), width) if self.run else self._problem
+        if not self.run:
+            return self._problem
+        parts = runs.describe(self.run)
+        return terminal.render(parts if verbose else terminal.one_screen(parts, width), width)
 
 
 def keras_callback(name: str | None = None, **options: Any) -> Any:

@@ -14,6 +14,8 @@ LONGEST = 2000
 """Of an error, which may quote a huge value."""
 
 _CLEAR_LINE = "\r\x1b[K"
+_progress: list[int] = []
+"""For each row of progress since anything else was said, the terminal's width at the time."""
 
 
 class _StatusLine(logging.Handler):
@@ -31,7 +33,10 @@ class _StatusLine(logging.Handler):
         text = printable(record.getMessage())
         if record.levelno > logging.DEBUG:
             self._rounds.clear()
-            say(text, "warning: " if record.levelno >= logging.WARNING else "")
+            before = list(_progress)
+            rows = say(text, "warning: " if record.levelno >= logging.WARNING else "")
+            if record.levelno == logging.INFO:
+                _progress[:] = before + [width()] * rows
             return
         stage = printable(getattr(record, "stage", text))
         later_round, timing = getattr(record, "later_round", False), getattr(record, "timing", False)
@@ -64,10 +69,19 @@ def clear_status() -> None:
         sys.stderr.flush()
 
 
-def say(text: str, lead: str = "", *, wrap: bool = True) -> None:
+def erase_progress() -> None:
+    """Take back the last lines of progress, which the results replace. A resized terminal has wrapped them anew."""
+    if sys.stderr.isatty() and set(_progress) == {width()}:
+        sys.stderr.write(f"\x1b[{len(_progress)}F\x1b[J")
+    _progress.clear()
+
+
+def say(text: str, lead: str = "", *, wrap: bool = True) -> int:
+    """Returns the number of lines."""
     from profiler_kit.reports.text import printable
 
     clear_status()
+    _progress.clear()
     text = lead + printable(text)
     if wrap and sys.stderr.isatty():
         wrapper = textwrap.TextWrapper(
@@ -75,6 +89,7 @@ def say(text: str, lead: str = "", *, wrap: bool = True) -> None:
         )
         text = wrapper.fill(unbroken(text, "\0")).replace("\0", " ")
     sys.stderr.write(text + "\n")
+    return text.count("\n") + 1
 
 
 def fail(error: ProfkitError) -> None:

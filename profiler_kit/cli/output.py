@@ -27,11 +27,19 @@ class Output:
     """Whether some results of this command did not get where they were meant to go."""
 
     def __init__(
-        self, format: str | None, file: str | None, inputs: Iterable[str | None] = (), stream: TextIO | None = None
+        self,
+        format: str | None,
+        file: str | None,
+        inputs: Iterable[str | None] = (),
+        stream: TextIO | None = None,
+        *,
+        verbose: bool = False,
     ) -> None:
         from profiler_kit.core import values
 
-        self._stream = stream or sys.stdout
+        self._stream, self._verbose = stream or sys.stdout, verbose
+        self.shortened = False
+        """Whether --verbose would have printed more."""
         self._file = Path(file).expanduser() if file and file != "-" else None
         if not (format := format or _SUFFIXES.get(self._file.suffix.lower() if self._file else "")):
             raise ProfkitError(
@@ -92,14 +100,22 @@ class Output:
             console.say(f"Cannot write the output: {error.strerror}. Make room, or give --output.", "error: ")
 
     def _words(self, parts: "list[Part]") -> str:
-        from profiler_kit.reports import markdown, terminal
+        from profiler_kit.reports import document, markdown, terminal
 
         if self.format == "markdown":
             return markdown.render(parts)
         if self._file:
             return terminal.render(parts)
+        if not self._verbose:
+            parts, whole = terminal.one_screen(parts, console.width()), document.up_to(document.VERBOSE, parts)
+            self.shortened = parts != whole
         colour = self._stream.isatty() and not os.environ.get("NO_COLOR")
         return terminal.render(parts, console.width(), colour, "utf" in self._stream.encoding.lower())
+
+    def say_more(self) -> None:
+        if self.shortened:
+            console.say("")
+            console.say("--verbose prints more.")
 
     def show_run(self, run: "Run") -> None:
         from profiler_kit.reports import data, runs
@@ -146,7 +162,7 @@ def exit_code(run: "Run") -> int:
     return 4 if (run.mlflow and run.mlflow.error) or store.is_unsaved(run) else 0
 
 
-def say_where(run: "Run") -> None:
+def say_where(run: "Run", out: Output) -> None:
     from profiler_kit.core.shell import run_word
     from profiler_kit.reports.runs import shown_path
     from profiler_kit.storage import store
@@ -156,15 +172,14 @@ def say_where(run: "Run") -> None:
         return
     folder = shown_path(run.folder or "")
     console.say("")
-    console.say(folder, "Saved  ")
-    if (report := Path(folder, store.REPORT_FILE)).is_file():
-        console.say(str(report), "Report ")
+    report = Path(folder, store.REPORT_FILE)
+    console.say(*((str(report), "Report ") if report.is_file() else (folder, "Saved  ")))
     if run.mlflow and mlflow.is_server(run.mlflow.uri) and (link := mlflow.link(run, run.mlflow.uri)):
         console.say(link, "MLflow ")
     target = run_word(folder)
+    if out.shortened:
+        console.say(f"profkit show {target} --verbose", "More   ", wrap=False)
     if (run.interrupted or any(result.status == "interrupted" for result in run.results)) and not run.watched:
         console.say(f"profkit {'tune' if run.tuning else 'run'} --resume {target}", "Finish ", wrap=False)
     elif any(result.step_ms for result in run.results):
-        viewers = "MLflow and TensorBoard" if run.mlflow and not run.mlflow.error else "TensorBoard"
-        console.say(f"profkit ui {target}", "Open   ", wrap=False)
-        console.say(f"for {viewers}", "       ")
+        console.say(f"profkit ui {target}", "Charts ", wrap=False)

@@ -47,8 +47,8 @@ def measure(
     from profiler_kit import api
     from profiler_kit.measure.request.study import ScriptCall
 
-    models, module = given.get("model", []), "module" in given
-    extra = given.keys() - {"resume", "runs_dir", "tracking_uri", "format", "output"}
+    models, module, verbose = given.get("model", []), "module" in given, "verbose" in given
+    extra = given.keys() - {"resume", "runs_dir", "tracking_uri", "format", "output", "verbose"}
     if "resume" in given and (script or extra):
         hint = "Leave out the script." if script else f"Leave out {flag_of(min(extra))}."
         raise ProfkitError("A run is resumed with the options that it began with.", hint)
@@ -59,7 +59,7 @@ def measure(
 
     try:
         if "resume" in given:
-            out = Output(given.get("format"), given.get("output"))
+            out = Output(given.get("format"), given.get("output"), verbose=verbose)
             measured = api.resume(read_option(command, "resume", given["resume"]), **going_to("run", given))
         else:
             own = [name for name, row in options_of(command).items() if row.goes_to == "command"]
@@ -70,7 +70,7 @@ def measure(
                 *flags.code_in(script, arguments),
                 *(each.rpartition(":")[0] for each in models),
             ]
-            out = Output(request.format, request.output, inputs)
+            out = Output(request.format, request.output, inputs, verbose=verbose)
             measured = execute(request)
     except Interrupted as interrupt:
         measured = api.load_run(interrupt.folder)
@@ -78,10 +78,11 @@ def measure(
     if "dry_run" in given:
         _show_plan(measured, out)
         return
+    console.erase_progress()
     if out.format == "table" and sys.stdout.isatty():
         console.say("")
     out.show_run(measured)
-    say_where(measured)
+    say_where(measured, out)
     if not any(result.step_ms for result in measured.results):
         console.say_if_misplaced(arguments, command)
     raise typer.Exit(exit_code(measured))

@@ -14,7 +14,9 @@ _REFERENCE = "A run's id or its start, its name, its run.json, or an MLflow run 
 RunArgument = Annotated[str | None, typer.Argument(help=f"{_REFERENCE} [the latest]", show_default=False)]
 
 
-def show(run: RunArgument = None, format: str | None = None, output: str | None = None, **given: Any) -> None:
+def show(
+    run: RunArgument = None, format: str | None = None, output: str | None = None, verbose: bool = False, **given: Any
+) -> None:
     """Print a stored run again.
 
     \b
@@ -23,13 +25,16 @@ def show(run: RunArgument = None, format: str | None = None, output: str | None 
     """
     from profiler_kit import api
 
-    Output(format, output, [run]).show_run(api.load_run(run, **given))
+    out = Output(format, output, [run], verbose=verbose)
+    out.show_run(api.load_run(run, **given))
+    out.say_more()
 
 
 def compare(
     runs: Annotated[list[str], typer.Argument(help=f"{_REFERENCE} The first is the baseline.")],
     format: str | None = None,
     output: str | None = None,
+    verbose: bool = False,
     **given: Any,
 ) -> None:
     """Compare stored runs.
@@ -40,9 +45,10 @@ def compare(
     """
     from profiler_kit import api
 
-    out = Output(format, output, runs)
+    out = Output(format, output, runs, verbose=verbose)
     compared = api.compare(runs, **given)
     out.show_run(compared)
+    out.say_more()
     judged = any(result.comparison for result in compared.results)
     raise typer.Exit((exit_code(compared) or int(not judged)) if "fail_slower" in given else 0)
 
@@ -145,9 +151,10 @@ def analyze(
     traces: Annotated[
         list[str], typer.Argument(help="Chrome JSON or XSpace, gzipped or not, a folder of them, or a run.")
     ],
-    top: str = "8",
+    top: str | None = None,
     format: str | None = None,
     output: str | None = None,
+    verbose: bool = False,
     **given: Any,
 ) -> None:
     """Explain traces from any source.
@@ -160,8 +167,10 @@ def analyze(
     from profiler_kit import api
     from profiler_kit.reports import trace_report
 
-    out, rows = Output(format, output, [*traces, given.get("against")]), read_option("analyze", "top", top)
+    out = Output(format, output, [*traces, given.get("against")], verbose=verbose or bool(top))
+    rows = read_option("analyze", "top", top) or 8
     analysis = api.analyze(traces, **given)
     out.show(
         lambda: trace_report.describe(analysis, rows), lambda: trace_report.rows(analysis), lambda: analysis, analysis
     )
+    out.say_more()

@@ -19,6 +19,7 @@ def watch(
     module: bool = False,
     format: str | None = None,
     output: str | None = None,
+    verbose: bool = False,
     **given: Any,
 ) -> None:
     """Profile an unchanged training script, data loading included.
@@ -34,7 +35,7 @@ def watch(
     from profiler_kit.measure.commands.watching.script import watch_script
     from profiler_kit.measure.request.study import ScriptCall
 
-    out = Output(format, output, flags.code_in(script, arguments), sys.stderr)
+    out = Output(format, output, flags.code_in(script, arguments), sys.stderr, verbose=verbose)
     outcome = watch_script(ScriptCall(script, arguments or [], module), given)
     try:
         if outcome.problem:
@@ -44,7 +45,7 @@ def watch(
             if out.format == "table" and not output:
                 console.say("")
             out.show_run(outcome.run)
-            say_where(outcome.run)
+            say_where(outcome.run, out)
     finally:  # Also where stderr has gone, as after a hang-up.
         if outcome.exit_code < 0:
             _die_of(-outcome.exit_code)

@@ -175,6 +175,8 @@ GROUPS: dict[str, list[Option]] = {
         Option("format", "FORMAT", one_text, "output", _PRINTING,
                f"{', '.join(FORMATS)}. [table, or by the file's ending]"),
         Option("output", "FILE", one_text, "output", _PRINTING, "Write the results there.", short_flags=("-o",)),
+        Option("verbose", None, boolean, "command", (*_STEPS, "show", "compare", "analyze"),
+               "Print every table, and not only one screen.", short_flags=("-v",)),
         Option("runs_dir", "DIR", readers.path, "run", (*_TIMING, *_STORED, "ui"),
                "Where runs are stored. [profkit-runs]"),
     ],
@@ -200,7 +202,7 @@ GROUPS: dict[str, list[Option]] = {
     ],
     "Other commands": [
         Option("against", "TRACE", one_text, "command", ("analyze",), "Show what changed from this trace."),
-        Option("top", "N", count(2), "command", ("analyze",), "Rows in each table. [8]"),
+        Option("top", "N", count(2), "command", ("analyze",), "Rows in each table. It implies --verbose. [8]"),
         Option("where", "KEY=VALUE", readers.pairs, "command", ("list", "history"),
                "Only runs with this user, host, device, commit, model, name or tag.", repeats=True, takes_table=True),
         Option("local", None, boolean, "command", ("list",), "Do not ask the tracking server."),

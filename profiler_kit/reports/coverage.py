@@ -2,7 +2,7 @@
 
 from profiler_kit.core.coverage import LaterWork, LinesNotRun
 from profiler_kit.core.result import Result
-from profiler_kit.reports.document import Paragraph, Part
+from profiler_kit.reports.document import ALWAYS, Paragraph, Part
 from profiler_kit.reports.text import duration, joined
 
 MOST_NAMED = 5
@@ -30,7 +30,11 @@ def covers(results: list[Result], names: list[str]) -> list[Part]:
     if stages := [work.steps[0] for work in works.values() if work.kind == "stage"]:
         said.append(f"--warmup {max(stages)} times only the later steps.")
     lines = [_lines(result.lines_not_run) for result in results if result.lines_not_run and result.lines_not_run.lines]
-    return [Paragraph(" ".join(said)), *map(Paragraph, lines)]
+    # Only a trial that ran on, and found nothing, leaves nothing to warn of.
+    return [
+        Paragraph(" ".join(said), detail=4 if ran_to and not (found or validates) else ALWAYS),
+        *map(Paragraph, lines),
+    ]
 
 
 def _later_work(work: LaterWork) -> str:

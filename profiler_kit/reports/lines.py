@@ -5,32 +5,37 @@ from itertools import chain, groupby, repeat
 from profiler_kit.analysis.lines import by_line
 from profiler_kit.core.lines import Line, LineChange, place
 from profiler_kit.core.result import Result
-from profiler_kit.reports.document import Bar, Heading, Listing, Paragraph, Part, Table
-from profiler_kit.reports.text import duration, percent, signed
+from profiler_kit.reports import headlines
+from profiler_kit.reports.document import VERBOSE, Bar, Heading, Listing, Paragraph, Part, Table
+from profiler_kit.reports.text import duration, percent, shortened, signed
 
-WORTH_A_ROW, FEW_SAMPLES = 0.02, 100
+WORTH_A_ROW, WORTH_THE_SCREEN, FEW_SAMPLES = 0.02, 0.2, 100
 SOURCE_WIDTH = 48
 """What fits beside the figures at 80 columns. The report has the whole line."""
 
 
-def table(result: Result, most: int, whose: str = "") -> list[Part]:
-    groups = [
-        group for group in by_line(result.corrected().lines)[:most] if sum(each.share for each in group) >= WORTH_A_ROW
-    ]
+def table(result: Result, most: int, whose: str = "", *, narrow: bool = False) -> list[Part]:
+    """`narrow` leaves out what a line calls where that would take a row more at 80 columns."""
+    groups = [x for x in by_line(result.corrected().lines)[:most] if sum(each.share for each in x) >= WORTH_A_ROW]
     if not groups:
         why = result.unavailable.get("lines")
-        return [Paragraph(why, quiet=True)] if why else []
-    # A line with several phases has its source in the second one's row.
-    rows: list[list[str | Bar]] = [
-        [text, each.phase, duration(each.ms_per_step), percent(each.share)]
-        for group in groups
-        for text, each in zip(chain(_described(group).split("\n", len(group) - 1), repeat("")), group, strict=False)
-    ]
+        return [Paragraph(why, quiet=True, detail=2)] if why else []
+    rows: list[list[str | Bar]] = []
+    levels: list[int] = []
+    dominant, next_levels = headlines.dominant(headlines.phases(result)), iter((1, 3, 5))
+    for group in groups:
+        level = next(next_levels, VERBOSE) if group[0].phase in dominant else VERBOSE
+        level = 1 if sum(each.share for each in group) >= WORTH_THE_SCREEN else level
+        # A line with several phases has its source in the second one's row.
+        texts = chain(_described(group, narrow).split("\n", len(group) - 1), repeat(""))
+        for text, each in zip(texts, group, strict=False):
+            rows.append([text, each.phase, duration(each.ms_per_step), percent(each.share)])
+            levels.append(level if text or each.share >= WORTH_A_ROW else VERBOSE)
     samples = result.sampled.samples if result.sampled else 0
-    rough = f"From only {samples} samples, so how a phase divides among its lines is rough. More steps give more."
+    rough = f"From only {samples} samples, so these times are rough. More steps give more."
     return [
-        Table([f"Slowest lines{whose}", "Phase", "Time", "Share"], rows, "wlrr"),
-        *([Paragraph(rough, quiet=True)] if samples < FEW_SAMPLES else []),
+        Table([f"Slowest lines{whose}", "Phase", "Time", "Share"], rows, "wlrr", detail=levels),
+        *([Paragraph(rough, quiet=True, detail=min(levels))] if samples < FEW_SAMPLES else []),
     ]
 
 
@@ -52,7 +57,10 @@ def source(result: Result) -> list[Part]:
 def changes(moved: list[LineChange]) -> str:
     if not moved:
         return "No one line differs by more than its samples can tell. More --time gives more samples."
-    return "\n".join(f"{signed(each.ms)} ms at {place(each.file, each.line)}: {_short(each.source)}" for each in moved)
+    return "\n".join(
+        f"{signed(each.ms)} ms at {place(each.file, each.line)}: {shortened(each.source, SOURCE_WIDTH)}"
+        for each in moved
+    )
 
 
 def _margin(group: list[Line] | None) -> str:
@@ -60,12 +68,10 @@ def _margin(group: list[Line] | None) -> str:
     return f"{duration(ms):>9} {percent(share):>4}" if group else " " * 14
 
 
-def _described(group: list[Line]) -> str:
+def _described(group: list[Line], narrow: bool) -> str:
     first = group[0]
-    calls = next((each.calls for each in group if each.calls and each.calls not in first.source), None)
-    where = f"{first.place}{f' in {first.function}' * (first.function != '<module>')}{f', calls {calls}' * bool(calls)}"
-    return f"{where}\n  {_short(first.source)}" if first.source else where
-
-
-def _short(text: str) -> str:
-    return text if len(text) <= SOURCE_WIDTH else f"{text[: SOURCE_WIDTH - 3]}..."
+    where = f"{first.place}{f' in {first.function}' * (first.function != '<module>')}"
+    if calls := next((each.calls for each in group if each.calls and each.calls not in first.source), None):
+        longer = f"{where}, calls {calls}"
+        where = where if narrow and first.source and len(longer) > SOURCE_WIDTH + 4 else longer
+    return f"{where}\n  {shortened(first.source, SOURCE_WIDTH)}" if first.source else where

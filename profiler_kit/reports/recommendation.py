@@ -34,10 +34,13 @@ def recommend(run: Run, best: Best, names: dict[int, str]) -> list[Part]:
         text += " Its numerics could not be checked."
     changes = {name: result.config.settings().get(name) for name in varying([baseline, result.config])}
     if own := [name.removeprefix("arg.") for name, value in changes.items() if changes_training(name, value)]:
-        text += f" Its other {joined(own)} may change the training, and is not checked."
+        text += f" Its {joined(own)} may change the training, and is not checked."
     applies = result.comparison and result.config.framework == baseline.framework
-    lead = f"{text} To apply it:"
-    return (applies and how_to_apply(run, baseline, result.config, result.recipe, lead, best.best)) or [Paragraph(text)]
+    lead = f"To apply #{best.best + 1}:"
+    return [
+        Paragraph(text),
+        *(how_to_apply(run, baseline, result.config, result.recipe, lead, best.best) if applies else []),
+    ]
 
 
 def how_to_apply(

@@ -3,10 +3,22 @@
 import os
 from pathlib import Path
 
-from profiler_kit.analysis.findings import mistakes
+from profiler_kit.core.config import varying
 from profiler_kit.core.result import Run
-from profiler_kit.reports import coverage, side_by_side, single, tune_report
-from profiler_kit.reports.document import Bar, Heading, Items, Listing, Paragraph, Part, Table
+from profiler_kit.reports import coverage, findings, side_by_side, single, tune_report
+from profiler_kit.reports.document import (
+    ALWAYS,
+    VERBOSE,
+    Bar,
+    Heading,
+    Items,
+    Listing,
+    Paragraph,
+    Part,
+    Table,
+    as_detail,
+    titled,
+)
 from profiler_kit.reports.text import joined
 from profiler_kit.storage import store
 
@@ -15,26 +27,21 @@ TRACEBACK_LINES = 30
 
 def describe(run: Run) -> list[Part]:
     if run.tuning:
-        said = f"{tune_report.extent(run, run.tuning)} {joined([run.results[0].device_name])}. {_scope(run)}"
-        ending = [Paragraph(said, quiet=True)] if run.results[0].step_ms else []
-        return [*tune_report.describe(run, run.tuning), *failures(run), *map(Paragraph, run.notes), *ending]
-    parts: list[Part] = []
+        return [*tune_report.describe(run, run.tuning), *failures(run), *map(Paragraph, run.notes), *_scope(run)]
+    found = titled("Findings", findings.listed(run))
+    if len(run.results) == 1:
+        result = run.results[0]
+        parts = [side_by_side.heading([result]), *single.figures(result), *failures(run), *found]
+        return [*parts, *single.details(result), *coverage.covers([result], ["it"]), *notes(run), *_scope(run)]
+    parts = []
     for members in side_by_side.groups_of(run):
         if len(members) == 1:
             result = run.results[members[0]]
-            parts += [side_by_side.heading([result]), *single.figures(result), *coverage.covers([result], ["it"])]
+            parts += [side_by_side.heading([result]), *single.figures(result), *as_detail(5, single.details(result))]
+            parts += coverage.covers([result], ["it"])
         else:
             parts += side_by_side.group(run, members)
-    parts += [*commits(run), *differences(run), *failures(run)]
-    if found := findings(run):
-        parts += [Heading("Findings"), *found]
-    parts += notes(run)
-    if not run.differences and any(result.step_ms for result in run.results):
-        devices = dict.fromkeys(result.device_name for result in run.results)
-        frameworks = dict.fromkeys(result.config.framework for result in run.results)
-        versions = [f"{name} {run.environment[name]}" for name in frameworks if name in run.environment]
-        parts.append(Paragraph(f"{joined([*devices, *versions])}. {_scope(run)}", quiet=True))
-    return parts
+    return [*parts, *commits(run), *differences(run), *failures(run), *found, *notes(run), *_scope(run)]
 
 
 def commits(run: Run) -> list[Part]:
@@ -49,15 +56,24 @@ def commits(run: Run) -> list[Part]:
     return [Paragraph(f"{said}.")]
 
 
-def _scope(run: Run) -> str:
+def _scope(run: Run) -> list[Part]:
+    """Where the steps were timed, and what they hold."""
     averaged = {result.averaged for result in run.results if result.step_ms}
+    if run.differences or not averaged:
+        return []
+    devices = dict.fromkeys(result.device_name for result in run.results)
+    frameworks = dict.fromkeys(result.config.framework for result in run.results)
+    where = joined([*devices, *(f"{name} {run.environment[name]}" for name in frameworks if name in run.environment)])
+    level = ALWAYS
     if any(result.totals or result.config.script for result in run.results):
-        return "Timed in your own loop: a step is all that happens from one update to the next."
-    if averaged == {True}:
-        return "Timed with the workload's loader. Its waits come in bursts, so steps are means."
-    if averaged == {False}:
-        return "Timed on one batch that is already on the device; data loading is not included."
-    return "Only the configs with a data phase include loading, and their steps are means."
+        said, level = "A step runs from one update to the next.", 4
+    elif averaged == {True}:
+        said, level = "Steps are means, and include loading data.", 4
+    elif averaged == {False}:
+        said = "Loading data is not timed."
+    else:
+        said = "Only the configs with a data phase include loading, and their steps are means."
+    return [Paragraph(joined([where, said], ". "), quiet=True, detail=level)]
 
 
 def describe_plan(run: Run) -> list[Part]:
@@ -79,8 +95,11 @@ def shown_path(path: str | Path) -> str:
 
 
 def differences(run: Run) -> list[Part]:
+    """The configs' names have the settings already."""
+    named = varying([result.config for result in run.results])
     rows: list[list[str | Bar]] = [[row.name, _by_value(row.values)] for row in run.differences]
-    return [Table(["What differs", ""], rows, "lw")] if rows else []
+    levels = [VERBOSE if row.name in named else ALWAYS for row in run.differences]
+    return [Table(["What differs", ""], rows, "lw", detail=levels)] if rows else []
 
 
 def notes(run: Run) -> list[Part]:
@@ -89,9 +108,8 @@ def notes(run: Run) -> list[Part]:
 
 
 def _by_value(values: list[str]) -> str:
-    return "\n".join(
-        f"{rows} {value}" for rows, value in side_by_side.merged([(str(i + 1), v) for i, v in enumerate(values)])
-    )
+    numbered = [(str(index + 1), value) for index, value in enumerate(values)]
+    return "; ".join(f"{rows}: {value}" for rows, value in side_by_side.merged(numbered))
 
 
 def failures(run: Run) -> list[Part]:
@@ -122,30 +140,3 @@ def failures(run: Run) -> list[Part]:
                 Listing([*lines_, log]),
             ]
     return parts
-
-
-def findings(run: Run) -> list[Part]:
-    """The run's findings as a list, without a heading."""
-    found = [(str(index + 1), finding) for index, result in enumerate(run.results) for finding in result.findings]
-    if not found:
-        return []
-    if len(run.results) == 1:
-        return [Items([(finding.code, finding.message) for _, finding in found])]
-    # These differ from row to row only in their figures.
-    first: dict[str, str] = {}
-    for number, finding in found:
-        if finding.code in (
-            "noisy_machine",
-            "page_faults",
-            "unsettled",
-            "exposed_communication",
-            "phases_uncertain",
-            "heavy_optimizer",
-            "dtype_conversions",
-            "layout_conversions",
-            *mistakes.CODES,
-        ):
-            alone = sum(other.code == finding.code for _, other in found) == 1
-            first.setdefault(finding.code, finding.message if alone else f"For #{number}: {finding.message}")
-    lines = side_by_side.merged([(n, (f.code, first.get(f.code, f.message))) for n, f in found])
-    return [Items([(f"{code} ({rows})", message) for rows, (code, message) in lines])]

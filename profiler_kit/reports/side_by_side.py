@@ -6,16 +6,29 @@ from msgspec import structs
 
 from profiler_kit.analysis.comparison import is_wrong
 from profiler_kit.core.config import SEEN_IN_SCRIPTS, labels, varying
+from profiler_kit.core.launch_env import ARGV
 from profiler_kit.core.measurement import COMPUTE, DATA, PHASES
 from profiler_kit.core.result import Result, Run
-from profiler_kit.reports import coverage, lines, trace_report, wall_time
-from profiler_kit.reports.document import Bar, Heading, Items, Paragraph, Part, Table
+from profiler_kit.reports import coverage, headlines, lines, trace_report, wall_time
+from profiler_kit.reports.document import (
+    ALWAYS,
+    VERBOSE,
+    Bar,
+    Heading,
+    Items,
+    Paragraph,
+    Part,
+    Table,
+    as_detail,
+    titled,
+)
 from profiler_kit.reports.recommendation import recommend
 from profiler_kit.reports.single import compile_time, phase_title, scaling_line, settings_line
-from profiler_kit.reports.text import DASH, duration, figure, joined, percent, scaled
+from profiler_kit.reports.text import DASH, duration, figure, joined, percent, scaled, shortened
 
 DRIFT_WORTH_SAYING = 0.05
 MOST_COLUMNS = 8
+LONGEST_COMMAND = 90
 Said = TypeVar("Said")
 
 
@@ -47,16 +60,26 @@ def heading(results: list[Result]) -> Heading:
         configs = [result.config for result in results if result.trials] or [config]
         config = configs[0]
         differing += [name for name in SEEN_IN_SCRIPTS if len({getattr(each, name) for each in configs}) > 1]
-    common = settings_line(config, differing)
-    return Heading(joined([first.study, first.config.model if _one_model(results) else None, common], ": "))
+    common = settings_line(config, differing, [shape for result in results for shape in result.input_shapes])
+    name = config.model if _one_model(results) else ""
+    if name and f"arg.{ARGV}" not in differing and (argv := config.args.get(ARGV)):
+        name = argv if config.script == "command" else f"{name} {argv}"
+    return Heading(
+        joined([first.study, shortened(name, LONGEST_COMMAND) if name != config.model else name, common], ": ")
+    )
 
 
 def group(run: Run, members: list[int]) -> list[Part]:
-    title = heading([run.results[index] for index in members])
+    results = [run.results[index] for index in members]
+    answer = advice(run, members)
+    if not answer and len(members) == len(run.results) and any(result.comparison for result in results):
+        measured = [index for index in members if run.results[index].step_ms]
+        answer = [Paragraph(f"{headlines.headline(run, measured, short_labels(results))[0]}.")]
     return [
-        title,
+        heading(results),
+        *answer[:1],
         *tables(run, members),
-        *advice(run, members),
+        *answer[1:],
         *remarks(run, members),
         *_lines(run, members),
         *_why(run, members),
@@ -79,10 +102,13 @@ def tables(run: Run, members: list[int]) -> list[Part]:
     unbeaten = [f"#{index + 1}" for index in members if run.results[index].pareto_optimal]
     if any(result.config.revision for result in results):  # Two commits are no settings to choose between.
         return parts
+    memory = (
+        "the peak of tensors" if all(x.tensor_memory for x in results if x.pareto_optimal is not None) else "memory"
+    )
     if unbeaten and len(unbeaten) == len(members):
-        parts.append(Paragraph("No config beats another on both time and memory."))
+        parts.append(Paragraph(f"No config beats another on both time and {memory}.", detail=5))
     elif unbeaten:
-        parts.append(Paragraph(f"No other config beats {joined(unbeaten)} on both time and memory."))
+        parts.append(Paragraph(f"No other config beats {joined(unbeaten)} on both time and {memory}.", detail=5))
     return parts
 
 
@@ -95,9 +121,10 @@ def advice(run: Run, members: list[int]) -> list[Part]:
 
 def remarks(run: Run, members: list[int]) -> list[Part]:
     several = "framework" in varying([run.results[index].config for index in members])
-    said = [(str(index + 1), text) for index in members for text in _remarks(run, run.results[index], several)]
+    said = merged([(str(index + 1), x) for index in members for x in _remarks(run, run.results[index], several)])
     covers = coverage.covers([run.results[index] for index in members], [f"#{index + 1}" for index in members])
-    return [*covers, *([Items(merged(said))] if said else [])]
+    items = Items([(numbers, text) for numbers, (text, _) in said], detail=[level for _, (_, level) in said])
+    return [*([items] if said else []), *covers]
 
 
 def merged(remarks: list[tuple[str, Said]]) -> list[tuple[str, Said]]:
@@ -128,8 +155,14 @@ def _lines(run: Run, members: list[int]) -> list[Part]:
     ]
     first = run.results[members[0]]
     first = first if first.baseline is None else run.results[first.baseline]
-    differing: list[Part] = [Heading("Lines that differ"), Items(rows)] if rows else []
-    return [*differing, *lines.table(first, 3, " of the baseline")]
+    differing = titled("Lines that differ", [Items(rows, detail=_best_first(run, rows, 2))])
+    return [*differing, *as_detail(6, lines.table(first, 3, " of the baseline", narrow=True))]
+
+
+def _best_first(run: Run, rows: list[tuple[str, str]], level: int) -> list[int]:
+    """The levels of rows that each explain a config: this one for the best, or for an only row."""
+    best = {f"#{each.best + 1}" for each in run.best}
+    return [level if number in best or len(rows) == 1 else 5 for number, _ in rows]
 
 
 def _why(run: Run, members: list[int]) -> list[Part]:
@@ -139,8 +172,9 @@ def _why(run: Run, members: list[int]) -> list[Part]:
         if (found := run.results[index].comparison) and found.why is not None
     ]
     sizes = {run.results[index].samples_per_step for index in members}
-    title = f"Why, from the traces, scaled to the timed step{' of one baseline batch' if len(sizes) > 1 else ''}"
-    return [Heading(title), Items(rows)] if rows else []
+    title = f"Why, from the traces: the change for each {'baseline batch' if len(sizes) > 1 else 'step'}"
+    level = 4 if any(run.results[index].lines for index in members) else 2
+    return titled(title, [Items(rows, detail=_best_first(run, rows, level))])
 
 
 def _against_baseline(result: Result, is_baseline: bool) -> list[str | Bar]:
@@ -180,7 +214,7 @@ def _details(run: Run, members: list[int]) -> list[Part]:
     shown = [name for name in rows[0] if any(row.get(name, DASH) != DASH for row in rows)]
     phases = [name for name in phase_cells(run.results[members[0]]) if name in shown]
 
-    def table(names: list[str]) -> Table:
+    def table(names: list[str], level: int) -> Table:
         # With their unit given once, the phases leave room for the rest in 80 columns.
         titles = [
             f"{name} ms" if name in phases and (len(names) <= 6 or not at) else name for at, name in enumerate(names)
@@ -188,13 +222,14 @@ def _details(run: Run, members: list[int]) -> list[Part]:
         body: list[list[str | Bar]] = [
             [str(index + 1), *(row.get(name, DASH) for name in names)] for index, row in zip(members, rows, strict=True)
         ]
-        return Table(["#", *titles], body, "r" * (1 + len(names)))
+        return Table(["#", *titles], body, "r" * (1 + len(names)), detail=level)
 
-    return [table(shown)] if len(shown) <= MOST_COLUMNS else [table(phases), table(shown[len(phases) :])]
+    return [table(shown, 3)] if len(shown) <= MOST_COLUMNS else [table(phases, 3), table(shown[len(phases) :], 4)]
 
 
-def _remarks(run: Run, result: Result, several_frameworks: bool) -> list[str]:
-    remarks = []
+def _remarks(run: Run, result: Result, several_frameworks: bool) -> list[tuple[str, int]]:
+    """Each with its level of detail."""
+    remarks, details = [], []
     found = result.comparison
     if said := wall_time.validation(result):
         remarks.append(f"Validation: {said}.")
@@ -217,15 +252,15 @@ def _remarks(run: Run, result: Result, several_frameworks: bool) -> list[str]:
             "The figures here correct for that."
         )
     if found and result.run_id and sum(other.run_id == run.results[0].run_id for other in run.results) > 1:
-        remarks.append(f"Compared with #{(result.baseline or 0) + 1}.")
+        details.append((f"Compared with #{(result.baseline or 0) + 1}.", ALWAYS if result.baseline else 2))
     if result.phase_estimate:
-        remarks.append("The step is timed whole, and the phases marked ~ are estimates.")
+        details.append(("The step is timed whole, and the phases marked ~ are estimates.", 3))
     if scaling := scaling_line(result):
-        remarks.append(f"{scaling}.")
+        details.append((f"{scaling}.", 1))
     if (count := result.facts.accumulation) and result.config.accumulate == 1:
         remarks.append(f"A step accumulates {count} batches.")
     if result.nodes:
-        remarks.append(f"Measured on {joined(result.nodes)}.")
+        details.append((f"Measured on {joined(result.nodes)}.", VERBOSE))
     if several_frameworks:
         config = result.config
         remarks.append(
@@ -239,4 +274,4 @@ def _remarks(run: Run, result: Result, several_frameworks: bool) -> list[str]:
             remarks.append(f"{text}; no gain over the same config uncompiled is shown.")
         else:
             remarks.append(f"{text}.")
-    return remarks
+    return [*((text, ALWAYS) for text in remarks), *details]

@@ -1,21 +1,32 @@
 """What to say about one config."""
 
+from collections.abc import Iterable, Sequence
+
 from profiler_kit.core.axes import AS_IS, AXES
 from profiler_kit.core.config import UNKNOWN, Config, label_of, spell
 from profiler_kit.core.explanations import Explanation
+from profiler_kit.core.launch_env import ARGV
 from profiler_kit.core.measurement import COMMUNICATION, DATA, OTHER, PHASES, POWER_CAP, WHOLE_STEP
 from profiler_kit.core.result import Result
-from profiler_kit.reports import lines, memory as tensors, trace_report, wall_time
-from profiler_kit.reports.document import Bar, KeyValues, Paragraph, Part, Table
+from profiler_kit.reports import headlines, lines, memory as tensors, trace_report, wall_time
+from profiler_kit.reports.document import ALWAYS, VERBOSE, Bar, KeyValues, Paragraph, Part, Table, as_detail, first_rows
 from profiler_kit.reports.text import DASH, duration, figure, joined, percent, scaled
 
 TOP = 5
 WORTH_DIVIDING = 0.02
 MAX_RANKS = 8
+MUCH_SLOWER = 1.25
+LEVELS = {
+    "Throughput": 2, "Peak memory": 2, "Scaling": 2, "Training": 3, "MFU": 4, "GPU": 4, "Rare costs": 4,
+    **dict.fromkeys(("Spread", "Compute", "First step", "Host time", "CPU", "Nodes", "Tracing"), VERBOSE),
+}  # fmt: skip
+"""The facts that are details. Any other is always printed."""
 
 
-def settings_line(config: Config, leave_out: list[str]) -> str:
-    """The settings in words, less those named."""
+def settings_line(config: Config, leave_out: list[str], input_shapes: Iterable[Sequence[int]] = ()) -> str:
+    """The settings in words, less those named. The usual layout is named only for inputs that have one."""
+    if config.memory_format == "channels_first" and not any(len(shape) >= 4 for shape in input_shapes):
+        leave_out = [*leave_out, "memory_format"]
     words: dict[str, object] = {}
     # The settings that are no axes, each after the axis that it belongs to.
     after: dict[str, dict[str, object]] = {
@@ -32,8 +43,7 @@ def settings_line(config: Config, leave_out: list[str]) -> str:
     if config.framework == UNKNOWN and not config.script:
         words = {"inference": "training", "batch_size": words["batch_size"]}
     words |= {name: label_of(name, value) for name, value in config.settings().items() if "." in name}
-    if "argv" in config.args:
-        words["arg.argv"] = f"with {config.args['argv']}"
+    words.pop(f"arg.{ARGV}", None)
     text = ""
     for name, word in words.items():
         if word and name not in ("model", *leave_out) and word != UNKNOWN:
@@ -45,21 +55,34 @@ def settings_line(config: Config, leave_out: list[str]) -> str:
 def figures(result: Result) -> list[Part]:
     if not (step_ms := result.step_time_ms):
         return []
+    kind = "mean" if result.averaged else "median"
+    count = f"{result.timed_steps:,} step{'s' * (result.timed_steps != 1)}"
+    said = [("Step time", f"{headlines.step_and_cost(result)} ({kind} of {count})"), ("Spread", _spread(result))]
+    said += facts(result)
+    levels = LEVELS | ({"First step": ALWAYS} if result.compile_s else {})
+    levels |= {"Rare costs": ALWAYS} if any((each.share or 0) >= 0.05 for each in result.rare_costs) else {}
     rows: list[list[str | Bar]] = [
-        [name, duration(ms), percent(ms / step_ms), Bar(ms / step_ms)]
-        for name, ms in (result.corrected().phase_ms or {}).items()
-        if ms is not None
+        [name, duration(ms), percent(ms / step_ms), Bar(ms / step_ms)] for name, ms in headlines.phases(result).items()
     ]
     title = "Phase, estimated" if result.phase_estimate else "Phase"
     return [
-        KeyValues([("Step time", step_line(result))]),
+        KeyValues(said, detail=[levels.get(name, ALWAYS) for name, _ in said]),
         *([Table([title, "Time", "Share", ""], rows, "lrrl")] if rows else []),
-        *lines.table(result, TOP),
+    ]
+
+
+def details(result: Result) -> list[Part]:
+    """What lies within the phases. One screen has only that of the phase that dominates."""
+    if not result.step_ms:
+        return []
+    in_model = headlines.dominant(headlines.phases(result)) == headlines.PASSES
+    traced = _traced(result.analysis.exposed()) if result.analysis else []
+    return [
+        *as_detail(1 if any(each.code == "straggler" for each in result.findings) else 5, ranks(result)),
+        *lines.table(result, TOP, narrow=True),
         *phase_parts(result),
-        *ranks(result),
-        KeyValues(facts(result)),
-        *tensor_memory(result, 3),
-        *(_traced(result.analysis.exposed()) if result.analysis else []),
+        *as_detail(ALWAYS if in_model and not result.lines else VERBOSE, traced),
+        *as_detail(VERBOSE, tensor_memory(result, 3)),
     ]
 
 
@@ -81,27 +104,39 @@ def mfu_line(result: Result) -> str:
 def phase_parts(result: Result) -> list[Part]:
     """A line for each of a script's models, and for what fills `data` and `other`."""
     parts, step_ms, tables = result.corrected().phase_parts_ms, result.step_time_ms or 1.0, list[Part]()
+    dominant = headlines.dominant(headlines.phases(result))
     passes = [phase for phase in parts if phase not in (DATA, OTHER)]
     if names := dict.fromkeys(name for phase in passes for name in parts[phase]):
         rows: list[list[str | Bar]] = [[name, *(duration(parts[x].get(name)) for x in passes)] for name in names]
-        tables.append(Table(["Model", *map(phase_title, passes)], rows, "w" + "r" * len(passes)))
+        level = 4 if dominant == headlines.PASSES else VERBOSE
+        tables.append(Table(["Model", *map(phase_title, passes)], rows, "w" + "r" * len(passes), detail=level))
     for phase in (DATA,) if result.lines else (DATA, OTHER):
         if sum(parts.get(phase, {}).values()) >= WORTH_DIVIDING * step_ms:
+            level = (5 if result.lines else 3) if phase in dominant else VERBOSE
             rows = [[name, duration(ms), percent(ms / step_ms)] for name, ms in parts[phase].items()]
-            tables.append(Table([f"In {phase}{', sampled' if phase == OTHER else ''}", "Time", "Share"], rows, "wrr"))
+            tables.append(
+                Table(
+                    [f"In {phase}{', sampled' if phase == OTHER else ''}", "Time", "Share"], rows, "wrr", detail=level
+                )
+            )
     return tables
 
 
 def step_line(result: Result) -> str:
-    if (step := result.step_ms) is None:
+    if result.step_ms is None:
         return DASH
-    p95 = duration(step.p95) if step.p95 else f"{DASH} (needs 20 steps)"
-    if duration(result.step_time_ms) != duration(result.typical_ms):
-        raw = f"median {duration(step.median)}, mean {duration(step.mean)}, p95 {p95}"
-        return f"{duration(result.step_time_ms)}, corrected for the machine's drift; the raw steps have {raw}"
-    if result.averaged:
-        return f"{duration(step.mean)} mean of {result.timed_steps:,}, median {duration(step.median)}, p95 {p95}"
-    return f"{duration(step.median)} median of {result.timed_steps:,}, mean {duration(step.mean)}, p95 {p95}"
+    step = duration(result.step_time_ms)
+    if step != duration(result.typical_ms):
+        return f"{step}, corrected for the machine's drift. The raw steps: {_spread(result)}"
+    return f"{step}, the {'mean' if result.averaged else 'median'} of {result.timed_steps:,}: {_spread(result)}"
+
+
+def _spread(result: Result) -> str:
+    step = result.step_ms
+    assert step
+    return joined(
+        [f"median {duration(step.median)}, mean {duration(step.mean)}", step.p95 and f"p95 {duration(step.p95)}"]
+    )
 
 
 def ranks(result: Result) -> list[Part]:
@@ -135,13 +170,15 @@ def facts(result: Result) -> list[tuple[str, str]]:
         result.padding and result.padding.share and f"{figure(result.real_tokens_per_s)} of them not padding",
     ]
     on_cpu = result.config.device in ("cpu", UNKNOWN)
-    kind = "resident" if on_cpu else "allocated"
+    kind = "of RAM" if on_cpu else "allocated on the GPU"
     if result.totals:
-        kind += " up to the trace" if result.trace else " during the loop"
+        kind += " before tracing" if result.trace else " during the loop"
     elif on_cpu:
-        kind += ", whole process"
+        kind += " for the whole process"
+    held = result.tensor_memory.peak_bytes if result.tensor_memory and on_cpu and not result.totals else None
     memory = [
         result.peak_memory_bytes and f"{scaled(result.peak_memory_bytes, 'B')} {kind}",
+        held and f"{scaled(held, 'B')} of it tensors",
         result.peak_reserved_bytes and f"{scaled(result.peak_reserved_bytes, 'B')} reserved",
         result.run_memory_bytes and f"{scaled(result.run_memory_bytes, 'B')} over the whole run",
         result.workers_memory_bytes and f"and {scaled(result.workers_memory_bytes, 'B')} in the loader's workers",
@@ -237,11 +274,17 @@ def _traced(found: Explanation) -> list[Part]:
         [operator.name, f"{round(operator.calls / steps, 1):g}", duration(ms / steps), percent(ms / total)]
         for operator, ms in zip(found.operators[:TOP], times, strict=False)
     ]
-    columns = ["Top operators, per traced step", "Calls", "Device time" if on_device else "Self time", "Share"]
-    layers = trace_report.own_times(found.modules)[:TOP]
+    share = "Of GPU work" if on_device else "Of all operators"
+    columns = ["Top operators, per traced step", "Calls", "Device time" if on_device else "Self time", share]
+    layers = trace_report.module_table(
+        "Slowest layers, traced", found, trace_report.own_times(found.modules)[:TOP], steps
+    )
+    layers.columns[-1] = share
+    level = 5 if layers.rows else 3
+    slowed = not on_device and (found.tracing_slowdown or 1) > MUCH_SLOWER
     return [
-        Paragraph(f"Shares below are of {'device' if on_device else 'operator'} time, not of the step.", quiet=True),
-        Table(columns, rows, "wrrr"),
-        *trace_report.without_operator(found),
-        *([trace_report.module_table("Slowest layers", found, layers, steps)] if layers else []),
+        *([first_rows(layers, 3, 3, 3)] if layers.rows else []),
+        first_rows(Table(columns, rows, "wrrr"), level, level, level),
+        *as_detail(level, trace_report.without_operator(found)),
+        *([Paragraph(f"Those times are too high: {trace_report.slowdown(found)}.", quiet=True, detail=3)] * slowed),
     ]

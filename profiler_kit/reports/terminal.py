@@ -8,8 +8,23 @@ from rich.console import Console, RenderableType
 from rich.text import Text
 
 from profiler_kit.core.shell import unbroken
-from profiler_kit.reports.document import Bar, Heading, Items, KeyValues, Listing, Paragraph, Part, Table
+from profiler_kit.reports.document import (
+    ALWAYS,
+    VERBOSE,
+    Bar,
+    Heading,
+    Items,
+    KeyValues,
+    Listing,
+    Paragraph,
+    Part,
+    Table,
+    up_to,
+)
 from profiler_kit.reports.text import printable
+
+SCREEN = 26
+"""Lines. With those that say where the run is, that makes 30."""
 
 BAR_WIDTH = 30
 LONG = 100
@@ -17,6 +32,16 @@ LONG = 100
 
 _SPACE = "\ue000"  # For private use. It is one cell wide, and Rich breaks no line at it.
 _STYLES = {"faster": "green", "slower": "red", "unclear": "yellow", "baseline": "dim", "differs": "red"}
+
+
+def one_screen(parts: list[Part], width: int = 80) -> list[Part]:
+    """What must be said, however long that is, and as much detail as then fits."""
+    shown = up_to(ALWAYS, parts)
+    for level in range(ALWAYS + 1, VERBOSE):
+        if (more := up_to(level, parts)) != shown and render(more, width).count("\n") > SCREEN:
+            break
+        shown = more
+    return shown
 
 
 def render(parts: list[Part], width: int = 80, colour: bool = False, unicode: bool = True) -> str:

@@ -48,5 +48,9 @@ def percent(share: float | None) -> str:
     return "<1%" if 0 < share < 0.005 else f"{share:.0%}"
 
 
+def shortened(text: str, length: int) -> str:
+    return text if len(text) <= length else f"{text[: length - 3]}..."
+
+
 def joined(parts: Iterable[object], separator: str = ", ") -> str:
     return separator.join(str(part) for part in parts if part)

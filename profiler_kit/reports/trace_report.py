@@ -1,6 +1,7 @@
 """What to say about a trace."""
 
 from collections import defaultdict
+from dataclasses import replace
 from itertools import takewhile
 from pathlib import Path
 from typing import Any
@@ -20,8 +21,22 @@ from profiler_kit.core.explanations import (
     TraceDifference,
     shapes_text,
 )
-from profiler_kit.reports.document import Bar, Heading, Items, KeyValues, Paragraph, Part, Table
-from profiler_kit.reports.text import DASH, duration, figure, joined, percent, scaled, signed
+from profiler_kit.reports import headlines
+from profiler_kit.reports.document import (
+    ALWAYS,
+    VERBOSE,
+    Bar,
+    Heading,
+    Items,
+    KeyValues,
+    Paragraph,
+    Part,
+    Table,
+    as_detail,
+    first_rows,
+)
+from profiler_kit.reports.findings import ADVICE
+from profiler_kit.reports.text import DASH, duration, figure, joined, percent, scaled, shortened, signed
 
 Row = list[str | Bar]
 _NO_OPERATOR = {
@@ -32,25 +47,54 @@ _NO_OPERATOR = {
 
 
 def describe(analysis: Analysis, top: int) -> list[Part]:
-    parts: list[Part] = []
     traces = analysis.traces
-    if len(traces) > 1:
-        parts += [Heading(extent_of_job(traces)), ranks(traces), *findings(analysis)]
+    parts: list[Part] = [Heading(extent_of_job(traces)), ranks(traces), *findings(analysis)] if traces[1:] else []
     if analysis.differences:
         parts += [part for each in analysis.differences for part in difference(each, top)]
         damage = [
             (title(t), f.message) for t in analysis.against + traces for f in t.findings if f.code == "trace_damaged"
         ]
         return [Items(damage), *parts] if damage else parts
+    if len(traces) == 1:
+        return _one(traces[0].exposed(), top)
+    shown = traces[:1] if are_ranks(traces) else traces
+    if doubts := [(title(found), text) for found in traces for text in _doubts(found)]:
+        parts.append(Items(doubts))
     if are_ranks(traces):
-        parts.append(Paragraph(f"Rank {traces[0].rank} follows; --format html or json has every rank.", quiet=True))
-        traces = traces[:1]
-    for found in map(Explanation.exposed, traces):
-        parts += [Heading(title(found)), KeyValues(overview(found)), *phases(found), *findings(found)]
-        parts += [Paragraph(totals_line(found), quiet=True)]
-        parts += [*kinds(found, top), *operators(found, top), *shapes(found, top // 2), *modules(found, top)]
-        parts += [*roofline(found, top), *kernels(found, top // 2, 90), *gaps(found), *memory(found.memory)]
+        said = f"Rank {traces[0].rank} follows; --format html or json has every rank."
+        parts.append(Paragraph(said, quiet=True, detail=1))
+    for found in shown:
+        parts += as_detail(1 if len(shown) == 1 else VERBOSE, _one(found.exposed(), top))
     return parts
+
+
+def _doubts(found: Explanation) -> list[str]:
+    left_out = [f"{name}: {text}." for name, text in overview(found) if name == "Left out"]
+    return [each.message for each in found.findings if each.code not in ADVICE] + left_out
+
+
+def _one(found: Explanation, top: int) -> list[Part]:
+    """One screen has the operators only where the step's time goes to them."""
+    largest = headlines.dominant(headlines.costs(found))
+    is_waiting = largest[0] in ("data", "idle", "communication")
+    work = [Paragraph(totals_line(found), quiet=True, detail=2), *_first(kinds(found, top), 2, 2, 2, 5)]
+    work += _first(operators(found, top), 3, 3, 3, 5, 5)
+    rest = [*shapes(found, top // 2), *modules(found, top), *roofline(found, top), *kernels(found, top // 2, 90)]
+    return [
+        Heading(title(found)),
+        KeyValues(overview(found)),
+        *as_detail(4 if found.gpu else 1, phases(found)),
+        *findings(found),
+        *as_detail(VERBOSE if is_waiting else ALWAYS, work),
+        *as_detail(VERBOSE, rest),
+        *as_detail(2 if largest[0] == "idle" else VERBOSE, _first(gaps(found), 3, 3, 3)),
+        *as_detail(VERBOSE, memory(found.memory)),
+    ]
+
+
+def _first(parts: list[Part], *levels: int) -> list[Part]:
+    """A table with these levels for its first rows, and its notes with the first of them."""
+    return [first_rows(x, *levels) if isinstance(x, Table) else replace(x, detail=levels[0]) for x in parts]
 
 
 def are_ranks(traces: list[Explanation]) -> bool:
@@ -100,7 +144,9 @@ def overview(found: Explanation) -> list[tuple[str, str]]:
     if found.earlier_device_ms:
         rows.append(("Left out", f"{duration(found.earlier_device_ms)} of device work that earlier steps launched"))
     if found.unread_devices:
-        rows.append(("Left out", f"{_cut(', '.join(found.unread_devices), 200)}, whose events profkit cannot read"))
+        rows.append(
+            ("Left out", f"{shortened(', '.join(found.unread_devices), 200)}, whose events profkit cannot read")
+        )
     if found.tracing_slowdown:
         rows.append(("Tracing", slowdown(found)))
     for gpu in found.devices:
@@ -109,10 +155,10 @@ def overview(found: Explanation) -> list[tuple[str, str]]:
 
 
 def step_line(found: Explanation) -> str:
+    cost = f"{headlines.largest_cost(headlines.costs(found))} (mean of {found.steps} step{'s' * (found.steps != 1)})"
     if found.pace_ms == found.step_ms:
-        return f"{duration(found.step_ms)} on the host, mean of {found.steps}"
-    host = f"the host launches it in {duration(found.step_ms)}"
-    return f"{duration(found.pace_ms)} on the GPU, mean of {found.steps}; {host}"
+        return f"{duration(found.step_ms)}{cost}"
+    return f"{duration(found.pace_ms)} on the GPU{cost}; the host launches it in {duration(found.step_ms)}"
 
 
 def totals_line(found: Explanation) -> str:
@@ -149,7 +195,12 @@ def phases(found: Explanation) -> list[Part]:
         [name, *([duration(device.get(name))] if device else []), duration(ms), percent(ms / total), Bar(ms / total)]
         for name, ms in found.phase_ms.items()
     ]
-    columns = ["Phase, per step" if found.steps else "Phase", *(["Device"] if device else []), "Host", "Share", ""]
+    columns = [
+        "Phase, per step" if found.steps else "Phase",
+        *(["Device", "Host"] if device else ["Time"]),
+        "Share",
+        "",
+    ]
     return [Table(columns, rows, "l" + "r" * (len(columns) - 2) + "l")]
 
 
@@ -173,7 +224,12 @@ def kinds(found: Explanation, top: int) -> list[Part]:
         ]
         for name, each in sorted(times.items(), key=lambda item: -sum(item[1].values()))[:top]
     ]
-    columns = [f"Kind of work, {found.basis} time", *(f"{phase.capitalize()} ms" for phase in shown), "All ms", "Share"]
+    columns = [
+        "Kind of work" + ", device time" * (found.basis == "device"),
+        *(f"{phase.capitalize()} ms" for phase in shown),
+        "All ms",
+        "Share",
+    ]
     return [Table(columns, rows, "w" + "r" * (len(columns) - 1))] if rows else []
 
 
@@ -183,7 +239,7 @@ def operators(found: Explanation, top: int, by_phase: bool = False) -> list[Part
     shown = [phase for phase in found.phase_ms if by_phase and phase != "other"]
     rows: list[Row] = [
         [
-            _cut(op.name, 160),
+            shortened(op.name, 160),
             f"{op.calls:,}",
             figure(op.self_ms),
             *([figure(op.device_ms)] if on_device else []),
@@ -213,7 +269,11 @@ def without_operator(found: Explanation) -> list[Part]:
 
 def shapes(found: Explanation, top: int) -> list[Part]:
     rows: list[Row] = [
-        [f"{_cut(each.name, 60)} {_shapes(each.shapes)}", f"{each.calls:,}", figure(each.device_ms or each.self_ms)]
+        [
+            f"{shortened(each.name, 60)} {_shapes(each.shapes)}",
+            f"{each.calls:,}",
+            figure(each.device_ms or each.self_ms),
+        ]
         for each in found.shapes[:top]
         if each.device_ms != 0
     ]
@@ -247,7 +307,7 @@ def roofline_label(row: RooflineRow) -> str:
 
 
 def _shapes(text: str) -> str:
-    return _cut(shapes_text(text), 100)
+    return shortened(shapes_text(text), 100)
 
 
 def own_times(all_modules: list[Module]) -> list[Module]:
@@ -274,7 +334,7 @@ def module_table(title: str, found: Explanation, chosen: list[Module], steps: in
 
     def name(module: Module) -> str:
         path = f"...{module.name[len(shared) :]}" if shared and module.name.startswith(shared) else module.name
-        return _cut(f"{path}  {module.type}" if module.type and module.type not in path else path, 160)
+        return shortened(f"{path}  {module.type}" if module.type and module.type not in path else path, 160)
 
     rows: list[Row] = [
         [
@@ -319,7 +379,7 @@ def kernels(found: Explanation, top: int, name_length: int) -> list[Part]:
     if not found.kernels:
         return []
     rows: list[Row] = [
-        [_cut(each.name.removeprefix("void "), name_length), each.kind, f"{each.calls:,}", figure(each.total_ms)]
+        [shortened(each.name.removeprefix("void "), name_length), each.kind, f"{each.calls:,}", figure(each.total_ms)]
         for each in found.kernels[:top]
     ]
     return [Table(["Kernel", "Kind, by its name", "Calls", "Total ms"], rows, "wlrr")]
@@ -333,7 +393,7 @@ def gaps(found: Explanation) -> list[Part]:
         f"{duration(ms)} {'with work queued' if cause == 'queued' else f'with the host in {cause}'}"
         for cause, ms in gpu.idle_ms.items()
     )
-    rows: list[Row] = [[figure(gap.at_ms), figure(gap.ms), _cut(gap.host, 120)] for gap in gpu.gaps]
+    rows: list[Row] = [[figure(gap.at_ms), figure(gap.ms), shortened(gap.host, 120)] for gap in gpu.gaps]
     return [
         KeyValues([(f"{gpu.device or gpu.name} idle", causes)]),
         Table(["At ms", "Idle ms", "The host, meanwhile"], rows, "rrw"),
@@ -351,15 +411,17 @@ def memory(use: MemoryUse | None) -> list[Part]:
 
 
 def ranks(traces: list[Explanation]) -> Table:
+    of_gpu = ["GPU busy", "Comm.", "Exposed"] if any(found.gpu for found in traces) else []
+
     def row(found: Explanation) -> Row:
         name = str(found.rank) if are_ranks(traces) else title(found)
         gpu = found.gpu
         times = (gpu.busy_ms, gpu.communication_ms, gpu.exposed_communication_ms) if gpu and gpu.span_ms else ()
-        shares = [percent(ms / gpu.span_ms) for ms in times] if gpu and times else [DASH] * 3
+        shares = [percent(ms / gpu.span_ms) for ms in times] if gpu and times else [DASH] * len(of_gpu)
         return [name, figure(found.pace_ms), *shares, " ".join(finding.code for finding in found.findings)]
 
-    columns = ["Rank" if are_ranks(traces) else "Trace", "Step ms", "GPU busy", "Comm.", "Exposed", "Findings"]
-    return Table(columns, [row(found) for found in traces], "wrrrrw")
+    columns = ["Rank" if are_ranks(traces) else "Trace", "Step ms", *of_gpu, "Findings"]
+    return Table(columns, [row(found) for found in traces], f"wr{'r' * len(of_gpu)}w")
 
 
 def why(moved: list[Change]) -> str:
@@ -380,11 +442,13 @@ def difference(found: TraceDifference, top: int) -> list[Part]:
     tables = {"Phase": found.phases, "Kind of work": found.kinds, "Module": found.modules, "Operator": found.operators}
     for name, moved in tables.items():
         rows: list[Row] = [
-            [_cut(change.name, 160), figure(change.before_ms), figure(change.after_ms), signed(change.ms)]
+            [shortened(change.name, 160), figure(change.before_ms), figure(change.after_ms), signed(change.ms)]
             for change in moved[:top]
         ]
         if rows:
-            parts.append(Table([f"{name}, per step", "Before ms", "After ms", "Change"], rows, "wrrr"))
+            level = {"Kind of work": 1, "Phase": 2, "Operator": 3}.get(name, 4)
+            levels = [level if change.ms and at < 4 else VERBOSE for at, change in enumerate(moved[:top])]
+            parts.append(Table([f"{name}, per step", "Before ms", "After ms", "Change"], rows, "wrrr", detail=levels))
     return [*parts, Paragraph(" ".join(found.notes), quiet=True)]
 
 
@@ -403,7 +467,3 @@ def rows(analysis: Analysis) -> list[dict[str, Any]]:
             changed = getattr(each, f"{table}s")
             listed += [{"file": each.after, "table": f"{table} change", **structs.asdict(item)} for item in changed]
     return [{key: value for key, value in row.items() if key != "phase_ms"} for row in listed]
-
-
-def _cut(text: str, length: int) -> str:
-    return text if len(text) <= length else f"{text[: length - 3]}..."

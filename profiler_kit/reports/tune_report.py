@@ -7,7 +7,8 @@ from profiler_kit.core.config import varying
 from profiler_kit.core.result import Result, Run
 from profiler_kit.core.search import Setting, Tried, Tuning, changes_training, computation, is_checked, label
 from profiler_kit.reports import coverage, lines, side_by_side, wall_time
-from profiler_kit.reports.document import Bar, Items, KeyValues, Paragraph, Part, Table
+from profiler_kit.reports.document import ALWAYS, VERBOSE, Bar, Items, KeyValues, Paragraph, Part, Table, as_detail
+from profiler_kit.reports.findings import ADVICE
 from profiler_kit.reports.numerics import what_agrees
 from profiler_kit.reports.recommendation import how_to_apply
 from profiler_kit.reports.text import DASH, duration, figure, joined, scaled
@@ -16,9 +17,13 @@ WARNINGS = (
     "noisy_machine", "concurrent_run", "throttled", "loss_not_finite", "updates_skipped", "setting_had_no_effect",
     "data_differs",
     "numerics_differ", "numerics_unchecked", "long_steps", "epoch_start_not_timed", "recompiled", "input_bound",
-    "gpu_shared", "parameters_not_trained", "memory_grows", "uploads_held_back", *mistakes.CODES,
+    "gpu_shared", "parameters_not_trained", "memory_grows", "uploads_held_back", "unsettled", "sandbox_overhead",
+    "back_to_back", *mistakes.CODES,
 )  # fmt: skip
 """The findings that bear on the answer. The report has the others."""
+
+_DOUBTS = ("noisy_machine", "concurrent_run", "gpu_shared", "throttled", "unsettled", "sandbox_overhead")
+_LEVELS = {"No better": 3, "Undecided": 1, "No time for": 1}
 
 FAULTS = {
     "numerics_unchecked": "Unchecked",
@@ -54,23 +59,25 @@ def answer(run: Run, tuning: Tuning) -> list[Part]:
     if winner and leader:
         parts.append(KeyValues(_proof(run, tuning, winner, leader)))
     elif baseline.step_ms:
-        parts.append(KeyValues([("Baseline", f"{duration(baseline.typical_ms)} a step"), *wall_time.rows(baseline)]))
+        parts.append(KeyValues([("Baseline", f"{duration(baseline.step_time_ms)} a step"), *wall_time.rows(baseline)]))
     if leader:
         recipe = leader.recipe or run.results[-1].recipe
         parts += how_to_apply(run, baseline.config, leader.config, recipe, "To apply it:", 1 if winner else None)
     if rest := _rest(run, tuning):
-        parts.append(KeyValues(rest))
+        parts.append(KeyValues(rest, detail=[_LEVELS.get(name, ALWAYS) for name, _ in rest]))
     parts += coverage.covers(run.results, ["the baseline", "the winner"][: len(run.results)])
-    found = {each.code: each.message for each in (winner or baseline).findings if each.code in WARNINGS}
-    parts += [Items(list(found.items()))] if found else []
-    return parts + lines.table(winner or baseline, 3, " that are left")
+    # What makes the baseline's time doubtful makes the speed-up so.
+    doubts = [each for each in baseline.findings if each.code in _DOUBTS]
+    found = {each.code: each.message for each in (*doubts, *(winner or baseline).findings) if each.code in WARNINGS}
+    parts += [Items(list(found.items()), detail=[2 if code in ADVICE else ALWAYS for code in found])] if found else []
+    return parts + as_detail(4, lines.table(winner or baseline, 3, " that are left", narrow=True))
 
 
 def _proof(run: Run, tuning: Tuning, winner: Result, leader: Tried) -> list[tuple[str, str]]:
     baseline, found = run.results[0], winner.comparison
     assert found and found.low and found.high
     digits = 3 if found.low < 1.005 else 2
-    step = f"from {duration(baseline.typical_ms)} to {duration(found.step_ms)}"
+    step = f"from {duration(baseline.step_time_ms)} to {duration(winner.step_time_ms)}"
     if (
         "batch_size" in varying([baseline.config, winner.config])
         or winner.samples_per_step != baseline.samples_per_step
@@ -168,4 +175,6 @@ def table(run: Run) -> Table:
 
 
 def describe(run: Run, tuning: Tuning) -> list[Part]:
-    return [side_by_side.heading(run.results[:1]), *answer(run, tuning)]
+    searched: list[Part] = [table(run)] if run.search else []
+    ending = [Paragraph(extent(run, tuning), quiet=True, detail=3)] if run.results[0].step_ms else []
+    return [side_by_side.heading(run.results[:1]), *answer(run, tuning), *as_detail(VERBOSE, searched), *ending]

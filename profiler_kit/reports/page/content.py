@@ -9,7 +9,7 @@ from profiler_kit.analysis.summary import counted_steps
 from profiler_kit.core.explanations import Analysis
 from profiler_kit.core.listing import History
 from profiler_kit.core.result import Result, Run
-from profiler_kit.reports import history, lines, runs, side_by_side, single, tune_report, wall_time
+from profiler_kit.reports import findings, headlines, history, lines, runs, side_by_side, single, tune_report, wall_time
 from profiler_kit.reports.document import KeyValues, Part
 from profiler_kit.reports.page import answer, figures, ranks, traces, why
 from profiler_kit.reports.page.figures import Page, Piece, Section
@@ -36,7 +36,7 @@ def _of_run(run: Run) -> Page:
     if len(run.results) == 1 and measured:
         parts.append(Section("Phases", [_phase_bars([("one step", run.results[0])])]))
     parts += _whole_runs(run)
-    if trouble := [*runs.differences(run), *runs.failures(run), *runs.findings(run), *runs.notes(run)]:
+    if trouble := [*runs.differences(run), *runs.failures(run), *findings.listed(run), *runs.notes(run)]:
         parts.append(Section("Findings", trouble))
     names = side_by_side.short_labels(run.results) if run.results else []
     shown = measured[: traces.MAX_TABS]
@@ -45,7 +45,7 @@ def _of_run(run: Run) -> Page:
     facts = {"run": run.id, "name": run.name, "created (UTC)": run.created_utc} | run.tags | run.environment
     parts.append(Section("Provenance", [traces.facts(facts)], run.scope))
     subject = side_by_side.heading(run.results).text if run.results else run.id
-    said, index = answer.headline(run, measured, names)
+    said, index = headlines.headline(run, measured, names)
     lead = runs.commits(run)
     if index is not None:
         lead = [*answer.certainty(run.results[index]), *lead, *answer.warnings(run.results[index])]
@@ -76,8 +76,8 @@ def _phase_bars(rows: list[tuple[str, Result]]) -> Piece:
         [
             (
                 name + (" (phases estimated)" if result.phase_estimate else ""),
-                answer.phases(result),
-                duration(result.typical_ms),
+                headlines.phases(result),
+                duration(result.step_time_ms),
             )
             for name, result in rows
             if result.step_ms

@@ -6,9 +6,9 @@ from pathlib import Path
 from profiler_kit.core.config import spell
 from profiler_kit.core.errors import ProfkitError
 from profiler_kit.core.explanations import Analysis, Explanation
-from profiler_kit.reports import trace_report
+from profiler_kit.reports import headlines, trace_report
 from profiler_kit.reports.document import Items, KeyValues, Paragraph
-from profiler_kit.reports.page import answer, figures, ranks
+from profiler_kit.reports.page import figures, ranks
 from profiler_kit.reports.page.figures import Page, Piece, Section, Tabs
 from profiler_kit.reports.text import duration, percent
 from profiler_kit.traces.reading import read_trace
@@ -72,7 +72,7 @@ def of_analysis(analysis: Analysis) -> Page:
         ]
     whose = f"The figures of {names[len(analysis.against)]}" if len(traces) > 1 else ""
     length = f"{length[0].lower()}{length[1:]}" if whose else length
-    said = f"{f'In {names[0]}, ' if whose else ''}{length}{answer.largest_cost(answer.costs(first))}"
+    said = f"{f'In {names[0]}, ' if whose else ''}{length}{headlines.largest_cost(headlines.costs(first))}"
     damage = [(each.code, each.message) for each in first.findings if each.code == "trace_damaged"]
     return Page(subject, said, parts, stats, whose, [Items(damage)] if damage else [])
 
