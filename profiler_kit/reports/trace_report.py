@@ -39,6 +39,7 @@ from profiler_kit.reports.findings import ADVICE
 from profiler_kit.reports.text import DASH, duration, figure, joined, percent, scaled, shortened, signed
 
 Row = list[str | Bar]
+MOST_TRACES = 8
 _NO_OPERATOR = {
     "graph": "a replayed graph launched it",
     "outside": "it was launched outside any operator",
@@ -57,20 +58,24 @@ def describe(analysis: Analysis, top: int) -> list[Part]:
         return [Items(damage), *parts] if damage else parts
     if len(traces) == 1:
         return _one(traces[0].exposed(), top)
-    shown = traces[:1] if are_ranks(traces) else traces
-    if doubts := [(title(found), text) for found in traces for text in _doubts(found)]:
-        parts.append(Items(doubts))
-    if are_ranks(traces):
-        said = f"Rank {traces[0].rank} follows; --format html or json has every rank."
-        parts.append(Paragraph(said, quiet=True, detail=1))
-    for found in shown:
-        parts += as_detail(1 if len(shown) == 1 else VERBOSE, _one(found.exposed(), top))
-    return parts
+    if not are_ranks(traces):
+        return [*parts, *_of_others(traces), *as_detail(VERBOSE, (x for t in traces for x in _one(t.exposed(), top)))]
+    said = Paragraph(f"Rank {traces[0].rank} follows; --format html or json has every rank.", quiet=True)
+    return [*parts, *_of_others(traces[1:], traces[0]), said, *_one(traces[0].exposed(), top)]
 
 
-def _doubts(found: Explanation) -> list[str]:
-    left_out = [f"{name}: {text}." for name, text in overview(found) if name == "Left out"]
-    return [each.message for each in found.findings if each.code not in ADVICE] + left_out
+def _of_others(traces: list[Explanation], shown: Explanation | None = None) -> list[Part]:
+    """The findings of traces that one screen has no room for, each code once, and what their figures leave out."""
+    said: dict[str, list[tuple[str, str]]] = {}
+    for found in traces:
+        for finding in found.findings:
+            said.setdefault(finding.code, []).append((title(found), finding.message))
+        if left_out := [text for name, text in overview(found) if name == "Left out"]:
+            said.setdefault("Left out", []).append((title(found), f"{joined(left_out, '; ')}."))
+    known = {finding.code for finding in shown.findings if finding.code in ADVICE} if shown else set()
+    said = {code: each for code, each in said.items() if code not in known}
+    rows = [(f"{code} ({x[0][0]}{f' and {len(x) - 1} more' * (len(x) > 1)})", x[0][1]) for code, x in said.items()]
+    return [Items(rows, detail=[1 if code in ADVICE else ALWAYS for code in said])] if rows else []
 
 
 def _one(found: Explanation, top: int) -> list[Part]:
@@ -421,7 +426,8 @@ def ranks(traces: list[Explanation]) -> Table:
         return [name, figure(found.pace_ms), *shares, " ".join(finding.code for finding in found.findings)]
 
     columns = ["Rank" if are_ranks(traces) else "Trace", "Step ms", *of_gpu, "Findings"]
-    return Table(columns, [row(found) for found in traces], f"wr{'r' * len(of_gpu)}w")
+    levels = [ALWAYS if at < MOST_TRACES else 6 for at in range(len(traces))]
+    return Table(columns, [row(found) for found in traces], f"wr{'r' * len(of_gpu)}w", detail=levels)
 
 
 def why(moved: list[Change]) -> str:

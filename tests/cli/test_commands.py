@@ -21,11 +21,11 @@ def test_help_imports_no_framework():
 
 
 def test_one_config_shows_where_the_time_goes(cli):
-    done = cli("run", "-m", f"{TOYS}:convnet", "--channels-last", *QUICK)
+    done = cli("run", "-m", f"{TOYS}:convnet", "--channels-last", "--verbose", *QUICK)
     assert done.code == 0
     (result,), lines = load_run().results, [" ".join(line.split()) for line in done.out.splitlines()]
     expected = [
-        f"Step time {duration(result.step_ms.median)} median of 3,",
+        f"Step time {duration(result.step_ms.median)},",
         *(f"{phase} {duration(result.phase_ms[phase])} " for phase in ("forward", "backward", "update")),
         f"Throughput {figure(result.samples_per_s)} samples/s",
         f"Peak memory {scaled(result.peak_memory_bytes, 'B')} ",
@@ -34,7 +34,7 @@ def test_one_config_shows_where_the_time_goes(cli):
     ]
     assert [start for start in expected if not any(line.startswith(start) for line in lines)] == []
     assert "profkit ui" in done.err
-    assert cli("show").out == done.out
+    assert cli("show", "--verbose").out == done.out
 
 
 def test_json_has_the_promised_keys(cli):

@@ -53,7 +53,7 @@ def _input(seen: TraceEvidence) -> Iterator[Diagnosis]:
         share = min(share, gpu.idle_ms.get("data", 0) / (gpu.span_ms or 1))
         evidence += f", and the GPU waits for it {share:.0%} of the time"
     if share > WORTH_SAYING and not _is_cut(seen):
-        advice = f"Raise the loader's num_workers, pin memory, or decode ahead.{CHECK_WORKERS}"
+        advice = f"Raise the loader's num_workers{', pin memory,' * bool(gpu)} or decode ahead.{CHECK_WORKERS}"
         yield Diagnosis("input_bound", f"{evidence}. {advice}")
 
 
@@ -115,8 +115,11 @@ def _costly_kinds(seen: TraceEvidence) -> Iterator[Diagnosis]:
     of = "of device time" if found.basis == "device" else "of operator time"
     if _is_much(found, seen.layout_share, WORTH_SAYING):
         text = f"Changing the layout of tensors takes {seen.layout_share:.0%} {of}."
-        advice = "Try {}, and look for .contiguous() or .reshape() after a permute."
-        yield Diagnosis("layout_conversions", text, advice, (OTHER_LAYOUT,))
+        copies = "for .contiguous() or .reshape() after a permute."
+        if any(each.kind == "convolution" for each in found.kinds):
+            yield Diagnosis("layout_conversions", text, f"Try {{}}, and look {copies}", (OTHER_LAYOUT,))
+        else:
+            yield Diagnosis("layout_conversions", text, f"Look {copies}")
     casts_much = _is_much(found, seen.cast_share, WORTH_SAYING)
     if casts_much and not seen.has_16_bit_floats:
         advice = "Look for casts in the step, such as .float(), and keep the data in the model's dtype."

@@ -36,7 +36,7 @@ def test_the_script_runs_as_it_does_alone_and_a_crash_keeps_the_figures():
 def test_steps_ends_the_script_and_the_run_goes_where_others_do():
     done = profkit("watch", "--steps", "4", PLAIN, "--epochs", "1000000", cwd=".")
     assert done.returncode == 0 and "__main__" in done.stdout, done.stderr  # Its `finally` ran.
-    assert "mean of 4," in done.stderr and "input_bound" in done.stderr
+    assert "mean of 4 steps" in done.stderr and "input_bound" in done.stderr
     assert max(map(len, done.stderr.splitlines())) <= 80
     run = profiler_kit.load_run()
     assert run.results[0].mlflow_run_id and run.results[0].trace and Path(run.folder, "report.html").exists()

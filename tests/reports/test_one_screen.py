@@ -1,0 +1,96 @@
+"""The terminal prints one screen, and never leaves out a warning to make it fit."""
+
+import logging
+import re
+import sys
+
+import pytest
+from msgspec import structs
+from support import made_up
+from support.program import ROOT
+from support.stored import FORMAT_1, LATER, LATER_NAMES, NAMES, copy_runs
+
+from profiler_kit import load_run
+from profiler_kit.cli import console
+from profiler_kit.core.explanations import Finding
+from profiler_kit.reports import findings, runs, terminal
+from profiler_kit.reports.document import ALWAYS, VERBOSE, Items, Paragraph
+
+COMMANDS = [
+    *(f"show {name}" for name in (*NAMES, *LATER_NAMES)),
+    "compare comparison ranks",
+    "compare watched torchrun",
+    *(f"analyze {name}" for name in ("one", "watched", "ranks", "script")),
+    "analyze one --against watched",
+]
+
+
+def words(text):
+    return " ".join(text.split())
+
+
+def screen(run):
+    return words(terminal.render(terminal.one_screen(runs.describe(run))))
+
+
+@pytest.mark.parametrize("command", COMMANDS)
+def test_it_fits_and_verbose_has_the_rest(cli, command):
+    copy_runs(LATER if command.split()[1] in LATER_NAMES else FORMAT_1)
+    short, whole = cli(*command.split()), cli(*command.split(), "--verbose")
+    lines = short.out.splitlines()
+    assert short.code == 0 and len(lines) <= terminal.SCREEN
+    assert max(len(line) for line in lines if "worker.log" not in line) <= 80
+    assert ("--verbose" in short.err, "--verbose" in whole.err) == (short.out != whole.out, False)
+    assert set(re.findall(r"\d[\d.,]*\d", short.out)) <= set(re.findall(r"\d[\d.,]*\d", whole.out))
+
+
+def test_details_are_added_in_turn_while_there_is_room():
+    def shown(always):
+        rows = [("", f"level {level}") for level in (1, 2, VERBOSE)]
+        parts = [Items([("", "warning")] * always + rows, detail=[ALWAYS] * always + [1, 2, VERBOSE])]
+        text = terminal.render(terminal.one_screen([*parts, Paragraph("verbose", detail=VERBOSE)]))
+        assert text.count("warning") == always and "verbose" not in text
+        return re.findall(r"level (\d)", text)
+
+    assert [shown(terminal.SCREEN + more) for more in (-9, -1, 0, 9)] == [["1", "2"], ["1"], [], []]
+
+
+def test_a_full_screen_still_has_every_warning():
+    manual = (ROOT / "docs/findings.md").read_text().partition("## The config may not do what you think")[2]
+    codes = re.findall(r"^\| `(\w+)` \|", manual, re.MULTILINE)
+    assert len(codes) > 15 and set(codes).isdisjoint(findings.ADVICE)
+    run = made_up.run(*(made_up.result(made_up.around(10, 0.2), batch_size=size) for size in (1, 2, 3)))
+    run.results[1] = structs.replace(run.results[1], findings=[Finding(code, f"Mind {code}.") for code in codes])
+    said = screen(run)
+    assert [code for code in codes if f"Mind {code}." not in said] == []
+    assert "The speed-up is for each sample" in said and "Loading data is not timed" in said
+    assert "Samples/s" not in said
+
+
+def test_a_step_that_waits_for_data_gets_no_table_of_operators(cli):
+    copy_runs()
+    said = cli("show", "watched").out
+    assert said.startswith("train.py --epochs 4: ") and "69% of it waiting for data" in said
+    assert "aten::" not in said and "layers" not in said and "aten::" in cli("show", "watched", "-v").out
+    assert "Slowest layers" in cli("show", "one").out
+
+
+def test_only_images_have_a_layout():
+    copy_runs()
+    run = load_run("watched")
+    for shape, named in (([4, 3, 8, 8], True), ([4, 128], False)):
+        run.results[0] = structs.replace(run.results[0], input_shapes=[shape])
+        assert ("channels_first" in screen(run)) == named
+
+
+def test_the_results_replace_the_progress_since_the_last_warning(capsys, monkeypatch):
+    monkeypatch.setattr(sys.stderr, "isatty", lambda: True)
+    console.show_progress()
+    log = logging.getLogger("profiler_kit")
+    log.info("Before the warning.")
+    log.warning("This stays.")
+    log.info("One row.")
+    log.info("Two rows " * 12)
+    console.erase_progress()
+    console.erase_progress()
+    assert re.findall(r"\x1b\[(\d+)F", capsys.readouterr().err) == ["3"]
