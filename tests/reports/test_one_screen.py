@@ -62,7 +62,8 @@ def test_a_full_screen_still_has_every_warning():
     run = made_up.run(*(made_up.result(made_up.around(10, 0.2), batch_size=size) for size in (1, 2, 3)))
     run.results[1] = structs.replace(run.results[1], findings=[Finding(code, f"Mind {code}.") for code in codes])
     said = screen(run)
-    assert [code for code in codes if f"Mind {code}." not in said] == []
+    assert [code for code in codes if not re.search(rf"{code} \([^)]*#2", said)] == []
+    assert said.count("Mind ") >= len(codes) - 1  # For `unsettled`, the first config's message stands.
     assert "The speed-up is for each sample" in said and "Loading data is not timed" in said
     assert "Samples/s" not in said
 
@@ -72,7 +73,12 @@ def test_a_step_that_waits_for_data_gets_no_table_of_operators(cli):
     said = cli("show", "watched").out
     assert said.startswith("train.py --epochs 4: ") and "69% of it waiting for data" in said
     assert "aten::" not in said and "layers" not in said and "aten::" in cli("show", "watched", "-v").out
-    assert "Slowest layers" in cli("show", "one").out
+
+
+def test_a_step_that_the_model_takes_gets_its_layers_and_no_tensors(cli):
+    copy_runs(LATER)
+    said = cli("show", "tensors").out
+    assert "Slowest layers" in said and "a traced step took 3.66x" in said and "At the peak" not in said
 
 
 def test_only_images_have_a_layout():

@@ -27,7 +27,7 @@ def test_it_opens_whole(name, cli):
     assert holds(json.loads(store.encode(run)), json.loads(Path(run.folder, "run.json").read_text()))
     for format in ("table", "json", "csv", "markdown", "html"):
         done = cli("show", name, "--format", format)
-        assert (done.code, "channels_" in done.out or name == "script") == (0, True)
+        assert (done.code, run.results[0].config.model.partition(":")[0] in done.out.replace("\\", "")) == (0, True)
 
 
 @pytest.mark.parametrize("name", NAMES)

@@ -15,7 +15,8 @@ COSTLY = [
     host("aten::_to_copy", 300, 300),
     host("aten::copy_", 300, 299, **{"Input type": ["c10::Half", "float", "Scalar"]}),
     mark("Optimizer.step#Adam.step", 600, 400),
-    host("aten::mul_", 600, 400),
+    host("aten::mul_", 600, 390),
+    host("aten::convolution", 990, 10),
 ]
 
 
@@ -27,6 +28,11 @@ def test_only_run_is_told_of_its_options(tmp_path, command, options):
     assert [finding.code for finding in findings] == ["layout_conversions", "dtype_conversions", "heavy_optimizer"]
     assert re.findall(r"--[a-z-]+", " ".join(finding.message for finding in findings)) == options
     assert ("fused=True" in findings[2].message) == (command != "run")
+
+
+def test_a_model_without_convolutions_is_offered_no_other_layout(tmp_path):
+    finding = explained(read_trace(tmp_path / write(COSTLY[:-1])), "", "run").findings[0]
+    assert finding.code == "layout_conversions" and "memory-format" not in finding.message
 
 
 def test_no_cure_is_offered_for_what_the_trace_does_not_have(tmp_path):
