@@ -4,7 +4,7 @@ import math
 import statistics
 from typing import Any, NamedTuple
 
-from profiler_kit.core.search import Changes, Outcome, Setting, Tried, Tuning
+from profiler_kit.core.search import Changes, Outcome, Setting, Tried, Tuning, lacks_precision
 
 USUAL_SPREAD, USUAL_WEIGHT = 0.05, 2
 """Before any config has two rounds, a round's log ratio is taken to scatter so much, as if from so many rounds."""
@@ -143,3 +143,5 @@ def _conclude_setting(setting: Setting, standings: Standings, least: float) -> N
     setting.outcome, setting.speedup = (_outcome(gain, least), math.exp(gain.centre)) if gain else ("out_of_time", None)
     if culprit := standings.ruled_out(changed(leader, name, value)):
         setting.outcome, setting.message = culprit.outcome, culprit.message
+    elif not gain and lacks_precision(changed(leader, name, value), [setting]):
+        setting.outcome, setting.message = "unsupported", "This attention kernel needs bf16 or fp16."

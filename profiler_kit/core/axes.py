@@ -247,6 +247,14 @@ _ROWS = (
         reference="off",
         in_watch=("VALUE", "off or on: whether the CPU treats denormal numbers as zero."),
     ),
+    Axis(
+        "attention",
+        choice("cudnn", "flash", "efficient", "math", "sdpa"),
+        "cudnn, flash, efficient, math: the kernel that scaled_dot_product_attention prefers. sdpa: have a script's "
+        "Hugging Face model call that function. [left alone]",
+        reference=AS_IS,
+        in_watch=("VALUE", "cudnn, flash, efficient or math: the attention kernel. sdpa: leave eager attention."),
+    ),
     _for_scripts("anomaly_detection", _OFF, "off", "keep a script from switching anomaly detection on."),
     _for_scripts("gc_collect", _OFF, "off", "skip the gc.collect() in a script's loop."),
     _for_scripts("empty_cache", _OFF, "off", "skip the empty_cache() in a script's loop."),
@@ -254,5 +262,6 @@ _ROWS = (
     _for_scripts("deterministic_fill", _OFF, "off", "keep a script's deterministic mode from filling new tensors."),
     _for_scripts("prefetch_factor", count(1, 1024), "N", "the batches that each of a script's workers loads ahead."),
     _for_scripts("opencv_threads", count(0, 1024), "N", "the threads of OpenCV in a script and its workers."),
+    _for_scripts("pin_memory", choice("on", true="on"), "on", "pin a script's batches, and copy them without waiting."),
 )
 AXES = {axis.name: axis for axis in _ROWS}

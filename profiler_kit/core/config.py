@@ -84,6 +84,8 @@ class Config(Struct, frozen=True, kw_only=True):
     deterministic_fill: str | None = None
     prefetch_factor: int | None = None
     opencv_threads: int | None = None
+    pin_memory: str | None = None
+    attention: str | None = None
 
     def settings(self) -> dict[str, Any]:
         """Every setting under a flat name, such as `precision` or `arg.depth`."""
@@ -153,6 +155,7 @@ class Config(Struct, frozen=True, kw_only=True):
             names = [name for name, axis in AXES.items() if axis.reference and axis.for_scripts]
             return structs.replace(self, **{name: getattr(script_config(""), name) for name in names}, set={})
         plain = {name: axis.reference for name, axis in AXES.items() if axis.reference and getattr(self, name)}
+        plain = {name: None if value == AS_IS else value for name, value in plain.items()}
         return structs.replace(self, **plain | {"memory_format": FRAMEWORKS[self.framework].memory_format}, set={})
 
     @property
@@ -235,7 +238,7 @@ def spell(name: str, value: Any) -> str:
     """A setting's value as a user would type it."""
     if value is None:
         in_scripts = (name for name, axis in AXES.items() if axis.needs_script)
-        left_alone = dict.fromkeys(("threads", "workers", "persistent_workers", *in_scripts), AS_IS)
+        left_alone = dict.fromkeys(("threads", "workers", "persistent_workers", "attention", *in_scripts), AS_IS)
         return (left_alone | {"revision": "working tree", "optimizer": "own"}).get(name, "-")
     if isinstance(value, bool):
         return str(value).lower()

@@ -72,6 +72,9 @@ class Operators(Struct, kw_only=True, omit_defaults=True):
     layouts: dict[str, int] | None = None
     """Both count the heavy operators, such as matrix products and convolutions, that ran in each."""
 
+    attention_kernels: dict[str, int] | None = None
+    """The forward calls of `scaled_dot_product_attention`, by the kernel's name in `--attention`."""
+
     flop_shares: dict[str, dict[str, float]] | None = None
     """By dtype and kind of operator."""
 
@@ -136,6 +139,14 @@ class GpuWaits(Struct):
     count: int
 
 
+class CopiesToGpu(Struct):
+    """One step's copies from the host."""
+
+    pinned: int = 0
+    pageable_bytes: int = 0
+    blocking: int = 0
+
+
 class Mistakes(Struct, kw_only=True, omit_defaults=True):
     """What a torch script does that is known to waste time. The findings judge whether it matters."""
 
@@ -150,6 +161,7 @@ class Mistakes(Struct, kw_only=True, omit_defaults=True):
     gpu_waits: list[GpuWaits] | None = None
     """The most frequent first."""
 
+    copies_to_gpu: CopiesToGpu | None = None
     opencv_threads: int | None = None
     taken_out: dict[str, list[Place]] | None = None
     """For each setting that takes calls out of a script, where they are."""

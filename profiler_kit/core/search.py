@@ -62,6 +62,9 @@ class Setting(Struct, kw_only=True):
 
     message: str | None = None
 
+    needs_16_bits: bool = False
+    """Whether it takes effect only together with such a precision, which the baseline lacks."""
+
 
 class Tuning(Struct, kw_only=True):
     time_s: float
@@ -100,7 +103,14 @@ _BESIDE_THE_MODEL = (
     "gc_freeze",
     "prefetch_factor",
     "opencv_threads",
+    "pin_memory",
 )
+
+
+def lacks_precision(changes: Changes, settings: list[Setting]) -> bool:
+    """Whether one of the changes needs 16 bits, and none gives them."""
+    needs_them = any(each.needs_16_bits and changes.get(each.name) == each.value for each in settings)
+    return needs_them and not str(changes.get("precision")).startswith(("bf16", "fp16"))
 
 
 def is_checked(name: str, value: Any) -> bool:

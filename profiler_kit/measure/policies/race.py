@@ -6,7 +6,7 @@ from typing import Any, NamedTuple
 
 from profiler_kit.analysis.search import BASELINE, MOST_ROUNDS, Gain, Standings, changed
 from profiler_kit.core.measurement import Numerics
-from profiler_kit.core.search import WASTE, Changes, Outcome, Tried, Tuning, is_checked, training
+from profiler_kit.core.search import WASTE, Changes, Outcome, Tried, Tuning, is_checked, lacks_precision, training
 from profiler_kit.measure.policies.budget import USUAL_COMPILE_S, Costs, left_s, needs_check
 
 MOST_IN_A_ROUND = 7
@@ -134,6 +134,8 @@ def _next_race(tuning: Tuning, standings: Standings, least: float) -> Race | Non
     costs, members = Costs(tuning, standings.tried, standings.leader), list[Tried]()
     promising, axes = [], set[frozenset[str]]()
     for expected_gain, changes in sorted(_candidates(tuning, standings, least), key=lambda each: -each[0]):
+        if lacks_precision(changes, tuning.settings):
+            continue
         each = _tried(standings, changes)
         if not standings.ruled_out(changes) and (each.numerics is None or each.numerics.ok):
             # A second value of one axis can wait for what the first one shows.

@@ -15,6 +15,9 @@ from profiler_kit.measure.traits import traits_of
 GIVEN = 0.1
 """What is expected of a value that the user named, where nothing else is known."""
 
+PAGEABLE_BYTES_PER_MS = 8e6
+"""About what a copy from pageable memory to a GPU reaches."""
+
 Found = Iterator[tuple[str, Any, float]]
 
 
@@ -33,17 +36,24 @@ def settings_to_try(baseline: Measurement, machine: Cpu, tuning: Tuning) -> list
     found = [*_workers(baseline, summary, machine), *_allocators(baseline, summary, machine)]
     found += [(name, value, gain * computing) for name, value, gain in _threads(baseline, machine)]
     if baseline.config.framework == DEFAULT_FRAMEWORK or traits_of(baseline.config).sets_any_framework:
-        in_model = (*_precisions(baseline, machine), *_convolutions(baseline), *_compilers(baseline))
+        in_model = [*_precisions(baseline, machine), *_convolutions(baseline), *_compilers(baseline)]
+        in_model += _kernels(baseline)
         found += [(name, value, gain * computing) for name, value, gain in in_model]
         found += _optimizer(baseline, summary)
         if traits_of(baseline.config).shows_mistakes:
-            found += [*_waste(baseline, summary), *_loading(baseline, summary)]
+            found += [*_waste(baseline, summary), *_loading(baseline, summary), *_pinning(baseline, summary)]
+            found += _eager_attention(baseline, summary)
     # profkit never undoes a script's own choice, so another value would have no effect.
     held = {*tuning.given, *(baseline.facts.in_use or []), *(["precision"] if tuning.exact else [])}
     expected = {(name, repr(value)): gain for name, value, gain in found}
     found = [each for each in found if each[0] not in held]
     found += [(name, x, expected.get((name, repr(x)), GIVEN)) for name, values in tuning.given.items() for x in values]
     settings = [Setting(name=name, value=value, expected=gain) for name, value, gain in found]
+    if baseline.config.device.startswith("cuda") and {"bfloat16", "float16"}.isdisjoint(
+        baseline.facts.operators.dtypes or ()
+    ):
+        for setting in settings:
+            setting.needs_16_bits = setting.name == "attention" and setting.value in ("cudnn", "flash")
     return sorted(settings, key=lambda setting: -setting.expected)
 
 
@@ -80,6 +90,30 @@ def _loading(baseline: Measurement, summary: Summary) -> Found:
     # OpenCV's threads take cores from the other workers, and on a CPU from the model.
     if (facts.mistakes.opencv_threads or 0) > 1 and (waiting > 0.02 or baseline.config.device == "cpu"):
         yield "opencv_threads", 0, 0.03 + waiting / 4
+
+
+def _pinning(baseline: Measurement, summary: Summary) -> Found:
+    facts = baseline.facts
+    if not (copies := facts.mistakes.copies_to_gpu) or facts.loader.num_workers is None:
+        return
+    copying = copies.pageable_bytes / PAGEABLE_BYTES_PER_MS / (summary.typical_ms or 1.0)
+    # The host runs ahead of the GPU only if nothing else in the step waits, as `.item()` does.
+    waits_only_to_copy = copies.blocking >= max(1, sum(each.count for each in facts.mistakes.gpu_waits or ()))
+    if (gain := copying * (not facts.loader.pin_memory) + 0.05 * waits_only_to_copy) > 0.01:
+        yield "pin_memory", "on", math.log1p(gain)
+
+
+def _eager_attention(baseline: Measurement, summary: Summary) -> Found:
+    found = baseline.facts.mistakes.written_attention
+    if found and found.library == "transformers":
+        saved = (found.written_ms - found.kernel_ms) / (summary.typical_ms or 1.0)
+        yield from [("attention", "sdpa", math.log1p(saved))] if saved > 0.01 else []
+
+
+def _kernels(baseline: Measurement) -> Found:
+    ran = baseline.facts.operators.attention_kernels
+    if ran and baseline.config.device.startswith("cuda"):
+        yield from (("attention", name, gain) for name, gain in (("cudnn", 0.05), ("flash", 0.02)) if {*ran} != {name})
 
 
 def _waste(baseline: Measurement, summary: Summary) -> Found:

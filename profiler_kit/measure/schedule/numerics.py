@@ -24,11 +24,11 @@ NOT_REPEATABLE = (
     "Two runs of the baseline with the same seed load other data. Look for a seed taken from the clock, "
     "or data that depends on the model's results."
 )
-DRAWS_NUMBERS = "The model draws random numbers, and another precision, layout or compiler may draw others."
+DRAWS_NUMBERS = "The model draws random numbers, and another precision, layout, kernel or compiler may draw others."
 
 CONFIG_FAILED = "The baseline runs here, and this config does not: "
 
-LOADING = ("workers", "persistent_workers", "prefetch_factor", "opencv_threads")
+LOADING = ("workers", "persistent_workers", "prefetch_factor", "opencv_threads", "pin_memory")
 LARGEST_FILE_READ = 1 << 20
 
 Take = Callable[[Config, Sampling], TrainingSample]
@@ -108,8 +108,7 @@ def compare(take: Take, reference: Config, config: Config) -> Numerics:
 
 
 def _draws_otherwise(reference: Config, config: Config) -> bool:
-    is_other_dtype = config.dtype != reference.dtype
-    return is_other_dtype or (config.memory_format, config.compile) != (reference.memory_format, reference.compile)
+    return any(getattr(config, x) != getattr(reference, x) for x in ("dtype", "memory_format", "compile", "attention"))
 
 
 def _data_compared(reference: TrainingSample, variant: TrainingSample) -> Compared:

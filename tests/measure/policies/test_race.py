@@ -68,6 +68,20 @@ def search(log_speed, seed=0, noise=0.03, time_s=300, wrong=None, unchecked=None
     return tuning.leader if won else {}, interval, tuning, tried
 
 
+def test_a_kernel_for_16_bits_waits_for_a_leader_that_has_them():
+    kernel = Setting(name="attention", value="cudnn", expected=0.5, needs_16_bits=True)
+    tuning = Tuning(
+        time_s=300, numerics=False, settings=[kernel, Setting(name="precision", value="bf16", expected=0.3)]
+    )
+    baseline = Tried(config=Config(model="toy"), rounds={0: 0.0, 1: 0.0}, starting_s=START_S, timed_s=TIMED_S)
+    (narrow,) = race.next_move(tuning, [baseline]).members
+    conclude(tuning, [baseline])
+    assert (narrow.changes, kernel.outcome) == ({"precision": "bf16"}, "unsupported")
+    narrow.rounds = {1: 0.5}
+    members = race.next_move(tuning, [baseline, narrow]).members
+    assert {"precision": "bf16", "attention": "cudnn"} in [each.changes for each in members]
+
+
 def test_all_waste_is_taken_out_at_once_before_any_single_setting():
     expected = {"gc_collect": 0.9, "allocator": 0.3, "anomaly_detection": 0.1}
     settings = [Setting(name=name, value="off", expected=gain) for name, gain in expected.items()]

@@ -32,6 +32,8 @@ def test_only_what_can_matter_is_tried():
 
 
 WORKERS = {"num_workers": 2, "epoch_batches": 10}
+WAIT = {"place": {"file": "train.py", "line": 1}}
+EAGER = {"place": None, "calls": 1, "written_ms": 3.0, "library": "transformers"}
 
 
 @pytest.mark.parametrize(
@@ -51,6 +53,15 @@ WORKERS = {"num_workers": 2, "epoch_batches": 10}
         (("persistent_workers", "on"), *({"applied": WORKERS | {"epoch_start_ms": ms}} for ms in (90.0, 0.1))),
         (("prefetch_factor", 8), *({"applied": WORKERS, "data_ms": ms} for ms in (2.0, 0.01))),
         (("opencv_threads", 0), *({"applied": WORKERS | {"opencv_threads": count}} for count in (8, 1))),
+        (("pin_memory", "on"), *({"applied": WORKERS | {"copies_to_gpu": {"pageable_bytes": n}}} for n in (10**7, 9))),
+        (
+            ("pin_memory", "on"),
+            *(
+                {"applied": WORKERS | {"copies_to_gpu": {"blocking": 2}, "gpu_waits": [WAIT | {"count": n}]}}
+                for n in (2, 3)
+            ),
+        ),
+        (("attention", "sdpa"), *({"applied": {"written_attention": EAGER | {"kernel_ms": ms}}} for ms in (1.0, 3.0))),
     ],
 )
 def test_a_scripts_waste_is_tried_only_where_the_baseline_shows_it(setting, costly, cheap):
@@ -61,7 +72,9 @@ def test_a_scripts_waste_is_tried_only_where_the_baseline_shows_it(setting, cost
 def test_a_gpu_has_its_own_settings():
     found = tried(device="cuda", applied={"layouts": {"channels_first": 3}, "cudnn.benchmark": False})
     assert {("set.cudnn.benchmark", True), ("precision", "tf32"), ("compile", "reduce-overhead")} <= set(found)
-    assert not {"threads", "allocator"} & dict(found).keys()
+    assert not {"threads", "allocator", "attention"} & dict(found).keys()
+    found = tried(device="cuda", applied={"attention_kernels": {"flash": 6}})
+    assert [value for name, value in found if name == "attention"] == ["cudnn"]
 
 
 @pytest.mark.parametrize(

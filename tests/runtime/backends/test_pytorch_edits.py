@@ -172,6 +172,33 @@ for _ in range(8):
     run_alone(edits)
 
 
+EAGER = """\
+import torch, transformers
+sizes = {"num_hidden_layers": 1, "hidden_size": 8, "intermediate_size": 8, "num_attention_heads": 2, "vocab_size": 9}
+config = transformers.AutoConfig.for_model("llama", **sizes)
+torch.manual_seed(0)
+model = transformers.AutoModelForCausalLM.from_config(config, attn_implementation="eager")
+optimizer, tokens = torch.optim.SGD(model.parameters()), torch.randint(9, (2, 4))
+for _ in range(8):
+    (loss := model(tokens, labels=tokens).loss).backward()
+    optimizer.step()
+seen = model.config._attn_implementation, loss.item()
+"""
+
+
+@pytest.mark.slow
+def test_a_hugging_face_model_leaves_eager_attention_by_its_own_option():
+    edits, text, outside = patched(EAGER, {"attention": "sdpa"})
+    assert text == EAGER.replace('"eager"', '"sdpa"') and run_alone(edits) == outside and outside[0] == "sdpa"
+
+
+@pytest.mark.slow
+def test_eager_attention_stays_where_the_kernel_would_compute_something_else():
+    source = EAGER.replace('"llama"', '"gemma2", num_key_value_heads=2')
+    _, text, outside = patched(source, {"attention": "sdpa"})
+    assert (text, outside[0]) == (source, "eager")
+
+
 @pytest.mark.slow
 def test_lightning_gets_its_own_options():
     source = """\

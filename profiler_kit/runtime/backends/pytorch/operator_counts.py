@@ -33,6 +33,13 @@ _CHEAP_TAGS = {torch.Tag.pointwise, torch.Tag.inplace_view}
 _RANDOM = re.compile(r"(bernoulli|normal|uniform|exponential|multinomial|poisson|cauchy|geometric)_?")
 _CHEAP_NAMESPACES = ("prim", "prims", "profiler", "c10d", "_c10d_functional", "_dtensor", "fsdp")
 _DENSE = (torch.strided, torch._mkldnn)  # type: ignore[attr-defined]
+_ATTENTION_KERNELS = {
+    "_scaled_dot_product_cudnn_attention": "cudnn",
+    "_scaled_dot_product_flash_attention": "flash",
+    "_scaled_dot_product_flash_attention_for_cpu": "flash",
+    "_scaled_dot_product_efficient_attention": "efficient",
+    "_safe_softmax": "math",  # That kernel is made of other operators, and nothing else uses this one.
+}
 _OUR_CHECKPOINTS = f"{__package__}.settings.checkpointing"  # Importing it would import the compiler.
 
 
@@ -118,6 +125,7 @@ class OperatorCounts(OperatorMode):
         self.heavy_dtypes: Counter[str] = Counter()
         self.all_dtypes: Counter[str] = Counter()
         self.layouts: Counter[str] = Counter()
+        self.attention_kernels: Counter[str] = Counter()
         self.has_own_checkpoints = self.packs_sequences = False
 
     def see(self, func: Any, args: Any, kwargs: dict[str, Any], output: Any) -> None:
@@ -132,6 +140,8 @@ class OperatorCounts(OperatorMode):
         if heavy and (callers := recomputing()):
             self.has_own_checkpoints |= _OUR_CHECKPOINTS not in callers
             return
+        if kernel := _ATTENTION_KERNELS.get(name):
+            self.attention_kernels[kernel] += 1
         is_dense = all(each.layout in _DENSE and not each.is_nested for each in nest.tensors(args)) if heavy else True
         if formula and is_dense:
             flops = int(formula(*args, **kwargs, out_val=output))
@@ -157,6 +167,7 @@ class OperatorCounts(OperatorMode):
         self.heavy_dtypes += other.heavy_dtypes
         self.all_dtypes += other.all_dtypes
         self.layouts += other.layouts
+        self.attention_kernels += other.attention_kernels
 
     @property
     def flops(self) -> int:
@@ -169,6 +180,7 @@ class OperatorCounts(OperatorMode):
         return Operators(
             dtypes=dict(self.heavy_dtypes or self.all_dtypes),
             layouts=dict(self.layouts),
+            attention_kernels=dict(self.attention_kernels) or None,
             flop_shares=shares or None,
             cards=len(self._cards) if len(self._cards) > 1 else None,
         )

@@ -20,7 +20,8 @@ HOOKS, COUNTS, EXPORTS = "following a script's steps", "counting and tracing ope
 COMPILER, PREDICTION, NUMERICS = "following torch.compile", "predicting memory", "the numerical check"
 LAYOUT, SCALING, FUSING, RANKS = "channels_last in a script", "fp16 in a script", "--optimizer fused", "several ranks"
 MISTAKES, CACHES = "finding a script's mistakes", "timing a script's empty_cache"
-SANDBOX = "redirecting a trial's checkpoints"
+SANDBOX, PINNING = "redirecting a trial's checkpoints", "--pin-memory"
+KERNELS = "--attention cudnn"
 
 # For each feature and each owner within `torch`, the names. `self.x` is an attribute of a class's instances.
 _NAMES = {
@@ -75,6 +76,8 @@ _NAMES = {
         "optim.Optimizer._patch_step_function",
         "Tensor": "_version _backward_hooks _post_accumulate_grad_hooks",
     },
+    PINNING: {"": "Tensor.to Tensor.cuda utils.data._utils.pin_memory.pin_memory"},
+    KERNELS: {"_C": "_get_sdp_priority_order _set_sdp_priority_order"},
     FUSING: {"": "_fused_adam_ _fused_adamw_ _fused_sgd_ _fused_adagrad_ GradScaler.self._step_supports_amp_scaling"},
     RANKS: {
         "": "testing._internal.distributed.fake_pg.FakeStore",

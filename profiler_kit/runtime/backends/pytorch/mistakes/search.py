@@ -9,7 +9,7 @@ from typing import Any
 
 import torch
 
-from profiler_kit.core.facts import GpuWaits, Mistakes, Place
+from profiler_kit.core.facts import CopiesToGpu, GpuWaits, Mistakes, Place
 from profiler_kit.runtime import faults, places
 from profiler_kit.runtime.backends.pytorch import patches
 from profiler_kit.runtime.backends.pytorch.dispatch import in_backward, name_of
@@ -30,6 +30,7 @@ class MistakeSearch:
         self._anomaly = AnomalyTimer(lambda: steps.loop.steps_seen)
         self._groups, self._attention = GroupTimer(), AttentionFinder()
         self._waits: Counter[Place] = Counter()
+        self._copies = CopiesToGpu()
         self._deterministic_at: Place | None = None
         clean_ups.time_calls(steps)
         self.start()
@@ -53,14 +54,23 @@ class MistakeSearch:
 
     def _forget_count(self) -> None:
         self._anomaly.forget_count()
-        self._attention, self._waits = AttentionFinder(), Counter()
+        self._attention, self._waits, self._copies = AttentionFinder(), Counter(), CopiesToGpu()
 
     def _see(self, func: Any, args: Any, kwargs: dict[str, Any], output: Any) -> None:
         with faults.ignored():  # An unusual tensor costs a finding, and not the count.
             self._anomaly.see(name := name_of(func), args)
             self._attention.see(func, args, kwargs, output)
+            if name == "_to_copy" and output.is_cuda and args[0].is_cpu and not in_backward():
+                self._count_copy(args[0], is_blocking=not kwargs.get("non_blocking"))
             if _waits_for_gpu(name, args, kwargs, output) and (place := places.of_call(places.users_frame())):
                 self._waits[Place(place.file, place.line)] += 1
+
+    def _count_copy(self, source: torch.Tensor, *, is_blocking: bool) -> None:
+        self._copies.blocking += is_blocking
+        if source.is_pinned():
+            self._copies.pinned += 1
+        else:
+            self._copies.pageable_bytes += source.nbytes
 
     def end(self, optimizers: Iterable[Any], *, counted: bool) -> Mistakes:
         """Call it off the clock, since it times some work of its own. `counted` is whether a whole step was."""
@@ -75,6 +85,7 @@ class MistakeSearch:
         if count_threads := getattr(sys.modules.get("cv2"), "getNumThreads", None):
             found.opencv_threads = count_threads()
         found.gpu_waits = [GpuWaits(*each) for each in self._waits.most_common(3)] or None
+        found.copies_to_gpu = None if self._copies == CopiesToGpu() else self._copies
         found.anomaly_detection = self._anomaly.found()
         with _apart():
             found.written_attention = self._attention.found()

@@ -129,6 +129,7 @@ class Settings:
         if counts.all_dtypes:
             counted = counts.operators()
             facts.operators.dtypes, facts.operators.layouts = counted.dtypes, counted.layouts
+            facts.operators.attention_kernels = facts.operators.attention_kernels or counted.attention_kernels
         if config.compiles or tracing.graphs():
             facts.compiler = compile.compiler_state()
             facts.compiler.compile_s = sys.modules["torch._dynamo.utils"].calculate_time_spent()["total_wall_time"]

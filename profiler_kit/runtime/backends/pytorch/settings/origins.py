@@ -26,6 +26,9 @@ class Made(NamedTuple):
     kind: type
     is_direct: bool
     workers: int = 0
+    dataset: int | None = None
+    """Its id."""
+
     optimizer: "weakref.ref[Any] | None" = None
 
     def takes(self, call: ast.Call, name: str) -> bool:
@@ -63,7 +66,7 @@ class Origins:
         elif users:
             found = (places.Call.of(users[0], stack[0]).place, type(made), users[0] is stack[0])
             if isinstance(made, DataLoader):
-                self.loaders[Made(*found, workers=made.num_workers)] = None
+                self.loaders[Made(*found, workers=made.num_workers, dataset=id(made.dataset))] = None
             else:
                 self.optimizers[Made(*found, optimizer=weakref.ref(made))] = None
 

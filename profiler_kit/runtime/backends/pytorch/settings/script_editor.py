@@ -98,14 +98,20 @@ class ScriptEditor(Editor):
             break
         raise CannotEdit(f"no line of yours makes {model.name} and gives it a name")
 
-    def give_loaders(self, name: str, value: object, *, without_workers: object = ...) -> None:
-        """Give the DataLoaders an argument. `without_workers` is its value there, for one that needs workers."""
+    def give_loaders(
+        self, name: str, value: object, *, without_workers: object = ..., datasets: set[int] | None = None
+    ) -> None:
+        """Give the DataLoaders an argument, or only those of the datasets with these ids.
+
+        `without_workers` is its value in a loader that has none, for an argument that needs workers.
+        """
         if "workers" in self.left_out:
             raise CannotEdit("it goes with --workers")
         if self.is_hugging_face and "DataLoader" in self.origins.by_hugging_face:
             return self.give_trainer(f"dataloader_{name}", value)
         edited = False
-        for loader in (each for each in self.origins.loaders if each.workers or without_workers is ...):
+        loaders = (each for each in self.origins.loaders if datasets is None or each.dataset in datasets)
+        for loader in (each for each in loaders if each.workers or without_workers is ...):
             call = (file := self.file(loader.place.file)).call_at(loader.place)
             given = {each.arg: each.value for each in call.keywords}
             if None in given and name not in given and (argument := self._unpacked_option(file, name, value)):
