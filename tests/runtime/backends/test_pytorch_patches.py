@@ -16,7 +16,7 @@ from profiler_kit.runtime.patching import all_or_nothing
 from profiler_kit.runtime.sandbox import libraries
 
 PYTHONS_OWN = {"_exit", "_fields", "_getframe", "_target", "_threads"}
-OPTIONAL = {"_inductor", "_local_tensor", "_schema"}
+OPTIONAL = {"_inductor", "_local_tensor", "_schema", "_attn_implementation", "_supports_sdpa"}
 """Their absence is no fault: other kinds of object lack them, or they serve only `doctor` and a hint."""
 
 
