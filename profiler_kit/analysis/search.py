@@ -108,15 +108,37 @@ def conclude(tuning: Tuning, tried: list[Tried]) -> None:
     top = next(speed for each, speed in zip(tried, speeds, strict=True) if each is standings.leader)
     top = max(filter(None, speeds), default=0.0) if top is None else top  # A finalist may have had no round.
     for each, speed in zip(tried, speeds, strict=True):
-        each.speedup = None if speed is None else math.exp(speed)
+        each.speedup, each.over_leader = None if speed is None else math.exp(speed), None
         if each is standings.leader:
             each.outcome = "kept"
         elif each.blamed is None and speed is not None:
             gain = standings.over_leader(each.changes) or Gain(speed - top, STANDARD_ERRORS * USUAL_SPREAD, 1)
             culprit = standings.ruled_out(each.changes)
             each.outcome = culprit.outcome if culprit else _outcome(gain, least)
+            each.over_leader = math.exp(gain.centre)
     for setting in tuning.settings:
         _conclude_setting(setting, standings, least)
+
+
+def gains_in_turn(winner: Tried, tried: list[Tried]) -> list[tuple[Changes, float]]:
+    """The winner's settings, each with its speed-up on top of those before it, so that these multiply to the winner's.
+
+    They lead through configs that were tried. Settings that were not seen to gain apart stay together.
+    """
+    ways: list[list[Tried]] = []
+    parts = [x for x in tried if x.changes and (x.speedup or 0) > 1 and _contains(winner.changes, x.changes)]
+    for each in sorted((x for x in parts if x is not winner), key=lambda x: len(x.changes)) + [winner]:
+        before = [
+            way
+            for way in ways
+            if _contains(each.changes, way[-1].changes) and (way[-1].speedup or 0) < (each.speedup or 0)
+        ]
+        ways.append([*max(before, key=lambda way: (len(way), sum(len(x.rounds) for x in way)), default=[]), each])
+    gains, had, speedup = [], Changes(), 1.0
+    for each in ways[-1]:
+        gains.append(({k: v for k, v in each.changes.items() if k not in had}, (each.speedup or speedup) / speedup))
+        had, speedup = each.changes, each.speedup or speedup
+    return gains
 
 
 def _outcome(gain: Gain, least: float) -> Outcome:

@@ -26,6 +26,9 @@ class Tried(Struct, kw_only=True):
     speedup: float | None = None
     """Over the baseline. Only the winner's is from fresh rounds, and the others are the search's rough figures."""
 
+    over_leader: float | None = None
+    """The search's speed-up over the leader, which `slower` and `no_gain` follow from."""
+
     changes: Changes = {}
     message: str | None = None
     numerics: Numerics | None = None

@@ -96,7 +96,7 @@ def _patch_commands(run: Run, script: Script, config: Config, patched: Patched) 
     path = path if patched.folder else path.removeprefix(os.path.join(os.getcwd(), ""))
     apply = ["git", *(["-C", patched.folder] if patched.folder else []), "apply", re.sub("^-", "./-", path)]
     proof = "The patched script was run, but not timed."
-    proof = "The fresh rounds ran the patched script, and the line numbers below are its own." if run.tuning else proof
+    proof = "The fresh rounds ran the patched script." if run.tuning else proof
     return _commands(f"{proof} This makes the edits, and trains with it:", [" ".join(map(shell.quote, apply))], words)
 
 

@@ -3,6 +3,7 @@
 import math
 
 from profiler_kit.analysis.findings import mistakes
+from profiler_kit.analysis.search import gains_in_turn
 from profiler_kit.core.config import varying
 from profiler_kit.core.result import Result, Run
 from profiler_kit.core.search import Setting, Tried, Tuning, changes_training, computation, is_checked, label
@@ -23,7 +24,7 @@ WARNINGS = (
 """The findings that bear on the answer. The report has the others."""
 
 _DOUBTS = ("noisy_machine", "concurrent_run", "gpu_shared", "throttled", "unsettled", "sandbox_overhead")
-_LEVELS = {"No better": 3, "Undecided": 1, "No time for": 1}
+_LEVELS = {"No better": 3, "Undecided": 1, "No time for": 1, "Not applied": 2}
 
 FAULTS = {
     "numerics_unchecked": "Unchecked",
@@ -70,7 +71,8 @@ def answer(run: Run, tuning: Tuning) -> list[Part]:
     doubts = [each for each in baseline.findings if each.code in _DOUBTS]
     found = {each.code: each.message for each in (*doubts, *(winner or baseline).findings) if each.code in WARNINGS}
     parts += [Items(list(found.items()), detail=[2 if code in ADVICE else ALWAYS for code in found])] if found else []
-    return parts + as_detail(4, lines.table(winner or baseline, 3, " that are left", narrow=True))
+    whose = " of the patched script" if winner and run.patch else " that are left"
+    return parts + as_detail(4, lines.table(winner or baseline, 3, whose, narrow=True))
 
 
 def _proof(run: Run, tuning: Tuning, winner: Result, leader: Tried) -> list[tuple[str, str]]:
@@ -90,8 +92,9 @@ def _proof(run: Run, tuning: Tuning, winner: Result, leader: Tried) -> list[tupl
     if whole := found.with_validation:
         said = joined([wall_time.validation(winner), f"with it, the speed-up is {wall_time.speedup(whole)}"], "; ")
         rows.append(("Validation", said))
-    if len(kept := [each for each in tuning.settings if each.outcome == "kept"]) > 1:
-        rows.append(("Each is worth", joined(_worth(each) for each in kept)))
+    kept = [each for each in tuning.settings if each.outcome == "kept"]
+    if len(gains := gains_in_turn(leader, run.search)) > 1:
+        rows.append(("Each is worth", joined((f"{label(added)} ~{gain:.2f}x" for added, gain in gains), ", then ")))
     rows.append(("Numerics", _numerics(winner, leader)))
     before, after = baseline.peak_memory_bytes, winner.peak_memory_bytes
     if before and after:
@@ -142,7 +145,7 @@ def _rest(run: Run, tuning: Tuning) -> list[tuple[str, str]]:
     # Of the configs that share a fault, the fastest stands for all.
     faulty = {repr(x.blamed or x.changes): x for x in sorted(run.search, key=lambda x: x.speedup or 0) if x.message}
     for each in (each for each in faulty.values() if each is not finalist and each.outcome in FAULTS):
-        text = f"{label(each.changes)}: {each.message}"
+        text = f"{label((each.outcome == 'unsupported' and each.blamed) or each.changes)}: {each.message}"
         if each.outcome == "numerics_unchecked" and each.speedup:
             text = f"{label(each.changes)} was about {each.speedup:.2f}x as fast as the baseline, but may train "
             text += f"something else. Check it yourself before you use it. {each.message}"
@@ -157,21 +160,24 @@ def _rest(run: Run, tuning: Tuning) -> list[tuple[str, str]]:
 
 def extent(run: Run, tuning: Tuning) -> str:
     count = f"{len(run.search)} config{'s' * (len(run.search) != 1)}"
-    return f"{count} tried in {tuning.spent_s:.0f} s. ~ is a rough figure for one setting, added to the best so far."
+    return f"{count} tried in {tuning.spent_s:.0f} s. ~ marks the search's rough figures."
 
 
 def table(run: Run) -> Table:
+    """Each outcome stands beside the figure that it follows from, which is against the leader."""
+    leader = _find(run, run.tuning.leader) if run.tuning else None
+    top = leader.speedup if leader else 1.0
+
+    def figure_of(each: Tried) -> str:
+        ratio = each.over_leader or (each.speedup and top and each.speedup / top)
+        return DASH if not ratio or each is leader else f"~{ratio:.2f}x"
+
     rows: list[list[str | Bar]] = [
-        [
-            label(each.changes),
-            f"{each.speedup:.2f}x" if each.speedup else DASH,
-            str(len(each.rounds)),
-            each.outcome.replace("_", " "),
-            each.message or "",
-        ]
-        for each in run.search
+        [label(x.changes), str(len(x.rounds)), figure_of(x), x.outcome.replace("_", " "), x.message or ""]
+        for x in run.search
     ]
-    return Table(["Config", "Speed-up", "Rounds", "Outcome", ""], rows, "wrrlw")
+    against = "the winner" if winner_of(run) else "the best" if leader else "the baseline"
+    return Table(["Config", "Rounds", f"Speed against {against}", "Outcome", ""], rows, "wrrlw")
 
 
 def describe(run: Run, tuning: Tuning) -> list[Part]:

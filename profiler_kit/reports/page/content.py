@@ -29,7 +29,7 @@ def _of_run(run: Run) -> Page:
     measured = [index for index, result in enumerate(run.results) if result.step_ms]
     parts: list[Piece] = []
     if run.tuning and run.search:
-        about = "Each config in the order tried, with its speed-up over the baseline. Only the winner's is confirmed."
+        about = "Each config in the order tried. These figures are rough, and only chose what to confirm."
         parts.append(Section("Search", [tune_report.table(run)], about))
     for members in (members for members in groups if len(members) > 1):
         parts += _comparison(run, members, titled=len(groups) > 1)
@@ -118,7 +118,9 @@ def _comparison(run: Run, members: list[int], *, titled: bool) -> list[Piece]:
         parts.append(
             Section("Phases", [_phase_bars(rows)], f"Each phase's share of the {answer.typical(results)} step.")
         )
-        about = f"A dot is a step, and the line is the {answer.typical(results)}."
+        about = (
+            f"A dot is a raw step, before any correction for drift, and the line is their {answer.typical(results)}."
+        )
         parts.append(Section("Step times", [figures.strips(timed)], about))
     return parts
 
