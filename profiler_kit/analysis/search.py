@@ -127,7 +127,7 @@ def gains_in_turn(winner: Tried, tried: list[Tried]) -> list[tuple[Changes, floa
     """
     ways: list[list[Tried]] = []
     parts = [x for x in tried if x.changes and (x.speedup or 0) > 1 and _contains(winner.changes, x.changes)]
-    for each in sorted((x for x in parts if x is not winner), key=lambda x: len(x.changes)) + [winner]:
+    for each in (*sorted((x for x in parts if x is not winner), key=lambda x: len(x.changes)), winner):
         before = [
             way
             for way in ways

@@ -24,7 +24,7 @@ WARNINGS = (
 """The findings that bear on the answer. The report has the others."""
 
 _DOUBTS = ("noisy_machine", "concurrent_run", "gpu_shared", "throttled", "unsettled", "sandbox_overhead")
-_LEVELS = {"No better": 3, "Undecided": 1, "No time for": 1, "Not applied": 2}
+_LEVELS = {"Undecided": 1, "No time for": 1, "No better": 3}
 
 FAULTS = {
     "numerics_unchecked": "Unchecked",
@@ -65,7 +65,10 @@ def answer(run: Run, tuning: Tuning) -> list[Part]:
         recipe = leader.recipe or run.results[-1].recipe
         parts += how_to_apply(run, baseline.config, leader.config, recipe, "To apply it:", 1 if winner else None)
     if rest := _rest(run, tuning):
-        parts.append(KeyValues(rest, detail=[_LEVELS.get(name, ALWAYS) for name, _ in rest]))
+        # A setting that the search only guessed at may well not apply.
+        asked = any(x.outcome == "unsupported" and tuning.given.keys() & (x.blamed or x.changes) for x in run.search)
+        levels = _LEVELS | ({} if asked else {FAULTS["unsupported"]: 4})
+        parts.append(KeyValues(rest, detail=[levels.get(name, ALWAYS) for name, _ in rest]))
     parts += coverage.covers(run.results, ["the baseline", "the winner"][: len(run.results)])
     # What makes the baseline's time doubtful makes the speed-up so.
     doubts = [each for each in baseline.findings if each.code in _DOUBTS]
