@@ -11,7 +11,7 @@ from profiler_kit.analysis import intervals, variance
 from profiler_kit.analysis.intervals import Interval
 from profiler_kit.analysis.summary import Raw, Summary, counted_steps, full_step_ms, is_averaged, totals_of
 from profiler_kit.core.axes import AS_IS
-from profiler_kit.core.config import MIN_ROUNDS, varying
+from profiler_kit.core.config import MIN_ROUNDS, Plan, varying
 from profiler_kit.core.measurement import Block, Measurement, Trial
 from profiler_kit.core.result import Best, Comparison, Result
 
@@ -134,12 +134,18 @@ def compare_paired(
     # Rounds that agree better than the scatter of their turns allows do so by luck, and such intervals are the ones
     # that miss.
     spread = variance_of(baseline, candidate) if len(ratios) >= MIN_ROUNDS else None
-    interval = intervals.paired(ratios, candidates, spread.within if spread else 0.0)
+    interval = _interval(baseline.plan, ratios, candidates, spread.within if spread else 0.0)
     comparison = to_comparison(interval, len(ratios), tolerance, fail_slower)
     if comparison.verdict == "unclear":
         comparison.unclear_because = _cause(spread, candidate) if len(ratios) >= MIN_ROUNDS else "time"
         comparison.note = _what_is_known(interval, comparison, candidates, tolerance)
     return comparison
+
+
+def _interval(plan: Plan, ratios: list[float], candidates: int, least_variance: float = 0.0) -> Interval:
+    if plan.sequential:
+        return intervals.sequential(ratios, least_variance)
+    return intervals.paired(ratios, candidates, least_variance)
 
 
 def _cause(found: variance.Variance | None, candidate: Raw) -> Literal["machine", "processes", "time"]:
@@ -194,7 +200,7 @@ def compare_group(
     def versus(index: int, other: int) -> Interval:
         # Through the baseline, which every config met, even where memory kept these two apart.
         gaps = [ratio - ratios[other][round_] for round_, ratio in ratios[index].items() if round_ in ratios[other]]
-        return intervals.paired(gaps, len(measured) - 1) if gaps else Interval(0.0, math.inf)
+        return _interval(plan, gaps, len(measured) - 1) if gaps else Interval(0.0, math.inf)
 
     for index, twin in _on_fewer_ranks(group, measured).items():
         if ratios[index].keys() & ratios[twin].keys() and group[index].samples_per_step:
@@ -212,7 +218,8 @@ def compare_group(
 
     sound = [index for index in measured if ratios[index] and may_be_best(group[index])]
     # With too few rounds for an interval, all would count as tied.
-    if not sound or any(group[index].status != "ok" for index in measured) or len(ratios[first]) < MIN_ROUNDS:
+    has_interval = math.isfinite(versus(first, first).half_width)
+    if not (sound and has_interval) or any(group[index].status != "ok" for index in measured):
         return standings, None
     speed = {index: statistics.fmean(ratios[index].values()) for index in sound}
     memory = dict(zip(sound, memory_bytes([(group[index], summaries[index]) for index in sound]), strict=False))

@@ -10,6 +10,15 @@ from profiler_kit.core.result import Verdict
 
 ALPHA = 0.05
 
+EARLY_ALPHAS, LAST_ALPHA = {2: 0.03, 3: 0.01, 4: 0.01}, 0.04
+"""Alpha spending: how often the interval may miss after so many rounds, and from the fifth on.
+
+Half of the misses flatter the candidate, so all the looks together claim a false gain at most 4.5% of the time.
+"""
+
+LEAST_SPREAD = 0.05
+"""Fewer than five rounds say little about their own spread, so it is taken to be at least this."""
+
 
 @dataclass(frozen=True, slots=True)
 class Interval:
@@ -31,11 +40,11 @@ class Interval:
         return math.exp(min(self.centre + self.half_width, 700))
 
 
-def t_critical(degrees: float, candidates: int) -> float:
+def t_critical(degrees: float, candidates: int, alpha: float = ALPHA) -> float:
     """The t value, with Bonferroni's correction: the intervals of all the candidates hold together 95% of the time."""
     from scipy.special import stdtrit  # Slow to import, and a single config never needs it.
 
-    return float(stdtrit(degrees, 1 - ALPHA / 2 / candidates))
+    return float(stdtrit(degrees, 1 - alpha / 2 / candidates))
 
 
 def paired(log_ratios: Sequence[float], candidates: int = 1, least_variance: float = 0.0) -> Interval:
@@ -44,6 +53,16 @@ def paired(log_ratios: Sequence[float], candidates: int = 1, least_variance: flo
         return Interval(statistics.fmean(log_ratios), math.inf)
     error = max(statistics.stdev(log_ratios), math.sqrt(least_variance)) / math.sqrt(count)
     return Interval(statistics.fmean(log_ratios), t_critical(count - 1, candidates) * error)
+
+
+def sequential(log_ratios: Sequence[float], least_variance: float = 0.0) -> Interval:
+    """The interval of one candidate, where the rounds may stop from the second on because of what they show."""
+    count, centre = len(log_ratios), statistics.fmean(log_ratios)
+    if count < min(EARLY_ALPHAS):
+        return Interval(centre, math.inf)
+    spread = max(statistics.stdev(log_ratios), math.sqrt(least_variance))
+    width = t_critical(count - 1, 1, EARLY_ALPHAS.get(count, LAST_ALPHA)) * spread
+    return Interval(centre, max(width, 2 * LEAST_SPREAD * (count in EARLY_ALPHAS)) / math.sqrt(count))
 
 
 def unpaired(baseline: Sequence[float], candidate: Sequence[float], candidates: int = 1) -> Interval:

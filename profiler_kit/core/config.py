@@ -189,6 +189,9 @@ class Plan(Struct, frozen=True, kw_only=True):
     default_time: bool = False
     """Whether the user left `time_s` open."""
 
+    sequential: bool = False
+    """Whether a large gain of the one candidate may end the rounds before the fifth."""
+
     steps: int | None = None
     warmup: int | None = None
     rounds: int | None = None

@@ -61,7 +61,7 @@ def test_every_option_has_its_field_and_every_field_of_a_plan_or_run_its_option(
     def names(target):
         return {row.field_name or row.name for rows in GROUPS.values() for row in rows if row.goes_to == target}
 
-    assert names("plan") == set(Plan.__struct_fields__) - {"default_time"}  # Whether --time was left out.
+    assert names("plan") == set(Plan.__struct_fields__) - {"default_time", "sequential"}  # No option sets these.
     assert names("run") == {field.name for field in dataclasses.fields(RunOptions)}
     assert names("axes") == AXES.keys() and names("axes") | names("config") < set(Config.__struct_fields__)
 

@@ -22,7 +22,7 @@ from profiler_kit.core.measurement import DATA, Measurement
 from profiler_kit.core.result import Run
 from profiler_kit.core.search import Changes, Outcome, Tried, Tuning, label
 from profiler_kit.measure.commands import patching
-from profiler_kit.measure.policies import budget, long_trial, race, space
+from profiler_kit.measure.policies import budget, long_trial, proof, race, space
 from profiler_kit.measure.policies.compare import starting_s
 from profiler_kit.measure.request.configs import Planner
 from profiler_kit.measure.request.studies import Request
@@ -252,7 +252,9 @@ class Tuner:
         if not finalist.changes and traits_of(self._baseline.config).has_long_trials:
             # The race saw only the script's start, which a later stage would make the wrong place to look.
             time_s = max(time_s, min(long_trial.USUAL_S, budget.left_s(self._tuning) / 2))
-        group = [self._new_job(each.changes, structs.replace(self._baseline.plan, time_s=time_s)) for each in members]
+        sequential = proof.is_worth_stopping(sum(each.starting_s for each in members))
+        plan = structs.replace(self._baseline.plan, time_s=time_s, sequential=sequential)
+        group = [self._new_job(each.changes, plan) for each in members]
         for index, (job, each) in enumerate(zip(group, members, strict=True)):
             job.index, job.measurement.folder = index, store.folder_name(index, job.measurement.label)
             raced, job.measurement.numerics = self._job(each.changes), each.numerics

@@ -8,7 +8,7 @@ from profiler_kit.analysis.comparison import by_sitting, can_compare, round_rati
 from profiler_kit.analysis.summary import blocks_of
 from profiler_kit.core.config import MIN_ROUNDS
 from profiler_kit.core.measurement import Measurement
-from profiler_kit.measure.policies import long_trial
+from profiler_kit.measure.policies import long_trial, proof
 from profiler_kit.measure.schedule.turns import MIN_STEPS
 
 ROUNDS_IN_BUDGET = 10
@@ -53,6 +53,8 @@ def next_round(group: list[Measurement], number: int) -> Round | None:
     usual_s = plan.time_s / (plan.rounds or (ROUNDS_IN_BUDGET if len(alive) > 1 else 1))
     if plan.rounds and len(alive) > 1 and not plan.default_time:
         usual_s -= long_trial.allowance_s(group[0]) / plan.rounds
+    if proof.is_complete(group, number):
+        return None
     if alive and number < least_rounds(group):
         return Round(alive, usual_s)
     if len(group) == len(alive) == 1 and (left_s := _again(group[0], number)):

@@ -13,6 +13,9 @@ from profiler_kit.measure.traits import traits_of
 FIRST_ROUND = MIN_ROUNDS - 2
 """The rounds before it show the machine's noise, and the one after it can run on too without a further start."""
 
+FIRST_SEQUENTIAL_ROUND = 1
+"""A proof may end with this round, and must have seen the script's later steps by then."""
+
 USUAL_S = 7.5
 WORTH_REACHING, STRETCH = 510, 2
 """Many scripts save or log in every 500th step. By default a trial may take twice as long to get past that."""
@@ -57,13 +60,14 @@ def _later_s(measurement: Measurement) -> float:
 def long_trial(group: list[Measurement], number: int, round_s: float) -> LongTrial | None:
     """Of round `number`, which times each config for `round_s`. None if its trials are not to run on."""
     plan = group[0].plan
-    if not (allowed_s := allowance_s(group[0])) or number - FIRST_ROUND not in (0, 1) or len(group) < 2:
+    first = FIRST_SEQUENTIAL_ROUND if plan.sequential else FIRST_ROUND
+    if not (allowed_s := allowance_s(group[0])) or number - first not in (0, 1) or len(group) < 2:
         return None
     spent_s = statistics.fmean(sum(block.wall_s for block in blocks_of(each)) + charged_s(each) for each in group)
     left_s = plan.time_s - spent_s - round_s * ((plan.rounds or MIN_ROUNDS) - number)
     step_ms = statistics.fmean(summarize(each).typical_ms or each.trials[-1].warm_up.step_ms for each in group)
     patience_s = max(LEAST_PATIENCE_S, plan.time_s)
-    if number == FIRST_ROUND:
+    if number == first:
         seconds = allowed_s if plan.default_time else min(allowed_s, left_s)
         is_begun = any(map(coverage.long_trials, group))  # In a run that is resumed.
         within_reach = plan.default_time and WORTH_REACHING * step_ms <= 1000 * STRETCH * seconds

@@ -9,7 +9,7 @@ from functools import partial
 
 from profiler_kit.core.config import MIN_ROUNDS, varying
 from profiler_kit.core.measurement import Measurement
-from profiler_kit.measure.policies import long_trial
+from profiler_kit.measure.policies import long_trial, proof
 from profiler_kit.measure.policies.budget import UNSEEN
 from profiler_kit.measure.policies.compare import least_rounds, next_round, starting_s, timed_s
 from profiler_kit.measure.schedule import lines_run, numerics, peaks, prediction
@@ -54,7 +54,7 @@ def measure_group(
     def take(number: int) -> bool:
         if not (chosen := next_round(measurements, number)):
             return False
-        if number >= least_rounds(measurements):
+        if number >= least_rounds(measurements) or proof.shown_gain(measurements, number):
             takes_s = sum(starting_s(measurements[index]) + chosen.budget_s for index in chosen.members)
             if time.monotonic() + UNSEEN * takes_s > deadline:
                 return False
