@@ -12,8 +12,11 @@ ADVICE = (
 )  # fmt: skip
 """These only say what would be faster. Any other may be a reason to doubt a figure, and is always printed."""
 
-_ALIKE = ("noisy_machine", "page_faults", "unsettled", "phases_uncertain", *ADVICE)
-"""Of these, one config's message can stand for the others'."""
+_ALIKE = (
+    "noisy_machine", "page_faults", "exposed_communication", "phases_uncertain", "heavy_optimizer", "dtype_conversions",
+    "layout_conversions", *mistakes.CODES,
+)  # fmt: skip
+"""These differ from config to config only in their figures, so one message stands for all."""
 
 
 def listed(run: Run) -> list[Part]:
@@ -29,8 +32,10 @@ def listed(run: Run) -> list[Part]:
             having.setdefault(finding.code, set()).add(index)
     rows, levels, seen = [], [], set()
     for (code, message), indexes in said.items():
-        if code not in _ALIKE:
+        if code not in (*_ALIKE, *ADVICE, "unsettled"):
             level = ALWAYS
+        elif code in seen and code in _ALIKE:
+            continue
         elif code in seen:
             level = VERBOSE
         else:
