@@ -96,7 +96,7 @@ def test_list_show_and_compare(cli):
         cli("run", "-m", f"{TOYS}:mlp", "-b", size, "--name", name, "--no-trace", *QUICK)
     assert {row["name"] for row in json.loads(cli("list", "--format", "json").out)} == {"small", "large"}
     assert (cli("show", "small", "-o", "out.md").out, Path("out.md").read_text()[:4]) == ("", "### ")
-    compared = cli("compare", "small", "large")
+    compared = cli("compare", "small", "large", "--verbose")
     assert compared.code == 0 and "batch_size" in compared.out and "unpaired" in compared.out
     assert cli("compare", "small", "large", "--fail-slower", "5%").code == 1
 
