@@ -227,6 +227,11 @@ def _details(run: Run, members: list[int]) -> list[Part]:
     return [table(shown, 3)] if len(shown) <= MOST_COLUMNS else [table(phases, 3), table(shown[len(phases) :], 4)]
 
 
+def _is_wide(result: Result) -> bool:
+    found = result.comparison
+    return bool(found and found.low and found.unclear_because in ("machine", "processes", "time"))
+
+
 def _remarks(run: Run, result: Result, several_frameworks: bool) -> list[tuple[str, int]]:
     """Each with its level of detail."""
     remarks, details = [], []
@@ -240,17 +245,19 @@ def _remarks(run: Run, result: Result, several_frameworks: bool) -> list[tuple[s
     elif found and result.plan.fail_slower is not None and (found.low or 0) < 1 / (1 + result.plan.fail_slower):
         remarks.append(f"A slow-down of over {100 * result.plan.fail_slower:g}% is neither shown nor ruled out.")
     if found and found.note:
-        remarks.append(found.note)
+        # The table has each wide interval. How to narrow them is said once, for the config that looks fastest.
+        wide = (x.comparison for x in run.results if x.baseline == result.baseline and x.comparison and _is_wide(x))
+        is_repeated = _is_wide(result) and found is not max(wide, key=lambda each: each.speedup)
+        remarks += [] if is_repeated else [found.note]
+        details += [(found.note, 6)] if is_repeated else []
     theirs = run.results[result.baseline or 0].samples_per_step
     if found and theirs and result.samples_per_step not in (None, theirs):
         remarks.append(
             f"The speed-up is for each sample: a step has {result.samples_per_step:,}, and the baseline's {theirs:,}."
         )
     if (timed_ms := result.typical_ms) and abs((result.step_time_ms or timed_ms) / timed_ms - 1) > DRIFT_WORTH_SAYING:
-        remarks.append(
-            f"Its raw step time was {duration(timed_ms)}, but the machine's speed changed during the run. "
-            "The figures here correct for that."
-        )
+        remarks.append("The machine's speed changed during the run. The figures correct for that.")
+        details.append((f"Its raw step time was {duration(timed_ms)}.", 6))
     if found and result.run_id and sum(other.run_id == run.results[0].run_id for other in run.results) > 1:
         details.append((f"Compared with #{(result.baseline or 0) + 1}.", ALWAYS if result.baseline else 2))
     if result.phase_estimate:

@@ -68,6 +68,14 @@ def test_a_full_screen_still_has_every_warning():
     assert "Samples/s" not in said
 
 
+def test_how_to_narrow_several_wide_intervals_is_said_once():
+    rounds = [[10] * 5, [8, 12, 9, 11, 10], [7, 13, 9, 11, 9.5], [13, 7, 12, 9, 11]]
+    run = made_up.run(*(made_up.result(ms, args={"x": at}) for at, ms in enumerate(rounds)))
+    said, whole = screen(run), terminal.render(runs.describe(run))
+    assert (said.count("unclear"), said.count("--rounds"), whole.count("--rounds")) == (3, 1, 3)
+    assert "- #3: No difference" in said or "- #3: The rounds disagree" in said
+
+
 def test_a_step_that_waits_for_data_gets_no_table_of_operators(cli):
     copy_runs()
     said = cli("show", "watched").out
