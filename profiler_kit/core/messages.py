@@ -91,6 +91,16 @@ class Start(Message):
     forward_bounds: ForwardBounds | None = None
 
 
+class Hold(Message):
+    """To a worker: start a script, and stop it before its first step. The same request then lets it go on."""
+
+    request: "Start | Sample"
+
+
+class Held(Message):
+    """From a script that waits before its first step."""
+
+
 class Started(Message, kw_only=True):
     """What the first steps have shown: from a worker after warm-up, and from a watched loop as it learns more."""
 
@@ -107,6 +117,9 @@ class Started(Message, kw_only=True):
     edits: Edits | None = None
     loads_ahead: str | None = None
     """What might go on loading data during another trial's turn, and so look free."""
+
+    start_cpu_s: float | None = None
+    """The CPU time that a script took until its first step. None if it may go on working while it waits."""
 
     facts: Facts = field(default_factory=Facts)
     environment: dict[str, Any] = {}
@@ -170,6 +183,26 @@ class Timed(Message):
     """What a script has shown since its warm-up."""
 
     spans: PhaseSpans | None = None
+
+
+class CanSwitch(Message):
+    """To a trial that has started: which of these could it be switched to?"""
+
+    configs: list[Config]
+
+
+class Switchable(Message):
+    answers: list[bool]
+
+
+class Switch(Message):
+    """To a trial, between two turns: go on with this config."""
+
+    config: Config
+
+
+class Switched(Message):
+    pass
 
 
 class EstimatePhases(Message):
@@ -323,6 +356,9 @@ class Watch(Message):
     forward_bounds: ForwardBounds | None = None
     sampling: Sampling | None = None
     """For the numerical check."""
+
+    holds: bool = False
+    """Whether it waits before its first step, for a `Watch` with its final `least_warmup` and `forward_bounds`."""
 
 
 class Joined(Message):

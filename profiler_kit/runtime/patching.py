@@ -13,12 +13,19 @@ _installing: list[ExitStack] = []
 def all_or_nothing() -> Iterator[None]:
     """If the block raises, its patches are undone, the last first."""
     with ExitStack() as stack:
-        _installing.append(stack)
-        try:
+        with undone_by(stack):
             yield
-        finally:
-            _installing.pop()
         undo_on_failure(stack.pop_all().close)  # An enclosing block may still fail.
+
+
+@contextmanager
+def undone_by(stack: ExitStack) -> Iterator[None]:
+    """The block's patches last until `stack` closes."""
+    _installing.append(stack)
+    try:
+        yield
+    finally:
+        _installing.pop()
 
 
 def undo_on_failure(undo: Callable[[], object]) -> None:

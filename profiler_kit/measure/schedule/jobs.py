@@ -25,11 +25,14 @@ NOT_POOLED = "New timings could not be pooled with the old ones. Start a new run
 
 
 class Needs(NamedTuple):
-    """The most memory that a config's trials were seen to take, warm-up included. Zero until one has run."""
+    """The most memory that a config's trials took, warm-up included, and their start. Zero until one has run."""
 
     device_bytes: int = 0
     host_bytes: int = 0
     gpu_ids: tuple[str, ...] = ()
+    start_s: float = 0.0
+    start_cpu_s: float | None = None
+    """What its first trial took until its first step. None unless its trials can be held there."""
 
 
 @dataclass(eq=False)
@@ -50,6 +53,9 @@ class Job:
     needs: Needs = field(default_factory=Needs)
     runs_apart: bool = False
     """Whether it has turned out not to fit beside its baseline."""
+
+    starts_alone: bool = False
+    """Whether a trial of it has failed after it was started together with others."""
 
     loads_ahead: str | None = None
     warmup: int | None = None
@@ -85,13 +91,19 @@ class Job:
         """Of a script, known once it has run."""
         return self.measurement.config.device not in ("cpu", UNKNOWN)
 
-    @contextmanager
-    def worker(self, site: Site) -> Iterator[Worker]:
+    @property
+    def lifetime_s(self) -> float:
+        return self.deadline - time.monotonic() if self.deadline else math.inf
+
+    def new_worker(self, site: Site) -> Worker:
         config = self.config
         timeout_s = self.plan.timeout_s or (COMPILE_TIMEOUT_S if config.compiles else DEFAULT_TIMEOUT_S)
         env = config.env | ({} if config.allocator == allocators.DEFAULT else {allocators.VARIABLE: config.allocator})
-        lifetime_s = self.deadline - time.monotonic() if self.deadline else math.inf
-        worker = self._worker = site.worker(config.framework, env, self.plan, timeout_s, self.log, lifetime_s)
+        return site.worker(config.framework, env, self.plan, timeout_s, self.log, self.lifetime_s)
+
+    @contextmanager
+    def worker(self, site: Site, held: Worker | None = None) -> Iterator[Worker]:
+        worker = self._worker = held or self.new_worker(site)
         try:
             with closing(worker):
                 yield worker

@@ -22,7 +22,9 @@ def note_needs(job: Job, started: m.Started, host_bytes_taken: int) -> None:
     # TensorFlow does not say what it reserves, and its pool grows by doubling.
     on_device = started.memory.reserved_bytes or 2 * (started.memory.allocated_bytes or 0) or resident
     on_host = max(job.needs.host_bytes, resident, host_bytes_taken)
-    job.needs = Needs(max(job.needs.device_bytes, on_device), on_host, started.gpu_ids)
+    start_s = job.needs.start_s or job.measurement.trials[-1].start_s
+    on_device = max(job.needs.device_bytes, on_device)
+    job.needs = Needs(on_device, on_host, started.gpu_ids, start_s, started.start_cpu_s)
 
 
 def fit_together(

@@ -10,8 +10,9 @@ from msgspec import structs
 from profiler_kit.analysis.summary import blocks_of, counted_steps
 from profiler_kit.core import messages as m
 from profiler_kit.core.measurement import Observation
+from profiler_kit.measure.policies.compare import least_rounds, starting_s
 from profiler_kit.measure.policies.long_trial import long_trial
-from profiler_kit.measure.schedule import samples, turns
+from profiler_kit.measure.schedule import held, samples, turns
 from profiler_kit.measure.schedule.inspection import count_more_steps, inspect
 from profiler_kit.measure.schedule.jobs import Job
 from profiler_kit.measure.schedule.long_trials import LongTrials
@@ -46,6 +47,15 @@ class Rounds:
         self._at_once = MAX_AT_ONCE
         self._one_at_a_time = False
         self._long_trials: LongTrials | None = None
+        self._start_together = self._are_held = False
+        self.keep: Callable[[LiveTrial, ExitStack], object] | None = None
+        """Takes over a trial that could go on after its round, with what ends it."""
+
+    def starting_s(self, members: list[Job]) -> float:
+        """What their next round should take before its timed steps."""
+        starts = [job.measurement.trials[-1].start_s for job in members]
+        together_s = 0.0 if self._are_held else max(starts) if self._start_together else sum(starts)
+        return sum(starting_s(job.measurement) for job in members) - sum(starts) + together_s
 
     def run_round(self, round_: int, members: list[Job], budget: Budget, site: Site) -> None:
         waiting, sittings = dict.fromkeys(members), []
@@ -72,16 +82,21 @@ class Rounds:
         for job in jobs[1:]:
             if job.runs_apart and Observation("back_to_back") not in job.measurement.observations:
                 job.measurement.observations.append(Observation("back_to_back"))
+        if len(jobs) > 1:
+            self._start_ahead(ordered, round_, site)
         try:
             if not apart and len(jobs) > 1:  # What is known beforehand need not cost a start.
                 _refuse_loaders(jobs, {job.config.workers for job in jobs} - {None})
             for together in [[job] for job in ordered] if apart else [ordered]:
                 self._time(together, round_, sitting, budget, site)
+            self._are_held = all(held.is_held(job, site) for job in jobs)
             return True
         except DoNotFit:
+            held.give_up(jobs, site)
             _forget(jobs, [sitting])
             self._make_room(jobs[1:])
         except FailedBesideOthers as error:
+            held.give_up(jobs, site)
             _forget(jobs, [sitting])
             self._try_alone(error, jobs[1:], site)
         except StartAgain:
@@ -94,6 +109,16 @@ class Rounds:
                 f"had they taken turns, {what} could work ahead and look free."
             )
         return False
+
+    def _start_ahead(self, jobs: list[Job], round_: int, site: Site) -> None:
+        """With those of the later rounds that are certain, if they are of the same configs."""
+        is_whole = len(jobs) == len(self._group) and not self._is_rough
+        later = least_rounds([job.measurement for job in jobs]) - round_ - 1 if is_whole else 0
+        now: held.Wanted = [(job, job.start()) for job in jobs]
+        if all(job.needs.start_cpu_s for job in jobs) and not self._are_held:
+            self._on.progress.show_stage(None, "starting trials")
+        held.start_together(site, now, now * later)
+        self._start_together = all(held.is_held(job, site) for job in jobs)
 
     def _time(self, jobs: list[Job], round_: int, sitting: int, budget: Budget, site: Site) -> None:
         progress, budget_s = self._on.progress, budget()
@@ -118,6 +143,9 @@ class Rounds:
                 _refuse_untrained(live)
                 if shared:
                     live.job.measurement.observations.append(Observation("concurrent_run"))
+            if self.keep and not self._inspections and trials.live and not trials.live[0].has_ended:
+                self.keep(trials.live[0], workers.pop_all())
+                return
             if not self._is_rough:
                 progress.save(self._group)
             # In the first round, so that a run that is cut short still has its traces.

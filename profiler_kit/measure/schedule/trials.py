@@ -14,7 +14,7 @@ from profiler_kit.core import messages as m, nvml
 from profiler_kit.core.config import SEEN_IN_SCRIPTS
 from profiler_kit.core.facts import Facts
 from profiler_kit.core.measurement import Trial
-from profiler_kit.measure.schedule import room, samples, turns
+from profiler_kit.measure.schedule import held, room, samples, turns
 from profiler_kit.measure.schedule.jobs import Job
 from profiler_kit.measure.stacks.sampler import StackSampler, rate_for
 from profiler_kit.measure.workers import host
@@ -79,11 +79,12 @@ class Trials:
         self._site, self._workers = site, workers
         self._round, self._sitting, self._show = round_, sitting, show
         self.live: list[LiveTrial] = []
-        self._cards = site.call(nvml.card_states)
+        self._cards = held.cards_before(site)
 
     def check_room(self, waiting: list[Job]) -> None:
         """Raise DoNotFit unless these can be started beside the live ones, as far as is known."""
         free_bytes = self._site.call(host.free_memory_bytes)
+        waiting = [job for job in waiting if not held.is_held(job, self._site)]
         if not room.fit_together([each.job for each in self.live], waiting, self._cards, free_bytes):
             raise DoNotFit
 
@@ -91,16 +92,10 @@ class Trials:
         """Start a fresh process, build the model in it and warm it up."""
         free_bytes = self._site.call(host.free_memory_bytes)
         self._show(f"{'compiling' if job.config.compiles else 'warming up'} {job.measurement.label}")
-        asked_at, worker = time.time(), None
+        request = structs.replace(job.start(), least_warmup=least_warmup, forward_bounds=self._forward_bounds(job))
         try:
-            worker = self._workers.enter_context(job.worker(self._site))
-            started = worker.ask(
-                structs.replace(job.start(), least_warmup=least_warmup, forward_bounds=self._forward_bounds(job)),
-                m.Started,
-            )
+            worker, started, asked_at = held.ask_first(job, self._site, self._workers, request, m.Started)
         except WorkerFailed as error:
-            if worker:
-                worker.close()
             if _shorten_warm_up(job, error.failure):
                 return self.start(job, on_failure, least_warmup)
             on_failure(error)
@@ -173,8 +168,9 @@ class Trials:
                 live.has_ended = True
                 live.job.measurement.facts |= Facts(script_steps=error.failure.ended_after)
                 return
+            alone = len(self.live) == 1 and not self._site.held
             taken = live.trial.warm_up.steps + sum(block.lead_steps for block in live.trial.blocks) + live.steps
-            self._fail(live.job, error, alone=len(self.live) == 1, steps=taken + lead_steps + steps)
+            self._fail(live.job, error, alone=alone, steps=taken + lead_steps + steps)
             live.worker.close()
             self.live.remove(live)
             return

@@ -28,7 +28,7 @@ from profiler_kit.measure.stacks.stalls import whereabouts
 from profiler_kit.measure.workers import host_memory, interpreters
 from profiler_kit.measure.workers.pseudo_terminal import Terminal
 from profiler_kit.measure.workers.release import Release
-from profiler_kit.measure.workers.sites import Answer, Item
+from profiler_kit.measure.workers.sites import Answer, HeldTrial, Item
 
 DEFAULT_TIMEOUT_S = 600.0
 COMPILE_TIMEOUT_S = 3600.0
@@ -143,11 +143,23 @@ class LocalWorker:
         """By process id."""
 
     def ask(self, request: m.Message, expected: type[Answer]) -> Answer:
-        self._note_secrets(request)
+        self.send(request)
+        answer = self.answer(expected)
+        if isinstance(request, m.Start) and isinstance(answer, m.Started) and answer.settings.device == "cpu":
+            self._memory_limit_bytes = request.memory_limit_bytes
+        return answer
+
+    def send(self, request: m.Message) -> None:
+        self._note_secrets(request.request if isinstance(request, m.Hold) else request)
         if isinstance(request, m.Start) and _is_on_cpu(request.config.device):
             self._memory_limit_bytes = request.memory_limit_bytes
         try:
             wire.send(self._channel, request)
+        except OSError:
+            raise WorkerFailed(self._cause_of_death()) from None
+
+    def answer(self, expected: type[Answer]) -> Answer:
+        try:
             while m.is_progress(answer := self._receive()):
                 if isinstance(answer, m.Joined):
                     self._ranks[answer.pid] = answer.rank
@@ -163,8 +175,6 @@ class LocalWorker:
             raise WorkerFailed(self._cause_of_death()) from None
         if isinstance(answer, m.Failed):
             raise WorkerFailed(self._if_killed_for_memory(answer))
-        if isinstance(request, m.Start) and isinstance(answer, m.Started) and answer.settings.device == "cpu":
-            self._memory_limit_bytes = request.memory_limit_bytes
         assert isinstance(answer, expected)
         return answer
 
@@ -229,6 +239,7 @@ class Launchers:
     def __init__(self, scratch: Path, preload: list[str]) -> None:
         self.scratch = scratch
         self._preload, self._release = preload, Release()
+        self.held: list[HeldTrial] = []
         self._launchers: dict[tuple[object, ...], Launcher] = {}
 
     def worker(
@@ -278,6 +289,8 @@ class Launchers:
         return environ
 
     def close(self) -> None:
+        while self.held:
+            self.held.pop().worker.close()
         while self._launchers:
             self._launchers.popitem()[1].close()
 

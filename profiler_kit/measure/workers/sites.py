@@ -2,10 +2,11 @@
 
 import math
 from collections.abc import Callable, Iterable
+from dataclasses import dataclass
 from pathlib import Path
 from typing import Any, Protocol, TypeVar
 
-from profiler_kit.core import messages as m
+from profiler_kit.core import messages as m, nvml
 from profiler_kit.core.config import Plan
 
 Answer = TypeVar("Answer", bound=m.Message)
@@ -29,6 +30,18 @@ class Worker(Protocol):
     def close(self) -> object: ...
 
 
+@dataclass(eq=False)
+class HeldTrial:
+    """A script that has started, and waits before its first step."""
+
+    key: object
+    worker: Worker
+    cards: dict[str, nvml.CardState]
+    """As they were before it started."""
+
+    start_s: float = 0.0
+
+
 class Site(Protocol):
     """One machine."""
 
@@ -37,6 +50,7 @@ class Site(Protocol):
 
     node: str | None
     reserved_cores: int | None
+    held: list[HeldTrial]
 
     def worker(
         self,

@@ -19,7 +19,7 @@ class Feeder:
         self.own_batch_size = own if isinstance(own, int) and own != batch_size else None
         """Set where the loader goes by another than the config's."""
 
-        self._batches, self._counter = batches, loaders.SampleCounter(self.own_batch_size or batch_size)
+        self.batches, self._counter = batches, loaders.SampleCounter(self.own_batch_size or batch_size)
         self.settings = loaders.settings_of(batches)
         self.sizes: list[int | None] = []
         """The samples in each batch, since the list was last cleared."""
@@ -43,7 +43,7 @@ class Feeder:
 
     def next(self) -> Any:
         if (batch := next(self.epoch, _END)) is _END:
-            self.epoch = iter(self._batches)
+            self.epoch = iter(self.batches)
             if (batch := next(self.epoch, _END)) is _END:
                 hint = "Give an iterable that can be read again, such as a DataLoader, or an endless generator."
                 raise ProfkitError("The workload's `batches` ran out.", hint)

@@ -51,6 +51,10 @@ class Observer:
         """What samples the training for the numerical check. Only a torch script has one."""
         return None
 
+    def switcher(self) -> Any:
+        """What switches its settings between two steps. Only a torch script has one."""
+        return None
+
     def graphs(self) -> int:
         """A number that moves whenever something is compiled."""
         return 0

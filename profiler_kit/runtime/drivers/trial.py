@@ -5,12 +5,14 @@ import os
 import statistics
 import sys
 import time
+from typing import Any, cast
 
 from profiler_kit.core import messages as m
 from profiler_kit.core.errors import OutOfMemory, ProfkitError
 from profiler_kit.core.measurement import DATA, WarmUp
 from profiler_kit.core.wall_time import COLLECTIONS
 from profiler_kit.runtime.clock import device_ms, host_ms, step_only
+from profiler_kit.runtime.drivers import switching
 from profiler_kit.runtime.drivers.outbox import Outbox
 from profiler_kit.runtime.drivers.user_loop import WARM_UP_STEPS, UserLoop
 from profiler_kit.runtime.recorder import Stage
@@ -25,12 +27,31 @@ class TrialLoop(UserLoop):
     watched = False
 
     def __init__(self, request: m.Watch, outbox: Outbox) -> None:
-        self._outbox, self._checks_numerics = outbox, request.sampling is not None
-        self._least_warmup = max(WARM_UP_STEPS, request.least_warmup)
+        self._outbox, self._watch, self._checks_numerics = outbox, request, request.sampling is not None
+        self._start_cpu_s: float | None = None
+        self._switcher: Any = None
         self._remarks: list[str] = []
         self._speaks_at = self._collected_s = 0.0
         super().__init__(request.plan, None, outbox.send)
         self.recorder.is_finite = lambda: self.observer.is_finite()
+        self.due = True
+
+    def between_steps(self) -> None:
+        """The first call comes before the first step, where a trial that was started with others waits its turn."""
+        if self._start_cpu_s is not None:
+            return super().between_steps()
+        self._start_cpu_s = time.process_time()
+        if self._watch.holds:
+            self._send(m.Held())
+            final = cast(m.Watch, self._outbox.receive())
+            self._watch.least_warmup, self._watch.forward_bounds = final.least_warmup, final.forward_bounds
+            self.clock.readings.clear()
+        self.due = False
+
+    def end_step(self, samples: float, skipped: Any = False, tokens: int = 0) -> None:
+        if self._start_cpu_s is None:  # No hook came before it.
+            self._start_cpu_s, self._watch.holds = math.inf, False
+        super().end_step(samples, skipped, tokens)
 
     def _collecting_s(self) -> float:
         return sum(each.seconds for each in self.ledger.collections.costs() if each.name == COLLECTIONS)
@@ -79,6 +100,9 @@ class TrialLoop(UserLoop):
                     self._collected_s = self._collecting_s()
                     self.recorder.add_work = (lambda steps: None) if request.is_later else self.work.add_block
                     yield from self.recorder.time(request.steps, request.lead_steps)
+                case m.CanSwitch() | m.Switch():
+                    self._switcher = self._switcher or self.observer.switcher()
+                    self._send(switching.answer(request, self._switcher))
                 case m.CountFlops():
                     yield from self._count_more()
                 case m.Trace():
@@ -128,7 +152,7 @@ class TrialLoop(UserLoop):
         # hundreds of steps to run empty, and they would show no wait.
         self.observer.empty_queue()
         wanted = (
-            max(self._least_warmup, 1 + counted + self.loader.read_ahead)
+            max(WARM_UP_STEPS, self._watch.least_warmup, 1 + counted + self.loader.read_ahead)
             if self._plan.warmup is None
             else self._plan.warmup
         )
@@ -149,9 +173,9 @@ class TrialLoop(UserLoop):
         self._complete(started)
         wait_ms = statistics.fmean(host_ms(each).get(DATA, 0.0) for each in latest)
         wait_ms += started.facts.epoch_start_ms_per_step()
-        started.loads_ahead = (
-            "a loader" if workers and wait_ms > SETS_THE_PACE * step_ms else self.observer.loads_unseen()
-        )
+        unseen = self.observer.loads_unseen()
+        started.loads_ahead = "a loader" if workers and wait_ms > SETS_THE_PACE * step_ms else unseen
+        started.start_cpu_s = None if unseen or self._start_cpu_s == math.inf else self._start_cpu_s
         started.memory = self.recorder.telemetry.memory()
         self.recorder.telemetry.reset_memory()
         started.remarks += self._remarks + trackers.remarks()

@@ -27,6 +27,7 @@ from profiler_kit.core.training_sample import Sampling
 from profiler_kit.core.workload import Workload
 from profiler_kit.runtime import backends, entropy
 from profiler_kit.runtime.backends import checks, nests
+from profiler_kit.runtime.drivers import switching
 from profiler_kit.runtime.drivers.feeder import Feeder
 from profiler_kit.runtime.drivers.workload import WorkloadLoop
 from profiler_kit.runtime.worker import builders, environment, isolation, scripts
@@ -65,6 +66,7 @@ class RequestHandler:
         self._framework = framework
         self._config: Config | None = None
         self._without_effect: list[Observation] = []
+        self._switcher: Any = None
 
     @property
     def _backend(self) -> backends.Backend:
@@ -77,6 +79,12 @@ class RequestHandler:
 
     def answer(self, request: m.Message) -> m.Message | None:
         """None where the recorder has sent the answer."""
+        if isinstance(request, m.Hold):
+            watch = structs.replace(scripts.watch_for(request.request), holds=True)
+            self._group = scripts.ScriptGroup(watch, self._send)
+            return self._group.hold()
+        if isinstance(request, m.Start | m.Sample) and isinstance(self._group, scripts.ScriptGroup):
+            return self._group.go_on(scripts.watch_for(request))
         if isinstance(request, m.Start | m.Sample) and request.config.script:
             self._group = scripts.ScriptGroup(scripts.watch_for(request), self._send)
             return self._group.next_answer()
@@ -94,6 +102,10 @@ class RequestHandler:
                 return None
             case m.Start():
                 return self._start(request)
+            case m.CanSwitch() | m.Switch():
+                if not self._switcher and (make := getattr(self.loop.step, "switcher", None)):
+                    self._switcher = make(self._config, self.loop.feeder)
+                return switching.answer(request, self._switcher)
             case m.ReadBack():
                 effects = self.loop.read_back()
                 effects.observations += self._without_effect

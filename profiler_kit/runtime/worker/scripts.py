@@ -9,13 +9,14 @@ import subprocess
 import sys
 import time
 from collections.abc import Callable
+from contextlib import suppress
 from importlib import machinery
 from pathlib import Path
 from typing import Any
 
 from msgspec import structs
 
-from profiler_kit.core import launch_env, messages as m, ranks
+from profiler_kit.core import launch_env, messages as m, ranks, wire
 from profiler_kit.core.catalog import Source
 from profiler_kit.core.config import Config, Plan
 from profiler_kit.core.edits import CannotEdit, Edits, new_arguments, new_files
@@ -78,6 +79,10 @@ class ScriptGroup(Group):
         self._first: m.Joined | None = None
         self._joined_at = self._checked_at = time.monotonic()
         self._errors: list[m.Failed] = []
+        self._held: list[socket.socket] = []
+        self._final: m.Watch | None = None
+        """What lets a held process go on, once the parent has sent it."""
+
         self._no_step = m.NoStep(launch_env.NO_FRAMEWORK, 0)
         # A process whose parent has ended comes to us, and so ends with this worker.
         _prctl(_PR_SET_CHILD_SUBREAPER, 1)
@@ -114,6 +119,33 @@ class ScriptGroup(Group):
             return subprocess.Popen(command, env=env, preexec_fn=prepare).poll
         except OSError as error:
             raise launch_env.cannot_start(command[0], error) from None
+
+    def hold(self) -> m.Held:
+        """Wait until a process has come to its first step."""
+        while not self._held:
+            if received := self._inbox.get(POLL_S):
+                self._take(*received)
+            else:
+                self._check_start()
+            if self._ranks:
+                raise Unsupported("It took a step without waiting.")
+        return m.Held()
+
+    def go_on(self, final: m.Watch) -> m.Message:
+        self._final = final
+        self._let_go()
+        return self.next_answer()
+
+    def _let_go(self) -> None:
+        while self._final and self._held:
+            with suppress(OSError):  # Its end shows in the next answer.
+                wire.send(self._held.pop(), self._final)
+
+    def _take(self, channel: socket.socket, message: m.Message | None) -> None:
+        if not isinstance(message, m.Held):
+            return super()._take(channel, message)
+        self._held.append(channel)
+        self._let_go()
 
     def _join(self, channel: socket.socket, joined: m.Joined) -> None:
         check_main_file(self._source, joined.file)

@@ -15,7 +15,7 @@ from profiler_kit.core.errors import ProfkitError
 from profiler_kit.core.provenance import code_at
 from profiler_kit.measure.workers.cluster import bundle
 from profiler_kit.measure.workers.processes import WorkerFailed
-from profiler_kit.measure.workers.sites import Answer, Item, SiteLost
+from profiler_kit.measure.workers.sites import Answer, HeldTrial, Item, SiteLost
 from profiler_kit.storage import logs
 
 
@@ -33,6 +33,7 @@ class RemoteSite:
         self.node: str | None = node
         self.actor, self.scratch = actor, scratch
         self.reserved_cores: int | None = cores
+        self.held: list[HeldTrial] = []
         self._get, self._pack = get, pack
         self._shipped: set[str] = set()
         self.root = ""

@@ -22,7 +22,9 @@ from profiler_kit.runtime.backends.pytorch.operator_counts import OperatorCounts
 from profiler_kit.runtime.backends.pytorch.parallel import when_computed
 from profiler_kit.runtime.backends.pytorch.settings import compile, for_workloads, layout, table
 from profiler_kit.runtime.backends.pytorch.settings.optimizer import optimizer_of
+from profiler_kit.runtime.backends.pytorch.settings.switching import RunningWorkload, Switcher
 from profiler_kit.runtime.backends.pytorch.workloads import forward_of
+from profiler_kit.runtime.drivers.feeder import Feeder
 
 
 class TorchStep:
@@ -66,7 +68,7 @@ class TorchStep:
             )
         if config.uses_scaler:
             self.scaler = torch.amp.GradScaler(self._device.type)
-            self.optimizer.register_step_post_hook(self._note_update)
+            self.optimizer.register_step_post_hook(self.note_update)
 
     def feed(self, batch: Any) -> None:
         self.batch = for_workloads.convert_batch(batch, self._parts, self._device)
@@ -117,6 +119,7 @@ class TorchStep:
             scaler.step(optimizer)
             scaler.update()
         else:
+            self._skipped = False
             optimizer.step()
         optimizer.zero_grad()
         self._last, self._passes = loss, 0
@@ -163,10 +166,13 @@ class TorchStep:
         if any(hasattr(each, "to_local") for each in self.trained):
             self._seen.sharded = True
 
-    def _note_update(self, optimizer: Any, *_: Any) -> None:
+    def note_update(self, optimizer: Any, *_: Any) -> None:
         # A fused optimizer is always called, and skips on the device. Its flag is read after the block.
         found_inf = getattr(optimizer, "found_inf", None)
         self._skipped = False if found_inf is None else found_inf
+
+    def switcher(self, config: Config, feeder: Feeder | None) -> Switcher:
+        return Switcher(RunningWorkload(self, config, feeder), self.config.device)
 
     def is_finite(self) -> bool:
         last, self._last = self._last, None

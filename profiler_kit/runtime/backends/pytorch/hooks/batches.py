@@ -1,6 +1,7 @@
 """Follow a script's DataLoaders."""
 
 import itertools
+import weakref
 from collections.abc import Callable
 from threading import get_ident
 from time import perf_counter
@@ -30,6 +31,9 @@ class BatchHooks:
         self.worker_pids: set[int] = set()
         self.emptied: set[int] | None = None
         """Once queues are to be emptied: the loaders that have been."""
+
+        self._loaders: weakref.WeakKeyDictionary[Any, Callable[[], Any]] = weakref.WeakKeyDictionary()
+        """In a trial, what gives each iterator's loader."""
 
         self._made_at: dict[int, Place | None] = {}
         """By dataset, the line that made its loader with workers."""
@@ -70,7 +74,14 @@ class BatchHooks:
             self._loop.recorder.loader_memory.follow(iterator)
             if not self._loop.watched:
                 self.worker_pids.update(worker.pid for worker in getattr(iterator, "_workers", ()))
+                # A persistent loader holds its iterator, and neither could then be freed.
+                self._loaders[iterator] = weakref.ref(loader) if loader.persistent_workers else lambda: loader
         return iterator
+
+    def training_epochs(self) -> list[tuple[Any, Any]]:
+        """Each iterator that has fed the training or may be about to, with its loader."""
+        found = [(it, get()) for it, get in self._loaders.items() if not it._profkit.validates]
+        return [(iterator, loader) for iterator, loader in found if loader is not None]
 
     def _describe(self, epoch: Epoch, loader: Any, start_ms: float, *, is_new: bool) -> None:
         epoch.loader_id, epoch.settings, epoch.has_begun = id(loader), loaders.settings_of(loader), False

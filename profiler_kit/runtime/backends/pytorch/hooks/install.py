@@ -35,7 +35,7 @@ def follow(steps: StepFinder, request: Watch) -> TorchHooks:
     follow_replays(steps)
     if settings:
         settings.attach(hooks.models)
-    steps.loop.observe(ScriptObserver(steps.loop, hooks, settings, request.forward_bounds))
+    steps.loop.observe(ScriptObserver(steps.loop, hooks, settings, request))
     if settings:
         settings.apply_to_process()  # Last, because it is not undone.
     return hooks

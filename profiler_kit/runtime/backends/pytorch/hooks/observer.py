@@ -14,7 +14,7 @@ import torch
 
 from profiler_kit.core.facts import Facts, Loader, Mistakes
 from profiler_kit.core.measurement import OTHER
-from profiler_kit.core.messages import ForwardBounds, Started
+from profiler_kit.core.messages import Started, Watch
 from profiler_kit.core.work import Padding
 from profiler_kit.runtime import faults, functions, places
 from profiler_kit.runtime.backends import nests
@@ -40,14 +40,12 @@ _QUIET_PROCESSES = ("compile_worker", "resource_tracker", "torch_shm_manager", "
 
 
 class ScriptObserver(TorchObserver):
-    def __init__(
-        self, loop: UserLoop, hooks: TorchHooks, settings: "Settings | None", bounds: ForwardBounds | None
-    ) -> None:
+    def __init__(self, loop: UserLoop, hooks: TorchHooks, settings: "Settings | None", request: Watch) -> None:
         super().__init__()
         self._loop, self._hooks, self._models, self._settings = loop, hooks, hooks.models, settings
         self.is_watched = loop.watched
         self._survey: Survey | None = None
-        self._bounds = bounds
+        self._request = request
         self._input_shapes: list[list[int]] = []
         self._called: dict[Model, None] = {}
         self._mistakes, self._validation = MistakeSearch(hooks.steps), ValidationProbe(hooks.models)
@@ -137,7 +135,7 @@ class ScriptObserver(TorchObserver):
             )
         if steps.inference:
             return
-        bounds = started.forward_bounds = self._bounds or survey.forward_bounds()
+        bounds = started.forward_bounds = self._request.forward_bounds or survey.forward_bounds()
         steps.forward_begins_early, hooks.forward_ends_early = bounds.begins_early, bounds.ends_early
         _intercept(forward, self._as_forward)
         _intercept(update, self._as_update)
@@ -218,6 +216,14 @@ class ScriptObserver(TorchObserver):
 
     def empty_queue(self) -> None:
         self._hooks.batches.emptied = set()
+
+    def switcher(self) -> Any:
+        from profiler_kit.runtime.backends.pytorch.settings.switching import RunningScript, Switcher
+
+        def optimizers() -> list[Any]:
+            return [each for each in self._stepped if isinstance(each, torch.optim.Optimizer)]
+
+        return Switcher(RunningScript(self._hooks, self._request.config, optimizers), str(self._device))
 
     def sampler(self) -> "ScriptSampler | None":
         return self._settings.sampler if self._settings else None

@@ -18,6 +18,9 @@ from profiler_kit.runtime.faults import Function, observe
 SURVEYED_STEPS = 2
 """A mark within a function of the user's would change what the survey makes of it."""
 
+in_place_of: dict[str, Function] = {}
+"""What a timed function's calls go through. A script may hold the function, so a later patch would miss them."""
+
 
 def patch_calls(function: str, around: Callable[..., Any]) -> None:
     """Each call of `GC_COLLECT` or `EMPTY_CACHE` becomes `around(original, ...)`, unless the compiler traces it."""
@@ -35,6 +38,7 @@ def patch_calls(function: str, around: Callable[..., Any]) -> None:
 def time_calls(steps: StepFinder) -> None:
     def timed(function: str, original: Function, *args: Any, **kwargs: Any) -> Any:
         clock = steps.loop.clock
+        original = partial(in_place_of[function], original) if function in in_place_of else original
         if get_ident() != steps.thread or steps.loop.steps_seen < SURVEYED_STEPS:
             return original(*args, **kwargs)
         phase = clock.phase

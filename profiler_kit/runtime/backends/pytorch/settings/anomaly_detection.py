@@ -2,6 +2,7 @@
 
 import ast
 from collections.abc import Iterator
+from contextlib import contextmanager
 from typing import Any
 
 import torch
@@ -13,6 +14,7 @@ from profiler_kit.runtime.backends.pytorch import patches
 from profiler_kit.runtime.backends.pytorch.mistakes import anomaly
 from profiler_kit.runtime.backends.pytorch.mistakes.switched_on import on_switching_on
 from profiler_kit.runtime.backends.pytorch.settings.followed_script import FollowedScript
+from profiler_kit.runtime.backends.pytorch.settings.running import Running
 from profiler_kit.runtime.backends.pytorch.settings.script_editor import ScriptEditor
 from profiler_kit.runtime.backends.pytorch.settings.setting import TorchSetting
 from profiler_kit.runtime.faults import Function
@@ -74,6 +76,22 @@ def _stay_off(original: Function, mode: Any, *args: Any, **kwargs: Any) -> None:
     original(False, *args, **kwargs)
 
 
+@contextmanager
+def switch(config: Config, running: Running) -> Iterator[None]:
+    setter, wanted = patches.get(anomaly.SETTER), (torch.is_anomaly_enabled(), torch.is_anomaly_check_nan_enabled())
+
+    def note(original: Function, mode: bool, check_nan: bool = True) -> None:
+        nonlocal wanted
+        wanted = mode, check_nan
+
+    setter(False)
+    patches.patch(anomaly.SETTER, note)
+    yield
+    setter(*wanted)
+
+
 SETTING = TorchSetting(
-    shows=lambda config, facts: facts.mistakes.anomaly_detection is None, in_script=WithoutAnomalyDetection
+    shows=lambda config, facts: facts.mistakes.anomaly_detection is None,
+    in_script=WithoutAnomalyDetection,
+    switch=switch,
 )

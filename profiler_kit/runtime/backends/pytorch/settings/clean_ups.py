@@ -3,6 +3,7 @@
 import ast
 import sys
 from collections.abc import Iterable, Iterator
+from contextlib import contextmanager
 from functools import partial
 from types import CodeType, FrameType
 from typing import Any
@@ -12,8 +13,9 @@ from profiler_kit.core.edits import CannotEdit
 from profiler_kit.core.facts import Facts
 from profiler_kit.core.measurement import EMPTY_CACHE, GC_COLLECT
 from profiler_kit.runtime import faults, functions, places
-from profiler_kit.runtime.backends.pytorch.mistakes.clean_ups import patch_calls
+from profiler_kit.runtime.backends.pytorch.mistakes.clean_ups import in_place_of, patch_calls
 from profiler_kit.runtime.backends.pytorch.settings.followed_script import FollowedScript
+from profiler_kit.runtime.backends.pytorch.settings.running import Running
 from profiler_kit.runtime.backends.pytorch.settings.script_editor import ScriptEditor
 from profiler_kit.runtime.backends.pytorch.settings.setting import TorchSetting
 from profiler_kit.runtime.faults import Function
@@ -29,6 +31,20 @@ _CALLS = {
 }
 
 
+def _unless(is_skipped: Function, name: str, original: Function, /, *args: Any, **kwargs: Any) -> Any:
+    caller = next((each for each in functions.frames() if not functions.is_ours(each.f_code)), None)
+    if caller and sys.exception() is None and is_skipped(caller):
+        return 0 if name == GC_COLLECT else None
+    return original(*args, **kwargs)
+
+
+@contextmanager
+def _switch(name: str, config: Config, running: Running) -> Iterator[None]:
+    in_place_of[name] = partial(_unless, lambda caller: functions.is_users(caller.f_code.co_filename), name)
+    yield
+    del in_place_of[name]
+
+
 class WithoutCalls:
     """A call is in the loop once its line has made it in two steps. One that handles an exception always runs."""
 
@@ -36,13 +52,7 @@ class WithoutCalls:
         self._name, self._script = name, script
         self._last_step: dict[tuple[CodeType, int], int] = {}
         self._in_loop: set[tuple[CodeType, int]] = set()
-        patch_calls(name, self._call)
-
-    def _call(self, original: Function, *args: Any, **kwargs: Any) -> Any:
-        caller = next((each for each in functions.frames() if not functions.is_ours(each.f_code)), None)
-        if caller and sys.exception() is None and faults.guarded(self._is_in_loop)(caller):
-            return 0 if self._name == GC_COLLECT else None
-        return original(*args, **kwargs)
+        patch_calls(name, partial(_unless, faults.guarded(self._is_in_loop), name))
 
     def _is_in_loop(self, caller: FrameType) -> bool:
         key, steps = (caller.f_code, caller.f_lasti), self._script.steps
@@ -86,5 +96,5 @@ def _at_intervals(loop: ast.stmt) -> Iterator[ast.Call]:
                 yield from (x.value for x in statements if isinstance(x, ast.Expr) and isinstance(x.value, ast.Call))
 
 
-GC_COLLECT_SETTING = TorchSetting(in_script=partial(WithoutCalls, GC_COLLECT))
-EMPTY_CACHE_SETTING = TorchSetting(in_script=partial(WithoutCalls, EMPTY_CACHE))
+GC_COLLECT_SETTING = TorchSetting(in_script=partial(WithoutCalls, GC_COLLECT), switch=partial(_switch, GC_COLLECT))
+EMPTY_CACHE_SETTING = TorchSetting(in_script=partial(WithoutCalls, EMPTY_CACHE), switch=partial(_switch, EMPTY_CACHE))

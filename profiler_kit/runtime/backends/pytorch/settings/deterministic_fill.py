@@ -1,6 +1,8 @@
 """`--deterministic-fill off`: deterministic mode does not fill each new tensor with NaN."""
 
 from collections.abc import Iterator
+from contextlib import contextmanager
+from typing import Any
 
 import torch
 import torch.utils.deterministic
@@ -8,6 +10,7 @@ import torch.utils.deterministic
 from profiler_kit.core.config import Config
 from profiler_kit.core.facts import Facts
 from profiler_kit.runtime.backends.pytorch.settings.recipes import Recipe
+from profiler_kit.runtime.backends.pytorch.settings.running import Running
 from profiler_kit.runtime.backends.pytorch.settings.setting import TorchSetting
 
 CATCH = "Code that reads an empty tensor will then get whatever was in memory."
@@ -32,4 +35,13 @@ def write(config: Config, recipe: Recipe) -> None:
         recipe.before += [f"# {CATCH}", "torch.utils.deterministic.fill_uninitialized_memory = False"]
 
 
-SETTING = TorchSetting(apply_to_process=apply, verify=verify, write=write)
+@contextmanager
+def switch(config: Config, running: Running) -> Iterator[None]:
+    options: Any = torch.utils.deterministic
+    before = options.fill_uninitialized_memory
+    apply(config)
+    yield
+    options.fill_uninitialized_memory = before
+
+
+SETTING = TorchSetting(apply_to_process=apply, verify=verify, write=write, switch=switch)

@@ -2,12 +2,14 @@
 
 import gc
 from collections.abc import Iterator
+from contextlib import contextmanager
 
 from torch import nn
 
 from profiler_kit.core.config import Config
 from profiler_kit.core.facts import Facts
 from profiler_kit.runtime.backends.pytorch.settings.followed_script import FollowedScript
+from profiler_kit.runtime.backends.pytorch.settings.running import Running
 from profiler_kit.runtime.backends.pytorch.settings.script_editor import ScriptEditor
 from profiler_kit.runtime.backends.pytorch.settings.setting import TorchSetting
 
@@ -36,4 +38,11 @@ class Freezing:
         editor.catch(CATCH)
 
 
-SETTING = TorchSetting(shows=lambda config, facts: gc.get_freeze_count() > 0, in_script=Freezing)
+@contextmanager
+def switch(config: Config, running: Running) -> Iterator[None]:
+    gc.freeze()
+    yield
+    gc.unfreeze()
+
+
+SETTING = TorchSetting(shows=lambda config, facts: gc.get_freeze_count() > 0, in_script=Freezing, switch=switch)

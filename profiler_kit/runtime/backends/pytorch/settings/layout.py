@@ -1,6 +1,8 @@
 """`--memory-format`: channels_last, and oneDNN's blocked layout."""
 
 from collections.abc import Callable, Iterable, Iterator
+from contextlib import contextmanager
+from functools import partial
 from typing import Any
 
 import torch
@@ -8,17 +10,19 @@ import torch.utils.mkldnn
 from torch import Tensor, nn
 from torch.utils.weak import WeakIdKeyDictionary
 
+from profiler_kit.core.axes import AS_IS
 from profiler_kit.core.config import Config
 from profiler_kit.core.edits import CannotEdit
 from profiler_kit.core.errors import Unsupported
 from profiler_kit.core.facts import Facts
-from profiler_kit.runtime.backends.pytorch import nest, patches
+from profiler_kit.runtime.backends.pytorch import nest, patches, tracing
 from profiler_kit.runtime.backends.pytorch.settings import saving
 from profiler_kit.runtime.backends.pytorch.settings.followed_script import FollowedScript
 from profiler_kit.runtime.backends.pytorch.settings.recipes import Recipe
+from profiler_kit.runtime.backends.pytorch.settings.running import Running
 from profiler_kit.runtime.backends.pytorch.settings.saving import CHANNELS_LAST
 from profiler_kit.runtime.backends.pytorch.settings.script_editor import ScriptEditor
-from profiler_kit.runtime.backends.pytorch.settings.setting import Parts, TorchSetting
+from profiler_kit.runtime.backends.pytorch.settings.setting import MakeWrapper, Parts, TorchSetting
 from profiler_kit.runtime.faults import Function
 
 SHARED = (
@@ -167,13 +171,7 @@ class ScriptLayout:
         if shared:
             self._keeps_some = True
             self._script.steps.loop.remark(SHARED.format(len(shared)))
-
-        def convert(value: Any) -> Any:
-            """Anything but images stays the very object that the script passed, which the model may fill."""
-            has_images = any(each.dim() in CHANNELS_LAST for each in nest.tensors(value))
-            return nest.map_tensors(change, value) if has_images else value
-
-        return lambda call, /, *args, **kwargs: call(*map(convert, args), **{k: convert(x) for k, x in kwargs.items()})
+        return partial(_with_changed_inputs, change)
 
     def verify(self, config: Config, facts: Facts) -> Iterator[str]:
         if self._is_last:
@@ -194,6 +192,15 @@ class ScriptLayout:
         if self._keeps_some:
             raise CannotEdit("the script holds other tensors in the memory of its weights")
         editor.after_each_model(_lines)
+
+
+def _with_changed_inputs(change: Callable[[Tensor], Tensor], call: Function, /, *args: Any, **kwargs: Any) -> Any:
+    def convert(value: Any) -> Any:
+        """Anything but images stays the very object that the script passed, which the model may fill."""
+        has_images = any(each.dim() in CHANNELS_LAST for each in nest.tensors(value))
+        return nest.map_tensors(change, value) if has_images else value
+
+    return call(*map(convert, args), **{name: convert(value) for name, value in kwargs.items()})
 
 
 def _shares_memory(weight: Tensor) -> bool:
@@ -217,4 +224,43 @@ def shows(config: Config, facts: Facts) -> bool:
     return ("memory_format" in (facts.in_use or ())) == (config.memory_format == "channels_last")
 
 
-SETTING = TorchSetting(check=check, apply_to_model=apply, write=write, shows=shows, in_script=ScriptLayout)
+def _image_weights(running: Running) -> list[Tensor]:
+    weights = {id(each): each for model in running.models() for each in model.parameters()}.values()
+    return [each for each in weights if not nn.parameter.is_lazy(each) and each.dim() in CHANNELS_LAST]
+
+
+@contextmanager
+def switch(config: Config, running: Running) -> Iterator[MakeWrapper]:
+    weights = [each for each in _image_weights(running) if not _shares_memory(each)]
+
+    def lay_out(layout: Callable[[Tensor], torch.memory_format]) -> None:
+        for weight in weights:  # One at a time, since the card may be full.
+            weight.data = weight.data.clone(memory_format=layout(weight))
+            if weight.grad is not None:
+                weight.grad = weight.grad.clone(memory_format=layout(weight))
+        for optimizer in running.optimizers():
+            match_layouts(optimizer)
+
+    saving.allow_channels_last(lambda weight: any(weight is each for each in weights))
+    lay_out(lambda weight: CHANNELS_LAST[weight.dim()])
+    yield lambda module: partial(_with_changed_inputs, _convert(config, module, ()))
+    lay_out(lambda weight: torch.contiguous_format)
+
+
+def can_switch(config: Config, running: Running) -> bool:
+    is_new = config.memory_format == "channels_last" and running.config.memory_format in (AS_IS, "channels_first")
+    # Compiled code and DistributedDataParallel's buckets are made for one layout.
+    if not is_new or tracing.graphs() or torch.distributed.is_initialized():
+        return False
+    return bool(running.models()) and all(each.is_contiguous() for each in _image_weights(running))
+
+
+SETTING = TorchSetting(
+    check=check,
+    apply_to_model=apply,
+    write=write,
+    shows=shows,
+    in_script=ScriptLayout,
+    switch=switch,
+    can_switch=can_switch,
+)

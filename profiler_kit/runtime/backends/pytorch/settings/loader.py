@@ -11,11 +11,10 @@ from profiler_kit.core.facts import Facts, Loader
 from profiler_kit.runtime.backends.pytorch import patches
 from profiler_kit.runtime.backends.pytorch.settings.followed_script import FollowedScript
 from profiler_kit.runtime.backends.pytorch.settings.recipes import Recipe
+from profiler_kit.runtime.backends.pytorch.settings.running import Running
+from profiler_kit.runtime.backends.pytorch.settings.running_loaders import NEED_WORKERS
 from profiler_kit.runtime.backends.pytorch.settings.script_editor import ScriptEditor
 from profiler_kit.runtime.backends.pytorch.settings.setting import TorchSetting
-
-NEED_WORKERS = {"prefetch_factor": None, "persistent_workers": False, "timeout": 0, "multiprocessing_context": None}
-"""A loader without workers refuses any other value of these."""
 
 
 class Workers:
@@ -65,6 +64,15 @@ class ScriptLoader:
             editor.give_loaders(name, NEED_WORKERS[name])
 
 
+def can_switch(config: Config, running: Running) -> bool:
+    """For any setting of a loader."""
+    return bool(running.loaders.epochs())
+
+
 SETTING = TorchSetting(
-    write=write, shows=lambda config, facts: not any(verify(config, facts.loader)), in_script=ScriptLoader
+    write=write,
+    shows=lambda config, facts: not any(verify(config, facts.loader)),
+    in_script=ScriptLoader,
+    switch=lambda config, running: running.loaders.changed(num_workers=config.workers),
+    can_switch=lambda config, running: config.workers is not None and can_switch(config, running),
 )

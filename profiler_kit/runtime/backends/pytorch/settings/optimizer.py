@@ -3,7 +3,7 @@
 import sys
 import weakref
 from collections.abc import Iterator
-from contextlib import ExitStack
+from contextlib import ExitStack, contextmanager
 from typing import Any
 
 import torch
@@ -20,6 +20,7 @@ from profiler_kit.runtime.backends.pytorch import patches, tracing
 from profiler_kit.runtime.backends.pytorch.settings.followed_script import FollowedScript
 from profiler_kit.runtime.backends.pytorch.settings.layout import match_layouts
 from profiler_kit.runtime.backends.pytorch.settings.recipes import Recipe
+from profiler_kit.runtime.backends.pytorch.settings.running import Running
 from profiler_kit.runtime.backends.pytorch.settings.script_editor import ScriptEditor
 from profiler_kit.runtime.backends.pytorch.settings.setting import TorchSetting
 from profiler_kit.runtime.backends.pytorch.settings.sharding import is_sharded
@@ -170,4 +171,33 @@ def shows(config: Config, facts: Facts) -> bool:
     return "optimizer" in (facts.in_use or ())
 
 
-SETTING = TorchSetting(write=write, shows=shows, in_script=ScriptOptimizer)
+def _to_fuse(running: Running) -> list[Any]:
+    return [each for each in running.optimizers() if can_fuse(each) and not each.defaults.get("fused")]
+
+
+@contextmanager
+def switch(config: Config, running: Running) -> Iterator[None]:
+    optimizers = _to_fuse(running)
+    groups = [group for each in optimizers for group in (each.defaults, *each.param_groups)]
+    before = [{name: group.get(name) for name in ("fused", "foreach")} for group in groups]
+    for optimizer in optimizers:
+        fuse(optimizer)
+    yield
+    for group, own in zip(groups, before, strict=True):
+        group.update(own)
+    for optimizer in optimizers:
+        optimizer._step_supports_amp_scaling = False
+        for state in optimizer.state.values() if not optimizer.defaults.get("capturable") else ():
+            if isinstance(state.get("step"), torch.Tensor):  # On a GPU, each update would wait to read it.
+                state["step"] = state["step"].cpu()
+
+
+SETTING = TorchSetting(
+    write=write,
+    shows=shows,
+    in_script=ScriptOptimizer,
+    switch=switch,
+    can_switch=lambda config, running: (
+        config.optimizer == "fused" and not running.config.optimizer and bool(_to_fuse(running))
+    ),
+)

@@ -10,6 +10,7 @@ from profiler_kit.core.config import Config
 from profiler_kit.core.facts import Facts, Loader
 from profiler_kit.runtime.backends.pytorch import patches
 from profiler_kit.runtime.backends.pytorch.settings.followed_script import FollowedScript
+from profiler_kit.runtime.backends.pytorch.settings.loader import can_switch
 from profiler_kit.runtime.backends.pytorch.settings.recipes import Recipe
 from profiler_kit.runtime.backends.pytorch.settings.script_editor import ScriptEditor
 from profiler_kit.runtime.backends.pytorch.settings.setting import TorchSetting
@@ -60,4 +61,10 @@ def shows(config: Config, facts: Facts) -> bool:
     return bool(facts.loader.persistent_workers) == (config.persistent_workers == "on")
 
 
-SETTING = TorchSetting(write=write, shows=shows, in_script=ScriptPersistence)
+SETTING = TorchSetting(
+    write=write,
+    shows=shows,
+    in_script=ScriptPersistence,
+    switch=lambda config, running: running.loaders.changed(persistent_workers=config.persistent_workers == "on"),
+    can_switch=lambda config, running: config.persistent_workers is not None and can_switch(config, running),
+)

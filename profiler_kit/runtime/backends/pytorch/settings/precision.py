@@ -3,7 +3,7 @@
 import ast
 import weakref
 from collections.abc import Iterator
-from contextlib import nullcontext
+from contextlib import contextmanager, nullcontext
 from threading import get_ident
 from typing import Any
 
@@ -11,6 +11,7 @@ import torch
 import torch.distributed as dist
 from torch import nn
 
+from profiler_kit.core.axes import AS_IS
 from profiler_kit.core.config import Config
 from profiler_kit.core.edits import CannotEdit
 from profiler_kit.core.errors import Unsupported
@@ -21,8 +22,9 @@ from profiler_kit.runtime.backends.pytorch.hooks.models import Model
 from profiler_kit.runtime.backends.pytorch.settings import switches
 from profiler_kit.runtime.backends.pytorch.settings.followed_script import FollowedScript
 from profiler_kit.runtime.backends.pytorch.settings.recipes import Recipe
+from profiler_kit.runtime.backends.pytorch.settings.running import Running
 from profiler_kit.runtime.backends.pytorch.settings.script_editor import ScriptEditor
-from profiler_kit.runtime.backends.pytorch.settings.setting import Parts, TorchSetting
+from profiler_kit.runtime.backends.pytorch.settings.setting import MakeWrapper, Parts, TorchSetting
 from profiler_kit.runtime.faults import Function
 from profiler_kit.runtime.source_file import called, dotted
 
@@ -142,8 +144,7 @@ class ScriptPrecision:
                 self._running = None
             if is_first:
                 self._narrow_outputs[model], is_first = _narrow_parts(output, narrow), False
-            # The script's loss was written for float32, and some refuse anything else.
-            return nest.map_tensors(lambda tensor: tensor.float() if tensor.dtype == narrow else tensor, output)
+            return _widened(output, narrow)
 
         return under_autocast
 
@@ -182,6 +183,11 @@ class ScriptPrecision:
                 _put_under_autocast(editor, place, _code(config)[0], self._narrow_outputs.get(model, False))
 
 
+def _widened(output: Any, narrow: torch.dtype) -> Any:
+    """The script's loss was written for float32, and some refuse anything else."""
+    return nest.map_tensors(lambda tensor: tensor.float() if tensor.dtype == narrow else tensor, output)
+
+
 def _narrow_parts(output: Any, narrow: torch.dtype) -> bool | tuple[bool, ...]:
     """Whether an output is a tensor of that type. For a tuple, whether each item is."""
     if isinstance(output, tuple | list):
@@ -215,6 +221,39 @@ def shows(config: Config, facts: Facts) -> bool:
     return "precision" in (facts.in_use or ()) if config.is_mixed else not any(switches.verify(config, facts))
 
 
+@contextmanager
+def switch(config: Config, running: Running) -> Iterator[MakeWrapper | None]:
+    def under_autocast(call: Function, /, *args: Any, **kwargs: Any) -> Any:
+        with _autocast(config):
+            output = call(*args, **kwargs)
+        return _widened(output, getattr(torch, config.dtype))
+
+    with (
+        switches.switched(switches.IMPLIED.get(config.precision, {})),
+        running.scaling_loss() if config.uses_scaler else nullcontext(),
+    ):
+        yield (lambda module: under_autocast) if config.is_mixed else None
+
+
+def can_switch(config: Config, running: Running) -> bool:
+    if running.config.precision not in (AS_IS, "fp32") or not switches.can_switch(config, running):
+        return False
+    if not config.is_mixed:
+        return config.precision in _SWITCHED and not any(verify(config, Facts()))
+    # Ranks must agree on the scale, and L-BFGS takes none.
+    if config.uses_scaler and (dist.is_initialized() or torch.optim.LBFGS in map(type, running.optimizers())):
+        return False
+    types = {weight.dtype for model in running.models() for weight in model.parameters() if weight.is_floating_point()}
+    return types == {torch.float32}
+
+
 SETTING = TorchSetting(
-    check=check, apply_to_model=apply, verify=verify, write=write, shows=shows, in_script=ScriptPrecision
+    check=check,
+    apply_to_model=apply,
+    verify=verify,
+    write=write,
+    shows=shows,
+    in_script=ScriptPrecision,
+    switch=switch,
+    can_switch=can_switch,
 )

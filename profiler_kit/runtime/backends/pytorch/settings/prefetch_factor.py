@@ -10,11 +10,12 @@ from profiler_kit.core.config import Config
 from profiler_kit.core.facts import Facts
 from profiler_kit.runtime.backends.pytorch import patches
 from profiler_kit.runtime.backends.pytorch.settings.followed_script import FollowedScript
+from profiler_kit.runtime.backends.pytorch.settings.loader import can_switch
+from profiler_kit.runtime.backends.pytorch.settings.running_loaders import TORCHS_PREFETCH_FACTOR
 from profiler_kit.runtime.backends.pytorch.settings.script_editor import ScriptEditor
 from profiler_kit.runtime.backends.pytorch.settings.setting import TorchSetting
 
 CATCH = "Each batch that waits takes shared memory."
-TORCHS_OWN = 2
 
 
 class Prefetching:
@@ -28,7 +29,7 @@ class Prefetching:
     def _make(self, original: Any, *args: Any, **kwargs: Any) -> None:
         given = self._signature.bind(*args, **kwargs).arguments
         if given.get("num_workers", 0) > 0:
-            self._own.add(given.get("prefetch_factor") or TORCHS_OWN)
+            self._own.add(given.get("prefetch_factor") or TORCHS_PREFETCH_FACTOR)
             given["prefetch_factor"] = self._script.config.prefetch_factor
         original(given.pop("self"), **given)
 
@@ -49,4 +50,9 @@ def shows(config: Config, facts: Facts) -> bool:
     return facts.loader.prefetch_factor == config.prefetch_factor
 
 
-SETTING = TorchSetting(shows=shows, in_script=Prefetching)
+SETTING = TorchSetting(
+    shows=shows,
+    in_script=Prefetching,
+    switch=lambda config, running: running.loaders.changed(prefetch_factor=config.prefetch_factor),
+    can_switch=lambda config, running: config.prefetch_factor is not None and can_switch(config, running),
+)

@@ -11,7 +11,11 @@ from profiler_kit.core.config import Config
 from profiler_kit.core.facts import Facts
 from profiler_kit.runtime.backends.pytorch.settings.followed_script import FollowedScript
 from profiler_kit.runtime.backends.pytorch.settings.recipes import Recipe
+from profiler_kit.runtime.backends.pytorch.settings.running import Running
 from profiler_kit.runtime.backends.pytorch.settings.script_editor import ScriptEditor
+from profiler_kit.runtime.faults import Function
+
+MakeWrapper = Callable[[nn.Module], Function]
 
 
 @dataclass
@@ -59,6 +63,15 @@ class TorchSetting:
 
     in_script: Callable[[FollowedScript], ScriptSetting] | None = None
     """Without this or `apply_to_process`, the setting is refused for a script."""
+
+    switch: Callable[[Config, Running], AbstractContextManager[MakeWrapper | None]] | None = None
+    """Applies the setting between two steps, and undoes it on exit. Without this, `tune` starts a trial for it.
+
+    Its patches are undone for it. It may give what makes a `wrapper(call, *args, **kwargs)` for each model.
+    """
+
+    can_switch: Callable[[Config, Running], bool] = lambda config, running: True
+    """Whether `switch` gives this training what a fresh trial would."""
 
     def edit(self, config: Config, editor: ScriptEditor) -> None:
         """For a setting of the whole process, a script gets the same lines as a workload."""

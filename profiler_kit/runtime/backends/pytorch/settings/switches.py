@@ -1,6 +1,7 @@
 """torch's process-wide settings: what `--set` takes, and the TF32 switches behind `--precision`."""
 
 from collections.abc import Callable, Iterator
+from contextlib import contextmanager
 from dataclasses import dataclass
 from typing import Any
 
@@ -10,7 +11,9 @@ from profiler_kit.core import values
 from profiler_kit.core.config import Config
 from profiler_kit.core.errors import Unsupported
 from profiler_kit.core.facts import Facts
+from profiler_kit.runtime.backends.pytorch import tracing
 from profiler_kit.runtime.backends.pytorch.settings.recipes import Recipe
+from profiler_kit.runtime.backends.pytorch.settings.running import Running
 from profiler_kit.runtime.backends.pytorch.settings.setting import TorchSetting
 
 
@@ -60,7 +63,7 @@ SWITCHES = {
 }
 
 STRICT = {"matmul_precision": "highest", "cudnn.allow_tf32": False}
-_IMPLIED: dict[str, dict[str, Any]] = {
+IMPLIED: dict[str, dict[str, Any]] = {
     "fp32-strict": STRICT,
     "tf32": {"matmul_precision": "high", "cudnn.allow_tf32": True},
 }
@@ -77,7 +80,7 @@ def given(config: Config) -> dict[str, Any]:
 
 
 def wanted(config: Config) -> dict[str, Any]:
-    implied, own = _IMPLIED.get(config.precision, {}), given(config)
+    implied, own = IMPLIED.get(config.precision, {}), given(config)
     for name in implied.keys() & own.keys():
         if implied[name] != own[name]:
             raise Unsupported(f"{config.precision} means {name}={implied[name]}, but --set gives {own[name]}.")
@@ -143,4 +146,25 @@ def narrow_matmul_exists(device: torch.device, level: str) -> bool:
     return bool(supported and supported())
 
 
-SETTING = TorchSetting(apply_to_process=lambda config: apply(wanted(config)), verify=verify, write=write)
+@contextmanager
+def switched(settings: dict[str, Any]) -> Iterator[None]:
+    before = {name: value for name, value in read().items() if name in settings}
+    apply(settings)
+    yield
+    apply(before)
+
+
+def can_switch(config: Config, running: Running) -> bool:
+    now, settings = read(), wanted(config)
+    # cuDNN keeps the kernel that it first chose for each convolution, whether or not it searched for it.
+    searches_otherwise = settings.get("cudnn.benchmark", now["cudnn.benchmark"]) != now["cudnn.benchmark"]
+    return not (searches_otherwise or tracing.graphs() or any(verify(config, Facts(switches=now | settings))))
+
+
+SETTING = TorchSetting(
+    apply_to_process=lambda config: apply(wanted(config)),
+    verify=verify,
+    write=write,
+    switch=lambda config, running: switched(given(config)),
+    can_switch=lambda config, running: running.config.set.keys() <= config.set.keys() and can_switch(config, running),
+)

@@ -1,0 +1,106 @@
+"""Time several configs in one running trial, which is switched between its turns."""
+
+import math
+import random
+import statistics
+import time
+from collections.abc import Callable
+from contextlib import ExitStack
+from typing import Literal, cast
+
+from profiler_kit.analysis.coverage import long_step_interval
+from profiler_kit.analysis.summary import is_averaged
+from profiler_kit.core import messages as m
+from profiler_kit.core.config import Config
+from profiler_kit.core.measurement import DATA, EPOCH_START, Block, Measurement
+from profiler_kit.measure.schedule.turns import MAX_STEPS
+from profiler_kit.measure.workers.processes import LocalWorker, WorkerFailed
+from profiler_kit.measure.workers.sites import Worker
+
+PATIENCE_S, SLOWEST = 30.0, 20
+"""A turn is given up after this long, and so many times its expected length."""
+
+WHOLE_EPOCH_S = 3.0
+LONGEST_LEAD_S = 1.0
+
+
+class TurnFailed(Exception):
+    """The trial has ended, since nothing that it did afterwards could be trusted."""
+
+    def __init__(self, at: Literal["switch", "steps", "loss"], failure: m.Failed, now: Config, before: Config) -> None:
+        self.at, self.failure, self.now, self.before = at, failure, now, before
+
+
+class SwitchedTrial:
+    def __init__(self, worker: Worker, closing: ExitStack, config: Config, baseline: Measurement) -> None:
+        """`config` is what the worker was started with, and `baseline` says what the steps are like."""
+        self._worker, self.close, self._baseline = cast(LocalWorker, worker), closing.close, baseline
+        self._now = self._before = config
+        self._step_ms: dict[str, float] = {}
+        self._latest_ms = baseline.trials[-1].warm_up.step_ms
+        self._interval = long_step_interval(baseline) or 1
+        self._is_finite = all(block.finite for block in baseline.trials[-1].blocks)
+        self.rounds = 0
+
+    def can_switch(self, configs: list[Config]) -> list[bool]:
+        """Call it before any switch."""
+        return self._worker.ask(m.CanSwitch(configs), m.Switchable).answers
+
+    def take_round(
+        self, configs: list[Config], turn_s: float, deadline: float, show: Callable[[float], None]
+    ) -> list[tuple[float, float, float]]:
+        """Each config's step in ms, the share of it that waits for data, and the seconds that its turns took.
+
+        The order is random and then mirrored, so that a steady drift falls on all alike.
+        """
+        order = random.sample(range(len(configs)), len(configs))
+        turns: list[list[tuple[float, float, float]]] = [[] for _ in configs]
+        for done, index in enumerate([*order, *reversed(order)]):
+            show(done / (2 * len(configs)))
+            turns[index].append(self._turn(configs[index], turn_s, deadline))
+        self.rounds += 1
+        return [((a[0] + b[0]) / 2, (a[1] + b[1]) / 2, a[2] + b[2]) for a, b in turns]
+
+    def _turn(self, config: Config, turn_s: float, deadline: float) -> tuple[float, float, float]:
+        started, step_ms = time.monotonic(), self._step_ms.get(repr(config), self._latest_ms)
+        request, whole_epochs = self._size(config, step_ms, turn_s)
+        expected_s = (request.steps + request.lead_steps) * step_ms / 1000
+        self._worker.end_within(min(deadline - started, PATIENCE_S + SLOWEST * expected_s))
+        at: Literal["switch", "steps", "loss"] = "switch"
+        try:
+            if config != self._now:
+                self._before, self._now = self._now, config
+                self._worker.ask(m.Switch(config), m.Switched)
+            at = "steps"
+            block = self._worker.ask(request, m.Timed).block
+            if self._is_finite and not block.finite:
+                at = "loss"
+                raise WorkerFailed(m.Failed("error", "Its loss became NaN or infinite."))
+        except WorkerFailed as error:
+            self.close()
+            raise TurnFailed(at, error.failure, config, self._before) from None
+        step_ms, waiting = self._figures(block, whole_epochs)
+        self._step_ms[repr(config)] = self._latest_ms = step_ms
+        return step_ms, waiting, time.monotonic() - started
+
+    def _size(self, config: Config, step_ms: float, turn_s: float) -> tuple[m.Time, bool]:
+        """The turn, and whether it is of whole epochs."""
+        facts = self._baseline.facts
+        workers = (facts.loader.num_workers if config.workers is None else config.workers) or 0
+        epoch = facts.epoch_steps or math.inf
+        whole_epochs = bool(workers) and epoch * step_ms <= 1000 * WHOLE_EPOCH_S
+        # A loader's workers deliver together, and a script may do some work only in every n-th step.
+        unit = int(epoch) if whole_epochs else max(workers, self._interval)
+        steps = self._baseline.plan.steps or max(1, min(math.ceil(1000 * turn_s / step_ms), MAX_STEPS // 20))
+        # A config's first steps choose kernels and fetch memory. And a slower one has left the loader's queue full.
+        read_ahead = workers * (config.prefetch_factor or facts.loader.prefetch_factor or 2)
+        lead = min(read_ahead, int(1000 * LONGEST_LEAD_S / step_ms)) + 1 + (repr(config) not in self._step_ms)
+        return m.Time(steps + -steps % unit, lead, is_later=True), whole_epochs
+
+    def _figures(self, block: Block, whole_epochs: bool) -> tuple[float, float]:
+        if not is_averaged(self._baseline, block):
+            return statistics.median(block.step_ms()), 0.0
+        # An epoch's start would fall into one config's turn and miss another's.
+        starts_ms = 0.0 if whole_epochs else block.parts_ms.get(DATA, {}).get(EPOCH_START, 0.0)
+        total_ms = max(1e-6, sum(block.step_ms()) - starts_ms)
+        return total_ms / block.steps, min(0.99, max(0.0, sum(block.phase_ms.get(DATA, ())) - starts_ms) / total_ms)
