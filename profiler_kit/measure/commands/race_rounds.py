@@ -183,11 +183,11 @@ class RaceRounds:
             return
         finally:
             tuning.switching_s += time.monotonic() - started
-        for each, (step_ms, waiting, turns_s) in zip(members, found, strict=True):
+        for each, (step_ms, waiting, wall_s) in zip(members, found, strict=True):
             if not each.timed_s:
                 each.starting_s, each.timed_s, each.only_switched = leader.starting_s, leader.timed_s, True
-            each.rounds = each.rounds | {number: math.log(found[0][0] / step_ms)}
-            each.waiting, each.turns_s = waiting, turns_s
+            each.rounds = each.rounds | {number: math.log(found[0].step_ms / step_ms)}
+            each.waiting, each.turns_s = waiting, 2 * wall_s
 
     def _blame(self, error: TurnFailed, members: dict[str, Tried], leader: Tried) -> None:
         """A config fails by its own steps. Where the switching may be the cause, a fresh trial has to tell."""

@@ -6,7 +6,7 @@ import statistics
 import time
 from collections.abc import Callable
 from contextlib import ExitStack
-from typing import Literal, cast
+from typing import Literal, NamedTuple, cast
 
 from profiler_kit.analysis.coverage import long_step_interval
 from profiler_kit.analysis.summary import is_averaged
@@ -22,6 +22,16 @@ PATIENCE_S, SLOWEST = 30.0, 20
 
 WHOLE_EPOCH_S = 3.0
 LONGEST_LEAD_S = 1.0
+
+
+class Figures(NamedTuple):
+    """Of one config's turn."""
+
+    step_ms: float
+    waiting: float
+    """The share of the step that waits for data."""
+
+    wall_s: float
 
 
 class TurnFailed(Exception):
@@ -48,24 +58,26 @@ class SwitchedTrial:
 
     def take_round(
         self, configs: list[Config], turn_s: float, deadline: float, show: Callable[[float], None]
-    ) -> list[tuple[float, float, float]]:
-        """Each config's step in ms, the share of it that waits for data, and the seconds that its turns took.
+    ) -> list[Figures]:
+        """The order is random and then mirrored, so that a steady drift falls on all alike.
 
-        The order is random and then mirrored, so that a steady drift falls on all alike.
+        The mirrored half is left out if it would end after `deadline`, by `time.monotonic`.
         """
         order = random.sample(range(len(configs)), len(configs))
-        turns: list[list[tuple[float, float, float]]] = [[] for _ in configs]
+        turns, started = [list[Figures]() for _ in configs], time.monotonic()
         for done, index in enumerate([*order, *reversed(order)]):
-            show(done / (2 * len(configs)))
-            turns[index].append(self._turn(configs[index], turn_s, deadline))
+            if done == len(order) and 2 * time.monotonic() - started > deadline:
+                break
+            show(done / (2 * len(order)))
+            turns[index].append(self._turn(configs[index], turn_s))
         self.rounds += 1
-        return [((a[0] + b[0]) / 2, (a[1] + b[1]) / 2, a[2] + b[2]) for a, b in turns]
+        return [Figures(*map(statistics.fmean, zip(*own, strict=True))) for own in turns]
 
-    def _turn(self, config: Config, turn_s: float, deadline: float) -> tuple[float, float, float]:
+    def _turn(self, config: Config, turn_s: float) -> Figures:
         started, step_ms = time.monotonic(), self._step_ms.get(repr(config), self._latest_ms)
         request, whole_epochs = self._size(config, step_ms, turn_s)
         expected_s = (request.steps + request.lead_steps) * step_ms / 1000
-        self._worker.end_within(min(deadline - started, PATIENCE_S + SLOWEST * expected_s))
+        self._worker.end_within(PATIENCE_S + SLOWEST * expected_s)
         at: Literal["switch", "steps", "loss"] = "switch"
         try:
             if config != self._now:
@@ -81,7 +93,7 @@ class SwitchedTrial:
             raise TurnFailed(at, error.failure, config, self._before) from None
         step_ms, waiting = self._figures(block, whole_epochs)
         self._step_ms[repr(config)] = self._latest_ms = step_ms
-        return step_ms, waiting, time.monotonic() - started
+        return Figures(step_ms, waiting, time.monotonic() - started)
 
     def _size(self, config: Config, step_ms: float, turn_s: float) -> tuple[m.Time, bool]:
         """The turn, and whether it is of whole epochs."""
