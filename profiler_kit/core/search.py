@@ -42,6 +42,12 @@ class Tried(Struct, kw_only=True):
     timed_s: float = 0.0
     """What its next trial should take before the timed steps, and in them."""
 
+    turns_s: float = 0.0
+    """What its turns took in its latest round within the running trial."""
+
+    only_switched: bool = False
+    """Whether no fresh trial has yet shown that its settings take effect."""
+
     waiting: float = 0.0
     """The share of its step that waits for data."""
 
@@ -59,6 +65,9 @@ class Setting(Struct, kw_only=True):
     expected: float
     """The log speed-up that the baseline's timings suggest. It only decides what is tried first."""
 
+    is_switched: bool = False
+    """Whether a running trial can be switched to it and back."""
+
     outcome: Outcome = "out_of_time"
     speedup: float | None = None
     """With it over without it, as the search saw that. For a kept setting, this is what it is worth."""
@@ -69,6 +78,15 @@ class Setting(Struct, kw_only=True):
     """Whether it takes effect only together with such a precision, which the baseline lacks."""
 
 
+class Starts(Struct, frozen=True):
+    """How a script's start-ups overlap."""
+
+    together: int = 1
+    start_s: float = 0.0
+    cpu_s: float = 0.0
+    cores: int = 1
+
+
 class Tuning(Struct, kw_only=True):
     time_s: float
     spent_s: float = 0.0
@@ -77,6 +95,13 @@ class Tuning(Struct, kw_only=True):
 
     import_s: float = 0.0
     """What it takes to import the framework, as the first trial under each allocator must."""
+
+    starts: Starts = Starts()
+    running: Changes | None = None
+    """What the trial that is switched was started with, while there is one."""
+
+    switching_s: float = 0.0
+    """How long its rounds have taken."""
 
     exact: bool = False
     numerics: bool = True
@@ -128,6 +153,17 @@ def is_checked(name: str, value: Any) -> bool:
 def changes_training(name: str, value: Any) -> bool:
     """Whether this setting is meant to train something else, as the batch size is."""
     return name.startswith("arg.") or (name in AXES and AXES[name].changes_training and value != "fused")
+
+
+def differing(changes: Changes, others: Changes) -> Changes:
+    """Those of the changes that the others lack."""
+    return {name: value for name, value in changes.items() if name not in others or others[name] != value}
+
+
+def unswitched(changes: Changes, tuning: Tuning) -> Changes:
+    """Configs that agree in this can take turns in one trial. Any change may make a compiler start again."""
+    switched = [(each.name, each.value) for each in tuning.settings if each.is_switched and "compile" not in changes]
+    return {name: value for name, value in changes.items() if (name, value) not in switched}
 
 
 def training(changes: Changes) -> Changes:

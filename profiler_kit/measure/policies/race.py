@@ -6,8 +6,19 @@ from typing import Any, NamedTuple
 
 from profiler_kit.analysis.search import BASELINE, MOST_ROUNDS, Gain, Standings, changed
 from profiler_kit.core.measurement import Numerics
-from profiler_kit.core.search import WASTE, Changes, Outcome, Tried, Tuning, is_checked, lacks_precision, training
-from profiler_kit.measure.policies.budget import USUAL_COMPILE_S, Costs, left_s, needs_check
+from profiler_kit.core.search import (
+    WASTE,
+    Changes,
+    Outcome,
+    Tried,
+    Tuning,
+    differing,
+    is_checked,
+    lacks_precision,
+    training,
+    unswitched,
+)
+from profiler_kit.measure.policies.budget import SWITCHING, USUAL_COMPILE_S, Costs, left_s, needs_check, overlap_s
 
 MOST_IN_A_ROUND = 7
 HOPELESS = -0.05
@@ -22,6 +33,12 @@ URGENT = 0.05
 COMPILES_IN_ALL = 3
 """A winner compiles for its first trial, for the numerical check, and a little in each later trial."""
 
+LARGE = 0.2
+"""Beside a config that may gain more, the running trial takes only those that may gain a quarter as much."""
+
+SUSPECTS = ("compile", "precision", "attention", "workers", "persistent_workers", "memory_format", "optimizer")
+"""Where settings fail together, they are taken away in this order, and any other after these."""
+
 
 class Race(NamedTuple):
     leader: Tried
@@ -30,6 +47,9 @@ class Race(NamedTuple):
 
     limits_s: list[float]
     """After how long each is given up, so that the fresh rounds still fit."""
+
+    is_switched: bool = False
+    """Whether all take turns in one running trial."""
 
 
 class CheckNumerics(NamedTuple):
@@ -44,14 +64,20 @@ class Confirm(NamedTuple):
 def next_move(tuning: Tuning, tried: list[Tried]) -> Race | CheckNumerics | Confirm:
     """The baseline comes first in `tried`, and has run. `tuning.leader` is the last `Race`'s."""
     least = math.log1p(tuning.tolerance)
-    standings = _climb(Standings(tried, tuning.leader), least)
-    leader = standings.leader
-    if not needs_check(leader, tuning) and (race := _next_race(tuning, standings, least)):
+    leader = sound_leader(tuning, tried)
+    tried = tried if any(each is leader for each in tried) else [*tried, leader]
+    standings = _climb(Standings(tried, leader.changes), least)
+    leader, promising = standings.leader, _promising(tuning, standings, least)
+    # A check takes fresh starts, so it waits until switching has found all that it can, unless one has failed.
+    is_in_doubt = needs_check(leader, tuning) and any(each.numerics and not each.numerics.ok for each in tried)
+    if not is_in_doubt and (race := _switched_race(tuning, standings, promising)):
+        return race
+    if not needs_check(leader, tuning) and (race := _fresh_race(tuning, standings, promising)):
         return race
     if not leader.changes:
         # The fresh rounds have their time in any case, and may show what the race could not.
-        promising = [(gain, each) for each, gain in _rivals(standings) if gain.centre > max(least, gain.margin / 2)]
-        leader = max(promising, key=lambda rival: rival[0].centre, default=(None, leader))[1]
+        ahead = [(gain, each) for each, gain in _rivals(standings) if gain.centre > max(least, gain.margin / 2)]
+        leader = max(ahead, key=lambda rival: rival[0].centre, default=(None, leader))[1]
     elif not needs_check(leader, tuning) and (together := _together(tuning, standings, least)):
         # With no time for a round of its own, it can still be proved as a whole.
         both, costs = _tried(standings, together[1]), Costs(tuning, tried, leader)
@@ -62,38 +88,78 @@ def next_move(tuning: Tuning, tried: list[Tried]) -> Race | CheckNumerics | Conf
             or costs.is_cold(both)
         ):
             both.starting_s, leader = leader.starting_s, both
-    return CheckNumerics(leader) if needs_check(leader, tuning) else Confirm(leader)
+    if needs_check(leader, tuning):
+        return CheckNumerics(leader)
+    return Race(leader, [], []) if leader.only_switched else Confirm(leader)
+
+
+def sound_leader(tuning: Tuning, tried: list[Tried]) -> Tried:
+    """The leader, less the settings that are blamed for its failure, one at a time. It may be new."""
+    standings = Standings(tried, tuning.leader)
+    leader = standings.leader
+    while leader.changes and (culprit := standings.ruled_out(leader.changes)):
+        names = culprit.blamed or leader.changes
+        leader = _tried(
+            standings, changed(leader.changes, next(x for x in (*SUSPECTS, *names) if x in names), BASELINE)
+        )
+        if not leader.rounds:
+            leader.starting_s, leader.timed_s = standings.leader.starting_s, standings.leader.timed_s
+            leader.only_switched = True
+    return leader
+
+
+def untried(tuning: Tuning, tried: list[Tried]) -> Race | None:
+    """A round for settings that the race had no time for, if the proof has left enough to start it."""
+    standings = Standings(tried, tuning.leader)
+    leader, costs = standings.leader, Costs(tuning, tried, standings.leader)
+    late = (each for each in tuning.settings if each.outcome == "out_of_time" and not (each.speedup or each.message))
+    configs = [_tried(standings, changed(leader.changes, each.name, each.value)) for each in late]
+    switched = [each for each in configs if _can_take_turns(each, leader, tuning)][:MOST_IN_A_ROUND]
+    if switched and costs.turns(switched) < left_s(tuning):
+        return Race(leader, switched, [left_s(tuning)] * len(switched), is_switched=True)
+    # How long a compilation takes is only a guess, and the time has no other use.
+    for each in sorted(configs, key=costs.is_cold):
+        if costs.trial(leader) + costs.trial(each) - overlap_s(tuning, 2) < left_s(tuning):
+            return Race(leader, [each], [left_s(tuning) - costs.trial(leader) + overlap_s(tuning, 2)])
+    return None
 
 
 def rule_out(each: Tried, leader: Changes, outcome: Outcome, message: str | None) -> None:
     """The fault is taken to lie in what it has and the leader has not."""
-    new = _differing(each.changes, leader)
+    new = differing(each.changes, leader)
     if outcome in ("numerics_differ", "numerics_unchecked"):
         new = {name: value for name, value in new.items() if is_checked(name, value)}
     each.outcome, each.message, each.blamed = outcome, message, new
 
 
-def take_check(checked: Tried, found: Numerics, tuning: Tuning, tried: list[Tried]) -> None:
+def take_check(checked: Tried, found: Numerics, tried: list[Tried]) -> None:
     """A config that the check cannot judge is ruled out too. The answer offers it apart."""
     for each in tried:
         if training(each.changes) == training(checked.changes):
             each.numerics = found
-            if not found.ok:
-                outcome: Outcome = "numerics_unchecked" if found.ok is None else "numerics_differ"
-                rule_out(each, tuning.leader, outcome, found.message)
+    sound = [{}, *(each.changes for each in tried if each.numerics and each.numerics.ok)]
+    for each in tried:
+        if each.numerics and not each.numerics.ok:  # Each config that passes narrows the blame.
+            within = [changes for changes in sound if not differing(training(changes), each.changes)]
+            outcome: Outcome = "numerics_unchecked" if each.numerics.ok is None else "numerics_differ"
+            rule_out(each, max(within, key=lambda changes: len(training(changes))), outcome, each.numerics.message)
 
 
 def least_time_s(tuning: Tuning, baseline: Tried) -> float:
-    """For a search that tries the two most promising settings once, and confirms one."""
+    """For a search that tries what can be switched, or else two settings, and confirms one."""
     standings, costs = Standings([baseline], {}), Costs(tuning, [baseline], baseline)
     members = [_tried(standings, {each.name: each.value}) for each in tuning.settings]
-    members = [each for each in members if "compile" not in each.changes and not costs.is_cold(each)][:2] or members[:1]
-    needed_s = sum(map(costs.next_trial, [baseline, *members])) + max(map(costs.proof, [baseline, *members]))
+    switched = [each for each in members if _can_take_turns(each, baseline, tuning)]
+    eager = [each for each in members if "compile" not in each.changes and not costs.is_cold(each)]
+    members = switched or eager[:2] or members[:1]
+    needed_s = (2 * costs.turns(members) if switched else costs.round(members)) + max(
+        map(costs.proof, [baseline, *members])
+    )
     return tuning.time_s - left_s(tuning) + needed_s
 
 
-def _differing(changes: Changes, leader: Changes) -> Changes:
-    return {name: value for name, value in changes.items() if leader.get(name, BASELINE) != value}
+def _can_take_turns(each: Tried, leader: Tried, tuning: Tuning) -> bool:
+    return unswitched(each.changes, tuning) == unswitched(leader.changes, tuning)
 
 
 def _rivals(standings: Standings) -> Iterator[tuple[Tried, Gain]]:
@@ -130,8 +196,8 @@ def _is_needed(without: Gain, least: float) -> bool:
     return -without.centre > max(least, without.margin / (1 if without.rounds >= MOST_ROUNDS else 2))
 
 
-def _next_race(tuning: Tuning, standings: Standings, least: float) -> Race | None:
-    costs, members = Costs(tuning, standings.tried, standings.leader), list[Tried]()
+def _promising(tuning: Tuning, standings: Standings, least: float) -> list[tuple[float, Tried]]:
+    """The candidates that are not ruled out, with the most promising first."""
     promising, axes = [], set[frozenset[str]]()
     for expected_gain, changes in sorted(_candidates(tuning, standings, least), key=lambda each: -each[0]):
         if lacks_precision(changes, tuning.settings):
@@ -139,11 +205,41 @@ def _next_race(tuning: Tuning, standings: Standings, least: float) -> Race | Non
         each = _tried(standings, changes)
         if not standings.ruled_out(changes) and (each.numerics is None or each.numerics.ok):
             # A second value of one axis can wait for what the first one shows.
-            axis = frozenset(_differing(changes, standings.leader.changes))
+            axis = frozenset(differing(changes, standings.leader.changes))
             promising.append((min(expected_gain, URGENT) if axis in axes else expected_gain, each))
             axes.add(axis)
-    promising.sort(key=lambda each: -each[0])
-    promising = [(expected_gain, each) for expected_gain, each in promising if costs.spare([each]) >= 0]
+    return sorted(promising, key=lambda each: -each[0])
+
+
+def _switched_race(tuning: Tuning, standings: Standings, promising: list[tuple[float, Tried]]) -> Race | None:
+    leader, members, least_gain = standings.leader, list[Tried](), 0.0
+    costs, is_early = Costs(tuning, standings.tried, leader), tuning.switching_s < SWITCHING * tuning.time_s
+    for expected_gain, each in promising:
+        if len(members) == MOST_IN_A_ROUND or any(x.changes == each.changes for x in members):
+            continue
+        # A large gain is taken first, and then makes every other turn shorter.
+        if expected_gain < least_gain:
+            break
+        is_wanted = _can_take_turns(each, leader, tuning) and (is_early or expected_gain > URGENT or not each.rounds)
+        if is_wanted and costs.spare([*members, each], is_switched=True) >= 0:
+            members.append(each)
+            least_gain = max(least_gain, expected_gain / 4 if expected_gain > LARGE else 0.0)
+    limit_s = costs.turns(members) + costs.spare(members, is_switched=True) + _slack_s(tuning)
+    return Race(leader, members, [limit_s] * len(members), is_switched=True) if members else None
+
+
+def _slack_s(tuning: Tuning) -> float:
+    """An estimate is often off by a little, and a trial that is given up is all lost."""
+    return min(USUAL_COMPILE_S, 0.05 * tuning.time_s)
+
+
+def _fresh_race(tuning: Tuning, standings: Standings, promising: list[tuple[float, Tried]]) -> Race | None:
+    costs, members = Costs(tuning, standings.tried, standings.leader), list[Tried]()
+    promising = [
+        (expected_gain, each)
+        for expected_gain, each in promising
+        if not _can_take_turns(each, standings.leader, tuning) and costs.spare([each]) >= 0
+    ]
     may_compile = not any(expected_gain > URGENT and not costs.is_cold(each) for expected_gain, each in promising)
     # Leave time for a round that puts together what this one finds, and half of it to what is more promising.
     all_s, trial_s = costs.spare([]), costs.trial(standings.leader)
@@ -160,10 +256,9 @@ def _next_race(tuning: Tuning, standings: Standings, least: float) -> Race | Non
             members.append(each)
     if not members:
         return None
-    round_s, spare_s = sum(map(costs.next_trial, [standings.leader, *members])), costs.spare(members)
+    round_s, spare_s = costs.round(members), costs.spare(members)
     limits = [round_s + spare_s / (COMPILES_IN_ALL if costs.is_cold(each) else 1) for each in members]
-    # An estimate is often off by a little, and a trial that is given up is all lost.
-    return Race(standings.leader, members, [limit + min(USUAL_COMPILE_S, 0.05 * tuning.time_s) for limit in limits])
+    return Race(standings.leader, members, [limit + _slack_s(tuning) for limit in limits])
 
 
 def _tried(standings: Standings, changes: Changes) -> Tried:
@@ -198,7 +293,7 @@ def _candidates(tuning: Tuning, standings: Standings, least: float) -> Iterator[
             yield max(before.centre, 0.0) + min(before.margin / 4, URGENT / 2), changes
         if name == "compile" and now is BASELINE and before:  # Else a precision could get in on the compiler's gain.
             yield from _with_precisions(tuning, standings, changes, setting.expected, least)
-    if (together := _together(tuning, standings, least)) and len(_differing(together[1], leader)) > 1:
+    if (together := _together(tuning, standings, least)) and len(differing(together[1], leader)) > 1:
         yield together[0] + URGENT, together[1]
     waste = [each for each in tuning.settings if each.name in WASTE]
     if len(waste) > 1 and not leader and not standings.find(changes := {each.name: each.value for each in waste}):

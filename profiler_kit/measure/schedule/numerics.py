@@ -5,7 +5,7 @@ import hashlib
 import logging
 import os
 from collections.abc import Callable, Sequence
-from contextlib import suppress
+from contextlib import ExitStack, suppress
 from pathlib import Path
 
 from msgspec import structs
@@ -15,6 +15,7 @@ from profiler_kit.core import allocators, messages as m
 from profiler_kit.core.config import Config
 from profiler_kit.core.measurement import Compared, Numerics
 from profiler_kit.core.training_sample import Sampling, TrainingSample
+from profiler_kit.measure.schedule import held
 from profiler_kit.measure.schedule.jobs import Job
 from profiler_kit.measure.traits import traits_of
 from profiler_kit.measure.workers.processes import WorkerFailed
@@ -147,6 +148,9 @@ class Checker:
 
     def __init__(self, group: Sequence[Job] = ()) -> None:
         self.group = group
+        self.next_trials: Callable[[], held.Wanted] = list
+        """Those that follow a check, and may start together with its own."""
+
         self._samples: dict[object, TrainingSample] = {}
 
     def check(self, job: Job, site: Site) -> None:
@@ -178,20 +182,28 @@ class Checker:
 
         files: set[str] = set()
 
+        def key(wanted: Config, sampling: Sampling) -> object:
+            return repr(structs.replace(wanted, allocator=allocators.DEFAULT, threads=None)), sampling
+
+        def trial(wanted: Config, sampling: Sampling) -> tuple[Job, held.Request]:
+            source = structs.replace(job.source, edits=None) if wanted == reference else job.source
+            return dataclasses.replace(job, config=wanted), m.Sample(source, wanted, job.plan, sampling)
+
         def take(wanted: Config, sampling: Sampling) -> TrainingSample:
-            key = repr(structs.replace(wanted, allocator=allocators.DEFAULT, threads=None)), sampling
-            if not (sample := self._samples.get(key)):
-                source = structs.replace(job.source, edits=None) if wanted == reference else job.source
+            if not (sample := self._samples.get(key(wanted, sampling))):
+                own, request = trial(wanted, sampling)
                 try:
-                    with dataclasses.replace(job, config=wanted).worker(site) as worker:
-                        sample = worker.ask(m.Sample(source, wanted, job.plan, sampling), m.Sampled).sample
+                    with ExitStack() as workers:
+                        sample = held.ask_first(own, site, workers, request, m.Sampled)[1].sample
                 except WorkerFailed as error:
                     raise (error if wanted == reference else ConfigFailed(error.failure)) from None
             files.update(sample.files)
             if wanted == reference:
-                self._samples[key] = sample
+                self._samples[key(wanted, sampling)] = sample
             return sample
 
+        first = [trial(each, Sampling()) for each in (reference, config) if key(each, Sampling()) not in self._samples]
+        held.start_together(site, first, self.next_trials())
         found = compare(take, reference, config)
         if not (found.ok and files):
             return found

@@ -46,7 +46,7 @@ def search(log_speed, seed=0, noise=0.03, time_s=300, wrong=None, unchecked=None
             tried += [move.config] if move.config not in tried else []
             tuning.spent_s += START_S + move.config.config.compiles * COMPILE_S
             found = Numerics(ok=False if wrong in changes else None if unchecked in changes else True)
-            race.take_check(move.config, found, tuning, tried)
+            race.take_check(move.config, found, tried)
             continue
         tuning.leader, first = move.leader.changes, trial(move.leader)
         move.leader.rounds = move.leader.rounds | {number: 0.0}
@@ -93,7 +93,7 @@ def test_all_waste_is_taken_out_at_once_before_any_single_setting():
 def move_after_checks(tuning, tried, wrong=None):
     while isinstance(move := race.next_move(tuning, tried), race.CheckNumerics):
         tried += [move.config] if move.config not in tried else []
-        race.take_check(move.config, Numerics(ok=wrong not in move.config.changes), tuning, tried)
+        race.take_check(move.config, Numerics(ok=wrong not in move.config.changes), tried)
     return move
 
 

@@ -22,6 +22,7 @@ LAYOUT, SCALING, FUSING, RANKS = "channels_last in a script", "fp16 in a script"
 MISTAKES, CACHES = "finding a script's mistakes", "timing a script's empty_cache"
 SANDBOX, PINNING = "redirecting a trial's checkpoints", "--pin-memory"
 KERNELS = "--attention cudnn"
+SWITCHING = "switching a running loader"
 
 # For each feature and each owner within `torch`, the names. `self.x` is an attribute of a class's instances.
 _NAMES = {
@@ -79,6 +80,11 @@ _NAMES = {
     PINNING: {"": "Tensor.to Tensor.cuda utils.data._utils.pin_memory.pin_memory"},
     KERNELS: {"_C": "_get_sdp_priority_order _set_sdp_priority_order"},
     FUSING: {"": "_fused_adam_ _fused_adamw_ _fused_sgd_ _fused_adagrad_ GradScaler.self._step_supports_amp_scaling"},
+    SWITCHING: {
+        "utils.data.DataLoader": "_get_iterator _index_sampler _auto_collation",
+        "utils.data.dataloader._BaseDataLoaderIter": "_next_data self._num_yielded self._index_sampler",
+        "utils.data.dataloader._MultiProcessingDataLoaderIter": "_shutdown_workers",
+    },
     RANKS: {
         "": "testing._internal.distributed.fake_pg.FakeStore",
         "distributed.tensor._sharding_prop": "ShardingPropagator._propagate_tensor_meta_non_cached",

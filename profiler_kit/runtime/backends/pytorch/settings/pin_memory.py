@@ -3,6 +3,7 @@
 import ast
 import weakref
 from collections.abc import Iterator
+from contextlib import contextmanager
 from dataclasses import dataclass, field
 from types import CodeType
 from typing import Any
@@ -14,8 +15,10 @@ from profiler_kit.core.config import Config
 from profiler_kit.core.edits import CannotEdit
 from profiler_kit.core.facts import Facts, Place
 from profiler_kit.runtime import faults, functions, places
-from profiler_kit.runtime.backends.pytorch import patches
+from profiler_kit.runtime.backends.pytorch import patches, tracing
 from profiler_kit.runtime.backends.pytorch.settings.followed_script import FollowedScript
+from profiler_kit.runtime.backends.pytorch.settings.loader import can_switch
+from profiler_kit.runtime.backends.pytorch.settings.running import Running
 from profiler_kit.runtime.backends.pytorch.settings.script_editor import ScriptEditor
 from profiler_kit.runtime.backends.pytorch.settings.setting import TorchSetting
 from profiler_kit.runtime.faults import Function
@@ -159,4 +162,25 @@ def shows(config: Config, facts: Facts) -> bool:
     return bool(facts.loader.pin_memory) and (copies is None or copies.pinned > 0)
 
 
-SETTING = TorchSetting(shows=shows, in_script=Pinning)
+@contextmanager
+def switch(config: Config, running: Running) -> Iterator[None]:
+    """It only times the copies. Whether they are safe shows in a fresh trial."""
+
+    def move(original: Function, tensor: Tensor, /, *args: Any, **kwargs: Any) -> Any:
+        if tensor.is_cpu and not any(isinstance(each, bool) for each in args):
+            caller = next(each for each in functions.frames() if not functions.is_ours(each.f_code))
+            kwargs = {"non_blocking": True} | kwargs if functions.is_users(caller.f_code.co_filename) else kwargs
+        return original(tensor, *args, **kwargs)
+
+    patches.patch("torch.Tensor.to", move)
+    patches.patch("torch.Tensor.cuda", move)
+    with running.loaders.changed(pin_memory=True):
+        yield
+
+
+SETTING = TorchSetting(
+    shows=shows,
+    in_script=Pinning,
+    switch=switch,
+    can_switch=lambda config, running: not tracing.graphs() and can_switch(config, running),
+)

@@ -43,7 +43,8 @@ class Switcher:
             if not ((setting := table.SETTINGS.get(name)) and setting.switch):
                 return False
             try:
-                setting.check(on_device)
+                if not config.script:
+                    setting.check(on_device)
                 if not setting.can_switch(on_device, self._running):
                     return False
             except Unsupported:  # A fresh trial says so.
