@@ -26,8 +26,19 @@ CURES = {
 }
 """The scripts whose cause is in `tune`'s list, with the setting that mends it."""
 
-TRAITS = ("allocator", "compile", "threads", "precision", "memory_format", "optimizer", "gc_freeze", "workers")
-NOTHING_ELSE = [word for name in TRAITS for word in (f"--{name.replace('_', '-')}", "as-is")]
+HELD = ("allocator", "compile", "threads", "precision", "memory_format", "optimizer", "gc_freeze", "workers")
+NOTHING_ELSE = [word for name in HELD for word in (f"--{name.replace('_', '-')}", "as-is")]
+SOUND = """
+import torch
+from torch import nn
+
+model = nn.Sequential(nn.Linear(256, 1024), nn.ReLU(), nn.Linear(1024, 1024), nn.ReLU(), nn.Linear(1024, 1))
+optimizer, rows = torch.optim.SGD(model.parameters(), lr=0.001), torch.randn(128, 256)
+for index in torch.utils.data.DataLoader(range(1_000_000), num_workers=1):
+    optimizer.zero_grad()
+    model(rows).square().mean().backward()
+    optimizer.step()
+"""
 
 
 def tune(folder: str, *arguments: str, launcher: tuple[str, ...] = ()) -> tuple[profiler_kit.Run, float]:
@@ -92,7 +103,8 @@ def without_gain(count: int) -> None:
     for number in range(1, count + 1):
         with tempfile.TemporaryDirectory() as folder:
             options = "--time", "90", "--no-trace", "--prefetch-factor", "2,3,4,5,6,7,8", *NOTHING_ELSE
-            run, took_s = tune(folder, *options, str(HERE / "bench_wasteful.py"), "--sound")
+            Path(folder, "sound.py").write_text(SOUND)
+            run, took_s = tune(folder, *options, "sound.py")
         claims += len(run.results) - 1
         print(f"  {answer(run)} in {took_s:.0f} s, finalist {run.tuning.finalist}: {claims} in {number}", flush=True)
     print(f"No gain to find: {'met' if claims <= count / 20 else 'MISSED'}. {claims} claimed in {count}.")

@@ -11,27 +11,22 @@ from typing import Any
 
 from msgspec import structs
 
-from profiler_kit.analysis.comparison import round_ratios
 from profiler_kit.analysis.search import conclude
-from profiler_kit.analysis.summary import blocks_of, summarize
 from profiler_kit.core import allocators
-from profiler_kit.core.config import Plan
+from profiler_kit.core.config import MIN_ROUNDS
 from profiler_kit.core.edits import CannotEdit, Edits
 from profiler_kit.core.errors import ProfkitError
-from profiler_kit.core.measurement import DATA, Measurement
 from profiler_kit.core.result import Run
-from profiler_kit.core.search import Changes, Outcome, Tried, Tuning, label
+from profiler_kit.core.search import Tried, Tuning, label
 from profiler_kit.measure.commands import patching
+from profiler_kit.measure.commands.race_rounds import LOG_FILE, RaceRounds, is_late, problem_of
 from profiler_kit.measure.policies import budget, long_trial, proof, race, space
-from profiler_kit.measure.policies.compare import starting_s
 from profiler_kit.measure.request.configs import Planner
 from profiler_kit.measure.request.studies import Request
 from profiler_kit.measure.schedule import numerics
 from profiler_kit.measure.schedule.groups import measure_group
 from profiler_kit.measure.schedule.jobs import Job
 from profiler_kit.measure.schedule.progress import Measuring
-from profiler_kit.measure.schedule.rounds import Rounds
-from profiler_kit.measure.subject import subject_of
 from profiler_kit.measure.traits import traits_of
 from profiler_kit.measure.workers import host
 from profiler_kit.measure.workers.sites import Site
@@ -39,7 +34,6 @@ from profiler_kit.storage import logs, store
 
 REPORT_S, UPLOAD_S = 2.0, 5.0
 OVERRUN = 1.1
-LOG_FILE = "search.log"
 
 log = logging.getLogger(__name__)
 
@@ -47,10 +41,10 @@ log = logging.getLogger(__name__)
 class Tuner:
     _on: Measuring
     _baseline: Job
+    _rounds: RaceRounds
 
     def __init__(self, tuning: Tuning) -> None:
         self._tuning, self._started = tuning, time.monotonic() - tuning.spent_s
-        self._jobs: dict[str, Job] = {}
         self._checker = numerics.Checker()
 
     @classmethod
@@ -87,13 +81,16 @@ class Tuner:
     def work(self, groups: list[list[Job]], on: Measuring) -> None:
         tuning, run, (group,) = self._tuning, on.progress.run, groups
         self._on, self._baseline, run.tuning = on, group[0], tuning
+        self._rounds = RaceRounds(tuning, group[0], on)
         on.progress.standing = lambda: "{}, leading: {:.40} | ".format(*self._standing())
         try:
             if tuning.stage == "race" and (finalist := self._race()):
                 group = self._fresh_jobs(finalist)
             if tuning.stage == "confirm":
                 self._confirm(group)
+                self._try_the_rest()
         finally:
+            self._rounds.stop()
             self._tick()
         if tuning.spent_s + tuning.reserved_s > OVERRUN * tuning.time_s:
             on.progress.note(f"This took more than the {tuning.time_s:g} s planned: its last trials were slow.")
@@ -113,7 +110,7 @@ class Tuner:
     def _race(self) -> Tried | None:
         """The finalist, or None if the baseline failed."""
         tuning = self._tuning
-        self._jobs[repr([])] = baseline = self._baseline
+        self._rounds.jobs[repr([])] = baseline = self._baseline
         self._on.open_log(baseline)
         if tuning.baseline is None and not baseline.failed:
             self._look_at_baseline()
@@ -121,12 +118,16 @@ class Tuner:
             self._tick()
             move = race.next_move(tuning, self._tried)
             if isinstance(move, race.CheckNumerics):
+                if move.config.only_switched:
+                    self._lead(move.config)
                 self._check(move.config)
-                continue
-            self._lead(move.leader if isinstance(move, race.Race) else move.finalist)
-            if isinstance(move, race.Confirm):
-                return move.finalist
-            self._take_round(move)
+            else:
+                self._lead(move.leader if isinstance(move, race.Race) else move.finalist)
+                if isinstance(move, race.Confirm):
+                    self._rounds.stop()
+                    return move.finalist
+                self._take_round(move)
+            self._lead(race.sound_leader(tuning, self._tried))
         tuning.stage, tuning.leader = "done", {}
         if tuning.baseline:
             conclude(tuning, self._tried)
@@ -135,13 +136,12 @@ class Tuner:
 
     def _look_at_baseline(self) -> None:
         tuning, job = self._tuning, self._baseline
-        job.measurement.trials, job.inspected = [], False
-        first = Tried(config=job.measurement.config)
-        self._measure([first], 0)
+        first = self._rounds.time_baseline()
         if job.failed:
             return
         machine = self._on.sites.use(_machine)
         tuning.settings, tuning.baseline = space.settings_to_try(job.measurement, machine, tuning), first
+        self._on.sites.use(self._rounds.find_switchable)
         self._tick()
         needed_s = race.least_time_s(tuning, first)
         log.info("To try: %s.", ", ".join(label({x.name: x.value}) for x in tuning.settings) or "nothing")
@@ -175,75 +175,25 @@ class Tuner:
         return f"{left_s // 60}:{left_s % 60:02} left", speed + label(tuning.leader)
 
     def _take_round(self, move: race.Race) -> None:
-        number, run = 1 + max(number for each in self._tried for number in each.rounds), self._on.progress.run
-        run.search += [each for each in move.members if not any(each is other for other in run.search)]
-        now = time.monotonic()
-        self._job(move.leader.changes).deadline = None
-        for each, limit_s in zip(move.members, move.limits_s, strict=True):
-            self._job(each.changes).deadline = now + limit_s if each.changes else None
-        self._measure([move.leader, *move.members], number)
-        if move.leader.blamed is not None:
-            self._tuning.leader = {}
-
-    def _measure(self, members: list[Tried], number: int) -> None:
-        """One round, with the leader first."""
-        jobs, timing_s = [self._job(each.changes) for each in members], budget.timing_s(self._tuning)
-        rounds = Rounds(jobs, self._on, rough_s=4 * timing_s)
-        self._on.sites.use(partial(rounds.run_round, number, jobs, lambda: timing_s))
-        for each, job in zip(members, jobs, strict=True):
-            ratio = round_ratios(jobs[0].measurement, job.measurement).get(number)
-            if problem := _problem(job, each.changes, self._baseline.measurement):
-                race.rule_out(each, {} if job is jobs[0] else members[0].changes, *problem)
-            elif ratio is not None:
-                self._record(each, job.measurement, number, ratio)
-            elif not jobs[0].failed:
-                race.rule_out(each, members[0].changes, "failed", "No step of it could be held against the leader's.")
-
-    def _record(self, each: Tried, measurement: Measurement, number: int, ratio: float) -> None:
-        trial, summary = measurement.trials[-1], summarize(measurement)
-        compile_s, each.waiting = summary.compile_s, space.share(summary, DATA)
-        # The first trial under an allocator waits for the framework's import, and later ones are forked.
-        once_s = max(0.0, trial.start_s - min(other.start_s for other in self._baseline.measurement.trials))
-        if len(measurement.trials) == 1 and compile_s and not measurement.facts.compiler.compile_cache_hits:
-            each.compile_s = compile_s
-            once_s += (1 - budget.CACHED) * compile_s * budget.has_compile_cache(measurement.config)
-        each.config, each.recipe, each.rounds = measurement.config, measurement.recipe, each.rounds | {number: ratio}
-        each.starting_s = starting_s(measurement) - once_s
-        each.timed_s = sum(block.wall_s for block in trial.blocks)
+        for each in (move.leader, *move.members):
+            self._add(each)
+        self._rounds.take(move, 1 + max(number for each in self._tried for number in each.rounds))
 
     def _check(self, each: Tried) -> None:
         self._add(each)
-        job = self._job(each.changes)
+        self._rounds.stop()
+        self._on.progress.show_stage(None, f"checking {label(each.changes)}")
+        job = self._rounds.job(each.changes)
+        self._checker.next_trials = lambda: [(job, job.start())] if each.only_switched else []
         job.deadline = self._started + (1 - budget.CONFIRMING / 2) * self._tuning.time_s
-        self._checker.group = [self._baseline, *self._jobs.values()]
+        self._checker.group = [self._baseline, *self._rounds.jobs.values()]
         self._on.sites.use(partial(self._checker.check, job))
         found, job.measurement.numerics = job.measurement.numerics, None
         assert found
-        if found.ok is None and _is_late(job):
+        if found.ok is None and is_late(job):
             race.rule_out(each, self._tuning.leader, "out_of_time", "Its numerical check was given up.")
         else:
-            race.take_check(each, found, self._tuning, self._tried)
-
-    def _job(self, changes: Changes) -> Job:
-        if (key := repr(sorted(changes.items()))) not in self._jobs:
-            self._jobs[key] = job = self._new_job(changes, self._baseline.plan)
-            job.log = store.folder_of(self._on.progress.run) / LOG_FILE
-        return self._jobs[key]
-
-    def _new_job(self, changes: Changes, plan: Plan) -> Job:
-        first = self._baseline
-        config, known = first.config.with_settings(changes), first.measurement
-        measurement = Measurement(
-            config=known.config.with_settings(changes),
-            plan=plan,
-            label=f"{known.label} {label(changes)}" if changes else known.label,
-            device_name=known.device_name,
-            code=known.code,
-        )
-        job = Job(config, subject_of(config).source_like(first, config), measurement, first.device_memory_bytes)
-        job.call, job.first_environment = first.call, first.first_environment
-        job.warmup, job.supervises_reads = first.warmup, first.supervises_reads
-        return job
+            race.take_check(each, found, self._tried)
 
     def _fresh_jobs(self, finalist: Tried) -> list[Job]:
         """The rounds that chose the finalist flatter it, so none of them counts."""
@@ -254,10 +204,10 @@ class Tuner:
             time_s = max(time_s, min(long_trial.USUAL_S, budget.left_s(self._tuning) / 2))
         sequential = proof.is_worth_stopping(sum(each.starting_s for each in members))
         plan = structs.replace(self._baseline.plan, time_s=time_s, sequential=sequential)
-        group = [self._new_job(each.changes, plan) for each in members]
+        group = [self._rounds.new_job(each.changes, plan) for each in members]
         for index, (job, each) in enumerate(zip(group, members, strict=True)):
             job.index, job.measurement.folder = index, store.folder_name(index, job.measurement.label)
-            raced, job.measurement.numerics = self._job(each.changes), each.numerics
+            raced, job.measurement.numerics = self._rounds.job(each.changes), each.numerics
             job.loads_ahead, job.needs, job.runs_apart = raced.loads_ahead, raced.needs, raced.runs_apart
         self._tuning.stage = "confirm"
         self._on.progress.save(group)
@@ -267,10 +217,13 @@ class Tuner:
         """The finalist runs as its patched copy, if that is sound. Gives the edits that were measured."""
         tuning, on, job = self._tuning, self._on, group[-1]
         deadline = self._started + tuning.time_s - tuning.reserved_s
+        for each in group:
+            on.open_log(each)
+        self._checker.next_trials = lambda: [(each, each.start()) for each in group] * MIN_ROUNDS
         # A run that is resumed goes on as its rounds began.
         if len(group) > 1 and (on.progress.run.patched or not job.measurement.trials):
             try:
-                if started := patching.try_out(group, job, self._job(tuning.leader).started, self._checker, on):
+                if started := patching.try_out(group, job, self._rounds.job(tuning.leader).started, self._checker, on):
                     measure_group(group, on, partial(patching.require_sound, job), deadline)
                     patching.require_sound(job)
                     job.measurement.recipe = started.recipe
@@ -293,7 +246,7 @@ class Tuner:
         if len(group) == 1:
             return
         finalist, result = self._leader, run.results[1]
-        found, problem = result.comparison, _problem(group[1], finalist.changes, group[0].measurement)
+        found, problem = result.comparison, problem_of(group[1], finalist.changes, group[0].measurement)
         if found and found.verdict == "faster" and not problem:
             finalist.speedup, finalist.recipe = found.speedup, result.recipe
             if patch:
@@ -319,36 +272,23 @@ class Tuner:
         shutil.rmtree(folder, ignore_errors=True)
         self._on.progress.update(group[:1])
 
+    def _try_the_rest(self) -> None:
+        """The time that the proof has left goes to the settings that are still untried. The answer stays."""
+        tuning = self._tuning
+        self._tick()
+        while tuning.stage == "done" and (move := race.untried(tuning, self._tried)):
+            kept = [each for each in tuning.settings if each.outcome == "kept"]
+            finalists = [each for each in self._tried if each.changes in (tuning.leader, tuning.finalist)]
+            proven = [(each, each.speedup) for each in (*kept, *finalists)]
+            self._take_round(move)
+            conclude(tuning, self._tried)
+            for each, speedup in proven:
+                each.speedup = speedup
+            self._tick()
+            if move.leader.blamed is not None:
+                break
+
 
 def _machine(site: Site) -> space.Cpu:
     cores = site.reserved_cores or site.call(host.usable_cores)
     return space.Cpu(cores, site.call(host.has_bf16), site.call(allocators.available))
-
-
-def _is_late(job: Job) -> bool:
-    return job.deadline is not None and time.monotonic() >= job.deadline
-
-
-def _problem(job: Job, changes: Changes, baseline: Measurement) -> tuple[Outcome, str | None] | None:
-    """Why a config that has had its trial cannot be the winner."""
-    measurement, names = job.measurement, {*changes, *(name.partition(".")[0] for name in changes)}
-    unread = [x.reason for x in measurement.observations if (x.kind, x.subject) == ("not_inspected", "read_back")]
-    if (measurement.status == "timeout" or unread) and _is_late(job):
-        return "out_of_time", "Its trial was given up, to leave time for the fresh rounds."
-    if job.failed:
-        return "unsupported" if measurement.status == "unsupported" else "failed", measurement.message
-    # A script that overrides the baseline's value has not been compared with that value either.
-    for each in measurement.observations + (
-        baseline.observations if traits_of(job.config).may_override_settings else []
-    ):
-        if each.kind == "setting_had_no_effect" and each.subject in names:
-            return "unsupported", each.reason
-    if unread and changes and changes != {"allocator": measurement.environment.get("allocator")}:
-        return "failed", f"Whether it took effect could not be read back: {unread[0]}"
-    if _is_finite(baseline) and not _is_finite(measurement):
-        return "numerics_differ", "Its loss became NaN or infinite."
-    return None
-
-
-def _is_finite(measurement: Measurement) -> bool:
-    return all(block.finite for block in blocks_of(measurement))

@@ -6,6 +6,7 @@ from profiler_kit.analysis.summary import ENERGY_MIN_WINDOW_S
 from profiler_kit.core.config import MIN_ROUNDS, Config
 from profiler_kit.core.frameworks import FRAMEWORKS
 from profiler_kit.core.search import Tried, Tuning, computation, is_checked, unswitched
+from profiler_kit.measure.policies import proof
 from profiler_kit.measure.policies.compare import ROUNDS_IN_BUDGET
 from profiler_kit.measure.traits import traits_of
 
@@ -108,8 +109,11 @@ class Costs:
         is_new, checks_patch = each.only_switched or not each.rounds, _checks_patch(each, tuning)
         is_new &= any(setting.is_switched for setting in tuning.settings)
         with_check = (0 if not check_s else 1 if any(other.numerics for other in self._tried) else 2) + is_new
-        trials_s = MIN_ROUNDS * self.trial(self._tried[0]) + (MIN_ROUNDS + is_new + checks_patch) * self.trial(each)
-        trials_s -= overlap_s(tuning, with_check) + overlap_s(tuning, 2 * MIN_ROUNDS + checks_patch)
+        baseline, rounds = self._tried[0], MIN_ROUNDS
+        if proof.is_worth_stopping(baseline.starting_s + self._leader.starting_s):  # With one to spare, for noise.
+            rounds = min(rounds, 1 + proof.expected_rounds(max(1.0, self._leader.speedup or 1.0)))
+        trials_s = rounds * self.trial(baseline) + (rounds + is_new + checks_patch) * self.trial(each)
+        trials_s -= overlap_s(tuning, with_check) + overlap_s(tuning, 2 * rounds + checks_patch)
         running_on_s = ROUNDS_IN_BUDGET * timing_s(tuning) * traits_of(each.config).has_long_trials
         return check_s + trials_s + running_on_s + inspecting
 

@@ -12,7 +12,7 @@ from profiler_kit.core.measurement import Measurement
 from profiler_kit.measure.policies import long_trial, proof
 from profiler_kit.measure.policies.budget import UNSEEN
 from profiler_kit.measure.policies.compare import least_rounds, next_round, starting_s, timed_s
-from profiler_kit.measure.schedule import lines_run, numerics, peaks, prediction
+from profiler_kit.measure.schedule import held, lines_run, numerics, peaks, prediction
 from profiler_kit.measure.schedule.jobs import Job
 from profiler_kit.measure.schedule.progress import Measuring, Progress
 from profiler_kit.measure.schedule.rounds import Rounds
@@ -55,7 +55,8 @@ def measure_group(
         if not (chosen := next_round(measurements, number)):
             return False
         if number >= least_rounds(measurements) or proof.shown_gain(measurements, number):
-            takes_s = sum(starting_s(measurements[index]) + chosen.budget_s for index in chosen.members)
+            members = [group[index] for index in chosen.members]
+            takes_s = rounds.starting_s(members) + len(members) * chosen.budget_s
             if time.monotonic() + UNSEEN * takes_s > deadline:
                 return False
 
@@ -80,6 +81,7 @@ def measure_group(
         for number in itertools.count(max(start, certain.stop)):
             if not take(number):
                 break
+        sites.use(held.drop)
         for each in _alive(measurements):
             each.status, each.message = "ok", None
         for job in group:

@@ -75,16 +75,17 @@ class SwitchedTrial:
 
     def _turn(self, config: Config, turn_s: float) -> Figures:
         started, step_ms = time.monotonic(), self._step_ms.get(repr(config), self._latest_ms)
-        request, whole_epochs = self._size(config, step_ms, turn_s)
-        expected_s = (request.steps + request.lead_steps) * step_ms / 1000
-        self._worker.end_within(PATIENCE_S + SLOWEST * expected_s)
+        self._worker.end_within(PATIENCE_S)
         at: Literal["switch", "steps", "loss"] = "switch"
         try:
             if config != self._now:
                 self._before, self._now = self._now, config
                 self._worker.ask(m.Switch(config), m.Switched)
             at = "steps"
-            block = self._worker.ask(request, m.Timed).block
+            if repr(config) not in self._step_ms:  # Its first steps choose kernels, and it may be far slower.
+                step_ms = max(step_ms, *self._steps(m.Time(1, 1, is_later=True), step_ms).step_ms())
+            request, whole_epochs = self._size(config, step_ms, turn_s)
+            block = self._steps(request, step_ms)
             if self._is_finite and not block.finite:
                 at = "loss"
                 raise WorkerFailed(m.Failed("error", "Its loss became NaN or infinite."))
@@ -95,6 +96,10 @@ class SwitchedTrial:
         self._step_ms[repr(config)] = self._latest_ms = step_ms
         return Figures(step_ms, waiting, time.monotonic() - started)
 
+    def _steps(self, request: m.Time, step_ms: float) -> Block:
+        self._worker.end_within(PATIENCE_S + SLOWEST * (request.steps + request.lead_steps) * step_ms / 1000)
+        return self._worker.ask(request, m.Timed).block
+
     def _size(self, config: Config, step_ms: float, turn_s: float) -> tuple[m.Time, bool]:
         """The turn, and whether it is of whole epochs."""
         facts = self._baseline.facts
@@ -104,9 +109,9 @@ class SwitchedTrial:
         # A loader's workers deliver together, and a script may do some work only in every n-th step.
         unit = int(epoch) if whole_epochs else max(workers, self._interval)
         steps = self._baseline.plan.steps or max(1, min(math.ceil(1000 * turn_s / step_ms), MAX_STEPS // 20))
-        # A config's first steps choose kernels and fetch memory. And a slower one has left the loader's queue full.
+        # The step after a switch is dropped, and those that use up what the loader gained under a slower config.
         read_ahead = workers * (config.prefetch_factor or facts.loader.prefetch_factor or 2)
-        lead = min(read_ahead, int(1000 * LONGEST_LEAD_S / step_ms)) + 1 + (repr(config) not in self._step_ms)
+        lead = min(read_ahead, int(1000 * LONGEST_LEAD_S / step_ms)) + 1
         return m.Time(steps + -steps % unit, lead, is_later=True), whole_epochs
 
     def _figures(self, block: Block, whole_epochs: bool) -> tuple[float, float]:
