@@ -1,6 +1,7 @@
 """How often are verdicts wrong? Compares configs whose true ratio is known, by three methods."""
 
 import argparse
+import itertools
 import os
 import statistics
 import tempfile
@@ -13,8 +14,11 @@ from bench_common import WORKLOADS, background_load, in_fresh_process, print_mac
 import profiler_kit
 from profiler_kit.analysis.comparison import round_ratios
 from profiler_kit.core import allocators
+from profiler_kit.core.result import Comparison
 
 PASSES = 20
+SMALL_DIFFERENCES = {"identical": ([33, 33], "same"), "3% more": ([33, 34], "slower")}
+"""The passes of the two configs, and the right verdict. A step of 33 takes about 50 ms on two cores."""
 
 
 def usual_s(passes: int, threads: int, torch_timer: bool) -> float:
@@ -101,6 +105,41 @@ def report(title: str, outcomes: list[Outcome]) -> None:
         )
 
 
+def by_default(function: str, **arguments: object) -> Comparison:
+    """Compare with profkit's own time, threads and allocator, and print the row."""
+    started = time.perf_counter()
+    with tempfile.TemporaryDirectory() as folder:
+        baseline, candidate = profiler_kit.run(
+            f"{WORKLOADS}:{function}", arg=arguments, batch_size=1, device="cpu", mlflow=False, runs_dir=folder
+        ).results
+    found = candidate.comparison
+    assert found and baseline.step_ms
+    print(
+        f"{found.verdict:8}{found.speedup:.3f} ({found.low:.3f} to {found.high:.3f}), {found.rounds} rounds, "
+        f"{time.perf_counter() - started:.0f} s, step {baseline.step_ms.median:.0f} ms, "
+        f"faults {baseline.page_faults_per_step:.0f} and {candidate.page_faults_per_step:.0f}",
+        end="",
+    )
+    return found
+
+
+def small_differences(count: int) -> None:
+    """The cases alternate, and each row has the tally, so that it can be stopped at any time."""
+    verdicts = {title: Counter[str]() for title in SMALL_DIFFERENCES}
+    for title, (passes, right) in itertools.islice(itertools.cycle(SMALL_DIFFERENCES.items()), count):
+        print(f"{title:12}", end="")
+        (own := verdicts[title])[by_default("repeated", passes=passes).verdict] += 1
+        false = own.total() - own[right] - own["unclear"]
+        print(f" | {right} {own[right]} of {own.total()}, false {false}", flush=True)
+
+
+def more_faults(count: int) -> None:
+    for _ in range(count):
+        print(f"{'more faults':12}", end="")
+        by_default("faulting", passes=33, pages=[0, 3000])
+        print(flush=True)
+
+
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("--identical", type=int, default=40)
@@ -112,8 +151,14 @@ def main() -> None:
     parser.add_argument("--spawn", action="store_true")
     parser.add_argument("--load", action="store_true", help="run beside a load that comes and goes")
     parser.add_argument("--others", action="store_true", help="the two other methods as well")
+    parser.add_argument("--small", type=int, default=0, help="instead: so many, identical and 3%% apart, by default")
+    parser.add_argument("--faults", type=int, default=0, help="instead: so many in which one config only faults more")
     options = parser.parse_args()
     print_machine()
+    if options.small or options.faults:
+        more_faults(options.faults)
+        small_differences(options.small)
+        return
     os.environ |= allocators.variables(options.allocator, os.environ)
     cases = {"Identical": (0, options.identical), "10% more": (2, options.ten), "5% more": (1, options.five)}
     for title, (more, count) in cases.items():

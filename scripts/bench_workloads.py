@@ -1,5 +1,6 @@
 """The workloads that the benchmarks measure."""
 
+import mmap
 from collections.abc import Callable
 
 import torch
@@ -29,6 +30,20 @@ def repeated(batch_size: int, passes: int = 10) -> Workload:
         batch=one.batch,
         loss=lambda model, batch: sum(one.loss(model, batch) for _ in range(passes)) / passes,
     )
+
+
+def faulting(batch_size: int, passes: int, pages: int = 0) -> Workload:
+    """`repeated`, and each step writes to so many pages that are fresh from the kernel."""
+    plain = repeated(batch_size, passes)
+    assert plain.loss is not None
+
+    def loss(model: nn.Module, batch: object) -> torch.Tensor:
+        if pages:
+            with mmap.mmap(-1, pages * mmap.PAGESIZE, flags=mmap.MAP_PRIVATE) as fresh:
+                fresh[:: mmap.PAGESIZE] = bytes(pages)
+        return plain.loss(model, batch)
+
+    return Workload(model=plain.model, batch=plain.batch, loss=loss)
 
 
 STEP_SIZES = {

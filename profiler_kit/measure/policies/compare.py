@@ -5,16 +5,23 @@ from typing import NamedTuple
 
 from profiler_kit.analysis import coverage, intervals
 from profiler_kit.analysis.comparison import by_sitting, can_compare, round_ratios, variance_of
+from profiler_kit.analysis.intervals import Interval
 from profiler_kit.analysis.summary import blocks_of
-from profiler_kit.core.config import MIN_ROUNDS
-from profiler_kit.core.measurement import Measurement
+from profiler_kit.core.config import MIN_ROUNDS, Plan
+from profiler_kit.core.measurement import Measurement, Trial
 from profiler_kit.measure.policies import long_trial, proof
-from profiler_kit.measure.schedule.turns import MIN_STEPS
+from profiler_kit.measure.schedule.turns import MIN_STEPS, TURN_S
 
 ROUNDS_IN_BUDGET = 10
 """A round takes this share of the budget. The five that every config gets leave half of it to spare."""
 
 MAX_ROUNDS = 4 * ROUNDS_IN_BUDGET
+
+LEAST_TURNS = 8
+"""With fewer, one disturbance of the machine reaches into the middle half of a round's turns."""
+
+CLOSE_CALL_S = 24.0
+"""What a config's trials may take in all, starts included, to settle a close call. Two configs then fit in a minute."""
 
 
 class Round(NamedTuple):
@@ -68,7 +75,8 @@ def next_round(group: list[Measurement], number: int) -> Round | None:
     baseline = group[alive[0]]
     theirs = by_sitting(baseline)
     ratios = {index: list(round_ratios(baseline, group[index], theirs).values()) for index in alive[1:]}
-    widths = {index: intervals.paired(own, len(ratios)).half_width for index, own in ratios.items() if own}
+    so_far = {index: intervals.paired(own, len(ratios)) for index, own in ratios.items() if own}
+    widths = {index: interval.half_width for index, interval in so_far.items()}
     # Only widths count: stopping when a verdict appears would triple the false ones. And a stricter cut among
     # them would drop the intervals that are narrow by luck, which are the ones that miss.
     enough, widest = math.log1p(plan.tolerance) / 4, max(widths.values(), default=0.0)
@@ -77,7 +85,11 @@ def next_round(group: list[Measurement], number: int) -> Round | None:
     left_s = sum(plan.time_s - timed_s(group[index]) - long_trial.charged_s(group[index]) for index in alive) / len(
         members
     )
-    fewest_s = MIN_STEPS * max(group[index].trials[-1].warm_up.step_ms for index in members) / 1000
+    close = [index for index in members[1:] if _is_close_call(so_far[index], plan)]
+    if close and (more_s := close_call_left_s(baseline)) > max(left_s, 0):
+        members, left_s = members if left_s > usual_s / 2 else [alive[0], *close], more_s
+    step_s = max(group[index].trials[-1].warm_up.step_ms for index in members) / 1000
+    fewest_s = MIN_STEPS * step_s
     if len(members) < 2:
         return None
     start_s = sum(starting_s(group[index]) for index in members) / len(members)
@@ -88,8 +100,24 @@ def next_round(group: list[Measurement], number: int) -> Round | None:
         # interval for its cost. But the starts come on top of --time, so they may take only twice as long as it.
         mean_s = timed_s(baseline) / len(baseline.trials)
         best_s = math.sqrt(start_s * mean_s * found.within / found.between) if found.between else math.inf
-        length_s = min(length_s, max(best_s, start_s / 2, fewest_s, left_s / (MAX_ROUNDS - number)))
+        least_s = max(start_s / 2, LEAST_TURNS * max(step_s, TURN_S), left_s / (MAX_ROUNDS - number))
+        length_s = min(length_s, max(best_s, least_s))
     return Round(members, min(left_s, length_s)) if left_s > max(min(length_s, usual_s), fewest_s) / 2 else None
+
+
+def _is_close_call(interval: Interval, plan: Plan) -> bool:
+    """Too wide to tell `same` from a difference just past the tolerance, and not far beyond all that is judged."""
+    margin, judged = math.log1p(plan.tolerance), math.log1p(max(plan.tolerance, plan.fail_slower or 0.0))
+    return interval.half_width > margin / 2 and abs(interval.centre) < judged + 2 * interval.half_width
+
+
+def close_call_left_s(baseline: Measurement) -> float:
+    """How much longer a close call may be timed. A `--time` that the user gave is kept to."""
+    if not baseline.plan.default_time:
+        return 0.0
+    blocks = [block for trial in baseline.trials for block in trial.blocks + trial.later]
+    spent_s = sum(map(_starting_s, baseline.trials)) + sum(block.wall_s for block in blocks)
+    return CLOSE_CALL_S - spent_s - starting_s(baseline)
 
 
 def timed_s(measurement: Measurement) -> float:
@@ -98,6 +126,9 @@ def timed_s(measurement: Measurement) -> float:
 
 def starting_s(measurement: Measurement) -> float:
     """What its latest trial took before the timed steps."""
-    trial = measurement.trials[-1]
+    return _starting_s(measurement.trials[-1])
+
+
+def _starting_s(trial: Trial) -> float:
     warm_up = trial.warm_up
     return trial.start_s + trial.build_s + (warm_up.first_step_ms + warm_up.steps * warm_up.step_ms) / 1000
