@@ -9,7 +9,7 @@ from msgspec import Struct, structs
 
 from profiler_kit.analysis import intervals, variance
 from profiler_kit.analysis.intervals import Interval
-from profiler_kit.analysis.summary import Raw, Summary, counted_steps, full_step_ms, is_averaged, totals_of
+from profiler_kit.analysis.summary import Raw, Summary, blocks_of, counted_steps, full_step_ms, is_averaged, totals_of
 from profiler_kit.core.axes import AS_IS
 from profiler_kit.core.config import MIN_ROUNDS, Plan, varying
 from profiler_kit.core.measurement import Block, Measurement, Trial
@@ -138,7 +138,7 @@ def compare_paired(
     comparison = to_comparison(interval, len(ratios), tolerance, fail_slower)
     if comparison.verdict == "unclear":
         comparison.unclear_because = _cause(spread, candidate) if len(ratios) >= MIN_ROUNDS else "time"
-        comparison.note = _what_is_known(interval, comparison, candidates, tolerance)
+        comparison.note = _what_is_known(interval, comparison, candidates, tolerance, _time_s(candidate))
     return comparison
 
 
@@ -156,7 +156,12 @@ def _cause(found: variance.Variance | None, candidate: Raw) -> Literal["machine"
     return "machine" if found.turn_spread > NOISY_TURNS else "time"
 
 
-def _what_is_known(interval: Interval, comparison: Comparison, candidates: int, tolerance: float) -> str:
+def _time_s(candidate: Raw) -> float:
+    """The `--time` that it had, which for a close call is more than the plan's."""
+    return max(candidate.plan.time_s, round(sum(block.wall_s for block in blocks_of(candidate))))
+
+
+def _what_is_known(interval: Interval, comparison: Comparison, candidates: int, tolerance: float, time_s: float) -> str:
     if (rounds := comparison.rounds) < MIN_ROUNDS:
         return f"{rounds} round(s) carry no verdict; it takes {MIN_ROUNDS}."
     bound = math.expm1(min(abs(interval.centre) + interval.half_width, 20))
@@ -169,7 +174,7 @@ def _what_is_known(interval: Interval, comparison: Comparison, candidates: int, 
     }[comparison.unclear_because or "time"]
     return (
         f"{known if bound < 0.5 else 'The rounds disagree too much to tell.'} {cause} "
-        f"--rounds {4 * rounds} with four times the --time, which all rounds share, "
+        f"--rounds {4 * rounds} with --time {4 * time_s:g}, which all rounds share, "
         f"would leave about {shrink:.0%} of the interval's width."
     )
 

@@ -11,7 +11,7 @@ from profiler_kit.core.config import MIN_ROUNDS, varying
 from profiler_kit.core.measurement import Measurement
 from profiler_kit.measure.policies import long_trial, proof
 from profiler_kit.measure.policies.budget import UNSEEN
-from profiler_kit.measure.policies.compare import least_rounds, next_round, starting_s, timed_s
+from profiler_kit.measure.policies.compare import close_call_left_s, least_rounds, next_round, starting_s, timed_s
 from profiler_kit.measure.schedule import held, lines_run, numerics, peaks, prediction
 from profiler_kit.measure.schedule.jobs import Job
 from profiler_kit.measure.schedule.progress import Measuring, Progress
@@ -112,7 +112,8 @@ def _announce_the_rest(alive: list[Measurement]) -> None:
     spare_s = 0 if plan.rounds or plan.steps else plan.time_s * len(alive) - MIN_ROUNDS * spent_s
     if plan.default_time:
         least_s += long_trial.allowance_s(alive[0]) * len(alive)
-    until = time.strftime("%H:%M:%S", time.localtime(time.time() + least_s + 1.3 * max(0, spare_s)))
+    close_s = 0 if plan.rounds or plan.steps else UNSEEN * len(alive) * close_call_left_s(alive[0])
+    until = time.strftime("%H:%M:%S", time.localtime(time.time() + max(least_s + 1.3 * max(0, spare_s), close_s)))
     log.info("First round done; the rest should end by about %s.", until)
 
 
@@ -137,7 +138,8 @@ def _note_overrun(alive: list[Measurement], progress: Progress) -> None:
     if len(alive) < 2:
         return
     first, plan, spent_s = alive[0], alive[0].plan, sum(map(timed_s, alive))
-    if not (plan.steps or plan.rounds) and spent_s > 1.25 * plan.time_s * len(alive):
+    had_least = all(trial.round < MIN_ROUNDS for trial in first.trials)  # More are for a close call.
+    if had_least and not (plan.steps or plan.rounds) and spent_s > 1.25 * plan.time_s * len(alive):
         least = f"{MIN_STEPS} steps{', or of whole epochs' if first.facts.epoch_steps else ''}"
         progress.note(
             f"A comparison needs {MIN_ROUNDS} rounds of {least}. That took "

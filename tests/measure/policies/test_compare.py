@@ -10,7 +10,7 @@ from support import made_up
 from profiler_kit.analysis.comparison import compare_paired
 from profiler_kit.core.config import Plan
 from profiler_kit.core.measurement import Block
-from profiler_kit.measure.policies.compare import next_round
+from profiler_kit.measure.policies.compare import CLOSE_CALL_S, next_round, starting_s, timed_s
 
 
 def simulate(configs, log_step, failed=(), start_s=0.0, turn_noise=None, **plan):
@@ -93,6 +93,52 @@ def test_rounds_that_agree_by_luck_do_not_make_the_interval_narrow():
 @pytest.mark.parametrize(("plan", "rounds"), [({"rounds": 7}, 7), ({"steps": 3}, 5)])
 def test_given_counts_are_kept(plan, rounds):
     assert len(simulate(2, wobbling(0, 0.2), **plan)[1]) == rounds
+
+
+def close_call(gap=0.0, size=0.06, **plan):
+    return simulate(2, lambda config, round: config * (gap + size * (-1) ** round), start_s=0.2, **plan)[0]
+
+
+def test_by_default_a_close_call_goes_on_until_its_trials_have_taken_their_time():
+    baseline, candidate = close_call(default_time=True)
+    assert CLOSE_CALL_S - 1 < timed_s(baseline) + len(baseline.trials) * starting_s(baseline) <= CLOSE_CALL_S
+    assert "--rounds 68 with --time 68," in compare_paired(baseline, candidate, 1, 0.02, None).note
+
+
+@pytest.mark.parametrize(
+    ("case", "goes_on"),
+    [
+        ({}, False),
+        ({"default_time": True, "size": 0.01}, False),
+        ({"default_time": True, "gap": 0.2}, False),
+        ({"default_time": True, "gap": 0.2, "fail_slower": 0.2}, True),
+    ],
+)
+def test_a_given_time_a_narrow_interval_and_a_clear_difference_get_no_more(case, goes_on):
+    assert (timed_s(close_call(**case)[0]) > 10.01) == goes_on
+
+
+def test_only_the_close_call_among_several_gets_more_time():
+    group, _ = simulate(3, lambda at, round: bool(at) * 0.06 * (-1) ** round + (at == 2), default_time=True)
+    assert timed_s(group[1]) > 15 and timed_s(group[2]) == pytest.approx(10)
+
+
+def test_intervals_cover_the_truth_though_close_calls_go_on():
+    rng = random.Random(6)
+    groups = (simulate(2, lambda *_: rng.gauss(0, 0.013), default_time=True)[0] for _ in range(200))
+    found = [compare_paired(*group, 1, 0.02, None) for group in groups]
+    assert sum(each.low <= 1 <= each.high for each in found) >= 0.92 * len(found)
+    assert sum(each.verdict == "same" for each in found) >= 0.9 * len(found)
+
+
+def test_a_config_that_only_faults_more_is_slower():
+    rng, group = random.Random(7), [made_up.measurement([]) for _ in range(2)]
+    for number, (each, more) in itertools.product(range(20), zip(group, (0, 1500), strict=True)):
+        faults = [more + rng.choice([0, 0, 1000, 2000]) for _ in range(10)]
+        blocks = [made_up.block([50 + 0.002 * count], page_faults=count, system_s=2e-6 * count) for count in faults]
+        each.trials.append(made_up.trial(blocks, number))
+    found = compare_paired(*group, 1, 0.02, None)
+    assert found.verdict == "slower" and found.low < 51.5 / 54.5 < found.high
 
 
 def test_a_failed_config_gets_no_round():
