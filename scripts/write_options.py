@@ -5,7 +5,7 @@ from profiler_kit.core.options import GROUPS, flag_of, in_command
 HEAD = """# Options
 
 `scripts/write_options.py` makes this page from the code, and `profkit COMMAND --help` prints the same. A `LIST` is one
-value or several with commas between them. Defaults are in [brackets].
+value or several with commas between them, and `watch` takes only one. Defaults are in [brackets].
 """
 
 
@@ -15,7 +15,8 @@ def page() -> str:
         rows: dict[str, list[str]] = {}
         for option in options:
             for command in option.commands:
-                (row,) = in_command(command, [option])
+                is_setting = option.goes_to in ("axes", "keyed_axes")
+                (row,) = [option] if is_setting else in_command(command, [option])
                 usage = " ".join(filter(None, [", ".join([flag_of(row.keyword), *row.short_flags]), row.metavar]))
                 rows.setdefault(f"| `{usage}` | {row.help} |", []).append(command)
         lines += [f"## {title}", "", "| Option | Meaning | Commands |", "|---|---|---|"]

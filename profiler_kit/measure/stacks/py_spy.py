@@ -1,4 +1,8 @@
-"""Run py-spy, which reads another process's Python stacks without pausing it or adding code to it."""
+"""Run py-spy, which reads another process's Python stacks without pausing it or adding code to it.
+
+A sampling thread inside the script would never see a call that holds the GIL, such as `json.loads`. A timer's signal
+would blame the next line, and interrupt the script's system calls.
+"""
 
 import functools
 import importlib.metadata
