@@ -18,20 +18,13 @@ def memory(context: typer.Context, format: str | None = None, output: str | None
     It takes the model and the settings of `run`, and times nothing. --device cuda needs no GPU.
     """
     from profiler_kit import api
-    from profiler_kit.core.config import labels, varying
-    from profiler_kit.reports import memory as report
-    from profiler_kit.reports.single import settings_line
-    from profiler_kit.reports.text import joined
+    from profiler_kit.reports import predictions
 
     if extra := context.args:
         hint = "Give its model as -m file.py:function, or measure the script's memory with `profkit watch`."
         raise ProfkitError(f"{extra[0]} belongs to no option, and a script's memory cannot be predicted.", hint)
     out = Output(format, output, [each.rpartition(":")[0] for each in given.get("model", [])])
     found = api.memory(**given)
-    configs = [each.config for each in found.results]
-    model = configs[0].model if "model" not in varying(configs) else ""
-    heading = joined([model, settings_line(configs[0], [*varying(configs), "threads"])], ": ")
-    names = labels(configs, short=True)
-    out.show(lambda: report.describe(found, heading, names), lambda: report.rows(found), lambda: found)
+    out.show(lambda: predictions.describe(found), lambda: predictions.rows(found), lambda: found, found)
     statuses = {each.status for each in found.results}
     raise typer.Exit(int("ok" not in statuses or not statuses <= {"ok", "unsupported"}))

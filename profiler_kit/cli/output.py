@@ -14,6 +14,7 @@ from profiler_kit.core.options import FORMATS
 if TYPE_CHECKING:
     from profiler_kit.core.explanations import Analysis
     from profiler_kit.core.listing import History
+    from profiler_kit.core.memory import Predictions
     from profiler_kit.core.result import Run
     from profiler_kit.reports.document import Part
 
@@ -62,7 +63,7 @@ class Output:
         parts: "Callable[[], list[Part]]",
         rows: Callable[[], list[dict[str, Any]]],
         whole: Callable[[], object],
-        subject: "Run | Analysis | History | None" = None,
+        subject: "Run | Analysis | History | Predictions | None" = None,
     ) -> None:
         """A `subject` gets the full report in HTML, where other results get their tables."""
         from profiler_kit.reports import data

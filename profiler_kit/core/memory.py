@@ -60,6 +60,7 @@ class Alternative(Struct, frozen=True):
 
     changes: dict[str, Any]
     largest_batch: int
+    safe_batch: int
 
 
 class Prediction(Struct, kw_only=True):
@@ -69,8 +70,18 @@ class Prediction(Struct, kw_only=True):
     message: str | None = None
     traceback: str | None = None
     tensor_memory: TensorMemory | None = None
+    needed_bytes: int | None = None
+    """The least memory that holds the peak and what must stay spare."""
+
+    safe_bytes: int | None = None
+    """What tensors may take of `--fit`, leaving that spare. This and the next three need that option."""
+
+    fits: bool | None = None
+    safe_batch: int | None = None
+    """The largest batch within `safe_bytes`. Zero if not even one sample is."""
+
     largest_batch: int | None = None
-    """Under `--fit`. Zero if not even one sample fits."""
+    """The same with nothing spare."""
 
     ways: list[Alternative] = []
     notes: list[str] = []
@@ -84,6 +95,6 @@ class Predictions(Struct, kw_only=True):
     results: list[Prediction]
     left_out: str = (
         "A prediction counts tensors. It leaves out a kernel's scratch space, the allocator's rounding and gaps, "
-        "and the process itself, which on a GPU takes up to about 1 GB. So keep a tenth of the memory spare, and "
-        "on a GPU at least that 1 GB."
+        "and the process itself, which on a GPU takes up to about 1 GB. So a tenth of the memory is kept spare, and "
+        "at least what the process takes."
     )

@@ -10,8 +10,8 @@ import msgspec
 from profiler_kit.core.config import spell
 from profiler_kit.core.result import Result, Run
 from profiler_kit.core.search import label
-from profiler_kit.reports import memory, wall_time
-from profiler_kit.reports.text import printable
+from profiler_kit.reports import memory, side_by_side, wall_time
+from profiler_kit.reports.text import DASH, printable
 
 
 def to_json(value: object) -> str:
@@ -59,12 +59,17 @@ def metrics(result: Result) -> dict[str, float | None]:
     }
 
 
+def verdict(run: Run, result: Result) -> str | None:
+    """The verdict as the reports' tables give it. None where there is none."""
+    is_baseline = any(run.results[each.baseline] is result for each in run.results if each.baseline is not None)
+    return None if (word := side_by_side.verdict(result, is_baseline)) == DASH else word
+
+
 def tracked_metrics(run: Run, result: Result) -> dict[str, float]:
-    """The metrics for MLflow and TensorBoard, which would show a baseline's missing speed-up as NaN."""
-    is_baseline = result.step_ms and any(
-        run.results[x.baseline] is result for x in run.results if x.baseline is not None
-    )
-    figures = metrics(result) | ({"speedup": 1.0} if is_baseline else {})
+    """The metrics for MLflow and TensorBoard, which would show what a baseline lacks as NaN."""
+    figures = {"step_time_ms": result.step_time_ms} | metrics(result)  # MLflow's compare page plots the first.
+    if verdict(run, result) == "baseline":
+        figures |= {"speedup": 1.0, "speedup_low": 1.0, "speedup_high": 1.0, "paired_step_ms": result.step_time_ms}
     return {name: value for name, value in figures.items() if value is not None}
 
 

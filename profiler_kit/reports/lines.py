@@ -1,12 +1,12 @@
 """What to say about the lines that take a script's time."""
 
-from itertools import chain, groupby, repeat
+from itertools import chain, repeat
 
 from profiler_kit.analysis.lines import by_line
 from profiler_kit.core.lines import Line, LineChange, place
 from profiler_kit.core.result import Result
 from profiler_kit.reports import headlines
-from profiler_kit.reports.document import VERBOSE, Bar, Heading, Listing, Paragraph, Part, Table
+from profiler_kit.reports.document import VERBOSE, Bar, Paragraph, Part, Table
 from profiler_kit.reports.text import duration, percent, shortened, signed
 
 WORTH_A_ROW, WORTH_THE_SCREEN, FEW_SAMPLES = 0.02, 0.2, 100
@@ -14,7 +14,7 @@ SOURCE_WIDTH = 48
 """What fits beside the figures at 80 columns. The report has the whole line."""
 
 
-def table(result: Result, most: int, whose: str = "", *, narrow: bool = False) -> list[Part]:
+def table(result: Result, most: int, whose: str = "", *, narrow: bool = False, width: int = SOURCE_WIDTH) -> list[Part]:
     """`narrow` leaves out what a line calls where that would take a row more at 80 columns."""
     groups = [x for x in by_line(result.corrected().lines)[:most] if sum(each.share for each in x) >= WORTH_A_ROW]
     if not groups:
@@ -27,7 +27,7 @@ def table(result: Result, most: int, whose: str = "", *, narrow: bool = False) -
         level = next(next_levels, VERBOSE) if group[0].phase in dominant else VERBOSE
         level = 1 if sum(each.share for each in group) >= WORTH_THE_SCREEN else level
         # A line with several phases has its source in the second one's row.
-        texts = chain(_described(group, narrow).split("\n", len(group) - 1), repeat(""))
+        texts = chain(_described(group, narrow, width).split("\n", len(group) - 1), repeat(""))
         for text, each in zip(texts, group, strict=False):
             rows.append([text, each.phase, duration(each.ms_per_step), percent(each.share)])
             levels.append(level if text or each.share >= WORTH_A_ROW else VERBOSE)
@@ -39,21 +39,6 @@ def table(result: Result, most: int, whose: str = "", *, narrow: bool = False) -
     ]
 
 
-def source(result: Result) -> list[Part]:
-    """Each file's stored text, with the time beside each line."""
-    parts: list[Part] = []
-    times = {(group[0].file, group[0].line): group for group in by_line(result.corrected().lines)}
-    for file in dict.fromkeys(file for file, _ in times):
-        text = result.sampled.source.get(file, {}) if result.sampled else {}
-        listing = []
-        for _, run in groupby(enumerate(sorted(text)), lambda each: each[1] - each[0]):
-            numbers = [number for _, number in run]
-            if any((file, number) in times for number in numbers):
-                listing += [*(f"{_margin(times.get((file, n)))} {n:>5}  {text[n]}" for n in numbers), ""]
-        parts += [Heading(file), Listing(listing[:-1])] if listing else []
-    return parts
-
-
 def changes(moved: list[LineChange]) -> str:
     if not moved:
         return "No one line differs by more than its samples can tell. More --time gives more samples."
@@ -63,15 +48,10 @@ def changes(moved: list[LineChange]) -> str:
     )
 
 
-def _margin(group: list[Line] | None) -> str:
-    ms, share = sum(each.ms_per_step for each in group or ()), sum(each.share for each in group or ())
-    return f"{duration(ms):>9} {percent(share):>4}" if group else " " * 14
-
-
-def _described(group: list[Line], narrow: bool) -> str:
+def _described(group: list[Line], narrow: bool, width: int) -> str:
     first = group[0]
     where = f"{first.place}{f' in {first.function}' * (first.function != '<module>')}"
     if calls := next((each.calls for each in group if each.calls and each.calls not in first.source), None):
         longer = f"{where}, calls {calls}"
         where = where if narrow and first.source and len(longer) > SOURCE_WIDTH + 4 else longer
-    return f"{where}\n  {shortened(first.source, SOURCE_WIDTH)}" if first.source else where
+    return f"{where}\n  {shortened(first.source, width)}" if first.source else where

@@ -104,7 +104,7 @@ def destination(run: Run, given: str | None) -> str:
         return mlflow.tracking_uri(given)
     if HIDDEN in run.mlflow.uri:
         raise ProfkitError(f"The login for {run.mlflow.uri} was not stored.", "Give --tracking-uri.")
-    return run.mlflow.uri
+    return str(mlflow.uri_of(run))
 
 
 def sync(files: list[Path], uri: str | None, experiment: str | None, *, named: bool) -> list[Synced]:

@@ -23,6 +23,7 @@ from profiler_kit.core.secrets import HIDDEN, Secrets, hide_uri
 from profiler_kit.core.service_messages import Tracked, TrackingRequest
 from profiler_kit.core.values import absolute_uri
 from profiler_kit.storage import store
+from profiler_kit.tracking import moved
 
 DATABASE = "mlflow.db"
 NOT_YET = "The run has not been uploaded yet."
@@ -55,6 +56,16 @@ def chosen_uri(given: str | None) -> str | None:
 def tracking_uri(given: str | None) -> str:
     # Always explicit: an old `mlruns/` folder would turn MLflow's own default back to the file store.
     return absolute_uri(chosen_uri(given) or f"sqlite:///{DATABASE}")
+
+
+def uri_of(run: Run) -> str | None:
+    """The store that the run was meant for. An SQLite file that was moved or copied with it is followed."""
+    if not run.mlflow or not run.folder or not run.mlflow.uri.startswith("sqlite:///"):
+        return run.mlflow.uri if run.mlflow else None
+    from sqlalchemy import make_url
+
+    url = make_url(run.mlflow.uri)
+    return url.set(database=str(moved.database_of(Path(run.folder), Path(url.database or "")))).render_as_string()
 
 
 def experiment_name(given: str | None) -> str:
@@ -161,6 +172,13 @@ class Tracker:
         ids = {name: answer[name] for name in ("experiment_id", "parent_run_id")}
         run.mlflow = Upload(uri=self.shown, experiment=experiment, **ids)
 
+    def table_view(self, run: Run) -> str | None:
+        """The key of a view that gives the runs table our figures. None where it cannot be saved."""
+        if run.mlflow and run.mlflow.experiment_id:
+            with suppress(TrackingError):
+                return str(self._ask("save_view", experiment_id=run.mlflow.experiment_id))
+        return None
+
     def entries(self, experiment: str | None) -> list[Entry]:
         return [
             msgspec.structs.replace(entry, mlflow_run_id=run_id, stored=False)
@@ -216,9 +234,10 @@ def run_links(run: Run, base: str) -> dict[str, str]:
     return links
 
 
-def table_link(run: Run, base: str) -> str:
+def table_link(run: Run, base: str, view: str | None) -> str:
     experiment = run.mlflow and run.mlflow.experiment_id
-    return _page(base, f"experiments/{experiment}/runs?" if experiment else "experiments?")
+    query = f"viewStateShareKey={view}&" if view else ""
+    return _page(base, f"experiments/{experiment}/runs?{query}" if experiment else "experiments?")
 
 
 def _page(base: str, page: str) -> str:

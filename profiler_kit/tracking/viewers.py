@@ -97,14 +97,20 @@ def start_viewers(run: Run, uri: str | None) -> Viewers:
     folder, servers, failures = store.folder_of(run), list[Server](), list[ProfkitError]()
     links: dict[str, str] = {}
     with ExitStack() as stack:
-        command = [f"{__package__}.tensorboard_server", "--logdir", str(folder.parent), "--load_fast=false"]
+        # This run alone: HParams takes its columns from the first run that it finds.
+        command = [f"{__package__}.tensorboard_server", "--logdir", str(folder), "--load_fast=false"]
+        command.append(f"--window_title={run.name or run.id}")
         board = stack.enter_context(_serving("TensorBoard", command, dict(os.environ)))
         try:
             if base := _store_of(run, uri):
+                with mlflow.Tracker(base) as tracker:  # A server of ours would migrate a database of another version.
+                    if (problem := tracker.problem(None)) and problem.foreign_store:
+                        raise problem
+                    view = None if problem and problem.store_failed else tracker.table_view(run)
                 if not mlflow.is_server(base):
                     servers.append(_start_mlflow(base, stack))
                     base = servers[0].url
-                links["MLflow, all runs"] = mlflow.table_link(run, base)
+                links["MLflow, all runs"] = mlflow.table_link(run, base, view)
                 links |= mlflow.run_links(run, base)
         except ProfkitError as error:
             failures.append(error)
@@ -112,7 +118,7 @@ def start_viewers(run: Run, uri: str | None) -> Viewers:
             board.wait_until_up("/")
             servers.append(board)
             if traced := next((result for result in run.results if result.trace), None):
-                session = quote(f"{folder.name}/{traced.folder}/{PROFILE_SESSION}")
+                session = quote(f"{traced.folder}/{PROFILE_SESSION}")
                 links["TensorBoard, timeline"] = f"{board.url}/?run={session}&tag=trace_viewer@#profile"
             links["TensorBoard, configs side by side"] = f"{board.url}/#hparams"
         except ProfkitError as error:
@@ -128,9 +134,6 @@ def start_viewers(run: Run, uri: str | None) -> Viewers:
 
 
 def _start_mlflow(uri: str, stack: ExitStack) -> Server:
-    with mlflow.Tracker(uri) as tracker:  # The server would migrate a database of another version.
-        if (problem := tracker.problem(None)) and problem.foreign_store:
-            raise problem
     # MLflow's defaults start 16 processes and take gigabytes.
     env = mlflow.environment() | {"MLFLOW_SERVER_ENABLE_JOB_EXECUTION": "false", "MLFLOW_BACKEND_STORE_URI": uri}
     server = stack.enter_context(_serving("MLflow", ["mlflow", "server", "--workers", "1"], env))
@@ -142,7 +145,7 @@ def _store_of(run: Run, given: str | None) -> str | None:
     """Where this run was logged, unless the user says otherwise. None if there is no store to show."""
     if mlflow.chosen_uri(given):
         return mlflow.tracking_uri(given)
-    for uri in (run.mlflow.uri if run.mlflow else "", mlflow.tracking_uri(None)):
+    for uri in (mlflow.uri_of(run) or "", mlflow.tracking_uri(None)):
         if mlflow.is_server(uri) or (uri.startswith("sqlite:///") and os.path.isfile(make_url(uri).database or "")):
             return uri
     return None

@@ -43,10 +43,19 @@ def test_a_model_far_beyond_this_machine_and_card_gets_its_largest_batch_and_the
     (result,) = json.loads(done.out)["results"]
     assert result["tensor_memory"]["parameters_bytes"] == 4 * 4 * (8 * 16384**2 + 5 * 16384)
     size = result["largest_batch"]
-    fits, too_large = json.loads(cli(*options, "-b", f"{size},{size + 1}").out)["results"]
+    safe = result["safe_batch"]
+    sizes = f"{safe},{safe + 1},{size},{size + 1}"
+    with_spare, without, fits, too_large = json.loads(cli(*options, "-b", sizes).out)["results"]
+    assert with_spare["tensor_memory"]["peak_bytes"] <= 180e9 < without["tensor_memory"]["peak_bytes"]
+    assert with_spare["needed_bytes"] <= 200e9 < without["needed_bytes"] and result["fits"]
     assert fits["tensor_memory"]["peak_bytes"] <= 200e9 < too_large["tensor_memory"]["peak_bytes"]
     ways = {" ".join(way["changes"]): way["largest_batch"] for way in result["ways"]}
     assert min(ways["checkpointing"], ways["ranks sharding"]) > size
+
+
+def test_a_small_card_keeps_1_gb_for_the_process(cli):
+    done = cli("memory", "-m", BLOCKS, "--device", "cuda", "--inference", "--precision", "bf16-true", "--fit", "1GB")
+    assert "leaves too little spare in 1.00 GB. No batch is safe." in " ".join(done.out.split())
 
 
 def test_a_model_that_reads_values_is_told_so_with_the_line(cli):

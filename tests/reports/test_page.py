@@ -14,6 +14,8 @@ from profiler_kit import load_run
 from profiler_kit.analysis.why import operators_behind
 from profiler_kit.core.edits import Patched
 from profiler_kit.core.explanations import Change, Finding
+from profiler_kit.core.lines import Line, SampledLines
+from profiler_kit.core.memory import Prediction, Predictions
 from profiler_kit.core.result import Best, Comparison
 from profiler_kit.core.search import Tuning
 from profiler_kit.reports.page import render
@@ -156,6 +158,43 @@ def test_a_patch_is_a_diff_and_code_is_copied_as_it_is(visit, in_frame):
         page.locator("textarea").clear()
         page.keyboard.press("Control+V")
         assert page.locator("textarea").input_value() == text
+
+
+@pytest.mark.parametrize(
+    ("batch", "said"),
+    [
+        (2, "Yes: a batch of 2 fits in 10.0 GB. Up to 4 is safe"),
+        (5, "No: a batch of 5 leaves too little spare in 10.0 GB. The safe batch is 4"),
+        (6, "No: a batch of 6 does not fit in 10.0 GB. The safe batch is 4"),
+    ],
+)
+def test_a_prediction_says_yes_or_no_and_draws_its_layers(visit, batch, said):
+    copy_runs(LATER)
+    (stored,) = load_run("tensors").results
+    config, held = structs.replace(stored.config, batch_size=batch), stored.tensor_memory
+    figures = {"needed_bytes": batch * 22 * 10**8, "safe_bytes": 9 * 10**9, "safe_batch": 4, "largest_batch": 5}
+    one = Prediction(config=config, tensor_memory=held, fits=batch <= 4, **figures)
+    Path("memory.html").write_text(render(page_of(Predictions(fit_bytes=10**10, results=[one]))))
+    page = visit("memory.html")
+    assert (page.inner_text("h1"), page.inner_text(".limit")) == (said, "safe limit, 9.00 GB")
+    assert page.locator("#layers .label").first.inner_text() in [module.name for module in held.modules]
+
+
+def test_a_scripts_source_has_the_time_beside_its_lines(visit):
+    copy_runs(LATER)
+    found, text = load_run("script"), {7: "for x in loader:", 8: "    loss = f(x < 1)", 40: "far away"}
+    slow = [
+        Line(file="train.py", line=8, source=text[8], function="<module>", phase=x, ms_per_step=2, share=0.3)
+        for x in ("forward", "backward")
+    ]
+    sampled = SampledLines(steps=9, samples=500, lines=slow, source={"train.py": text})
+    found.results[0] = structs.replace(found.results[0], lines=slow, sampled=sampled)
+    Path("report.html").write_text(render(page_of(found)))
+    rows = visit("report.html").locator(".source > div").all()
+    assert [row.locator("span").all_text_contents() for row in rows] == [
+        ["", "7", text[7]],
+        ["4.00 ms 60%", "8", text[8]],
+    ]
 
 
 def test_a_reload_keeps_the_tab(report):

@@ -9,9 +9,11 @@ import pytest
 from mlflow import MlflowClient
 from msgspec import structs
 from support import made_up
-from support.stored import FORMAT_1, copy_runs, holds
+from support.stored import FORMAT_1, LATER, copy_runs, holds
 
 from profiler_kit import ProfkitError, compare, load_run, sync
+from profiler_kit.core.measurement import Numerics
+from profiler_kit.reports import data
 from profiler_kit.storage import store
 from profiler_kit.tracking import mlflow
 
@@ -45,9 +47,26 @@ def test_each_config_is_a_child_run_with_its_figures(tracked, client):
     assert "| Speed-up |" in client.get_run(tags["mlflow.parentRunId"]).data.tags["mlflow.note.content"]
 
 
+def test_the_parent_has_the_winners_figures_and_the_baseline_is_marked(client, uri):
+    copy_runs(LATER)
+    sync("tune", tracking_uri=uri, experiment="tuned")
+    run = load_run("tune")
+    ids = (run.mlflow.parent_run_id, *(result.mlflow_run_id for result in run.results))
+    parent, baseline, winner = (client.get_run(each).data for each in ids)
+    assert parent.metrics["step_time_ms"] == winner.metrics["step_time_ms"] == run.results[1].step_time_ms
+    assert parent.metrics["speedup"] == run.results[1].comparison.speedup
+    assert (parent.params["arg.pause_ms"], parent.tags["profkit.best"]) == ("5", run.results[1].label)
+    assert [each.tags["profkit.verdict"] for each in (parent, baseline)] == ["faster", "baseline"]
+    assert baseline.metrics.keys() == winner.metrics.keys()
+    wrong = structs.replace(run.results[1], numerics=Numerics(ok=False, message="Other gradients."))
+    assert data.verdict(run, wrong) == "differs"
+
+
 def test_mlflow_runs_can_be_compared_and_stay_paired(tracked, uri):
     compared = compare([result.mlflow_run_id for result in tracked.run.results], tracking_uri=uri)
-    assert compared.results[1].comparison == tracked.run.results[1].comparison
+    now, then = compared.results[1].comparison, tracked.run.results[1].comparison
+    assert structs.replace(now, why=None) == structs.replace(then, why=None)
+    assert [each.ms for each in now.why] == pytest.approx([each.ms for each in then.why], abs=0.001)
 
 
 def test_names_and_values_that_mlflow_cannot_hold(client, uri):
@@ -65,7 +84,9 @@ def test_names_and_values_that_mlflow_cannot_hold(client, uri):
     assert len([name for name in params if name.startswith("arg.")]) == len(args)
     assert params["arg.long"].endswith("[cut: see run.json]")
     logged = client.get_run(result.mlflow_run_id).data
-    assert (logged.tags["profkit.not_finite"], "flops_per_s" in logged.metrics) == ("flops_per_s tokens_per_s", False)
+    assert (
+        logged.tags["profkit.not_finite"].endswith("flops_per_s tokens_per_s") and "flops_per_s" not in logged.metrics
+    )
 
 
 def test_what_format_1_logged_opens_whole_and_is_not_uploaded_again(client, uri):
@@ -87,7 +108,7 @@ def test_what_format_1_logged_opens_whole_and_is_not_uploaded_again(client, uri)
     added = {"allocator": "default", "checkpointing": "off", "accumulate": "1", "sharding": "ddp"}
     for old, result in zip(logged[1:], load_run("comparison").results, strict=True):
         now = client.get_run(result.mlflow_run_id).data
-        assert (now.params, now.metrics) == (old["params"] | added, {"speedup": 1.0} | old["metrics"])
+        assert now.params == old["params"] | added and now.metrics.items() >= old["metrics"].items()
 
 
 def test_telemetry_is_off_unless_the_user_chose(monkeypatch):

@@ -5,6 +5,7 @@ import signal
 import subprocess
 from ipaddress import ip_address
 from pathlib import Path
+from urllib.parse import urljoin
 
 import psutil
 import pytest
@@ -43,15 +44,18 @@ def test_from_python_the_viewers_last_as_long_as_the_block():
     copy_runs()
     with profiler_kit.ui(profiler_kit.load_run("one")) as viewers:
         link = viewers.links["TensorBoard, timeline"]
-        assert requests.get(link).ok
+        assert wait_for(lambda: requests.get(urljoin(link, "/data/runs")).json()) == ["01-net.py-build"]
     with pytest.raises(requests.ConnectionError):
         requests.get(link)
 
 
-def test_the_runs_table_lists_the_run(ui, page):
+def test_the_runs_table_lists_the_run_with_its_result(ui, page, tracked):
+    page.set_viewport_size({"width": 2400, "height": 1000})
     page.goto(ui.links["MLflow, all runs"])
     page.get_by_text("2 configs").first.wait_for()
-    assert "/runs" in page.url
+    best = tracked.run.results[tracked.run.best[0].best]
+    page.get_by_role("gridcell", name=best.label).wait_for()
+    assert page.get_by_role("columnheader", name="step_time_ms").first.is_visible()
 
 
 def test_the_compare_page_shows_both_configs_metrics(ui, page, tracked):
@@ -74,14 +78,12 @@ def test_the_timeline_draws_the_forward_slice(ui, page):
 def test_hparams_lists_the_configs_side_by_side(ui, page, tracked):
     page.goto(ui.links["TensorBoard, configs side by side"])
     table = page.locator("tf-hparams-table-view")
-    table.get_by_text("toys.py:convnet channels_last").wait_for()
-    titles = [text.strip() for text in table.locator("vaadin-grid-cell-content").all_inner_texts()]
-    assert titles[2:5] == ["config", "memory_format", "verdict"] and titles[7:9] == ["step_ms_median", "speedup"]
-    baseline = titles[titles.index("toys.py:convnet channels_first") :]
-    assert (float(baseline[5]), baseline[6]) == (
-        pytest.approx(tracked.run.results[0].step_ms.median, rel=0.01),
-        "1.0000",
-    )
+    table.get_by_text("channels_last", exact=True).wait_for()
+    cells = [text.strip() for text in table.locator("vaadin-grid-cell-content").all_inner_texts()]
+    assert cells[2:9] == ["batch_size", "memory_format", "model", "run", "verdict", "step_time_ms", "speedup"]
+    run, verdict, step_ms, speedup = cells[cells.index("channels_first") + 2 :][:4]
+    assert (run, verdict, speedup, page.title()) == (tracked.run.id, "baseline", "1.0000", tracked.run.id)
+    assert float(step_ms) == pytest.approx(tracked.run.results[0].step_time_ms, rel=0.01) and "NaN" not in cells
 
 
 def test_one_viewers_failure_leaves_the_other(caplog):
@@ -103,3 +105,5 @@ def test_the_report_works_inside_mlflows_artifact_viewer(ui, page, tracked):
     frame = page.frame_locator("iframe[sandbox]")
     frame.get_by_role("tab").nth(1).click()
     assert float(frame.locator("canvas:visible").get_attribute("data-span")) > 0
+    frame.get_by_role("link", name="Timeline").click()
+    assert frame.locator("canvas:visible").bounding_box()["y"] < 1000

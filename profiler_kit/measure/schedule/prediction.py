@@ -1,6 +1,7 @@
 """Predict the memory of configs, and find what fits."""
 
 import logging
+import math
 from collections.abc import Iterator
 from contextlib import suppress
 from typing import Any
@@ -21,6 +22,9 @@ from profiler_kit.measure.workers.sites import Site
 
 USABLE = 0.9
 """The share of a device's memory that tensors can be expected to get."""
+
+GPU_PROCESS_BYTES = 10**9
+"""What a process may take of a card for its context and libraries."""
 
 SHARDS, WORTH_NAMING = 8, 1.05
 
@@ -53,8 +57,8 @@ class Predictor:
         config = self._job.config
         return int(USABLE * (limit_bytes - (self.predict(config).process_bytes if config.device == "cpu" else 0)))
 
-    def ways(self, config: Config, room: int, to_beat: int) -> list[Alternative]:
-        """Each change that fits a larger batch by itself, and then those that go together."""
+    def ways(self, config: Config, fit_bytes: int, safe_bytes: int, to_beat: int) -> list[Alternative]:
+        """Each change that safely fits a larger batch by itself, and then those that go together."""
         changes = list(_changes(config))
         together = {
             name: value for each in changes for name, value in each.items() if value not in ("bf16-true", "fused")
@@ -62,8 +66,9 @@ class Predictor:
         found = []
         for each in [*changes, *([together] if len(together) > 1 and together not in changes else [])]:
             with suppress(WorkerFailed):  # Then it is no way for this model.
-                if (size := self.largest_batch(structs.replace(config, **each), room)) > WORTH_NAMING * to_beat:
-                    found.append(Alternative(each, size))
+                changed = structs.replace(config, **each)
+                if (size := self.largest_batch(changed, safe_bytes)) > WORTH_NAMING * to_beat:
+                    found.append(Alternative(each, self.largest_batch(changed, fit_bytes), size))
         return found
 
 
@@ -95,11 +100,7 @@ def predict_all(jobs: list[Job], site: Site, fit_bytes: int | None) -> list[Pred
         predictor = predictors.setdefault(key, Predictor(job, site))
         try:
             if not job.failed:
-                found = predictor.predict(config)
-                result.tensor_memory, result.notes = found.memory, found.notes
-            if fit_bytes and not job.failed:
-                result.largest_batch = predictor.largest_batch(config, fit_bytes)
-                result.ways = predictor.ways(config, fit_bytes, result.largest_batch) if is_first else []
+                _fill(result, predictor, config, fit_bytes, with_ways=is_first)
         except WorkerFailed as error:
             if len(jobs) == 1:
                 error.raise_if_bad_usage()
@@ -109,6 +110,19 @@ def predict_all(jobs: list[Job], site: Site, fit_bytes: int | None) -> list[Pred
             result.status, result.message, result.traceback = failed.status, failed.message, failed.traceback
         results.append(result)
     return results
+
+
+def _fill(result: Prediction, predictor: Predictor, config: Config, fit_bytes: int | None, *, with_ways: bool) -> None:
+    found = predictor.predict(config)
+    peak, process = found.memory.peak_bytes or 0, found.process_bytes if config.device == "cpu" else GPU_PROCESS_BYTES
+    result.tensor_memory, result.notes = found.memory, found.notes
+    result.needed_bytes = max(math.ceil(peak / USABLE), peak + process)
+    if fit_bytes:
+        result.safe_bytes = safe = max(0, min(int(USABLE * fit_bytes), fit_bytes - process))
+        result.fits = peak <= safe
+        result.safe_batch = predictor.largest_batch(config, safe)
+        result.largest_batch = predictor.largest_batch(config, fit_bytes)
+        result.ways = predictor.ways(config, fit_bytes, safe, result.safe_batch) if with_ways else []
 
 
 def can_predict(job: Job) -> bool:

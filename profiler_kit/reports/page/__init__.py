@@ -2,7 +2,6 @@
 
 import re
 from functools import cache
-from itertools import pairwise
 from typing import Any
 
 import jinja2
@@ -10,14 +9,19 @@ import jinja2
 from profiler_kit.reports import text
 from profiler_kit.reports.page.figures import Page
 
+_COMPOUND = re.compile(r"((?<!\S)(?=\S{12}|\S+-)\S+)")
 _JOINT = re.compile(r"(?<=[_/=:.<(,])(?=[A-Za-z])|(?<=\dx)(?=\d)|(?<=[a-z]{2})(?=[A-Z][a-z])")
 
 
-def _pieces(words: str) -> list[str]:
-    """The text, cut between the parts of each long name, path or shape, where a line may break."""
-    words = text.printable(words)
-    cuts = [joint.start() for long in re.finditer(r"\S{13,}", words) for joint in _JOINT.finditer(words, *long.span())]
-    return [words[start:end] for start, end in pairwise([0, *cuts, len(words)])]
+def _words(words: str) -> list[str | list[str]]:
+    """The text, with each long name, path or shape as the list of its parts, between which a line may break."""
+    pieces = enumerate(_COMPOUND.split(text.printable(words)))
+    return [_JOINT.split(piece) if at % 2 else piece for at, piece in pieces]
+
+
+def _quoted(words: str) -> list[str]:
+    """Prose and code by turns. Messages put code within backticks."""
+    return re.split(r"`([^`\n]+)`", words)
 
 
 @cache
@@ -36,7 +40,8 @@ def _template() -> jinja2.Template:
     environment.policies["json.dumps_kwargs"] = {"separators": (",", ":")}
     environment.filters |= {
         "kind": lambda part: type(part).__name__,
-        "pieces": _pieces,
+        "words": _words,
+        "quoted": _quoted,
         "figure": text.figure,
         "percent": text.percent,
         "css": lambda share: f"{100 * min(1.0, max(0.0, share)):.2f}%",

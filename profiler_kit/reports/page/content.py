@@ -8,15 +8,18 @@ from profiler_kit.analysis.comparison import memory_bytes
 from profiler_kit.analysis.summary import counted_steps
 from profiler_kit.core.explanations import Analysis
 from profiler_kit.core.listing import History
+from profiler_kit.core.memory import Predictions
 from profiler_kit.core.result import Result, Run
-from profiler_kit.reports import findings, headlines, history, lines, runs, side_by_side, single, tune_report, wall_time
-from profiler_kit.reports.document import KeyValues, Part
-from profiler_kit.reports.page import answer, figures, ranks, traces, why
+from profiler_kit.reports import findings, headlines, history, runs, side_by_side, single, tune_report, wall_time
+from profiler_kit.reports.document import KeyValues, Paragraph, Part
+from profiler_kit.reports.page import answer, figures, ranks, source, tensors, traces, why
 from profiler_kit.reports.page.figures import Page, Piece, Section
 from profiler_kit.reports.text import duration
 
 
-def page_of(subject: Run | Analysis | History | list[Part]) -> Page:
+def page_of(subject: Run | Analysis | History | Predictions | list[Part]) -> Page:
+    if isinstance(subject, Predictions):
+        return tensors.of_predictions(subject)
     if isinstance(subject, History):
         return _of_history(subject)
     if isinstance(subject, list):
@@ -139,17 +142,10 @@ def _config(result: Result, tabs: int) -> list[Piece]:
             figures.chart(f"Step time in ms, by {which}{f' (the longest of each {size})' * (size > 1)}", worst)
         )
     pieces: list[Piece] = [Section("Timing", [*parts, *single.phase_parts(result), *ranks.of_result(result)])]
-    if listed := lines.table(result, 15):
-        about = "Each line's time in a mean step, with the backward time that it causes."
-        pieces.append(Section("Lines", [*listed, *lines.source(result)], about))
+    pieces += source.section(result)
     if held := result.tensor_memory:
-        megabytes = [(float(at), size / 1e6) for at, size in held.series]
-        drawn = (
-            [figures.chart("Tensors in MB, by the step's operators", megabytes, held.phases, level=True)]
-            if megabytes
-            else []
-        )
-        pieces.append(Section("Tensors", [*drawn, *single.tensor_memory(result, 10)]))
+        why_not = [Paragraph(said, quiet=True)] if (said := result.unavailable.get("tensor_memory")) else []
+        pieces.append(Section("Tensors", [*tensors.measured(held), *why_not]))
     if found := result.analysis:
         # On a CPU, a trace shows only the tensors that were made during it.
         says_less = held and held.series and found.memory and not found.memory.absolute

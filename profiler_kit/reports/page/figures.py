@@ -51,6 +51,7 @@ class Chart:
     y_ticks: list[Tick]
     bands: list[Span]
     dots: list["Dot"] = field(default_factory=list)
+    limits: list[Tick] = field(default_factory=list)
 
 
 class Dot(NamedTuple):
@@ -75,6 +76,18 @@ class Branch:
 @dataclass(frozen=True)
 class Tree:
     branches: list[Branch]
+
+
+class SourceLine(NamedTuple):
+    number: int
+    text: str
+    time: str
+    share: float
+
+
+@dataclass(frozen=True)
+class Source:
+    passages: list[list[SourceLine]]
 
 
 @dataclass(frozen=True)
@@ -103,7 +116,7 @@ class Fold:
     is_open: bool = False
 
 
-Piece = Fold | Part | Plot | Chart | Tree | Flames | Section | Tabs
+Piece = Fold | Part | Plot | Chart | Tree | Source | Flames | Section | Tabs
 
 
 @dataclass(frozen=True)
@@ -128,6 +141,11 @@ def axis(low: float, high: float, unit: str = "") -> list[Tick]:
     return [((value - low) / span, f"{round(value, 9) + 0:,g}{unit}") for value in values]
 
 
+def byte_unit(largest: float) -> tuple[float, str]:
+    """The unit for an axis of bytes, and its name."""
+    return (1e9, "GB") if largest >= 2e9 else (1e6, "MB") if largest >= 1e6 else (1e3, "kB")
+
+
 def speedups(rows: list[tuple[str, Comparison | None, str]]) -> Plot:
     """Each row is a label, its comparison (None for a baseline) and its verdict."""
     found = [each for _, each, _ in rows if each]
@@ -148,18 +166,18 @@ def speedups(rows: list[tuple[str, Comparison | None, str]]) -> Plot:
     return Plot("intervals", drawn, axis(low, high, "x"), rule=at(1.0))
 
 
-def stacks(rows: list[tuple[str, dict[str, float], str]], unit: str = " ms") -> Plot:
-    """Each row is a label, the time by phase, and the text beside it."""
-    longest = max(sum(times.values()) for _, times, _ in rows) or 1.0
-    drawn = []
+def stacks(rows: list[tuple[str, dict[str, float], str]], unit: str = " ms", limit: float | None = None) -> Plot:
+    """Each row is a label, the size of each part, and the text beside it."""
+    longest = max(limit or 0.0, *(sum(times.values()) for _, times, _ in rows)) or 1.0
+    drawn, legend = [], list(dict.fromkeys(name for _, times, _ in rows for name in times))
     for label, times, text in rows:
         spans, start = [], 0.0
         for name, ms in times.items():
-            spans.append(Span(start, ms / longest, name, f"{ms / (sum(times.values()) or 1):.0%}"))
+            share = f"{ms / (sum(times.values()) or 1):.0%}" if len(legend) > 1 else ""
+            spans.append(Span(start, ms / longest, name, share))
             start += ms / longest
         drawn.append(PlotRow(label, text, spans))
-    legend = list(dict.fromkeys(name for _, times, _ in rows for name in times))
-    return Plot("stacks", drawn, axis(0, longest, unit), legend)
+    return Plot("stacks", drawn, axis(0, longest, unit), legend, limit and limit / longest)
 
 
 def strips(rows: list[tuple[str, list[float], float, str]]) -> Plot:
@@ -179,10 +197,11 @@ def chart(
     *,
     x_unit: str = "",
     level: bool = False,
+    limits: Sequence[tuple[str, float]] = (),
 ) -> Chart:
     """`level` draws a quantity that holds until the next point, as memory does."""
     right = max([*(x for x, _ in points), *(end for *_, end in bands)]) or 1.0
-    bottom, top = min(0.0, *(y for _, y in points)), max(1e-9, 1.12 * max(y for _, y in points))
+    bottom, top = min(0.0, *(y for _, y in points)), max(1e-9, 1.12 * max(y for _, y in [*points, *limits]))
     if level:
         ends = [*(x for x, _ in points[1:]), right]
         steps = [corner for (x, y), end in zip(points, ends, strict=True) for corner in ((x, y), (end, y))]
@@ -194,6 +213,7 @@ def chart(
         x_ticks=axis(0, right, x_unit),
         y_ticks=axis(bottom, top),
         bands=[Span(start / right, (end - start) / right, name) for name, start, end in bands],
+        limits=[((y - bottom) / (top - bottom), name) for name, y in limits],
     )
 
 
@@ -227,7 +247,7 @@ def roofline(peak: Peak, rows: list[tuple[str, RooflineRow]]) -> Chart:
 def trade_off(points: list[tuple[str, str, int, float, bool]]) -> Chart:
     """Each point is a config's number, its label, its bytes, its speed-up, and whether no other beats it on both."""
     right, top = 1.15 * max(size for *_, size, _, _ in points), 1.15 * max(speedup for *_, speedup, _ in points)
-    unit, name = (1e9, " GB") if right > 5e9 else (1e6, " MB")
+    unit, name = byte_unit(right)
     dots = [
         Dot(
             size / right,
@@ -239,7 +259,7 @@ def trade_off(points: list[tuple[str, str, int, float, bool]]) -> Chart:
         )
         for number, label, size, speedup, unbeaten in points
     ]
-    return Chart("Speed-up, by peak memory", "", False, axis(0, right / unit, name), axis(0, top, "x"), [], dots)
+    return Chart("Speed-up, by peak memory", "", False, axis(0, right / unit, f" {name}"), axis(0, top, "x"), [], dots)
 
 
 def tree(modules: list[Module], total_ms: float, most: int) -> Tree:

@@ -28,6 +28,7 @@ PAUSES_S = (0.5, 1.0, 2.0)
 ACTIONS: dict[str, Callable[..., Any]] = {
     "check": check,
     "upload": upload.upload,
+    "save_view": upload.save_view,
     "entries": download.entries,
     "sightings": download.sightings,
     "fetch": download.fetch,

@@ -12,6 +12,7 @@ from mlflow.exceptions import MlflowException
 from mlflow.store.artifact.artifact_repository_registry import get_artifact_repository
 
 from profiler_kit.core.errors import ProfkitError
+from profiler_kit.tracking import moved
 from profiler_kit.tracking.client import sanitize
 
 _DATABASES = ("sqlite", "postgresql", "mysql", "mssql")
@@ -30,7 +31,10 @@ def connect(uri: str, create: bool = False) -> MlflowClient:
             raise ProfkitError(f"There is no MLflow store at {path}.")
         _create(path)
     _refuse_other_schema(uri)
-    return MlflowClient(uri)
+    client = MlflowClient(uri)
+    if path:
+        moved.repoint_artifacts(path)
+    return client
 
 
 def sqlite_path(uri: str) -> Path | None:

@@ -35,6 +35,8 @@ PART = "profkit.part"
 DIGEST = "profkit.digest"
 COMPLETE = "profkit.complete"
 ENTRY, SERIES, SIGHTING = "profkit.entry", "profkit.series", "profkit.sighting"
+BEST, VERDICT = "profkit.best", "profkit.verdict"
+VIEW = "profkit"
 PARENT = "all"
 SUPERSEDED = "superseded"
 
@@ -53,6 +55,15 @@ def upload(uri: str, experiment: str, packed: bytes, folder: str) -> dict[str, A
         lock = FileLock(Path(folder, ".upload.lock")).acquire()
     with lock:
         return Uploader(run, Path(folder), uri, experiment).send()
+
+
+def save_view(uri: str, experiment_id: str) -> str:
+    """Save columns for the runs table, which by itself shows no metric. Returns the key for a link to them."""
+    columns = ["metrics.`step_time_ms`", "metrics.`speedup`", f"tags.`{VERDICT}`", f"tags.`{BEST}`"]
+    client, tag = connect(uri), f"mlflow.sharedViewState.{VIEW}"
+    if tag not in client.get_experiment(experiment_id).tags:
+        client.set_experiment_tag(experiment_id, tag, json.dumps({"selectedColumns": columns}))
+    return VIEW
 
 
 class Uploader:
@@ -99,7 +110,10 @@ class Uploader:
         ids = [self._send_result(result, parent, top, files) for result in run.results]
         if parent and not _is_done(parent):
             rows = data.run_rows(run)
-            self._log(parent, top | {"mlflow.source.git.commit": entry.commit, "profkit.device": entry.device}, {}, [])
+            tags = top | {"mlflow.source.git.commit": entry.commit, "profkit.device": entry.device}
+            if best := _best(run):
+                tags |= {BEST: best.label, VERDICT: data.verdict(run, best)}
+            self._log(parent, tags, best.config.settings() if best else {}, self._summary(best) if best else [])
             self._attach(
                 parent, files | {"results.csv": data.to_csv(rows).encode()}, {"results.json": rows} | self._search
             )
@@ -159,7 +173,7 @@ class Uploader:
         target = self._open(result.folder, name, {"mlflow.parentRunId": above.run_id} if above else {})
         if _is_done(target):
             return str(target.info.run_id)
-        tags = _tags(result) | ({} if parent else top)
+        tags = _tags(result) | {VERDICT: data.verdict(run, result)} | ({} if parent else top)
         if not result.config.revision and (sighting := listing.point_of(run, result)):
             tags |= {SERIES: sighting.series, SIGHTING: msgspec.json.encode(sighting).decode()}
         facts = {
@@ -170,8 +184,7 @@ class Uploader:
         # Named to sort last: the compare page plots the first parameters that differ.
         facts |= {f"took_effect.{name}": value for name, value in result.applied.items()}
         facts["input_shapes"] = spell("", result.input_shapes)
-        figures = data.tracked_metrics(run, result).items()
-        points = [series.Point(name, value, 0, self._started) for name, value in figures]
+        points = self._summary(result)
         points += [*series.per_step(result), *series.system(result, run.environment["logical_cores"])]
         self._log(target, tags, result.config.settings() | facts, points)
 
@@ -188,6 +201,10 @@ class Uploader:
         self._attach(target, files, tables | ({} if parent else self._search), filter(Path.is_file, traces))
         self._close(target, _STATES.get(result.status, "FAILED"))
         return str(target.info.run_id)
+
+    def _summary(self, result: Result) -> list[series.Point]:
+        figures = data.tracked_metrics(self._run, result)
+        return [series.Point(name, value, 0, self._started) for name, value in figures.items()]
 
     def _log(self, target: Any, tags: dict[str, Any], params: dict[str, Any], points: list[series.Point]) -> None:
         """MLflow keeps one of two points that agree in key, step, time and value, and these always do."""
@@ -232,6 +249,13 @@ class Uploader:
             self._client.set_tag(target.info.run_id, "mlflow.loggedArtifacts", listed)
 
 
+def _best(run: Run) -> Result | None:
+    """The config that stands for the run in the table. Several comparisons in one run have none."""
+    if run.tuning:
+        return tune_report.winner_of(run)
+    return run.results[run.best[0].best] if len(run.best) == 1 else None
+
+
 def _is_done(target: Any) -> bool:
     return bool(target.data.tags.get(COMPLETE) == "true" or target.info.lifecycle_stage == "deleted")
 
@@ -242,7 +266,7 @@ def _table(rows: list[dict[str, Any]]) -> bytes:
 
 
 def _tags(result: Result) -> dict[str, Any]:
-    code, found = result.code, result.comparison
+    code = result.code
     return {
         "mlflow.source.git.commit": code and code.git_commit,
         "profkit.git_clean": code and code.git_clean,
@@ -252,7 +276,6 @@ def _tags(result: Result) -> dict[str, Any]:
         "profkit.study": result.study,
         "profkit.status": result.status,
         "profkit.message": result.message,
-        "profkit.verdict": found and found.verdict,
         "profkit.phases_estimated": result.phase_estimate is not None,
         "profkit.numerics_ok": result.numerics and result.numerics.ok,
         "profkit.findings": " ".join(dict.fromkeys(finding.code for finding in result.findings)) or None,
