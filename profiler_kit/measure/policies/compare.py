@@ -20,7 +20,7 @@ MAX_ROUNDS = 4 * ROUNDS_IN_BUDGET
 LEAST_TURNS = 8
 """With fewer, one disturbance of the machine reaches into the middle half of a round's turns."""
 
-CLOSE_CALL_S = 21.5
+CLOSE_CALL_S = 20.5
 """What a config's trials may take in all, starts included, to settle a close call. Two configs then fit in a minute."""
 
 

@@ -102,7 +102,7 @@ def close_call(gap=0.0, size=0.06, **plan):
 def test_by_default_a_close_call_goes_on_until_its_trials_have_taken_their_time():
     baseline, candidate = close_call(default_time=True)
     assert CLOSE_CALL_S - 1 < timed_s(baseline) + len(baseline.trials) * starting_s(baseline) <= CLOSE_CALL_S
-    assert "--rounds 68 with --time 68," in compare_paired(baseline, candidate, 1, 0.02, None).note
+    assert "--rounds 64 with --time 64," in compare_paired(baseline, candidate, 1, 0.02, None).note
 
 
 @pytest.mark.parametrize(
