@@ -4,7 +4,7 @@ import math
 import statistics
 from typing import Any, NamedTuple
 
-from profiler_kit.core.search import Changes, Outcome, Setting, Tried, Tuning, lacks_precision
+from profiler_kit.core.search import Changes, Outcome, Setting, Tried, Tuning, lacks_precision, needs_check
 
 USUAL_SPREAD, USUAL_WEIGHT = 0.05, 2
 """Before any config has two rounds, a round's log ratio is taken to scatter so much, as if from so many rounds."""
@@ -110,7 +110,7 @@ def conclude(tuning: Tuning, tried: list[Tried]) -> None:
     for each, speed in zip(tried, speeds, strict=True):
         each.speedup, each.over_leader = None if speed is None else math.exp(speed), None
         if each is standings.leader:
-            each.outcome = "kept"
+            each.outcome = "out_of_time" if needs_check(each, tuning) else "kept"
         elif each.blamed is None and speed is not None:
             gain = standings.over_leader(each.changes) or Gain(speed - top, STANDARD_ERRORS * USUAL_SPREAD, 1)
             culprit = standings.ruled_out(each.changes)
@@ -118,6 +118,7 @@ def conclude(tuning: Tuning, tried: list[Tried]) -> None:
             each.over_leader = math.exp(gain.centre)
     for setting in tuning.settings:
         _conclude_setting(setting, standings, least)
+        setting.outcome = standings.leader.outcome if setting.outcome == "kept" else setting.outcome
 
 
 def gains_in_turn(winner: Tried, tried: list[Tried]) -> list[tuple[Changes, float]]:

@@ -118,9 +118,6 @@ class Tuning(Struct, kw_only=True):
     stage: Literal["race", "confirm", "done"] = "race"
 
 
-WASTE = ("anomaly_detection", "gc_collect", "empty_cache", "deterministic_fill")
-"""These only take work away, so the search tries them all at once."""
-
 _BESIDE_THE_MODEL = (
     "allocator",
     "workers",
@@ -148,6 +145,10 @@ def is_checked(name: str, value: Any) -> bool:
     if name in AXES:
         return name.endswith("workers") or (AXES[name].reference is not None and not AXES[name].changes_training)
     return name.startswith(("set.", "env."))
+
+
+def needs_check(each: Tried, tuning: Tuning) -> bool:
+    return tuning.numerics and each.numerics is None and any(is_checked(*x) for x in each.changes.items())
 
 
 def changes_training(name: str, value: Any) -> bool:

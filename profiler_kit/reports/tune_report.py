@@ -48,7 +48,8 @@ def headline(run: Run, tuning: Tuning) -> str:
         return f"{winner.comparison.speedup:.2f}x faster, with {label(tuning.leader)}"
     if leader:
         speed = f"about {leader.speedup:.2f}x, with " if leader.speedup else ""
-        return f"The best so far, not confirmed: {speed}{label(leader.changes)}"
+        lead = "The best so far, not confirmed" if leader.outcome == "kept" else "Ahead so far, not yet checked"
+        return f"{lead}: {speed}{label(leader.changes)}"
     if baseline.status not in ("ok", "interrupted"):
         return "The baseline failed, so there is no answer"
     return "Nothing was shown to be faster" + ("" if tuning.stage == "done" else " so far")
@@ -61,7 +62,7 @@ def answer(run: Run, tuning: Tuning) -> list[Part]:
         parts.append(KeyValues(_proof(run, tuning, winner, leader)))
     elif baseline.step_ms:
         parts.append(KeyValues([("Baseline", f"{duration(baseline.step_time_ms)} a step"), *wall_time.rows(baseline)]))
-    if leader:
+    if leader and leader.outcome == "kept":
         recipe = leader.recipe or run.results[-1].recipe
         parts += how_to_apply(run, baseline.config, leader.config, recipe, "To apply it:", 1 if winner else None)
     if rest := _rest(run, tuning):

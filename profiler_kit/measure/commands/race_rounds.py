@@ -28,6 +28,7 @@ from profiler_kit.measure.workers.sites import Site
 from profiler_kit.storage import store
 
 LOG_FILE = "search.log"
+WAITS_FOR_DATA = 0.02
 GIVEN_UP = "Its trial was given up, to keep to --time."
 
 
@@ -91,6 +92,9 @@ class RaceRounds:
         self.job(move.leader.changes).deadline = None
         for each, limit_s in zip(move.members, move.limits_s, strict=True):
             self.job(each.changes).deadline = now + limit_s if each.changes else None
+        # Learning it from their trials would cost a second start.
+        if move.leader.waiting > WAITS_FOR_DATA and (move.leader.config.workers or self._baseline.loads_ahead):
+            self.job(move.leader.changes).loads_ahead = "a loader"
         self._take_fresh([move.leader, *move.members], number)
 
     def stop(self) -> None:

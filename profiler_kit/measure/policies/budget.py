@@ -5,7 +5,7 @@ import math
 from profiler_kit.analysis.summary import ENERGY_MIN_WINDOW_S
 from profiler_kit.core.config import MIN_ROUNDS, Config
 from profiler_kit.core.frameworks import FRAMEWORKS
-from profiler_kit.core.search import Tried, Tuning, computation, is_checked, unswitched
+from profiler_kit.core.search import Tried, Tuning, computation, is_checked, needs_check, unswitched
 from profiler_kit.measure.policies import proof
 from profiler_kit.measure.policies.compare import ROUNDS_IN_BUDGET
 from profiler_kit.measure.traits import traits_of
@@ -60,10 +60,6 @@ def has_compile_cache(config: Config) -> bool:
 def _process(config: Config) -> object:
     """Workers that agree in this are forked from one process."""
     return config.allocator, config.env
-
-
-def needs_check(each: Tried, tuning: Tuning) -> bool:
-    return tuning.numerics and each.numerics is None and any(is_checked(*x) for x in each.changes.items())
 
 
 class Costs:

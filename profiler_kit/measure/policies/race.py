@@ -7,7 +7,6 @@ from typing import Any, NamedTuple
 from profiler_kit.analysis.search import BASELINE, MOST_ROUNDS, Gain, Standings, changed
 from profiler_kit.core.measurement import Numerics
 from profiler_kit.core.search import (
-    WASTE,
     Changes,
     Outcome,
     Tried,
@@ -15,10 +14,11 @@ from profiler_kit.core.search import (
     differing,
     is_checked,
     lacks_precision,
+    needs_check,
     training,
     unswitched,
 )
-from profiler_kit.measure.policies.budget import SWITCHING, USUAL_COMPILE_S, Costs, left_s, needs_check, overlap_s
+from profiler_kit.measure.policies.budget import SWITCHING, USUAL_COMPILE_S, Costs, left_s, overlap_s
 
 MOST_IN_A_ROUND = 7
 HOPELESS = -0.05
@@ -295,9 +295,6 @@ def _candidates(tuning: Tuning, standings: Standings, least: float) -> Iterator[
             yield from _with_precisions(tuning, standings, changes, setting.expected, least)
     if (together := _together(tuning, standings, least)) and len(differing(together[1], leader)) > 1:
         yield together[0] + URGENT, together[1]
-    waste = [each for each in tuning.settings if each.name in WASTE]
-    if len(waste) > 1 and not leader and not standings.find(changes := {each.name: each.value for each in waste}):
-        yield sum(each.expected for each in waste), changes
 
 
 def _together(tuning: Tuning, standings: Standings, least: float) -> tuple[float, Changes] | None:

@@ -22,6 +22,8 @@ PATIENCE_S, SLOWEST = 30.0, 20
 
 WHOLE_EPOCH_S = 3.0
 LONGEST_LEAD_S = 1.0
+SETS_THE_PACE = 0.1
+"""A loader that the step waits for beyond this share of its time has an empty queue."""
 
 
 class Figures(NamedTuple):
@@ -50,6 +52,9 @@ class SwitchedTrial:
         self._latest_ms = baseline.trials[-1].warm_up.step_ms
         self._interval = long_step_interval(baseline) or 1
         self._is_finite = all(block.finite for block in baseline.trials[-1].blocks)
+        # A loader's spawned workers start the script anew.
+        self._patience_s = (baseline.plan.timeout_s or PATIENCE_S) + baseline.trials[-1].start_s
+        self._has_batches_ready = True
         self.rounds = 0
 
     def can_switch(self, configs: list[Config]) -> list[bool]:
@@ -75,11 +80,12 @@ class SwitchedTrial:
 
     def _turn(self, config: Config, turn_s: float) -> Figures:
         started, step_ms = time.monotonic(), self._step_ms.get(repr(config), self._latest_ms)
-        self._worker.end_within(PATIENCE_S)
+        self._worker.end_within(self._patience_s)
         at: Literal["switch", "steps", "loss"] = "switch"
         try:
             if config != self._now:
                 self._before, self._now = self._now, config
+                self._has_batches_ready &= config.workers == self._before.workers
                 self._worker.ask(m.Switch(config), m.Switched)
             at = "steps"
             if repr(config) not in self._step_ms:  # Its first steps choose kernels, and it may be far slower.
@@ -94,10 +100,11 @@ class SwitchedTrial:
             raise TurnFailed(at, error.failure, config, self._before) from None
         step_ms, waiting = self._figures(block, whole_epochs)
         self._step_ms[repr(config)] = self._latest_ms = step_ms
+        self._has_batches_ready = waiting < SETS_THE_PACE
         return Figures(step_ms, waiting, time.monotonic() - started)
 
     def _steps(self, request: m.Time, step_ms: float) -> Block:
-        self._worker.end_within(PATIENCE_S + SLOWEST * (request.steps + request.lead_steps) * step_ms / 1000)
+        self._worker.end_within(self._patience_s + SLOWEST * (request.steps + request.lead_steps) * step_ms / 1000)
         return self._worker.ask(request, m.Timed).block
 
     def _size(self, config: Config, step_ms: float, turn_s: float) -> tuple[m.Time, bool]:
@@ -110,7 +117,7 @@ class SwitchedTrial:
         unit = int(epoch) if whole_epochs else max(workers, self._interval)
         steps = self._baseline.plan.steps or max(1, min(math.ceil(1000 * turn_s / step_ms), MAX_STEPS // 20))
         # The step after a switch is dropped, and those that use up what the loader gained under a slower config.
-        read_ahead = workers * (config.prefetch_factor or facts.loader.prefetch_factor or 2)
+        read_ahead = workers * (config.prefetch_factor or facts.loader.prefetch_factor or 2) * self._has_batches_ready
         lead = min(read_ahead, int(1000 * LONGEST_LEAD_S / step_ms)) + 1
         return m.Time(steps + -steps % unit, lead, is_later=True), whole_epochs
 

@@ -10,13 +10,14 @@ from profiler_kit.analysis import intervals
 from profiler_kit.analysis.search import conclude
 from profiler_kit.core.config import MIN_ROUNDS, Config
 from profiler_kit.core.measurement import Numerics
-from profiler_kit.core.search import Setting, Tried, Tuning
+from profiler_kit.core.search import Setting, Starts, Tried, Tuning
 from profiler_kit.measure.policies import budget, race
 
 SPACE = {
     "precision": ("bf16", 0.3), "compile": ("on", 0.2), "memory_format": ("channels_last", 0.15),
     "allocator": ("retain", 0.1), "optimizer": ("fused", 0.04), "threads": (1, 0.03),
 }  # fmt: skip
+SWITCHED = ("precision", "memory_format", "optimizer", "threads")
 START_S, TIMED_S, COMPILE_S = 1.0, 1.0, 16.0
 
 
@@ -24,13 +25,21 @@ def summed(**gains):
     return lambda changes: sum(gains.get(name, 0.0) for name in changes)
 
 
-def search(log_speed, seed=0, noise=0.03, time_s=300, wrong=None, unchecked=None, fails=None):
+def search(log_speed, seed=0, noise=0.03, time_s=300, wrong=None, unchecked=None, fails=None, switched=()):
     """Gives the winner's changes with its interval, if there is one, and the search. `noise` is each trial's."""
     rng, settings = random.Random(seed), [Setting(name=n, value=v, expected=x) for n, (v, x) in SPACE.items()]
+    for setting in settings:
+        setting.is_switched = setting.name in switched
     tried = [Tried(config=Config(model="toy", threads=2), rounds={0: 0.0}, starting_s=START_S, timed_s=TIMED_S)]
     tuning = Tuning(time_s=time_s, settings=settings, spent_s=START_S + TIMED_S)
 
-    def trial(each):
+    def trial(each, is_switched=False):
+        if is_switched:
+            each.only_switched, each.turns_s = each.only_switched or not each.rounds, TIMED_S / 2
+            each.starting_s, each.timed_s = START_S, TIMED_S
+            tuning.spent_s, tuning.switching_s = tuning.spent_s + each.turns_s, tuning.switching_s + each.turns_s
+            return log_speed(each.changes) + rng.gauss(0, noise)
+        each.only_switched = False
         is_cold = budget.Costs(tuning, tried, tried[0]).is_cold(each)
         each.compile_s = each.compile_s or (COMPILE_S if is_cold else None)
         each.starting_s, each.timed_s = START_S + each.config.compiles * COMPILE_S / 4, TIMED_S
@@ -43,15 +52,17 @@ def search(log_speed, seed=0, noise=0.03, time_s=300, wrong=None, unchecked=None
             break
         if isinstance(move, race.CheckNumerics):
             changes = move.config.changes
+            tuning.leader = changes if move.config.only_switched else tuning.leader
             tried += [move.config] if move.config not in tried else []
             tuning.spent_s += START_S + move.config.config.compiles * COMPILE_S
             found = Numerics(ok=False if wrong in changes else None if unchecked in changes else True)
             race.take_check(move.config, found, tried)
             continue
-        tuning.leader, first = move.leader.changes, trial(move.leader)
+        tuning.leader, first = move.leader.changes, trial(move.leader, move.is_switched)
+        tried += [move.leader] if move.leader not in tried else []
         move.leader.rounds = move.leader.rounds | {number: 0.0}
         for each in move.members:
-            speed = trial(each)
+            speed = trial(each, move.is_switched)
             tried += [each] if each not in tried else []
             if fails in each.changes:
                 race.rule_out(each, tuning.leader, "failed", "It broke.")
@@ -82,14 +93,6 @@ def test_a_kernel_for_16_bits_waits_for_a_leader_that_has_them():
     assert {"precision": "bf16", "attention": "cudnn"} in [each.changes for each in members]
 
 
-def test_all_waste_is_taken_out_at_once_before_any_single_setting():
-    expected = {"gc_collect": 0.9, "allocator": 0.3, "anomaly_detection": 0.1}
-    settings = [Setting(name=name, value="off", expected=gain) for name, gain in expected.items()]
-    baseline = Tried(config=Config(model="toy"), rounds={0: 0.0}, starting_s=START_S, timed_s=TIMED_S)
-    move = move_after_checks(Tuning(time_s=300, settings=settings), [baseline])
-    assert move.members[0].changes == {"gc_collect": "off", "anomaly_detection": "off"}
-
-
 def move_after_checks(tuning, tried, wrong=None):
     while isinstance(move := race.next_move(tuning, tried), race.CheckNumerics):
         tried += [move.config] if move.config not in tried else []
@@ -101,9 +104,9 @@ def outcomes(tuning):
     return {each.name: each.outcome for each in tuning.settings}
 
 
-@pytest.mark.parametrize("noise", [0.005, 0.03, 0.08])
-def test_where_nothing_helps_a_gain_is_claimed_under_once_in_twenty(noise):
-    assert sum(bool(search(summed(), seed, noise, time_s=120)[0]) for seed in range(200)) <= 10
+@pytest.mark.parametrize(("noise", "switched"), [(0.005, ()), (0.03, SWITCHED), (0.08, ())])
+def test_where_nothing_helps_a_gain_is_claimed_under_once_in_twenty(noise, switched):
+    assert sum(bool(search(summed(), seed, noise, time_s=120, switched=switched)[0]) for seed in range(200)) <= 10
 
 
 def test_it_comes_close_to_the_best_and_its_interval_holds_the_truth():
@@ -157,6 +160,40 @@ def test_the_fastest_setting_is_not_named_if_it_is_unsound_and_the_others_still_
         winner, _, tuning, tried = search(speed, seed, noise=0.01, **{fault: "precision"})
         assert (winner.keys(), outcomes(tuning)["precision"]) == ({"memory_format", "allocator"}, outcome)
         assert {each.outcome for each in tried if "precision" in each.changes} == {outcome}
+
+
+def test_switching_needs_one_check_and_its_leader_is_not_called_kept_before_that():
+    winner, _, tuning, tried = search(summed(precision=0.4, memory_format=0.2), noise=0.005, switched=SWITCHED)
+    assert winner == {"precision": "bf16", "memory_format": "channels_last"}
+    (kept,) = (each for each in tried if each.outcome == "kept")
+    assert not kept.only_switched and len({id(each.numerics) for each in tried if each.numerics}) == 1
+    kept.numerics = None
+    conclude(tuning, tried)
+    assert "kept" not in {each.outcome for each in (*tried, *tuning.settings)}
+
+
+@pytest.mark.parametrize("wrong", ["precision", "memory_format", "optimizer"])
+def test_of_the_settings_that_fail_a_check_together_only_the_wrong_one_is_lost(wrong):
+    gains = {"precision": 0.4, "memory_format": 0.2, "optimizer": 0.1}
+    winner, _, tuning, _ = search(summed(**gains), noise=0.005, wrong=wrong, switched=SWITCHED)
+    assert (winner.keys(), outcomes(tuning)[wrong]) == (gains.keys() - {wrong}, "numerics_differ")
+
+
+@pytest.mark.parametrize(("together", "fits"), [(12, True), (1, False)])
+def test_a_script_that_takes_30_s_to_start_fits_five_minutes_if_its_trials_start_together(together, fits):
+    settings = [Setting(name=x, value=SPACE[x][0], expected=0.1, is_switched=True) for x in SWITCHED]
+    tuning = Tuning(time_s=300, spent_s=32, settings=settings, running={}, starts=Starts(together, 30, 3, 2))
+    baseline = Tried(config=Config(model="train.py", script="file"), rounds={0: 0.0}, starting_s=31, timed_s=1)
+    assert (race.least_time_s(tuning, baseline) < 300) == fits
+
+
+@pytest.mark.parametrize(("left_s", "tries"), [(10, [{"compile": "on"}]), (3, None)])
+def test_what_the_proof_leaves_of_the_time_goes_to_a_setting_that_is_untried(left_s, tries):
+    tuning = Tuning(time_s=60, spent_s=60 - left_s, settings=[Setting(name="compile", value="on", expected=0.2)])
+    baseline = Tried(config=Config(model="toy"), rounds={0: 0.0}, starting_s=START_S, timed_s=TIMED_S)
+    move = race.untried(tuning, [baseline])
+    assert (move and [each.changes for each in move.members]) == tries
+    assert not move or move.limits_s[0] < left_s
 
 
 def test_a_failed_check_is_not_escaped_by_changing_the_allocator():
