@@ -13,7 +13,7 @@ from profiler_kit.core.frameworks import DEFAULT_FRAMEWORK
 from profiler_kit.core.measurement import DATA, Measurement
 from profiler_kit.core.search import Changes, Outcome, Starts, Tried, Tuning, differing, label, unswitched
 from profiler_kit.measure.policies import budget, race, space
-from profiler_kit.measure.policies.compare import starting_s
+from profiler_kit.measure.policies.compare import quickest_start_s, starting_s
 from profiler_kit.measure.schedule import held
 from profiler_kit.measure.schedule.jobs import Job
 from profiler_kit.measure.schedule.progress import Measuring
@@ -40,7 +40,7 @@ class RaceRounds:
         tuning.running = None
 
     def job(self, changes: Changes) -> Job:
-        if (key := repr(sorted(changes.items()))) not in self.jobs:
+        if (key := _key(changes)) not in self.jobs:
             self.jobs[key] = job = self.new_job(changes, self._baseline.plan)
             job.log, job.needs = store.folder_of(self._on.progress.run) / LOG_FILE, self._baseline.needs
         return self.jobs[key]
@@ -97,6 +97,13 @@ class RaceRounds:
             self.job(move.leader.changes).loads_ahead = "a loader"
         self._take_fresh([move.leader, *move.members], number)
 
+    def try_again(self, changes: Changes, tried: list[Tried]) -> None:
+        """Forget that any of these settings was given up."""
+        for each in tried:
+            if each.outcome == "out_of_time" and each.blamed and not differing(each.blamed, changes):
+                each.blamed = each.message = None
+                self.jobs.pop(_key(each.changes), None)
+
     def stop(self) -> None:
         """End the running trial, whose memory a fresh one may need."""
         if self._running:
@@ -125,7 +132,7 @@ class RaceRounds:
         trial, summary = measurement.trials[-1], summarize(measurement)
         compile_s, each.waiting = summary.compile_s, space.share(summary, DATA)
         # The first trial under an allocator waits for the framework's import, and later ones are forked.
-        once_s = max(0.0, trial.start_s - min(other.start_s for other in self._baseline.measurement.trials))
+        once_s = max(0.0, quickest_start_s(measurement) - quickest_start_s(self._baseline.measurement))
         if len(measurement.trials) == 1 and compile_s and not measurement.facts.compiler.compile_cache_hits:
             each.compile_s = compile_s
             once_s += (1 - budget.CACHED) * compile_s * budget.has_compile_cache(measurement.config)
@@ -208,6 +215,10 @@ class RaceRounds:
             suspects = own or before | differing(error.now.settings(), error.before.settings())
             is_known = any(x.is_switched and (x.name, x.value) in suspects.items() for x in self._tuning.settings)
             self._never_switch(suspects if is_known else None)
+
+
+def _key(changes: Changes) -> str:
+    return repr(sorted(changes.items()))
 
 
 def is_late(job: Job) -> bool:

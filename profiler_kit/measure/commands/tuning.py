@@ -17,7 +17,7 @@ from profiler_kit.core.config import MIN_ROUNDS
 from profiler_kit.core.edits import CannotEdit, Edits
 from profiler_kit.core.errors import ProfkitError
 from profiler_kit.core.result import Run
-from profiler_kit.core.search import Tried, Tuning, label
+from profiler_kit.core.search import Changes, Tried, Tuning, label
 from profiler_kit.measure.commands import patching
 from profiler_kit.measure.commands.race_rounds import LOG_FILE, RaceRounds, is_late, problem_of
 from profiler_kit.measure.policies import budget, long_trial, proof, race, space
@@ -274,13 +274,16 @@ class Tuner:
 
     def _try_the_rest(self) -> None:
         """The time that the proof has left goes to the settings that are still untried. The answer stays."""
-        tuning = self._tuning
+        tuning, had_their_try = self._tuning, list[Changes]()
         self._tick()
-        while tuning.stage == "done" and (move := race.untried(tuning, self._tried)):
+        while tuning.stage == "done" and (move := race.untried(tuning, self._tried, had_their_try)):
             kept = [each for each in tuning.settings if each.outcome == "kept"]
             finalists = [each for each in self._tried if each.changes in (tuning.leader, tuning.finalist)]
             proven = [(each, each.speedup) for each in (*kept, *finalists)]
+            for member in move.members:
+                self._rounds.try_again(member.changes, self._tried)
             self._take_round(move)
+            had_their_try += [each.changes for each in move.members if each.blamed is not None]
             conclude(tuning, self._tried)
             for each, speedup in proven:
                 each.speedup = speedup

@@ -124,9 +124,14 @@ def timed_s(measurement: Measurement) -> float:
     return sum(block.wall_s for block in blocks_of(measurement))
 
 
+def quickest_start_s(measurement: Measurement) -> float:
+    return min(trial.start_s for trial in measurement.trials)
+
+
 def starting_s(measurement: Measurement) -> float:
-    """What its latest trial took before the timed steps."""
-    return _starting_s(measurement.trials[-1])
+    """What its latest trial took before the timed steps, with the quickest start: others may have shared the cores."""
+    trial = measurement.trials[-1]
+    return _starting_s(trial) - trial.start_s + quickest_start_s(measurement)
 
 
 def _starting_s(trial: Trial) -> float:

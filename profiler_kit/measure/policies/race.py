@@ -108,12 +108,13 @@ def sound_leader(tuning: Tuning, tried: list[Tried]) -> Tried:
     return leader
 
 
-def untried(tuning: Tuning, tried: list[Tried]) -> Race | None:
+def untried(tuning: Tuning, tried: list[Tried], but: list[Changes]) -> Race | None:
     """A round for settings that the race had no time for, if the proof has left enough to start it."""
     standings = Standings(tried, tuning.leader)
     leader, costs = standings.leader, Costs(tuning, tried, standings.leader)
-    late = (each for each in tuning.settings if each.outcome == "out_of_time" and not (each.speedup or each.message))
+    late = (each for each in tuning.settings if each.outcome == "out_of_time" and not each.speedup)
     configs = [_tried(standings, changed(leader.changes, each.name, each.value)) for each in late]
+    configs = [each for each in configs if each.changes not in but]
     switched = [each for each in configs if _can_take_turns(each, leader, tuning)][:MOST_IN_A_ROUND]
     if switched and costs.turns(switched) < left_s(tuning):
         return Race(leader, switched, [left_s(tuning)] * len(switched), is_switched=True)

@@ -58,7 +58,7 @@ def start_together(site: Site, now: Wanted, later: Wanted) -> None:
         else:
             missing.append((job, request))
     drop(site, unwanted)
-    if not (missing and missing[0] in now):
+    if not (missing and missing[0] in now and missing[0][0].needs.start_cpu_s):
         return
     count = most_together([job for job, _ in missing], free_memory(site)) - len(site.held)
     if count < 2 or len(batch := missing[:count]) < 2:

@@ -10,7 +10,7 @@ from msgspec import structs
 from profiler_kit.analysis.summary import blocks_of, counted_steps
 from profiler_kit.core import messages as m
 from profiler_kit.core.measurement import Observation
-from profiler_kit.measure.policies.compare import least_rounds, starting_s
+from profiler_kit.measure.policies.compare import least_rounds, quickest_start_s, starting_s
 from profiler_kit.measure.policies.long_trial import long_trial
 from profiler_kit.measure.schedule import held, samples, turns
 from profiler_kit.measure.schedule.inspection import count_more_steps, inspect
@@ -53,7 +53,7 @@ class Rounds:
 
     def starting_s(self, members: list[Job]) -> float:
         """What their next round should take before its timed steps."""
-        starts = [job.measurement.trials[-1].start_s for job in members]
+        starts = [quickest_start_s(job.measurement) for job in members]
         together_s = 0.0 if self._are_held else max(starts) if self._start_together else sum(starts)
         return sum(starting_s(job.measurement) for job in members) - sum(starts) + together_s
 

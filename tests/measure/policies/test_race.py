@@ -191,7 +191,7 @@ def test_a_script_that_takes_30_s_to_start_fits_five_minutes_if_its_trials_start
 def test_what_the_proof_leaves_of_the_time_goes_to_a_setting_that_is_untried(left_s, tries):
     tuning = Tuning(time_s=60, spent_s=60 - left_s, settings=[Setting(name="compile", value="on", expected=0.2)])
     baseline = Tried(config=Config(model="toy"), rounds={0: 0.0}, starting_s=START_S, timed_s=TIMED_S)
-    move = race.untried(tuning, [baseline])
+    move = race.untried(tuning, [baseline], [])
     assert (move and [each.changes for each in move.members]) == tries
     assert not move or move.limits_s[0] < left_s
 
