@@ -18,6 +18,7 @@ from profiler_kit.runtime.backends.pytorch.mistakes.anomaly import AnomalyTimer
 from profiler_kit.runtime.backends.pytorch.mistakes.attention import AttentionFinder
 from profiler_kit.runtime.backends.pytorch.mistakes.parameter_groups import GroupTimer
 from profiler_kit.runtime.backends.pytorch.mistakes.switched_on import on_switching_on
+from profiler_kit.runtime.clock import OURS
 from profiler_kit.runtime.drivers.steps import StepFinder
 
 _ALWAYS_WAIT = ("_local_scalar_dense", "nonzero", "masked_select", "equal", "_unique2", "unique_consecutive")
@@ -26,6 +27,7 @@ _ALWAYS_WAIT = ("_local_scalar_dense", "nonzero", "masked_select", "equal", "_un
 class MistakeSearch:
     def __init__(self, steps: StepFinder) -> None:
         patches.require(patches.MISTAKES, patches.CACHES)
+        self._clock = steps.loop.clock
         self._first_steps: ExitStack | None = None
         self._anomaly = AnomalyTimer(lambda: steps.loop.steps_seen)
         self._groups, self._attention = GroupTimer(), AttentionFinder()
@@ -57,6 +59,8 @@ class MistakeSearch:
         self._attention, self._waits, self._copies = AttentionFinder(), Counter(), CopiesToGpu()
 
     def _see(self, func: Any, args: Any, kwargs: dict[str, Any], output: Any) -> None:
+        if self._clock.phase == OURS:
+            return
         with faults.ignored():  # An unusual tensor costs a finding, and not the count.
             self._anomaly.see(name := name_of(func), args)
             self._attention.see(func, args, kwargs, output)
