@@ -52,6 +52,21 @@ def test_a_precision_and_the_settings_of_the_process_are_undone():
     assert torch.get_num_threads() < before and not torch.are_deterministic_algorithms_enabled()
 
 
+def test_the_attention_kernel_is_switched_and_undone(monkeypatch):
+    monkeypatch.setattr("profiler_kit.runtime.backends.pytorch.tracing.graphs", lambda: 0)
+    switcher, order, inputs = (
+        started()[1],
+        torch._C._get_sdp_priority_order(),
+        torch.ones(3, 1, 1, 4, 8).requires_grad_(),
+    )
+    for kernel in ("math", "cudnn", None):
+        config = BASE.with_settings({"attention": kernel})
+        assert switcher.can_switch(config)
+        switcher.switch(config)
+        node = nn.functional.scaled_dot_product_attention(*inputs).grad_fn.name()
+        assert (("Flash" in node), torch._C._get_sdp_priority_order() == order) == (kernel != "math", kernel != "cudnn")
+
+
 def test_what_a_script_switches_on_meanwhile_is_on_afterwards():
     switcher = started()[1]
     switcher.switch(BASE.with_settings({"anomaly_detection": "off", "gc_freeze": "on"}))

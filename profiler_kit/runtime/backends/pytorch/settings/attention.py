@@ -3,6 +3,7 @@
 import ast
 import sys
 from collections.abc import Iterator
+from contextlib import contextmanager
 from typing import Any
 
 import torch
@@ -10,11 +11,13 @@ from torch import nn
 from torch.nn.attention import SDPBackend
 
 from profiler_kit.core.config import Config
-from profiler_kit.core.edits import CannotEdit
+from profiler_kit.core.edits import Argument, CannotEdit
 from profiler_kit.core.errors import Unsupported
 from profiler_kit.core.facts import Facts
+from profiler_kit.runtime.backends.pytorch import tracing
 from profiler_kit.runtime.backends.pytorch.settings.followed_script import FollowedScript
 from profiler_kit.runtime.backends.pytorch.settings.recipes import Recipe
+from profiler_kit.runtime.backends.pytorch.settings.running import Running
 from profiler_kit.runtime.backends.pytorch.settings.script_editor import ScriptEditor
 from profiler_kit.runtime.backends.pytorch.settings.setting import TorchSetting
 
@@ -43,13 +46,17 @@ def _cudnn_first() -> list[int]:
     return sorted(torch._C._get_sdp_priority_order(), key=lambda kernel: kernel != int(SDPBackend.CUDNN_ATTENTION))
 
 
+def _prefer(kernel: str) -> None:
+    for name in _AHEAD_OF[kernel]:
+        getattr(torch.backends.cuda, f"enable_{name}_sdp")(False)
+    if kernel == "cudnn":
+        torch._C._set_sdp_priority_order(_cudnn_first())
+
+
 def apply(config: Config) -> None:
     if config.attention not in _AHEAD_OF:
         return
-    for name in _AHEAD_OF[config.attention]:
-        getattr(torch.backends.cuda, f"enable_{name}_sdp")(False)
-    if config.attention == "cudnn":
-        torch._C._set_sdp_priority_order(_cudnn_first())
+    _prefer(config.attention)
     if _HAS_CACHE_TAG:  # The compiler's cache does not tell the kernels apart.
         torch.compiler.config.cache_key_tag += config.attention
 
@@ -86,6 +93,14 @@ def _eager_models(module: nn.Module) -> list[Any]:
     return [each for each in models if each.config._attn_implementation == "eager"]
 
 
+def _reasons_to_stay_eager(models: list[Any]) -> Iterator[str]:
+    for model in models:
+        if needs := next((name for name in _NEEDS_EAGER if getattr(model.config, name, None)), None):
+            yield f"{type(model).__name__} needs eager attention for its {needs}."
+        elif not (model._supports_sdpa and hasattr(model, "set_attn_implementation")):
+            yield f"{type(model).__name__} cannot switch from eager attention."
+
+
 class ScriptAttention:
     def __init__(self, script: FollowedScript) -> None:
         self._switched: set[int] = set()
@@ -94,11 +109,7 @@ class ScriptAttention:
 
     def _leave_eager(self, module: nn.Module) -> None:
         models = _eager_models(module)
-        for model in models:
-            if needs := next((name for name in _NEEDS_EAGER if getattr(model.config, name, None)), None):
-                self._refusal = f"{type(model).__name__} needs eager attention for its {needs}."
-            elif not (model._supports_sdpa and hasattr(model, "set_attn_implementation")):
-                self._refusal = f"{type(model).__name__} cannot switch from eager attention."
+        self._refusal = self._refusal or next(_reasons_to_stay_eager(models), None)
         for model in () if self._refusal else models:
             model.set_attn_implementation("sdpa")
             self._switched.add(id(model))
@@ -123,7 +134,10 @@ class ScriptAttention:
         files = editor.files_with("attn_implementation")
         found = [(file, x) for file in files for x in file.nodes if isinstance(x, ast.keyword)]
         given = [(file, x.value) for file, x in found if x.arg == "attn_implementation"]
-        if len(given) == 1:
+        flags = ("--attn_implementation", "--attn-implementation")
+        if typed := next((flag for word in sys.argv if (flag := word.partition("=")[0]) in flags), None):
+            editor.give_argument(Argument(flags, (typed, "sdpa")))
+        elif len(given) == 1:
             editor.set_value(*given[0], "sdpa")
         else:
             editor.after_each_model(self._switching_lines)
@@ -136,4 +150,37 @@ class ScriptAttention:
         return [f'{owner}.set_attn_implementation("sdpa")' for owner in owners]
 
 
-SETTING = TorchSetting(check=check, apply_to_process=apply, verify=verify, write=write, in_script=ScriptAttention)
+def _eager_in(running: Running) -> list[Any]:
+    return [each for model in running.models() for each in _eager_models(model)] if running.config.script else []
+
+
+@contextmanager
+def switch(config: Config, running: Running) -> Iterator[None]:
+    were_on = {name: getattr(torch.backends.cuda, f"{name}_sdp_enabled")() for name in _AHEAD_OF["math"]}
+    order, models = torch._C._get_sdp_priority_order(), _eager_in(running)
+    if config.attention in _AHEAD_OF:
+        _prefer(config.attention)
+    for model in models:
+        model.set_attn_implementation("sdpa")
+    yield
+    for model in models:
+        model.set_attn_implementation("eager")
+    for name, was_on in were_on.items():
+        getattr(torch.backends.cuda, f"enable_{name}_sdp")(was_on)
+    torch._C._set_sdp_priority_order(order)
+
+
+def can_switch(config: Config, running: Running) -> bool:
+    """Compiled code keeps its kernel."""
+    return not (running.config.attention or tracing.graphs() or any(_reasons_to_stay_eager(_eager_in(running))))
+
+
+SETTING = TorchSetting(
+    check=check,
+    apply_to_process=apply,
+    verify=verify,
+    write=write,
+    in_script=ScriptAttention,
+    switch=switch,
+    can_switch=can_switch,
+)
