@@ -113,11 +113,11 @@ class Editor:
             line -= 1
         self._pending.edits.append(self._insertion(file, file.line_start(line), self._indent(file, statement), lines))
 
-    def at_start(self, module: str, lines: list[str]) -> None:
-        """After the main file's imports, so that a process which imports that file anew runs them too."""
+    def at_start(self, module: str, lines: list[str], file: SourceFile | None = None) -> None:
+        """After a file's imports, or else the main file's, so that a process which imports it anew runs them too."""
         if not self._paths:
             raise CannotEdit("the script is a library's")
-        file = self.file(self._paths[0])
+        file = file or self.file(self._paths[0])
         imports = [each for each in file.tree.body if isinstance(each, IMPORTS)]
         if not imports:
             raise CannotEdit(f"{file.name} has no imports at its top")

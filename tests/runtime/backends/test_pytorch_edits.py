@@ -156,6 +156,41 @@ def test_an_edit_that_could_do_harm_is_left_out():
     assert all(reason in edits.left_out[name] for name, reason in zip(settings, reasons, strict=True))
 
 
+CLIPPING = """\
+import torch
+torch.manual_seed(0)
+model = torch.nn.Linear(4, 1)
+optimizer = torch.optim.SGD(model.parameters(), lr=0.1)
+for step, x in enumerate(torch.randn(24, 2, 4)):
+    loss = model(x).square().mean()
+    (loss / 2).backward()
+    if step % 2:
+        torch.nn.utils.clip_grad_norm_(model.parameters(), 0.5)
+        optimizer.step()
+        optimizer.zero_grad()
+seen = model.weight.tolist()
+"""
+
+
+@pytest.mark.parametrize("source", [CLIPPING, CLIPPING.replace("    if step % 2:\n", "").replace(8 * " ", 4 * " ")])
+def test_fp16_gets_a_scaler_that_unscales_before_clipping(source):
+    edits, text, outside = patched(source, {"precision": "fp16"})
+    assert "grad_scaler.scale(loss / 2).backward()" in text and run_alone(edits) == outside
+
+
+@pytest.mark.parametrize(
+    ("old", "new", "reason"),
+    [
+        ("    if step", "    norm = model.weight.grad.norm()\n    if step", "still adding up"),
+        ("        optimizer.step", "        if loss.isnan(): continue\n        optimizer.step", "may leave out"),
+        ("seen =", "optimizer.step()\nseen =", "one plain backward and step"),
+    ],
+)
+def test_fp16_is_left_out_where_a_scaler_would_change_the_loop(old, new, reason):
+    edits, text, _ = patched(source := CLIPPING.replace(old, new), {"precision": "fp16"})
+    assert text == source and reason in edits.left_out["precision"]
+
+
 def test_an_edit_uses_the_scripts_name_for_the_model_and_leaves_its_strings_alone():
     source = """\
 import torch
@@ -190,6 +225,21 @@ seen = model.config._attn_implementation, loss.item()
 def test_a_hugging_face_model_leaves_eager_attention_by_its_own_option():
     edits, text, outside = patched(EAGER, {"attention": "sdpa"})
     assert text == EAGER.replace('"eager"', '"sdpa"') and run_alone(edits) == outside and outside[0] == "sdpa"
+
+
+@pytest.mark.slow
+def test_hugging_faces_trainer_gets_its_own_options():
+    source = EAGER.partition("optimizer, tokens")[0].replace(', attn_implementation="eager"', "")
+    source = source.replace("**sizes)", '**sizes, **{"attn_implementation": "eager"})')
+    source += """\
+arguments = transformers.TrainingArguments("out", max_steps=8, optim="adamw_torch", use_cpu=True, save_strategy="no")
+rows = [dict.fromkeys(("input_ids", "labels"), torch.arange(4))] * 64
+(trainer := transformers.Trainer(model, arguments, train_dataset=rows)).train()
+seen = model.config._attn_implementation, trainer.optimizer.defaults["fused"], trainer.accelerator.mixed_precision
+"""
+    edits, text, _ = patched(source, {"attention": "sdpa", "optimizer": "fused", "precision": "bf16"})
+    assert 'model.set_attn_implementation("sdpa")' in text and "bf16=True" in text
+    assert run_alone(edits) == ("sdpa", True, "bf16")
 
 
 @pytest.mark.slow

@@ -16,6 +16,7 @@ from profiler_kit.runtime.backends.pytorch.hooks.models import Model, Models
 from profiler_kit.runtime.backends.pytorch.sampling import lost_writes, randomness, rounding, state, targets, users_code
 from profiler_kit.runtime.backends.pytorch.sampling.loaders import LoaderSampler
 from profiler_kit.runtime.backends.pytorch.settings import switches
+from profiler_kit.runtime.backends.pytorch.settings.running import FIRST_SCALE
 from profiler_kit.runtime.drivers.steps import StepFinder
 
 Function = Callable[..., Any]
@@ -36,10 +37,14 @@ class ScriptSampler:
         """Those of the weights, and of the autocasts that were entered."""
 
         self._bits = 23
+        self._scale = 1.0
+        """By which a GradScaler has multiplied the next backward's loss."""
+
         for_life = ExitStack()
         patches.require(patches.NUMERICS)
         patches.patch("torch.autograd._engine_run_backward", self._backward)
         patches.patch("torch.autocast.__enter__", self._note_autocast)
+        patches.patch("torch.amp.GradScaler.scale", self._note_scale)
         randomness.align_draws(for_life, compiles=config.compiles)
         if self._rounded_to:
             rounding.round_in_layers(self._rounded_to, for_life)
@@ -82,6 +87,12 @@ class ScriptSampler:
             self._dtypes.add(context.fast_dtype)
         return original(context)
 
+    def _note_scale(self, original: Function, scaler: Any, *args: Any, **kwargs: Any) -> Any:
+        if scaler.get_scale() > FIRST_SCALE:
+            scaler.load_state_dict(scaler.state_dict() | {"scale": FIRST_SCALE})
+        self._scale = scaler.get_scale()
+        return original(scaler, *args, **kwargs)
+
     def _backward(self, original: Function, outputs: Any, *args: Any, **kwargs: Any) -> Any:
         if self._in_backward or self._models.running or STEPS in self._states or targets.is_being_traced():
             return original(outputs, *args, **kwargs)
@@ -90,15 +101,20 @@ class ScriptSampler:
             gradients = original(outputs, *args, **kwargs)
         finally:
             self._in_backward = False
-        losses = [each for each in outputs if isinstance(each, Tensor) and each.numel() == 1]
+        scale, self._scale = self._scale, 1.0
+
+        def unscaled(tensor: Tensor) -> Tensor:
+            return tensor if scale == 1 else tensor.detach() / scale
+
+        losses = [unscaled(each) for each in outputs if isinstance(each, Tensor) and each.numel() == 1]
         self._losses += [each.item() for each in losses if each.is_floating_point()]
         weights = {name: it.grad for name, (_, it) in self._tensors().items() if it.is_leaf and it.grad is not None}
         for name, gradient in weights.items():
-            self._snapshots.note_gradient(name, gradient)
+            self._snapshots.note_gradient(name, unscaled(gradient))
         if self._in_first_step:
             self._first_step["loss"] += map(state.spread, losses)
             found = weights.values() or gradients or ()
-            self._first_step["gradients"] = [state.spread(each) for each in found if each is not None]
+            self._first_step["gradients"] = [state.spread(unscaled(each)) for each in found if each is not None]
         return gradients
 
     def _tensors(self, of: Callable[[str, nn.Module], state.Named] = state.of_model) -> state.Named:

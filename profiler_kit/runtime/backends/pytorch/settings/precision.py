@@ -23,6 +23,7 @@ from profiler_kit.runtime.backends.pytorch.settings import switches
 from profiler_kit.runtime.backends.pytorch.settings.followed_script import FollowedScript
 from profiler_kit.runtime.backends.pytorch.settings.recipes import Recipe
 from profiler_kit.runtime.backends.pytorch.settings.running import Running
+from profiler_kit.runtime.backends.pytorch.settings.scaler_edits import ScalerEdits
 from profiler_kit.runtime.backends.pytorch.settings.script_editor import ScriptEditor
 from profiler_kit.runtime.backends.pytorch.settings.setting import MakeWrapper, Parts, TorchSetting
 from profiler_kit.runtime.faults import Function
@@ -102,6 +103,7 @@ class ScriptPrecision:
                 script.steps, lambda: script.models.weights(), 2.0**10 if script.checks_numerics else 2.0**16
             )
             script.on_new_model.append(self._check_scaling)
+            self._scaler_edits = ScalerEdits(script)
         if script.config.is_mixed:
             replicas.around_replicas(lambda: _autocast(self._running) if self._running else nullcontext())
             script.wrappers.append(self._wrapper)
@@ -175,7 +177,7 @@ class ScriptPrecision:
         if takes_it and editor.is_lightning:
             return editor.give_trainer("precision", f"{config.precision.lstrip('fp')}-mixed")
         if config.uses_scaler:
-            raise CannotEdit("fp16 needs a torch.amp.GradScaler around backward and the update, besides an autocast")
+            self._scaler_edits.add(editor, torch.device(config.device).type)
         for model in editor.models:
             if not model.called_at or not all(model.called_at.values()):
                 raise CannotEdit(f"a library calls {model.name}")
