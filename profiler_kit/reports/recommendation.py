@@ -95,7 +95,7 @@ def _patch_commands(run: Run, script: Script, config: Config, patched: Patched) 
     path = os.path.abspath(run.patch)
     path = path if patched.folder else path.removeprefix(os.path.join(os.getcwd(), ""))
     apply = ["git", *(["-C", patched.folder] if patched.folder else []), "apply", re.sub("^-", "./-", path)]
-    proof = "The patched script was run, but not timed."
+    proof = "The speed-up is of the settings as profkit applies them. The patched script was run, but not timed."
     proof = "The fresh rounds ran the patched script." if run.tuning else proof
     return _commands(f"{proof} This makes the edits, and trains with it:", [" ".join(map(shell.quote, apply))], words)
 
