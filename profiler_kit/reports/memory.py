@@ -1,7 +1,7 @@
 """What to say about a step's tensors."""
 
 from profiler_kit.core.memory import KINDS, ModuleMemory, TensorMemory
-from profiler_kit.reports.document import Bar, KeyValues, Part, Table
+from profiler_kit.reports.document import Bar, KeyValues, Part, Table, as_detail, first_rows
 from profiler_kit.reports.text import joined, percent, scaled
 
 Row = list[str | Bar]
@@ -24,7 +24,7 @@ def split(memory: TensorMemory) -> list[Part]:
         if size or most[kind]
     ]
     total: Row = [f"all, in {memory.peak_phase}", "", scaled(peak, "B"), ""]
-    return [Table(["Tensors", "At most", "At the peak", ""], [*rows, total], "lrrl")]
+    return [Table(["Tensors", "At most", "At the peak", ""], [*rows, total], "lrrl", detail=1)]
 
 
 def holders(memory: TensorMemory, top: int) -> list[Part]:
@@ -36,7 +36,8 @@ def holders(memory: TensorMemory, top: int) -> list[Part]:
         ]
         for each in layers(memory)[:top]
     ]
-    return [*([Table(["Most activations", "Size", "Share"], modules, "wrr")] if modules else []), *largest(memory, top)]
+    most = first_rows(Table(["Most activations", "Size", "Share"], modules, "wrr"), 2, 2, 2, 4, 4)
+    return [*([most] if modules else []), *as_detail(3, largest(memory, top))]
 
 
 def largest(memory: TensorMemory, top: int) -> list[Part]:
