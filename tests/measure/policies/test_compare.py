@@ -123,9 +123,10 @@ def test_only_the_close_call_among_several_gets_more_time():
     assert timed_s(group[1]) > 15 and timed_s(group[2]) == pytest.approx(10)
 
 
+@pytest.mark.slow
 def test_intervals_cover_the_truth_though_close_calls_go_on():
     rng = random.Random(6)
-    groups = (simulate(2, lambda *_: rng.gauss(0, 0.013), default_time=True)[0] for _ in range(200))
+    groups = (simulate(2, lambda *_: rng.gauss(0, 0.013), default_time=True)[0] for _ in range(500))
     found = [compare_paired(*group, 1, 0.02, None) for group in groups]
     assert sum(each.low <= 1 <= each.high for each in found) >= 0.92 * len(found)
     assert sum(each.verdict == "same" for each in found) >= 0.9 * len(found)
