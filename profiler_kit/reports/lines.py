@@ -5,6 +5,7 @@ from itertools import chain, repeat
 from profiler_kit.analysis.lines import by_line
 from profiler_kit.core.lines import Line, LineChange, place
 from profiler_kit.core.result import Result
+from profiler_kit.core.source import LONGEST
 from profiler_kit.reports import headlines
 from profiler_kit.reports.document import VERBOSE, Bar, Paragraph, Part, Table
 from profiler_kit.reports.text import duration, percent, shortened, signed
@@ -14,8 +15,11 @@ SOURCE_WIDTH = 48
 """What fits beside the figures at 80 columns. The report has the whole line."""
 
 
-def table(result: Result, most: int, whose: str = "", *, narrow: bool = False, width: int = SOURCE_WIDTH) -> list[Part]:
-    """`narrow` leaves out what a line calls where that would take a row more at 80 columns."""
+def table(result: Result, most: int, whose: str = "", *, narrow: bool = False, wide: bool = False) -> list[Part]:
+    """`narrow` leaves out what a line calls where that would take a row more at 80 columns.
+
+    `wide` gives each line one row, with its whole source and all its phases.
+    """
     groups = [x for x in by_line(result.corrected().lines)[:most] if sum(each.share for each in x) >= WORTH_A_ROW]
     if not groups:
         why = result.unavailable.get("lines")
@@ -26,15 +30,19 @@ def table(result: Result, most: int, whose: str = "", *, narrow: bool = False, w
     for group in groups:
         level = next(next_levels, VERBOSE) if group[0].phase in dominant else VERBOSE
         level = 1 if sum(each.share for each in group) >= WORTH_THE_SCREEN else level
+        if wide:
+            rows.append(_wide_row(group))
+            levels.append(level)
+            continue
         # A line with several phases has its source in the second one's row.
-        texts = chain(_described(group, narrow, width).split("\n", len(group) - 1), repeat(""))
+        texts = chain(_described(group, narrow, SOURCE_WIDTH).split("\n", len(group) - 1), repeat(""))
         for text, each in zip(texts, group, strict=False):
             rows.append([text, each.phase, duration(each.ms_per_step), percent(each.share)])
             levels.append(level if text or each.share >= WORTH_A_ROW else VERBOSE)
     samples = result.sampled.samples if result.sampled else 0
     rough = f"From only {samples} samples, so these times are rough. More steps give more."
     return [
-        Table([f"Slowest lines{whose}", "Phase", "Time", "Share"], rows, "wlrr", detail=levels),
+        Table([f"Slowest lines{whose}", "Phase", "Time", "Share"], rows, "wwrr" if wide else "wlrr", detail=levels),
         *([Paragraph(rough, quiet=True, detail=min(levels))] if samples < FEW_SAMPLES else []),
     ]
 
@@ -46,6 +54,12 @@ def changes(moved: list[LineChange]) -> str:
         f"{signed(each.ms)} ms at {place(each.file, each.line)}: {shortened(each.source, SOURCE_WIDTH)}"
         for each in moved
     )
+
+
+def _wide_row(group: list[Line]) -> list[str | Bar]:
+    phases = "\n".join(f"{each.phase} {percent(each.share)}" if len(group) > 1 else each.phase for each in group)
+    ms, share = sum(each.ms_per_step for each in group), sum(each.share for each in group)
+    return [_described(group, False, LONGEST), phases, duration(ms), percent(share)]
 
 
 def _described(group: list[Line], narrow: bool, width: int) -> str:

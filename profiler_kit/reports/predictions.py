@@ -39,7 +39,7 @@ def headline(found: Predictions) -> str:
     if not judged:
         needs = sorted(each.needed_bytes or 0 for each in known.values())
         span = joined(dict.fromkeys(scaled(size, "B") for size in (needs[0], needs[-1])), " to ")
-        return f"A step needs {span} of memory"
+        return f"A step needs {span} of memory, with its spare"
     room = scaled(found.fit_bytes, "B")
     if len(found.results) == 1:
         return _verdict(found.results[0], room)
@@ -81,12 +81,12 @@ def side_by_side(found: Predictions) -> Table:
         [
             str(number),
             name,
-            *(scaled(getattr(each.tensor_memory, f"{figure}_bytes", None), "B") for figure in figures),
             *([DASH if each.safe_batch is None else f"{each.safe_batch:,}"] if found.fit_bytes else []),
+            *(scaled(getattr(each.tensor_memory, f"{figure}_bytes", None), "B") for figure in figures),
         ]
         for number, (name, each) in enumerate(zip(names(found), found.results, strict=True), 1)
     ]
-    columns = ["#", "Config", "Peak", "Params", "Grads", "Optim.", "Activ.", *["Safe batch"] * bool(found.fit_bytes)]
+    columns = ["#", "Config", *["Safe batch"] * bool(found.fit_bytes), "Peak", "Params", "Grads", "Optim.", "Activ."]
     return Table(columns, rows, "rw" + "r" * (len(columns) - 2))
 
 

@@ -24,7 +24,7 @@ from profiler_kit.core.result import Run
 from profiler_kit.core.secrets import hide_text
 from profiler_kit.storage import store
 from profiler_kit.tracking import mlflow
-from profiler_kit.tracking.tensorboard import PROFILE_SESSION
+from profiler_kit.tracking.tensorboard import PROFILE_SESSION, write_events
 
 HOST = "127.0.0.1"
 START_TIMEOUT_S = 180
@@ -96,6 +96,8 @@ def start_viewers(run: Run, uri: str | None) -> Viewers:
     """One viewer's failure leaves the other running."""
     folder, servers, failures = store.folder_of(run), list[Server](), list[ProfkitError]()
     links: dict[str, str] = {}
+    with suppress(OSError, store.InUse), store.claimed(folder):
+        write_events(run)  # Those of an earlier release have other columns.
     with ExitStack() as stack:
         # This run alone: HParams takes its columns from the first run that it finds.
         command = [f"{__package__}.tensorboard_server", "--logdir", str(folder), "--load_fast=false"]

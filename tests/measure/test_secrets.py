@@ -5,11 +5,15 @@ import os
 import subprocess
 import sys
 from pathlib import Path
+from types import SimpleNamespace
 
 import pytest
+from support import made_up
 from support.program import MARK, PROFKIT, marked_processes, profkit, wait_for
 
 import profiler_kit
+from profiler_kit.core.edits import Edit, Edits, Patched, read_source
+from profiler_kit.measure.commands import patching
 
 TRAIN = """
 import os, sys, time
@@ -92,3 +96,15 @@ def test_a_profilers_notes_quote_none(monkeypatch):
 def test_an_error_of_ours_quotes_none():
     done = profkit("run", "--env", "API_KEY=hunter2", "--steps", "hunter2", "train.py", cwd=".")
     assert (done.returncode, done.stderr) == (2, "error: --steps must be a number, not '***'.\n")
+
+
+def test_the_stored_diff_hides_a_secret_that_the_patch_has_to_quote():
+    Path("train.py").write_text('password = "hunter2hunter2"\nworkers = 0\n')
+    file = str(Path("train.py").resolve())
+    text, _, digest = read_source(file)
+    run = made_up.run(made_up.result([1.0]))
+    run.folder, run.patched = ".", Patched(result=0, settings=["workers"])
+    edits = Edits(edits=[Edit(file, len(text) - 2, len(text) - 1, "2")], digests={file: digest})
+    patching.publish(edits, SimpleNamespace(progress=SimpleNamespace(run=run)))
+    assert "hunter2" in Path(run.patch).read_text()
+    assert run.patched.diff[3:] == [' password = "***"', "-workers = 0", "+workers = 2"]

@@ -133,10 +133,14 @@ BROKEN_WORDS = """() => {
 }"""
 
 
+def broken_words(page):
+    return [word for word in page.evaluate(BROKEN_WORDS) if word.strip("abcdef")]  # A digest has no words.
+
+
 def test_no_word_is_broken_on_a_phone(report):
     report.set_viewport_size({"width": 400, "height": 700})
     report.evaluate("document.querySelectorAll('details').forEach(each => each.open = true)")
-    assert [word for word in report.evaluate(BROKEN_WORDS) if word.strip("abcdef")] == []
+    assert broken_words(report) == []
 
 
 @pytest.mark.parametrize("in_frame", [False, True])
@@ -158,6 +162,10 @@ def test_a_patch_is_a_diff_and_code_is_copied_as_it_is(visit, in_frame):
         page.locator("textarea").clear()
         page.keyboard.press("Control+V")
         assert page.locator("textarea").input_value() == text
+    button = header.locator(".code button").last
+    button.evaluate("() => { document.execCommand = () => false; }")
+    button.click()
+    assert "Selected" in button.inner_text() and button.evaluate("String(getSelection())").strip() == commands
 
 
 @pytest.mark.parametrize(
@@ -182,7 +190,10 @@ def test_a_prediction_says_yes_or_no_and_draws_its_layers(visit, batch, said):
 
 def test_a_scripts_source_has_the_time_beside_its_lines(visit):
     copy_runs(LATER)
-    found, text = load_run("script"), {7: "for x in loader:", 8: "    loss = f(x < 1)", 40: "far away"}
+    found, text = (
+        load_run("script"),
+        {7: "for x in loader:", 8: "    loss = nn.functional.cross_entropy(model(x < 1))", 40: "far away"},
+    )
     slow = [
         Line(file="train.py", line=8, source=text[8], function="<module>", phase=x, ms_per_step=2, share=0.3)
         for x in ("forward", "backward")
@@ -190,8 +201,18 @@ def test_a_scripts_source_has_the_time_beside_its_lines(visit):
     sampled = SampledLines(steps=9, samples=500, lines=slow, source={"train.py": text})
     found.results[0] = structs.replace(found.results[0], lines=slow, sampled=sampled)
     Path("report.html").write_text(render(page_of(found)))
-    rows = visit("report.html").locator(".source > div").all()
-    assert [row.locator("span").all_text_contents() for row in rows] == [
+    page = visit("report.html")
+    page.set_viewport_size({"width": 400, "height": 700})
+    assert broken_words(page) == []
+    cells = page.locator("#tab-1-lines td").all_text_contents()
+    assert [cell.strip() for cell in cells] == [
+        f"train.py:8\n  {text[8]}",
+        "forward 30%\nbackward 30%",
+        "4.00 ms",
+        "60%",
+    ]
+    rows = page.locator(".source > div").all()
+    assert [row.locator("> span").all_text_contents() for row in rows] == [
         ["", "7", text[7]],
         ["4.00 ms 60%", "8", text[8]],
     ]

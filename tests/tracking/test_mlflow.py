@@ -55,7 +55,7 @@ def test_the_parent_has_the_winners_figures_and_the_baseline_is_marked(client, u
     parent, baseline, winner = (client.get_run(each).data for each in ids)
     assert parent.metrics["step_time_ms"] == winner.metrics["step_time_ms"] == run.results[1].step_time_ms
     assert parent.metrics["speedup"] == run.results[1].comparison.speedup
-    assert (parent.params["arg.pause_ms"], parent.tags["profkit.best"]) == ("5", run.results[1].label)
+    assert (parent.params["arg.pause_ms"], parent.tags["profkit.best"]) == ("5", "pause_ms=5")
     assert [each.tags["profkit.verdict"] for each in (parent, baseline)] == ["faster", "baseline"]
     assert baseline.metrics.keys() == winner.metrics.keys()
     wrong = structs.replace(run.results[1], numerics=Numerics(ok=False, message="Other gradients."))

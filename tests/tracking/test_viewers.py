@@ -54,7 +54,7 @@ def test_the_runs_table_lists_the_run_with_its_result(ui, page, tracked):
     page.goto(ui.links["MLflow, all runs"])
     page.get_by_text("2 configs").first.wait_for()
     best = tracked.run.results[tracked.run.best[0].best]
-    page.get_by_role("gridcell", name=best.label).wait_for()
+    page.get_by_role("gridcell", name=best.config.memory_format).wait_for()
     assert page.get_by_role("columnheader", name="step_time_ms").first.is_visible()
 
 

@@ -39,7 +39,12 @@ def _of_run(run: Run) -> Page:
     if len(run.results) == 1 and measured:
         parts.append(Section("Phases", [_phase_bars([("one step", run.results[0])])]))
     parts += _whole_runs(run)
-    if trouble := [*runs.differences(run), *runs.failures(run), *findings.listed(run), *runs.notes(run)]:
+    # The first screen has the warnings of a lone config.
+    said_above = (
+        len(run.results) == 1 and measured and all(x.code in tune_report.WARNINGS for x in run.results[0].findings)
+    )
+    listed = [] if said_above else findings.listed(run)
+    if trouble := [*runs.differences(run), *runs.failures(run), *listed, *runs.notes(run)]:
         parts.append(Section("Findings", trouble))
     names = side_by_side.short_labels(run.results) if run.results else []
     shown = measured[: traces.MAX_TABS]
@@ -141,8 +146,8 @@ def _config(result: Result, tabs: int) -> list[Piece]:
         parts.append(
             figures.chart(f"Step time in ms, by {which}{f' (the longest of each {size})' * (size > 1)}", worst)
         )
-    pieces: list[Piece] = [Section("Timing", [*parts, *single.phase_parts(result), *ranks.of_result(result)])]
-    pieces += source.section(result)
+    timing = Section("Timing", [*parts, *single.phase_parts(result), *ranks.of_result(result)])
+    pieces = [*source.section(result), timing]
     if held := result.tensor_memory:
         why_not = [Paragraph(said, quiet=True)] if (said := result.unavailable.get("tensor_memory")) else []
         pieces.append(Section("Tensors", [*tensors.measured(held), *why_not]))

@@ -71,8 +71,10 @@ for (const block of document.querySelectorAll(".code")) {
     };
     getSelection().selectAllChildren(code);
     addEventListener("copy", give);
-    button.textContent = document.execCommand("copy") ? "Copied" : "Selected: press Ctrl-C";
+    const copied = document.execCommand("copy");
     removeEventListener("copy", give);
+    if (copied) getSelection().removeAllRanges();
+    button.textContent = copied ? "Copied" : "Selected: press Ctrl-C";
     setTimeout(() => { button.textContent = "Copy"; }, 3000);
   });
 }

@@ -5,7 +5,6 @@ from itertools import groupby
 from profiler_kit.analysis.lines import by_line
 from profiler_kit.core.lines import Line
 from profiler_kit.core.result import Result
-from profiler_kit.core.source import LONGEST
 from profiler_kit.reports import lines
 from profiler_kit.reports.document import Heading
 from profiler_kit.reports.page.figures import Piece, Section, Source, SourceLine
@@ -13,7 +12,7 @@ from profiler_kit.reports.text import duration
 
 
 def section(result: Result) -> list[Piece]:
-    if not (listed := lines.table(result, 15, width=LONGEST)):
+    if not (listed := lines.table(result, 15, wide=True)):
         return []
     about = "Each line's time in a mean step, with the backward time that it causes."
     return [Section("Lines", [*listed, *_files(result)], about)]

@@ -20,7 +20,7 @@ from profiler_kit.core import listing
 from profiler_kit.core.config import spell
 from profiler_kit.core.errors import ProfkitError
 from profiler_kit.core.result import Result, Run
-from profiler_kit.reports import data, markdown, tune_report
+from profiler_kit.reports import data, markdown, side_by_side, tune_report
 from profiler_kit.reports.runs import describe
 from profiler_kit.storage import store
 from profiler_kit.tracking import series
@@ -112,7 +112,8 @@ class Uploader:
             rows = data.run_rows(run)
             tags = top | {"mlflow.source.git.commit": entry.commit, "profkit.device": entry.device}
             if best := _best(run):
-                tags |= {BEST: best.label, VERDICT: data.verdict(run, best)}
+                name = side_by_side.short_labels(run.results)[run.results.index(best)]
+                tags |= {BEST: name, VERDICT: data.verdict(run, best)}
             self._log(parent, tags, best.config.settings() if best else {}, self._summary(best) if best else [])
             self._attach(
                 parent, files | {"results.csv": data.to_csv(rows).encode()}, {"results.json": rows} | self._search
