@@ -259,7 +259,8 @@ def trade_off(points: list[tuple[str, str, int, float, bool]]) -> Chart:
         )
         for number, label, size, speedup, unbeaten in points
     ]
-    return Chart("Speed-up, by peak memory", "", False, axis(0, right / unit, f" {name}"), axis(0, top, "x"), [], dots)
+    title = "Speed-up, by the peak of tensors (by peak memory if a config's tensors were not followed)"
+    return Chart(title, "", False, axis(0, right / unit, f" {name}"), axis(0, top, "x"), [], dots)
 
 
 def tree(modules: list[Module], total_ms: float, most: int) -> Tree:
