@@ -94,7 +94,7 @@ class Uploader:
     def send(self) -> dict[str, Any]:
         run = self._run
         self._look()
-        report = markdown.render([*describe(run), *([tune_report.table(run)] if run.search else [])])
+        report = markdown.render(describe(run))
         files = {store.RUN_FILE: store.encode(run), "report.md": report.encode()}
         with suppress(OSError):
             files[store.REPORT_FILE] = (self._folder / store.REPORT_FILE).read_bytes()
