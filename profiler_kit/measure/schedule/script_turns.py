@@ -67,7 +67,10 @@ class ScriptTurns:
 
     def _keep_out_the_sandbox(self, live: list[LiveTrial]) -> None:
         slowed = [each for each in live if each.sandbox_s > max(SANDBOX_SHARE * each.wall_s, OWN_CALLS_S)]
-        if any(each.job.supervises_reads for each in slowed) and not any(x.needs_reads_supervised for x in live):
+        # A patched copy is shown through the supervisor, and may not be among the trials that are alive.
+        has_copy = any(job.source.edits and job.source.edits.edits for job in self._group)
+        is_needed = has_copy or any(each.needs_reads_supervised for each in live)
+        if any(each.job.supervises_reads for each in slowed) and not is_needed:
             for job in self._group:
                 job.supervises_reads = False
             raise StartAgain
