@@ -119,8 +119,9 @@ def _kernels(baseline: Measurement) -> Found:
 def _waste(baseline: Measurement, summary: Summary) -> Found:
     """What a script does for nothing."""
     shares = {name: clean_up_costs(baseline, name)[1] for name in (GC_COLLECT, EMPTY_CACHE)}
-    # On a GPU, most of what it costs comes later, when the memory is fetched again.
-    shares[EMPTY_CACHE] += 0.05 if shares[EMPTY_CACHE] and baseline.config.device != "cpu" else 0.0
+    # On a GPU, most of what it costs comes later, when the memory is fetched again. The call may show no time.
+    is_in_loop = shares[EMPTY_CACHE] or clean_up_costs(baseline, EMPTY_CACHE)[2]
+    shares[EMPTY_CACHE] += 0.05 if is_in_loop and baseline.config.device != "cpu" else 0.0
     shares["anomaly_detection"] = anomaly_cost(baseline, summary)[1]
     shares["deterministic_fill"] = 0.1 if baseline.facts.mistakes.fills_new_tensors else 0.0
     blocks = blocks_of(baseline)

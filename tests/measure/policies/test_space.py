@@ -2,7 +2,7 @@ import pytest
 from msgspec import structs
 from support import made_up
 
-from profiler_kit.core.facts import from_applied
+from profiler_kit.core.facts import Place, from_applied
 from profiler_kit.core.measurement import Block, TimedCalls
 from profiler_kit.core.search import Tuning
 from profiler_kit.measure.policies.space import Cpu, settings_to_try
@@ -67,6 +67,11 @@ EAGER = {"place": None, "calls": 1, "written_ms": 3.0, "library": "transformers"
 def test_a_scripts_waste_is_tried_only_where_the_baseline_shows_it(setting, costly, cheap):
     assert setting in tried(script="file", **costly)
     assert setting[0] not in names(script="file", **cheap) | names(**costly)
+
+
+def test_empty_cache_in_a_loop_on_a_gpu_is_tried_though_the_call_shows_no_time():
+    seen = {"calls": [TimedCalls("empty_cache", Place("train.py", 9), 2, 0.0)]}
+    assert "empty_cache" in names(script="file", device="cuda", seen=seen) - names(script="file", seen=seen)
 
 
 def test_a_gpu_has_its_own_settings():
