@@ -128,7 +128,7 @@ def test_intervals_cover_the_truth_though_close_calls_go_on():
     rng = random.Random(6)
     groups = (simulate(2, lambda *_: rng.gauss(0, 0.013), default_time=True)[0] for _ in range(500))
     found = [compare_paired(*group, 1, 0.02, None) for group in groups]
-    assert sum(each.low <= 1 <= each.high for each in found) >= 0.92 * len(found)
+    assert sum(each.low <= 1 <= each.high for each in found) >= 0.9 * len(found)  # 93%, less three standard errors.
     assert sum(each.verdict == "same" for each in found) >= 0.9 * len(found)
 
 
