@@ -37,10 +37,10 @@ def turn_s(tuning: Tuning) -> float:
 
 
 def overlap_s(tuning: Tuning, count: int) -> float:
-    """How much sooner so many trials have started together than one after the other."""
+    """How much sooner so many trials have started together than `Costs.trial` gives for one after the other."""
     starts, batches = tuning.starts, math.ceil(count / tuning.starts.together)
     waiting_s = (count - batches) * (starts.start_s - starts.cpu_s)
-    return waiting_s + (count - max(batches, count / starts.cores)) * starts.cpu_s
+    return UNSEEN * (waiting_s + (count - max(batches, count / starts.cores)) * starts.cpu_s)
 
 
 def _checks_patch(each: Tried, tuning: Tuning) -> bool:

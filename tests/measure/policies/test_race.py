@@ -184,7 +184,7 @@ def test_a_script_that_takes_30_s_to_start_fits_five_minutes_if_its_trials_start
     settings = [Setting(name=x, value=SPACE[x][0], expected=0.1, is_switched=True) for x in SWITCHED]
     tuning = Tuning(time_s=300, spent_s=32, settings=settings, running={}, starts=Starts(together, 30, 3, 2))
     baseline = Tried(config=Config(model="train.py", script="file"), rounds={0: 0.0}, starting_s=31, timed_s=1)
-    assert (race.least_time_s(tuning, baseline) < 300) == fits
+    assert (race.least_time_s(tuning, baseline) < 240) == fits, "the search needs a minute"
 
 
 @pytest.mark.parametrize(("left_s", "tries"), [(10, [{"compile": "on"}]), (3, None)])
