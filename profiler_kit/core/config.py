@@ -154,8 +154,8 @@ class Config(Struct, frozen=True, kw_only=True):
         if self.script:
             names = [name for name, axis in AXES.items() if axis.reference and axis.for_scripts]
             return structs.replace(self, **{name: getattr(script_config(""), name) for name in names}, set={})
-        plain = {name: axis.reference for name, axis in AXES.items() if axis.reference and getattr(self, name)}
-        plain = {name: None if value == AS_IS else value for name, value in plain.items()}
+        given = {name: axis.reference for name, axis in AXES.items() if axis.reference and getattr(self, name)}
+        plain = {name: None if value == AS_IS else value for name, value in given.items()}
         return structs.replace(self, **plain | {"memory_format": FRAMEWORKS[self.framework].memory_format}, set={})
 
     @property

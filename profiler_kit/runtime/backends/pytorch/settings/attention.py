@@ -43,7 +43,7 @@ def check(config: Config) -> None:
 
 def _cudnn_first() -> list[int]:
     """torch's own order has cuDNN after math, which must stay on. The public way to change it lasts for one block."""
-    return sorted(torch._C._get_sdp_priority_order(), key=lambda kernel: kernel != int(SDPBackend.CUDNN_ATTENTION))
+    return sorted(torch._C._get_sdp_priority_order(), key=lambda kernel: kernel != SDPBackend.CUDNN_ATTENTION.value)
 
 
 def _prefer(kernel: str) -> None:
