@@ -17,7 +17,7 @@ from profiler_kit.core.config import MIN_ROUNDS
 from profiler_kit.core.edits import CannotEdit, Edits
 from profiler_kit.core.errors import ProfkitError
 from profiler_kit.core.result import Run
-from profiler_kit.core.search import Changes, Tried, Tuning, label
+from profiler_kit.core.search import Changes, Setting, Tried, Tuning, label
 from profiler_kit.measure.commands import patching
 from profiler_kit.measure.commands.race_rounds import LOG_FILE, RaceRounds, is_late, problem_of
 from profiler_kit.measure.policies import budget, long_trial, proof, race, space
@@ -219,7 +219,7 @@ class Tuner:
         deadline = self._started + tuning.time_s - tuning.reserved_s
         for each in group:
             on.open_log(each)
-        self._checker.next_trials = lambda: [(each, each.start()) for each in group] * MIN_ROUNDS
+        self._checker.next_trials = lambda: [(x, x.start()) for _ in range(MIN_ROUNDS) for x in group]
         # A run that is resumed goes on as its rounds began.
         if len(group) > 1 and (on.progress.run.patched or not job.measurement.trials):
             try:
@@ -279,7 +279,8 @@ class Tuner:
         while tuning.stage == "done" and (move := race.untried(tuning, self._tried, had_their_try)):
             kept = [each for each in tuning.settings if each.outcome == "kept"]
             finalists = [each for each in self._tried if each.changes in (tuning.leader, tuning.finalist)]
-            proven = [(each, each.speedup) for each in (*kept, *finalists)]
+            figures: list[Setting | Tried] = [*kept, *finalists]
+            proven = [(each, each.speedup) for each in figures]
             for member in move.members:
                 self._rounds.try_again(member.changes, self._tried)
             self._take_round(move)

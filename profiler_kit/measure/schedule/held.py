@@ -90,7 +90,7 @@ def ask_first(
     found = next((each for each in site.held if each.key == _key(job, request)), None)
     if found:
         site.held.remove(found)
-    asked_at, worker = time.time(), workers.enter_context(job.worker(site, found and found.worker))
+    asked_at, worker = time.time(), workers.enter_context(job.worker(site, found.worker if found else None))
     try:
         return worker, worker.ask(request, expected), asked_at - (found.start_s if found else 0.0)
     except WorkerFailed:
