@@ -31,7 +31,7 @@ def shown_gain(group: list[Measurement], number: int) -> Interval | None:
     plan = group[0].plan
     if not plan.sequential or plan.rounds or len(group) != 2 or any(each.failed for each in group):
         return None
-    ratios = round_ratios(*group)
+    ratios = round_ratios(group[0], group[1])
     # A run that is resumed takes its last round again, which may have been cut short.
     if len(ratios) not in intervals.EARLY_ALPHAS or number <= max(ratios):
         return None
