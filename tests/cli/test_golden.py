@@ -2,6 +2,7 @@
 
 import gzip
 import os
+import re
 from pathlib import Path
 
 import pytest
@@ -50,7 +51,8 @@ def inputs():
 
 
 def assert_golden(name, text):
-    path, text = ROOT / "tests/golden" / name, text.replace(os.getcwd(), "/here")
+    here = "(?:<wbr>)?".join(map(re.escape, os.getcwd()))  # A page marks where a path may break.
+    path, text = ROOT / "tests/golden" / name, re.sub(here, "/here", text)
     packed = path.suffix == ".gz"
     if os.environ.get("PROFKIT_UPDATE_GOLDEN"):
         path.write_bytes(gzip.compress(text.encode(), mtime=0) if packed else text.encode())
