@@ -14,7 +14,9 @@ from profiler_kit.core.lines import Line, LineChange, SampledLines, short_path
 from profiler_kit.core.measurement import DATA, OTHER
 
 MOST_KEPT, MOST_GIVEN, LEAST_SHARE = 100, 30, 0.005
-LEAST_SAMPLES = 10
+LEAST_SAMPLES, LEAST_OF_A_LINE = 10, 3
+"""A phase's time is divided among its samples however few they are, so one or two may stand for all of it."""
+
 LEAST_CHANGE, STANDARD_ERRORS, MOST_CHANGES = 0.02, 3, 4
 
 
@@ -28,7 +30,9 @@ def summed(lines: Iterable[Line]) -> list[Line]:
         calls: Counter[str | None] = Counter()
         for each in same:
             calls[each.calls] += each.ms_per_step  # type: ignore[assignment]
-        found.append(structs.replace(same[0], calls=calls.most_common(1)[0][0], ms_per_step=sum(calls.values())))
+        counts = [each.samples for each in same if each.samples is not None]
+        samples, call = sum(counts) if len(counts) == len(same) else None, calls.most_common(1)[0][0]
+        found.append(structs.replace(same[0], calls=call, ms_per_step=sum(calls.values()), samples=samples))
     return sorted(found, key=lambda each: -each.ms_per_step)[:MOST_KEPT]
 
 
@@ -63,7 +67,8 @@ def lines_of(
             continue  # The host's lines would be blamed for the kernels that they wait for.
         elif traced and caused:
             caused = _within(_scaled(caused, ms / (traced.phase_ms.get(phase) or _total(caused))), ms)
-        found += [*caused, *_within(own, ms - _total(caused))]
+        own = _within(own, ms - _total(caused))
+        found += [*caused, *(each for each in own if each.samples is None or each.samples >= LEAST_OF_A_LINE)]
     named = summed(structs.replace(each, file=short_path(each.file, sampled.folder)) for each in found)
     return [
         structs.replace(each, share=each.ms_per_step / step_ms, source=_text(sampled, each))
@@ -95,7 +100,12 @@ class _LineTime(NamedTuple):
 
 def line_changes(before: Side, after: Side) -> list[LineChange]:
     """The lines whose time differs by more than sampling can explain, the largest change first."""
-    least_ms, found = LEAST_CHANGE * max(each.scale * _total(each.lines) for each in (before, after)), []
+    # A line with too few samples has no figure, which is not to say that it took no time.
+    least_ms = max(
+        max(LEAST_CHANGE, LEAST_OF_A_LINE / max(1, each.samples)) * each.scale * _total(each.lines)
+        for each in (before, after)
+    )
+    found = []
     for old, new in _paired(_times(before), _times(after)):
         line = next(filter(None, (new, old))).line
         change = LineChange(

@@ -33,6 +33,9 @@ class Line(Struct, frozen=True, kw_only=True):
     share: float = 0.0
     """Of the step, from 0 to 1."""
 
+    samples: int | None = None
+    """How many stack samples its time rests on. None where it is from a trace."""
+
     @property
     def place(self) -> str:
         return place(self.file, self.line)

@@ -7,7 +7,7 @@ from profiler_kit.core.lines import Line, LineChange, place
 from profiler_kit.core.result import Result
 from profiler_kit.core.source import LONGEST
 from profiler_kit.reports import headlines
-from profiler_kit.reports.document import VERBOSE, Bar, Paragraph, Part, Table
+from profiler_kit.reports.document import ALWAYS, VERBOSE, Bar, Paragraph, Part, Table
 from profiler_kit.reports.text import duration, percent, shortened, signed
 
 WORTH_A_ROW, WORTH_THE_SCREEN, FEW_SAMPLES = 0.02, 0.2, 100
@@ -30,6 +30,7 @@ def table(result: Result, most: int, whose: str = "", *, narrow: bool = False, w
     for group in groups:
         level = next(next_levels, VERBOSE) if group[0].phase in dominant else VERBOSE
         level = 1 if sum(each.share for each in group) >= WORTH_THE_SCREEN else level
+        level = ALWAYS if level == 1 and ALWAYS not in levels else level  # However full the screen is.
         if wide:
             rows.append(_wide_row(group))
             levels.append(level)

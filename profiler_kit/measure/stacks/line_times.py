@@ -48,6 +48,8 @@ class _Stretch:
     phase_ns: Counter[str] = field(default_factory=Counter)
     loop: Counter[_Seen] = field(default_factory=Counter)
     workers: Counter[tuple[str, Location]] = field(default_factory=Counter)
+    hits: Counter[_Seen | Location] = field(default_factory=Counter)
+    """The number of samples, of the loop's thread and of the workers' places."""
 
     def add(self, other: "_Stretch") -> None:
         self.last_step, self.steps = other.last_step, self.steps + other.steps
@@ -55,6 +57,7 @@ class _Stretch:
         self.phase_ns.update(other.phase_ns)
         self.loop.update(other.loop)
         self.workers.update(other.workers)
+        self.hits.update(other.hits)
 
 
 class _PhaseTimeline:
@@ -88,20 +91,23 @@ class LineTimes:
         stretches = _covered(timeline, zero_ns + samples[0].at_ns, zero_ns + samples[-1].at_ns)
         timed = {timeline.names[code] for code in np.unique(timeline.phase)}
         for code, phase in enumerate(timeline.names):
-            for stack, block, ns in _weighed(timeline, zero_ns, samples, loop.rate, code):
+            for stack, block, ns, hits in _weighed(timeline, zero_ns, samples, loop.rate, code):
                 # On a busy machine, py-spy may note a sample's time too late.
                 is_late = (sure := stacks.sure_phase(stack)) in timed and sure != phase
                 if not (is_late or stacks.is_profkits(stack)) and (place := stacks.place_of(stack, loop_lines)):
                     # A trainer may wait for its batch in native code, as Keras does on TensorFlow.
                     is_trainers = phase == DATA and not (is_users(place.file) or stacks.is_fetching(stack))
-                    stretches[block].loop[_Seen(phase, place, is_trainers or stacks.awaits_a_result(stack))] += ns
+                    seen = _Seen(phase, place, is_trainers or stacks.awaits_a_result(stack))
+                    stretches[block].loop[seen] += ns
+                    stretches[block].hits[seen] += hits
                     stretches[block].samples += ns * loop.rate / 1e9
         others = [(loop, each) for key, each in loop.threads.items() if key != thread]
         for window, samples in [*others, *((child, each) for child in children for each in child.threads.values())]:
-            for stack, block, ns in _weighed(timeline, window.started_ns, samples, window.rate):
+            for stack, block, ns, hits in _weighed(timeline, window.started_ns, samples, window.rate):
                 if stacks.is_working(stack, in_child=window is not loop) and (place := stacks.place_of(stack)):
                     kind = LOADER if stacks.is_fetching(stack) else MOVING if len(samples) > 2 else STILL
                     stretches[block].workers[kind, place] += ns
+                    stretches[block].hits[place] += hits
         self._stretches += [each for each in stretches if each.steps]
         while len(self._stretches) > MAX_STRETCHES:
             lengths = [second.last_step - first.first_step for first, second in pairwise(self._stretches)]
@@ -120,8 +126,10 @@ class LineTimes:
             sampled_ns[phase] += ns
             by_place[place, waits][phase] += ns
         times = defaultdict[tuple[Location, str], float](float)
+        hits: Counter[tuple[Location, str]] = Counter()
         for each in stretches:
-            for (seen_in, place, waits), ns in each.loop.items():
+            for seen, ns in each.loop.items():
+                seen_in, place, waits = seen
                 ms = total.phase_ns[seen_in] * ns / sampled_ns[seen_in] / total.steps / 1e6
                 # A sample near a phase's edge may fall into the next, so a place goes to the phase that has most of it.
                 phase = by_place[place, waits].most_common(1)[0][0]
@@ -129,7 +137,13 @@ class LineTimes:
                 makers = (waits and (_makers(each.workers, phase) or _makers(total.workers, phase))) or {place: 1}
                 for maker, own_ns in makers.items():
                     times[maker, phase] += ms * own_ns / sum(makers.values())
-        lines = [Line(**place._asdict(), phase=phase, ms_per_step=ms) for (place, phase), ms in times.items()]
+                    hits[maker, phase] += each.hits[seen]
+                    if maker != place:  # A worker's line needs samples of the wait, and of its own.
+                        hits[maker, phase] = min(hits[maker, phase], total.hits[maker])
+        lines = [
+            Line(**place._asdict(), phase=phase, ms_per_step=ms, samples=hits[place, phase])
+            for (place, phase), ms in times.items()
+        ]
         return total.steps, round(total.samples), lines
 
 
@@ -179,8 +193,8 @@ def _covered(timeline: _PhaseTimeline, first_ns: int, last_ns: int) -> list[_Str
 
 def _weighed(
     timeline: _PhaseTimeline, zero_ns: int, samples: list[StackSample], rate: int, phase: int | None = None
-) -> Iterator[tuple[tuple[Frame, ...], int, int]]:
-    """Each stack that was seen in a phase, its block, and the phase's nanoseconds until the next such sample.
+) -> Iterator[tuple[tuple[Frame, ...], int, int, int]]:
+    """Each stack seen in a phase, its block, the phase's nanoseconds until the next such stack, and its samples.
 
     Without a phase, it is the stacks and the time of all spans.
     """
@@ -203,8 +217,12 @@ def _weighed(
     lengths = (timeline.end - timeline.start) * counts
     elapsed = np.column_stack([lengths.cumsum() - lengths, lengths.cumsum()]).ravel()
     weights = np.diff(np.interp([*times_ns, zero_ns + samples[-1].at_ns], edges, elapsed))
+    # Only until the stack changed can the same sample have been taken again.
+    changed_ns = zero_ns + np.array([each.at_ns for each in samples])[indexes + 1]
+    lasted_ns = np.minimum(weights, np.interp(changed_ns, edges, elapsed) - np.interp(times_ns, edges, elapsed))
+    hits = (lasted_ns * rate / 1e9).round().clip(1)
     blocks = timeline.block[np.searchsorted(timeline.end, times_ns).clip(max=len(timeline.end) - 1)]
     weights *= timeline.at(times_ns) >= 0  # A worker's stack from validation may last into a step.
-    for index, block, ns in zip(indexes, blocks, weights, strict=True):
+    for index, block, ns, count in zip(indexes, blocks, weights, hits, strict=True):
         if ns >= 1:
-            yield samples[index].stack, block, int(ns)
+            yield samples[index].stack, block, int(ns), int(count)

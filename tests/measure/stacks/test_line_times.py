@@ -6,7 +6,9 @@ from collections import Counter
 
 import pytest
 
+from profiler_kit.analysis.lines import lines_of
 from profiler_kit.analysis.stacks import Frame
+from profiler_kit.core.lines import SampledLines
 from profiler_kit.core.measurement import Block
 from profiler_kit.measure.commands.watching.slowdown import MOST_GROUPS, StepHistory
 from profiler_kit.measure.stacks.line_times import LineTimes
@@ -31,7 +33,7 @@ def window(thread, moments, end_ns, seed, lag_ns=0):
     return SampleWindow(-lag_ns, 100, {thread: [*samples, StackSample(end_ns, ())]})
 
 
-def measured(step, steps=400, seed=0, lag_ns=0, workers=()):
+def sampled(step, steps=400, seed=0, lag_ns=0, workers=()):
     """`step(number)` gives a phase, a stack and milliseconds for each part of that step."""
     now, moments, numbered = 0, [], []
     for number in range(1, steps + 1):
@@ -47,8 +49,12 @@ def measured(step, steps=400, seed=0, lag_ns=0, workers=()):
     for number, thread in enumerate(workers):
         loop.threads.update(window(number, [(i * 5 * MS, thread(i)) for i in range(now // 5 // MS)], now, 9).threads)
     times.add(blocks, loop, [])
+    return times.lines()
+
+
+def measured(step, **how):
     found = Counter()
-    for each in times.lines()[2]:
+    for each in sampled(step, **how)[2]:
         found[each.line, each.phase] += each.ms_per_step
     return {key: ms for key, ms in found.items() if ms > 0.2}
 
@@ -63,6 +69,21 @@ def test_lines_get_their_time_and_phase_whatever_the_samplers_clock_and_validati
 
     expected = {(1, "data"): 4, (2, "forward"): 15, (3, "forward"): 5, (4, "other"): 5, (5, "other"): 50}
     assert measured(step, seed=seed, lag_ns=lag_ms * MS) == pytest.approx(expected, abs=1.6)
+
+
+def test_a_short_phase_does_not_go_to_the_line_of_its_only_sample():
+    def step(_):
+        return [("forward", at(1), 4), ("backward", at(2), 5), *(("update", at(3 + i), 0.1) for i in range(6))]
+
+    blamed, found = [], Counter()
+    for seed in range(20):
+        steps, samples, lines = sampled(step, steps=40, seed=seed, lag_ns=2 * MS)
+        blamed += [each for each in lines if each.phase == "update" and each.ms_per_step > 0.4]
+        phase_ms = {"forward": 4, "backward": 5, "update": 0.6}
+        given = lines_of(SampledLines(steps=steps, samples=samples, lines=lines), None, phase_ms, on_gpu=False)
+        found.update(each.line for each in given)
+    assert len(blamed) > 5
+    assert found == {1: 20, 2: 20}
 
 
 def test_a_line_that_is_always_running_is_found():
