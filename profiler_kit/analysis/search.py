@@ -18,6 +18,8 @@ MOST_ROUNDS = 10
 BASELINE: Any = object()
 """Stands for an axis's value in the baseline."""
 
+_NEED_WORKERS = ("persistent_workers", "prefetch_factor")
+
 
 class Gain(NamedTuple):
     """A log speed-up, give or take `margin`."""
@@ -31,7 +33,10 @@ class Gain(NamedTuple):
 
 
 def changed(changes: Changes, name: str, value: Any) -> Changes:
-    rest = {other: each for other, each in changes.items() if other != name}
+    """No workers and an option of the workers exclude each other, so the new one takes the other's place."""
+    gone = [name, *(_NEED_WORKERS if (name, value) == ("workers", 0) else ())]
+    gone += ["workers"] * (name in _NEED_WORKERS and value is not BASELINE and changes.get("workers") == 0)
+    rest = {other: each for other, each in changes.items() if other not in gone}
     return rest if value is BASELINE else rest | {name: value}
 
 

@@ -110,6 +110,9 @@ class Started(Message, kw_only=True):
     build_s: float = 0.0
     parameters: int | None = None
     trained_parameters: int | None = None
+    weight_ranks: list[int] | None = None
+    """The numbers of dimensions that a script's weights have."""
+
     input_shapes: list[list[int]] = []
     samples_per_step: int | None = None
     tokens_per_step: int | None = None

@@ -16,6 +16,9 @@ from profiler_kit.core.edits import Argument, CannotEdit, Edit, Edits, edited, r
 from profiler_kit.runtime import places
 from profiler_kit.runtime.source_file import FUNCTIONS, IMPORTS, Located, SourceFile, called, dotted
 
+_FOLLOW = {"num_workers": ("persistent_workers", "prefetch_factor")}
+"""Arguments that should change along with another."""
+
 
 def literal(value: object) -> str:
     return json.dumps(value) if isinstance(value, str) else repr(value)
@@ -218,10 +221,15 @@ class Editor:
         self.replace(file, file.start(node), file.end(node), code or literal(value))
 
     def argument_for(self, node: ast.expr, value: object) -> Argument | None:
-        """What gives this value to an expression such as `args.workers`, if argparse fills that."""
+        """What gives this value to an expression such as `args.workers`, if argparse fills that.
+
+        An option that the script also reads for something else would change that too.
+        """
         if isinstance(node, ast.Call) and dotted(node.func) == "int" and len(node.args) == 1:
             node = node.args[0]
         if not (isinstance(node, ast.Attribute) and dotted(node)) or dotted(node.value) == "self" or value is None:
+            return None
+        if self._is_read_elsewhere(node):
             return None
         calls = (call for file in self.files_with("add_argument") for call in file.calls)
         for call in (each for each in calls if called(each) == "add_argument"):
@@ -230,11 +238,21 @@ class Editor:
             given = {each.arg: getattr(each.value, "value", each.value) for each in call.keywords}
             if not flags or given.get("dest", flags[0].lstrip("-").replace("-", "_")) != node.attr:
                 continue
-            if given.get("action") == "store_true" and (value or not {*flags}.isdisjoint(sys.argv)):
+            if given.get("action") == "store_true" and (value is True or not (value or {*flags}.isdisjoint(sys.argv))):
                 return Argument(tuple(flags), (flags[0],) if value else (), takes_value=False)
             if not (isinstance(value, bool) or given.keys() & {"action", "nargs"}):
                 return Argument(tuple(flags), (flags[0], str(value)))
         return None
+
+    def _is_read_elsewhere(self, option: ast.Attribute) -> bool:
+        reads = {
+            node: _purpose(file, node)
+            for file in self.files_with(rf"\.{option.attr}\b")
+            for node in file.nodes
+            if isinstance(node, ast.Attribute) and node.attr == option.attr and dotted(node.value) != "self"
+        }
+        own = reads.pop(option, None)
+        return any(each is None or each not in (own, "print", *_FOLLOW.get(own or "", ())) for each in reads.values())
 
     def _all_edits(self) -> list[Edit]:
         pending = self._pending
@@ -273,6 +291,22 @@ class Editor:
             stays = {*block} <= {*removed} and statement is block[0]
             text = f"{self._indent(file, statement)}pass{file.newline}" if stays else ""
             yield Edit(file.path, *file.whole_lines(statement), text)
+
+
+def _purpose(file: SourceFile, node: ast.AST) -> str | None:
+    """The keyword or key that an expression is a part of the value of, or "print" where it is only shown."""
+    is_passed_on = False
+    while not isinstance(parent := file.parents[node], ast.stmt):
+        if isinstance(parent, ast.keyword):
+            return parent.arg
+        if isinstance(parent, ast.Dict):
+            keys = (key for key, value in zip(parent.keys, parent.values, strict=True) if value is node)
+            return next((str(key.value) for key in keys if isinstance(key, ast.Constant)), None)
+        if isinstance(parent, ast.Call) and called(parent) in ("print", "info", "debug"):
+            return None if is_passed_on else "print"
+        is_passed_on |= isinstance(parent, ast.Call)
+        node = parent
+    return None
 
 
 def _package(statement: ast.Import | ast.ImportFrom) -> str:

@@ -98,7 +98,7 @@ def test_a_faster_config_that_computes_something_else_is_never_named(tune):
 def test_a_config_that_hangs_is_given_up_and_a_short_budget_is_said(tune):
     run = tune("sleeper", optimizer="sgd", arg={"forward_ms": [10, 600_000]}, time=0.5)
     assert [(each.outcome, "given up" in each.message) for each in run.search] == [("out_of_time", True)]
-    assert "The baseline alone needs more than --time 0.5s" in run.notes[0] and run.results[0].status == "ok"
+    assert f"--time was raised to {run.tuning.time_s:g} s" in run.notes[0] and run.results[0].status == "ok"
 
 
 def test_a_baseline_that_fails_ends_the_search(tune):

@@ -77,6 +77,21 @@ def test_the_scripts_own_option_is_given_and_its_code_stays():
     assert new_arguments(["--debug", "data"], [Argument(("--debug",), (), takes_value=False)]) == ["data"]
 
 
+@pytest.mark.parametrize(
+    ("option", "elsewhere", "is_given"),
+    [
+        ("type=int", "load(num_workers=args.n, persistent_workers=args.n > 0)\nprint(f'{args.n}')", True),
+        ("type=int", "if not args.n:\n  gc.collect()", False),
+        ("type=int", "Net(width=args.n)", False),
+        ("action='store_true'", "", False),
+    ],
+)
+def test_an_option_that_does_more_or_cannot_hold_the_value_is_left_and_the_code_edited(option, elsewhere, is_given):
+    source = f"parser.add_argument('--n', {option})\nload(num_workers=int(args.n))\n{elsewhere}"
+    edits = edits_of(source, lambda editor, file: editor.set_keyword(file, calls(file, "load")[0], "num_workers", 2))
+    assert (bool(edits.arguments), [each.text for each in edits.edits]) == (is_given, [] if is_given else ["2"])
+
+
 def test_a_switch_is_taken_out_only_if_it_was_given(monkeypatch):
     source = "parser.add_argument('--debug', action='store_true')\nload(debug=args.debug)"
 

@@ -45,7 +45,7 @@ class Tuner:
 
     def __init__(self, tuning: Tuning) -> None:
         self._tuning, self._started = tuning, time.monotonic() - tuning.spent_s
-        self._checker = numerics.Checker()
+        self._checker, self._raised = numerics.Checker(), ""
 
     @classmethod
     def of_request(cls, request: Request, *, exact: bool) -> "Tuner":
@@ -93,7 +93,7 @@ class Tuner:
             self._rounds.stop()
             self._tick()
         if tuning.spent_s + tuning.reserved_s > OVERRUN * tuning.time_s:
-            on.progress.note(f"This took more than the {tuning.time_s:g} s planned: its last trials were slow.")
+            on.progress.note("This ran over its time, since its last trials were slow.")
 
     @property
     def _tried(self) -> list[Tried]:
@@ -127,6 +127,8 @@ class Tuner:
                     self._rounds.stop()
                     return move.finalist
                 self._take_round(move)
+                if move.is_switched and not any(x.rounds or x.blamed for x in self._on.progress.run.search):
+                    self._make_time()  # The plan counted on switching, and fresh trials take longer.
             self._lead(race.sound_leader(tuning, self._tried))
         tuning.stage, tuning.leader = "done", {}
         if tuning.baseline:
@@ -140,20 +142,26 @@ class Tuner:
         if job.failed:
             return
         machine = self._on.sites.use(_machine)
-        tuning.settings, tuning.baseline = space.settings_to_try(job.measurement, machine, tuning), first
+        ranks = job.started.weight_ranks if job.started else None
+        tuning.settings, tuning.baseline = space.settings_to_try(job.measurement, machine, tuning, ranks), first
         self._on.sites.use(self._rounds.find_switchable)
-        self._tick()
-        needed_s = race.least_time_s(tuning, first)
         log.info("To try: %s.", ", ".join(label({x.name: x.value}) for x in tuning.settings) or "nothing")
-        if tuning.settings and needed_s > tuning.time_s:
-            text = (
-                f"The baseline alone needs more than --time {tuning.time_s:g}s allows. Proving a gain takes over a "
-                f"dozen fresh starts, of {first.starting_s + first.timed_s:.2g} s each, so the search gets about "
-                f"{needed_s:.0f} s."
-            )
-            log.warning("%s Ctrl-C stops it.", text)
-            self._on.progress.note(text)
+        self._make_time()
+
+    def _make_time(self) -> None:
+        """Raise `--time` to what the least search takes."""
+        tuning, first, notes = self._tuning, self._tried[0], self._on.progress.run.notes
+        self._tick()
+        if tuning.settings and (needed_s := race.least_time_s(tuning, first)) > tuning.time_s:
             tuning.time_s = math.ceil(1.05 * needed_s)
+            if self._raised in notes:
+                notes.remove(self._raised)
+            self._raised = (
+                f"--time was raised to {tuning.time_s} s, since trying a setting and proving its gain takes about a "
+                f"dozen trials, of {first.starting_s + first.timed_s:.1f} s each."
+            )
+            log.warning("%s Ctrl-C stops it.", self._raised)
+            self._on.progress.note(self._raised)
 
     def _add(self, config: Tried) -> None:
         """Settings that were put together have had no round, and so are not yet among the tried."""

@@ -18,7 +18,7 @@ from profiler_kit.core.search import (
     training,
     unswitched,
 )
-from profiler_kit.measure.policies.budget import SWITCHING, USUAL_COMPILE_S, Costs, left_s, overlap_s
+from profiler_kit.measure.policies.budget import CONFIRMING, SWITCHING, USUAL_COMPILE_S, Costs, left_s, overlap_s
 
 MOST_IN_A_ROUND = 7
 HOPELESS = -0.05
@@ -147,16 +147,23 @@ def take_check(checked: Tried, found: Numerics, tried: list[Tried]) -> None:
 
 
 def least_time_s(tuning: Tuning, baseline: Tried) -> float:
-    """For a search that tries what can be switched, or else two settings, and confirms one."""
+    """For a search that tries what can be switched, or else two settings, and confirms one.
+
+    A setting that promises much has its try and its proof in any case.
+    """
     standings, costs = Standings([baseline], {}), Costs(tuning, [baseline], baseline)
     members = [_tried(standings, {each.name: each.value}) for each in tuning.settings]
     switched = [each for each in members if _can_take_turns(each, baseline, tuning)]
     eager = [each for each in members if "compile" not in each.changes and not costs.is_cold(each)]
     members = switched or eager[:2] or members[:1]
-    needed_s = (2 * costs.turns(members) if switched else costs.round(members)) + max(
-        map(costs.proof, [baseline, *members])
-    )
-    return tuning.time_s - left_s(tuning) + needed_s
+    used_s = tuning.time_s - left_s(tuning)
+    racing_s = 2 * costs.turns(members) if switched else costs.round(members)
+    needed_s = used_s + racing_s + max(map(costs.proof, [baseline, *members]))
+    best = max(tuning.settings, key=lambda each: each.expected, default=None)
+    if best and best.expected > LARGE and (first := _tried(standings, {best.name: best.value})) in eager:
+        raced_s = used_s + costs.round([first], is_switched=first in switched)
+        needed_s = max(needed_s, raced_s + costs.proof(first), raced_s / (1 - CONFIRMING))
+    return needed_s
 
 
 def _can_take_turns(each: Tried, leader: Tried, tuning: Tuning) -> bool:
@@ -224,7 +231,10 @@ def _switched_race(tuning: Tuning, standings: Standings, promising: list[tuple[f
         is_wanted = _can_take_turns(each, leader, tuning) and (is_early or expected_gain > URGENT or not each.rounds)
         if is_wanted and costs.spare([*members, each], is_switched=True) >= 0:
             members.append(each)
-            least_gain = max(least_gain, expected_gain / 4 if expected_gain > LARGE else 0.0)
+        elif members or each.rounds or leader.changes or costs.is_cold(each) or costs.spare([each]) < 0:
+            continue
+        # Also where it needs a fresh trial, whose time the lesser ones must not use up.
+        least_gain = max(least_gain, expected_gain / 4 if expected_gain > LARGE else 0.0)
     limit_s = costs.turns(members) + costs.spare(members, is_switched=True) + _slack_s(tuning)
     return Race(leader, members, [limit_s] * len(members), is_switched=True) if members else None
 
@@ -303,11 +313,14 @@ def _together(tuning: Tuning, standings: Standings, least: float) -> tuple[float
     leader, best = standings.leader.changes, dict[str, tuple[float, Any]]()
     for setting in tuning.settings:
         name, changes = setting.name, changed(leader, setting.name, setting.value)
-        if changes != leader and not (standings.over_leader(changes) or standings.ruled_out(changes)):
+        is_added = changes != leader and leader.keys() <= changes.keys()
+        if is_added and not (standings.over_leader(changes) or standings.ruled_out(changes)):
             gain = standings.effect(name, leader.get(name, BASELINE), setting.value)
             if gain and gain.is_shown(least) and gain.centre > best.get(name, (0.0, None))[0]:
                 best[name] = gain.centre, setting.value
-    together = leader | {name: value for name, (_, value) in best.items()}
+    together = leader
+    for name in sorted(best, key=lambda name: best[name][0]):  # Of two that exclude each other, the better stays.
+        together = changed(together, name, best[name][1])
     if not best or standings.over_leader(together) or standings.ruled_out(together):
         return None
     return sum(gain for gain, _ in best.values()), together

@@ -237,6 +237,25 @@ def test_settings_that_helped_apart_are_proved_together_when_no_round_is_left(sp
     assert (list(finalist.changes), finalist.numerics.ok) == (kept, True)
 
 
+@pytest.mark.parametrize("is_switched", [False, True])
+def test_the_least_time_goes_to_the_most_promising_setting_though_a_lesser_one_is_cheaper(is_switched):
+    lesser = Setting(name="threads", value=2, expected=0.02, is_switched=is_switched)
+    tuning = Tuning(time_s=60, spent_s=25, settings=[Setting(name="workers", value=4, expected=2.7), lesser])
+    baseline = Tried(config=Config(model="train.py", script="file"), rounds={0: 0.0}, starting_s=11, timed_s=3)
+    tuning.time_s = 1.05 * race.least_time_s(tuning, baseline)
+    assert race.next_move(tuning, [baseline]).members[0].changes == {"workers": 4}
+
+
+def test_no_workers_are_never_put_together_with_persistent_ones():
+    known = [
+        Tried(config=Config(model="toy").with_settings(changes), changes=changes, rounds={1: ratio}, starting_s=1)
+        for changes, ratio in (({}, 0), ({"workers": 0}, 0.9), ({"persistent_workers": "on"}, 0.88))
+    ]
+    settings = [Setting(name=name, value=value, expected=0.3) for x in known for name, value in x.changes.items()]
+    move = race.next_move(Tuning(time_s=300, numerics=False, settings=settings), known)
+    assert move.leader.changes == {"workers": 0} and all(len(each.changes) < 2 for each in move.members)
+
+
 def test_a_clear_loser_gets_one_round():
     tried = search(summed(threads=-0.6, allocator=0.3))[3]
     assert [(len(each.rounds), each.outcome) for each in tried if "threads" in each.changes] == [(1, "slower")]

@@ -10,13 +10,14 @@ from profiler_kit.measure.policies.space import Cpu, settings_to_try
 CPU = Cpu(cores=8, has_bf16=False, allocators=["retain", "tcmalloc"])
 
 
-def tried(machine=CPU, data_ms=0.0, faults=0, applied=None, tuning=None, seen=None, **config):
+def tried(machine=CPU, data_ms=0.0, faults=0, applied=None, tuning=None, seen=None, ranks=None, **config):
     phases = {"forward": [3.0], "backward": [6.0], "update": [1.0]} | ({"data": [data_ms]} if data_ms else {})
     block = Block(phase_ms=phases, page_faults=faults, system_s=faults / 1e6, wall_s=0.01, cpu_s=0.01, **seen or {})
     baseline = structs.replace(
         made_up.measurement([made_up.trial([block])], **{"threads": 8} | config), facts=from_applied(applied or {})
     )
-    return [(each.name, each.value) for each in settings_to_try(baseline, machine, Tuning(time_s=60, **tuning or {}))]
+    settings = settings_to_try(baseline, machine, Tuning(time_s=60, **tuning or {}), ranks)
+    return [(each.name, each.value) for each in settings]
 
 
 def names(*args, **kwargs):
@@ -67,6 +68,25 @@ EAGER = {"place": None, "calls": 1, "written_ms": 3.0, "library": "transformers"
 def test_a_scripts_waste_is_tried_only_where_the_baseline_shows_it(setting, costly, cheap):
     assert setting in tried(script="file", **costly)
     assert setting[0] not in names(script="file", **cheap) | names(**costly)
+
+
+def test_a_cost_that_a_larger_one_hides_is_tried_after_it():
+    anomaly = {"anomaly_detection": {"place": None, "stacks_ms": 0.05, "checks_ms": 0, "checks": 0}}
+    found = tried(script="file", applied=anomaly, seen={"calls": [TimedCalls("gc_collect", None, 2, 9.8)]})
+    assert found[0] == ("gc_collect", "off") and ("anomaly_detection", "off") in found
+    assert "anomaly_detection" not in names(script="file", applied=anomaly)
+    assert "optimizer" in names(script="file", data_ms=200.0, applied={"num_workers": 0})
+
+
+def test_a_script_without_the_weights_of_a_convolution_gets_no_layout():
+    found = ["memory_format" in names(script="file", ranks=ranks) for ranks in ([1, 2], [3], [1, 4], None)]
+    assert found == [False, False, True, True]
+
+
+def test_workers_begin_at_a_modest_count_and_none_are_tried_where_their_start_costs():
+    assert tried(CPU._replace(cores=2), data_ms=150.0, applied={"num_workers": 0})[0] == ("workers", 4)
+    found = [("workers", 0) in tried(script="file", applied=WORKERS | {"epoch_start_ms": ms}) for ms in (90.0, 0.1)]
+    assert found == [True, False]
 
 
 def test_empty_cache_in_a_loop_on_a_gpu_is_tried_though_the_call_shows_no_time():

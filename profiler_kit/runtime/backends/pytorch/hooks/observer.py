@@ -104,6 +104,7 @@ class ScriptObserver(TorchObserver):
         called = list(self._called or self._models.known.values())
         with suppress(ValueError):  # A lazy layer that never ran has no size.
             started.parameters = sum(each.numel() for each in self._models.weights(called)) or None
+            started.weight_ranks = sorted({each.dim() for each in self._models.weights()})
         started.input_shapes = self._input_shapes
         started.facts.in_use = self._settings_in_use(started, called)
         if survey:

@@ -15,7 +15,10 @@ from profiler_kit.runtime.backends.pytorch.settings.recipes import Recipe
 from profiler_kit.runtime.backends.pytorch.settings.script_editor import ScriptEditor
 from profiler_kit.runtime.backends.pytorch.settings.setting import TorchSetting
 
-CATCH_OF_ON = "The workers keep their memory, and miss later changes to the dataset."
+CATCH_OF_ON = (
+    "The workers keep their memory, and miss later changes to the dataset. "
+    "From the second epoch on, a seeded run shuffles differently, so its losses differ."
+)
 CATCH_OF_OFF = "Each epoch then starts its workers again."
 
 
