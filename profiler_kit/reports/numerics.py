@@ -23,9 +23,8 @@ def what_agrees(found: Numerics, *, is_script: bool) -> str:
     parts = []
     if compared.samples:
         epochs = _count(compared.epochs, "epoch") + ", cut short" * compared.cut_short
-        parts.append(
-            f"the data ({_count(compared.samples, 'sample')} of {_count(compared.loaders, 'loader')} in {epochs})"
-        )
+        read = f"{_count(compared.samples, 'sample')} of {_count(compared.loaders, 'loader')} in {epochs}"
+        parts.append(f"the data apart from random draws ({read})")  # The check seeds the shuffle and each sample.
     if compared.first_step:
         parts.append("the first step")
     if compared.updates and compared.state:

@@ -16,7 +16,7 @@ from profiler_kit.storage import store
 from profiler_kit.tracking.client.digest import digest_of
 
 LATER_FIELDS = {"updates_skipped": None, "validation_ms_per_step": None}
-LATER_ADVICE = " Workers can change the data, which `tune` or `run --workers` will check."
+LATER_ADVICE = " Workers can change the data, which `run --workers` will check."
 
 
 @pytest.mark.parametrize("name", [*NAMES, *LATER_NAMES, "run-v1"])

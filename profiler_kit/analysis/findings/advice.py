@@ -39,7 +39,7 @@ BF16_WEIGHTS = Suggestion("precision", "bf16-true", "keeping the weights in bflo
 RETAIN_MEMORY = Suggestion("allocator", "retain", f"`{allocators.line('retain')}`", "--allocator default,retain")
 COMPILE = Suggestion("compile", "on", "torch.compile", "--compile as-is,on")
 FUSED_OPTIMIZER = Suggestion("optimizer", "fused", "fused=True", "--optimizer fused")
-CHECK_WORKERS = " Workers can change the data, which `tune` or `run --workers` will check."
+CHECK_WORKERS = " Workers can change the data, which `run --workers` will check."
 
 
 def worded(diagnosis: Diagnosis, command: Command) -> Finding:
