@@ -6,6 +6,7 @@ from msgspec import structs
 
 from profiler_kit.analysis import numerics
 from profiler_kit.core.config import Config
+from profiler_kit.core.measurement import Compared, Numerics
 from profiler_kit.core.training_sample import SNAPSHOT_STEPS, STEPS, TrainingSample, Values
 from profiler_kit.measure.schedule.numerics import compare
 from profiler_kit.reports.numerics import what_agrees
@@ -65,3 +66,8 @@ def test_the_answer_claims_no_more_than_was_sampled(fields, said):
     configs = Config(model="toy"), Config(model="toy", precision="bf16")
     found = compare(lambda *_: structs.replace(sample(), **fields), *configs)
     assert what_agrees(found, is_script=False).endswith(said)
+
+
+def test_the_answer_claims_nothing_of_the_shuffle_which_the_check_seeds_itself():
+    found = Numerics(ok=True, compared=Compared(samples=960, loaders=2, epochs=3))
+    assert "in the data apart from random draws (960 samples" in what_agrees(found, is_script=True)
