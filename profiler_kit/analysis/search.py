@@ -169,6 +169,8 @@ def _conclude_setting(setting: Setting, standings: Standings, least: float) -> N
     ):
         gain = Gain(own.centre - kept.centre, math.hypot(own.margin, kept.margin), min(own.rounds, kept.rounds))
     setting.outcome, setting.speedup = (_outcome(gain, least), math.exp(gain.centre)) if gain else ("out_of_time", None)
+    if not gain and (met := standings.find(changed(leader, name, value))) and met.over_leader:
+        setting.outcome, setting.speedup = met.outcome, met.over_leader  # It met only a leader that has since failed.
     if culprit := standings.ruled_out(changed(leader, name, value)):
         setting.outcome, setting.message = culprit.outcome, culprit.message
     elif not gain and lacks_precision(changed(leader, name, value), [setting]):

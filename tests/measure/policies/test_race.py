@@ -256,6 +256,16 @@ def test_no_workers_are_never_put_together_with_persistent_ones():
     assert move.leader.changes == {"workers": 0} and all(len(each.changes) < 2 for each in move.members)
 
 
+def test_a_setting_that_met_only_a_failed_leader_is_not_called_untried():
+    known = [
+        Tried(config=Config(model="toy"), changes=changes, rounds=rounds)
+        for changes, rounds in (({}, {1: 0.0}), ({"workers": 4}, {1: 0.7, 2: 0.0}), ({"workers": 8}, {2: -0.4}))
+    ]
+    race.rule_out(known[1], {}, "numerics_differ", "Its draws repeat.")
+    conclude(Tuning(time_s=60, settings=[most := Setting(name="workers", value=8, expected=0.5)]), known)
+    assert most.speedup == pytest.approx(math.exp(0.3))
+
+
 def test_a_clear_loser_gets_one_round():
     tried = search(summed(threads=-0.6, allocator=0.3))[3]
     assert [(len(each.rounds), each.outcome) for each in tried if "threads" in each.changes] == [(1, "slower")]
