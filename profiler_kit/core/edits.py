@@ -1,18 +1,23 @@
 """Edits to a script's source and arguments, and what is made from them: the new files, a diff and a recipe."""
 
+import ast
 import difflib
 import hashlib
 import io
 import os
 import re
+import shlex
 import textwrap
 import tokenize
+import warnings
 from collections.abc import Iterator
+from contextlib import suppress
 from pathlib import Path
+from typing import NamedTuple
 
 from msgspec import Struct
 
-from profiler_kit.core import shell
+_WITH, _WITHOUT = "# start it with ", "# start it without "
 
 
 class Edit(Struct, frozen=True):
@@ -128,24 +133,74 @@ def diff(edits: Edits, folder: str, context: int = 3) -> bytes:
     return b"".join(line if line.endswith(b"\n") else line + b"\n\\ No newline at end of file\n" for line in lines)
 
 
-def recipe(edits: Edits) -> list[str]:
-    """The new lines under their places, and then the arguments, the catches and what was left out."""
-    lines: list[str] = []
+class _Change(NamedTuple):
+    name: str
+    first: int
+    """The number of its first line, or of the line before which it inserts."""
+
+    old: list[str]
+    new: list[str]
+    within: str
+    """Names the call that it lies in, if that begins on an earlier line."""
+
+
+def _changes(edits: Edits) -> Iterator[_Change]:
     for file, *texts, _ in _versions(edits):
         old, new = map(_lines, texts)
         name = os.path.basename(file) if (name := os.path.relpath(file)).startswith("..") else name
+        calls: list[ast.Call] = []
+        with suppress(SyntaxError), warnings.catch_warnings(action="ignore"):  # The script's Python may be newer.
+            calls = [each for each in ast.walk(ast.parse(texts[0])) if isinstance(each, ast.Call)]
         for kind, first, last, start, end in difflib.SequenceMatcher(None, old, new).get_opcodes():
-            added = textwrap.dedent("\n".join(new[start:end])).strip("\n").splitlines()
-            if kind == "delete":
-                lines += [f"# {name}:{at + 1}: take out {old[at].strip()}" for at in range(first, last) if old[at]]
-            elif kind == "insert":
-                lines += [f"# {name}:{first + 1}, before that line", *added]
-            elif kind == "replace":
-                lines += [f"# {name}:{first + 1}" + f"-{last}" * (last > first + 1), *added]
+            around = [each.func for each in calls if each.lineno <= first < (each.end_lineno or 0)]
+            called = around and re.search(r"[\w.]+$", ast.unparse(around[-1]))  # Outer calls come first.
+            if kind != "equal":
+                within = f", in {called[0]}(...)" if called else ""
+                yield _Change(name, first + 1, old[first:last], new[start:end], within)
+
+
+def _dedented(lines: list[str]) -> list[str]:
+    return textwrap.dedent("\n".join(lines)).split("\n")
+
+
+def changed_lines(edits: Edits) -> list[str]:
+    """The diff without its surroundings, and with each change under its place."""
+    lines: list[str] = []
+    for each in _changes(edits):
+        old, new = ([line for line in side if line.strip()] for side in (each.old, each.new))
+        signed = zip("-" * len(old) + "+" * len(new), _dedented(old + new), strict=False)
+        lines += [f"{each.name}:{each.first}{each.within}", *map(" ".join, signed)] if old or new else []
+    return lines
+
+
+def recipe(edits: Edits) -> list[str]:
+    """The new lines under their places, and then the arguments, the catches and what was left out."""
+    lines: list[str] = []
+    for name, first, old, new, within in _changes(edits):
+        added = textwrap.dedent("\n".join(new)).strip("\n").splitlines()
+        if not new:
+            lines += [f"# {name}:{at}: take out {line.strip()}" for at, line in enumerate(old, first) if line]
+        elif not old:
+            lines += [f"# {name}:{first}, before that line{within}", *added]
+        else:
+            lines += [f"# {name}:{first}" + f"-{first + len(old) - 1}" * (len(old) > 1) + within, *added]
     for each in edits.arguments:
-        words = " ".join(map(shell.quote, each.words))
-        lines.append(f"# start it with {words}" if words else f"# start it without {each.flags[0]}")
+        lines.append(_WITH + shlex.join(each.words) if each.words else _WITHOUT + each.flags[0])
     return lines + [f"# {each}" for each in caveats(edits)]
+
+
+def split_options(lines: list[str], arguments: list[str]) -> tuple[list[str], list[str]]:
+    """The script's arguments with the options that a recipe changes, and the rest of that recipe."""
+    rest = []
+    for line in lines:
+        if line.startswith(_WITH):
+            words = tuple(shlex.split(line.removeprefix(_WITH)))
+            arguments = new_arguments(arguments, [Argument(words[:1], words, takes_value=len(words) > 1)])
+        elif line.startswith(_WITHOUT) and (flag := line.removeprefix(_WITHOUT)) in arguments:
+            arguments = [each for each in arguments if each != flag]
+        else:
+            rest.append(line)
+    return arguments, rest
 
 
 def caveats(edits: Edits) -> list[str]:
@@ -176,5 +231,8 @@ class Patched(Struct, kw_only=True):
 
     diff: list[str] = []
     """The patch's lines with their secrets hidden, for the report."""
+
+    changed_lines: list[str] = []
+    """The same without their surroundings, for the terminal."""
 
     caveats: list[str] = []

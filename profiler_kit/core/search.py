@@ -93,6 +93,10 @@ class Tuning(Struct, kw_only=True):
     reserved_s: float = 0.0
     """For what follows the measuring: reading the traces, the report and MLflow."""
 
+    why_raised: str | None = None
+    """Says why `time_s` is more than was given."""
+
+    ran_over: bool = False
     import_s: float = 0.0
     """What it takes to import the framework, as the first trial under each allocator must."""
 

@@ -59,7 +59,7 @@ class Listing(_Part):
 
 @dataclass(frozen=True, kw_only=True)
 class Patch(Listing):
-    """The new lines of a patch. A format that has the room draws the diff and its caveats in their place."""
+    """A patch in brief. A format that has the room draws the diff and its caveats in their place."""
 
     diff: list[str]
     caveats: list[str]

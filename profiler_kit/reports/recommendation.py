@@ -5,15 +5,19 @@ import re
 
 from msgspec import structs
 
+from profiler_kit.analysis.comparison import is_wrong
 from profiler_kit.core import allocators, launch_env, secrets, shell
 from profiler_kit.core.config import Config, given_to_script, script_config, spell, varying
-from profiler_kit.core.edits import Patched, new_arguments
+from profiler_kit.core.edits import Patched, new_arguments, split_options
 from profiler_kit.core.frameworks import FRAMEWORKS
 from profiler_kit.core.result import Best, Run, Script
 from profiler_kit.core.search import changes_training
 from profiler_kit.reports.document import Listing, Paragraph, Part, Patch
 from profiler_kit.reports.numerics import what_agrees
 from profiler_kit.reports.text import joined
+
+SMALL_PATCH = 6
+"""Lines. Of a larger one the terminal shows only the new lines."""
 
 
 def recommend(run: Run, best: Best, names: dict[int, str]) -> list[Part]:
@@ -24,7 +28,8 @@ def recommend(run: Run, best: Best, names: dict[int, str]) -> list[Part]:
     if result.comparison:
         text += f", at {result.comparison.speedup:.2f}x the baseline's throughput."
     else:
-        text += ", the baseline: no correct config is shown to be faster."
+        correct = "correct " if any(is_wrong(run.results[index]) for index in names) else ""
+        text += f", the baseline: no {correct}config is shown to be faster."
     if best.ties:
         text += f" The measurements do not rule out a tie with {joined(f'#{index + 1}' for index in best.ties)}."
     baseline = run.results[best.baseline].config
@@ -34,7 +39,7 @@ def recommend(run: Run, best: Best, names: dict[int, str]) -> list[Part]:
         text += " Its numerics could not be checked."
     changes = {name: result.config.settings().get(name) for name in varying([baseline, result.config])}
     if own := [name.removeprefix("arg.") for name, value in changes.items() if changes_training(name, value)]:
-        text += f" Its {joined(own)} may change the training, and is not checked."
+        text += f" Changing {joined(own)} may change the training, and that is not checked."
     applies = result.comparison and result.config.framework == baseline.framework
     lead = f"To apply #{best.best + 1}:"
     return [
@@ -51,13 +56,16 @@ def how_to_apply(
     `index` is that of its result, once the config is confirmed.
     """
     exports, code = allocators.split(recipe)
+    given = run.script.arguments if run.script else []
+    arguments, code = split_options(code, given) if run.script else (given, code)
     if (patched := run.patched) and run.script and patched.result == index and (run.patch or not patched.has_edits):
         return [Paragraph(lead), *_edits(code, patched), *_patch_commands(run, run.script, config, patched)]
     settings = config.settings()
     changed = {name: settings[name] for name in varying([baseline, config]) if settings.get(name) is not None}
     script = run.script if config.script else None
+    plain = _plain_command(config, structs.replace(script, arguments=arguments), {}) if script else []
     if script and not code:
-        return _commands(lead, exports, _plain_command(config, script, {})) if changed or exports else []
+        return _commands(lead, exports, plain) if changed or exports else []
     variables = {key: _restored(key, value) for key, value in config.env.items() if f"env.{key}" in changed}
     exports += [f"export {key}={shell.quote(value)}" for key, value in variables.items()]
     for name, value in changed.items():
@@ -67,16 +75,19 @@ def how_to_apply(
             code = [f"{name.removeprefix('arg.')} = {value!r}", *code]
     parts: list[Part] = [Listing(exports, "sh"), *_secrets_in([*variables.values()])] if exports else []
     parts += [Listing(code, "python")] if code else []
-    if script and script.torchrun and config.ranks > 1:
-        parts += _commands("Then this trains with it:", [], _plain_command(config, script, {}))
-    elif script:
-        parts += _commands("Until then, this trains with it:", [], _watch_command(config, script))
+    has_ranks = script and script.torchrun and config.ranks > 1
+    if script and (has_ranks or arguments != given):
+        parts += _commands("Then this trains with it:", [], plain)
+    if script and not has_ranks:
+        parts += _commands("Or, with no edits, this trains with it:", [], _watch_command(config, script))
     return [Paragraph(lead), *parts] if parts else []
 
 
 def _edits(code: list[str], patched: Patched) -> list[Part]:
     if patched.diff:
-        return [Patch(code, "python", diff=patched.diff, caveats=patched.caveats)]
+        is_small = 0 < len(patched.changed_lines) <= SMALL_PATCH
+        lines = [*patched.changed_lines, *(f"# {each}" for each in patched.caveats)] if is_small else code
+        return [Patch(lines, "diff" if is_small else "python", diff=patched.diff, caveats=patched.caveats)]
     if patched.has_edits:
         return [Listing(code, "python")]
     return [Paragraph(each, quiet=True) for each in patched.caveats]
@@ -96,8 +107,8 @@ def _patch_commands(run: Run, script: Script, config: Config, patched: Patched) 
     path = path if patched.folder else path.removeprefix(os.path.join(os.getcwd(), ""))
     apply = ["git", *(["-C", patched.folder] if patched.folder else []), "apply", re.sub("^-", "./-", path)]
     proof = "The speed-up is of the settings as profkit applies them. The patched script was run, but not timed."
-    proof = "The fresh rounds ran the patched script." if run.tuning else proof
-    return _commands(f"{proof} This makes the edits, and trains with it:", [" ".join(map(shell.quote, apply))], words)
+    lead = "This makes the patched script that was timed" if run.tuning else f"{proof} This makes the edits"
+    return _commands(f"{lead}, and trains with it:", [" ".join(map(shell.quote, apply))], words)
 
 
 def _commands(lead: str, first: list[str], words: list[str]) -> list[Part]:

@@ -6,7 +6,7 @@ from profiler_kit.analysis.findings import mistakes
 from profiler_kit.analysis.search import gains_in_turn
 from profiler_kit.core.config import varying
 from profiler_kit.core.result import Result, Run
-from profiler_kit.core.search import Setting, Tried, Tuning, changes_training, computation, is_checked, label
+from profiler_kit.core.search import Changes, Setting, Tried, Tuning, changes_training, computation, is_checked, label
 from profiler_kit.reports import coverage, lines, side_by_side, wall_time
 from profiler_kit.reports.document import ALWAYS, VERBOSE, Bar, Items, KeyValues, Paragraph, Part, Table, as_detail
 from profiler_kit.reports.findings import ADVICE
@@ -24,7 +24,7 @@ WARNINGS = (
 """The findings that bear on the answer. The report has the others."""
 
 _DOUBTS = ("noisy_machine", "concurrent_run", "gpu_shared", "throttled", "unsettled", "sandbox_overhead")
-_LEVELS = {"Undecided": 1, "No time for": 1, "No better": 3}
+_LEVELS = {"Each is worth": 1, "Undecided": 1, "No time for": 1, "No better": 3}
 
 FAULTS = {
     "numerics_unchecked": "Unchecked",
@@ -59,7 +59,8 @@ def answer(run: Run, tuning: Tuning) -> list[Part]:
     baseline, leader, winner = run.results[0], _find(run, tuning.leader), winner_of(run)
     parts: list[Part] = [Paragraph(f"{headline(run, tuning)}.")]
     if winner and leader:
-        parts.append(KeyValues(_proof(run, tuning, winner, leader)))
+        rows = _proof(run, tuning, winner, leader)
+        parts.append(KeyValues(rows, detail=[_LEVELS.get(name, ALWAYS) for name, _ in rows]))
     elif baseline.step_ms:
         parts.append(KeyValues([("Baseline", f"{duration(baseline.step_time_ms)} a step"), *wall_time.rows(baseline)]))
     if leader and leader.outcome == "kept":
@@ -98,7 +99,7 @@ def _proof(run: Run, tuning: Tuning, winner: Result, leader: Tried) -> list[tupl
         rows.append(("Validation", said))
     kept = [each for each in tuning.settings if each.outcome == "kept"]
     if len(gains := gains_in_turn(leader, run.search)) > 1:
-        rows.append(("Each is worth", joined((f"{label(added)} ~{gain:.2f}x" for added, gain in gains), ", then ")))
+        rows.append(("Each is worth", joined((_gain(*each) for each in gains), ", then ")))
     rows.append(("Numerics", _numerics(winner, leader)))
     before, after = baseline.peak_memory_bytes, winner.peak_memory_bytes
     if before and after:
@@ -119,6 +120,11 @@ def _proof(run: Run, tuning: Tuning, winner: Result, leader: Tried) -> list[tupl
             )
         rows.append(("Compiling", text))
     return rows
+
+
+def _gain(added: Changes, gain: float) -> str:
+    names = joined((label({name: value}) for name, value in added.items()), " and ")
+    return f"{names}{' together' * (len(added) > 1)} ~{gain:.2f}x"
 
 
 def _numerics(winner: Result, leader: Tried) -> str:
@@ -164,7 +170,9 @@ def _rest(run: Run, tuning: Tuning) -> list[tuple[str, str]]:
 
 def extent(run: Run, tuning: Tuning) -> str:
     count = f"{len(run.search)} config{'s' * (len(run.search) != 1)}"
-    return f"{count} tried in {tuning.spent_s:.0f} s. ~ marks the search's rough figures."
+    over = tuning.ran_over and "This ran over its time, since its last trials were slow."
+    tried = f"{count} tried in {tuning.spent_s:.0f} s."
+    return joined([tried, tuning.why_raised, over, "~ marks the search's rough figures."], " ")
 
 
 def table(run: Run) -> Table:
@@ -176,9 +184,13 @@ def table(run: Run) -> Table:
         ratio = each.over_leader or (each.speedup and top and each.speedup / top)
         return DASH if not ratio or each is leader else f"~{ratio:.2f}x"
 
+    def name_of(each: Tried) -> str:
+        """A config that lacks some of the leader's settings is slower by those too, and not only by its own."""
+        lacks = {k: v for k, v in leader.changes.items() if k not in each.changes} if leader and each.changes else {}
+        return f"{label(each.changes)}, without {label(lacks)}" if lacks else label(each.changes)
+
     rows: list[list[str | Bar]] = [
-        [label(x.changes), str(len(x.rounds)), figure_of(x), x.outcome.replace("_", " "), x.message or ""]
-        for x in run.search
+        [name_of(x), str(len(x.rounds)), figure_of(x), x.outcome.replace("_", " "), x.message or ""] for x in run.search
     ]
     against = "the winner" if winner_of(run) else "the best" if leader else "the baseline"
     return Table(["Config", "Rounds", f"Speed against {against}", "Outcome", ""], rows, "wrrlw")
@@ -187,4 +199,9 @@ def table(run: Run) -> Table:
 def describe(run: Run, tuning: Tuning) -> list[Part]:
     searched: list[Part] = [table(run)] if run.search else []
     ending = [Paragraph(extent(run, tuning), quiet=True, detail=3)] if run.results[0].step_ms else []
-    return [side_by_side.heading(run.results[:1]), *answer(run, tuning), *as_detail(VERBOSE, searched), *ending]
+    return [
+        side_by_side.heading(run.results[:1], run.script),
+        *answer(run, tuning),
+        *as_detail(VERBOSE, searched),
+        *ending,
+    ]

@@ -284,8 +284,13 @@ class Editor:
         gone = {node for statement in removed for node in ast.walk(statement)}
         names = [each for each in file.nodes if isinstance(each, ast.Name)]
         unused = {each.id for each in names if each in gone} - {each.id for each in names if each not in gone}
-        for name in unused & sys.stdlib_module_names - {x for path, x in self._pending.imports if path == file.path}:
-            removed += [each for each in file.tree.body if file.lines[each.lineno - 1].strip() == f"import {name}"]
+        unused &= sys.stdlib_module_names - {x for path, x in self._pending.imports if path == file.path}
+        for each in (each for each in file.tree.body if isinstance(each, ast.Import)):
+            kept = [alias for alias in each.names if alias.asname or alias.name not in unused]
+            if not kept and file.lines[each.lineno - 1].strip() == file.text[file.start(each) : file.end(each)]:
+                removed.append(each)
+            elif kept and kept != each.names:
+                yield Edit(file.path, file.start(each), file.end(each), ast.unparse(ast.Import(kept)))
         for statement in (each for each in removed if file.parents[each] not in removed):
             block = file.block_of(statement)
             stays = {*block} <= {*removed} and statement is block[0]

@@ -67,6 +67,12 @@ def test_a_difference_that_sampling_can_explain_names_no_line(samples, named):
     assert len(line_changes(Side(before, samples), Side(after, samples))) == named
 
 
+def test_a_line_that_one_side_had_too_few_samples_of_is_no_change():
+    before = [line(1, "forward", 36, "model(x)")]
+    after = [*before, line(2, "update", 4, "zero_grad()")]
+    assert [len(line_changes(Side(before, count), Side(after, count))) for count in (20, 500)] == [0, 1]
+
+
 def test_the_stored_source_has_no_secret(tmp_path):
     (path := tmp_path / "train.py").write_text('API_KEY = "d41d8cd98f00b204e980"\nfit()\n')
     slow = structs.replace(line(2, "other", 1), file=str(path))

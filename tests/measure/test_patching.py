@@ -66,6 +66,7 @@ def test_the_patch_applies_and_the_command_has_what_is_no_edit(run_as_best):
     assert not [path for path in Path(run.folder).rglob("*") if path.is_file() and b"hunter2" in path.read_bytes()]
     assert run.patched.diff == Path(run.patch).read_text().splitlines()
     said = terminal.render(how_to_apply(run, result.config, result.config, result.recipe, "", 0), width=200)
+    assert "start it with" not in said and "+ " in said
     apply, train = (line.strip() for line in said.strip().splitlines()[-2:])
     assert train == "env OMP_NUM_THREADS=1 MKL_NUM_THREADS=1 python train.py --workers 1"
     subprocess.run(apply, shell=True, check=True)

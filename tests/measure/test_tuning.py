@@ -1,5 +1,6 @@
 """Real searches. The models sleep, so that what is faster does not depend on this machine."""
 
+import itertools
 import json
 import os
 import signal
@@ -70,7 +71,8 @@ def test_the_answer_fits_one_screen_and_the_progress_names_the_leader(tuned):
         "forward_ms = 10",
     ):
         assert said in done.stdout
-    assert " left. Leading: " in done.stderr
+    leaders = [line.partition(" left. Leading: ")[2] for line in done.stderr.splitlines() if "Leading: " in line]
+    assert leaders and all(one != next_one for one, next_one in itertools.pairwise(leaders))
 
 
 def test_the_report_and_mlflow_show_the_search(tuned, page):
@@ -98,7 +100,7 @@ def test_a_faster_config_that_computes_something_else_is_never_named(tune):
 def test_a_config_that_hangs_is_given_up_and_a_short_budget_is_said(tune):
     run = tune("sleeper", optimizer="sgd", arg={"forward_ms": [10, 600_000]}, time=0.5)
     assert [(each.outcome, "given up" in each.message) for each in run.search] == [("out_of_time", True)]
-    assert f"--time was raised to {run.tuning.time_s:g} s" in run.notes[0] and run.results[0].status == "ok"
+    assert f"--time was raised to {run.tuning.time_s:g} s" in run.tuning.why_raised and run.results[0].status == "ok"
 
 
 def test_a_baseline_that_fails_ends_the_search(tune):

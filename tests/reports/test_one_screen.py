@@ -13,6 +13,9 @@ from support.stored import FORMAT_1, LATER, LATER_NAMES, NAMES, copy_runs
 from profiler_kit import load_run
 from profiler_kit.cli import console
 from profiler_kit.core.explanations import Finding
+from profiler_kit.core.lines import Line
+from profiler_kit.measure.request import scripts
+from profiler_kit.measure.request.study import ScriptCall
 from profiler_kit.reports import findings, runs, terminal
 from profiler_kit.reports.document import ALWAYS, VERBOSE, Items, Paragraph
 
@@ -66,6 +69,20 @@ def test_a_full_screen_still_has_every_warning():
     assert said.count("Mind ") >= len(codes) - 1  # For `unsettled`, the first config's message stands.
     assert "The speed-up is for each sample" in said and "Loading data is not timed" in said
     assert "Samples/s" not in said
+
+
+def test_a_full_screen_still_has_the_slowest_line():
+    run = made_up.run(made_up.result(made_up.around(10)))
+    slowest = Line(file="train.py", line=7, function="main", phase="backward", ms_per_step=3, share=0.3)
+    run.results[0], run.notes = structs.replace(run.results[0], lines=[slowest]), ["Mind this."] * terminal.SCREEN
+    assert "train.py:7" in screen(run)
+
+
+def test_a_watched_command_is_its_own_title():
+    call = ScriptCall("torchrun", ["--nproc-per-node", "2", "train.py"])
+    run = made_up.run(made_up.result(made_up.around(10), model="train.py", args=scripts.config_of(call, {}).args))
+    run.script = scripts.stored(call)
+    assert screen(run).startswith("torchrun --nproc-per-node 2 train.py: ")
 
 
 def test_how_to_narrow_several_wide_intervals_is_said_once():

@@ -8,7 +8,8 @@ import pytest
 from hypothesis import example, given, strategies as st
 from support import made_up
 
-from profiler_kit.core import allocators, shell
+from profiler_kit.core import allocators, edits, shell
+from profiler_kit.core.edits import Argument, Edits
 from profiler_kit.core.options import read_options
 from profiler_kit.core.result import Script
 from profiler_kit.core.secrets import Secrets
@@ -102,6 +103,16 @@ def test_a_script_that_needs_no_edit_gets_its_own_command():
     run.script = scripts.stored(call)
     baseline, config = (scripts.config_of(call, {"arg.ms": ms}, script="file") for ms in (1, 2))
     assert how_to_apply(run, baseline, config, [], "")[1:] == [Listing(["python train.py --ms 2"], "sh")]
+
+
+@pytest.mark.parametrize("code", [[], ["pass"]])
+def test_a_changed_option_of_the_script_is_in_a_command(code):
+    call, run = ScriptCall("train.py", ["--debug", "--jobs=0", "data"]), made_up.run(made_up.result([1.0]))
+    run.script = scripts.stored(call)
+    baseline, config = (scripts.config_of(call, given, script="file") for given in ({}, {"workers": 4}))
+    options = [Argument(("--jobs",), ("--jobs", "4")), Argument(("--debug",), (), takes_value=False)]
+    parts = how_to_apply(run, baseline, config, [*code, *edits.recipe(Edits(arguments=options))], "")
+    assert Listing(["python train.py --jobs 4 data"], "sh") in parts and "#" not in terminal.render(parts)
 
 
 def test_a_command_within_a_sentence_stays_on_one_line():

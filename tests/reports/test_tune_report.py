@@ -42,3 +42,12 @@ def test_an_outcome_stands_beside_the_figure_that_it_follows_from():
     table = tune_report.table(structs.replace(run, tuning=tuning))
     assert table.columns[2] == "Speed against the winner"
     assert [row[2:4] for row in table.rows] == [["-", "kept"], ["~0.80x", "slower"], ["~1.01x", "no gain"]]
+    assert [row[0] for row in table.rows] == ["a=1", "b=1, without a=1", "a=1 b=1"]
+
+
+def test_settings_that_gained_only_together_are_said_to():
+    search = [tried("a", 2.0), tried("abc", 4.0, outcome="kept")]
+    run = structs.replace(made_up.run(*(made_up.result(made_up.around(ms)) for ms in (40, 10))), search=search)
+    run.tuning = Tuning(time_s=1, leader=search[1].changes, stage="done")
+    rows = dict(tune_report.answer(run, run.tuning)[1].rows)
+    assert rows["Each is worth"] == "a=1 ~2.00x, then b=1 and c=1 together ~2.00x"

@@ -7,7 +7,7 @@ from pathlib import Path
 
 import pytest
 
-from profiler_kit.core.edits import Argument, CannotEdit, diff, new_arguments, new_files, recipe
+from profiler_kit.core.edits import Argument, CannotEdit, changed_lines, diff, new_arguments, new_files, recipe
 from profiler_kit.core.lines import Line, SampledLines
 from profiler_kit.core.source import with_source
 from profiler_kit.runtime.editor import Editor
@@ -57,6 +57,14 @@ def no_collections(editor, file):
 )
 def test_a_keyword_is_set_where_its_value_comes_from(old, new):
     assert after(old, two_workers) == new
+
+
+def test_a_line_within_a_call_is_shown_with_that_call():
+    edits = edits_of("x = wrap(data.load(\n    a,\n))\n", two_workers)
+    assert changed_lines(edits) == ["train.py:3, in data.load(...)", "+ workers=2,"]
+    assert recipe(edits) == ["# train.py:3, before that line, in data.load(...)", "workers=2,"]
+    edits = edits_of("if a:\n    load(b)\n", two_workers)
+    assert changed_lines(edits) == ["train.py:2", "- load(b)", "+ load(b, workers=2)"]
 
 
 def test_two_keywords_go_into_an_empty_call():
@@ -109,6 +117,7 @@ def test_a_switch_is_taken_out_only_if_it_was_given(monkeypatch):
         ("import gc\nfor x in y:\n  step()\n  if x % 2:\n    gc.collect()\n", "for x in y:\n  step()\n"),
         ("import gc\ngc.enable()\ngc.collect()  # why\n", "import gc\ngc.enable()\n"),
         ("if a:\n  gc.collect()\n  gc.collect()\nelse:\n  b()\n", "if a:\n  pass\nelse:\n  b()\n"),
+        ("import os, gc, sys as s  # why\nstep()\ngc.collect()\n", "import os, sys as s  # why\nstep()\n"),
         ("if step():\n  gc.collect()\n", "if step():\n  pass\n"),
         ("if a:\n  b()\nelif c:\n  gc.collect()\n", "if a:\n  b()\nelif c:\n  pass\n"),
         ("step(); gc.collect()\n", "train.py:1 has several statements"),

@@ -7,7 +7,7 @@ from functools import partial
 from msgspec import structs
 
 from profiler_kit.core import allocators, messages as m
-from profiler_kit.core.edits import CannotEdit, Edits, Patched, caveats, diff
+from profiler_kit.core.edits import CannotEdit, Edits, Patched, caveats, changed_lines, diff
 from profiler_kit.core.secrets import hide_text
 from profiler_kit.measure.schedule import numerics
 from profiler_kit.measure.schedule.jobs import Job
@@ -104,6 +104,7 @@ def publish(edits: Edits, on: Measuring) -> None:
         store.write_atomically(path, patch := next(texts, diffs[-1]))
         run.patch = str(path)
         run.patched.diff = hide_text(patch.decode(errors="replace")).replace("\r\n", "\n").split("\n")[:-1]
+        run.patched.changed_lines = hide_text("\n".join(changed_lines(edits))).split("\n")
     except CannotEdit as error:
         give_up(error, on)
     except OSError as error:

@@ -45,7 +45,7 @@ class Tuner:
 
     def __init__(self, tuning: Tuning) -> None:
         self._tuning, self._started = tuning, time.monotonic() - tuning.spent_s
-        self._checker, self._raised = numerics.Checker(), ""
+        self._checker = numerics.Checker()
 
     @classmethod
     def of_request(cls, request: Request, *, exact: bool) -> "Tuner":
@@ -92,8 +92,7 @@ class Tuner:
         finally:
             self._rounds.stop()
             self._tick()
-        if tuning.spent_s + tuning.reserved_s > OVERRUN * tuning.time_s:
-            on.progress.note("This ran over its time, since its last trials were slow.")
+        tuning.ran_over = tuning.spent_s + tuning.reserved_s > OVERRUN * tuning.time_s
 
     @property
     def _tried(self) -> list[Tried]:
@@ -150,18 +149,15 @@ class Tuner:
 
     def _make_time(self) -> None:
         """Raise `--time` to what the least search takes."""
-        tuning, first, notes = self._tuning, self._tried[0], self._on.progress.run.notes
+        tuning, first = self._tuning, self._tried[0]
         self._tick()
         if tuning.settings and (needed_s := race.least_time_s(tuning, first)) > tuning.time_s:
             tuning.time_s = math.ceil(1.05 * needed_s)
-            if self._raised in notes:
-                notes.remove(self._raised)
-            self._raised = (
+            tuning.why_raised = (
                 f"--time was raised to {tuning.time_s} s, since trying a setting and proving its gain takes about a "
                 f"dozen trials, of {first.starting_s + first.timed_s:.1f} s each."
             )
-            log.warning("%s Ctrl-C stops it.", self._raised)
-            self._on.progress.note(self._raised)
+            log.warning("%s Ctrl-C stops it.", tuning.why_raised)
 
     def _add(self, config: Tried) -> None:
         """Settings that were put together have had no round, and so are not yet among the tried."""
@@ -174,7 +170,8 @@ class Tuner:
         tuning.leader = leader.changes
         conclude(tuning, self._tried)
         self._on.progress.save([self._baseline])
-        log.log(logging.INFO if is_new else logging.DEBUG, "%s. Leading: %s.", *self._standing())
+        if is_new:
+            log.info("%s. Leading: %s.", *self._standing())
 
     def _standing(self) -> tuple[str, str]:
         tuning = self._tuning

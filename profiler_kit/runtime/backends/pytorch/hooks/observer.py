@@ -130,7 +130,8 @@ class ScriptObserver(TorchObserver):
         steps.after_backward_comes = "update" if hooks.updates.by_hand and not update else OTHER
         if hooks.updates.by_hand and not update:
             started.remarks.append(
-                "The weights are updated by hand, in the loop itself. So `update` is all its lines after backward."
+                "The loop updates the weights by hand, so its time from backward to the next forward counts as "
+                "the update."
                 if forward or self._models.known or self._loop.loader != Loader()
                 else "Forward and the update are lines of the loop itself, and both count as `forward`."
             )
