@@ -8,7 +8,7 @@ from profiler_kit.reports.text import duration, joined
 MOST_NAMED = 5
 
 
-def covers(results: list[Result], names: list[str]) -> list[Part]:
+def covers(results: list[Result], names: list[str], *, validation_is_said: bool = False) -> list[Part]:
     """`names` is what to call each result in a sentence."""
     known = {name: result.coverage for name, result in zip(names, results, strict=True) if result.coverage}
     if not known or any(result.run_id for result in results):
@@ -31,10 +31,8 @@ def covers(results: list[Result], names: list[str]) -> list[Part]:
         said.append(f"--warmup {max(stages)} times only the later steps.")
     lines = [_lines(result.lines_not_run) for result in results if result.lines_not_run and result.lines_not_run.lines]
     # Only a trial that ran on, and found nothing, leaves nothing to warn of.
-    return [
-        Paragraph(" ".join(said), detail=4 if ran_to and not (found or validates) else ALWAYS),
-        *map(Paragraph, lines),
-    ]
+    warns = not ran_to or found or (validates and not validation_is_said)
+    return [Paragraph(" ".join(said), detail=ALWAYS if warns else 4), *map(Paragraph, lines)]
 
 
 def _later_work(work: LaterWork) -> str:

@@ -71,7 +71,8 @@ def answer(run: Run, tuning: Tuning) -> list[Part]:
         asked = any(x.outcome == "unsupported" and tuning.given.keys() & (x.blamed or x.changes) for x in run.search)
         levels = _LEVELS | ({} if asked else {FAULTS["unsupported"]: 4})
         parts.append(KeyValues(rest, detail=[levels.get(name, ALWAYS) for name, _ in rest]))
-    parts += coverage.covers(run.results, ["the baseline", "the winner"][: len(run.results)])
+    names, found_faster = ["the baseline", "the winner"][: len(run.results)], winner and winner.comparison
+    parts += coverage.covers(run.results, names, validation_is_said=bool(found_faster and found_faster.with_validation))
     # What makes the baseline's time doubtful makes the speed-up so.
     doubts = [each for each in baseline.findings if each.code in _DOUBTS]
     found = {each.code: each.message for each in (*doubts, *(winner or baseline).findings) if each.code in WARNINGS}

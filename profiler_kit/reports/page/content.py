@@ -33,7 +33,8 @@ def _of_run(run: Run) -> Page:
     parts: list[Piece] = []
     if run.tuning and run.search:
         about = "Each config in the order tried. These figures are rough, and only chose what to confirm."
-        parts.append(Section("Search", [tune_report.table(run)], about))
+        extent = Paragraph(tune_report.extent(run, run.tuning), quiet=True)
+        parts.append(Section("Search", [tune_report.table(run), extent], about))
     for members in (members for members in groups if len(members) > 1):
         parts += _comparison(run, members, titled=len(groups) > 1)
     if len(run.results) == 1 and measured:
