@@ -11,7 +11,7 @@ from profiler_kit.core.config import Config, given_to_script, script_config, spe
 from profiler_kit.core.edits import Patched, new_arguments, split_options
 from profiler_kit.core.frameworks import FRAMEWORKS
 from profiler_kit.core.result import Best, Run, Script
-from profiler_kit.core.search import changes_training
+from profiler_kit.core.search import changes_training, label
 from profiler_kit.reports.document import Listing, Paragraph, Part, Patch
 from profiler_kit.reports.numerics import what_agrees
 from profiler_kit.reports.text import joined
@@ -64,6 +64,11 @@ def how_to_apply(
     changed = {name: settings[name] for name in varying([baseline, config]) if settings.get(name) is not None}
     script = run.script if config.script else None
     plain = _plain_command(config, structs.replace(script, arguments=arguments), {}) if script else []
+    # The code comes from a config's own trial, which the leader of a search that was cut short may not have had.
+    without_code = ("threads", "batch_size", "arg.", "env.")
+    missing = [x for x in changed if not x.startswith(without_code)] if index is None and not recipe else []
+    if script and missing:
+        return _commands(lead, [], _watch_command(config, script))
     if script and not code:
         return _commands(lead, exports, plain) if changed or exports else []
     variables = {key: _restored(key, value) for key, value in config.env.items() if f"env.{key}" in changed}
@@ -75,6 +80,8 @@ def how_to_apply(
             code = [f"{name.removeprefix('arg.')} = {value!r}", *code]
     parts: list[Part] = [Listing(exports, "sh"), *_secrets_in([*variables.values()])] if exports else []
     parts += [Listing(code, "python")] if code else []
+    if missing:
+        parts.append(Paragraph(f"The code for {label({x: changed[x] for x in missing})} comes with the finished run."))
     has_ranks = script and script.torchrun and config.ranks > 1
     if script and (has_ranks or arguments != given):
         parts += _commands("Then this trains with it:", [], plain)

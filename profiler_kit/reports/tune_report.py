@@ -24,7 +24,10 @@ WARNINGS = (
 """The findings that bear on the answer. The report has the others."""
 
 _DOUBTS = ("noisy_machine", "concurrent_run", "gpu_shared", "throttled", "unsettled", "sandbox_overhead")
-_LEVELS = {"Each is worth": 1, "Undecided": 1, "No time for": 1, "No better": 3}
+_LEVELS = {"Each is worth": 1, "Undecided": 1, "No better": 3}
+
+PROMISING, VERY_PROMISING = 0.05, 0.25
+"""An untried setting that may gain more is named at the top: where nothing won, and beside a winner."""
 
 FAULTS = {
     "numerics_unchecked": "Unchecked",
@@ -52,19 +55,32 @@ def headline(run: Run, tuning: Tuning) -> str:
         return f"{lead}: {speed}{label(leader.changes)}"
     if baseline.status not in ("ok", "interrupted"):
         return "The baseline failed, so there is no answer"
+    if tuning.stage == "done" and (missed := _ran_out(tuning, PROMISING)):
+        return f"Nothing was shown to be faster, but {missed}"
     return "Nothing was shown to be faster" + ("" if tuning.stage == "done" else " so far")
+
+
+def _ran_out(tuning: Tuning, least: float) -> str | None:
+    """Of the most promising setting that had no try, unless another of its values is in the winner."""
+    late = (x for x in tuning.settings if x.outcome == "out_of_time" and not x.speedup and x.name not in tuning.leader)
+    best = max(late, key=lambda each: each.expected, default=None)
+    if not best or best.expected <= least:
+        return None
+    minutes = math.ceil(2 * max(tuning.time_s, tuning.spent_s) / 60)
+    return f"time ran out before {_name(best)} was tried. Give it --time {minutes}m"
 
 
 def answer(run: Run, tuning: Tuning) -> list[Part]:
     baseline, leader, winner = run.results[0], _find(run, tuning.leader), winner_of(run)
-    parts: list[Part] = [Paragraph(f"{headline(run, tuning)}.")]
+    missed = _ran_out(tuning, VERY_PROMISING) if winner else None
+    parts: list[Part] = [Paragraph(f"{headline(run, tuning)}." + f" But {missed}." * bool(missed))]
     if winner and leader:
         rows = _proof(run, tuning, winner, leader)
         parts.append(KeyValues(rows, detail=[_LEVELS.get(name, ALWAYS) for name, _ in rows]))
     elif baseline.step_ms:
         parts.append(KeyValues([("Baseline", f"{duration(baseline.step_time_ms)} a step"), *wall_time.rows(baseline)]))
     if leader and leader.outcome == "kept":
-        recipe = leader.recipe or run.results[-1].recipe
+        recipe = leader.recipe or (run.results[1].recipe if run.results[1:] else [])
         parts += how_to_apply(run, baseline.config, leader.config, recipe, "To apply it:", 1 if winner else None)
     if rest := _rest(run, tuning):
         # A setting that the search only guessed at may well not apply.

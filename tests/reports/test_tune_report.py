@@ -5,8 +5,9 @@ from msgspec import structs
 from support import made_up
 
 from profiler_kit.analysis.search import conclude, gains_in_turn
-from profiler_kit.core.config import Config
-from profiler_kit.core.search import Tried, Tuning
+from profiler_kit.core.config import Config, script_config
+from profiler_kit.core.result import Script
+from profiler_kit.core.search import Setting, Tried, Tuning
 from profiler_kit.reports import tune_report
 
 
@@ -28,6 +29,35 @@ def test_what_the_settings_are_worth_multiplies_to_the_gain(others, expected):
     gains = gains_in_turn(winner, [*(tried(*each) for each in others.items()), winner])
     assert {"".join(name[-1] for name in added): gain for added, gain in gains} == pytest.approx(expected)
     assert math.prod(gain for _, gain in gains) == pytest.approx(4)
+
+
+@pytest.mark.parametrize(
+    ("expected", "said"), [(2.7, ", but time ran out before workers=4 was tried. Give it --time 4m"), (0.01, "")]
+)
+def test_the_headline_says_when_time_ran_out_before_a_promising_setting(expected, said):
+    settings = [Setting(name="workers", value=4, expected=expected)]
+    tuning = Tuning(time_s=90, spent_s=100, stage="done", settings=settings)
+    run = made_up.run(made_up.result(made_up.around(10)))
+    assert tune_report.headline(run, tuning) == f"Nothing was shown to be faster{said}"
+
+
+@pytest.mark.parametrize(
+    ("config", "changes", "said"),
+    [
+        (
+            structs.replace(script_config("train.py"), script="file"),
+            {"gc_collect": "off", "threads": 1},
+            "watch --gc-collect off --threads 1 train.py",
+        ),
+        (Config(model="toy"), {"precision": "bf16", "threads": 1}, "The code for bf16 comes with the finished run"),
+    ],
+)
+def test_a_leader_that_had_no_trial_of_its_own_is_handed_over_whole(config, changes, said):
+    leader = Tried(config=config.with_settings(changes), changes=changes, outcome="kept")
+    baseline = structs.replace(made_up.result(made_up.around(10)), config=config, recipe=["the baseline's"])
+    run = structs.replace(made_up.run(baseline), search=[leader], script=Script(arguments=[]))
+    tuning = Tuning(time_s=90, leader=changes)
+    assert said in repr(tune_report.answer(structs.replace(run, tuning=tuning), tuning))
 
 
 def test_an_outcome_stands_beside_the_figure_that_it_follows_from():
