@@ -1,6 +1,7 @@
 """py-spy on real scripts."""
 
 import logging
+import re
 import subprocess
 
 import pytest
@@ -32,7 +33,7 @@ def test_the_wait_for_data_goes_to_the_line_in_the_worker(how):
     assert (first.line, first.phase, first.function) == (SLOW, "data", "Rows.__getitem__")
     assert first.source == "time.sleep(0.04)  # slow" and 0.5 < first.share < 0.95
     assert findings(run.results[0])["input_bound"].line == SLOW
-    assert f"% {SLOW:>5}              time.sleep(0.04)" in page.render(page_of(run))
+    assert re.search(rf"%{SLOW} +time\.sleep\(0\.04\)", re.sub("<[^<>]*>", "", page.render(page_of(run))))
 
 
 def test_a_run_that_slows_down_and_then_hangs_in_a_forked_worker(monkeypatch, caplog):
