@@ -8,7 +8,7 @@ from profiler_kit.core.explanations import Explanation
 from profiler_kit.core.launch_env import ARGV
 from profiler_kit.core.measurement import COMMUNICATION, DATA, OTHER, PHASES, POWER_CAP, WHOLE_STEP
 from profiler_kit.core.result import Result
-from profiler_kit.reports import headlines, lines, memory as tensors, trace_report, wall_time
+from profiler_kit.reports import headlines, lines, memory as tensors, trace_report, trace_tables, wall_time
 from profiler_kit.reports.document import ALWAYS, VERBOSE, Bar, KeyValues, Paragraph, Part, Table, as_detail, first_rows
 from profiler_kit.reports.text import DASH, duration, figure, joined, percent, scaled
 
@@ -276,8 +276,8 @@ def _traced(found: Explanation) -> list[Part]:
     ]
     share = "Of GPU work" if on_device else "Of all operators"
     columns = ["Top operators, per traced step", "Calls", "Device time" if on_device else "Self time", share]
-    layers = trace_report.module_table(
-        "Slowest layers, traced", found, trace_report.own_times(found.modules)[:TOP], steps
+    layers = trace_tables.module_table(
+        "Slowest layers, traced", found, trace_tables.own_times(found.modules)[:TOP], steps
     )
     layers.columns[-1] = share
     level = 5 if layers.rows else 3
@@ -285,6 +285,6 @@ def _traced(found: Explanation) -> list[Part]:
     return [
         *([first_rows(layers, 3, 3, 3)] if layers.rows else []),
         first_rows(Table(columns, rows, "wrrr"), level, level, level),
-        *as_detail(level, trace_report.without_operator(found)),
+        *as_detail(level, trace_tables.without_operator(found)),
         *([Paragraph(f"Those times are too high: {trace_report.slowdown(found)}.", quiet=True, detail=3)] * slowed),
     ]

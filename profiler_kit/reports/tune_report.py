@@ -92,9 +92,11 @@ def answer(run: Run, tuning: Tuning) -> list[Part]:
     # What makes the baseline's time doubtful makes the speed-up so.
     doubts = [each for each in baseline.findings if each.code in _DOUBTS]
     found = {each.code: each.message for each in (*doubts, *(winner or baseline).findings) if each.code in WARNINGS}
+    if (winner or baseline).lines and any(each.name == "workers" and each.speedup for each in tuning.settings):
+        found.pop("input_bound", None)  # Its advice has been tried, and the lines say what is left.
     parts += [Items(list(found.items()), detail=[2 if code in ADVICE else ALWAYS for code in found])] if found else []
     whose = " of the patched script" if winner and run.patch else " that are left"
-    return parts + as_detail(4, lines.table(winner or baseline, 3, whose, narrow=True))
+    return parts + lines.table(winner or baseline, 3, whose, narrow=True)
 
 
 def _proof(run: Run, tuning: Tuning, winner: Result, leader: Tried) -> list[tuple[str, str]]:

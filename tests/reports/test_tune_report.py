@@ -6,9 +6,11 @@ from support import made_up
 
 from profiler_kit.analysis.search import conclude, gains_in_turn
 from profiler_kit.core.config import Config, script_config
+from profiler_kit.core.explanations import Finding
+from profiler_kit.core.lines import Line
 from profiler_kit.core.result import Script
 from profiler_kit.core.search import Setting, Tried, Tuning
-from profiler_kit.reports import tune_report
+from profiler_kit.reports import document, tune_report
 
 
 def tried(names, speedup=None, **fields):
@@ -81,3 +83,15 @@ def test_settings_that_gained_only_together_are_said_to():
     run.tuning = Tuning(time_s=1, leader=search[1].changes, stage="done")
     rows = dict(tune_report.answer(run, run.tuning)[1].rows)
     assert rows["Each is worth"] == "a=1 ~2.00x, then b=1 and c=1 together ~2.00x"
+
+
+@pytest.mark.parametrize(("speedup", "advises"), [(0.94, False), (None, True)])
+def test_the_answer_ends_with_the_line_that_is_left_and_advises_no_workers_that_it_tried(speedup, advises):
+    line = Line(file="data.py", line=13, function="load", phase="data", ms_per_step=6, share=0.6)
+    findings = [Finding("input_bound", "Give it num_workers=2.")]
+    run = made_up.run(made_up.result(made_up.around(10)))
+    run.results[0] = structs.replace(run.results[0], lines=[line], findings=findings)
+    settings = [Setting(name="workers", value=2, expected=1, outcome="no_gain", speedup=speedup)]
+    answer = tune_report.answer(run, Tuning(time_s=90, stage="done", settings=settings))
+    assert "data.py:13" in repr(document.up_to(document.ALWAYS, answer))
+    assert ("num_workers=2" in repr(answer)) == advises

@@ -6,7 +6,7 @@ import pytest
 from support.program import codes
 from support.traces import explain, host, launched, mark, work, write
 
-from profiler_kit.reports import trace_report
+from profiler_kit.reports import trace_report, trace_tables
 from profiler_kit.traces.kinds import kernel_kind
 from profiler_kit.traces.reading import read_trace
 from profiler_kit.traces.timeline import timeline_of
@@ -101,7 +101,7 @@ def test_a_gpu_that_idles_with_work_queued_is_a_finding():
 def test_a_share_in_a_finding_is_the_tables():
     found = explain([work("ncclAllReduce", 0, 500, stream=8), work("nchwToNhwc", 0, 200), work("gemm", 200, 300)])
     assert "40% of device time" in found.findings[codes(found).index("layout_conversions")].message
-    assert ["layout copies", "40%"] in [[row[0], row[-1]] for row in trace_report.kinds(found.exposed(), 9)[0].rows]
+    assert ["layout copies", "40%"] in [[row[0], row[-1]] for row in trace_tables.kinds(found.exposed(), 9)[0].rows]
 
 
 @pytest.mark.parametrize(

@@ -6,7 +6,7 @@ from pathlib import Path
 from profiler_kit.core.config import spell
 from profiler_kit.core.errors import ProfkitError
 from profiler_kit.core.explanations import Analysis, Explanation
-from profiler_kit.reports import headlines, trace_report
+from profiler_kit.reports import headlines, trace_report, trace_tables
 from profiler_kit.reports.document import Items, KeyValues, Paragraph
 from profiler_kit.reports.page import figures, ranks
 from profiler_kit.reports.page.figures import Page, Piece, Section, Tabs
@@ -91,23 +91,23 @@ def _one_trace(found: Explanation, tabs: int) -> list[Piece]:
 def sections_of(found: Explanation, file: str | None, tabs: int) -> list[Piece]:
     found, rows = found.exposed(), min(100, ROWS // tabs)
     extent = trace_report.totals_line(found)
-    sections = [Section("Kinds of work", trace_report.kinds(found, rows), extent)]
+    sections = [Section("Kinds of work", trace_tables.kinds(found, rows), extent)]
     if found.modules:
-        modules = [*found.modules, trace_report.unattributed(found)]
+        modules = [*found.modules, trace_tables.unattributed(found)]
         drawn = figures.tree(modules, found.work_ms, 5 * ROWS // max(tabs, 3))
         sections.append(Section("Modules", [drawn], f"{extent} Backward counts to the module whose forward made it."))
-    operators = [*trace_report.operators(found, rows, by_phase=True), *trace_report.shapes(found, rows // 2)]
+    operators = [*trace_tables.operators(found, rows, by_phase=True), *trace_tables.shapes(found, rows // 2)]
     sections.append(Section("Operators", operators, "Select a heading to sort."))
     if found.roofline and (peak := found.roofline.peak):
-        dots = [(trace_report.roofline_label(x), x) for x in found.roofline.operators if x.flops and x.time_ms][:rows]
+        dots = [(trace_tables.roofline_label(x), x) for x in found.roofline.operators if x.flops and x.time_ms][:rows]
         roof = [figures.roofline(peak, dots)] if dots else []
         about = "Blue operators are bound by arithmetic, and orange ones by memory."
-        sections.append(Section("Roofline", [*roof, *trace_report.roofline(found, rows // 4)], about))
-    sections.append(Section("Kernels", [*trace_report.kernels(found, rows // 2, 240), *trace_report.gaps(found)]))
+        sections.append(Section("Roofline", [*roof, *trace_tables.roofline(found, rows // 4)], about))
+    sections.append(Section("Kernels", [*trace_tables.kernels(found, rows // 2, 240), *trace_tables.gaps(found)]))
     if (use := found.memory) and use.series:
         megabytes = [(at, level / 1e6) for at, level in use.series]
         drawn_ = figures.chart("Tensors in MB, through one step", megabytes, use.phases, x_unit=" ms", level=True)
-        sections.append(Section("Memory", [drawn_, *trace_report.memory(use)]))
+        sections.append(Section("Memory", [drawn_, *trace_tables.memory(use)]))
     if file and Path(file).is_file():
         try:
             timeline = timeline_of(read_trace(Path(file)), min(SLICES // tabs, SLICES // 2))

@@ -1,13 +1,14 @@
 """One PyTorch step, with phase marks in it."""
 
 import inspect
-from collections.abc import Callable
-from contextlib import AbstractContextManager, nullcontext
+from collections.abc import Callable, Iterator
+from contextlib import AbstractContextManager, contextmanager, nullcontext
 from functools import partial
 from typing import Any
 
 import torch
-from torch import Tensor
+from torch import Tensor, nn
+from torch.utils.data import DataLoader
 
 from profiler_kit.core.config import Config
 from profiler_kit.core.errors import NothingTrained, Unsupported
@@ -22,7 +23,9 @@ from profiler_kit.runtime.backends.pytorch.operator_counts import OperatorCounts
 from profiler_kit.runtime.backends.pytorch.parallel import when_computed
 from profiler_kit.runtime.backends.pytorch.settings import compile, for_workloads, layout, table
 from profiler_kit.runtime.backends.pytorch.settings.optimizer import optimizer_of
-from profiler_kit.runtime.backends.pytorch.settings.switching import RunningWorkload, Switcher
+from profiler_kit.runtime.backends.pytorch.settings.running import FIRST_SCALE
+from profiler_kit.runtime.backends.pytorch.settings.running_loaders import RunningLoaders
+from profiler_kit.runtime.backends.pytorch.settings.switching import Switcher, Wrappers
 from profiler_kit.runtime.backends.pytorch.workloads import forward_of
 from profiler_kit.runtime.drivers.feeder import Feeder
 
@@ -228,3 +231,31 @@ class TorchStep:
     def layer_ranges(self) -> AbstractContextManager[Any]:
         # Hooks would break a compiled graph, or have it compiled again.
         return nullcontext() if self.graphs() else tracing.module_ranges(layout.users_model(self.eager))
+
+
+class RunningWorkload:
+    """A step as the settings see it when they are switched."""
+
+    def __init__(self, step: TorchStep, config: Config, feeder: Feeder | None) -> None:
+        self._step, self.config, self._forward = step, config, step.forward
+        is_torchs = feeder and isinstance(feeder.batches, DataLoader) and hasattr(feeder.epoch, "_next_data")
+        self.loaders = RunningLoaders(lambda: [(feeder.epoch, feeder.batches)] if feeder and is_torchs else [])
+
+    def models(self) -> list[nn.Module]:
+        return [self._step.eager]
+
+    def optimizers(self) -> list[Any]:
+        return [self._step.optimizer] if self._step.optimizer else []
+
+    def wrap_calls(self, wrappers: Wrappers) -> None:
+        self._step.forward = self._forward
+        for make in wrappers:
+            self._step.forward = partial(make(self._step.eager), self._step.forward)
+
+    @contextmanager
+    def scaling_loss(self) -> Iterator[None]:
+        step = self._step
+        step.scaler = torch.amp.GradScaler(torch.device(step.config.device).type, init_scale=FIRST_SCALE)
+        with step.optimizer.register_step_post_hook(step.note_update):
+            yield
+        step.scaler = None

@@ -5,10 +5,8 @@ from contextlib import ExitStack, contextmanager
 from functools import partial
 from typing import TYPE_CHECKING, Any
 
-import torch
 from msgspec import structs
 from torch import nn
-from torch.utils.data import DataLoader
 
 from profiler_kit.core.config import Config
 from profiler_kit.core.errors import Unsupported
@@ -16,13 +14,11 @@ from profiler_kit.runtime import patching
 from profiler_kit.runtime.backends.pytorch.settings import table
 from profiler_kit.runtime.backends.pytorch.settings.running import FIRST_SCALE, Running
 from profiler_kit.runtime.backends.pytorch.settings.running_loaders import RunningLoaders
-from profiler_kit.runtime.drivers.feeder import Feeder
 from profiler_kit.runtime.faults import Function
 
 if TYPE_CHECKING:
     from profiler_kit.runtime.backends.pytorch.hooks.models import Model
     from profiler_kit.runtime.backends.pytorch.hooks.passes import TorchHooks
-    from profiler_kit.runtime.backends.pytorch.step import TorchStep
 
 Wrappers = list[Callable[[nn.Module], Function]]
 
@@ -65,32 +61,6 @@ class Switcher:
                 applied[name] = changes[name], undo, [wrapper] if wrapper else []
         self._running.wrap_calls([each for name in table.SETTINGS if name in applied for each in applied[name][2]])
         self._running.loaders.refresh()
-
-
-class RunningWorkload:
-    def __init__(self, step: "TorchStep", config: Config, feeder: Feeder | None) -> None:
-        self._step, self.config, self._forward = step, config, step.forward
-        is_torchs = feeder and isinstance(feeder.batches, DataLoader) and hasattr(feeder.epoch, "_next_data")
-        self.loaders = RunningLoaders(lambda: [(feeder.epoch, feeder.batches)] if feeder and is_torchs else [])
-
-    def models(self) -> list[nn.Module]:
-        return [self._step.eager]
-
-    def optimizers(self) -> list[Any]:
-        return [self._step.optimizer] if self._step.optimizer else []
-
-    def wrap_calls(self, wrappers: Wrappers) -> None:
-        self._step.forward = self._forward
-        for make in wrappers:
-            self._step.forward = partial(make(self._step.eager), self._step.forward)
-
-    @contextmanager
-    def scaling_loss(self) -> Iterator[None]:
-        step = self._step
-        step.scaler = torch.amp.GradScaler(torch.device(step.config.device).type, init_scale=FIRST_SCALE)
-        with step.optimizer.register_step_post_hook(step.note_update):
-            yield
-        step.scaler = None
 
 
 class RunningScript:
