@@ -36,7 +36,8 @@ def bare_ms(step: Callable[[], object], count: int) -> list[float]:
 
 def ratio(logs: list[float]) -> str:
     found = paired(logs)
-    return f"{found.ratio:.3f} ({found.low:.3f} to {found.high:.3f})"
+    interval = f"{found.low:.3f} to {found.high:.3f}" if math.isfinite(found.half_width) else "too few for an interval"
+    return f"{found.ratio:.3f} ({interval})"
 
 
 def log_ratio(ours: list[float], bare: list[float]) -> float:

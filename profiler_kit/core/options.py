@@ -144,7 +144,8 @@ GROUPS: dict[str, list[Option]] = {
     ],
     "How long": [
         Option("time", "SECONDS", values.seconds, "plan", _TRIALS,
-               "How long to time each config, such as 30s or 2m. Start-up, compiling and warm-up come on top. [10]",
+               "How long to time each config, such as 30s or 2m. Start-up, compiling and warm-up come on top. "
+               "[10; more for a close call]",
                field_name="time_s",
                overrides={"tune": {"metavar": "DURATION", "help": "For the whole search, such as 90s or 2m. [5m]"}}),
         Option("steps", "N", count(1), "plan", _TIMING, "Timed steps in each process, in place of --time.",
