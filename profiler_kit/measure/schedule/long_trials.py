@@ -32,6 +32,7 @@ class LongTrials:
         on_gpu = any(each.job.on_gpu for each in live)
         turn_s = min(turns.GPU_SCRIPT_TURN_S if on_gpu else TURN_S, planned.seconds / LEAST_TURNS)
         size = max(turns.MIN_STEPS if on_gpu else 1, round(1000 * turn_s / planned.step_ms))
+        size = max(size, turns.steps_for_the_fastest([each.step_ms for each in live]))
         if earlier := [block for trial in live[0].job.measurement.trials for block in trial.later]:
             # Validation is known only by its block, and must show in the same place in both long trials.
             size = max(block.lead_steps + block.steps for block in earlier)

@@ -87,8 +87,9 @@ class ScriptTurns:
         if job.plan.steps:
             return job.plan.steps
         if round_ not in self._steps:
-            pace = statistics.fmean(_step_ms(each) for each in self._group if each.measurement.trials)
-            steps = max(MIN_STEPS, min(round(1000 * budget_s / pace), MAX_STEPS))
+            paces = [_step_ms(each) for each in self._group if each.measurement.trials]
+            steps = min(round(1000 * budget_s / statistics.fmean(paces)), MAX_STEPS)
+            steps = max(steps, MIN_STEPS, turns.steps_for_the_fastest(paces))
             # A loader's workers deliver together, so it takes a batch of each to hold its share of the waits.
             counts = [loader.num_workers or 1 for loader in self._loaders()]
             together = math.lcm(*counts) if math.lcm(*counts) <= 2 * max(steps, *counts) else max(counts)
@@ -122,7 +123,8 @@ def _turn_steps(live: list[LiveTrial], steps: int) -> int:
     if alone and first.loads_ahead:  # Its loader would gain on it in each pause between two blocks.
         return max(1, round(1000 * turns.LOADER_BLOCK_S / pace))
     turn_s = turns.SOLO_BLOCK_S if alone else turns.SCRIPT_TURN_S
-    return max(1, min(round(1000 * turn_s / pace), steps // MIN_STEPS))
+    usual = min(round(1000 * turn_s / pace), steps // MIN_STEPS)
+    return max(usual, turns.steps_for_the_fastest([each.step_ms for each in live]))
 
 
 def _step_ms(job: Job) -> float:

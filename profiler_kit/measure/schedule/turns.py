@@ -27,6 +27,8 @@ GPU_SCRIPT_TURN_S = 2.0
 """On a GPU each turn must drop its first step, so turns are few: a trial of a comparison usually has one."""
 
 LONGEST_TURN_S = 60.0
+FAR_FASTER = 2.0
+FAST_TURN_S, SLOW_TURN_S = 0.2, 3.0
 
 
 def order(members: Sequence[Member], cycle: int) -> list[Member]:
@@ -34,6 +36,18 @@ def order(members: Sequence[Member], cycle: int) -> list[Member]:
     shift = cycle % len(members)
     rotated = [*members[shift:], *members[:shift]]
     return rotated[::-1] if cycle // len(members) % 2 else rotated
+
+
+def steps_for_the_fastest(step_ms: Sequence[float]) -> int:
+    """The fewest steps in a turn, where all members take as many.
+
+    A turn's first steps cost some milliseconds more. In turns that are sized for a slow member, one that is far faster
+    would take no other steps, and its gain would be understated.
+    """
+    fastest_ms, slowest_ms = min(step_ms), max(step_ms)
+    if slowest_ms < FAR_FASTER * fastest_ms:
+        return 1
+    return max(1, round(1000 * min(FAST_TURN_S / fastest_ms, SLOW_TURN_S / slowest_ms)))
 
 
 def sizes(step_ms: Sequence[float], on_gpu: Sequence[bool], budget_s: float) -> list[tuple[int, int]]:
