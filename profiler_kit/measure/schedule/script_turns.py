@@ -123,8 +123,10 @@ def _turn_steps(live: list[LiveTrial], steps: int) -> int:
     if alone and first.loads_ahead:  # Its loader would gain on it in each pause between two blocks.
         return max(1, round(1000 * turns.LOADER_BLOCK_S / pace))
     turn_s = turns.SOLO_BLOCK_S if alone else turns.SCRIPT_TURN_S
-    usual = min(round(1000 * turn_s / pace), steps // MIN_STEPS)
-    return max(usual, turns.steps_for_the_fastest([each.step_ms for each in live]))
+    usual = max(1, min(round(1000 * turn_s / pace), steps // MIN_STEPS))
+    least = turns.steps_for_the_fastest([each.step_ms for each in live])
+    # Equal turns, since a short last one would weigh as much as the others.
+    return usual if usual >= least else math.ceil(steps / max(1, steps // least))
 
 
 def _step_ms(job: Job) -> float:
