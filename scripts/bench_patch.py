@@ -6,6 +6,7 @@ The scripts are kept outside the project, in a folder with a `scripts.toml` that
     command = "main.py --dataset fake"
     options = "--compile off"        # for `profkit tune`
     env = { PYTHONPATH = "/path" }
+    cd = "dcgan"                     # a folder within it, for a script that reads ../data
     cycle = 1                        # the calls of backward after which the loop's work repeats
 
 Choose arguments with which the first epoch outlasts the timing. Everything runs with no network but loopback.
@@ -81,7 +82,8 @@ def bare_s(words: list[str], folder: Path, env: dict[str, str], seconds: float, 
 
 
 def row(source: Path, script: dict[str, Any], work: Path, options: argparse.Namespace) -> str:
-    original, patched = (Path(shutil.copytree(source, work / name)) for name in ("original", "patched"))
+    copies = (shutil.copytree(source, work / name, symlinks=True) for name in ("original", "patched"))
+    original, patched = (Path(each, script.get("cd", "")) for each in copies)
     words, env = shlex.split(script["command"]), script.get("env", {})
     ours = ["--no-mlflow", "--no-trace", "--runs-dir", str(work / "runs"), "--time", options.time]
     execute([PROFKIT, "tune", *ours, *shlex.split(script.get("options", "")), *words], patched, env)

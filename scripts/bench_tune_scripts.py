@@ -18,13 +18,13 @@ from profiler_kit.core.search import label
 
 HERE = Path(__file__).resolve().parent
 CURES = {
-    "anomaly_block": "anomaly_detection",
-    "anomaly_global": "anomaly_detection",
-    "data_restarted": "persistent_workers",
-    "deterministic_fill": "deterministic_fill",
-    "gc_collect": "gc_collect",
+    "anomaly_block": {"anomaly_detection"},
+    "anomaly_global": {"anomaly_detection"},
+    "data_restarted": {"persistent_workers", "workers"},
+    "deterministic_fill": {"deterministic_fill"},
+    "gc_collect": {"gc_collect"},
 }
-"""The scripts whose cause is in `tune`'s list, with the setting that mends it."""
+"""The scripts whose cause is in `tune`'s list, with the settings that can mend it."""
 
 HELD = ("allocator", "compile", "threads", "precision", "memory_format", "optimizer", "gc_freeze", "workers")
 NOTHING_ELSE = [word for name in HELD for word in (f"--{name.replace('_', '-')}", "as-is")]
@@ -81,7 +81,7 @@ def against_cure(name: str, seconds: str) -> None:
     with tempfile.TemporaryDirectory() as folder:
         shutil.copytree(FOLDER, folder, dirs_exist_ok=True)
         run, took_s = tune(folder, "--time", seconds, "--compile", "as-is", f"{name}.py")
-        if not (run.patch and CURES[name] in run.tuning.leader):
+        if not (run.patch and CURES[name] & run.tuning.leader.keys()):
             print(f"{name}: MISSED. {answer(run)} in {took_s:.0f} s. {' '.join(run.notes)}", flush=True)
             return
         subprocess.run(["git", "apply", run.patch], cwd=folder, check=True)

@@ -77,6 +77,9 @@ class Setting(Struct, kw_only=True):
     needs_16_bits: bool = False
     """Whether it takes effect only together with such a precision, which the baseline lacks."""
 
+    with_threads: int | None = None
+    """Of workers beside a model that uses every core: so many threads leave them cores of their own."""
+
 
 class Starts(Struct, frozen=True):
     """How a script's start-ups overlap."""

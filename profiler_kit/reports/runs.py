@@ -31,14 +31,14 @@ def describe(run: Run) -> list[Part]:
     found = titled("Findings", findings.listed(run))
     if len(run.results) == 1:
         result = run.results[0]
-        parts = [side_by_side.heading([result], run.script), *single.figures(result), *failures(run), *found]
+        parts = [side_by_side.heading([result]), *single.figures(result), *failures(run), *found]
         return [*parts, *single.details(result), *coverage.covers([result], ["it"]), *notes(run), *_scope(run)]
     parts = []
     for members in side_by_side.groups_of(run):
         if len(members) == 1:
             result = run.results[members[0]]
             parts += [
-                side_by_side.heading([result], run.script),
+                side_by_side.heading([result]),
                 *single.figures(result),
                 *as_detail(5, single.details(result)),
             ]
@@ -89,7 +89,7 @@ def describe_plan(run: Run) -> list[Part]:
             [str(index + 1), name, "baseline" if index in baselines else ""]
             for index, name in zip(members, side_by_side.short_labels(results), strict=True)
         ]
-        parts += [side_by_side.heading(results, run.script), Table(["#", "Config", ""], rows, "rwl")]
+        parts += [side_by_side.heading(results), Table(["#", "Config", ""], rows, "rwl")]
     return [*parts, *map(Paragraph, run.notes)]
 
 

@@ -1,5 +1,6 @@
 """What to say about several configs."""
 
+import re
 from typing import TypeVar
 
 from msgspec import structs
@@ -8,7 +9,7 @@ from profiler_kit.analysis.comparison import is_wrong
 from profiler_kit.core.config import SEEN_IN_SCRIPTS, labels, varying
 from profiler_kit.core.launch_env import ARGV
 from profiler_kit.core.measurement import COMPUTE, DATA, PHASES
-from profiler_kit.core.result import Result, Run, Script
+from profiler_kit.core.result import Result, Run
 from profiler_kit.reports import coverage, headlines, lines, trace_report, wall_time
 from profiler_kit.reports.document import (
     ALWAYS,
@@ -53,7 +54,7 @@ def _one_model(results: list[Result]) -> bool:
     return len({result.config.model for result in results}) == 1
 
 
-def heading(results: list[Result], script: Script | None = None) -> Heading:
+def heading(results: list[Result]) -> Heading:
     first = results[0]
     config, differing = first.config, varying([result.config for result in results])
     if config.script:  # A config that failed has not shown these, and an option of the script's may change them.
@@ -63,8 +64,8 @@ def heading(results: list[Result], script: Script | None = None) -> Heading:
     common = settings_line(config, differing, [shape for result in results for shape in result.input_shapes])
     name = config.model if _one_model(results) else ""
     if name and f"arg.{ARGV}" not in differing and (argv := config.args.get(ARGV)):
-        # A watched script's config does not say that it is a command.
-        name = argv if config.script == "command" or (script and script.program) else f"{name} {argv}"
+        # A command's words hold its name, and a script's do not. A watched config does not say which it is.
+        name = argv if re.search(rf"(^|[ /']){re.escape(name)}($|[ '])", argv) else f"{name} {argv}"
     return Heading(
         joined([first.study, shortened(name, LONGEST_COMMAND) if name != config.model else name, common], ": ")
     )
@@ -77,7 +78,7 @@ def group(run: Run, members: list[int]) -> list[Part]:
         measured = [index for index in members if run.results[index].step_ms]
         answer = [Paragraph(f"{headlines.headline(run, measured, short_labels(results))[0]}.")]
     return [
-        heading(results, run.script),
+        heading(results),
         *answer[:1],
         *tables(run, members),
         *answer[1:],

@@ -60,7 +60,7 @@ def figures(result: Result) -> list[Part]:
     said = [("Step time", f"{headlines.step_and_cost(result)} ({kind} of {count})"), ("Spread", _spread(result))]
     said += facts(result)
     levels = LEVELS | ({"First step": ALWAYS} if result.compile_s else {})
-    levels |= {"Rare costs": ALWAYS} if any((each.share or 0) >= 0.05 for each in result.rare_costs) else {}
+    levels |= {"Rare costs": ALWAYS} if any((each.share or 0) >= 0.05 for each in wall_time.rare_costs(result)) else {}
     rows: list[list[str | Bar]] = [
         [name, duration(ms), percent(ms / step_ms), Bar(ms / step_ms)] for name, ms in headlines.phases(result).items()
     ]

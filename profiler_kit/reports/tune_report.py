@@ -219,7 +219,7 @@ def describe(run: Run, tuning: Tuning) -> list[Part]:
     searched: list[Part] = [table(run)] if run.search else []
     ending = [Paragraph(extent(run, tuning), quiet=True, detail=3)] if run.results[0].step_ms else []
     return [
-        side_by_side.heading(run.results[:1], run.script),
+        side_by_side.heading(run.results[:1]),
         *answer(run, tuning),
         *as_detail(VERBOSE, searched),
         *ending,

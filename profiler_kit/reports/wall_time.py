@@ -3,7 +3,7 @@
 from msgspec import structs
 
 from profiler_kit.core.result import Comparison, Result
-from profiler_kit.core.wall_time import COMPILING, RareCost, WallTime
+from profiler_kit.core.wall_time import COMPILING, EXPLICIT_COLLECTIONS, RareCost, WallTime
 from profiler_kit.reports.text import duration, figure, joined, percent
 
 WORTH_NAMING = 0.01
@@ -28,10 +28,17 @@ def rows(result: Result) -> list[tuple[str, str]]:
     shares = [f"{name} {percent(each / wall.total)}" for name, each in parts(wall).items()]
     found = [
         ("Whole run", f"{long_duration(wall.total)}: {joined(shares)}"),
-        ("Rare costs", joined(_rare(each) for each in result.rare_costs if (each.share or 0) >= WORTH_NAMING)),
+        ("Rare costs", joined(map(_rare, rare_costs(result)))),
         ("Training", _forecast(result)),
     ]
     return [row for row in found if row[1]]
+
+
+def rare_costs(result: Result) -> list[RareCost]:
+    """Those worth naming. A finding has the line of a `gc.collect()` that is in the loop."""
+    is_said = any(each.code == "gc_in_loop" for each in result.findings)
+    costs = (each for each in result.rare_costs if (each.share or 0) >= WORTH_NAMING)
+    return [each for each in costs if not (is_said and each.name == EXPLICIT_COLLECTIONS)]
 
 
 def validation(result: Result) -> str:

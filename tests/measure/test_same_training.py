@@ -74,6 +74,31 @@ for _ in range(3):
     assert in_new_process(passes_in_bf16)
 
 
+def gradients_of(scale):
+    from same_training import forked
+
+    from profiler_kit.core.config import script_config
+    from profiler_kit.core.training_sample import Sampling
+
+    found = forked.take(["train.py", scale], script_config("train.py", script="file"), Sampling())
+    return found.first_step["gradients"], found.losses
+
+
+def test_a_gradscalers_factor_is_taken_out_of_the_loss_and_the_gradients():
+    Path("train.py").write_text("""
+import sys, torch
+model, scaler = torch.nn.Linear(2, 2), torch.amp.GradScaler("cpu", float(sys.argv[1]))
+optimizer = torch.optim.SGD(model.parameters(), 0.01)
+for _ in range(3):
+    scaler.scale(model(torch.ones(1, 2)).square().sum()).backward()
+    scaler.step(optimizer)
+    scaler.update()
+    optimizer.zero_grad()
+""")
+    gradients, losses = in_new_process(gradients_of, "1")
+    assert gradients and losses and in_new_process(gradients_of, "64") == (gradients, losses)
+
+
 def bits_of(name):
     from same_training import forked
 

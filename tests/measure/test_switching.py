@@ -1,12 +1,18 @@
 """Searches within one running trial, and trials that start together. The models sleep."""
 
 import re
+import time
+from contextlib import ExitStack
 from pathlib import Path
 
 import pytest
 
 import profiler_kit
+from profiler_kit.core import messages as m
+from profiler_kit.measure.commands import runner
+from profiler_kit.measure.schedule import held
 from profiler_kit.measure.schedule.jobs import Job
+from profiler_kit.measure.workers.processes import WorkerFailed
 
 QUICK = {"allocator": "default", "compile": "as-is", "threads": 1, "steps": 2, "trace": False, "mlflow": False}
 
@@ -85,3 +91,21 @@ def test_later_rounds_start_together_and_take_no_step_until_all_are_ready(slow):
         events += [(float(at), what) for what, at in re.findall(r"(began|ready|stepped) ([\d.]+)", second)]
     order = [what for _, what in sorted(events)]
     assert order.index("stepped") == 4 and order[:2] == ["began"] * 2
+
+
+def test_a_trial_that_runs_out_of_time_costs_the_held_ones_no_new_start(monkeypatch):
+    Path("train.py").write_text("import time\ndef step(): time.sleep(0.01)\nwhile True: step()")
+
+    def give_one_up(group, site):
+        late, other = group
+        site.held += [held.HeldTrial(held._key(job, job.start()), job.new_worker(site), {}) for job in (late, other)]
+        late.deadline = time.monotonic()
+        site.held[0].worker.end_within(0)
+        with ExitStack() as workers, pytest.raises(WorkerFailed):
+            held.ask_first(late, site, workers, late.start(), m.Started)
+        seen.append((held.is_held(other, site), late.starts_alone))
+
+    seen = []
+    monkeypatch.setattr(runner, "compare_group", lambda group, on: on.sites.use(lambda site: give_one_up(group, site)))
+    profiler_kit.run(script="train.py", arguments="{n}", arg={"n": [1, 2]}, step_fn="step", mlflow=False)
+    assert seen == [(True, False)]

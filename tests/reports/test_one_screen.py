@@ -13,7 +13,10 @@ from support.stored import FORMAT_1, LATER, LATER_NAMES, NAMES, copy_runs
 from profiler_kit import load_run
 from profiler_kit.cli import console
 from profiler_kit.core.explanations import Finding
-from profiler_kit.core.lines import Line
+from profiler_kit.core.facts import Place
+from profiler_kit.core.lines import Line, SampledLines
+from profiler_kit.core.measurement import GC_COLLECT, Block, TimedCalls
+from profiler_kit.core.wall_time import EXPLICIT_COLLECTIONS, RareCost, WallTime
 from profiler_kit.measure.request import scripts
 from profiler_kit.measure.request.study import ScriptCall
 from profiler_kit.reports import findings, runs, terminal
@@ -78,11 +81,27 @@ def test_a_full_screen_still_has_the_slowest_line():
     assert "train.py:7" in screen(run)
 
 
-def test_a_watched_command_is_its_own_title():
-    call = ScriptCall("torchrun", ["--nproc-per-node", "2", "train.py"])
-    run = made_up.run(made_up.result(made_up.around(10), model="train.py", args=scripts.config_of(call, {}).args))
-    run.script = scripts.stored(call)
-    assert screen(run).startswith("torchrun --nproc-per-node 2 train.py: ")
+@pytest.mark.parametrize("command", ["torchrun --nproc-per-node 2 train.py", "make all", "train.py pretrain.py"])
+def test_a_watched_command_is_its_own_title(command):
+    config = scripts.config_of(ScriptCall(command.split()[0], command.split()[1:]), {})
+    run = made_up.run(made_up.result(made_up.around(10), model=config.model, args=config.args))
+    assert screen(run).startswith(f"{command}: ")
+
+
+def test_a_costly_call_is_said_once():
+    place = Place("train.py", 7)
+    block = Block(phase_ms={"forward": [1.0] * 9, "other": [9.0] * 9}, wall_s=0.09)
+    block.calls = [TimedCalls(GC_COLLECT, place, 9, 81.0)]
+    line = Line(file="train.py", line=7, function="main", phase="other", ms_per_step=9, share=0.9, samples=99)
+    result = made_up.changed(
+        made_up.of_trials([made_up.trial([block])], script="file"),
+        sampled=SampledLines(steps=9, samples=110, lines=[line], folder=""),
+        wall_s=WallTime(total=1, startup=0, steps=1, validation=0, checkpoints=0, profiling=0, other=0),
+        rare_costs=[RareCost(EXPLICIT_COLLECTIONS, 9, 0.9, 0.9)],
+    )
+    said = screen(made_up.run(result))
+    assert "gc_in_loop" in said and "Slowest lines" in said
+    assert "large_remainder" not in said and "Rare costs" not in said
 
 
 def test_how_to_narrow_several_wide_intervals_is_said_once():

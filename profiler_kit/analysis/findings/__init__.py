@@ -16,6 +16,8 @@ def diagnose(evidence: TimingEvidence | TraceEvidence | list[Explanation], comma
     found = list(
         dict.fromkeys(worded(each, command) for rule in (*troubles.RULES, *timings.RULES) for each in rule(evidence))
     )
+    named = {(each.file, each.line) for each in found if each.code in mistakes.CODES and each.file}
+    found = [each for each in found if each.code != "large_remainder" or (each.file, each.line) not in named]
     known = {finding.code for finding in found}
     if DATA in (evidence.summary.phase_ms or {}):
         known.add("input_bound")  # A few traced steps say less of a loader than all the timed ones.

@@ -10,6 +10,7 @@ from profiler_kit.core.measurement import Measurement
 
 COSTLY_START_S = 5.0
 USUAL_SPREAD = 0.02
+WIDEST = math.log(1.5)
 
 
 def is_worth_stopping(starts_s: float) -> bool:
@@ -48,8 +49,8 @@ def is_complete(group: list[Measurement], number: int) -> bool:
 
 
 def _is_narrow(interval: Interval) -> bool:
-    """Its lower end keeps half of the gain."""
-    return interval.half_width <= interval.centre / 2
+    """Its lower end keeps half of the gain, and a large gain is known well enough to plan with."""
+    return interval.half_width <= min(interval.centre / 2, WIDEST)
 
 
 def _later_steps_differ(group: list[Measurement]) -> bool:

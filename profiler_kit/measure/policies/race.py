@@ -302,6 +302,9 @@ def _candidates(tuning: Tuning, standings: Standings, least: float) -> Iterator[
             yield from [(setting.expected, changes)] if before.centre > HOPELESS_EAGER else []
         elif before.centre + before.margin > HOPELESS:
             yield max(before.centre, 0.0) + min(before.margin / 4, URGENT / 2), changes
+        if setting.with_threads and "threads" not in leader and (waiting := standings.leader.waiting) > 2 * URGENT:
+            gain = standings.over_leader(both := changes | {"threads": setting.with_threads})
+            yield from _again(gain, both, least) if gain else [(-math.log(1 - waiting), both)]
         if name == "compile" and now is BASELINE and before:  # Else a precision could get in on the compiler's gain.
             yield from _with_precisions(tuning, standings, changes, setting.expected, least)
     if (together := _together(tuning, standings, least)) and len(differing(together[1], leader)) > 1:

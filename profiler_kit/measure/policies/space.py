@@ -67,7 +67,18 @@ def settings_to_try(
     ):
         for setting in settings:
             setting.needs_16_bits = setting.name == "attention" and setting.value in ("cudnn", "flash")
-    return sorted(settings, key=lambda setting: -setting.expected)
+    settings.sort(key=lambda setting: -setting.expected)
+    _leave_cores_to_workers(settings, machine.cores // baseline.config.ranks)
+    return settings
+
+
+def _leave_cores_to_workers(settings: list[Setting], cores: int) -> None:
+    """An operator waits for its slowest thread, so a worker that takes one thread's core can cost all that it gains."""
+    threads = cores // 2
+    if any((each.name, each.value) == ("threads", threads) for each in settings):
+        fitting = [each for each in settings if each.name == "workers" and 0 < (each.value or 0) <= cores - threads]
+        for each in fitting[:1]:
+            each.with_threads = threads
 
 
 def share(summary: Summary, phase: str) -> float:

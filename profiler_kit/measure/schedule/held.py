@@ -95,7 +95,7 @@ def ask_first(
         return worker, worker.ask(request, expected), asked_at - (found.start_s if found else 0.0)
     except WorkerFailed:
         worker.close()
-        if not (found or site.held):
+        if job.lifetime_s <= 0 or not (found or site.held):
             raise
     give_up([job], site)  # The wait may be the cause, or the others' memory.
     return ask_first(job, site, workers, request, expected)

@@ -146,6 +146,8 @@ class Trials:
                 )
         samplers = [(each, each.sampler) for each in self.live if each.sampler]
         try:
+            for _, sampler in samplers:
+                sampler.has_started.wait()
             yield
         finally:
             for _, sampler in samplers:

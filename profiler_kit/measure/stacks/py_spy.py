@@ -6,6 +6,7 @@ would blame the next line, and interrupt the script's system calls.
 
 import functools
 import importlib.metadata
+import select
 import signal
 import subprocess
 import tempfile
@@ -77,7 +78,7 @@ class PySpy:
         self._process = subprocess.Popen(
             [program, "record", "--pid", str(pid), "--idle", "--format", "chrometrace", *_READING, *options],
             stdin=subprocess.DEVNULL,
-            stdout=subprocess.DEVNULL,
+            stdout=subprocess.PIPE,
             stderr=subprocess.PIPE,
             pass_fds=[self._output.fileno()],
             start_new_session=True,  # The terminal's signals are the script's.
@@ -86,6 +87,10 @@ class PySpy:
     @property
     def has_ended(self) -> bool:
         return self._process.poll() is not None
+
+    def wait_for_start(self) -> None:
+        """It prints a line once it has read the interpreter's symbols, which takes a core for about 20 ms."""
+        select.select([self._process.stdout], [], [], ANSWER_S)
 
     def stop(self) -> None:
         self._process.send_signal(signal.SIGINT)

@@ -45,6 +45,9 @@ class StackSampler(threading.Thread):
         self._edits = edits
         self._pid, self._rate, self._folder = pid, max(LEAST_RATE, rate), ""
         self._times, self._lock, self._is_over = LineTimes(), threading.Lock(), threading.Event()
+        self.has_started = threading.Event()
+        """Set once py-spy's own start can no longer slow a step."""
+
         self._blocks: deque[PhaseSpans] = deque()
         self._unmatched: list[tuple[int, py_spy.SampleWindow, list[py_spy.SampleWindow]]] = []
         """The windows whose steps have yet to be reported, each after the time at which it ended."""
@@ -84,6 +87,8 @@ class StackSampler(threading.Thread):
         except Exception as error:  # No fault of ours may end a training run.
             self.failure = str(error) or type(error).__name__
             self._blocks.clear()
+        finally:
+            self.has_started.set()
 
     def _sample_a_window(self, number: int) -> bool:
         """Whether there is more to sample."""
@@ -100,6 +105,9 @@ class StackSampler(threading.Thread):
                 ended += [running.pop(pid) for pid in list(running) if pid not in workers or pid in again]
                 for pid in (pid for pid in workers if pid not in running):
                     running[pid] = py_spy.PySpy(pid, max(LEAST_RATE, self._rate // len(workers)), 2 * WINDOW_S)
+                for each in () if self.has_started.is_set() else (loop, *running.values()):
+                    each.wait_for_start()
+                self.has_started.set()
                 for each in ended:
                     each.stop()
                 self._match()

@@ -99,9 +99,7 @@ def _comparison(run: Run, members: list[int], *, titled: bool) -> list[Piece]:
     names = zip(members, side_by_side.short_labels(results), results, strict=True)
     rows = [(f"#{index + 1} {name}", result) for index, name, result in names if result.step_ms]
     words = [*side_by_side.tables(run, members), *side_by_side.remarks(run, members)]
-    parts: list[Piece] = (
-        [side_by_side.heading(results, run.script), *side_by_side.advice(run, members)] if titled else []
-    )
+    parts: list[Piece] = [side_by_side.heading(results), *side_by_side.advice(run, members)] if titled else []
     if any(result.comparison for result in results):
         verdicts = [(name, r.comparison, side_by_side.verdict(r, r.baseline is None)) for name, r in rows]
         about = "Throughput over the baseline's, with its 95% interval."

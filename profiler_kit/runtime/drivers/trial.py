@@ -32,6 +32,9 @@ class TrialLoop(UserLoop):
         self._switcher: Any = None
         self._remarks: list[str] = []
         self._speaks_at = self._collected_s = 0.0
+        self._has_slack = False
+        """Until the first turn: whether a full queue of the loader would outlast the steps that are dropped."""
+
         super().__init__(request.plan, None, outbox.send)
         self.recorder.is_finite = lambda: self.observer.is_finite()
         self.due = True
@@ -97,7 +100,9 @@ class TrialLoop(UserLoop):
         while not self._finished:
             match request := self._outbox.receive():
                 case m.Time():
-                    self._collected_s = self._collecting_s()
+                    if self._has_slack and request.lead_steps >= self.loader.read_ahead:
+                        self.observer.empty_queue()  # It has filled again, while the trial waited for its first turn.
+                    self._collected_s, self._has_slack = self._collecting_s(), False
                     self.recorder.add_work = (lambda steps: None) if request.is_later else self.work.add_block
                     yield from self.recorder.time(request.steps, request.lead_steps)
                 case m.CanSwitch() | m.Switch():
@@ -173,7 +178,7 @@ class TrialLoop(UserLoop):
         self._complete(started)
         wait_ms = statistics.fmean(host_ms(each).get(DATA, 0.0) for each in latest)
         wait_ms += started.facts.epoch_start_ms_per_step()
-        unseen = self.observer.loads_unseen()
+        unseen, self._has_slack = self.observer.loads_unseen(), bool(workers) and wait_ms < step_ms / 2
         started.loads_ahead = "a loader" if workers and wait_ms > SETS_THE_PACE * step_ms else unseen
         started.start_cpu_s = None if unseen or self._start_cpu_s == math.inf else self._start_cpu_s
         started.memory = self.recorder.telemetry.memory()

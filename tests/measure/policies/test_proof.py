@@ -66,6 +66,11 @@ def test_a_gain_with_a_wide_interval_goes_on_while_there_is_time():
     assert 1.1 < proof.shown_gain(group, 2).low < 1.2
 
 
+def test_a_very_large_gain_goes_on_until_it_is_known_within_a_half():
+    noise = itertools.chain([0, 0.025, 0, -0.025], itertools.repeat(0))
+    assert len(prove(16, lambda: next(noise))[0].trials) == 3
+
+
 def test_a_resumed_proof_takes_its_last_round_again():
     assert next_round(prove(2), 1)
 

@@ -93,6 +93,15 @@ def test_a_kernel_for_16_bits_waits_for_a_leader_that_has_them():
     assert {"precision": "bf16", "attention": "cudnn"} in [each.changes for each in members]
 
 
+@pytest.mark.parametrize("waiting", [0.5, 0.01])
+def test_a_worker_is_tried_with_a_core_of_its_own_where_the_step_waits(waiting):
+    settings = [Setting(name="workers", value=1, expected=0.1, with_threads=1)]
+    settings += [Setting(name="threads", value=1, expected=0.03)]
+    baseline = Tried(config=Config(model="toy"), rounds={0: 0.0}, starting_s=START_S, timed_s=TIMED_S, waiting=waiting)
+    first = race.next_move(Tuning(time_s=300, settings=settings), [baseline]).members[0]
+    assert first.changes == ({"workers": 1, "threads": 1} if waiting > 0.1 else {"workers": 1})
+
+
 def move_after_checks(tuning, tried, wrong=None):
     while isinstance(move := race.next_move(tuning, tried), race.CheckNumerics):
         tried += [move.config] if move.config not in tried else []

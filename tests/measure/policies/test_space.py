@@ -10,14 +10,17 @@ from profiler_kit.measure.policies.space import Cpu, settings_to_try
 CPU = Cpu(cores=8, has_bf16=False, allocators=["retain", "tcmalloc"])
 
 
-def tried(machine=CPU, data_ms=0.0, faults=0, applied=None, tuning=None, seen=None, ranks=None, **config):
+def settings(machine=CPU, data_ms=0.0, faults=0, applied=None, tuning=None, seen=None, ranks=None, **config):
     phases = {"forward": [3.0], "backward": [6.0], "update": [1.0]} | ({"data": [data_ms]} if data_ms else {})
     block = Block(phase_ms=phases, page_faults=faults, system_s=faults / 1e6, wall_s=0.01, cpu_s=0.01, **seen or {})
     baseline = structs.replace(
         made_up.measurement([made_up.trial([block])], **{"threads": 8} | config), facts=from_applied(applied or {})
     )
-    settings = settings_to_try(baseline, machine, Tuning(time_s=60, **tuning or {}), ranks)
-    return [(each.name, each.value) for each in settings]
+    return settings_to_try(baseline, machine, Tuning(time_s=60, **tuning or {}), ranks)
+
+
+def tried(*args, **kwargs):
+    return [(each.name, each.value) for each in settings(*args, **kwargs)]
 
 
 def names(*args, **kwargs):
@@ -87,6 +90,12 @@ def test_workers_begin_at_a_modest_count_and_none_are_tried_where_their_start_co
     assert tried(CPU._replace(cores=2), data_ms=150.0, applied={"num_workers": 0})[0] == ("workers", 4)
     found = [("workers", 0) in tried(script="file", applied=WORKERS | {"epoch_start_ms": ms}) for ms in (90.0, 0.1)]
     assert found == [True, False]
+
+
+@pytest.mark.parametrize(("device", "pairs"), [("cpu", [(1, 1)]), ("cuda", [])])
+def test_workers_and_threads_share_the_cores_of_a_cpu(device, pairs):
+    found = settings(CPU._replace(cores=2), data_ms=10.0, applied={"num_workers": 0}, threads=2, device=device)
+    assert [(each.value, each.with_threads) for each in found if each.with_threads] == pairs
 
 
 def test_empty_cache_in_a_loop_on_a_gpu_is_tried_though_the_call_shows_no_time():

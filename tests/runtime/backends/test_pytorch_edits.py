@@ -108,6 +108,32 @@ def test_the_patched_script_has_every_setting_and_trains_the_same_weights():
     assert "gc.freeze()  # later collections skip all that exists by now\n# Train.\n" in text
 
 
+@pytest.mark.parametrize(
+    ("header", "left", "arguments"),
+    [
+        ("nullcontext() if 0 else torch.autograd.detect_anomaly()", "nullcontext()", ["--debug"]),
+        ("torch.autograd.set_detect_anomaly(True) if args.debug else nullcontext()", None, []),
+    ],
+)
+def test_anomaly_detection_on_a_condition_gives_way_to_the_other_branch(header, left, arguments):
+    source = f"""\
+import argparse, torch
+from contextlib import nullcontext
+parser = argparse.ArgumentParser()
+parser.add_argument("--debug", action="store_true")
+args, net = parser.parse_args(), torch.nn.Linear(1, 1)
+optimizer = torch.optim.SGD(net.parameters())
+for _ in range(12):
+    with {header}:
+        net(torch.ones(1)).backward()
+        seen = torch.is_anomaly_enabled()
+    optimizer.step()
+"""
+    edits, text, _ = patched(source, {"anomaly_detection": "off"}, ["--debug"])
+    assert (text, new_arguments(["--debug"], edits.arguments)) == (source.replace(header, left or header), arguments)
+    assert run_alone(edits, ["--debug"]) is False
+
+
 SMALL = """\
 import torch
 from torch.utils.data import DataLoader

@@ -52,17 +52,27 @@ class WithoutAnomalyDetection:
         editor.catch(CATCH)
 
 
+def _is_switch(node: ast.expr) -> bool:
+    return isinstance(node, ast.Call) and called(node) in _SWITCHES
+
+
 def _take_out(editor: ScriptEditor, file: SourceFile, node: ast.Call | ast.keyword | ast.With) -> None:
     if isinstance(node, ast.keyword):
         return editor.set_value(file, node.value, False)
     statement = file.statement_of(node)
     call = node.items[0].context_expr if isinstance(node, ast.With) else node
-    if not (isinstance(call, ast.Call) and called(call) in _SWITCHES):
+    call = choice if isinstance(choice := file.parents[call], ast.IfExp) else call
+    if isinstance(call, ast.IfExp) and _is_switch(call.body) != _is_switch(call.orelse):
+        if argument := editor.argument_for(call.test, _is_switch(call.orelse)):
+            return editor.give_argument(argument)
+        other = call.orelse if _is_switch(call.body) else call.body
+        return editor.replace(file, file.start(call), file.end(call), file.text[file.start(other) : file.end(other)])
+    if not (isinstance(call, ast.Call) and _is_switch(call)):
         raise CannotEdit(f"a library switches it on, for {file.where(node)}")
     block = file.parents[statement]
     conditions = [*call.args[:1], *([block.test] if isinstance(block, ast.If) and block.body == [statement] else [])]
-    is_switch = not isinstance(statement, ast.With)
-    if is_switch and (argument := next(filter(None, (editor.argument_for(x, False) for x in conditions)), None)):
+    is_global = not isinstance(statement, ast.With)
+    if is_global and (argument := next(filter(None, (editor.argument_for(x, False) for x in conditions)), None)):
         editor.give_argument(argument)
     elif not isinstance(statement, ast.With):
         editor.remove_call(file, call)
