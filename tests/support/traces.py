@@ -6,7 +6,7 @@ from pathlib import Path
 
 from profiler_kit import analyze
 
-_correlations = itertools.count(1)
+_correlations = itertools.count(10**7)  # All as long, so that a file's size depends on no earlier test.
 
 
 def host(name, start, length, cat="cpu_op", tid=1, **args):
