@@ -74,6 +74,26 @@ for _ in range(3):
     assert in_new_process(passes_in_bf16)
 
 
+def passes_with_sdpa():
+    from same_training import forked
+
+    found = forked.check(["train.py"], attention="sdpa")
+    return found.ok or found.message
+
+
+def test_hugging_faces_eager_attention_agrees_with_the_kernel():
+    Path("train.py").write_text("""
+import torch, transformers
+config = transformers.GPT2Config(vocab_size=9, n_embd=8, n_layer=1, n_head=2, attn_implementation="eager")
+model = transformers.GPT2LMHeadModel(config)
+optimizer = torch.optim.SGD(model.parameters(), 0.01)
+for tokens in torch.randint(9, (3, 2, 6)):
+    model(tokens, labels=tokens).loss.backward()
+    optimizer.step()
+""")
+    assert in_new_process(passes_with_sdpa) is True
+
+
 def gradients_of(scale):
     from same_training import forked
 

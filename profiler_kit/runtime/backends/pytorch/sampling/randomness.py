@@ -13,6 +13,7 @@ from torch import Tensor, nn
 
 from profiler_kit.runtime import entropy, reachable
 from profiler_kit.runtime.backends.pytorch import patches
+from profiler_kit.runtime.patching import patch
 
 Generators = dict[str, Any]
 
@@ -60,6 +61,22 @@ def switch_dropout_off(model: nn.Module) -> None:
         for name in _DROPOUT_RATES:
             if isinstance(vars(layer).get(name), float):
                 setattr(layer, name, 0.0)
+    for name in {type(layer).__module__ for layer in model.modules()}:
+        if hasattr(module := sys.modules.get(name), "eager_attention_forward"):
+            patch(module, "eager_attention_forward", _without_dropout)
+
+
+def _without_dropout(attend: Callable[..., Any], *args: Any, **kwargs: Any) -> Any:
+    """Hugging Face's attention, written out. It must agree with a kernel, in which no constant stands in."""
+    stand_in, nn.functional.dropout = nn.functional.dropout, _unchanged
+    try:
+        return attend(*args, **kwargs)
+    finally:
+        nn.functional.dropout = stand_in
+
+
+def _unchanged(input: Tensor, p: float = 0.5, training: bool = True, inplace: bool = False) -> Tensor:
+    return input
 
 
 def torch_state() -> list[bytes]:
