@@ -38,6 +38,9 @@ class Tried(Struct, kw_only=True):
     rounds: dict[int, float] = {}
     """In each round that it took part in, its log speed-up over that round's leader."""
 
+    step_ms: dict[int, float] = {}
+    """Its own step in each of those rounds."""
+
     starting_s: float = 0.0
     timed_s: float = 0.0
     """What its next trial should take before the timed steps, and in them."""

@@ -41,7 +41,7 @@ def table(result: Result, most: int, whose: str = "", *, narrow: bool = False, w
             rows.append([text, each.phase, duration(each.ms_per_step), percent(each.share)])
             levels.append(level if text or each.share >= WORTH_A_ROW else VERBOSE)
     samples = result.sampled.samples if result.sampled else 0
-    rough = f"From only {samples} samples, so these times are rough. More steps give more."
+    rough = f"These times are rough: the running line was sampled only {samples} times."
     return [
         Table([f"Slowest lines{whose}", "Phase", "Time", "Share"], rows, "wwrr" if wide else "wlrr", detail=levels),
         *([Paragraph(rough, quiet=True, detail=min(levels))] if samples < FEW_SAMPLES else []),

@@ -55,7 +55,7 @@ def headline(run: Run, tuning: Tuning) -> str:
         return f"{lead}: {speed}{label(leader.changes)}"
     if baseline.status not in ("ok", "interrupted"):
         return "The baseline failed, so there is no answer"
-    if tuning.stage == "done" and (missed := _ran_out(tuning, PROMISING)):
+    if tuning.stage == "done" and (missed := _ran_out(tuning, PROMISING) or _undecided(tuning)):
         return f"Nothing was shown to be faster, but {missed}"
     return "Nothing was shown to be faster" + ("" if tuning.stage == "done" else " so far")
 
@@ -66,11 +66,20 @@ def _ran_out(tuning: Tuning, least: float) -> str | None:
     best = max(late, key=lambda each: each.expected, default=None)
     if not best or best.expected <= least:
         return None
-    minutes = math.ceil(2 * max(tuning.time_s, tuning.spent_s) / 60)
-    return f"time ran out before {_name(best)} was tried. Give it --time {minutes}m"
+    return f"time ran out before {_name(best)} was tried. {_more_time(tuning)}"
 
 
-def answer(run: Run, tuning: Tuning) -> list[Part]:
+def _undecided(tuning: Tuning) -> str | None:
+    late = [x for x in tuning.settings if x.outcome == "out_of_time" and (x.speedup or 0) > 1 + PROMISING]
+    best = max(late, key=lambda each: each.speedup or 0, default=None)
+    return best and f"time ran out while {_name(best)} looked promising. {_more_time(tuning)}"
+
+
+def _more_time(tuning: Tuning) -> str:
+    return f"Give it --time {math.ceil(2 * max(tuning.time_s, tuning.spent_s) / 60)}m"
+
+
+def answer(run: Run, tuning: Tuning, *, wide: bool = False) -> list[Part]:
     baseline, leader, winner = run.results[0], _find(run, tuning.leader), winner_of(run)
     missed = _ran_out(tuning, VERY_PROMISING) if winner else None
     parts: list[Part] = [Paragraph(f"{headline(run, tuning)}." + f" But {missed}." * bool(missed))]
@@ -86,17 +95,19 @@ def answer(run: Run, tuning: Tuning) -> list[Part]:
         # A setting that the search only guessed at may well not apply.
         asked = any(x.outcome == "unsupported" and tuning.given.keys() & (x.blamed or x.changes) for x in run.search)
         levels = _LEVELS | ({} if asked else {FAULTS["unsupported"]: 4})
+        if winner and not any(x.outcome == "failed" and tuning.given.keys() & x.changes for x in run.search):
+            levels[FAULTS["failed"]] = 2
         parts.append(KeyValues(rest, detail=[levels.get(name, ALWAYS) for name, _ in rest]))
     names, found_faster = ["the baseline", "the winner"][: len(run.results)], winner and winner.comparison
     parts += coverage.covers(run.results, names, validation_is_said=bool(found_faster and found_faster.with_validation))
     # What makes the baseline's time doubtful makes the speed-up so.
-    doubts = [each for each in baseline.findings if each.code in _DOUBTS]
-    found = {each.code: each.message for each in (*doubts, *(winner or baseline).findings) if each.code in WARNINGS}
+    found = {x.code: f"In the baseline: {x.message}" for x in baseline.findings if x.code in _DOUBTS}
+    found |= {each.code: each.message for each in (winner or baseline).findings if each.code in WARNINGS}
     if (winner or baseline).lines and any(each.name == "workers" and each.speedup for each in tuning.settings):
         found.pop("input_bound", None)  # Its advice has been tried, and the lines say what is left.
     parts += [Items(list(found.items()), detail=[2 if code in ADVICE else ALWAYS for code in found])] if found else []
     whose = " of the patched script" if winner and run.patch else " that are left"
-    return parts + lines.table(winner or baseline, 3, whose, narrow=True)
+    return parts + lines.table(winner or baseline, 3, whose, narrow=not wide, wide=wide)
 
 
 def _proof(run: Run, tuning: Tuning, winner: Result, leader: Tried) -> list[tuple[str, str]]:
@@ -114,16 +125,16 @@ def _proof(run: Run, tuning: Tuning, winner: Result, leader: Tried) -> list[tupl
         ("Step", step),
     ]
     if whole := found.with_validation:
-        said = joined([wall_time.validation(winner), f"with it, the speed-up is {wall_time.speedup(whole)}"], "; ")
-        rows.append(("Validation", said))
+        times = " to ".join(duration(each.validation_ms_per_step or 0.0) for each in (baseline, winner))
+        rows.append(("Validation", f"from {times} a step, on top. With it: {wall_time.speedup(whole)}"))
     kept = [each for each in tuning.settings if each.outcome == "kept"]
     if len(gains := gains_in_turn(leader, run.search)) > 1:
         rows.append(("Each is worth", joined((_gain(*each) for each in gains), ", then ")))
     rows.append(("Numerics", _numerics(winner, leader)))
     before, after = baseline.peak_memory_bytes, winner.peak_memory_bytes
     if before and after:
-        text = f"from {scaled(before, 'B')} to {scaled(after, 'B')} ({after / before - 1:+z.0%})"
-        rows.append(("Peak memory", text))
+        change = f" ({after / before - 1:+.0%})" if abs(after / before - 1) >= 0.01 else ""
+        rows.append(("Peak memory", f"from {scaled(before, 'B')} to {scaled(after, 'B')}{change}"))
     before, after = baseline.workers_memory_bytes, winner.workers_memory_bytes
     if after:
         rows.append(

@@ -7,6 +7,8 @@ from profiler_kit.core.wall_time import COMPILING, EXPLICIT_COLLECTIONS, RareCos
 from profiler_kit.reports.text import duration, figure, joined, percent
 
 WORTH_NAMING = 0.01
+ENDLESS = 10**8
+"""Steps. A sampler is given such a length so that it never ends."""
 
 
 def long_duration(seconds: float) -> str:
@@ -51,7 +53,7 @@ def validation(result: Result) -> str:
 def speedup(found: Comparison) -> str:
     interval = f" ({found.low:.2f}-{found.high:.2f})" if found.low and found.high else ""
     settles = f", which --steps {found.steps_to_settle} would settle" if found.steps_to_settle else ""
-    return f"{found.speedup:.2f}x{interval}: {found.verdict}{settles}"
+    return f"{found.speedup:.2f}x{interval}, {found.verdict}{settles}"
 
 
 def _rare(cost: RareCost) -> str:
@@ -63,7 +65,7 @@ def _forecast(result: Result) -> str:
     if not (found := result.forecast):
         return ""
     said = []
-    if found.epoch_s:
+    if found.epoch_s and (found.epoch_steps or 0) < ENDLESS:
         said.append(f"about {long_duration(found.epoch_s)} for an epoch of {found.epoch_steps:,} steps")
     if found.training_s and (length := found.length):
         bound = "up to " if length.at_most else ""

@@ -202,7 +202,7 @@ for index, x in enumerate(loader):
     found = run("train.py", workers=[0, 1], steps=10, rounds=1, numerics=False)
     without, with_one = found.results
     assert without.step_ms.mean >= 55 and with_one.step_ms.mean >= 28.5
-    assert not with_one.trials[0].took_turns and with_one.recipe[-1].endswith("prefetch_factor=8, num_workers=1)")
+    assert not with_one.trials[0].took_turns and "prefetch_factor=8, num_workers=1)" in "\n".join(with_one.recipe)
 
 
 def test_ranks_get_torchruns_environment_and_are_merged():

@@ -16,7 +16,7 @@ from profiler_kit.core.explanations import Finding
 from profiler_kit.core.facts import Place
 from profiler_kit.core.lines import Line, SampledLines
 from profiler_kit.core.measurement import GC_COLLECT, Block, TimedCalls
-from profiler_kit.core.wall_time import EXPLICIT_COLLECTIONS, RareCost, WallTime
+from profiler_kit.core.wall_time import EXPLICIT_COLLECTIONS, Forecast, RareCost, WallTime
 from profiler_kit.measure.request import scripts
 from profiler_kit.measure.request.study import ScriptCall
 from profiler_kit.reports import findings, runs, terminal
@@ -86,6 +86,14 @@ def test_a_watched_command_is_its_own_title(command):
     config = scripts.config_of(ScriptCall(command.split()[0], command.split()[1:]), {})
     run = made_up.run(made_up.result(made_up.around(10), model=config.model, args=config.args))
     assert screen(run).startswith(f"{command}: ")
+
+
+@pytest.mark.parametrize(("steps", "is_said"), [(1000, True), (312_500_000, False)])
+def test_an_endless_sampler_has_no_epoch(steps, is_said):
+    wall = WallTime(total=1, startup=0, steps=1, validation=0, checkpoints=0, profiling=0, other=0)
+    forecast = Forecast(epoch_steps=steps, epoch_s=steps / 100)
+    result = structs.replace(made_up.result(made_up.around(10)), wall_s=wall, forecast=forecast)
+    assert ("for an epoch" in screen(made_up.run(result))) == is_said
 
 
 def test_a_costly_call_is_said_once():

@@ -43,6 +43,13 @@ def test_the_headline_says_when_time_ran_out_before_a_promising_setting(expected
     assert tune_report.headline(run, tuning) == f"Nothing was shown to be faster{said}"
 
 
+@pytest.mark.parametrize(("speedup", "is_named"), [(1.07, True), (1.03, False)])
+def test_the_headline_asks_for_more_time_where_a_setting_looked_promising(speedup, is_named):
+    tuning = Tuning(time_s=90, stage="done", settings=[Setting(name="workers", value=4, expected=0, speedup=speedup)])
+    said = tune_report.headline(made_up.run(made_up.result(made_up.around(10))), tuning)
+    assert said.endswith("while workers=4 looked promising. Give it --time 3m") == is_named
+
+
 @pytest.mark.parametrize(
     ("config", "changes", "said"),
     [

@@ -115,11 +115,10 @@ def _bursts(seen: TimingEvidence) -> Iterator[Diagnosis]:
     ahead = seen.raw.facts.loader.read_ahead
     whole_epochs = seen.raw.config.script and not timed % (seen.raw.facts.epoch_steps or timed + 1)
     if not whole_epochs and timed < 10 * workers and (timed % workers or seen.raw.trials[0].warm_up.steps < ahead):
-        yield Diagnosis(
-            "unsettled",
-            f"So few steps can miss the waits of a loader with {workers} worker(s). Leave out --steps and --warmup, "
-            f"or give a multiple of {workers} and at least {ahead}.",
-        )
+        advice = f"Leave out --steps and --warmup, or give a multiple of {workers} and at least {ahead}."
+        is_given = seen.raw.plan.steps or seen.raw.plan.warmup is not None
+        said = f"So few steps can miss the waits of a loader with {workers} worker(s)."
+        yield Diagnosis("unsettled", f"{said} {advice if is_given else 'Give more --time.'}")
 
 
 RULES = (_input, _epochs, _scripts_epochs, _bursts)

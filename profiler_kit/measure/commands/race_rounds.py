@@ -5,7 +5,7 @@ import time
 from contextlib import ExitStack
 from functools import partial
 
-from profiler_kit.analysis.comparison import round_ratios
+from profiler_kit.analysis.comparison import log_step_ms, round_ratios
 from profiler_kit.analysis.summary import blocks_of, summarize
 from profiler_kit.core import messages as m
 from profiler_kit.core.config import Plan
@@ -136,7 +136,8 @@ class RaceRounds:
         if len(measurement.trials) == 1 and compile_s and not measurement.facts.compiler.compile_cache_hits:
             each.compile_s = compile_s
             once_s += (1 - budget.CACHED) * compile_s * budget.has_compile_cache(measurement.config)
-        each.config, each.recipe, each.rounds = measurement.config, measurement.recipe, each.rounds | {number: ratio}
+        each.config, each.recipe = measurement.config, measurement.recipe
+        race.take_round(each, number, ratio, math.exp(log_step_ms(measurement, trial.blocks) or 0.0))
         each.starting_s, each.only_switched = starting_s(measurement) - once_s, False
         each.timed_s = sum(block.wall_s for block in trial.blocks)
 
@@ -197,7 +198,7 @@ class RaceRounds:
         for each, (step_ms, waiting, wall_s) in zip(members, found, strict=True):
             if not each.timed_s:
                 each.starting_s, each.timed_s, each.only_switched = leader.starting_s, leader.timed_s, True
-            each.rounds = each.rounds | {number: math.log(found[0].step_ms / step_ms)}
+            race.take_round(each, number, math.log(found[0].step_ms / step_ms), step_ms)
             each.waiting, each.turns_s = waiting, 2 * wall_s
 
     def _blame(self, error: TurnFailed, members: dict[str, Tried], leader: Tried) -> None:

@@ -152,12 +152,13 @@ class Tuner:
         tuning, first = self._tuning, self._tried[0]
         self._tick()
         if tuning.settings and (needed_s := race.least_time_s(tuning, first)) > tuning.time_s:
+            is_news = not tuning.why_raised or needed_s > OVERRUN * tuning.time_s
             tuning.time_s = math.ceil(1.05 * needed_s)
             tuning.why_raised = (
                 f"--time was raised to {tuning.time_s} s, since trying a setting and proving its gain takes about a "
                 f"dozen trials, of {first.starting_s + first.timed_s:.1f} s each."
             )
-            log.warning("%s Ctrl-C stops it.", tuning.why_raised)
+            log.log(logging.WARNING if is_news else logging.DEBUG, "%s Ctrl-C stops it.", tuning.why_raised)
 
     def _add(self, config: Tried) -> None:
         """Settings that were put together have had no round, and so are not yet among the tried."""

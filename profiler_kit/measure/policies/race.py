@@ -36,6 +36,9 @@ COMPILES_IN_ALL = 3
 LARGE = 0.2
 """Beside a config that may gain more, the running trial takes only those that may gain a quarter as much."""
 
+STALLED = 2.5
+"""A round that found a config's step so many times as long as a later round does had met a stall of the machine."""
+
 SUSPECTS = ("compile", "precision", "attention", "workers", "persistent_workers", "memory_format", "optimizer")
 """Where settings fail together, they are taken away in this order, and any other after these."""
 
@@ -123,6 +126,13 @@ def untried(tuning: Tuning, tried: list[Tried], but: list[Changes]) -> Race | No
         if costs.trial(leader) + costs.trial(each) - overlap_s(tuning, 2) < left_s(tuning):
             return Race(leader, [each], [left_s(tuning) - costs.trial(leader) + overlap_s(tuning, 2)])
     return None
+
+
+def take_round(each: Tried, number: int, ratio: float, step_ms: float) -> None:
+    """Its stalled rounds are forgotten, since every other config would seem to gain by them."""
+    stalled = {earlier for earlier, ms in each.step_ms.items() if ms > STALLED * step_ms}
+    each.rounds = {earlier: x for earlier, x in each.rounds.items() if earlier not in stalled} | {number: ratio}
+    each.step_ms = {earlier: x for earlier, x in each.step_ms.items() if earlier not in stalled} | {number: step_ms}
 
 
 def rule_out(each: Tried, leader: Changes, outcome: Outcome, message: str | None) -> None:
@@ -287,7 +297,8 @@ def _candidates(tuning: Tuning, standings: Standings, least: float) -> Iterator[
         name, value, now = setting.name, setting.value, leader.get(setting.name, BASELINE)
         if now == value:
             without = changed(leader, name, BASELINE)
-            if expected_gain := _doubt(standings.over_leader(without), standings.effect(name, BASELINE, value), least):
+            before = standings.effect(name, BASELINE, value)
+            if expected_gain := _doubt(standings.over_leader(without), before, setting.expected, least):
                 yield expected_gain, without
             continue
         changes, before = changed(leader, name, value), standings.effect(name, now, value)
@@ -340,10 +351,12 @@ def _again(gain: Gain, changes: Changes, least: float) -> Iterator[tuple[float, 
         yield min(URGENT, max(gain.centre, 0.0) + gain.margin / 8), changes
 
 
-def _doubt(without: Gain | None, before: Gain | None, least: float) -> float:
+def _doubt(without: Gain | None, before: Gain | None, expected: float, least: float) -> float:
     """How much it matters to see the leader without one of its settings. One lucky round must not keep it."""
     if without is None:
         return URGENT / 2 if before and before.is_shown(least) else 2 * URGENT
+    if without.rounds == 1 and -without.centre > 2 * expected + math.log(STALLED):
+        return -without.centre  # Nothing in the baseline explains it.
     is_sure = -without.centre > max(least, without.margin * (1.5 if without.rounds >= 3 else 2))
     return 0.0 if is_sure or without.rounds >= MOST_ROUNDS else URGENT
 

@@ -105,8 +105,8 @@ class Rounds:
             _forget(jobs, [sitting])
             self._one_at_a_time = True
             self._note(
-                f"The configs ran one after the other in each round: "
-                f"had they taken turns, {what} could work ahead and look free."
+                f"The configs ran one after the other in each round, since {what} would go on loading while its own "
+                "config was paused. That widens the intervals."
             )
         return False
 

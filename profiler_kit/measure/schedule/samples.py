@@ -68,8 +68,8 @@ def add_uploads(measurement: Measurement, uploads: list[str]) -> None:
 def add_sandbox_time(measurement: Measurement, step_ms: float, share: float) -> None:
     if not any(each.kind == "sandbox_overhead" for each in measurement.observations):
         said = (
-            f"Keeping the script off your files took {step_ms:.2g} ms a step, or {share:.0%} of it. Where the step "
-            "waits for those file calls, the real run is faster by that much or more. `profkit watch` times it."
+            f"Keeping the script off your files took {step_ms:.2g} ms a step, or {share:.0%} of the loop. "
+            "Your real run may be faster by that much or more. `profkit watch` times it."
         )
         measurement.observations.append(Observation("sandbox_overhead", reason=said))
 

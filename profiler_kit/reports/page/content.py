@@ -60,7 +60,7 @@ def _of_run(run: Run) -> Page:
         lead = [*answer.certainty(run.results[index]), *lead, *answer.warnings(run.results[index])]
     if run.tuning:
         said = tune_report.headline(run, run.tuning)
-        lead = [*tune_report.answer(run, run.tuning)[1:]]
+        lead = [*tune_report.answer(run, run.tuning, wide=True)[1:]]
     elif len(groups) == 1:
         lead += side_by_side.advice(run, groups[0])
     if index is None:

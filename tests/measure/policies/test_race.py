@@ -102,6 +102,24 @@ def test_a_worker_is_tried_with_a_core_of_its_own_where_the_step_waits(waiting):
     assert first.changes == ({"workers": 1, "threads": 1} if waiting > 0.1 else {"workers": 1})
 
 
+def test_a_stall_in_the_baselines_turn_leaves_no_false_gain():
+    names = {"optimizer": "fused", "threads": 1}
+    tuning = Tuning(time_s=300, settings=[Setting(name=x, value=y, expected=0.01) for x, y in names.items()])
+    tuning.numerics, tried = False, [Tried(config=Config(model="toy"), starting_s=START_S, timed_s=TIMED_S)]
+    race.take_round(tried[0], 0, 0.0, 30)
+    for number in itertools.count(1):
+        if not isinstance(move := race.next_move(tuning, tried), race.Race):
+            break
+        tuning.leader, leader_ms = move.leader.changes, 1000 if number == 1 else 30
+        for each in (move.leader, *move.members):
+            tried += [each] if each not in tried else []
+            step_ms = leader_ms if each is move.leader else 30
+            race.take_round(each, number, math.log(leader_ms / step_ms), step_ms)
+    tuning.leader = move.finalist.changes
+    conclude(tuning, tried)
+    assert (tuning.leader, [each.speedup for each in tuning.settings]) == ({}, [1, 1])
+
+
 def move_after_checks(tuning, tried, wrong=None):
     while isinstance(move := race.next_move(tuning, tried), race.CheckNumerics):
         tried += [move.config] if move.config not in tried else []

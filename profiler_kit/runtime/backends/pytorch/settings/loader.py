@@ -16,6 +16,8 @@ from profiler_kit.runtime.backends.pytorch.settings.running_loaders import NEED_
 from profiler_kit.runtime.backends.pytorch.settings.script_editor import ScriptEditor
 from profiler_kit.runtime.backends.pytorch.settings.setting import TorchSetting
 
+CATCH = "A seeded run may then draw other random numbers, and log other losses."
+
 
 class Workers:
     """Patches DataLoader. For a workload, the backend makes this before the build, and the worker calls `verify`."""
@@ -62,6 +64,7 @@ class ScriptLoader:
         editor.give_loaders("num_workers", config.workers)
         for name in sorted(self._workers.dropped):
             editor.give_loaders(name, NEED_WORKERS[name])
+        editor.catch(CATCH)
 
 
 def can_switch(config: Config, running: Running) -> bool:
