@@ -26,6 +26,9 @@ _AWAITS_A_RESULT = {
     "_ConnectionBase.recv",
 }  # fmt: skip
 _SURE_PHASES = {"_engine_run_backward": "backward", "_BaseDataLoaderIter.__next__": DATA}
+_UPDATES = ("_single_tensor_", "_multi_tensor_", "_fused_")
+"""Within an optimizer's `step`, which may itself run forward and backward in a closure."""
+
 _STARTS_A_PROCESS = {"BaseProcess._bootstrap", "spawn_main"}
 
 
@@ -98,7 +101,8 @@ def is_working(stack: Stack, *, in_child: bool) -> bool:
 
 def sure_phase(stack: Stack) -> str | None:
     """The phase that a stack of the loop's own thread must be in, where its frames tell."""
-    return next(filter(None, (_SURE_PHASES.get(frame.function) for frame in stack)), None)
+    updates = any("/torch/optim/" in frame.file and frame.function.startswith(_UPDATES) for frame in stack)
+    return next(filter(None, (_SURE_PHASES.get(frame.function) for frame in stack)), "update" if updates else None)
 
 
 def is_profkits(stack: Stack) -> bool:

@@ -37,7 +37,7 @@ def test_only_what_can_matter_is_tried():
 
 WORKERS = {"num_workers": 2, "epoch_batches": 10}
 WAIT = {"place": {"file": "train.py", "line": 1}}
-EAGER = {"place": None, "calls": 1, "written_ms": 3.0, "library": "transformers"}
+EAGER = {"place": None, "calls": 1, "kernel_ms": 3.0, "library": "transformers"}
 
 
 @pytest.mark.parametrize(
@@ -65,7 +65,7 @@ EAGER = {"place": None, "calls": 1, "written_ms": 3.0, "library": "transformers"
                 for n in (2, 3)
             ),
         ),
-        (("attention", "sdpa"), *({"applied": {"written_attention": EAGER | {"kernel_ms": ms}}} for ms in (1.0, 3.0))),
+        (("attention", "sdpa"), *({"applied": {"written_attention": EAGER | {"written_ms": ms}}} for ms in (3.0, 0.3))),
     ],
 )
 def test_a_scripts_waste_is_tried_only_where_the_baseline_shows_it(setting, costly, cheap):
