@@ -72,7 +72,7 @@ def _ran_out(tuning: Tuning, least: float) -> str | None:
 def _undecided(tuning: Tuning) -> str | None:
     late = [x for x in tuning.settings if x.outcome == "out_of_time" and (x.speedup or 0) > 1 + PROMISING]
     best = max(late, key=lambda each: each.speedup or 0, default=None)
-    return best and f"time ran out while {_name(best)} looked promising. {_more_time(tuning)}"
+    return f"time ran out while {_name(best)} looked promising. {_more_time(tuning)}" if best else None
 
 
 def _more_time(tuning: Tuning) -> str:

@@ -90,6 +90,7 @@ class PySpy:
 
     def wait_for_start(self) -> None:
         """It prints a line once it has read the interpreter's symbols, which takes a core for about 20 ms."""
+        assert self._process.stdout
         select.select([self._process.stdout], [], [], ANSWER_S)
 
     def stop(self) -> None:
