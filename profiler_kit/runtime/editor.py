@@ -34,6 +34,9 @@ class _Pending:
     dissolved: dict[ast.AST, int] = field(default_factory=dict)
     """Each `with` that is taken out, and by how many characters its block moves to the left."""
 
+    entries: list[tuple[SourceFile, ast.expr, str]] = field(default_factory=list)
+    """What is to override a mapping that a call unpacks."""
+
     arguments: list[Argument] = field(default_factory=list)
     catches: list[str] = field(default_factory=list)
 
@@ -190,8 +193,11 @@ class Editor:
         """Give a call an argument. `code` is how a new one is written, if not as the value itself."""
         if given := next((each for each in call.keywords if each.arg == name), None):
             return self.set_value(file, given.value, value, code)
-        if any(isinstance(each, ast.Starred) for each in call.args) or not all(each.arg for each in call.keywords):
+        unpacked = [each.value for each in call.keywords if not each.arg]
+        if any(isinstance(each, ast.Starred) for each in call.args) or unpacked[1:] or not all(map(dotted, unpacked)):
             raise CannotEdit(f"the call at {file.where(call)} unpacks its arguments, which may hold {name}")
+        if unpacked:  # A keyword beside it would raise an error whenever the mapping has that key.
+            return self._pending.entries.append((file, unpacked[0], f"{literal(name)}: {code or literal(value)}"))
         new, close = f"{name}={code or literal(value)}", file.end(call) - 1
         arguments: list[Located] = [*call.args, *call.keywords]
         if not arguments:
@@ -263,6 +269,9 @@ class Editor:
             return not any(each.start < edit.end and edit.start < each.end >= edit.end for each in spans)
 
         edits = [*filter(None, pending.imports.values()), *filter(is_kept, pending.edits), *removals]
+        for file, mapping in dict.fromkeys(each[:2] for each in pending.entries):
+            entries = ", ".join(dict.fromkeys(text for _, owner, text in pending.entries if owner is mapping))
+            edits.append(Edit(file.path, file.start(mapping), file.end(mapping), f"{{**{dotted(mapping)}, {entries}}}"))
         merged: list[Edit] = []
         for edit in dict.fromkeys(edits):
             # Of two arguments for a call that had none, the second needs a comma.

@@ -51,7 +51,9 @@ def no_collections(editor, file):
         ("load(\n  a  # one, two\n)\n", "load(\n  a, workers=2  # one, two\n)\n"),
         ("N = 0  # kept\nload(workers=N)\n", "N = 2  # kept\nload(workers=N)\n"),
         ("N = 0\nload(workers=N)\nprint(N)\n", "N = 0\nload(workers=2)\nprint(N)\n"),
-        ("load(a, **more)\n", "the call at train.py:1 unpacks its arguments, which may hold workers"),
+        ("load(a, **self.more)\n", 'load(a, **{**self.more, "workers": 2})\n'),
+        ("load(a, **more, **rest)\n", "the call at train.py:1 unpacks its arguments, which may hold workers"),
+        ("load(*some)\n", "the call at train.py:1 unpacks its arguments, which may hold workers"),
         ("load(x for x in y)\n", "the edited code does not parse"),
     ],
 )

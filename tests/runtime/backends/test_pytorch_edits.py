@@ -171,6 +171,19 @@ options = {"num_workers": args.workers}
     assert (text, new_arguments([], edits.arguments)) == (source, ["--workers", "1"])
 
 
+def test_a_setting_overrides_the_dict_that_a_call_unpacks():
+    source = SMALL.replace("num_workers=1, prefetch_factor=4", "**loading").replace(
+        "parameters()", "parameters(), **sgd"
+    )
+    source = 'loading, sgd = {"num_workers": 1, "prefetch_factor": 4}, {"fused": False}\n' + source
+    source = source.replace("model._compiled_call_impl is not None", 'optimizer.defaults["fused"]')
+    edits, text, _ = patched(source, {"workers": 0, "optimizer": "fused"})
+    assert not edits.left_out and run_alone(edits) == (True, torch.float32)
+    assert '**{**loading, "num_workers": 0, "prefetch_factor": None}, multiprocessing_context=None' in text
+    edits, text, _ = patched(source, {"persistent_workers": "on"})
+    assert text == source and "may give a loader no workers" in edits.left_out["persistent_workers"]
+
+
 def test_an_edit_that_could_do_harm_is_left_out():
     source = SMALL.replace("loss = model(x).sum()\n        loss.", "(loss := model(x).sum()).")
     source = source.replace("    return", "    x is None and torch.jit.trace(model.save_pretrained())\n    return")

@@ -121,6 +121,8 @@ class ScriptEditor(Editor):
             if name not in given and not (loader.takes(call, name) and len(call.args) <= _BEFORE_WORKERS):
                 continue  # Such as Accelerate's copy of the script's loader.
             code, count = None, given.get("num_workers")
+            if None in given and not count and without_workers is not ...:
+                raise CannotEdit(f"{file.where(call)} may give a loader no workers, and it would then refuse {name}")
             if count and without_workers is not ... and ("workers" not in self.settings or self.argument_for(count, 1)):
                 # Another run, or a later loader from this line, may have no workers.
                 if text := dotted(count):
