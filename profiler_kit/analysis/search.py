@@ -126,24 +126,30 @@ def conclude(tuning: Tuning, tried: list[Tried]) -> None:
         setting.outcome = standings.leader.outcome if setting.outcome == "kept" else setting.outcome
 
 
+def speed_against_leader(each: Tried, leaders_speedup: float | None) -> float | None:
+    return each.over_leader or (each.speedup and leaders_speedup and each.speedup / leaders_speedup)
+
+
 def gains_in_turn(winner: Tried, tried: list[Tried]) -> list[tuple[Changes, float]]:
     """The winner's settings, each with its speed-up on top of those before it, so that these multiply to the winner's.
 
     They lead through configs that were tried. Settings that were not seen to gain apart stay together.
     """
+    top = winner.speedup or 1.0
+
+    def speedup(each: Tried) -> float:
+        """From its figure against the winner, since the fresh rounds have changed the winner's alone."""
+        return top if each is winner else top * (speed_against_leader(each, top) or 0.0)
+
     ways: list[list[Tried]] = []
-    parts = [x for x in tried if x.changes and (x.speedup or 0) > 1 and _contains(winner.changes, x.changes)]
+    parts = [x for x in tried if x.changes and speedup(x) > 1 and _contains(winner.changes, x.changes)]
     for each in (*sorted((x for x in parts if x is not winner), key=lambda x: len(x.changes)), winner):
-        before = [
-            way
-            for way in ways
-            if _contains(each.changes, way[-1].changes) and (way[-1].speedup or 0) < (each.speedup or 0)
-        ]
+        before = [way for way in ways if _contains(each.changes, way[-1].changes) and speedup(way[-1]) < speedup(each)]
         ways.append([*max(before, key=lambda way: (len(way), sum(len(x.rounds) for x in way)), default=[]), each])
-    gains, had, speedup = [], Changes(), 1.0
+    gains, had, so_far = [], Changes(), 1.0
     for each in ways[-1]:
-        gains.append(({k: v for k, v in each.changes.items() if k not in had}, (each.speedup or speedup) / speedup))
-        had, speedup = each.changes, each.speedup or speedup
+        gains.append(({k: v for k, v in each.changes.items() if k not in had}, speedup(each) / so_far))
+        had, so_far = each.changes, speedup(each)
     return gains
 
 

@@ -2,7 +2,7 @@
 
 from itertools import chain, repeat
 
-from profiler_kit.analysis.lines import by_line
+from profiler_kit.analysis.lines import LEAST_SAMPLES, by_line
 from profiler_kit.core.lines import Line, LineChange, place
 from profiler_kit.core.result import Result
 from profiler_kit.core.source import LONGEST
@@ -11,6 +11,7 @@ from profiler_kit.reports.document import ALWAYS, VERBOSE, Bar, Paragraph, Part,
 from profiler_kit.reports.text import duration, percent, shortened, signed
 
 WORTH_A_ROW, WORTH_THE_SCREEN, FEW_SAMPLES = 0.02, 0.2, 100
+TOO_SHORT = "The timed steps were over too soon to name their slowest lines."
 SOURCE_WIDTH = 48
 """What fits beside the figures at 80 columns. The report has the whole line."""
 
@@ -21,8 +22,9 @@ def table(result: Result, most: int, whose: str = "", *, narrow: bool = False, w
     `wide` gives each line one row, with its whole source and all its phases.
     """
     groups = [x for x in by_line(result.corrected().lines)[:most] if sum(each.share for each in x) >= WORTH_A_ROW]
+    samples = result.sampled.samples if result.sampled else 0
     if not groups:
-        why = result.unavailable.get("lines")
+        why = TOO_SHORT if 0 < samples < LEAST_SAMPLES else result.unavailable.get("lines")
         return [Paragraph(why, quiet=True, detail=2)] if why else []
     rows: list[list[str | Bar]] = []
     levels: list[int] = []
@@ -40,7 +42,6 @@ def table(result: Result, most: int, whose: str = "", *, narrow: bool = False, w
         for text, each in zip(texts, group, strict=False):
             rows.append([text, each.phase, duration(each.ms_per_step), percent(each.share)])
             levels.append(level if text or each.share >= WORTH_A_ROW else VERBOSE)
-    samples = result.sampled.samples if result.sampled else 0
     rough = f"These times are rough: the running line was sampled only {samples} times."
     return [
         Table([f"Slowest lines{whose}", "Phase", "Time", "Share"], rows, "wwrr" if wide else "wlrr", detail=levels),

@@ -3,7 +3,7 @@
 import math
 
 from profiler_kit.analysis.findings import mistakes
-from profiler_kit.analysis.search import gains_in_turn
+from profiler_kit.analysis.search import gains_in_turn, speed_against_leader
 from profiler_kit.core.config import varying
 from profiler_kit.core.result import Result, Run
 from profiler_kit.core.search import Changes, Setting, Tried, Tuning, changes_training, computation, is_checked, label
@@ -103,8 +103,8 @@ def answer(run: Run, tuning: Tuning, *, wide: bool = False) -> list[Part]:
     # What makes the baseline's time doubtful makes the speed-up so.
     found = {x.code: f"In the baseline: {x.message}" for x in baseline.findings if x.code in _DOUBTS}
     found |= {each.code: each.message for each in (winner or baseline).findings if each.code in WARNINGS}
-    if (winner or baseline).lines and any(each.name == "workers" and each.speedup for each in tuning.settings):
-        found.pop("input_bound", None)  # Its advice has been tried, and the lines say what is left.
+    if any(each.name == "workers" and each.speedup for each in tuning.settings):
+        found.pop("input_bound", None)  # Its advice has been tried.
     parts += [Items(list(found.items()), detail=[2 if code in ADVICE else ALWAYS for code in found])] if found else []
     whose = " of the patched script" if winner and run.patch else " that are left"
     return parts + lines.table(winner or baseline, 3, whose, narrow=not wide, wide=wide)
@@ -208,10 +208,9 @@ def extent(run: Run, tuning: Tuning) -> str:
 def table(run: Run) -> Table:
     """Each outcome stands beside the figure that it follows from, which is against the leader."""
     leader = _find(run, run.tuning.leader) if run.tuning else None
-    top = leader.speedup if leader else 1.0
 
     def figure_of(each: Tried) -> str:
-        ratio = each.over_leader or (each.speedup and top and each.speedup / top)
+        ratio = speed_against_leader(each, leader.speedup if leader else 1.0)
         return DASH if not ratio or each is leader else f"~{ratio:.2f}x"
 
     def name_of(each: Tried) -> str:

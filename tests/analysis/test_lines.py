@@ -1,10 +1,14 @@
+from types import SimpleNamespace
+
 import pytest
 from msgspec import structs
+from support import made_up
 
 from profiler_kit.analysis.lines import Side, line_changes, lines_of, pooled
 from profiler_kit.core.explanations import Explanation
 from profiler_kit.core.lines import Line, SampledLines
 from profiler_kit.core.source import with_source
+from profiler_kit.measure.schedule.samples import add_trials_lines
 
 
 def line(number, phase, ms, source=""):
@@ -78,3 +82,14 @@ def test_the_stored_source_has_no_secret(tmp_path):
     slow = structs.replace(line(2, "other", 1), file=str(path))
     found = with_source(SampledLines(steps=1, samples=1, lines=[], folder=str(tmp_path)), [slow])
     assert found.source == {"train.py": {1: 'API_KEY = "***"', 2: "fit()"}}
+
+
+@pytest.mark.parametrize(("in_rounds", "expected"), [(7, 22), (50, 50)])
+def test_a_long_trials_samples_count_where_the_rounds_gave_too_few(in_rounds, expected):
+    def lines(wanted=bool):
+        return structs.replace(sampled(line(1, "other", 10)), samples=in_rounds + 15 * wanted(range(900, 901)))
+
+    trial = structs.replace(made_up.trial([made_up.block([10] * 5)]), later=[made_up.block([10] * 5)])
+    measurement = made_up.measurement([trial])
+    add_trials_lines(measurement, trial, SimpleNamespace(lines=lines, failure=None))
+    assert measurement.sampled.samples == expected

@@ -7,7 +7,7 @@ from support import made_up
 from profiler_kit.analysis.search import conclude, gains_in_turn
 from profiler_kit.core.config import Config, script_config
 from profiler_kit.core.explanations import Finding
-from profiler_kit.core.lines import Line
+from profiler_kit.core.lines import Line, SampledLines
 from profiler_kit.core.result import Script
 from profiler_kit.core.search import Setting, Tried, Tuning
 from profiler_kit.reports import document, tune_report
@@ -31,6 +31,12 @@ def test_what_the_settings_are_worth_multiplies_to_the_gain(others, expected):
     gains = gains_in_turn(winner, [*(tried(*each) for each in others.items()), winner])
     assert {"".join(name[-1] for name in added): gain for added, gain in gains} == pytest.approx(expected)
     assert math.prod(gain for _, gain in gains) == pytest.approx(4)
+
+
+def test_what_a_setting_is_worth_agrees_with_the_table_where_the_proof_differs_from_the_search():
+    winner = tried("ab", 24.0)  # The search had it at 16.
+    gains = gains_in_turn(winner, [tried("a", 8.0, over_leader=0.5), winner])
+    assert [gain for _, gain in gains] == pytest.approx([12, 2])
 
 
 @pytest.mark.parametrize(
@@ -102,3 +108,9 @@ def test_the_answer_ends_with_the_line_that_is_left_and_advises_no_workers_that_
     answer = tune_report.answer(run, Tuning(time_s=90, stage="done", settings=settings))
     assert "data.py:13" in repr(document.up_to(document.ALWAYS, answer))
     assert ("num_workers=2" in repr(answer)) == advises
+
+
+def test_the_answer_says_when_the_steps_were_too_short_to_name_a_line():
+    run = made_up.run(made_up.result(made_up.around(10)))
+    run.results[0] = structs.replace(run.results[0], sampled=SampledLines(steps=60, samples=7, lines=[]))
+    assert "too soon to name their slowest lines" in repr(tune_report.answer(run, Tuning(time_s=90, stage="done")))

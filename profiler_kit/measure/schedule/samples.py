@@ -6,7 +6,7 @@ from pathlib import Path
 from msgspec import structs
 
 from profiler_kit.analysis.coverage import last_step
-from profiler_kit.analysis.lines import pooled
+from profiler_kit.analysis.lines import LEAST_SAMPLES, pooled
 from profiler_kit.core import messages as m
 from profiler_kit.core.facts import Compiler, Facts
 from profiler_kit.core.lines import SampledLines
@@ -134,11 +134,14 @@ def count_work(measurement: Measurement) -> None:
 
 
 def add_trials_lines(measurement: Measurement, trial: Trial, sampler: StackSampler) -> None:
-    """A long trial's later steps count only where the figures come from long trials, so they are kept apart."""
+    """A long trial's later steps are kept apart, for when the figures come from long trials."""
     last_timed = last_step(trial, later=False) if trial.later else inf
     earlier, timed = measurement.sampled, sampler.lines(lambda steps: steps[-1] <= last_timed)
     long = pooled(earlier and earlier.long_trials, sampler.lines() if trial.later else None)
-    if (found := pooled(earlier, timed)) and long:
+    found = pooled(earlier, timed)
+    if trial.later and (not found or found.samples < LEAST_SAMPLES):  # Far faster than its baseline, it hardly ran.
+        found = pooled(earlier, sampler.lines())
+    if found and long:
         found = structs.replace(with_source(found, long.lines), long_trials=long)
     set_lines(measurement, found, sampler)
 
