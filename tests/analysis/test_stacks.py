@@ -94,5 +94,5 @@ def test_the_users_files_are_told_from_installed_and_generated_ones():
 
 @pytest.mark.parametrize(("function", "phase"), [("_single_tensor_adam", "update"), ("LBFGS.step", None)])
 def test_an_optimizers_arithmetic_is_surely_the_update(function, phase):
-    stack = [Frame("/work/train.py", 9, "train"), Frame("/lib/site-packages/torch/optim/adam.py", 1, function)]
+    stack = [Frame("/w/train.py", 9, "train"), Frame("/lib/site-packages/torch/optim/adam.py", 1, function)]
     assert stacks.sure_phase(stack) == phase

@@ -137,10 +137,10 @@ def add_trials_lines(measurement: Measurement, trial: Trial, sampler: StackSampl
     """A long trial's later steps are kept apart, for when the figures come from long trials."""
     last_timed = last_step(trial, later=False) if trial.later else inf
     earlier, timed = measurement.sampled, sampler.lines(lambda steps: steps[-1] <= last_timed)
-    long = pooled(earlier and earlier.long_trials, sampler.lines() if trial.later else None)
-    found = pooled(earlier, timed)
+    whole = sampler.lines() if trial.later else None
+    long, found = pooled(earlier and earlier.long_trials, whole), pooled(earlier, timed)
     if trial.later and (not found or found.samples < LEAST_SAMPLES):  # Far faster than its baseline, it hardly ran.
-        found = pooled(earlier, sampler.lines())
+        found = pooled(earlier, whole)
     if found and long:
         found = structs.replace(with_source(found, long.lines), long_trials=long)
     set_lines(measurement, found, sampler)

@@ -122,15 +122,13 @@ class ScriptEditor(Editor):
                 continue  # Such as Accelerate's copy of the script's loader.
             code, count = None, given.get("num_workers")
             if None in given and not count and without_workers is not ...:
-                raise CannotEdit(f"{file.where(call)} may give a loader no workers, and it would then refuse {name}")
+                raise _may_have_no_workers(file.where(call), name)
             if count and without_workers is not ... and ("workers" not in self.settings or self.argument_for(count, 1)):
                 # Another run, or a later loader from this line, may have no workers.
                 if text := dotted(count):
                     code = f"{text} > 0" if value is True else f"{value} if {text} else {without_workers}"
                 elif not isinstance(count, ast.Constant):
-                    raise CannotEdit(
-                        f"{file.where(count)} may give a loader no workers, and it would then refuse {name}"
-                    )
+                    raise _may_have_no_workers(file.where(count), name)
             self.set_keyword(file, call, name, value, code)
             edited = True
         if not edited:
@@ -177,3 +175,7 @@ def _subclasses(kind: type[object]) -> Iterator[str]:
     yield kind.__name__
     for each in kind.__subclasses__():
         yield from _subclasses(each)
+
+
+def _may_have_no_workers(where: str, name: str) -> CannotEdit:
+    return CannotEdit(f"{where} may give a loader no workers, and it would then refuse {name}")
